@@ -1,0 +1,1 @@
+"""Reinforcement-learning experiments from one command line."""

@@ -1,0 +1,1 @@
+"""Curves, statistics, plots and reports."""

@@ -1,0 +1,74 @@
+"""The `rlx` command: picks a subcommand and turns its errors into exit codes."""
+
+import importlib
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import NoReturn
+
+from rlx.errors import InputError, RlxError, suggest
+from rlx.system.console import log_to_console
+
+# Only the chosen command is imported, which keeps --help instant and torch out of `rlx plot`.
+COMMANDS = {
+    "train": "Train an agent: rlx train env=pacman algo=a2c n_envs=8 (-m sweeps)",
+    "resume": "Continue a run or a sweep: rlx resume RUN [total_timesteps=N]",
+    "plot": "Draw curves from Monitor logs, rlx's or anyone's: rlx plot PATH...",
+    "eval": "Score a policy: rlx eval RUN [episodes=N] [checkpoint=latest|best|STEP]",
+    "record": "Film a policy: rlx record RUN [out=FILE.mp4|FILE.gif]",
+    "status": "List runs with their state, progress, speed and score: rlx status [PATH]",
+    "report": "Compare configurations over seeds: rlx report PATH... [out=FILE.html]",
+    "doctor": "Check this machine and say how to mend what does not work",
+}
+USAGE = "\n".join(
+    [
+        "usage: rlx COMMAND [PATH...] [key=value...]",
+        "",
+        *(f"  {name:<8}{summary}" for name, summary in COMMANDS.items()),
+        "",
+        "rlx COMMAND --help lists a command's keys.",
+    ]
+)
+
+log = logging.getLogger(__name__)
+
+
+def console() -> NoReturn:
+    sys.exit(main(sys.argv[1:]))
+
+
+def main(arguments: list[str]) -> int:
+    log_to_console()
+    return exit_code_of(lambda: _dispatch(arguments))
+
+
+def exit_code_of(work: Callable[[], int]) -> int:
+    try:
+        return work()
+    except RlxError as error:
+        log.error("%s", error)
+        return error.exit_code
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # The reader, say `head`, has left. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+
+
+def _dispatch(arguments: list[str]) -> int:
+    if not arguments or arguments[0] in ("-h", "--help", "help"):
+        print(USAGE)
+        return 0
+    command, *rest = arguments
+    if command == "--version":
+        from importlib.metadata import version
+
+        print(f"rlx {version('rlx')}")
+        return 0
+    if command not in COMMANDS:
+        hint = suggest(command, COMMANDS) or f" The commands are {', '.join(COMMANDS)}."
+        raise InputError(f"Unknown command {command}.{hint}")
+    return importlib.import_module(f"rlx.cli.{command}").main(rest)

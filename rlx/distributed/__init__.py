@@ -1,0 +1,1 @@
+"""Joining ranks and exchanging gradients."""

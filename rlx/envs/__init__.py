@@ -1,0 +1,1 @@
+"""Environment families and the back ends that step them."""

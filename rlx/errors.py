@@ -1,0 +1,27 @@
+"""Errors that reach the user as a few lines and an exit code, with no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class RlxError(Exception):
+    """The message names the cause and the remedy."""
+
+    exit_code = 1
+
+
+class InputError(RlxError):
+    """Bad input, or a request that is refused."""
+
+    exit_code = 2
+
+
+class RunError(RlxError):
+    """The work was started and failed."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """Return " Did you mean X?" for the nearest choice, or "" when none is near."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""

@@ -1,0 +1,130 @@
+"""Where everything in a run lies."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from rlx.errors import InputError
+from rlx.runs import locks
+
+MONITOR_SUFFIX = ".monitor.csv"
+
+
+@dataclass(frozen=True)
+class PolicyFolder:
+    """A folder with a saved policy: a run, or one of its checkpoints."""
+
+    path: Path
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model.zip"
+
+    @property
+    def normalizer(self) -> Path:
+        return self.path / "vecnormalize.pkl"
+
+
+@dataclass(frozen=True)
+class RunFolder(PolicyFolder):
+    @property
+    def record(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def monitors(self) -> Path:
+        return self.path / "monitor"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def replay(self) -> Path:
+        return self.path / "replay"
+
+    @property
+    def set_aside(self) -> Path:
+        return self.path / "set-aside"
+
+    @property
+    def ranks(self) -> Path:
+        return self.path / "ranks"
+
+    @property
+    def slurm(self) -> Path:
+        return self.path / "slurm"
+
+    @property
+    def evaluations(self) -> Path:
+        return self.path / "evaluations.csv"
+
+    @property
+    def videos(self) -> Path:
+        return self.path / "videos"
+
+    @property
+    def curve(self) -> Path:
+        return self.path / "curve.png"
+
+    @property
+    def lock_file(self) -> Path:
+        return self.path / ".lock"
+
+    def monitor(self, rank: int, env: int) -> Path:
+        return self.monitors / f"{rank}.{env}{MONITOR_SUFFIX}"
+
+    def log(self, rank: int) -> Path:
+        return self.path / ("train.log" if rank == 0 else f"train.{rank}.log")
+
+    def video(self, step: int, file_format: str) -> Path:
+        return self.videos / f"{step}.{file_format}"
+
+    def exists(self) -> bool:
+        return os.path.isfile(self.record)
+
+    def is_live(self) -> bool:
+        """Whether a process is training this run now, whatever its record says."""
+        return locks.is_held(self.lock_file)
+
+    def lock(self) -> FileLock:
+        # A reader that asks `is_live` holds the lock for an instant.
+        return locks.acquire(
+            self.lock_file,
+            f"{self.path} is in use by a run that is still training. "
+            "Stop it first, or choose another folder.",
+            patience=0.5,
+        )
+
+
+def find_runs(path: Path) -> Iterator[RunFolder]:
+    """The runs at or under a folder, with job 2 before job 10."""
+    for folder, children, _ in os.walk(path):
+        run = RunFolder(Path(folder))
+        if run.exists():
+            children.clear()
+            yield run
+        children[:] = sorted(
+            (name for name in children if not name.startswith(".")),
+            key=lambda name: name.zfill(20) if name.isdigit() else name,
+        )
+
+
+def one_run(paths: list[Path]) -> RunFolder:
+    """The single run that a command's paths name."""
+    runs = [run for path in paths for run in find_runs(path)]
+    if len(runs) == 1:
+        return runs[0]
+    if not paths:
+        raise InputError("Name a run folder. `rlx status` lists them.")
+    named = ", ".join(map(str, paths))
+    if not runs:
+        raise InputError(f"{named} holds no rlx run (no run.json). `rlx status` lists the runs.")
+    raise InputError(f"{named} holds {len(runs)} runs. Name one, such as {runs[0].path}.")

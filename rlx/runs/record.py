@@ -1,0 +1,76 @@
+"""run.json: what a run is, and how far it has got."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from rlx.errors import InputError
+from rlx.runs.atomic import replacing
+from rlx.runs.folder import RunFolder
+
+FORMAT = 1
+
+State = Literal["running", "finished", "interrupted", "failed"]
+
+
+@dataclass(frozen=True)
+class Incident:
+    """Something a reader of the results should know: a resume, a replaced worker, a failure."""
+
+    kind: str
+    step: int
+    message: str
+
+
+@dataclass(kw_only=True)
+class RunRecord:
+    format: int = FORMAT
+    state: State = "running"
+    timesteps: int = 0
+    total_timesteps: int
+    episodes: int = 0
+    score: float | None = None  # the mean return of the last 100 episodes
+    evaluation: float | None = None  # the mean return of the last evaluation
+    started: float = 0.0  # seconds since the epoch
+    elapsed: float = 0.0  # seconds of training, without the time spent stopped
+    time_spent: dict[str, float] = field(default_factory=dict)
+    command: str = ""
+    overrides: list[str] = field(default_factory=list)
+    working_dir: str = ""
+    versions: dict[str, str] = field(default_factory=dict)
+    git_commit: str | None = None
+    incidents: list[Incident] = field(default_factory=list)
+    config: dict[str, Any]
+
+    @property
+    def steps_per_second(self) -> float | None:
+        return self.timesteps / self.elapsed if self.elapsed > 0 else None
+
+
+def write_record(run: RunFolder, record: RunRecord) -> None:
+    with replacing(run.record) as partial:
+        partial.write_text(json.dumps(dataclasses.asdict(record), indent=2) + "\n")
+
+
+def read_record(run: RunFolder) -> RunRecord:
+    try:
+        values = json.loads(run.record.read_bytes())
+        if values["format"] > FORMAT:
+            raise InputError(
+                f"{run.path} has format {values['format']}, and this rlx reads up to {FORMAT}. "
+                "Upgrade rlx."
+            )
+        values["incidents"] = [Incident(**each) for each in values.get("incidents", [])]
+        known = {each.name for each in dataclasses.fields(RunRecord)}
+        return RunRecord(**{key: value for key, value in values.items() if key in known})
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{run.record} is damaged or was not written by rlx ({error}). "
+            "Every checkpoint folder has a copy to restore it from."
+        ) from None
+
+
+def true_state(run: RunFolder, record: RunRecord) -> str:
+    """The recorded state, or "killed" for a run that had no chance to record its end."""
+    return "killed" if record.state == "running" and not run.is_live() else record.state

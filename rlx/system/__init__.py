@@ -1,0 +1,1 @@
+"""Clocks, signals and child processes."""

@@ -1,0 +1,39 @@
+"""Diagnostics on standard error, results on standard output."""
+
+import contextlib
+import logging
+import sys
+
+
+class _ConsoleHandler(logging.Handler):
+    def __init__(self, label: str) -> None:
+        super().__init__()
+        self._label = label
+
+    def emit(self, record: logging.LogRecord) -> None:
+        level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        # A closed terminal or pipe must not keep a run from saving.
+        with contextlib.suppress(OSError, ValueError):
+            erase_progress_bar = "\r\x1b[K" if sys.stderr.isatty() else ""
+            sys.stderr.write(f"{erase_progress_bar}{self._label}{level}{self.format(record)}\n")
+            sys.stderr.flush()
+
+
+def log_to_console(label: str = "", level: int = logging.INFO) -> None:
+    """Send rlx's log to standard error, each line after `label`."""
+    logger = logging.getLogger("rlx")
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    for previous in [each for each in logger.handlers if isinstance(each, _ConsoleHandler)]:
+        logger.removeHandler(previous)
+    handler = _ConsoleHandler(label)
+    handler.setLevel(level)
+    handler.addFilter(lambda record: not getattr(record, "file_only", False))
+    logger.addHandler(handler)
+
+
+def announce(text: str) -> None:
+    """Print a result, unless nobody is left to read it."""
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+        print(text, flush=True)
