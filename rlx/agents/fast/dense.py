@@ -1,0 +1,144 @@
+"""Fully connected layers with a hand-written backward pass, on NumPy arrays.
+
+On a small network, autograd and module dispatch cost ten times the arithmetic. Small batches
+are computed by NumPy, which has the cheaper calls; large ones by torch, which has threads.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import nn
+
+from rlx.agents.fast.flat import FlatParameters
+
+ACTIVATIONS = (nn.ReLU, nn.Tanh)
+# Weights plus activations, in floats, from which a layer is worth torch's cost per call.
+LARGE = 50_000
+
+
+def as_tensor(array: np.ndarray) -> torch.Tensor:
+    """View an array as a tensor, or copy it if it does not start on a cache line.
+
+    MKL rounds differently with each alignment, and NumPy's is a matter of chance, which would
+    make two runs with one seed differ.
+    """
+    tensor = torch.from_numpy(array)
+    return tensor.clone() if tensor.data_ptr() % 64 else tensor
+
+
+class Dense:
+    """`activation(inputs @ weight.T + bias)`, on the memory of a module's parameters."""
+
+    def __init__(
+        self, module: nn.Linear | nn.Conv2d, flat: FlatParameters, activation: type | None = None
+    ) -> None:
+        assert module.bias is not None
+        self.activation = activation
+        self.weight = _as_matrix(flat.view(flat.values, module.weight))
+        self.weight_gradient = _as_matrix(flat.view(flat.gradient, module.weight))
+        self.bias = flat.view(flat.values, module.bias).numpy()
+        self.bias_gradient = flat.view(flat.gradient, module.bias).numpy()
+        self._large_batch = (LARGE - self.weight.size) / sum(self.weight.shape)
+
+    def forward(self, inputs: np.ndarray) -> np.ndarray:
+        if len(inputs) >= self._large_batch:
+            return self._forward_large(as_tensor(inputs)).numpy()
+        outputs = np.dot(inputs, self.weight.T)
+        outputs += self.bias
+        if self.activation is nn.Tanh:
+            np.tanh(outputs, out=outputs)
+        elif self.activation is nn.ReLU:
+            np.maximum(outputs, 0.0, out=outputs)
+        return outputs
+
+    def _forward_large(self, inputs: torch.Tensor) -> torch.Tensor:
+        outputs = torch.addmm(torch.from_numpy(self.bias), inputs, torch.from_numpy(self.weight).T)
+        if self.activation is nn.Tanh:
+            outputs.tanh_()
+        elif self.activation is nn.ReLU:
+            outputs.relu_()
+        return outputs
+
+    def undo_activation(self, outputs: np.ndarray, gradient: np.ndarray) -> None:
+        """Turn the gradient of the outputs into that before the activation, in place."""
+        if self.activation is None:
+            return
+        if len(outputs) >= self._large_batch:
+            result, tensor = torch.from_numpy(outputs), torch.from_numpy(gradient)
+            if self.activation is nn.Tanh:
+                torch.ops.aten.tanh_backward.grad_input(tensor, result, grad_input=tensor)
+            else:
+                torch.ops.aten.threshold_backward.grad_input(tensor, result, 0, grad_input=tensor)
+        elif self.activation is nn.Tanh:
+            gradient *= 1.0 - outputs * outputs
+        else:
+            gradient *= outputs > 0.0
+
+    def store_gradients(self, inputs: np.ndarray, gradient: np.ndarray) -> None:
+        """Write the gradients of weight and bias, given that before the activation."""
+        if len(inputs) >= self._large_batch:
+            tensor = as_tensor(gradient)
+            torch.mm(tensor.T, as_tensor(inputs), out=torch.from_numpy(self.weight_gradient))
+            torch.sum(tensor, dim=0, out=torch.from_numpy(self.bias_gradient))
+        else:
+            np.dot(gradient.T, inputs, out=self.weight_gradient)
+            np.add.reduce(gradient, axis=0, out=self.bias_gradient)
+
+    def input_gradient(self, gradient: np.ndarray) -> np.ndarray:
+        """Return the gradient of the inputs, given that before the activation."""
+        if len(gradient) >= self._large_batch:
+            return torch.mm(as_tensor(gradient), torch.from_numpy(self.weight)).numpy()
+        return np.dot(gradient, self.weight)
+
+
+def _as_matrix(weight: torch.Tensor) -> np.ndarray:
+    if weight.ndim == 4:
+        weight = weight.permute(0, 2, 3, 1)
+    return weight.view(len(weight), -1).numpy()
+
+
+class Mlp:
+    """A sequence of `nn.Linear` modules and their activations."""
+
+    def __init__(self, modules: Iterable[nn.Module], flat: FlatParameters) -> None:
+        self.layers: list[Dense] = []
+        for module in modules:
+            if isinstance(module, nn.Linear):
+                self.layers.append(Dense(module, flat))
+            else:
+                assert type(module) in ACTIVATIONS
+                self.layers[-1].activation = type(module)
+
+    def __call__(self, inputs: np.ndarray) -> np.ndarray:
+        for layer in self.layers:
+            inputs = layer.forward(inputs)
+        return inputs
+
+    def trace(self, inputs: np.ndarray) -> list[np.ndarray]:
+        """Return the inputs and each layer's outputs: what `backward` needs."""
+        trace = [inputs]
+        for layer in self.layers:
+            trace.append(layer.forward(trace[-1]))
+        return trace
+
+    def backward(
+        self,
+        trace: list[np.ndarray],
+        gradient: np.ndarray,
+        *,
+        weights: bool = True,
+        inputs: bool = False,
+    ) -> np.ndarray:
+        """Propagate the gradient of the outputs, which is overwritten.
+
+        Stores the gradients of the `weights` if asked, and returns that of the `inputs` if asked.
+        """
+        for index in range(len(self.layers) - 1, -1, -1):
+            layer = self.layers[index]
+            layer.undo_activation(trace[index + 1], gradient)
+            if weights:
+                layer.store_gradients(trace[index], gradient)
+            if index or inputs:
+                gradient = layer.input_gradient(gradient)
+        return gradient

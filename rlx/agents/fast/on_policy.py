@@ -1,0 +1,128 @@
+"""What A2C and PPO share: collecting a rollout."""
+
+import math
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.vec_env import VecEnv
+
+from rlx.agents.fast.actor_critic import ActorCritic
+from rlx.agents.fast.distributions import Gaussian
+
+# Vector steps whose values and log-probabilities are computed together.
+_STRETCH = 32
+
+
+class FastOnPolicy(OnPolicyAlgorithm):
+    _network: ActorCritic
+
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        self._network = ActorCritic(self.policy)
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_network"]
+
+    def collect_rollouts(
+        self,
+        env: VecEnv,
+        callback: BaseCallback,
+        rollout_buffer: RolloutBuffer,
+        n_rollout_steps: int,
+    ) -> bool:
+        """Fill the buffer as SB3 does, but compute at each step only what the action needs."""
+        network, buffer, space = self._network, rollout_buffer, self.action_space
+        bounds = (space.low, space.high) if isinstance(space, spaces.Box) else None
+        buffer.reset()
+        callback.on_rollout_start()
+        features, outputs = [], []
+        for step in range(n_rollout_steps):
+            assert isinstance(self._last_obs, np.ndarray)
+            buffer.observations[step] = self._last_obs
+            features.append(network.extractor(self._last_obs))
+            outputs.append(network.actor(features[-1]))
+            actions = network.distribution.sample(outputs[-1])
+            buffer.actions[step] = actions.reshape(env.num_envs, -1)
+            if bounds:
+                actions = actions.reshape(-1, *bounds[0].shape)
+                actions = np.minimum(np.maximum(actions, bounds[0]), bounds[1])
+
+            new_obs, rewards, dones, infos = env.step(actions)
+            self.num_timesteps += env.num_envs
+            callback.update_locals(locals())
+            if not callback.on_step():
+                return False
+
+            buffer.rewards[step] = rewards
+            buffer.episode_starts[step] = self._last_episode_starts
+            self._last_obs, self._last_episode_starts = new_obs, dones  # type: ignore[assignment]
+            for index in dones.nonzero()[0]:
+                self._end_episode(infos[index], buffer.rewards[step, index : index + 1])
+            if len(features) == _STRETCH or step == n_rollout_steps - 1:
+                self._evaluate_steps(buffer, step + 1, features, outputs)
+                features, outputs = [], []
+
+        buffer.pos, buffer.full = n_rollout_steps, True
+        assert isinstance(new_obs, np.ndarray)
+        _estimate_advantages(buffer, network.predict_values(new_obs), dones)
+        callback.on_rollout_end()
+        return True
+
+    def _end_episode(self, info: dict, reward: np.ndarray) -> None:
+        self._update_info_buffer([info], np.array([True]))
+        last_observation = info.get("terminal_observation")
+        if last_observation is not None and info.get("TimeLimit.truncated"):
+            # The task would have gone on, so the reward includes what was still to come.
+            reward += self.gamma * self._network.predict_values(last_observation[None])
+
+    def _evaluate_steps(
+        self, buffer: RolloutBuffer, end: int, features: list[np.ndarray], outputs: list[np.ndarray]
+    ) -> None:
+        steps = slice(end - len(features), end)
+        actions = buffer.actions[steps].reshape(-1, buffer.action_dim)
+        log_probs, _, _ = self._network.distribution.evaluate(np.concatenate(outputs), actions)
+        buffer.log_probs[steps].flat = log_probs
+        buffer.values[steps].flat = self._network.critic(np.concatenate(features))
+
+    def _rollout(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the buffer's observations, ready for the network, and its actions."""
+        buffer = self.rollout_buffer
+        observations = buffer.observations.reshape(-1, *buffer.obs_shape)
+        actions = buffer.actions.reshape(-1, buffer.action_dim)
+        return self._network.extractor.prepare(observations), actions
+
+    def _record_update(self, **figures: float) -> None:
+        returns, values = self.rollout_buffer.returns.ravel(), self.rollout_buffer.values.ravel()
+        spread = _squared_deviations(returns)
+        unexplained = _squared_deviations(returns - values) / spread if spread else math.nan
+        figures["explained_variance"] = 1 - unexplained
+        if isinstance(self._network.distribution, Gaussian):
+            figures["std"] = float(np.exp(self._network.distribution.log_std).mean())
+        for name, figure in figures.items():
+            self.logger.record(f"train/{name}", figure)
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+
+
+def standardize(advantages: np.ndarray) -> np.ndarray:
+    """Subtract the mean and divide by the sample deviation, like `normalize_advantage`."""
+    centred = advantages - advantages.sum() / len(advantages)
+    return centred / (math.sqrt(np.dot(centred, centred) / (len(centred) - 1)) + 1e-8)
+
+
+def _squared_deviations(samples: np.ndarray) -> float:
+    centred = samples - samples.sum() / len(samples)
+    return float(np.dot(centred, centred))
+
+
+def _estimate_advantages(buffer: RolloutBuffer, last_values: np.ndarray, dones: np.ndarray) -> None:
+    """GAE, with only the recursion left in the loop."""
+    discounts = buffer.gamma * (1.0 - np.concatenate([buffer.episode_starts[1:], dones[None]]))
+    next_values = np.concatenate([buffer.values[1:], last_values[None]])
+    advantages = buffer.rewards + discounts * next_values - buffer.values
+    discounts *= buffer.gae_lambda
+    for step in range(len(advantages) - 2, -1, -1):
+        advantages[step] += discounts[step] * advantages[step + 1]
+    buffer.advantages, buffer.returns = advantages, advantages + buffer.values

@@ -1,0 +1,166 @@
+"""Small environments, and pairs of models that differ only in `accelerate`."""
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.noise import NormalActionNoise
+from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+from torch import nn
+
+from rlx.agents.fast import accelerate
+
+VECTORS = spaces.Box(-np.inf, np.inf, (5,), np.float64)
+# Neither square nor a whole number of blocks.
+IMAGES = spaces.Box(0, 255, (2, 46, 53), np.uint8)
+CHOICES = spaces.Discrete(4)
+FORCES = spaces.Box(np.float32([-1, -0.5]), np.float32([2, 0.5]))
+
+
+class Wander(gym.Env):
+    """Rewards depend on the action; episodes end both ways; images are a sprite on a backdrop."""
+
+    def __init__(self, observation_space, action_space):
+        self.observation_space = copy.deepcopy(observation_space)
+        self.action_space = copy.deepcopy(action_space)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.age = 0
+        return self._observe(), {}
+
+    def step(self, action):
+        self.age += 1
+        reward = float(np.sum(action) + self.np_random.normal())
+        return self._observe(), reward, self.np_random.random() < 0.1, self.age == 5, {}
+
+    def _observe(self):
+        shape = self.observation_space.shape
+        if self.observation_space.dtype != np.uint8:
+            return self.np_random.normal(size=shape)
+        image = np.full(shape, 60, np.uint8)
+        image[:, ::8] = 200
+        y, x = self.np_random.integers(40, size=2)
+        sprite = image[:, y : y + 9, x : x + 9]
+        sprite[:] = self.np_random.integers(256, size=sprite.shape)
+        return image
+
+
+@dataclass
+class Case:
+    algorithm: Any
+    observations: spaces.Space
+    actions: spaces.Space
+    arguments: dict[str, Any] = field(default_factory=dict)
+    normalize: bool = False
+
+    def env(self):
+        env = DummyVecEnv([lambda: Wander(self.observations, self.actions)] * 3)
+        return VecNormalize(env) if self.normalize else env
+
+    def accelerated(self, env, device="cpu"):
+        return accelerate(self.algorithm, self.all_arguments(), env, torch.device(device))
+
+    def all_arguments(self):
+        policy = "CnnPolicy" if self.observations.dtype == np.uint8 else "MlpPolicy"
+        return copy.deepcopy({"policy": policy, **_SMALL[self.algorithm], **self.arguments})
+
+    def build(self, *, fast, seed=1):
+        env = self.env()
+        algorithm, arguments = self.algorithm, self.all_arguments()
+        if fast:
+            algorithm, arguments = self.accelerated(env)
+            assert algorithm is not self.algorithm
+        model = algorithm(env=env, seed=seed, device="cpu", **arguments)
+        model.set_logger(Logger(None, []))
+        return model
+
+
+def train(model, steps=36):
+    return model.learn(steps, log_interval=None, reset_num_timesteps=False)
+
+
+def state(model):
+    """Every weight and every number in the optimisers, by name."""
+    found = {}
+    for owner, content in model.get_parameters().items():
+        if "param_groups" not in content:
+            found |= {f"{owner}.{name}": value.clone() for name, value in content.items()}
+            continue
+        for index, entries in content["state"].items():
+            for name, value in entries.items():
+                found[f"{owner}.{index}.{name}"] = torch.as_tensor(value).float().clone()
+    if getattr(model, "log_ent_coef", None) is not None:
+        found["log_ent_coef"] = model.log_ent_coef.detach().clone()
+    return found
+
+
+def _falling(progress):
+    return 1e-3 * (1 + progress)
+
+
+_REPLAY = {"buffer_size": 30, "learning_starts": 12, "batch_size": 16, "learning_rate": _falling}
+_SMALL = {
+    A2C: {"n_steps": 4, "ent_coef": 0.05, "gae_lambda": 0.9, "learning_rate": _falling},
+    PPO: {"n_steps": 6, "batch_size": 9, "n_epochs": 3, "ent_coef": 0.05, "clip_range": 0.02},
+    DQN: _REPLAY | {"train_freq": 2, "target_update_interval": 9, "exploration_final_eps": 0.3},
+    SAC: _REPLAY | {"tau": 0.1, "policy_kwargs": {"net_arch": [32, 16]}},
+    TD3: _REPLAY | {"tau": 0.1, "policy_kwargs": {"net_arch": [32, 16]}},
+}
+_SMALL_CNN = {"features_extractor_kwargs": {"features_dim": 32}}
+# Adam's first steps are the sign of the gradient, which magnifies rounding where that is near 0.
+_STEADY = {"optimizer_kwargs": {"eps": 1e-4}}
+_WIDE = {"net_arch": [256, 256], **_STEADY}
+
+CASES = {
+    "a2c": Case(A2C, VECTORS, CHOICES),
+    "a2c-gaussian-adam": Case(
+        A2C, VECTORS, FORCES, {"use_rms_prop": False, "normalize_advantage": True}, normalize=True
+    ),
+    "a2c-images": Case(
+        A2C,
+        IMAGES,
+        CHOICES,
+        {"policy_kwargs": {"optimizer_class": RMSpropTFLike, **_STEADY, **_SMALL_CNN}},
+    ),
+    "ppo": Case(PPO, VECTORS, CHOICES, {"learning_rate": 3e-3, "max_grad_norm": 100.0}),
+    "ppo-gaussian": Case(PPO, VECTORS, FORCES, {"clip_range_vf": 0.01}, normalize=True),
+    "ppo-long-rollout": Case(PPO, VECTORS, FORCES, {"n_steps": 40, "batch_size": 60}),
+    "ppo-early-stop": Case(PPO, VECTORS, FORCES, {"target_kl": 1e-4, "learning_rate": 1e-3}),
+    "ppo-wide-tanh": Case(PPO, VECTORS, FORCES, {"policy_kwargs": _WIDE}),
+    "ppo-wide-relu": Case(
+        PPO,
+        VECTORS,
+        FORCES,
+        {"policy_kwargs": {"activation_fn": nn.ReLU, "log_std_init": -1, **_WIDE}},
+    ),
+    "ppo-images": Case(
+        PPO, IMAGES, CHOICES, {"n_epochs": 2, "policy_kwargs": {"net_arch": [8], **_SMALL_CNN}}
+    ),
+    "dqn": Case(DQN, VECTORS, CHOICES, {"max_grad_norm": 0.5, "gradient_steps": 2}),
+    "dqn-n-step": Case(DQN, VECTORS, CHOICES, {"n_steps": 3}),
+    "dqn-images": Case(DQN, IMAGES, CHOICES, {"policy_kwargs": _SMALL_CNN | _STEADY}),
+    "sac": Case(SAC, VECTORS, FORCES, normalize=True),
+    "sac-fixed-entropy": Case(
+        SAC,
+        VECTORS,
+        FORCES,
+        {
+            "ent_coef": 0.3,
+            "gradient_steps": 3,
+            "target_update_interval": 2,
+            "policy_kwargs": {"net_arch": [16], "n_critics": 3, "activation_fn": nn.Tanh},
+        },
+    ),
+    "sac-wide": Case(SAC, VECTORS, FORCES, {"policy_kwargs": _WIDE, "train_freq": 3}),
+    "td3": Case(
+        TD3, VECTORS, FORCES, {"action_noise": NormalActionNoise(np.zeros(2), np.full(2, 0.2))}
+    ),
+}
