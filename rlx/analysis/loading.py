@@ -1,0 +1,169 @@
+"""From paths to runs with their episodes, and word of whatever was left out."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from rlx.analysis.environments import task_name, units_of
+from rlx.analysis.episodes import Episodes, is_shuffled, merge
+from rlx.analysis.text import counted, printable
+from rlx.config.validation import flatten
+from rlx.errors import InputError
+from rlx.runs.discovery import LogFolder, find_logs
+from rlx.runs.monitor_layout import Header
+from rlx.runs.monitor_reader import Section, read_monitor
+from rlx.runs.monitor_text import UnreadableLog
+from rlx.runs.record import true_state
+
+_PROBLEMS_SHOWN = 10
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    name: str
+    folder: LogFolder
+    environment: str | None
+    state: str | None  # None for another tool's run
+    episodes: Episodes
+    problems: list[str]
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        return flatten(self.folder.record.config) if self.folder.record else {}
+
+
+def load_runs(
+    paths: Sequence[Path], *, strict: bool = False, frame_skip: int | None = None
+) -> list[Run]:
+    """The runs under the paths, of which at least one has an episode. Damage is logged."""
+    runs = read_runs(find_logs(paths), frame_skip)
+    report_problems(problems_of(runs), strict)
+    require_episodes(runs, paths)
+    return runs
+
+
+def read_runs(folders: Sequence[LogFolder], frame_skip: int | None = None) -> list[Run]:
+    return [
+        run
+        for folder, name in zip(folders, _names(folders), strict=True)
+        for run in _read_folder(folder, name, frame_skip)
+    ]
+
+
+def problems_of(runs: Sequence[Run]) -> list[str]:
+    return list(dict.fromkeys(problem for run in runs for problem in run.problems))
+
+
+def report_problems(problems: Sequence[str], strict: bool) -> None:
+    lines = list(problems[:_PROBLEMS_SHOWN])
+    if len(problems) > len(lines):
+        lines.append(f"and {len(problems) - len(lines)} more; name fewer paths to see them")
+    if strict and lines:
+        remedy = "strict=true refuses damaged logs. Mend them, or leave it out to keep whole rows."
+        raise InputError("\n".join([*lines, remedy]))
+    for line in lines:
+        log.warning("%s", line)
+
+
+def require_episodes(runs: Sequence[Run], paths: Sequence[Path]) -> None:
+    if any(len(run.episodes) for run in runs):
+        return
+    named = ", ".join(map(printable, paths))
+    if not runs:
+        raise InputError(
+            f"No Monitor logs (*monitor.csv, *monitor.json) under {named}. "
+            "Name a run's folder, a folder above it, or the files themselves."
+        )
+    reasons = dict.fromkeys(map(why_empty, runs))
+    raise InputError(f"No episodes in {named}: {'; '.join(list(reasons)[:3])}.")
+
+
+def why_empty(run: Run) -> str:
+    record = run.folder.record
+    if run.problems:
+        return "no whole row could be read from its logs"
+    if record is None:
+        return "no episode has ended yet, and a Monitor log gets a row only when one does"
+    steps = counted(record.timesteps, "step")
+    if run.state == "running":
+        return f"the run is at {steps} and no episode has ended yet; wait, or use follow=true"
+    if run.state == "finished":
+        return f"the run finished after {steps}, before any episode ended; raise total_timesteps"
+    return f"the run stopped ({run.state}) after {steps}, before any episode ended; see its log"
+
+
+def _names(folders: Sequence[LogFolder]) -> list[str]:
+    """Each folder's path below the part that all of them share."""
+    paths = [Path(os.path.abspath(folder.path)) for folder in folders]
+    if not paths:
+        return []
+    shared = Path(os.path.commonpath(paths))
+    base = shared.parent if shared in paths else shared
+    return [printable(path.relative_to(base)) for path in paths]
+
+
+def _read_folder(folder: LogFolder, name: str, frame_skip: int | None) -> list[Run]:
+    state = true_state(folder.run, folder.record) if folder.record else None
+    problems = list(folder.problems)
+    sections = [
+        (printable(file.name), section)
+        for file in folder.files
+        for section in _read_file(file, state == "running", problems)
+    ]
+    by_environment = _split_environments(sections)
+    runs = []
+    for environment, found in by_environment.items():
+        headers = [section.header for _, section in found]
+        header = next((each for each in headers if each.env_id or each.frame_skip), Header())
+        runs.append(
+            Run(
+                name=name if len(by_environment) == 1 else f"{name} ({environment or 'unknown'})",
+                folder=folder,
+                environment=environment or _configured_environment(folder),
+                state=state,
+                episodes=merge(found, units_of(header, frame_skip)),
+                problems=[printable(problem) for problem in problems],
+            )
+        )
+    return runs
+
+
+def _read_file(file: Path, live: bool, problems: list[str]) -> list[Section]:
+    try:
+        monitor = read_monitor(file, live=live)
+    except UnreadableLog as reason:
+        problems.append(f"{file}: skipped, because {reason}")
+        return []
+    problems += [f"{file}: {damage}" for damage in monitor.damage]
+    if any(not each.header.by_rlx and is_shuffled(each) for each in monitor.sections):
+        problems.append(
+            f"{file}: t often runs backwards, likely from several writers on one file or rows "
+            "sorted in a spreadsheet; the rows are taken in file order"
+        )
+    return monitor.sections
+
+
+def _split_environments(
+    sections: list[tuple[str, Section]],
+) -> dict[str | None, list[tuple[str, Section]]]:
+    """Logs of different environments in one folder are different runs."""
+    found: dict[str | None, list[tuple[str, Section]]] = {}
+    for source, section in sections:
+        env_id = section.header.env_id
+        found.setdefault(env_id and printable(task_name(env_id)), []).append((source, section))
+    known = [environment for environment in found if environment]
+    return found if len(known) > 1 else {next(iter(known), None): sections}
+
+
+def _configured_environment(folder: LogFolder) -> str | None:
+    settings = flatten(folder.record.config) if folder.record else {}
+    if game := settings.get("env.game"):
+        return printable(task_name(f"ALE/{game}"))
+    name = settings.get("env.id") or settings.get("env.name")
+    return printable(task_name(str(name))) if name else None

@@ -1,0 +1,53 @@
+"""Numbers and names as people read them."""
+
+import math
+from collections.abc import Sequence
+
+
+def short_number(value: float, digits: int = 3) -> str:
+    """200k, 1.5M."""
+    value = float(f"{value:.{digits}g}")
+    for size, suffix in ((1e12, ""), (1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if abs(value) >= size:
+            return f"{value / size:.{digits}g}{suffix}" if suffix else f"{value:g}"
+    return f"{value + 0:.{max(digits, 3)}g}"
+
+
+def score(value: float | None) -> str:
+    if value is None or math.isnan(value):
+        return "-"
+    if 1000 <= abs(value) < 1e12:
+        return f"{value:,.0f}"
+    return f"{value:.1f}" if 10 <= abs(value) < 1000 else f"{value:.3g}"
+
+
+def duration(seconds: float) -> str:
+    unit, size = time_unit(seconds)
+    return f"{short_number(seconds / size)} {unit}"
+
+
+def time_unit(seconds: float) -> tuple[str, int]:
+    """The unit that suits a span of time, and its length in seconds."""
+    return ("h", 3600) if seconds >= 7200 else ("min", 60) if seconds >= 180 else ("s", 1)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def printable(name: object) -> str:
+    """Spell out control characters, and the bytes of a file name that is not UTF-8."""
+    return "".join(
+        character if character.isprintable() else character.encode("unicode_escape").decode()
+        for character in str(name)
+    )
+
+
+def tick_labels(values: Sequence[float]) -> list[str]:
+    """Short labels for round ticks, with the digits it takes to keep them exact."""
+    largest = max(map(abs, values), default=0.0)
+    # Rounding error can leave the tick at zero a hair beside it.
+    values = [0.0 if abs(value) < largest * 1e-12 else value for value in values]
+    if largest < 1e4:
+        return [f"{value:.10g}" for value in values]
+    return [short_number(value, digits=10) for value in values]
