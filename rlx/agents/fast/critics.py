@@ -1,7 +1,5 @@
 """The Q networks of SAC and TD3 and their targets, without autograd."""
 
-from typing import Any
-
 import numpy as np
 from stable_baselines3.common.policies import ContinuousCritic
 
@@ -14,48 +12,45 @@ class Critics:
     def __init__(self, critic: ContinuousCritic, target: ContinuousCritic) -> None:
         self._optimizer = FlatOptimizer(critic.optimizer)
         self._target_flat = FlatParameters(target.parameters())
-        self._networks = [Mlp(q.children(), self._optimizer.flat) for q in critic.q_networks]
-        self._targets = [Mlp(q.children(), self._target_flat) for q in target.q_networks]
+        self._count = critic.n_critics
+        layers = list(critic.q_networks[0].children())
+        self._first = Mlp(layers, self._optimizer.flat)
+        self._all = Mlp(layers, self._optimizer.flat, self._count)
+        self._targets = Mlp(target.q_networks[0].children(), self._target_flat, self._count)
 
     def target_values(self, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
         """Return the lowest of the target networks' values."""
-        inputs = _join(observations, actions)
-        return np.minimum.reduce([target(inputs) for target in self._targets])
+        return self._targets(self._inputs(observations, actions)).min(axis=0)
 
     def fit(
         self, observations: np.ndarray, actions: np.ndarray, targets: np.ndarray, weight: float
     ) -> float:
         """Take a step on `weight` times the sum of the mean squared errors; return that loss."""
-        inputs, loss = _join(observations, actions), 0.0
-        for network in self._networks:
-            trace = network.trace(inputs)
-            errors = trace[-1] - targets
-            loss += weight * float(np.vdot(errors, errors)) / len(errors)
-            network.backward(trace, errors * (2 * weight / len(errors)))
+        trace = self._all.trace(self._inputs(observations, actions))
+        errors = trace[-1] - targets
+        self._all.backward(trace, errors * (2 * weight / len(targets)))
         self._optimizer.step()
-        return loss
+        return weight * float(np.vdot(errors, errors)) / len(targets)
 
-    def judge(
-        self, observations: np.ndarray, actions: np.ndarray, count: int | None = None
-    ) -> tuple[float, np.ndarray]:
-        """Return the mean of the lowest value of the first `count` networks (default: all), and
-        its gradient with respect to the actions."""
-        inputs = _join(observations, actions)
-        traces = [network.trace(inputs) for network in self._networks[:count]]
-        values = np.concatenate([trace[-1] for trace in traces], axis=1)
-        lowest = values.argmin(axis=1)
-        gradient = np.empty_like(inputs)
-        # A sample's gradient flows through one network only, so the others can skip it.
-        for index, trace in enumerate(traces):
-            rows: Any = np.flatnonzero(lowest == index) if len(traces) > 1 else slice(None)
-            own = [activations[rows] for activations in trace]
-            slope = np.full_like(own[-1], 1 / len(inputs))
-            gradient[rows] = self._networks[index].backward(own, slope, weights=False, inputs=True)
-        return float(values.min(axis=1).mean()), gradient[:, observations.shape[1] :]
+    def lowest(self, observations: np.ndarray, actions: np.ndarray) -> tuple[float, np.ndarray]:
+        """Return the mean of the networks' lowest value, and its gradient in the actions."""
+        trace = self._all.trace(self._inputs(observations, actions))
+        values = trace[-1]
+        slopes = np.zeros_like(values)
+        slopes[values.argmin(axis=0).ravel(), np.arange(len(actions))] = 1 / len(actions)
+        gradient = self._all.backward(trace, slopes, weights=False, inputs=True).sum(axis=0)
+        return float(values.min(axis=0).mean()), gradient[:, observations.shape[1] :]
+
+    def first(self, observations: np.ndarray, actions: np.ndarray) -> tuple[float, np.ndarray]:
+        """Return the mean of the first network's value, and its gradient in the actions."""
+        trace = self._first.trace(self._inputs(observations, actions)[0])
+        slopes = np.full_like(trace[-1], 1 / len(actions))
+        gradient = self._first.backward(trace, slopes, weights=False, inputs=True)
+        return float(trace[-1].mean()), gradient[:, observations.shape[1] :]
 
     def update_targets(self, tau: float) -> None:
         self._target_flat.follow(self._optimizer.flat, tau)
 
-
-def _join(observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
-    return np.concatenate([observations, actions], axis=1, dtype=np.float32)
+    def _inputs(self, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        rows = np.concatenate([observations, actions], axis=1, dtype=np.float32)
+        return rows[None].repeat(self._count, axis=0)

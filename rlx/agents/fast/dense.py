@@ -28,23 +28,33 @@ def as_tensor(array: np.ndarray) -> torch.Tensor:
 
 
 class Dense:
-    """`activation(inputs @ weight.T + bias)`, on the memory of a module's parameters."""
+    """`activation(inputs @ weight.T + bias)`, on the memory of a module's parameters.
+
+    If `flat` holds an `ensemble` of that many networks of one shape, and the module belongs to
+    the first, then this is the layer of them all, and its arrays have a leading axis for them.
+    """
 
     def __init__(
-        self, module: nn.Linear | nn.Conv2d, flat: FlatParameters, activation: type | None = None
+        self,
+        module: nn.Linear | nn.Conv2d,
+        flat: FlatParameters,
+        activation: type | None = None,
+        ensemble: int | None = None,
     ) -> None:
         assert module.bias is not None
         self.activation = activation
-        self.weight = _as_matrix(flat.view(flat.values, module.weight))
-        self.weight_gradient = _as_matrix(flat.view(flat.gradient, module.weight))
-        self.bias = flat.view(flat.values, module.bias).numpy()
-        self.bias_gradient = flat.view(flat.gradient, module.bias).numpy()
-        self._large_batch = (LARGE - self.weight.size) / sum(self.weight.shape)
+        shape = (ensemble, -1) if ensemble else (-1,)
+        values, gradient = flat.values.view(shape), flat.gradient.view(shape)
+        self.weight = _as_matrix(flat.view(values, module.weight))
+        self.weight_gradient = _as_matrix(flat.view(gradient, module.weight))
+        self.bias = flat.view(values, module.bias).unsqueeze(-2).numpy()
+        self.bias_gradient = flat.view(gradient, module.bias).numpy()
+        self._large_batch = (LARGE - module.weight.numel()) / sum(self.weight.shape[-2:])
 
     def forward(self, inputs: np.ndarray) -> np.ndarray:
-        if len(inputs) >= self._large_batch:
+        if inputs.shape[-2] >= self._large_batch:
             return self._forward_large(as_tensor(inputs)).numpy()
-        outputs = np.dot(inputs, self.weight.T)
+        outputs = inputs @ self.weight.mT
         outputs += self.bias
         if self.activation is nn.Tanh:
             np.tanh(outputs, out=outputs)
@@ -53,7 +63,8 @@ class Dense:
         return outputs
 
     def _forward_large(self, inputs: torch.Tensor) -> torch.Tensor:
-        outputs = torch.addmm(torch.from_numpy(self.bias), inputs, torch.from_numpy(self.weight).T)
+        outputs = _product(inputs, torch.from_numpy(self.weight.mT))
+        outputs += torch.from_numpy(self.bias)
         if self.activation is nn.Tanh:
             outputs.tanh_()
         elif self.activation is nn.ReLU:
@@ -64,7 +75,7 @@ class Dense:
         """Turn the gradient of the outputs into that before the activation, in place."""
         if self.activation is None:
             return
-        if len(outputs) >= self._large_batch:
+        if outputs.shape[-2] >= self._large_batch:
             result, tensor = torch.from_numpy(outputs), torch.from_numpy(gradient)
             if self.activation is nn.Tanh:
                 torch.ops.aten.tanh_backward.grad_input(tensor, result, grad_input=tensor)
@@ -77,35 +88,46 @@ class Dense:
 
     def store_gradients(self, inputs: np.ndarray, gradient: np.ndarray) -> None:
         """Write the gradients of weight and bias, given that before the activation."""
-        if len(inputs) >= self._large_batch:
-            tensor = as_tensor(gradient)
-            torch.mm(tensor.T, as_tensor(inputs), out=torch.from_numpy(self.weight_gradient))
-            torch.sum(tensor, dim=0, out=torch.from_numpy(self.bias_gradient))
+        if inputs.shape[-2] >= self._large_batch:
+            tensor, result = as_tensor(gradient), torch.from_numpy(self.weight_gradient)
+            if result.ndim == 2:
+                torch.mm(tensor.T, as_tensor(inputs), out=result)
+            else:
+                result.copy_(_product(tensor.mT, as_tensor(inputs)))
+            torch.sum(tensor, dim=-2, out=torch.from_numpy(self.bias_gradient))
         else:
-            np.dot(gradient.T, inputs, out=self.weight_gradient)
-            np.add.reduce(gradient, axis=0, out=self.bias_gradient)
+            np.matmul(gradient.mT, inputs, out=self.weight_gradient)
+            np.add.reduce(gradient, axis=-2, out=self.bias_gradient)
 
     def input_gradient(self, gradient: np.ndarray) -> np.ndarray:
         """Return the gradient of the inputs, given that before the activation."""
-        if len(gradient) >= self._large_batch:
-            return torch.mm(as_tensor(gradient), torch.from_numpy(self.weight)).numpy()
-        return np.dot(gradient, self.weight)
+        if gradient.shape[-2] >= self._large_batch:
+            return _product(as_tensor(gradient), torch.from_numpy(self.weight)).numpy()
+        # NumPy's matmul is slow where the shared axis has one element.
+        return gradient * self.weight if gradient.shape[-1] == 1 else gradient @ self.weight
+
+
+def _product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    # In an ensemble each thread keeps to one network, whose numbers then stay in its own cache.
+    return torch.mm(left, right) if right.ndim == 2 else torch.bmm(left, right)
 
 
 def _as_matrix(weight: torch.Tensor) -> np.ndarray:
     if weight.ndim == 4:
-        weight = weight.permute(0, 2, 3, 1)
-    return weight.view(len(weight), -1).numpy()
+        weight = weight.permute(0, 2, 3, 1).view(len(weight), -1)
+    return weight.numpy()
 
 
 class Mlp:
     """A sequence of `nn.Linear` modules and their activations."""
 
-    def __init__(self, modules: Iterable[nn.Module], flat: FlatParameters) -> None:
+    def __init__(
+        self, modules: Iterable[nn.Module], flat: FlatParameters, ensemble: int | None = None
+    ) -> None:
         self.layers: list[Dense] = []
         for module in modules:
             if isinstance(module, nn.Linear):
-                self.layers.append(Dense(module, flat))
+                self.layers.append(Dense(module, flat, ensemble=ensemble))
             else:
                 assert type(module) in ACTIVATIONS
                 self.layers[-1].activation = type(module)

@@ -25,11 +25,14 @@ class FlatParameters:
             parameter.data = self.view(self.values, parameter).copy_(parameter.data)
 
     def view(self, vector: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
-        """Return the part of `vector` that belongs to `parameter`, in its shape."""
+        """Return the part of `vector` that belongs to `parameter`, in its shape.
+
+        A vector that is folded into rows gives that part of each row.
+        """
         start = self._offsets[parameter]
-        part = vector[start : start + parameter.numel()]
+        part = vector[..., start : start + parameter.numel()]
         if parameter.ndim != 4:
-            return part.view(parameter.shape)
+            return part.unflatten(-1, parameter.shape)
         # Kernels lie channels-last: each is then a row of a matrix that multiplies a patch, and
         # torch's own convolutions take their faster route too.
         outputs, inputs, height, width = parameter.shape

@@ -17,6 +17,11 @@ class Batch(NamedTuple):
 
 
 class FastOffPolicy(OffPolicyAlgorithm):
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        # No layer here has modes, and SB3 would visit every one of them at each step.
+        self.policy.set_training_mode = lambda mode: None  # type: ignore[method-assign]
+
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_networks"]
 

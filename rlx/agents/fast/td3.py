@@ -57,7 +57,7 @@ class FastTD3(FastOffPolicy, TD3):
 
             if self._n_updates % self.policy_delay == 0:
                 trace = actor.trace(observations)
-                value, action_gradient = critics.judge(observations, trace[-1], count=1)
+                value, action_gradient = critics.first(observations, trace[-1])
                 actor_losses.append(-value)
                 actor.backward(trace, -action_gradient)
                 optimizer.step()

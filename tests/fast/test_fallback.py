@@ -1,0 +1,108 @@
+"""What the fast paths do not cover trains on stock SB3."""
+
+import logging
+
+import numpy as np
+import pytest
+import torch
+from fast.twins import CHOICES, FORCES, IMAGES, VECTORS, Case, Wander
+from gymnasium import spaces
+from sb3_contrib import RecurrentPPO
+from stable_baselines3 import A2C, DQN, PPO, SAC
+from stable_baselines3.common.buffers import ReplayBuffer, RolloutBuffer
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.torch_layers import FlattenExtractor
+
+from rlx.agents.fast import accelerate
+from rlx.agents.fast.frame_buffer import FrameBuffer
+from rlx.agents.fast.pinned import PinnedReplayBuffer, PinnedRolloutBuffer
+
+
+class OwnExtractor(FlattenExtractor):
+    pass
+
+
+class OwnAdam(torch.optim.Adam):
+    pass
+
+
+def ppo(observations=VECTORS, **policy_kwargs):
+    return Case(PPO, observations, CHOICES, {"policy_kwargs": policy_kwargs})
+
+
+UNCOVERED = {
+    "gSDE": Case(PPO, VECTORS, FORCES, {"use_sde": True}),
+    "policy class": Case(PPO, VECTORS, FORCES, {"policy": ActorCriticPolicy}),
+    "rollout buffer": Case(A2C, VECTORS, FORCES, {"rollout_buffer_class": RolloutBuffer}),
+    "replay buffer": Case(SAC, VECTORS, FORCES, {"replay_buffer_class": ReplayBuffer}),
+    "multi-discrete actions": Case(PPO, VECTORS, spaces.MultiDiscrete([2, 3])),
+    "discrete observations": Case(DQN, spaces.Discrete(5), CHOICES),
+    "dict observations": Case(
+        PPO, spaces.Dict({"x": VECTORS}), CHOICES, {"policy": "MultiInputPolicy"}
+    ),
+    "images in an MLP": Case(PPO, IMAGES, CHOICES, {"policy": "MlpPolicy"}),
+    "images in SAC": Case(SAC, IMAGES, FORCES),
+    "activation": ppo(activation_fn=torch.nn.ELU),
+    "extractor": ppo(features_extractor_class=OwnExtractor),
+    "optimiser": ppo(optimizer_class=OwnAdam),
+    "weight decay": ppo(optimizer_kwargs={"weight_decay": 0.1}),
+    "amsgrad": ppo(optimizer_kwargs={"amsgrad": True}),
+    "momentum": ppo(optimizer_class=torch.optim.RMSprop, optimizer_kwargs={"momentum": 0.9}),
+    "unknown option": ppo(squash_output=True),
+    "two CNNs": ppo(IMAGES, share_features_extractor=False),
+    "raw pixels": ppo(IMAGES, normalize_images=False),
+}
+
+
+@pytest.mark.parametrize("name", UNCOVERED)
+def test_uncovered_configurations_stay_stock_and_say_so(name, caplog):
+    case = UNCOVERED[name]
+    with caplog.at_level(logging.INFO, logger="rlx.agents.fast"):
+        assert case.accelerated(case.env()) == (case.algorithm, case.all_arguments())
+    assert "stock SB3" in caplog.text
+
+
+def test_other_algorithms_stay_stock():
+    arguments = {"policy": "MlpLstmPolicy"}
+    chosen = accelerate(RecurrentPPO, arguments, ppo().env(), torch.device("cpu"))
+    assert chosen == (RecurrentPPO, arguments)
+
+
+@pytest.mark.parametrize(
+    ("stacked", "arguments", "expected"),
+    [
+        (True, {}, FrameBuffer),
+        (True, {"policy_kwargs": {"activation_fn": torch.nn.ELU}}, FrameBuffer),
+        (True, {"n_steps": 3}, None),
+        (True, {"optimize_memory_usage": True}, None),
+        (True, {"replay_buffer_class": ReplayBuffer}, ReplayBuffer),
+        (False, {}, None),
+    ],
+)
+def test_frames_are_stored_once_only_where_they_stack(stacked, arguments, expected, monkeypatch):
+    monkeypatch.setattr(Wander, "stacks_frames", stacked, raising=False)
+    case = Case(DQN, IMAGES, CHOICES, arguments)
+    assert case.accelerated(case.env())[1].get("replay_buffer_class") is expected
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "key", "buffer"),
+    [
+        (PPO, "rollout_buffer_class", PinnedRolloutBuffer),
+        (DQN, "replay_buffer_class", PinnedReplayBuffer),
+    ],
+)
+def test_a_gpu_gets_stock_updates_and_pinned_buffers(algorithm, key, buffer):
+    case = Case(algorithm, IMAGES, CHOICES)
+    chosen, arguments = case.accelerated(case.env(), "cuda")
+    assert chosen.train is algorithm.train
+    assert arguments[key] is buffer
+    assert key in chosen(env=case.env(), device="cpu", **arguments)._excluded_save_params()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_pinned_batches_arrive_as_uint8():
+    images = np.random.default_rng(0).integers(256, size=(4, *IMAGES.shape), dtype=np.uint8)
+    tensor = PinnedReplayBuffer(8, IMAGES, CHOICES, "cuda").to_torch(images)
+    assert tensor.is_cuda
+    np.testing.assert_array_equal(tensor.cpu().numpy(), images, strict=True)
