@@ -55,11 +55,41 @@ class Chart:
 
 
 def build_chart(runs: Sequence[Run], options: PlotOptions) -> Chart:
-    quantities = choose_quantities(runs, options)
+    started = [run for run in runs if len(run.episodes)]
+    by = options.by
+    if by == "env" and len(started) == 1:
+        by = "file"
+    if by not in ("rank", "file"):
+        return chart_of_groups(group_runs(runs, by), options)
+    quantities = choose_quantities(started, options)
+    word, part_of = ("rank", rank_of) if by == "rank" else ("env", worker_of)
+    lines = []
+    for run in started:
+        prefix = f"{run.name}: {word}" if len(started) > 1 else word
+        for line in _worker_lines(run, part_of, quantities, options):
+            lines.append(
+                (run.environment, dataclasses.replace(line, label=f"{prefix} {line.label}"))
+            )
+    return _assemble(lines, quantities, options)
+
+
+def chart_of_groups(groups: Sequence[Group], options: PlotOptions) -> Chart:
+    quantities = choose_quantities([run for group in groups for run in group.runs], options)
+    lines = [
+        (group.environment, _group_line(group, quantities, options))
+        for group in groups
+        if any(len(run.episodes) or run.state for run in group.runs)
+    ]
+    return _assemble(lines, quantities, options)
+
+
+def _assemble(
+    lines: Sequence[tuple[str | None, Line]], quantities: Quantities, options: PlotOptions
+) -> Chart:
     if options.eval and quantities.y != "reward":
         raise InputError("eval=true overlays scores, so it needs y=reward.")
     by_environment: dict[str | None, list[Line]] = {}
-    for environment, line in _lines(runs, quantities, options):
+    for environment, line in lines:
         by_environment.setdefault(environment, []).append(line)
     if len(by_environment) == 2 and None in by_environment:
         # VecMonitor names no environment; beside one that is named, it is meant as an overlay.
@@ -94,25 +124,6 @@ def _panel(title: str, lines: list[Line], quantities: Quantities, options: PlotO
     return Panel(title, lines, x_label, x_unit)
 
 
-def _lines(
-    runs: Sequence[Run], quantities: Quantities, options: PlotOptions
-) -> Iterator[tuple[str | None, Line]]:
-    started = [run for run in runs if len(run.episodes)]
-    by = options.by
-    if by == "env" and len({run.environment for run in started}) == 1:
-        by = "file"
-    if by not in ("rank", "file"):
-        for group in group_runs(started, by):
-            yield group.environment, _group_line(group, quantities, options)
-        return
-    for run in started:
-        prefix = f"{run.name}: " if len(started) > 1 else ""
-        prefix += "rank " if by == "rank" else "env "
-        part_of = rank_of if by == "rank" else worker_of
-        for line in _worker_lines(run, part_of, quantities, options):
-            yield run.environment, dataclasses.replace(line, label=prefix + line.label)
-
-
 def _points(x: np.ndarray, y: np.ndarray, quantities: Quantities) -> Points:
     shown = quantities.count_shown(x)
     x, y = x[:shown], y[:shown]
@@ -135,7 +146,7 @@ def _group_line(group: Group, quantities: Quantities, options: PlotOptions) -> L
             curves.append(_curve(points, options))
             raw.append(thin_scatter(points, max(100, _SCATTER_POINTS // len(group.runs))))
     if not curves:
-        return Line(group.label, Points(np.empty(0), np.empty(0)), remark="nothing to show")
+        return Line(group.label, Points(np.empty(0), np.empty(0)), remark="no episodes")
     pooled = pool(curves, options.band) if len(curves) > 1 else None
     return Line(
         label=group.label,

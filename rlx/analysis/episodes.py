@@ -78,6 +78,9 @@ def merge(sections: Sequence[tuple[str, Section]], units: Units) -> Episodes:
         for each in extras:
             each.pop("step", None)
     walltime = walltime[order]
+    if steps is not None:
+        # Ranks log one step at slightly different times; the axis must not fold back.
+        np.minimum.accumulate(walltime[::-1], out=walltime[::-1])
     length = _joined([each.length for each in columns], np.int64)[order]
     places = np.array([sources.index(name) for name, _ in sections], np.int32)
     return Episodes(

@@ -1,5 +1,6 @@
 """From paths to runs with their episodes, and word of whatever was left out."""
 
+import dataclasses
 import logging
 import os
 from collections.abc import Sequence
@@ -33,6 +34,11 @@ class Run:
     episodes: Episodes
     problems: list[str]
 
+    @property
+    def has_logs(self) -> bool:
+        """False for a folder in which only unrelated files had a Monitor file's name."""
+        return bool(self.episodes.sources or self.state)
+
     @cached_property
     def settings(self) -> dict[str, Any]:
         return flatten(self.folder.record.config) if self.folder.record else {}
@@ -45,14 +51,18 @@ def load_runs(
     runs = read_runs(find_logs(paths), frame_skip)
     report_problems(problems_of(runs), strict)
     require_episodes(runs, paths)
-    return runs
+    return [run for run in runs if run.has_logs]
 
 
 def read_runs(folders: Sequence[LogFolder], frame_skip: int | None = None) -> list[Run]:
+    runs = [run for folder in folders for run in _read_folder(folder, frame_skip)]
+    # Names start below the folder that all runs share.
+    paths = [Path(os.path.abspath(run.folder.path)) for run in runs if run.has_logs]
+    shared = Path(os.path.commonpath(paths or [os.sep]))
+    base = shared.parent if shared in paths else shared
     return [
-        run
-        for folder, name in zip(folders, _names(folders), strict=True)
-        for run in _read_folder(folder, name, frame_skip)
+        dataclasses.replace(run, name=printable(os.path.relpath(run.folder.path, base)) + run.name)
+        for run in runs
     ]
 
 
@@ -98,17 +108,8 @@ def why_empty(run: Run) -> str:
     return f"the run stopped ({run.state}) after {steps}, before any episode ended; see its log"
 
 
-def _names(folders: Sequence[LogFolder]) -> list[str]:
-    """Each folder's path below the part that all of them share."""
-    paths = [Path(os.path.abspath(folder.path)) for folder in folders]
-    if not paths:
-        return []
-    shared = Path(os.path.commonpath(paths))
-    base = shared.parent if shared in paths else shared
-    return [printable(path.relative_to(base)) for path in paths]
-
-
-def _read_folder(folder: LogFolder, name: str, frame_skip: int | None) -> list[Run]:
+def _read_folder(folder: LogFolder, frame_skip: int | None) -> list[Run]:
+    """A folder's runs, named only by what tells them from each other."""
     state = true_state(folder.run, folder.record) if folder.record else None
     problems = list(folder.problems)
     sections = [
@@ -123,7 +124,7 @@ def _read_folder(folder: LogFolder, name: str, frame_skip: int | None) -> list[R
         header = next((each for each in headers if each.env_id or each.frame_skip), Header())
         runs.append(
             Run(
-                name=name if len(by_environment) == 1 else f"{name} ({environment or 'unknown'})",
+                name="" if len(by_environment) == 1 else f" ({environment or 'unknown'})",
                 folder=folder,
                 environment=environment or _configured_environment(folder),
                 state=state,

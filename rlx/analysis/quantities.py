@@ -36,7 +36,7 @@ class Quantities:
         if self.x == "episodes":
             return np.arange(1, len(episodes) + 1)
         if self.x == "walltime":
-            return np.maximum.accumulate(episodes.walltime)
+            return episodes.walltime
         return episodes.frames if self.x == "frames" else episodes.timesteps
 
     def y_values(self, episodes: Episodes) -> np.ndarray:

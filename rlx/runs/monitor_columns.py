@@ -66,7 +66,7 @@ def parse_block(block: bytes, layout: Layout) -> Columns | None:
     """Parse whole lines at once. None unless `Layout.parse` would take every one of them."""
     if HOLE.encode() in block or (b"<" in block and CUT_MARK.encode() in block):
         return None
-    if b"#" in block and b"t_start" in block:
+    if b"#" in block and b'"t_start"' in block:
         return None
     if b'"' in block and not _well_quoted(layout.delimiter).fullmatch(block):
         return None

@@ -17,7 +17,8 @@ LARGEST = 1e12  # of a length or a time; far above real ones, and safe to sum
 _DELIMITERS = ",;\t|"
 _CORE_NAMES = (("r", "reward", "return"), ("l", "length"), ("t", "time"))
 
-HEADER_START = re.compile(r"""(?:^|"?#\s*)"?\{(?=.*\bt_start\b)""")
+# At the start of a line in any form; later in a line only as written, and so not in a quoted cell.
+HEADER_START = re.compile(r'^[ "]*#?[ "]*\{(?=.*\bt_start\b)|# ?\{(?="\w)(?=.{0,500}"t_start")')
 # A spreadsheet splits the header's JSON into cells and doubles its quotes, so it is not parsed.
 _HEADER_NUMBER = (
     r"""["']{}["']+\s*:\s*"*(-?[0-9]+(?:[.,][0-9]+)?(?:[eE][-+]?[0-9]+)?)"*\s*[,;|\t}}]"""
@@ -68,12 +69,15 @@ class Layout:
         extras = {name: cells[at] for name, at in self.extras.items()}
         return _row([cells[at] for at in self.core], extras, self.decimal)
 
-    def fits(self, record: str) -> bool:
+    def fault_in(self, record: str) -> Fault | None:
         try:
             self.parse(record)
-        except BadRow:
-            return False
-        return True
+        except BadRow as bad:
+            return bad.fault
+        return None
+
+    def fits(self, record: str) -> bool:
+        return self.fault_in(record) is None
 
 
 def parse_header(line: str) -> Header:
@@ -181,6 +185,15 @@ def names_columns(line: str, layout: Layout) -> bool:
     """Whether a line above some rows is a column line of any kind, and not just a title."""
     names = [cell for cell in split_cells(line, layout.delimiter) or [] if cell.strip()]
     return len(names) >= 3 and all(parse_number(name, None) is None for name in names)
+
+
+def fault_of_stray_row(line: str, layout: Layout | None) -> Fault | None:
+    """What is wrong with a line above the first row; None for a title."""
+    cells = split_cells(line, layout.delimiter if layout else ",") or []
+    numbers = sum(parse_number(cell, None) is not None for cell in cells)
+    if numbers < 2 and not re.fullmatch(r"[-0-9.,;e]+|\{.*", line):
+        return None
+    return (layout and layout.fault_in(line)) or Fault.TORN
 
 
 def layout_of(delimiter: str, names: tuple[str, ...], sample: Sequence[str]) -> Layout:

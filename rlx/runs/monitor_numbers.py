@@ -11,6 +11,7 @@ _FLOAT = rf"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+){_EXPONENT}"
 _NUMBER = rf"\s*(?P<number>{_FLOAT})\s*"
 PRINTED_FORMS = (
     rf"^\[+{_NUMBER}\]+$",
+    rf"^\({_NUMBER},\)$",
     rf"^[A-Za-z_][\w.]*\(\[*{_NUMBER}\]*(?:,\s*[a-z_]+=.*)?\)$",
 )
 

@@ -15,6 +15,7 @@ from rlx.runs.monitor_layout import (
     Layout,
     Row,
     column_names,
+    fault_of_stray_row,
     infer_layout,
     layout_of,
     names_columns,
@@ -65,7 +66,7 @@ class _Parser:
         self._header: Header | None = None
         self._layout: Layout | None = None
         self._layout_has_rows = False
-        self._titles: list[str] = []
+        self._preamble: dict[int, str] = {}  # unexplained lines above the first row, by number
         self._in_torn_cell = False
         self._rows: list[Row] = []
         self._pieces: list[Columns] = []
@@ -77,8 +78,9 @@ class _Parser:
             self._take_line()
             if self._line_number > _MAX_PREAMBLE_LINES and not self._recognised:
                 break
-        if self._titles and not self._recognised:
+        if self._preamble and not self._recognised:
             raise UnreadableLog(_NOT_A_LOG)
+        self._judge_preamble()
         size = _LARGEST_BLOCK
         while self._position < len(self._data):
             stop = self._data.rfind(b"\n", self._position, self._position + size) + 1
@@ -174,16 +176,21 @@ class _Parser:
             return True
         if self._layout or self._rows:
             return re.match(r"#(?![A-Z/0]+[!?]|N/A)", record) is not None  # not a sheet's #REF!
-        if re.fullmatch(r"[-0-9.,;e]+|\{.*", record):
-            return False
-        self._titles.append(record)
+        self._preamble[self._line_number] = record
         return True
+
+    def _judge_preamble(self) -> None:
+        """Titles are passed over. What looks like a row, or part of one, is damage."""
+        for number, line in self._preamble.items():
+            fault = fault_of_stray_row(line, self._layout)
+            if fault or not (self._layout or self._rows or self._sections):
+                self._drop(fault or Fault.TORN, line, number)
 
     def _layout_starting_at(self, record: str) -> Layout | None:
         """SB3 writes no column line when it appends, even to a new file or with other columns."""
         if not self._layout:
             layout = infer_layout([record, *self._sample(_SAMPLE_LINES)])
-            if layout and any(names_columns(title, layout) for title in self._titles):
+            if layout and any(names_columns(title, layout) for title in self._preamble.values()):
                 raise UnreadableLog(_NOT_A_LOG)
             return layout
         if not self._layout_has_rows or self._layout.core != [0, 1, 2]:
@@ -220,5 +227,5 @@ class _Parser:
             self._pieces.append(from_rows(self._rows))
             self._rows = []
 
-    def _drop(self, fault: Fault, text: str) -> None:
-        self._damage.setdefault(fault, Damage(fault, text)).add(self._line_number)
+    def _drop(self, fault: Fault, text: str, line_number: int | None = None) -> None:
+        self._damage.setdefault(fault, Damage(fault, text)).add(line_number or self._line_number)
