@@ -21,7 +21,7 @@ from rlx.runs.discovery import natural_order, rank_of, worker_of
 _SCATTER_POINTS = 5000
 _MOST_LINES_WITH_RAW = 4
 _LARGEST_DRAWN = 1e100  # beyond this, variances and axis limits overflow
-_BANDS = {"ci": "95% confidence interval", "std": "standard deviation", "range": "range"}
+_BANDS = {"ci": "95% confidence interval", "std": "standard deviation", "range": "range of runs"}
 
 log = logging.getLogger(__name__)
 
@@ -75,6 +75,10 @@ def build_chart(runs: Sequence[Run], options: PlotOptions) -> Chart:
 
 def chart_of_groups(groups: Sequence[Group], options: PlotOptions) -> Chart:
     quantities = choose_quantities([run for group in groups for run in group.runs], options)
+    if options.band is None:
+        # The confidence interval of two runs is 13 times their range, and fills the panel.
+        pairs = any(sum(len(run.episodes) > 0 for run in group.runs) == 2 for group in groups)
+        options = dataclasses.replace(options, band="range" if pairs else "ci")
     lines = [
         (group.environment, _group_line(group, quantities, options))
         for group in groups
@@ -108,7 +112,7 @@ def _assemble(
     if len(panels) == 1 and options.title is not None:
         title, panels = "", [dataclasses.replace(panels[0], title=title)]
     y_label = quantities.y_label if options.ylabel is None else printable(options.ylabel)
-    return Chart(title, y_label, _BANDS.get(options.band, ""), panels)
+    return Chart(title, y_label, _BANDS.get(options.band or "none", ""), panels)
 
 
 def _panel(title: str, lines: list[Line], quantities: Quantities, options: PlotOptions) -> Panel:
@@ -147,7 +151,7 @@ def _group_line(group: Group, quantities: Quantities, options: PlotOptions) -> L
             raw.append(thin_scatter(points, max(100, _SCATTER_POINTS // len(group.runs))))
     if not curves:
         return Line(group.label, Points(np.empty(0), np.empty(0)), remark="no episodes")
-    pooled = pool(curves, options.band) if len(curves) > 1 else None
+    pooled = pool(curves, options.band or "none") if len(curves) > 1 else None
     return Line(
         label=group.label,
         curve=pooled.mean if pooled else curves[0],
@@ -164,7 +168,10 @@ def _worker_lines(
     x, y = quantities.x_values(run.episodes), quantities.y_values(run.episodes)
     end = min(x[-1], quantities.x_max or np.inf)
     parts = [part_of(source) for source in run.episodes.sources]
-    names = sorted(set(parts), key=natural_order)
+    # A rank that never started has no file, but the settings count it.
+    ranks = run.settings.get("hardware.ranks", 0) * run.settings.get("hardware.nodes", 1)
+    expected = map(str, range(ranks if part_of is rank_of else 0))
+    names = sorted({*parts, *expected}, key=natural_order)
     for name in names:
         its = np.array([part == name for part in parts])[run.episodes.source]
         points = _points(x[its], y[its], quantities)

@@ -91,13 +91,13 @@ def _draw_panel(axes: Axes, panel: Panel, entries: dict[str, Entry], inches: flo
     for line in panel.lines:
         if len(line.curve):
             _draw_line(axes, line, entries[line.label], panel)
-    # The band of two seeds can dwarf the data, so it has little say in the limits.
+    # The band of few seeds can dwarf the data, so it has little say in the limits.
     bottom, top = axes.get_ylim()
     for line in panel.lines:
         if line.pooled:
             x, colour = line.curve.x / panel.x_unit, entries[line.label].colour
             axes.fill_between(x, line.pooled.low, line.pooled.high, color=colour, alpha=0.18, lw=0)
-    slack = 0.15 * (top - bottom)
+    slack = 0.4 * (top - bottom)
     axes.set_ylim(max(axes.get_ylim()[0], bottom - slack), min(axes.get_ylim()[1], top + slack))
     axes.set_xlim(left=min(0, axes.dataLim.x0))
     axes.set_title(_wrapped(panel.title, inches - 0.8))
@@ -106,6 +106,7 @@ def _draw_panel(axes: Axes, panel: Panel, entries: dict[str, Entry], inches: flo
     ticks = min(8, max(3, int(inches * 1.3)))
     axes.xaxis.set_major_locator(MaxNLocator(ticks, steps=[1, 2, 2.5, 5, 10], integer=whole))
     axes.xaxis.set_major_formatter(_ShortTicks())
+    axes.yaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10]))
     axes.yaxis.set_major_formatter(_ShortTicks())
 
 

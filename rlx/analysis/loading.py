@@ -58,7 +58,7 @@ def read_runs(folders: Sequence[LogFolder], frame_skip: int | None = None) -> li
     runs = [run for folder in folders for run in _read_folder(folder, frame_skip)]
     # Names start below the folder that all runs share.
     paths = [Path(os.path.abspath(run.folder.path)) for run in runs if run.has_logs]
-    shared = Path(os.path.commonpath(paths or [os.sep]))
+    shared = Path(os.path.commonpath(paths or [Path(os.sep)]))
     base = shared.parent if shared in paths else shared
     return [
         dataclasses.replace(run, name=printable(os.path.relpath(run.folder.path, base)) + run.name)

@@ -31,7 +31,9 @@ class PlotOptions(ReadingOptions):
     by: str | None = setting(
         None, "Pool by config keys (algo,n_envs), run or parent; or split by rank, env or file."
     )
-    band: Band = setting("ci", "Around pooled runs: ci (95%), std, range or none.")
+    band: Band | None = setting(
+        None, "Around pooled runs: ci (95%), std, range or none. Default: ci; range for 2 runs."
+    )
     raw: bool | None = setting(None, "Faint single episodes. Default: for up to 4 unpooled curves.")
     eval: bool = setting(False, "Overlay evaluation scores.")
     x_max: Positive | None = setting(None, "Leave out episodes past this x (walltime in seconds).")

@@ -78,10 +78,30 @@ def parse_block(block: bytes, layout: Layout) -> Columns | None:
         reward = _unwrap(table[reward_at]) if printed else table[reward_at]
     except pa.ArrowInvalid:
         return None
-    core = [reward, table[length_at], table[seconds_at]]
+    extras = {name: table[at] for name, at in layout.extras.items()}
+    return _checked([reward, table[length_at], table[seconds_at]], extras)
+
+
+def parse_json_block(block: bytes) -> Columns | None:
+    """The same for JSON lines that hold r, l and t and nothing else."""
+    from pyarrow import json
+
+    schema = pa.schema([(name, pa.float64()) for name in "rlt"])
+    try:
+        table = json.read_json(
+            pa.BufferReader(block),
+            json.ReadOptions(use_threads=False, block_size=len(block) + 1),
+            json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error"),
+        )
+    except pa.ArrowInvalid:
+        return None
+    one_row_a_line = table.num_rows == block.count(b"\n") == block.count(b"}\n")
+    return _checked(_arrays(table), {}) if one_row_a_line else None
+
+
+def _checked(core: list[pa.Array], extras: dict[str, pa.Array]) -> Columns | None:
     if any(column.null_count for column in core):
         return None
-    extras = {name: table[at] for name, at in layout.extras.items()}
     reward, length, seconds = map(_to_numpy, core)
     in_range = np.isfinite(reward) & (length >= 0) & (length < LARGEST) & (abs(seconds) < LARGEST)
     if not (in_range & (length == np.floor(length))).all():
@@ -111,6 +131,10 @@ def _read_csv(block: bytes, layout: Layout, numeric: Sequence[int]) -> list[pa.A
     )
     if not table.num_rows:
         raise pa.ArrowInvalid("only blank lines")
+    return _arrays(table)
+
+
+def _arrays(table: pa.Table) -> list[pa.Array]:
     return [
         column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table
     ]

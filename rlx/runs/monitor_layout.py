@@ -18,7 +18,7 @@ _DELIMITERS = ",;\t|"
 _CORE_NAMES = (("r", "reward", "return"), ("l", "length"), ("t", "time"))
 
 # At the start of a line in any form; later in a line only as written, and so not in a quoted cell.
-HEADER_START = re.compile(r'^[ "]*#?[ "]*\{(?=.*\bt_start\b)|# ?\{(?="\w)(?=.{0,500}"t_start")')
+HEADER_START = re.compile(r'^[ "]*+#?[ "]*+\{(?=.*\bt_start\b)|# ?\{(?="\w)(?=.{0,500}"t_start")')
 # A spreadsheet splits the header's JSON into cells and doubles its quotes, so it is not parsed.
 _HEADER_NUMBER = (
     r"""["']{}["']+\s*:\s*"*(-?[0-9]+(?:[.,][0-9]+)?(?:[eE][-+]?[0-9]+)?)"*\s*[,;|\t}}]"""

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from rlx.runs import locks
-from rlx.runs.monitor_columns import Columns, from_rows, join, parse_block
+from rlx.runs.monitor_columns import Columns, from_rows, join, parse_block, parse_json_block
 from rlx.runs.monitor_damage import BadRow, Damage, Fault
 from rlx.runs.monitor_layout import (
     HEADER_START,
@@ -31,6 +31,7 @@ _SAMPLE_LINES = 30
 _MAX_PREAMBLE_LINES = 200
 _NOT_A_LOG = "it is not a Monitor log: no columns r, l and t"
 
+_BLANK_LINES = re.compile(rb"(?:[ \t,;]*+\n)++")
 # From inside a quoted cell to the end of the line on which the record's last quote closes.
 _REST_OF_RECORD = re.compile(rb'[^"]*+"(?:[^"\n]*+"[^"]*+")*+[^"\n]*+')
 
@@ -65,7 +66,7 @@ class _Parser:
         self._line_number = 0
         self._header: Header | None = None
         self._layout: Layout | None = None
-        self._layout_has_rows = False
+        self._has_rows = False  # since the last column line
         self._preamble: dict[int, str] = {}  # unexplained lines above the first row, by number
         self._in_torn_cell = False
         self._rows: list[Row] = []
@@ -74,11 +75,11 @@ class _Parser:
         self._damage: dict[Fault, Damage] = {}
 
     def parse(self) -> MonitorLog:
-        while self._position < len(self._data) and not self._layout:
+        while self._position < len(self._data) and not self._started:
             self._take_line()
-            if self._line_number > _MAX_PREAMBLE_LINES and not self._recognised:
-                break
-        if self._preamble and not self._recognised:
+            if len(self._preamble) > _MAX_PREAMBLE_LINES:
+                raise UnreadableLog(_NOT_A_LOG)
+        if self._preamble and not (self._started or self._header):
             raise UnreadableLog(_NOT_A_LOG)
         self._judge_preamble()
         size = _LARGEST_BLOCK
@@ -96,22 +97,30 @@ class _Parser:
         return MonitorLog(self._sections, list(self._damage.values()))
 
     @property
-    def _recognised(self) -> bool:
-        return bool(self._header or self._layout or self._rows or self._sections)
+    def _started(self) -> bool:
+        return self._layout is not None or self._has_rows
 
     def _take_block(self, stop: int) -> bool:
         block = self._data[self._position : stop]
-        columns = parse_block(block, self._layout) if self._layout else None
-        if columns is None or self._in_torn_cell:
+        columns = None
+        if block.startswith(b"{"):
+            columns = parse_json_block(block)
+        elif self._layout and not self._in_torn_cell:
+            columns = parse_block(block, self._layout)
+        if columns is None:
             return False
         self._end_rows()
         self._pieces.append(columns)
-        self._layout_has_rows = True
+        self._has_rows = True
         self._position = stop
         self._line_number += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
         return True
 
     def _take_line(self) -> None:
+        if blank := _BLANK_LINES.match(self._data, self._position):
+            self._position = blank.end()
+            self._line_number += blank[0].count(b"\n")
+            return
         end = self._data.find(b"\n", self._position)
         end = len(self._data) if end < 0 else end
         line = self._data[self._position : end].decode()
@@ -151,7 +160,7 @@ class _Parser:
         else:
             try:
                 self._rows.append(self._parse_row(record))
-                self._layout_has_rows = True
+                self._has_rows = True
             except BadRow as bad:
                 if not self._take_other(record):
                     self._drop(bad.fault if ended else Fault.TORN, record)
@@ -167,14 +176,14 @@ class _Parser:
         """Take a column line, the first row of another layout, a comment or a title."""
         if named := column_names(record):
             self._layout = layout_of(*named, self._sample(_SAMPLE_LINES))
-            self._layout_has_rows = False
+            self._has_rows = False
             return True
         if layout := self._layout_starting_at(record):
             self._layout = layout
             self._rows.append(layout.parse(record))
-            self._layout_has_rows = True
+            self._has_rows = True
             return True
-        if self._layout or self._rows:
+        if self._started:
             return re.match(r"#(?![A-Z/0]+[!?]|N/A)", record) is not None  # not a sheet's #REF!
         self._preamble[self._line_number] = record
         return True
@@ -183,7 +192,7 @@ class _Parser:
         """Titles are passed over. What looks like a row, or part of one, is damage."""
         for number, line in self._preamble.items():
             fault = fault_of_stray_row(line, self._layout)
-            if fault or not (self._layout or self._rows or self._sections):
+            if fault or not self._started:
                 self._drop(fault or Fault.TORN, line, number)
 
     def _layout_starting_at(self, record: str) -> Layout | None:
@@ -193,7 +202,7 @@ class _Parser:
             if layout and any(names_columns(title, layout) for title in self._preamble.values()):
                 raise UnreadableLog(_NOT_A_LOG)
             return layout
-        if not self._layout_has_rows or self._layout.core != [0, 1, 2]:
+        if not self._has_rows or self._layout.core != [0, 1, 2]:
             return None
         # One odd row is damage; three alike, in time order, are another script's columns.
         rows = [record, *self._sample(2)]

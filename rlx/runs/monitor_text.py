@@ -11,6 +11,7 @@ MAX_LINE_BYTES = 1 << 20
 HOLE = "\0"
 CUT_MARK = "<cut>"  # MonitorWriter puts the same mark after a row that was cut short
 _DISK_BLOCK = 4096
+_CONTROL_BYTES = bytes([*range(1, 9), *range(14, 32)])
 
 _MARKED_ENCODINGS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -69,8 +70,13 @@ def _check_opening(opening: bytes) -> None:
     for signature, reason in _CONTAINERS.items():
         if opening.startswith(signature):
             raise UnreadableLog(reason)
-    if len(opening) > MAX_LINE_BYTES and not re.search(rb"[\r\n\0]", opening):
+    if len(opening) <= MAX_LINE_BYTES:
+        return
+    if not re.search(rb"[\r\n\0]", opening):
         raise UnreadableLog(_LONG_LINE)
+    is_binary = len(opening.translate(None, _CONTROL_BYTES)) < 0.95 * len(opening)
+    if is_binary and b"r,l,t" not in opening:
+        raise UnreadableLog("it is not text")
 
 
 def _wide_encoding(data: bytes) -> str | None:

@@ -43,6 +43,8 @@ def test_a_sweep_pools_seeds_in_one_panel_per_environment(sweep):
     assert [panel.title for panel in chart.panels] == ["CartPole-v1", "Hopper-v5"]
     assert legend_of(sweep) == ["a2c (2 runs)", "ppo (2 runs)"]
     assert list(chart.panels[1].lines[0].curve.y[[0, -1]]) == [0.5, 2.5]
+    assert (chart.band_label, chart.panels[1].lines[0].pooled.high[0]) == ("range of runs", 1)
+    assert chart_of(sweep, by="env").band_label == "95% confidence interval"
 
 
 @pytest.mark.parametrize(
@@ -126,6 +128,11 @@ def test_a_worker_that_went_silent_is_named(tmp_path):
         f"rank 2 ({silent[1]})",
     ]
     assert legend_of(tmp_path, by="env")[:3] == ["env 0.0", "env 0.1", f"env 1.0 ({silent[0]})"]
+
+
+def test_a_rank_that_never_started_is_named(tmp_path):
+    rlx_run(tmp_path, [1, 2], config={"hardware": {"ranks": 2, "nodes": 1}})
+    assert legend_of(tmp_path, by="rank") == ["rank 0", "rank 1 (no episodes)"]
 
 
 @pytest.mark.parametrize(("x", "place"), [("timesteps", 250), ("walltime", 2.5), ("episodes", 2.5)])

@@ -120,6 +120,19 @@ def test_a_bad_first_row_of_a_file_with_no_header_is_not_taken_for_a_title(read)
     assert (rows_of(log), faults_of(log)) == (ROWS, {Fault.NOT_FINITE: [1]})
 
 
+def test_damaged_json_lines_keep_their_whole_rows(read):
+    row = '{"r": 1.5, "l": 2, "t": 3}'
+    bad = [row[:-3] + row, row.replace("1.5", "NaN"), row.replace("1.5", "null")]
+    log = read("\n".join([*[row] * 300, *bad, *[row] * 300, row[:-1]]))
+    assert rows_of(log) == [(1.5, 2, 3)] * 600
+    assert list(faults_of(log).items()) == [
+        (Fault.GLUED, [301]),
+        (Fault.NOT_FINITE, [302]),
+        (Fault.MISSING, [303]),
+        (Fault.TORN, [604]),
+    ]
+
+
 def test_a_comma_that_could_be_either_is_not_guessed(read):
     log = read("r;l;t\n1,234;5;1\n7;5;2\n")
     assert (rows_of(log), faults_of(log)) == ([(7, 5, 2)], {Fault.AMBIGUOUS: [2]})
@@ -178,11 +191,12 @@ def test_the_unfinished_row_of_an_rlx_log_is_damage_only_once_its_writer_is_gone
         ("time,cpu,mem\n1,12.5,300\n2,14,310\n", "not a Monitor log"),
         ('{\n  "alerts": []\n}\n', "not a Monitor log"),
         (gzip.compress(BODY.encode()), "gunzip"),
+        (bytes(range(256)) * 5000, "not text"),
         (b"PK\x03\x04", "save it as CSV"),
         ("1" * (MAX_LINE_BYTES + 1), "limit of 1 MiB"),
         (TOP + BODY + "1" * (MAX_LINE_BYTES + 1) + "\n", "limit of 1 MiB"),
     ],
-    ids=["table", "json", "gzip", "workbook", "one long line", "a later long line"],
+    ids=["table", "json", "gzip", "binary", "workbook", "one long line", "a later long line"],
 )
 def test_a_file_of_no_use_is_refused_with_the_reason(read, content, reason):
     with pytest.raises(UnreadableLog, match=reason):
