@@ -20,6 +20,14 @@ class RunError(RlxError):
     """The work was started and failed."""
 
 
+class DivergedError(RunError):
+    def __init__(self, symptom: str) -> None:
+        super().__init__(
+            f"Training diverged: {symptom}. The checkpoints hold only sound weights. "
+            "Try a lower algo.learning_rate, or normalize.reward=true."
+        )
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """Return " Did you mean X?" for the nearest choice, or "" when none is near."""
     by_lower_case = {choice.lower(): choice for choice in choices}

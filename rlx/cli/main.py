@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from rlx.errors import InputError, RlxError, suggest
-from rlx.system.console import log_to_console
+from rlx.system.console import JOB_LABEL_VARIABLE, log_to_console
 
 # Only the chosen command is imported, which keeps --help instant and torch out of `rlx plot`.
 COMMANDS = {
@@ -40,7 +40,7 @@ def console() -> NoReturn:
 
 
 def main(arguments: list[str]) -> int:
-    log_to_console()
+    log_to_console(os.environ.get(JOB_LABEL_VARIABLE, ""))
     return exit_code_of(lambda: _dispatch(arguments))
 
 

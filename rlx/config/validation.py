@@ -1,11 +1,12 @@
 """Declaring typed settings, and turning plain values into them with readable errors."""
 
 import dataclasses
+import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, TypeVar, dataclass_transform
 
 import pydantic
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 
 from rlx.errors import InputError, suggest
 
@@ -35,6 +36,15 @@ Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_no_boolea
 Positive = Annotated[Number, Field(gt=0)]
 NonNegative = Annotated[Number, Field(ge=0)]
 Fraction = Annotated[Number, Field(ge=0, le=1)]
+
+
+def matching(pattern: str, expected: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"expected {expected}")
+        return text
+
+    return AfterValidator(check)
 
 
 def setting(default: Any, help: str) -> Any:
@@ -92,12 +102,20 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def defaults(cls: type) -> dict[str, Any]:
+    return {
+        field.name: field.default
+        if field.default_factory is dataclasses.MISSING
+        else field.default_factory()
+        for field in dataclasses.fields(cls)
+        if "help" in field.metadata
+    }
+
+
 def describe(cls: type, prefix: str = "") -> Iterator[str]:
     """One line of help for each setting of a section."""
-    for field in dataclasses.fields(cls):
-        if "help" in field.metadata:
-            factory = field.default_factory
-            default = field.default if factory is dataclasses.MISSING else factory()
-            shown = str(default).lower() if isinstance(default, bool) else default
-            key = f"{prefix}{field.name}={'' if default is None else shown}"
-            yield f"  {key:<30} {field.metadata['help']}"
+    helps = {field.name: field.metadata.get("help") for field in dataclasses.fields(cls)}
+    for name, default in defaults(cls).items():
+        shown = str(default).lower() if isinstance(default, bool) else default
+        key = f"{prefix}{name}={'' if default is None else shown}"
+        yield f"  {key:<30} {helps[name]}"

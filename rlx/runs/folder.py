@@ -29,7 +29,38 @@ class PolicyFolder:
 
 
 @dataclass(frozen=True)
-class RunFolder(PolicyFolder):
+class _Claimable:
+    """A folder with a record, which one process at a time works on."""
+
+    path: Path
+
+    @property
+    def record(self) -> Path:
+        raise NotImplementedError
+
+    @property
+    def lock_file(self) -> Path:
+        return self.path / ".lock"
+
+    def exists(self) -> bool:
+        return os.path.isfile(self.record)
+
+    def is_live(self) -> bool:
+        """Whether a process is working on it now, whatever its record says."""
+        return locks.is_held(self.lock_file)
+
+    def lock(self) -> FileLock:
+        # A reader that asks `is_live` holds the lock for an instant.
+        return locks.acquire(
+            self.lock_file,
+            f"{self.path} is in use by a run that is still training. "
+            "Stop it first, or choose another folder.",
+            patience=0.5,
+        )
+
+
+@dataclass(frozen=True)
+class RunFolder(PolicyFolder, _Claimable):
     @property
     def record(self) -> Path:
         return self.path / "run.json"
@@ -67,16 +98,16 @@ class RunFolder(PolicyFolder):
         return self.path / "evaluations.csv"
 
     @property
+    def incidents(self) -> Path:
+        return self.path / "incidents.jsonl"
+
+    @property
     def videos(self) -> Path:
         return self.path / "videos"
 
     @property
     def curve(self) -> Path:
         return self.path / "curve.png"
-
-    @property
-    def lock_file(self) -> Path:
-        return self.path / ".lock"
 
     def monitor(self, rank: int, env: int) -> Path:
         return self.monitors / f"{rank}.{env}{MONITOR_SUFFIX}"
@@ -87,21 +118,20 @@ class RunFolder(PolicyFolder):
     def video(self, step: int, file_format: str) -> Path:
         return self.videos / f"{step}.{file_format}"
 
-    def exists(self) -> bool:
-        return os.path.isfile(self.record)
 
-    def is_live(self) -> bool:
-        """Whether a process is training this run now, whatever its record says."""
-        return locks.is_held(self.lock_file)
+@dataclass(frozen=True)
+class SweepFolder(_Claimable):
+    @property
+    def record(self) -> Path:
+        return self.path / "sweep.json"
 
-    def lock(self) -> FileLock:
-        # A reader that asks `is_live` holds the lock for an instant.
-        return locks.acquire(
-            self.lock_file,
-            f"{self.path} is in use by a run that is still training. "
-            "Stop it first, or choose another folder.",
-            patience=0.5,
-        )
+    @property
+    def search_results(self) -> Path:
+        return self.path / "optimization_results.yaml"
+
+    @property
+    def stop_marker(self) -> Path:
+        return self.path / ".stopping"
 
 
 def find_runs(path: Path) -> Iterator[RunFolder]:

@@ -1,12 +1,13 @@
 """run.json: what a run is, and how far it has got."""
 
+import contextlib
 import dataclasses
 import json
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from rlx.errors import InputError
-from rlx.runs.atomic import replacing
+from rlx.runs.atomic import AppendOnlyFile, replacing
 from rlx.runs.folder import RunFolder
 
 FORMAT = 1
@@ -40,6 +41,7 @@ class RunRecord:
     working_dir: str = ""
     versions: dict[str, str] = field(default_factory=dict)
     git_commit: str | None = None
+    slurm_job: str | None = None
     incidents: list[Incident] = field(default_factory=list)
     config: dict[str, Any]
 
@@ -74,3 +76,23 @@ def read_record(run: RunFolder) -> RunRecord:
 def true_state(run: RunFolder, record: RunRecord) -> str:
     """The recorded state, or "killed" for a run that had no chance to record its end."""
     return "killed" if record.state == "running" and not run.is_live() else record.state
+
+
+def note_incident(run: RunFolder, kind: str, step: int, message: str) -> None:
+    """Any rank may call this; the record has one writer, which gathers them."""
+    line = json.dumps(dataclasses.asdict(Incident(kind, step, message))) + "\n"
+    with contextlib.suppress(OSError), contextlib.closing(AppendOnlyFile(run.incidents)) as file:
+        file.write(line.encode())
+
+
+def update_record(run: RunFolder, **changes: Any) -> RunRecord:
+    """For the process that holds the run's lock, or the one that reports for it."""
+    record = dataclasses.replace(read_record(run), **changes)
+    with contextlib.suppress(FileNotFoundError):
+        lines = run.incidents.read_text(errors="replace").splitlines()
+        record.incidents = []
+        for line in lines:
+            with contextlib.suppress(ValueError, TypeError):
+                record.incidents.append(Incident(**json.loads(line)))
+    write_record(run, record)
+    return record

@@ -3,6 +3,10 @@
 import contextlib
 import logging
 import sys
+from pathlib import Path
+
+# Set for a job of a sweep that shares the terminal with others.
+JOB_LABEL_VARIABLE = "RLX_JOB_LABEL"
 
 
 class _ConsoleHandler(logging.Handler):
@@ -37,3 +41,11 @@ def announce(text: str) -> None:
     with contextlib.suppress(OSError):
         sys.stdout.flush()
         print(text, flush=True)
+
+
+def short_path(path: Path) -> str:
+    """A path as the user would type it from here."""
+    absolute = path.absolute()
+    inside = absolute.is_relative_to(Path.cwd())
+    text = str(absolute.relative_to(Path.cwd()) if inside else absolute)
+    return f"./{text}" if text.startswith("-") else text

@@ -1,0 +1,6 @@
+defaults:
+  - mujoco
+  - _self_
+
+name: ant
+id: Ant-v5

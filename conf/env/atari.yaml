@@ -1,0 +1,9 @@
+# @package _global_
+# Any ROM: env=atari env.game=NAME
+defaults:
+  - override /family@env: atari
+
+eval:
+  episodes: 5
+  deterministic: false
+  max_steps: 27_000 # 30 minutes of play

@@ -1,0 +1,6 @@
+defaults:
+  - atari
+  - _self_
+
+name: breakout
+game: breakout

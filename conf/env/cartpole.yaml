@@ -1,0 +1,2 @@
+name: cartpole
+id: CartPole-v1

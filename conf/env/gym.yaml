@@ -1,0 +1,2 @@
+# Any Gymnasium environment: env=gym env.id=[module:]ID
+id: ???

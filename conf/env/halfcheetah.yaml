@@ -1,0 +1,6 @@
+defaults:
+  - mujoco
+  - _self_
+
+name: halfcheetah
+id: HalfCheetah-v5

@@ -1,0 +1,6 @@
+defaults:
+  - mujoco
+  - _self_
+
+name: hopper
+id: Hopper-v5

@@ -1,0 +1,6 @@
+defaults:
+  - mujoco
+  - _self_
+
+name: humanoid
+id: Humanoid-v5

@@ -1,0 +1,6 @@
+defaults:
+  - atari
+  - _self_
+
+name: pacman
+game: ms_pacman

@@ -1,0 +1,2 @@
+name: pendulum
+id: Pendulum-v1

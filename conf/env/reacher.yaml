@@ -1,0 +1,6 @@
+defaults:
+  - mujoco
+  - _self_
+
+name: reacher
+id: Reacher-v5

@@ -1,0 +1,6 @@
+defaults:
+  - atari
+  - _self_
+
+name: spaceinvaders
+game: space_invaders

@@ -1,0 +1,6 @@
+defaults:
+  - mujoco
+  - _self_
+
+name: walker2d
+id: Walker2d-v5

@@ -1,0 +1,12 @@
+# @package _global_
+# From RL Baselines3 Zoo 2.9.2 (MIT licence), entry CartPole-v1.
+n_envs: 8
+total_timesteps: 100_000
+algo:
+  n_steps: 32
+  batch_size: 256
+  gae_lambda: 0.8
+  gamma: 0.98
+  n_epochs: 20
+  learning_rate: lin_0.001
+  clip_range: lin_0.2

@@ -1,0 +1,11 @@
+# @package _global_
+# From RL Baselines3 Zoo 2.9.2 (MIT licence), entry atari.
+n_envs: 16
+total_timesteps: 10_000_000
+algo:
+  ent_coef: 0.01
+  vf_coef: 0.25
+  policy_kwargs:
+    optimizer_class: RMSpropTFLike
+    optimizer_kwargs:
+      eps: 1.0e-05

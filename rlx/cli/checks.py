@@ -1,0 +1,112 @@
+"""The checks of `rlx doctor`. Each does the real thing once, and raises if it cannot."""
+
+import contextlib
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from rlx.config.environments import AtariConfig, DoomConfig, EnvConfig, GymConfig
+from rlx.errors import RunError
+from rlx.evaluation.gl import GL_REMEDY
+from rlx.runs import locks
+
+_HOPPER = GymConfig(family="mujoco", id="Hopper-v5")
+
+
+class Check(NamedTuple):
+    run: Callable[[Path], str]
+    remedy: str
+    optional: bool = False
+
+
+def _torch(folder: Path) -> str:
+    import stable_baselines3
+    import torch
+
+    torch.nn.Linear(2, 1)(torch.ones(2)).backward()
+    return f"torch {torch.__version__}, Stable-Baselines3 {stable_baselines3.__version__}"
+
+
+def _gpu(folder: Path) -> str:
+    import torch
+
+    from rlx.agents.device import describe_device, unusable_gpu
+
+    if not torch.cuda.is_available():
+        raise RunError(unusable_gpu() or "torch sees no GPU")
+    torch.ones(2, device="cuda").sum().item()
+    return f"{torch.cuda.device_count()} x {describe_device(torch.device('cuda'))}"
+
+
+def _play(config: EnvConfig) -> str:
+    from rlx.envs.factory import make_batch
+
+    with contextlib.closing(make_batch(config, 1)) as batch:
+        batch.reset({0: 0})
+    return f"{config.env_id} starts"
+
+
+def _render(folder: Path) -> str:
+    from rlx.evaluation.camera import Camera
+
+    with contextlib.closing(Camera(_HOPPER)) as camera:
+        camera.reset(0)
+        height, width, _ = camera.frame().shape
+    return f"a frame of {width}x{height} with no display"
+
+
+def _encode(folder: Path) -> str:
+    import numpy as np
+
+    from rlx.evaluation.encoder import FORMATS, encode
+
+    with tempfile.TemporaryDirectory() as scratch:
+        for suffix in FORMATS:
+            encode(iter(np.zeros((3, 16, 16, 3), np.uint8)), 10, Path(scratch, f"test{suffix}"))
+    return "writes mp4 and GIF"
+
+
+def _lock(folder: Path) -> str:
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".doctor-") as scratch:
+        path = Path(scratch, "lock")
+        lock = locks.acquire(path, "a new lock is taken already")
+        excludes_others = locks.is_held(path)
+        lock.release()
+        if not excludes_others or locks.is_held(path):
+            raise RunError(f"locks in {folder} have no effect")
+    return f"works in {folder}, with {shutil.disk_usage(folder).free / 1e9:.0f} GB free"
+
+
+CHECKS = {
+    "torch": Check(_torch, "Reinstall: pip install --force-reinstall torch stable-baselines3"),
+    "GPU": Check(_gpu, "Training uses the CPU. A GPU needs a CUDA build of torch.", optional=True),
+    "Atari ROMs": Check(
+        lambda folder: _play(AtariConfig(family="atari", game="ms_pacman")),
+        "They come with ale-py: pip install --force-reinstall ale-py (and unset ALE_ROMS_DIR)",
+    ),
+    "MuJoCo": Check(
+        lambda folder: _play(_HOPPER), "Reinstall: pip install --force-reinstall mujoco"
+    ),
+    "MuJoCo rendering": Check(_render, GL_REMEDY, optional=True),
+    "video encoder": Check(
+        _encode, "For videos: pip install --force-reinstall imageio-ffmpeg", optional=True
+    ),
+    "ViZDoom": Check(
+        lambda folder: _play(DoomConfig(family="doom")),
+        'For env=doom, in the rlx folder: pip install ".[doom]"',
+        optional=True,
+    ),
+    "file locking": Check(
+        _lock, "Put runs on a writable file system with flock (Lustre: mount with -o flock)."
+    ),
+}
+
+if __name__ == "__main__":
+    try:
+        print(CHECKS[sys.argv[1]].run(Path(sys.argv[2])))
+    except Exception as error:
+        print(str(error).partition("\n")[0] or repr(error))
+        sys.exit(1)

@@ -1,0 +1,82 @@
+"""`rlx train`. Hydra overwrites .hydra/ before a task runs, so everything is checked before it."""
+
+import dataclasses
+import os
+
+from omegaconf import DictConfig
+
+from rlx.cli.arguments import exit_on_help
+from rlx.cli.hydra_command import HydraCommand, folder_of, folder_override
+from rlx.cli.main import exit_code_of
+from rlx.cli.train_help import train_help
+from rlx.config.composition import composing, to_train_config
+from rlx.config.schema import TrainConfig
+from rlx.errors import InputError
+from rlx.system.imports import look_for_modules_in
+from rlx.system.signals import exit_on_stop_signals
+
+
+def main(arguments: list[str]) -> int:
+    exit_on_help(arguments, train_help())
+    exit_on_stop_signals()
+    from rlx.cli import sweep
+    from rlx.cli.starting import torchrun_overrides
+
+    look_for_modules_in(os.getcwd())
+    command = HydraCommand.parse(arguments)
+    shape = [f"{key}={value}" for key, value in torchrun_overrides().items()]
+    command = dataclasses.replace(command, overrides=[*shape, *command.overrides])
+    with composing(command.config_name, command.flags.get("--config-dir")) as composer:
+        choices = [composer.choices(override) for override in command.overrides]
+        composed = composer.compose([each[0] for each in choices if each])
+        sweeping = "--multirun" in command.flags or str(composed.hydra.mode).endswith("MULTIRUN")
+        if not sweeping and (swept := [each for each in choices if len(each) != 1]):
+            raise InputError(f"{', '.join(swept[0])} are several runs. Add -m to sweep over them.")
+        plan = (
+            sweep.plan(command, composer, composed) if sweeping and not command.only_shows else None
+        )
+    if plan:
+        return sweep.run(command, plan)
+    if command.only_shows:
+        if command.flags.get("--cfg") == "job":
+            to_train_config(composed)
+        command.run(_no_task)
+        return 0
+    if "OptunaSweeper" in composed.hydra.sweeper._target_:
+        raise InputError("A search is a sweep. Add -m.")
+    return _train_one(command, composed, to_train_config(composed))
+
+
+def _train_one(command: HydraCommand, composed: DictConfig, config: TrainConfig) -> int:
+    from rlx.cli.starting import check_startable, start
+    from rlx.distributed import torchrun
+    from rlx.distributed.node import this_node, torchrun_shape
+    from rlx.runs.creation import create_run, refuse_if_taken
+    from rlx.runs.folder import RunFolder
+
+    run = RunFolder(folder_of(composed.hydra.run, "dir").absolute())
+    leads, under_torchrun = this_node(config.hardware).leads, torchrun_shape() is not None
+    if leads and not under_torchrun:
+        refuse_if_taken(run)
+    check_startable(run, config)
+    if not leads:
+        return start(RunFolder(torchrun.learn_folder(config.hardware.timeout)), config)
+    if config.hardware.dry_run:
+        return start(run, config)
+    if under_torchrun and (earlier := torchrun.earlier_folder(run.path)):
+        return start(RunFolder(earlier), config)
+    create_run(run, config, command.typed, list(composed.hydra.overrides.task), os.getcwd())
+    if under_torchrun:
+        torchrun.announce_folder(run.path)
+    # A task's return value is not an exit code.
+    exit_codes = []
+
+    def task(_: DictConfig) -> None:
+        exit_codes.append(exit_code_of(lambda: start(run, config)))
+
+    command.run(task, folder_override("hydra.run.dir", run.path))
+    return exit_codes[0]
+
+
+def _no_task(_: DictConfig) -> None:
+    raise AssertionError("Hydra was asked only to show something")

@@ -1,0 +1,138 @@
+"""Between Hydra and the schema: its defaults going in, a checked TrainConfig coming out."""
+
+import contextlib
+import os
+import re
+import secrets
+import string
+from collections.abc import Iterator
+from typing import Any
+
+import hydra
+import yaml
+from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.plugins import Plugins
+from hydra.errors import HydraException, OverrideParseException
+from hydra.plugins.search_path_plugin import SearchPathPlugin
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from rlx.config.algorithms import ALGORITHMS
+from rlx.config.environments import FAMILIES
+from rlx.config.hydra_errors import explain
+from rlx.config.rules import check_rules
+from rlx.config.schema import SECTIONS, TrainConfig, parse_config
+from rlx.config.validation import defaults
+from rlx.errors import InputError
+
+CONFIG_MODULE = "rlx.conf"
+CONFIG_NAME = "config"
+VERSION_BASE = "1.3"
+
+# These hold whatever the user's classes take, so a new key in them needs no "+".
+_FREE_FORM_KEY = re.compile(r"(env\.kwargs|algo\.\w+_kwargs|hardware\.sbatch)(\.[\w.-]+)?=")
+
+
+def _register_schema() -> None:
+    """Offer the schema's defaults to Hydra, so that they are written in one place only."""
+    store = ConfigStore.instance()
+    sections = {name: defaults(cls) for name, cls in SECTIONS.items()}
+    store.store("schema", {"env": {}, "algo": {}} | defaults(TrainConfig) | sections)
+    for name, family in FAMILIES.items():
+        store.store(name, {"family": name} | defaults(family), group="family")
+    for name, algo in ALGORITHMS.items():
+        store.store(name, {"name": name} | defaults(algo), group="algorithm")
+    store.store("unknown", {}, group="algorithm")
+
+
+@contextlib.contextmanager
+def composing(config_name: str, config_dir: str | None) -> Iterator["Composer"]:
+    """Compose as Hydra is about to, but before it has made any folder."""
+    _register_schema()
+    OmegaConf.register_new_resolver("rlx_tag", _tag, use_cache=True, replace=True)
+    if config_dir is not None:
+        _add_to_search_path(config_dir)
+    with hydra.initialize_config_module(CONFIG_MODULE, version_base=VERSION_BASE):
+        yield Composer(config_name)
+
+
+class Composer:
+    def __init__(self, config_name: str) -> None:
+        self._config_name = config_name
+        self._parser = OverridesParser.create(GlobalHydra.instance().config_loader())
+
+    def compose(self, overrides: list[str]) -> DictConfig:
+        try:
+            return hydra.compose(self._config_name, overrides, return_hydra_config=True)
+        except (HydraException, OmegaConfBaseException, ValueError, yaml.YAMLError) as error:
+            raise explain(error, self._known_keys(overrides)) from None
+
+    def choices(self, override: str) -> list[str]:
+        """The overrides that a sweep stands for; for a tuner's interval, its two ends."""
+        try:
+            (parsed,) = self._parser.parse_overrides([override])
+            if not parsed.is_sweep_override():
+                return [override]
+            sweep: Any = parsed.value()
+            ends = parsed.is_interval_sweep()
+            values = [sweep.start, sweep.end] if ends else list(parsed.sweep_string_iterator())
+        except HydraException as error:
+            raise InputError(
+                f"Cannot read {override}: {str(error).splitlines()[0]}\n"
+                "Keys are written key=value; quote a value that has spaces or commas in it."
+            ) from None
+        return [f"{parsed.get_key_element()}={value}" for value in values]
+
+    def _known_keys(self, overrides: list[str]) -> DictConfig | None:
+        groups = [each for each in overrides if re.match(r"(env|algo|hardware|hydra/\w+)=", each)]
+        with contextlib.suppress(Exception):
+            return hydra.compose(self._config_name, groups, return_hydra_config=True)
+        return None
+
+
+def _tag() -> str:
+    """Keeps apart the folders of runs that start in the same second."""
+    return "".join(secrets.choice(string.ascii_lowercase + string.digits) for _ in range(4))
+
+
+def _add_to_search_path(config_dir: str) -> None:
+    if not os.path.isdir(config_dir):
+        raise InputError(f"--config-dir {config_dir} is not a folder. Check the path.")
+
+    class UsersFolder(SearchPathPlugin):
+        def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+            search_path.append("command-line", f"file://{os.path.abspath(config_dir)}")
+
+    Plugins.instance().register(UsersFolder)
+
+
+def lenient(override: str) -> str:
+    """Spell an override as Hydra needs it, where what the user means is plain."""
+    if _FREE_FORM_KEY.match(override):
+        override = f"++{override}"
+    key, equals, value = override.partition("=")
+    if not equals or not value or value[0] in "[{'\"":
+        return override
+    try:
+        OverridesParser.create().parse_override(override)
+    except OverrideParseException:
+        if not re.match(r"\w+\(", value):
+            return "{}='{}'".format(key, value.replace("'", "\\'"))
+    return override
+
+
+def to_train_config(composed: DictConfig) -> TrainConfig:
+    task = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
+    try:
+        values: Any = OmegaConf.to_container(task, resolve=True, throw_on_missing=True)
+    except MissingMandatoryValue as error:
+        key = error.full_key
+        raise InputError(f"{key} has no value. Add {key}=VALUE.") from None
+    except OmegaConfBaseException as error:
+        raise explain(error, None) from None
+    config = parse_config(values)
+    check_rules(config)
+    return config

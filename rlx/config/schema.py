@@ -1,0 +1,152 @@
+"""The whole configuration of a run, as typed dataclasses."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, InstanceOf
+
+from rlx.config.algorithms import ALGORITHMS, AlgoConfig
+from rlx.config.environments import FAMILIES, EnvConfig, named
+from rlx.config.validation import (
+    Count,
+    NonNegative,
+    Positive,
+    PositiveCount,
+    matching,
+    section,
+    setting,
+    validate,
+)
+from rlx.errors import InputError, suggest
+
+Device = Annotated[str, matching(r"auto|cpu|cuda(:\d+)?", "auto, cpu, cuda or cuda:N")]
+TimeLimit = Annotated[str, matching(r"\d+|(\d+-)?\d+:\d\d:\d\d", "minutes or [D-]HH:MM:SS")]
+
+
+@section
+class HardwareConfig:
+    device: Device = setting("auto", "auto, cpu, cuda or cuda:N.")
+    threads: PositiveCount | Literal["auto"] = setting("auto", "Torch threads in each rank.")
+    vec: Literal["auto", "inline", "process", "native"] = setting(
+        "auto", "Where environments run: auto, inline, process, or native (Atari)."
+    )
+    workers: PositiveCount | Literal["auto"] = setting(
+        "auto", "Processes (vec=process) or emulator threads (vec=native) in each rank."
+    )
+    timeout: Positive = setting(120.0, "Seconds of silence before a worker or rank is stalled.")
+    max_restarts: Count = setting(3, "Failures in close succession that a run survives.")
+    ranks: PositiveCount = setting(1, "Training processes on each node.")
+    nodes: PositiveCount = setting(1, "Machines, under SLURM or torchrun.")
+    launcher: Literal["local", "slurm"] = setting("local", "hardware=slurm sets this.")
+    partition: str | None = setting(None, "SLURM: the partition.")
+    time: TimeLimit | None = setting(
+        None, "SLURM: each job's time limit, as minutes or [D-]HH:MM:SS."
+    )
+    account: str | None = setting(None, "SLURM: the account.")
+    sbatch: dict[str, Any] = setting({}, "SLURM: further sbatch options, such as {mem: 8G}.")
+    dry_run: bool = setting(False, "SLURM: print the job script and submit nothing.")
+
+    @property
+    def world_size(self) -> int:
+        return self.ranks * self.nodes
+
+
+@section
+class NormalizeConfig:
+    obs: bool = setting(False, "Normalise observations by their running mean and variance.")
+    reward: bool = setting(False, "Scale the reward the agent learns from by its running spread.")
+    clip_obs: Positive = setting(10.0, "The limit on a normalised observation.")
+    clip_reward: Positive = setting(10.0, "The limit on a normalised reward.")
+
+
+@section
+class CheckpointConfig:
+    every: Count = setting(250_000, "Steps between checkpoints; 0 saves only at a stop or the end.")
+    minutes: NonNegative = setting(5.0, "Save after this long too, if `every` takes longer.")
+    keep: PositiveCount = setting(3, "How many to keep, besides the best.")
+
+
+@section
+class EvalConfig:
+    every: Count = setting(250_000, "Steps between evaluations; 0 evaluates only at the end.")
+    episodes: Count = setting(10, "Episodes in one evaluation; 0 turns evaluation off.")
+    deterministic: bool = setting(True, "Take the likeliest action in place of sampling.")
+    max_steps: PositiveCount = setting(10_000, "An episode is cut here and counted as capped.")
+
+
+@section
+class VideoConfig:
+    every: Count = setting(0, "Steps between videos; the final policy is filmed too. 0 is off.")
+    format: Literal["mp4", "gif"] = setting("mp4", "mp4 or gif.")
+    max_steps: PositiveCount = setting(1_000, "The longest video, in agent steps.")
+
+
+@section
+class TrainConfig:
+    env: InstanceOf[EnvConfig]
+    algo: InstanceOf[AlgoConfig]
+    n_envs: PositiveCount = setting(1, "Environments in each rank.")
+    total_timesteps: PositiveCount = setting(1_000_000, "Agent steps, over all ranks.")
+    seed: Annotated[Count, Field(lt=2**31)] = setting(0, "Fixes the whole run.")
+    fast: bool = setting(True, "false trains on stock SB3 classes.")
+    gradients_per_update: PositiveCount | Literal["all"] = setting(
+        "all", "all averages over the ranks; K has a parameter server apply every K."
+    )
+    max_staleness: Count | Literal["auto"] = setting(
+        "auto", "Parameter server: drop a gradient that is more updates old than this."
+    )
+    normalize: NormalizeConfig
+    hardware: HardwareConfig
+    checkpoint: CheckpointConfig
+    eval: EvalConfig
+    video: VideoConfig
+
+    @property
+    def uses_parameter_server(self) -> bool:
+        # One worker's server would apply each gradient at once, as a plain run does.
+        return self.gradients_per_update != "all" and self.hardware.world_size > 1
+
+    def to_dict(self) -> dict[str, Any]:
+        return json.loads(json.dumps(dataclasses.asdict(self)))
+
+
+SECTIONS: dict[str, type] = {
+    "normalize": NormalizeConfig,
+    "hardware": HardwareConfig,
+    "checkpoint": CheckpointConfig,
+    "eval": EvalConfig,
+    "video": VideoConfig,
+}
+
+
+def parse_config(values: Mapping[str, Any]) -> TrainConfig:
+    """Check plain values against the schema. Absent keys take their defaults."""
+    classes = SECTIONS | {
+        "env": _variant(values, "env", "family", FAMILIES),
+        "algo": _variant(values, "algo", "name", ALGORITHMS),
+    }
+    parts: dict[str, Any] = {
+        name: validate(cls, _keys_of(values, name), f"{name}.") for name, cls in classes.items()
+    }
+    parts["env"] = named(parts["env"])
+    return validate(TrainConfig, {**values, **parts})
+
+
+def _keys_of(values: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+    keys = values.get(name, {})
+    if not isinstance(keys, Mapping):
+        example = dataclasses.fields(SECTIONS[name])[0].name if name in SECTIONS else "KEY"
+        raise InputError(f"{name} is a group of keys. Set one of them: {name}.{example}=VALUE.")
+    return keys
+
+
+def _variant(values: Mapping[str, Any], name: str, key: str, classes: Mapping[str, type]) -> type:
+    choice = str(_keys_of(values, name).get(key))
+    if choice not in classes:
+        raise InputError(
+            f"{name}.{key}={choice} is not one of {', '.join(classes)}.{suggest(choice, classes)} "
+            f"A YAML file of your own inherits it, as in `defaults: [{next(iter(classes))}]`."
+        )
+    return classes[choice]

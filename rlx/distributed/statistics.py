@@ -1,0 +1,48 @@
+"""Sharing VecNormalize's running means and variances among ranks."""
+
+import numpy as np
+from stable_baselines3.common.running_mean_std import RunningMeanStd
+from stable_baselines3.common.vec_env import VecNormalize
+
+Moments = tuple[np.ndarray, np.ndarray, float]  # mean, variance, count
+
+
+def moments(normalizer: VecNormalize | None) -> list[Moments]:
+    return [(each.mean.copy(), each.var.copy(), each.count) for each in _running(normalizer)]
+
+
+def set_moments(normalizer: VecNormalize | None, values: list[Moments]) -> None:
+    for running, (mean, variance, count) in zip(_running(normalizer), values, strict=True):
+        running.mean, running.var, running.count = mean, variance, count
+
+
+def seen_since(base: list[Moments], now: list[Moments]) -> np.ndarray:
+    """The count, sum and sum of squares of what was seen after `base`. Ranks' sums add up.
+
+    They are taken about the base's mean, so that a large mean costs no precision.
+    """
+    sums = [np.zeros(0)]
+    for (old_mean, old_variance, old_count), (mean, variance, count) in zip(base, now, strict=True):
+        shift = mean - old_mean
+        squares = count * (variance + shift**2) - old_count * old_variance
+        sums += [np.array([count - old_count]), np.ravel(count * shift), np.ravel(squares)]
+    return np.concatenate(sums)
+
+
+def merged(current: list[Moments], base: list[Moments], sums: np.ndarray) -> list[Moments]:
+    """Add to `current` what `seen_since(base, ...)` summed up."""
+    result = []
+    for (mean, variance, count), (origin, _, _) in zip(current, base, strict=True):
+        added, total, squares, sums = np.split(sums, np.cumsum([1, origin.size, origin.size]))
+        offset, new_count = mean - origin, count + float(added[0])
+        shift = (count * offset + total.reshape(origin.shape)) / new_count
+        spread = (count * (variance + offset**2) + squares.reshape(origin.shape)) / new_count
+        result.append((origin + shift, np.maximum(spread - shift**2, 0.0), new_count))
+    return result
+
+
+def _running(normalizer: VecNormalize | None) -> list[RunningMeanStd]:
+    if normalizer is None:
+        return []
+    observed = normalizer.obs_rms if normalizer.norm_obs else {}
+    return [normalizer.ret_rms, *(observed.values() if isinstance(observed, dict) else [observed])]

@@ -1,0 +1,75 @@
+"""What every back end offers: several environments, stepped together."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from gymnasium import Space, spaces
+
+# An array, or a dict of arrays.
+Observation = Any
+
+
+class End(NamedTuple):
+    """An episode's end as the agent sees it. The environment has been reset already."""
+
+    env: int
+    final_observation: Observation
+    truncated: bool  # cut short, so that its value is to be bootstrapped
+    game_over: bool = True  # false for a lost life
+    extras: tuple[Any, ...] = ()  # the values of env.info_keys
+    broken: bool = False  # its worker failed, so it is no result
+
+
+class Step(NamedTuple):
+    observations: Observation
+    rewards: np.ndarray  # what the agent learns from
+    scores: np.ndarray  # the raw rewards
+    ends: list[End]
+
+
+class Batch(Protocol):
+    def spaces(self) -> tuple[Space[Any], Space[Any]]:
+        """One environment's observation space and action space."""
+
+    def reset(self, seeds: Mapping[int, int]) -> dict[int, Observation]:
+        """Start a new game in the environments that `seeds` names."""
+
+    def step(self, actions: np.ndarray, reseeds: Mapping[int, int]) -> Step:
+        """Step them all. One whose game ends is reset, with its seed in `reseeds` if any."""
+
+    def call(self, name: str, *arguments: Any, **keywords: Any) -> Any:
+        """Call a method of the first environment."""
+
+    def close(self) -> None: ...
+
+
+def stack(observations: Sequence[Observation], space: Space[Any]) -> Observation:
+    if isinstance(space, spaces.Dict):
+        return {key: stack([each[key] for each in observations], space[key]) for key in space}
+    return np.array(observations, dtype=space.dtype)
+
+
+def concatenate(batches: Sequence[Observation]) -> Observation:
+    if isinstance(batches[0], dict):
+        return {key: np.concatenate([each[key] for each in batches]) for key in batches[0]}
+    return np.concatenate(batches)
+
+
+def row(observations: Observation, index: int) -> Observation:
+    if isinstance(observations, dict):
+        return {key: row(value, index) for key, value in observations.items()}
+    return copy.copy(observations[index])
+
+
+def set_row(observations: Observation, index: int, observation: Observation) -> None:
+    if isinstance(observations, dict):
+        for key, value in observations.items():
+            value[index] = observation[key]
+    else:
+        observations[index] = observation
+
+
+def arrays(observations: Observation) -> list[np.ndarray]:
+    return list(observations.values()) if isinstance(observations, dict) else [observations]

@@ -1,0 +1,113 @@
+"""The two places where a batch of environments can live: in this process, or in a worker."""
+
+import contextlib
+import socket
+import subprocess
+import traceback
+from typing import Any, Protocol
+
+from rlx.config.environments import EnvConfig
+from rlx.envs.batch import Batch
+from rlx.envs.channel import Channel
+from rlx.envs.factory import make_batch
+from rlx.errors import InputError
+from rlx.system.children import START_SECONDS, describe_exit, end_group, start_module
+
+_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+
+
+class HostFailure(Exception):
+    """Its text completes the sentence "The worker ..."."""
+
+
+class Host(Protocol):
+    """Requests are split from their answers so that workers run side by side.
+
+    A new host's first answer is the batch's spaces.
+    """
+
+    def request(self, method: str, *arguments: Any, **keywords: Any) -> None: ...
+    def answer(self) -> Any: ...
+    def close(self, patience: float) -> None: ...
+
+
+class InlineHost:
+    def __init__(self, config: EnvConfig, count: int, threads: int) -> None:
+        self._recipe = config, count, threads
+        self._batch: Batch | None = None
+        self.request("spaces")
+
+    def request(self, method: str, *arguments: Any, **keywords: Any) -> None:
+        self._request = method, arguments, keywords
+
+    def answer(self) -> Any:
+        method, arguments, keywords = self._request
+        try:
+            self._batch = self._batch or make_batch(*self._recipe)
+            return getattr(self._batch, method)(*arguments, **keywords)
+        except InputError:
+            raise
+        except Exception:
+            raise HostFailure(f"raised:\n{traceback.format_exc().rstrip()}") from None
+
+    def close(self, patience: float) -> None:
+        if self._batch is not None:
+            with contextlib.suppress(Exception):
+                self._batch.close()
+            self._batch = None
+
+
+class WorkerHost:
+    def __init__(self, config: EnvConfig, count: int, seed: int, timeout: float) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            # In a session of its own, the terminal's Ctrl-C does not reach it.
+            self._process = start_module(
+                "rlx.envs.worker",
+                [theirs.fileno()],
+                _ONE_THREAD,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self._channel = Channel(ours)
+        self._timeout = timeout
+        self._next_timeout = max(timeout, START_SECONDS)
+        self._send((config, count, seed))
+
+    def request(self, method: str, *arguments: Any, **keywords: Any) -> None:
+        self._send((method, arguments, keywords))
+
+    def answer(self) -> Any:
+        timeout, self._next_timeout = self._next_timeout, self._timeout
+        pid = f"(pid {self._process.pid})"
+        try:
+            outcome, value = self._channel.receive(timeout)
+        except TimeoutError:
+            if self._process.poll() is None:
+                raise HostFailure(
+                    f"{pid} was silent for {timeout:g} s (hardware.timeout)"
+                ) from None
+            outcome = "gone"
+        except ConnectionError:
+            outcome = "gone"
+        if outcome == "gone":
+            self.close(patience=2.0)
+            raise HostFailure(f"{pid} {describe_exit(self._process.returncode)}")
+        if outcome == "refused":
+            raise InputError(value)
+        if outcome == "raised":
+            raise HostFailure(f"{pid} raised:\n{value.rstrip()}")
+        return value
+
+    def close(self, patience: float) -> None:
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+            self._channel.send(None, patience)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(patience)
+        self._channel.close()
+        end_group(self._process)
+
+    def _send(self, message: Any) -> None:
+        # Whatever keeps a message from going out also keeps its answer from coming back.
+        with contextlib.suppress(TimeoutError, ConnectionError):
+            self._channel.send(message, self._timeout)

@@ -1,0 +1,19 @@
+"""Seeds for environments, all derived from the run's seed."""
+
+import numpy as np
+
+# ALE takes 31 bits. Training draws from the lower half and evaluation from the upper.
+_HALF = 2**30
+
+
+def training_seed(run_seed: int, number: int) -> int:
+    """Different numbers give different seeds. Runs with neighbouring seeds start far apart."""
+    return (_scattered(run_seed) + number) % _HALF
+
+
+def evaluation_seed(run_seed: int, episode: int) -> int:
+    return _HALF + (_scattered(run_seed) + episode) % _HALF
+
+
+def _scattered(run_seed: int) -> int:
+    return int(np.random.SeedSequence(run_seed).generate_state(1)[0])

@@ -1,0 +1,45 @@
+"""A worker process: it hosts a batch of environments and answers its trainer. No torch here."""
+
+import contextlib
+import faulthandler
+import random
+import socket
+import sys
+import traceback
+
+import numpy as np
+
+from rlx.envs.channel import Channel
+from rlx.envs.factory import make_batch
+from rlx.errors import InputError
+from rlx.system.signals import ignore_stop_signals
+
+
+def serve(channel: Channel) -> None:
+    config, count, seed = channel.receive()
+    # For environments that draw from the global generators.
+    random.seed(seed)
+    np.random.seed(seed)
+    with contextlib.closing(make_batch(config, count)) as batch:
+        channel.send(("done", batch.spaces()))
+        while (request := channel.receive()) is not None:
+            method, arguments, keywords = request
+            channel.send(("done", getattr(batch, method)(*arguments, **keywords)))
+
+
+def main() -> None:
+    ignore_stop_signals()
+    faulthandler.enable()
+    channel = Channel(socket.socket(fileno=int(sys.argv[1])))
+    # If the trainer has gone, there is nobody to tell.
+    with contextlib.suppress(ConnectionError):
+        try:
+            serve(channel)
+        except InputError as error:
+            channel.send(("refused", str(error)))
+        except Exception:
+            channel.send(("raised", traceback.format_exc()))
+
+
+if __name__ == "__main__":
+    main()

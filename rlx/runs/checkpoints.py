@@ -1,0 +1,179 @@
+"""Checkpoints on disk: each one whole or absent, and checked before it is trusted."""
+
+import contextlib
+import json
+import logging
+import shutil
+import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlx.errors import InputError, RunError
+from rlx.runs.atomic import PARTIAL_PREFIX, partial_path, replacing, sync
+from rlx.runs.evaluations import read_evaluations
+from rlx.runs.folder import PolicyFolder, RunFolder
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Checkpoint(PolicyFolder):
+    step: int
+
+    @property
+    def manifest_file(self) -> Path:
+        return self.path / "manifest.json"
+
+    def state(self, rank: int) -> Path:
+        return self.path / f"state.{rank}.pt"
+
+    def manifest(self) -> dict[str, Any]:
+        """`files` and `replay` map names to checksums; `logs` maps each log to its size."""
+        return json.loads(self.manifest_file.read_bytes())
+
+    def damage(self, *, with_replay: bool) -> str | None:
+        try:
+            manifest = self.manifest()
+            expected = {self.path / name: crc for name, crc in manifest["files"].items()}
+            if with_replay:
+                replay = RunFolder(self.path.parent.parent).replay
+                expected |= {replay / name: crc for name, crc in manifest["replay"].items()}
+            for path, crc in expected.items():
+                if checksum(path) != crc:
+                    return f"{path.name} has changed since it was written"
+        except OSError as error:
+            return f"{Path(error.filename or self.path).name}: {error.strerror}"
+        except (ValueError, KeyError, TypeError, AttributeError):
+            return f"{self.manifest_file.name} is unreadable"
+        return None
+
+
+def checksum(path: Path) -> int:
+    crc = 0
+    with open(path, "rb") as file:
+        while block := file.read(1 << 20):
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
+def list_checkpoints(run: RunFolder) -> list[Checkpoint]:
+    """Oldest first."""
+    folders = [path for path in run.checkpoints.glob("*") if path.name.isdecimal()]
+    return sorted((Checkpoint(path, int(path.name)) for path in folders), key=lambda c: c.step)
+
+
+def best_checkpoint(run: RunFolder) -> Checkpoint | None:
+    """The one with the highest evaluation; of equals, the latest."""
+    scores = {evaluation.step: evaluation.mean for evaluation in read_evaluations(run)}
+    scored = [each for each in list_checkpoints(run) if each.step in scores]
+    return max(scored, key=lambda each: (scores[each.step], each.step), default=None)
+
+
+def newest_sound(run: RunFolder, *, with_replay: bool) -> Checkpoint | None:
+    """None only if there is no checkpoint at all."""
+    checkpoints = list_checkpoints(run)
+    for checkpoint in reversed(checkpoints):
+        damage = checkpoint.damage(with_replay=with_replay)
+        if damage is None:
+            return checkpoint
+        log.warning(
+            "Checkpoint %s is damaged (%s). Trying the one before.", checkpoint.step, damage
+        )
+    if checkpoints:
+        raise RunError(
+            f"No checkpoint in {run.checkpoints} is readable, and nothing was changed. "
+            "Restore one from a backup, or move that folder away to start the run over."
+        )
+    return None
+
+
+def choose_checkpoint(run: RunFolder, which: str | int) -> Checkpoint:
+    """The policy that `checkpoint=latest|best|STEP` names."""
+    checkpoints = list_checkpoints(run)
+    if not checkpoints:
+        raise InputError(f"{run.path} has no checkpoint yet. Wait for one, or `rlx resume` it.")
+    if which == "latest":
+        chosen = newest_sound(run, with_replay=False)
+    elif which == "best":
+        chosen = best_checkpoint(run)
+    else:
+        chosen = next((each for each in checkpoints if each.step == which), None)
+    if chosen is None:
+        cause = "None has been evaluated" if which == "best" else f"There is none at step {which}"
+        steps = ", ".join(str(each.step) for each in checkpoints)
+        raise InputError(f"checkpoint={which}: {cause}. Use latest or one of {steps}.")
+    if which != "latest" and (damage := chosen.damage(with_replay=False)):
+        raise RunError(f"Checkpoint {chosen.step} is damaged ({damage}). Choose another.")
+    return chosen
+
+
+def staged(run: RunFolder, step: int) -> Checkpoint:
+    """The hidden folder in which the ranks put a checkpoint together."""
+    return Checkpoint(run.checkpoints / f"{PARTIAL_PREFIX}{step}", step)
+
+
+def finish_part(staging: Checkpoint, rank: int, files: Iterable[Path], **facts: Any) -> None:
+    """Declare one rank's files written. `facts` go into the manifest, dicts joined over ranks."""
+    checksums = {}
+    for path in files:
+        sync(path)
+        checksums[path.name] = checksum(path)
+    with replacing(staging.path / f"part.{rank}.json") as partial:
+        partial.write_text(json.dumps({"files": checksums, **facts}))
+
+
+def commit_staged(run: RunFolder) -> None:
+    """Make checkpoints of the staged folders that every rank has finished; delete the rest."""
+    for path in run.checkpoints.glob(f"{PARTIAL_PREFIX}*"):
+        step = path.name.removeprefix(PARTIAL_PREFIX)
+        parts = [json.loads(part.read_bytes()) for part in sorted(path.glob("part.*.json"))]
+        complete = step.isdecimal() and parts and len(parts) == parts[0]["ranks"]
+        try:
+            if complete and not (run.checkpoints / step).exists():
+                _commit(run, Checkpoint(path, int(step)), parts)
+        finally:
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def _commit(run: RunFolder, staging: Checkpoint, parts: list[dict[str, Any]]) -> None:
+    manifest = parts[0]
+    for part in parts[1:]:
+        manifest["files"] |= part["files"]
+        # A rank knows its own logs' sizes, and only older ones for the others'.
+        for name, size in part["logs"].items():
+            manifest["logs"][name] = max(size, manifest["logs"].get(name, 0))
+    shutil.copyfile(run.record, staging.path / run.record.name)
+    staging.manifest_file.write_text(json.dumps(manifest, indent=1))
+    sync(staging.manifest_file)
+    for part_file in staging.path.glob("part.*.json"):
+        part_file.unlink()
+    sync(staging.path)
+    staging.path.rename(run.checkpoints / str(staging.step))
+    sync(run.checkpoints)
+
+
+def prune(run: RunFolder, keep: int, replay_in_use: Iterable[str]) -> None:
+    """Keep the newest few and the best, and the replay rows that the newest few need."""
+    checkpoints, best = list_checkpoints(run), best_checkpoint(run)
+    for old in checkpoints[:-keep]:
+        if old != best:
+            # Hidden first, so that no half-deleted checkpoint is ever seen.
+            shutil.rmtree(old.path.rename(partial_path(old.path)), ignore_errors=True)
+    needed = set(replay_in_use)
+    for checkpoint in checkpoints[-keep:]:
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            needed.update(checkpoint.manifest()["replay"])
+    for segment in run.replay.glob("*"):
+        if segment.name not in needed:
+            segment.unlink(missing_ok=True)
+
+
+def publish_policy(run: RunFolder) -> None:
+    """Copy the newest policy to the top of the run folder."""
+    for newest in list_checkpoints(run)[-1:]:
+        for source, target in (newest.normalizer, run.normalizer), (newest.model, run.model):
+            if source.exists():
+                with replacing(target) as partial:
+                    shutil.copyfile(source, partial)

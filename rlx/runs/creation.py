@@ -1,0 +1,93 @@
+"""Claiming a folder for a new run, and recording where the run comes from."""
+
+import contextlib
+import importlib.metadata
+import os
+import platform
+import subprocess
+import time
+from pathlib import Path
+
+from rlx.config.schema import TrainConfig
+from rlx.errors import InputError
+from rlx.runs.folder import MONITOR_SUFFIX, RunFolder, SweepFolder
+from rlx.runs.record import RunRecord, write_record
+
+_PACKAGES = ("rlx", "stable-baselines3", "torch", "gymnasium", "ale-py", "mujoco", "numpy")
+
+
+def create_run(
+    run: RunFolder, config: TrainConfig, command: str, overrides: list[str], working_dir: str
+) -> None:
+    """The new run is "interrupted" at step 0, so that starting it is a resume like any other."""
+    claim(run)
+    record = RunRecord(
+        state="interrupted",
+        total_timesteps=config.total_timesteps,
+        started=time.time(),
+        command=command,
+        overrides=overrides,
+        working_dir=working_dir,
+        versions=_versions(),
+        git_commit=_git_commit(working_dir),
+        config=config.to_dict(),
+    )
+    lock = run.lock()
+    try:
+        # Another process may have been claiming it at the same moment.
+        _refuse_if_occupied(run.path)
+        write_record(run, record)
+    finally:
+        lock.release()
+
+
+def claim(folder: RunFolder | SweepFolder) -> None:
+    """Make the folder, or refuse without changing a byte of it."""
+    refuse_if_taken(folder)
+    try:
+        folder.path.mkdir(parents=True, exist_ok=True)
+        if not os.access(folder.path, os.W_OK | os.X_OK):
+            raise PermissionError(None, "Permission denied")
+        folder.lock_file.touch()
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to {folder.path}: {error.strerror}. Run rlx from another folder, "
+            "or set hydra.run.dir=FOLDER (hydra.sweep.dir for a sweep)."
+        ) from None
+
+
+def refuse_if_taken(folder: RunFolder | SweepFolder) -> None:
+    if folder.is_live():
+        raise InputError(
+            f"{folder.path} is in use by a run that is still training. Choose another folder."
+        )
+    _refuse_if_occupied(folder.path)
+
+
+def _refuse_if_occupied(path: Path) -> None:
+    run = RunFolder(path)
+    if run.exists() or SweepFolder(path).exists():
+        raise InputError(
+            f"{path} holds a run already. Continue it with `rlx resume`, or choose another folder."
+        )
+    with contextlib.suppress(OSError):
+        logs = any(run.monitors.glob(f"*{MONITOR_SUFFIX}")) or any(run.tensorboard.glob("*"))
+        if logs or run.model.exists() or run.checkpoints.exists() or run.evaluations.exists():
+            raise InputError(f"{path} holds another run's results. Choose another folder.")
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return versions
+
+
+def _git_commit(folder: str) -> str | None:
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        result = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=10)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return result.stdout.strip() or None

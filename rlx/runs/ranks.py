@@ -1,0 +1,105 @@
+"""The files in ranks/, through which a run's processes watch each other on any number of hosts."""
+
+import contextlib
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from rlx.runs.atomic import replacing
+from rlx.runs.folder import RunFolder
+
+T = TypeVar("T")
+
+
+@dataclass(kw_only=True)
+class Heartbeat:
+    """A process's sign of life. A parameter server's rank is the number of workers."""
+
+    rank: int
+    attempt: str
+    host: str
+    pid: int
+    is_server: bool = False
+    time: float = 0.0
+    stage: str = "starting"
+    device: str = ""
+    steps: int = 0  # the whole run's, as this rank knows them
+    own_steps: int = 0  # taken by this rank since it started
+    waiting: float = 0.0  # seconds spent in the current wait for other ranks
+    stuck: float = 0.0  # seconds spent in the current step of environments without a worker
+    unheard: dict[str, float] = field(default_factory=dict)  # server: seconds, for each worker
+    episodes: int = 0
+    recent: list[tuple[int, float, int]] = field(default_factory=list)  # step, score, length
+
+
+@dataclass(frozen=True)
+class Exit:
+    attempt: str
+    code: int
+
+
+@dataclass(frozen=True)
+class Order:
+    """What the leading node asks of all nodes. `beat` changes for as long as it lives."""
+
+    attempt: str
+    command: Literal["train", "save", "halt", "end"]
+    beat: int = 0
+    dropped: list[int] = field(default_factory=list)
+    exit_code: int = 0
+
+
+def write_heartbeat(run: RunFolder, heartbeat: Heartbeat) -> None:
+    _write(run.ranks / f"{heartbeat.rank}.json", heartbeat)
+
+
+def read_heartbeats(run: RunFolder) -> dict[int, Heartbeat]:
+    paths = [path for path in run.ranks.glob("*.json") if path.stem.isdecimal()]
+    found = [heartbeat for path in paths if (heartbeat := _read(path, Heartbeat))]
+    return {each.rank: each for each in sorted(found, key=lambda each: each.rank)}
+
+
+def write_exit(run: RunFolder, rank: int, notice: Exit) -> None:
+    _write(run.ranks / f"{rank}.exit.json", notice)
+
+
+def read_exit(run: RunFolder, rank: int) -> Exit | None:
+    return _read(run.ranks / f"{rank}.exit.json", Exit)
+
+
+def write_order(run: RunFolder, order: Order) -> None:
+    _write(run.ranks / "order.json", order)
+
+
+def read_order(run: RunFolder) -> Order | None:
+    return _read(run.ranks / "order.json", Order)
+
+
+def store_file(run: RunFolder, attempt: str) -> Path:
+    """Where the ranks of one attempt find each other's addresses."""
+    return run.ranks / f"{attempt}.store"
+
+
+def forget_ranks(run: RunFolder) -> None:
+    for path in run.ranks.glob("*"):
+        if path.name != "order.json":
+            path.unlink(missing_ok=True)
+
+
+def _write(path: Path, message: Any) -> None:
+    # A full disk is reported by the writers that matter more.
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(exist_ok=True)
+        with replacing(path, durable=False) as partial:
+            partial.write_text(json.dumps(vars(message)))
+
+
+def _read(path: Path, kind: type[T]) -> T | None:
+    try:
+        values = json.loads(path.read_bytes())
+        known = {each.name for each in dataclasses.fields(kind)}  # type: ignore[arg-type]
+        return kind(**{key: value for key, value in values.items() if key in known})
+    except (OSError, ValueError, TypeError):
+        return None

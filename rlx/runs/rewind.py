@@ -1,0 +1,74 @@
+"""Taking a run's logs back to a checkpoint. What came after is set aside, never deleted."""
+
+import itertools
+import logging
+import os
+import shutil
+from pathlib import Path
+
+from rlx.runs.atomic import PARTIAL_PREFIX, replacing
+from rlx.runs.checkpoints import Checkpoint, list_checkpoints
+from rlx.runs.folder import MONITOR_SUFFIX, RunFolder
+
+log = logging.getLogger(__name__)
+
+
+def log_name(run: RunFolder, path: Path) -> str:
+    """A log's key in a manifest. It is relative, so that the run can be moved."""
+    return path.relative_to(run.path).as_posix()
+
+
+def rewind(run: RunFolder, checkpoint: Checkpoint | None) -> Path | None:
+    """Rewind to `checkpoint`, or to the very start. Returns where the rest went, if anywhere."""
+    sizes = checkpoint.manifest()["logs"] if checkpoint else {}
+    step = checkpoint.step if checkpoint else -1
+    aside = next(
+        path for number in itertools.count(1) if not (path := run.set_aside / str(number)).exists()
+    )
+    for later in list_checkpoints(run):
+        if later.step > step:
+            _move(later.path, aside / log_name(run, later.path))
+    for video in run.videos.glob("*"):
+        if video.stem.isdecimal() and int(video.stem) > step:
+            _move(video, aside / log_name(run, video))
+    logs = [*run.monitors.glob(f"*{MONITOR_SUFFIX}"), *run.tensorboard.rglob("events.*")]
+    for path in logs:
+        # Under these names no reader of Monitor files or of events picks them up.
+        name = log_name(run, path).replace(MONITOR_SUFFIX, ".csv").replace("tfevents", "cut")
+        _cut(path, sizes.get(log_name(run, path), 0), aside / name)
+    if run.evaluations.exists():
+        _cut(run.evaluations, _evaluations_size(run, step), aside / run.evaluations.name)
+    for folder in run.path, run.videos, run.replay, run.ranks:
+        for leftover in folder.glob(f"{PARTIAL_PREFIX}*"):
+            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+    return aside if aside.exists() else None
+
+
+def _evaluations_size(run: RunFolder, step: int) -> int:
+    size = 0
+    for line in run.evaluations.read_bytes().splitlines(keepends=True):
+        first = line.partition(b",")[0]
+        if not line.endswith(b"\n") or (first.isdigit() and int(first) > step):
+            break
+        size += len(line)
+    return size
+
+
+def _cut(path: Path, size: int, destination: Path) -> None:
+    present = path.stat().st_size
+    if size == 0:
+        _move(path, destination)
+    elif present < size:
+        log.warning("%s is shorter than at the checkpoint: some of it has been lost.", path)
+    elif present > size:
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        with open(path, "rb") as source, replacing(destination) as partial:
+            source.seek(size)
+            with open(partial, "wb") as tail:
+                shutil.copyfileobj(source, tail)
+        os.truncate(path, size)
+
+
+def _move(path: Path, destination: Path) -> None:
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    path.rename(destination)

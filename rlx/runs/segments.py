@@ -1,0 +1,29 @@
+"""A replay buffer on disk: files of consecutive rows, which the checkpoints share."""
+
+import pickle
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+from rlx.runs.atomic import replacing
+from rlx.runs.checkpoints import checksum
+from rlx.runs.folder import RunFolder
+
+
+def write_segment(run: RunFolder, last_row: int, pieces: list[Any]) -> dict[str, int]:
+    """Returns the manifest's entry for it."""
+    run.replay.mkdir(exist_ok=True)
+    path = run.replay / f"{last_row}.{secrets.token_hex(4)}.pkl"
+    with replacing(path) as partial, open(partial, "wb") as file:
+        pickle.dump(pieces, file, protocol=5)
+    return {path.name: checksum(path)}
+
+
+def read_segments(run: RunFolder, segments: dict[str, int]) -> Iterator[Any]:
+    for name in sorted(segments, key=last_row_of):
+        with open(run.replay / name, "rb") as file:
+            yield from pickle.load(file)
+
+
+def last_row_of(name: str) -> int:
+    return int(name.partition(".")[0])

@@ -1,0 +1,62 @@
+"""sweep.json: every job of a sweep, so that those that never started can be started later."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlx.errors import InputError
+from rlx.runs.atomic import replacing
+from rlx.runs.folder import RunFolder, SweepFolder
+from rlx.runs.record import FORMAT
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: str
+    overrides: list[str]
+    config: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepRecord:
+    format: int = FORMAT
+    command: str
+    working_dir: str
+    parallel: int  # jobs at a time on one machine
+    jobs: list[Job]  # empty when a tuner chooses them as it goes
+
+
+def write_sweep(sweep: SweepFolder, record: SweepRecord) -> None:
+    with replacing(sweep.record) as partial:
+        partial.write_text(json.dumps(dataclasses.asdict(record), indent=2) + "\n")
+
+
+def read_sweep(sweep: SweepFolder) -> SweepRecord:
+    try:
+        values = json.loads(sweep.record.read_bytes())
+        return SweepRecord(**values | {"jobs": [Job(**job) for job in values["jobs"]]})
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{sweep.record} is damaged ({error}). Resume its runs one by one."
+        ) from None
+
+
+def unstarted_jobs(sweep: SweepFolder) -> Iterator[tuple[RunFolder, Job]]:
+    for job in read_sweep(sweep).jobs:
+        run = RunFolder(sweep.path / job.folder)
+        if not run.exists():
+            yield run, job
+
+
+def find_sweeps(path: Path) -> Iterator[SweepFolder]:
+    for folder, children, _ in os.walk(path):
+        sweep = SweepFolder(Path(folder))
+        if sweep.exists():
+            yield sweep
+        if sweep.exists() or RunFolder(sweep.path).exists():
+            children.clear()
+        children[:] = sorted(name for name in children if not name.startswith("."))

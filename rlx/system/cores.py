@@ -1,0 +1,26 @@
+"""How many cores this process may use."""
+
+import contextlib
+import math
+import os
+from pathlib import Path
+
+# Set by a parent that shares its cores out among ranks or the jobs of a sweep.
+CORES_VARIABLE = "RLX_CORES"
+
+
+def available_cores() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    limits = [len(affinity(0)) if affinity else os.cpu_count() or 1]
+    with contextlib.suppress(KeyError, ValueError):
+        limits.append(int(os.environ[CORES_VARIABLE]))
+    # A container sees all of its host's cores, whatever its quota.
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        limits.append(math.ceil(int(quota) / int(period)))
+    return max(1, min(limits))
+
+
+def share_of_cores(processes: int) -> dict[str, str]:
+    """The environment that gives one of `processes` children its share."""
+    return {CORES_VARIABLE: str(max(1, available_cores() // processes))}

@@ -1,0 +1,90 @@
+"""What Ctrl-C and its relatives do."""
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+
+# Launchers such as `uv run` pass on the Ctrl-C that the terminal has already delivered.
+_ECHO_SECONDS = 0.1
+
+
+class Abandoned(BaseException):
+    """Raised into work that is still going when the grace after a stop signal has run out."""
+
+
+class StopRequest:
+    """Turns stop signals into a flag. A second Ctrl-C ends the process at once."""
+
+    def __init__(self) -> None:
+        self.signal: int | None = None
+        self.on_second_interrupt: Callable[[], None] = lambda: None
+        self._first_interrupt: float | None = None
+        self._grace: float | None = None
+        self._requested_at = 0.0
+        handle_stop_signals(self._on_signal)
+        signal.signal(signal.SIGALRM, self._on_grace_over)
+
+    @property
+    def exit_code(self) -> int:
+        return 128 + (self.signal or signal.SIGTERM)
+
+    @contextlib.contextmanager
+    def abandon_after(self, grace: float) -> Iterator[None]:
+        """Raise Abandoned inside the block if it still runs `grace` seconds after a signal."""
+        outer, self._grace = self._grace, grace
+        try:
+            self._set_alarm()
+            yield
+        finally:
+            self._grace = outer
+            self._set_alarm()
+
+    def uninterrupted(self) -> contextlib.AbstractContextManager[None]:
+        return self.abandon_after(float("inf"))
+
+    def _set_alarm(self) -> None:
+        if self.signal is not None:
+            left = (self._grace or 0.0) - (time.monotonic() - self._requested_at)
+            armed = self._grace not in (None, float("inf"))
+            # It repeats, in case a user's bare `except:` swallows the first.
+            signal.setitimer(signal.ITIMER_REAL, max(left, 1e-3) if armed else 0, 0.5)
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        now = time.monotonic()
+        if number == signal.SIGINT:
+            self._first_interrupt = self._first_interrupt or now
+            if now - self._first_interrupt > _ECHO_SECONDS:
+                with contextlib.suppress(Exception):
+                    self.on_second_interrupt()
+                os._exit(128 + number)
+        if self.signal is None:
+            self.signal, self._requested_at = number, now
+            self._set_alarm()
+
+    def _on_grace_over(self, number: int, frame: FrameType | None) -> None:
+        if self._grace not in (None, float("inf")):
+            raise Abandoned
+
+
+def exit_on_stop_signals() -> None:
+    """For start-up, when there is nothing to save and a traceback would say nothing."""
+    handle_stop_signals(lambda number, frame: os._exit(128 + number))
+
+
+def ignore_stop_signals() -> None:
+    """For helpers, which their trainer needs until it has saved. SLURM signals them too."""
+    handle_stop_signals(signal.SIG_IGN)
+
+
+def handle_stop_signals(handler: Any) -> None:
+    for number in STOP_SIGNALS:
+        under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+        if not under_nohup:
+            signal.signal(number, handler)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)

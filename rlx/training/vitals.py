@@ -1,0 +1,59 @@
+"""The background thread that shows a rank to be alive, however long its main thread is busy."""
+
+import contextlib
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+
+from rlx.runs.folder import RunFolder
+from rlx.runs.ranks import Heartbeat, write_heartbeat
+from rlx.system.clock import AwakeClock
+
+_TICK_SECONDS = 0.5
+
+log = logging.getLogger(__name__)
+
+
+class Vitals:
+    """Twice a second it calls whatever was given to `each_tick`, then writes the heartbeat."""
+
+    def __init__(self, run: RunFolder, rank: int, attempt: str) -> None:
+        self.heartbeat = Heartbeat(
+            rank=rank, attempt=attempt, host=socket.gethostname(), pid=os.getpid()
+        )
+        self.clock = AwakeClock()
+        self._run = run
+        self._duties: list[Callable[[], object]] = [self.clock.now]
+        self._ended = threading.Event()
+        self._thread = threading.Thread(target=self._beat, daemon=True)
+        self._thread.start()
+
+    def each_tick(self, duty: Callable[[], object]) -> None:
+        self._duties.append(duty)
+
+    def reach(self, stage: str) -> None:
+        self.heartbeat.stage = stage
+        name = "Server" if self.heartbeat.is_server else f"Rank {self.heartbeat.rank}"
+        log.info("%s on %s: %s", name, self.heartbeat.host, stage, extra={"file_only": True})
+
+    def close(self) -> None:
+        self._ended.set()
+        self._thread.join()
+        self.heartbeat.stage = "stopped"
+        self._tick()
+
+    def _beat(self) -> None:
+        self._tick()
+        while not self._ended.wait(_TICK_SECONDS):
+            self._tick()
+
+    def _tick(self) -> None:
+        for duty in self._duties:
+            # The main thread meets a full disk too, and knows what to do about it.
+            with contextlib.suppress(OSError):
+                duty()
+        self.heartbeat.time = time.time()
+        write_heartbeat(self._run, self.heartbeat)
