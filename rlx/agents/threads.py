@@ -2,6 +2,8 @@
 
 import ctypes
 import platform
+from collections.abc import Callable
+from functools import cache
 
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -10,6 +12,7 @@ from threadpoolctl import threadpool_limits
 # Weights times batch size: with less than this each, threads lose more by meeting than they gain.
 _WORK_PER_THREAD = 16_000_000
 
+_OMP_PAUSE_SOFT = 1
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
@@ -30,6 +33,18 @@ def use_threads(count: int) -> None:
     threadpool_limits(1, user_api="blas")
     torch.set_num_threads(count)
     _keep_freed_memory()
+
+
+def rest_threads() -> None:
+    """Free the cores of torch's idle threads, which would spin on them for milliseconds."""
+    if (pause := _openmp_pause()) is not None:
+        pause(_OMP_PAUSE_SOFT)
+
+
+@cache
+def _openmp_pause() -> Callable[[int], int] | None:
+    # Looking through torch's own library finds the OpenMP runtime that it is linked to.
+    return getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None)
 
 
 def _keep_freed_memory() -> None:

@@ -11,6 +11,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from rlx.agents.fast.actor_critic import ActorCritic
 from rlx.agents.fast.distributions import Gaussian
+from rlx.agents.threads import rest_threads
 
 # Vector steps whose values and log-probabilities are computed together.
 _STRETCH = 32
@@ -50,6 +51,8 @@ class FastOnPolicy(OnPolicyAlgorithm):
                 actions = actions.reshape(-1, *bounds[0].shape)
                 actions = np.minimum(np.maximum(actions, bounds[0]), bounds[1])
 
+            if network.extractor.has_weights:
+                rest_threads()  # The emulators need the cores now.
             new_obs, rewards, dones, infos = env.step(actions)
             self.num_timesteps += env.num_envs
             callback.update_locals(locals())
@@ -84,8 +87,10 @@ class FastOnPolicy(OnPolicyAlgorithm):
         steps = slice(end - len(features), end)
         actions = buffer.actions[steps].reshape(-1, buffer.action_dim)
         log_probs, _, _ = self._network.distribution.evaluate(np.concatenate(outputs), actions)
-        buffer.log_probs[steps].flat = log_probs
-        buffer.values[steps].flat = self._network.critic(np.concatenate(features))
+        buffer.log_probs[steps] = log_probs.reshape(-1, self.n_envs)
+        buffer.values[steps] = self._network.critic(np.concatenate(features)).reshape(
+            -1, self.n_envs
+        )
 
     def _rollout(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the buffer's observations, ready for the network, and its actions."""

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -35,10 +35,9 @@ class SquashedActor:
 
     def __init__(self, actor: Actor) -> None:
         self._optimizer = FlatOptimizer(actor.optimizer)
-        assert isinstance(actor.mu, torch.nn.Linear) and isinstance(actor.log_std, torch.nn.Linear)
         self._body = Mlp(actor.latent_pi, self._optimizer.flat)
-        self._mean = Dense(actor.mu, self._optimizer.flat)
-        self._log_std = Dense(actor.log_std, self._optimizer.flat)
+        self._mean = Dense(cast(torch.nn.Linear, actor.mu), self._optimizer.flat)
+        self._log_std = Dense(cast(torch.nn.Linear, actor.log_std), self._optimizer.flat)
 
     def act(self, observations: np.ndarray) -> np.ndarray:
         body = self._body(observations)

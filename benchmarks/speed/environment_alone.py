@@ -1,0 +1,38 @@
+"""The ceiling: rlx's environments under random actions, with no agent. environment_alone.py CASE"""
+
+import itertools
+import sys
+
+import numpy as np
+from hydra import compose, initialize_config_module
+
+from rlx.config.composition import lenient, register_schema, to_train_config
+from rlx.config.schema import TrainConfig
+from rlx.envs.backend import choose_backend
+from rlx.envs.games import Games
+from rlx.envs.vec_env import GamesVecEnv
+from rlx.system.cores import available_cores
+from speed.cases import CASES, Case
+from speed.stopwatch import pause_every
+
+
+def configure(case: Case) -> TrainConfig:
+    register_schema()
+    with initialize_config_module("rlx.conf", version_base=None):
+        return to_train_config(compose("config", [lenient(each) for each in case.overrides]))
+
+
+def make_env(config: TrainConfig) -> GamesVecEnv:
+    backend = choose_backend(config.env, config.n_envs, config.hardware, available_cores())
+    return GamesVecEnv(Games(config.env, config.n_envs, backend, seed=0), lambda episodes: None)
+
+
+if __name__ == "__main__":
+    case = CASES[sys.argv[1]]
+    env = make_env(configure(case))
+    env.action_space.seed(0)
+    actions = [np.array([env.action_space.sample() for _ in range(case.n_envs)]) for _ in range(997)]
+    pause_every(case.window)
+    env.reset()
+    for action in itertools.cycle(actions):
+        env.step(action)

@@ -1,0 +1,39 @@
+"""The script one would write without rlx: plain_script.py CASE sb3|sbx dummy|subproc THREADS"""
+
+import importlib
+import sys
+from typing import Any
+
+import torch
+from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack, VecNormalize
+
+from speed.cases import CASES, Case
+from speed.stopwatch import pause_every
+
+
+def build(case: Case, library: str, vec: str) -> Any:
+    vec_env_cls: Any = {"dummy": DummyVecEnv, "subproc": SubprocVecEnv}[vec]
+    if case.atari:
+        env = make_atari_env(f"ale_py:{case.env_id}", case.n_envs, seed=0, vec_env_cls=vec_env_cls)
+        env = VecFrameStack(env, 4)
+    else:
+        env = make_vec_env(case.env_id, case.n_envs, seed=0, vec_env_cls=vec_env_cls)
+    if case.normalize:
+        env = VecNormalize(env)
+
+    arguments = dict(case.arguments)
+    if case.atari and case.algo == "a2c":
+        optimizer = {"optimizer_class": RMSpropTFLike, "optimizer_kwargs": {"eps": 1e-5}}
+        arguments["policy_kwargs"] = optimizer
+    module = importlib.import_module({"sb3": "stable_baselines3", "sbx": "sbx"}[library])
+    algorithm = getattr(module, case.algo.upper())
+    return algorithm("CnnPolicy" if case.atari else "MlpPolicy", env, seed=0, **arguments)
+
+
+if __name__ == "__main__":
+    name, library, vec, threads = sys.argv[1:]
+    torch.set_num_threads(int(threads))
+    pause_every(CASES[name].window)
+    build(CASES[name], library, vec).learn(10_000_000)
