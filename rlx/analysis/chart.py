@@ -22,6 +22,7 @@ _SCATTER_POINTS = 5000
 _MOST_LINES_WITH_RAW = 4
 _LARGEST_DRAWN = 1e100  # beyond this, variances and axis limits overflow
 _BANDS = {"ci": "95% confidence interval", "std": "standard deviation", "range": "range of runs"}
+_SMOOTHINGS = {"mean": "mean", "median": "median", "exponential": "exp. mean"}
 
 log = logging.getLogger(__name__)
 
@@ -111,7 +112,11 @@ def _assemble(
     title = printable(options.title or "")
     if len(panels) == 1 and options.title is not None:
         title, panels = "", [dataclasses.replace(panels[0], title=title)]
-    y_label = quantities.y_label if options.ylabel is None else printable(options.ylabel)
+    y_label = quantities.y_label
+    if options.ylabel is not None:
+        y_label = printable(options.ylabel)
+    elif options.window > 1:
+        y_label += f", {_SMOOTHINGS[options.smooth]} of {options.window:,}"
     return Chart(title, y_label, _BANDS.get(options.band or "none", ""), panels)
 
 

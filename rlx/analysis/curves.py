@@ -30,11 +30,11 @@ class Pooled:
 
 
 def thin_curve(curve: Points) -> Points:
-    """Average a long curve within narrow slices of x; its two ends stay as they are."""
+    """Average a long curve within narrow slices of x; its last point stays as it is."""
     if len(curve) <= 2 * CURVE_POINTS:
         return curve
     starts = _slice_starts(curve.x, CURVE_POINTS)
-    starts = np.union1d(starts, [1, len(curve) - 1])
+    starts = np.union1d(starts, [len(curve) - 1])
     sizes = np.diff(starts, append=len(curve))
     x = np.add.reduceat(curve.x, starts, dtype=float) / sizes
     return Points(x, np.add.reduceat(curve.y, starts) / sizes)

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from rlx.runs.monitor_columns import as_numbers, join_extras
+from rlx.runs.monitor_layout import Header
 from rlx.runs.monitor_reader import Section
 
 
@@ -50,8 +51,29 @@ class Episodes:
         return as_numbers(self.extras[name])[self.order]
 
 
-def logged_steps(section: Section) -> np.ndarray | None:
-    """The `step` column, where it is the run's step count and not some other tool's extra."""
+@dataclass(frozen=True)
+class Part:
+    """One section of one file, ready to merge."""
+
+    source: str
+    header: Header
+    size: int
+    arrays: dict[str, np.ndarray]  # r, l, t, and step where it is the run's step count
+    extras: dict[str, pa.Array]
+
+
+def part_of(source: str, section: Section) -> Part:
+    columns = section.columns
+    arrays = {"r": columns.reward, "l": columns.length, "t": columns.seconds}
+    extras = dict(columns.extras)
+    if (steps := _logged_steps(section)) is not None:
+        arrays["step"] = steps
+        extras.pop("step", None)
+    return Part(source, section.header, len(columns), arrays, extras)
+
+
+def _logged_steps(section: Section) -> np.ndarray | None:
+    """The `step` column, unless it is some other tool's extra."""
     columns = section.columns
     if "step" not in columns.extras:
         return None if len(columns) else np.empty(0)
@@ -59,65 +81,54 @@ def logged_steps(section: Section) -> np.ndarray | None:
     if not ((steps >= 0) & (steps < 2**53)).all():
         return None
     is_ours = section.header.by_rlx and section.header.frame_skip is not None
-    return steps if is_ours or (steps >= np.cumsum(columns.length)).all() else None
+    is_count = is_ours or (steps >= np.cumsum(columns.length)).all()
+    return steps.astype(np.int64) if is_count else None
 
 
-def merge(sections: Sequence[tuple[str, Section]], units: Units) -> Episodes:
-    """Merge sections, each given with the name of its file."""
-    sources = list(dict.fromkeys(name for name, _ in sections))
-    columns = [section.columns for _, section in sections]
-    steps = None if units.lengths_are_frames else _true_steps([each for _, each in sections])
-    extras = [dict(each.extras) for each in columns]
-    if steps is None:
-        walltime = _common_clock([section for _, section in sections])
-        order = np.argsort(walltime, kind="stable")
-    else:
-        walltime = _joined([each.seconds for each in columns])
+def merge(parts: Sequence[Part], units: Units) -> Episodes:
+    """Takes the arrays out of the parts as it goes, so that no column is held twice for long."""
+    has_steps = not units.lengths_are_frames and all("step" in part.arrays for part in parts)
+    if has_steps:
         # Episodes that end on one step stay in the order of their files, whatever the clock says.
-        order = np.argsort(steps, kind="stable")
-        for each in extras:
-            each.pop("step", None)
-    walltime = walltime[order]
-    if steps is not None:
+        order, steps = _sort(_take(parts, "step", np.int64))
+        walltime = _take(parts, "t")[order]
         # Ranks log one step at slightly different times; the axis must not fold back.
         np.minimum.accumulate(walltime[::-1], out=walltime[::-1])
-    length = _joined([each.length for each in columns], np.int64)[order]
-    places = np.array([sources.index(name) for name, _ in sections], np.int32)
+    else:
+        order, walltime = _sort(_common_clock(parts))
+    length = _take(parts, "l", np.int64)[order]
+    sources = list(dict.fromkeys(part.source for part in parts))
+    places = np.array([sources.index(part.source) for part in parts], np.int32)
+    extras = join_extras([(part.size, part.extras) for part in parts])
     return Episodes(
-        reward=_joined([each.reward for each in columns])[order],
+        reward=_take(parts, "r")[order],
         length=length,
         walltime=walltime,
-        progress=np.cumsum(length) if steps is None else steps[order],
-        source=np.repeat(places, np.array([len(each) for each in columns], int))[order],
+        progress=steps if has_steps else np.cumsum(length),
+        source=np.repeat(places, np.array([part.size for part in parts], int))[order],
         sources=sources,
         units=units,
-        extras=join_extras(list(zip(map(len, columns), extras, strict=True))),
-        order=order if any(extras) else None,
+        extras=extras,
+        order=order if extras else None,
     )
 
 
-def _joined(arrays: Sequence[np.ndarray], dtype: type = np.float64) -> np.ndarray:
-    return np.concatenate([np.empty(0), *arrays], dtype=dtype, casting="unsafe")
+def _take(parts: Sequence[Part], name: str, dtype: type = np.float64) -> np.ndarray:
+    arrays = [np.empty(0), *(part.arrays.pop(name) for part in parts)]
+    return np.concatenate(arrays, dtype=dtype, casting="unsafe")
 
 
-def _true_steps(sections: Sequence[Section]) -> np.ndarray | None:
-    found = []
-    for section in sections:
-        if (steps := logged_steps(section)) is None:
-            return None
-        found.append(steps)
-    return _joined(found, np.int64)
+def _sort(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    order = np.argsort(keys, kind="stable")
+    return order, keys[order]
 
 
-def _common_clock(sections: Sequence[Section]) -> np.ndarray:
-    starts = [section.header.t_start for section in sections]
+def _common_clock(parts: Sequence[Part]) -> np.ndarray:
+    starts = [part.header.t_start for part in parts]
     first = min((start for start in starts if start is not None), default=0.0)
-    return _joined(
-        [
-            _steady(section.columns.seconds) + (0.0 if start is None else start - first)
-            for section, start in zip(sections, starts, strict=True)
-        ]
-    )
+    for part, start in zip(parts, starts, strict=True):
+        part.arrays["t"] = _steady(part.arrays["t"]) + (0.0 if start is None else start - first)
+    return _take(parts, "t")
 
 
 def _steady(seconds: np.ndarray) -> np.ndarray:

@@ -41,7 +41,7 @@ _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "rlx",
 }
-_MARKERS = ("", "o", "s", "^", "v", "P", "*")
+_MARKERS = ("", "o", "s", "^", "v", "P", "*", "<", ">")
 _GREY = "#555555"
 _FEW_POINTS = 20
 _MOST_PIXELS = 200e6
@@ -78,7 +78,8 @@ def draw(chart: Chart, options: PlotOptions) -> Figure:
         axes = figure.add_subplot(rows, columns, place + 1)
         _draw_panel(axes, panel, entries, figure.get_figwidth() / columns)
         if place % columns == 0:
-            axes.set_ylabel(chart.y_label)
+            fits = "\n" not in _wrapped(chart.y_label, figure.get_figheight() / rows - 0.6)
+            axes.set_ylabel(chart.y_label if fits else ",\n".join(chart.y_label.rsplit(", ", 1)))
     if chart.title:
         figure.suptitle(_wrapped(chart.title, figure.get_figwidth()))
     legend = _add_legend(figure, _legend_items(chart, entries))
@@ -167,6 +168,7 @@ def _add_legend(figure: Figure, items: list[tuple[Artist, str]]) -> Legend:
     texts = [_wrapped(text, figure.get_figwidth() - 0.6) for _, text in items]
     columns = min(len(items), 6)
     while True:
+        columns = math.ceil(len(items) / math.ceil(len(items) / columns))  # even rows
         # Matplotlib may leave out a label that starts with "_", so the texts are set afterwards.
         legend = figure.legend(
             handles,

@@ -9,8 +9,7 @@ from pathlib import Path
 from rlx.analysis.loading import Run, problems_of, read_runs, report_problems, require_episodes
 from rlx.analysis.options import PlotOptions
 from rlx.runs.discovery import LogFolder, find_logs
-
-_SECONDS_BETWEEN_JOBS = 15
+from rlx.runs.sweep import find_sweeps
 
 log = logging.getLogger(__name__)
 
@@ -21,17 +20,10 @@ def follow(paths: Sequence[Path], options: PlotOptions) -> Iterator[list[Run]]:
     Other tools do not say when they are done, so their logs are followed until Ctrl-C.
     """
     shown_sizes, reported, waiting = None, set(), False
-    last_live = -float("inf")
     while True:
+        # Asked before the logs are looked at, so that the last picture has the last episode.
+        done = _is_over(paths, find_logs(paths))
         folders = find_logs(paths)
-        # Asked before reading, so that the last picture has the last episode.
-        if any(folder.run.is_live() for folder in folders):
-            last_live = time.monotonic()
-            done = False
-        else:
-            names_runs = {folder.path for folder in folders} <= set(paths)
-            next_job_due = time.monotonic() - last_live < _SECONDS_BETWEEN_JOBS and not names_runs
-            done = bool(folders) and all(folder.record for folder in folders) and not next_job_due
         if (sizes := _sizes(folders)) != shown_sizes or (done and waiting):
             shown_sizes = sizes
             runs = read_runs(folders, options.frame_skip)
@@ -48,6 +40,13 @@ def follow(paths: Sequence[Path], options: PlotOptions) -> Iterator[list[Run]]:
         if done:
             return
         time.sleep(options.interval)
+
+
+def _is_over(paths: Sequence[Path], folders: Sequence[LogFolder]) -> bool:
+    if not folders or any(not folder.record or folder.run.is_live() for folder in folders):
+        return False
+    # Between two jobs of a sweep no run is live.
+    return not any(sweep.is_live() for path in paths for sweep in find_sweeps(path))
 
 
 def _sizes(folders: Sequence[LogFolder]) -> dict[Path, int]:

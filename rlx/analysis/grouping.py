@@ -123,7 +123,12 @@ def _folder_labels(runs: Sequence[Run]) -> dict[Run, str]:
         counts_up = numbers in (list(range(len(numbers))), list(range(1, len(numbers) + 1)))
         if len(seeds) > 1 and (counts_up or _NAMED_SEED.search(seeds[0].name)):
             labels |= {run: _without_seed(run) or _parent_name(run) for run in seeds}
-    return labels
+    # Beside rlx's runs from elsewhere, names start with a long path that tells nothing.
+    shared = os.path.commonpath([os.path.dirname(run.name) for run in runs] or [""])
+    return {
+        run: os.path.basename(label) if label == shared else label.removeprefix(f"{shared}/")
+        for run, label in labels.items()
+    }
 
 
 def _without_seed(run: Run) -> str:

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from rlx.analysis.environments import task_name, units_of
-from rlx.analysis.episodes import Episodes, is_shuffled, merge
+from rlx.analysis.episodes import Episodes, Part, is_shuffled, merge, part_of
 from rlx.analysis.text import counted, printable
 from rlx.config.validation import flatten
 from rlx.errors import InputError
 from rlx.runs.discovery import LogFolder, find_logs
 from rlx.runs.monitor_layout import Header
-from rlx.runs.monitor_reader import Section, read_monitor
+from rlx.runs.monitor_reader import read_monitor
 from rlx.runs.monitor_text import UnreadableLog
 from rlx.runs.record import true_state
 
@@ -112,15 +112,12 @@ def _read_folder(folder: LogFolder, frame_skip: int | None) -> list[Run]:
     """A folder's runs, named only by what tells them from each other."""
     state = true_state(folder.run, folder.record) if folder.record else None
     problems = list(folder.problems)
-    sections = [
-        (printable(file.name), section)
-        for file in folder.files
-        for section in _read_file(file, state == "running", problems)
-    ]
-    by_environment = _split_environments(sections)
+    live = state == "running"
+    parts = [part for file in folder.files for part in _read_file(file, live, problems)]
+    by_environment = _split_environments(parts)
     runs = []
     for environment, found in by_environment.items():
-        headers = [section.header for _, section in found]
+        headers = [part.header for part in found]
         header = next((each for each in headers if each.env_id or each.frame_skip), Header())
         runs.append(
             Run(
@@ -135,7 +132,7 @@ def _read_folder(folder: LogFolder, frame_skip: int | None) -> list[Run]:
     return runs
 
 
-def _read_file(file: Path, live: bool, problems: list[str]) -> list[Section]:
+def _read_file(file: Path, live: bool, problems: list[str]) -> list[Part]:
     try:
         monitor = read_monitor(file, live=live)
     except UnreadableLog as reason:
@@ -147,19 +144,17 @@ def _read_file(file: Path, live: bool, problems: list[str]) -> list[Section]:
             f"{file}: t often runs backwards, likely from several writers on one file or rows "
             "sorted in a spreadsheet; the rows are taken in file order"
         )
-    return monitor.sections
+    return [part_of(printable(file.name), section) for section in monitor.sections]
 
 
-def _split_environments(
-    sections: list[tuple[str, Section]],
-) -> dict[str | None, list[tuple[str, Section]]]:
+def _split_environments(parts: list[Part]) -> dict[str | None, list[Part]]:
     """Logs of different environments in one folder are different runs."""
-    found: dict[str | None, list[tuple[str, Section]]] = {}
-    for source, section in sections:
-        env_id = section.header.env_id
-        found.setdefault(env_id and printable(task_name(env_id)), []).append((source, section))
+    found: dict[str | None, list[Part]] = {}
+    for part in parts:
+        env_id = part.header.env_id
+        found.setdefault(env_id and printable(task_name(env_id)), []).append(part)
     known = [environment for environment in found if environment]
-    return found if len(known) > 1 else {next(iter(known), None): sections}
+    return found if len(known) > 1 else {next(iter(known), None): parts}
 
 
 def _configured_environment(folder: LogFolder) -> str | None:

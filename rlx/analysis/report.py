@@ -10,7 +10,9 @@ from rlx.analysis.loading import load_runs
 from rlx.analysis.options import ReportOptions
 from rlx.analysis.outputs import output_path, refuse_overwriting, writing
 from rlx.analysis.report_text import as_json, as_markdown, as_text
-from rlx.analysis.text import printable
+from rlx.analysis.text import counted, printable
+from rlx.errors import InputError
+from rlx.runs.sweep import find_sweeps, unstarted_jobs
 
 _PRINTED = {"text": as_text, "json": as_json, "markdown": as_markdown}
 _WRITTEN = {".json": as_json, ".md": as_markdown}
@@ -21,6 +23,7 @@ log = logging.getLogger(__name__)
 def report(paths: Sequence[Path], options: ReportOptions) -> None:
     out = None if options.out is None else output_path("out", options.out, [".html", *_WRITTEN])
     runs = load_runs(paths, strict=options.strict, frame_skip=options.frame_skip)
+    _warn_of_unstarted_jobs(paths)
     findings = build_report(runs, options)
     if out:
         inputs = [file for run in runs for file in (*run.folder.files, run.folder.run.record)]
@@ -40,3 +43,14 @@ def report(paths: Sequence[Path], options: ReportOptions) -> None:
     elif out:
         # JSON and Markdown are read by programs, so nothing may follow them.
         log.info("Wrote %s", printable(out))
+
+
+def _warn_of_unstarted_jobs(paths: Sequence[Path]) -> None:
+    """They have no folder, so nothing else shows that they are missing."""
+    for sweep in dict.fromkeys(sweep for path in paths for sweep in find_sweeps(path)):
+        try:
+            if jobs := list(unstarted_jobs(sweep)):
+                missing = counted(len(jobs), "job")
+                log.warning("%s: the report lacks %s not yet started", sweep.path, missing)
+        except InputError as error:
+            log.warning("%s", error)

@@ -52,8 +52,10 @@ class MonitorLog:
 
 def read_monitor(path: Path, *, live: bool = False) -> MonitorLog:
     """Every whole row of a file. `live` says that its run is training. Raises UnreadableLog."""
-    live = live or locks.is_held(monitor_lock(path))
-    return _Parser(read_text(path), live).parse()
+    data = read_text(path)
+    # Asking takes the lock for an instant, which could turn away a writer that is just starting.
+    live = live or (data[-1:] not in b"\n" and locks.is_held(monitor_lock(path)))
+    return _Parser(data, live).parse()
 
 
 class _Parser:

@@ -90,6 +90,12 @@ def test_other_tools_seeds_are_known_by_their_folders(tmp_path, folders, by, leg
     assert legend_of(tmp_path, by=by) == legend
 
 
+def test_another_tools_run_from_far_away_has_a_short_label(tmp_path):
+    rlx_run(tmp_path / "ours", [1], env_id="Reacher-v5")
+    sb3_log(tmp_path / "some" / "where" / "zoo" / "0.monitor.csv", [1])
+    assert legend_of(tmp_path) == ["ppo", "zoo"]
+
+
 def test_the_band_is_students_interval_and_no_run_is_extrapolated():
     x = np.array([0.0, 100.0])
     curves = [Points(x, x * 0 + 1), Points(x, x * 0 + 2), Points(x / 2, x * 0 + 6)]
@@ -104,7 +110,7 @@ def test_the_band_is_students_interval_and_no_run_is_extrapolated():
 
 def test_atari_logs_in_frames_and_in_steps_share_one_correct_axis(tmp_path):
     sb3_log(tmp_path / "sb3" / "0.monitor.csv", [1, 2], 400, env_id="MsPacmanNoFrameskip-v4")
-    alone = chart_of(tmp_path, y="length")
+    alone = chart_of(tmp_path, y="length", window=1)
     assert (alone.panels[0].x_label, alone.y_label) == ("Frames", "Episode length (frames)")
     assert list(alone.panels[0].lines[0].curve.x) == [400, 800]
 
@@ -151,7 +157,7 @@ def test_sb3s_evaluations_are_overlaid_too(tmp_path):
 def test_thinning_keeps_the_shape_the_ends_and_the_extremes():
     x = np.arange(200_000)
     thin = thin_curve(Points(x, x * 2.0))
-    assert len(thin) < 1100 and list(thin.x[[0, -1]]) == [0, 199_999]
+    assert len(thin) < 1100 and thin.x[0] < 200 and thin.x[-1] == 199_999
     np.testing.assert_allclose(thin.y, thin.x * 2)
     dots = thin_scatter(Points(x, np.where(x == 12_345, -7.0, 1.0)), 1000)
     assert len(dots) < 1100 and dots.y.min() == -7

@@ -6,7 +6,10 @@ import time
 import pytest
 from analysis.logs import csv_rows, header, rlx_run, sb3_log, svg_texts, write
 
+from rlx.analysis.follow import follow
+from rlx.analysis.options import PlotOptions
 from rlx.analysis.run_curve import save_run_curve
+from rlx.runs.folder import SweepFolder
 from rlx.runs.monitor_writer import MonitorWriter
 
 
@@ -170,3 +173,15 @@ def test_follow_waits_for_episodes_keeps_up_and_ends_with_the_run(tmp_path):
         process.kill()
         process.communicate()
     assert [row["r"] for row in csv_rows(table)] == ["1", "2"]
+
+
+def test_follow_goes_on_between_the_jobs_of_a_sweep(tmp_path):
+    sweep = SweepFolder(tmp_path)
+    write(sweep.record, "{}")
+    lock = sweep.lock()
+    rlx_run(tmp_path / "0", [1])
+    updates = follow([tmp_path], PlotOptions(interval=0.01))
+    assert len(next(updates)) == 1
+    rlx_run(tmp_path / "1", [2], seed=1)
+    lock.release()
+    assert [len(runs) for runs in updates] == [2]

@@ -9,7 +9,9 @@ import pytest
 from analysis.logs import rlx_run, sb3_log
 
 from rlx.analysis import report_html
+from rlx.runs.folder import SweepFolder
 from rlx.runs.record import Incident
+from rlx.runs.sweep import Job, SweepRecord, write_sweep
 
 MARKUP = "<script>document.title='hacked'</script>|*x*"
 
@@ -72,6 +74,12 @@ def test_doubtful_runs_are_flagged(rlx, tmp_path):
     assert "run 1: unfinished: killed at 2k of 5k steps" in text
     assert "run 2: no score" in text and "2 of 3" in text
     assert "3 runs share 2 seeds" in text
+
+
+def test_jobs_that_never_started_are_mentioned(rlx, sweep):
+    jobs = [Job(folder, [], {}) for folder in ("a0", "a5")]
+    write_sweep(SweepFolder(sweep), SweepRecord(command="", working_dir="", parallel=1, jobs=jobs))
+    assert "lacks 1 job not yet started" in rlx("report", ".").err
 
 
 def test_other_tools_folders_are_compared_too(rlx, tmp_path):
