@@ -42,7 +42,7 @@ def is_recurrent(algo: AlgoConfig) -> bool:
     return isinstance(algo, A3CConfig) and algo.lstm
 
 
-def stock_class(algo: AlgoConfig) -> type[BaseAlgorithm]:
+def stock_class(algo: AlgoConfig) -> type[Any]:
     if is_recurrent(algo):
         from sb3_contrib import RecurrentPPO
 

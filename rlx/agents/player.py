@@ -20,7 +20,11 @@ class Player:
 
     @classmethod
     def load(cls, folder: PolicyFolder, algo: AlgoConfig) -> "Player":
-        no_buffer = {"buffer_size": 1, "replay_buffer_class": None, "replay_buffer_kwargs": {}}
+        no_buffer: dict[str, Any] = {
+            "buffer_size": 1,
+            "replay_buffer_class": None,
+            "replay_buffer_kwargs": {},
+        }
         replacements = no_buffer if isinstance(algo, OffPolicyConfig) else {}
         with open(folder.model, "rb") as file:
             model = stock_class(algo).load(file, device="cpu", custom_objects=replacements)

@@ -47,7 +47,7 @@ class Link:
         self._peer = _WORKER if is_server else _SERVER
         own_store = dist.PrefixStore(f"worker{worker}", dist.FileStore(str(store), -1))
         own_store.set_timeout(NO_TIMEOUT)
-        self._group = dist.ProcessGroupGloo(own_store, 1 - self._peer, 2, NO_TIMEOUT)
+        self._group: Any = dist.ProcessGroupGloo(own_store, 1 - self._peer, 2, NO_TIMEOUT)
 
     def send(self, message: Any) -> None:
         body = torch.frombuffer(bytearray(pickle.dumps(message, 5)), dtype=torch.uint8)

@@ -123,7 +123,8 @@ def _check(config: AtariConfig) -> None:
     if config.game not in games:
         hint = suggest(config.game, games) or " Names look like ms_pacman and space_invaders."
         raise InputError(f"env.game={config.game} is not a ROM that ALE has.{hint}")
-    if ALEInterface.isSupportedROM(roms.get_rom_path(config.game)) is None:
+    rom = roms.get_rom_path(config.game)
+    if rom is None or ALEInterface.isSupportedROM(rom) is None:
         raise InputError(f"ALE has the ROM {config.game} but cannot play it alone. Pick another.")
     if unknown := [key for key in config.info_keys if key not in _INFO_KEYS]:
         raise InputError(f"env.info_keys: Atari has no {unknown[0]}, only {', '.join(_INFO_KEYS)}.")

@@ -62,7 +62,7 @@ class EnvPool:
         shares = [share for share in self._shares if share.own(seeds)]
         for share in shares:
             share.host.request("reset", share.own(seeds))
-        observations = {}
+        observations: dict[int, Observation] = {}
         for share in shares:
             try:
                 own = share.host.answer()

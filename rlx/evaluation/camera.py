@@ -45,7 +45,7 @@ class Camera:
 
     def frame(self) -> np.ndarray:
         with naming_gl_packages():
-            frame = self._screen if self._twin else self._env.render()
+            frame: Any = self._screen if self._twin else self._env.render()
         if np.ndim(frame) not in (2, 3):
             raise InputError("This environment's render() gives no picture. It needs rgb_array.")
         return np.asarray(frame)

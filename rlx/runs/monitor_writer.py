@@ -11,7 +11,7 @@ from rlx.errors import InputError
 from rlx.runs import locks
 from rlx.runs.atomic import AppendOnlyFile
 
-COLUMNS = ("r", "l", "t", "step")
+CUT_MARK = "<cut>"
 
 
 class MonitorWriter:
@@ -26,6 +26,7 @@ class MonitorWriter:
         self._lock = locks.acquire(
             monitor_lock(path),
             f"Another writer holds {path}. Give each environment a Monitor file of its own.",
+            patience=0.5,  # a reader that looks for a live writer holds the lock for an instant
         )
         try:
             self._file = AppendOnlyFile(path)
@@ -67,7 +68,7 @@ class MonitorWriter:
             )
         if not ends_whole:
             # The mark keeps a row that was cut short from ever reading as a whole one.
-            self._file.write(b"<cut>\n")
+            self._file.write(f"{CUT_MARK}\n".encode())
         return header
 
 
@@ -87,4 +88,5 @@ def _cell(value: Any) -> Any:
     if value is None or isinstance(value, int | float):
         return value
     # One row is one line, so that a reader can tell a whole row from a torn one.
-    return str(value).replace("\r", "\\r").replace("\n", "\\n").replace("\0", "\\0")
+    text = str(value).replace("\r", "\\r").replace("\n", "\\n").replace("\0", "\\0")
+    return text + " " if text.endswith(CUT_MARK) else text

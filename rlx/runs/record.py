@@ -63,7 +63,8 @@ def read_record(run: RunFolder) -> RunRecord:
                 f"{run.path} has format {values['format']}, and this rlx reads up to {FORMAT}. "
                 "Upgrade rlx."
             )
-        values["incidents"] = [Incident(**each) for each in values.get("incidents", [])]
+        recorded = [Incident(**each) for each in values.get("incidents", [])]
+        values["incidents"] = _noted_incidents(run) or recorded
         known = {each.name for each in dataclasses.fields(RunRecord)}
         return RunRecord(**{key: value for key, value in values.items() if key in known})
     except (OSError, ValueError, KeyError, TypeError) as error:
@@ -79,7 +80,7 @@ def true_state(run: RunFolder, record: RunRecord) -> str:
 
 
 def note_incident(run: RunFolder, kind: str, step: int, message: str) -> None:
-    """Any rank may call this; the record has one writer, which gathers them."""
+    """Any rank may call this, whereas run.json has one writer."""
     line = json.dumps(dataclasses.asdict(Incident(kind, step, message))) + "\n"
     with contextlib.suppress(OSError), contextlib.closing(AppendOnlyFile(run.incidents)) as file:
         file.write(line.encode())
@@ -88,11 +89,14 @@ def note_incident(run: RunFolder, kind: str, step: int, message: str) -> None:
 def update_record(run: RunFolder, **changes: Any) -> RunRecord:
     """For the process that holds the run's lock, or the one that reports for it."""
     record = dataclasses.replace(read_record(run), **changes)
-    with contextlib.suppress(FileNotFoundError):
-        lines = run.incidents.read_text(errors="replace").splitlines()
-        record.incidents = []
-        for line in lines:
-            with contextlib.suppress(ValueError, TypeError):
-                record.incidents.append(Incident(**json.loads(line)))
     write_record(run, record)
     return record
+
+
+def _noted_incidents(run: RunFolder) -> list[Incident]:
+    incidents = []
+    with contextlib.suppress(FileNotFoundError):
+        for line in run.incidents.read_text(errors="replace").splitlines():
+            with contextlib.suppress(ValueError, TypeError):
+                incidents.append(Incident(**json.loads(line)))
+    return incidents

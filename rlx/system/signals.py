@@ -23,7 +23,7 @@ class StopRequest:
 
     def __init__(self) -> None:
         self.signal: int | None = None
-        self.on_second_interrupt: Callable[[], None] = lambda: None
+        self.on_second_interrupt: Callable[[], object] = lambda: None
         self._first_interrupt: float | None = None
         self._grace: float | None = None
         self._requested_at = 0.0

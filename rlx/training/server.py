@@ -153,7 +153,7 @@ def _compute_gradient(seat: Seat, learner: Learner, pull: Pull) -> Push:
     start = time.perf_counter()
     found: list[np.ndarray] = []
     with gradients.intercepting(model, lambda gradient: found.append(gradient.cpu().numpy())):
-        stock_class(seat.config.algo).train(model)  # type: ignore[attr-defined]
+        stock_class(seat.config.algo).train(model)
     learner.after_update(time.perf_counter() - start)
     return Push(
         gradient=found[0],

@@ -15,4 +15,4 @@ algo:
   exploration_fraction: 0.16
   exploration_final_eps: 0.04
   policy_kwargs:
-    net_arch: [256, 256]
+    net_arch: ${oc.decode:'[256, 256]'} # as text, which a dict can replace as well as a list

@@ -1,0 +1,18 @@
+# @package _global_
+# The network and most values of Arthur Juliani's A3C-Doom (awjuliani/DeepRL-Agents).
+n_envs: 4
+total_timesteps: 150_000
+algo:
+  lstm: true
+  learning_rate: 3.0e-4
+  n_steps: 30
+  ent_coef: 0.01
+  vf_coef: 0.25
+  max_grad_norm: 1.33 # 40 for losses that are summed over 30 steps; SB3 averages them
+  policy_kwargs:
+    features_extractor_class: rlx.agents.networks.SmallCNN
+    lstm_hidden_size: 256
+    shared_lstm: true
+    enable_critic_lstm: false
+    net_arch: ${oc.decode:'[]'}
+    optimizer_class: Adam

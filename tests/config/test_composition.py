@@ -1,0 +1,85 @@
+import dataclasses
+import inspect
+import itertools
+from pathlib import Path
+
+import pytest
+import rlx.conf
+import stable_baselines3 as sb3
+import yaml
+
+from rlx.config.algorithms import ALGORITHMS
+from rlx.config.composition import composing, lenient, to_train_config
+from rlx.config.schema import parse_config
+
+
+def configured(*overrides, config_dir=None):
+    with composing("config", config_dir) as composer:
+        return to_train_config(composer.compose([lenient(each) for each in overrides]))
+
+
+def test_a_pairing_gets_the_values_tuned_for_its_family_and_its_environment():
+    atari = configured("env=pacman", "algo=a2c")
+    assert (atari.n_envs, atari.algo.ent_coef, atari.algo.vf_coef) == (16, 0.01, 0.25)
+    assert configured("env=atari", "env.game=qbert", "algo=ppo").algo.clip_range == "lin_0.1"
+    hopper = configured("env=hopper", "algo=ppo")
+    assert (hopper.normalize.obs, hopper.algo.gamma) == (True, 0.999)
+    assert not configured("env=hopper", "algo=sac").normalize.obs
+
+
+def test_the_command_line_wins_over_tuned_values():
+    config = configured(
+        *("n_envs=3", "env=hopper", "algo.gamma=0.5", "normalize.obs=false"),
+        "algo.policy_kwargs.net_arch={pi:[3],vf:[4]}",
+    )
+    assert (config.n_envs, config.algo.gamma, config.normalize.obs) == (3, 0.5, False)
+    assert config.algo.policy_kwargs["net_arch"] == {"pi": [3], "vf": [4]}
+
+
+@pytest.mark.parametrize("spelling", ["1e6", "1_000_000", "1000000"])
+def test_counts_can_be_spelled_three_ways(spelling):
+    assert repr(configured(f"total_timesteps={spelling}").total_timesteps) == "1000000"
+
+
+def test_users_files_inherit_tuned_values_and_beat_them(tmp_path):
+    for name, text in {
+        "env/mine.yaml": "defaults: [atari, _self_]\ngame: qbert\n",
+        "env/bare.yaml": "id: my_module:Mine-v0\n",
+        "algo/gentle.yaml": "defaults: [ppo, _self_]\nclip_range: 0.05\n",
+    }.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    config = configured("env=mine", "algo=gentle", config_dir=str(tmp_path))
+    assert (config.env.name, config.algo.clip_range, config.algo.n_steps) == ("qbert", 0.05, 128)
+    bare = configured("env=bare", "env.action_repeat=2", config_dir=str(tmp_path))
+    assert (bare.env.id, bare.env.action_repeat) == ("my_module:Mine-v0", 2)
+
+
+def test_every_tuned_file_is_reached_and_valid():
+    tuned = Path(rlx.conf.__file__).parent / "tuned"
+    examples = {"atari": "pong", "mujoco": "ant"}
+    for path in itertools.chain(tuned.glob("family/*/*.yaml"), tuned.glob("env/*/*.yaml")):
+        config = configured(f"algo={path.parent.name}", f"env={examples.get(path.stem, path.stem)}")
+        values = config.to_dict()
+        for key, value in yaml.safe_load(path.read_text()).items():
+            wanted = values[key] | value if isinstance(value, dict) else value
+            assert values[key] == wanted or "policy_kwargs" in value, path
+        assert parse_config(values) == config
+
+
+@pytest.mark.parametrize("name", ["a2c", "ppo", "dqn", "sac", "td3"])
+def test_the_schema_has_every_sb3_argument_with_sb3s_default(name):
+    rlx_sets = {"env", "seed", "device", "verbose", "tensorboard_log", "stats_window_size"}
+    theirs = {
+        key: parameter.default
+        for key, parameter in inspect.signature(getattr(sb3, name.upper())).parameters.items()
+        if key not in rlx_sets | {"policy", "_init_setup_model"}
+    }
+    ours = dataclasses.asdict(ALGORITHMS[name](name=name))
+    assert {key: None if ours[key] == {} else ours[key] for key in theirs} == theirs
+
+
+def test_cfg_job_shows_what_will_be_used(start, tmp_path):
+    shown = yaml.safe_load(start("train", "env=pacman", "--cfg", "job", "algo=a2c").wait().stdout)
+    assert parse_config(shown) == configured("env=pacman", "algo=a2c")
+    assert list(tmp_path.iterdir()) == []

@@ -1,0 +1,29 @@
+import pytest
+from commands import QUICK, Command
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts an rlx command in the test's folder, and ends it if the test does not."""
+    started = []
+
+    def start(*arguments, **variables):
+        started.append(Command(arguments, tmp_path, variables))
+        return started[-1]
+
+    yield start
+    for command in started:
+        command.end()
+
+
+@pytest.fixture
+def run(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def train(start, run):
+    def train(*overrides, into=run, **variables):
+        return start("train", *QUICK, *overrides, f"hydra.run.dir={into}", **variables)
+
+    return train

@@ -1,0 +1,49 @@
+"""Two ranks make the update that one process makes from their batches joined."""
+
+import copy
+
+import numpy as np
+import pytest
+from commands import FORKS
+from stable_baselines3.common.running_mean_std import RunningMeanStd
+from two_ranks import CASES, ENVS, ROLLOUT, STEPS, be_rank, build
+
+from rlx.distributed import statistics
+from rlx.distributed.gradients import flat_weights
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_two_ranks_update_like_one_process(tmp_path, case):
+    alone = build(case, ENVS, fast=False)
+    _, callback = alone._setup_learn(1000)
+    alone.collect_rollouts(alone.env, callback, alone.rollout_buffer, STEPS)
+    rollout = copy.deepcopy({name: getattr(alone.rollout_buffer, name) for name in ROLLOUT})
+    before = flat_weights(alone).numpy()
+    alone.train()
+
+    results = FORKS.Queue()
+    for rank in 0, 1:
+        arguments = rank, case, rollout, tmp_path / "store", results
+        FORKS.Process(target=be_rank, args=arguments, daemon=True).start()
+    (first, updates), (second, _) = results.get(timeout=90), results.get(timeout=90)
+
+    assert first.tobytes() == second.tobytes()
+    change = flat_weights(alone).numpy() - before
+    np.testing.assert_allclose(first - before, change, atol=1e-3 * np.abs(change).max())
+    assert updates == alone._n_updates
+    assert updates < 30
+
+
+def test_shared_statistics_are_those_of_all_observations():
+    samples = np.random.default_rng(0).normal(1e4, 2, (3, 50, 2))
+    whole, base = RunningMeanStd(shape=(2,)), RunningMeanStd(shape=(2,))
+    base.update(samples[0])
+    whole.update(samples.reshape(-1, 2))
+    start, seen = [(base.mean, base.var, base.count)], 0
+    for part in samples[1:]:
+        own = base.copy()
+        own.update(part)
+        seen += statistics.seen_since(start, [(own.mean, own.var, own.count)])
+    ((mean, variance, count),) = statistics.merged(start, start, seen)
+    np.testing.assert_allclose([mean, variance], [whole.mean, whole.var], rtol=1e-9)
+    assert count == pytest.approx(whole.count)

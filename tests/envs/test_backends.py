@@ -1,0 +1,109 @@
+import contextlib
+
+import numpy as np
+import psutil
+import pytest
+
+from rlx.config.environments import GymConfig
+from rlx.config.schema import HardwareConfig
+from rlx.envs.backend import Backend, choose_backend
+from rlx.envs.games import Games
+from rlx.envs.journal import Journal
+from rlx.envs.seeds import evaluation_seed
+from rlx.envs.vec_env import GamesVecEnv
+
+BACKENDS = [Backend("inline"), Backend("process", 2)]
+
+
+def gym_config(env_id="toy_envs:Toy-v0", **settings):
+    return GymConfig(family="gym", id=env_id, **settings)
+
+
+def play(config, backend, steps, count=3):
+    episodes = []
+    with contextlib.closing(
+        GamesVecEnv(Games(config, count, backend, seed=1), episodes.extend)
+    ) as env:
+        env.reset()
+        env.action_space.seed(0)
+        draws = (np.array([env.action_space.sample() for _ in range(count)]) for _ in range(steps))
+        return [env.step(actions) for actions in draws], episodes
+
+
+@pytest.mark.parametrize("backend", BACKENDS, ids=str)
+@pytest.mark.parametrize(("length", "truncated"), [(9, True), (4, False), (3, False)])
+def test_only_a_time_limit_is_bootstrapped_and_from_the_true_last_observation(
+    backend, length, truncated
+):
+    ends_at = min(length, 4)
+    steps, episodes = play(gym_config(kwargs={"length": length}, max_episode_steps=4), backend, 4)
+    observations, _, dones, infos = steps[ends_at - 1]
+    assert dones.all()
+    assert [info["TimeLimit.truncated"] for info in infos] == [truncated] * 3
+    assert [info["terminal_observation"][0] for info in infos] == [ends_at] * 3
+    assert observations[:, 0].tolist() == [0, 0, 0]
+    assert [each[:3] for each in episodes] == [(env, ends_at, ends_at) for env in range(3)]
+
+
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "toy_envs:Goal-v0"])
+def test_every_back_end_plays_the_same_games(env_id):
+    # Long enough for every environment to be given a new seed.
+    inline, in_workers = (play(gym_config(env_id), backend, 1300) for backend in BACKENDS)
+    assert inline[1] == in_workers[1]
+    np.testing.assert_equal(inline[0], in_workers[0])
+
+
+@pytest.mark.parametrize("backend", BACKENDS, ids=str)
+def test_wrappers_shape_the_learning_signal_but_not_the_score(backend):
+    config = gym_config(
+        kwargs={"length": 12},
+        action_repeat=3,
+        wrappers=[{"toy_envs.Scaled": {"factor": 10}}],
+        reward_scale=0.5,
+        info_keys=["won"],
+    )
+    steps, episodes = play(config, backend, 4)
+    assert steps[0][1].tolist() == [15, 15, 15]
+    assert episodes[0] == (0, 12.0, 4, (True,))
+
+
+def test_a_step_limit_can_be_longer_than_the_environments_own():
+    _, episodes = play(gym_config("Pendulum-v1", max_episode_steps=230), BACKENDS[0], 230, count=1)
+    assert [each.length for each in episodes] == [230]
+
+
+def test_no_two_environments_share_a_seed():
+    seeds = [evaluation_seed(0, episode) for episode in range(100)]
+    for run_seed in range(3):
+        for rank in range(4):
+            journal = Journal(8, 10, run_seed, rank, 4)
+            seeds += [journal.fresh_seed(env) for _ in range(20) for env in range(8)]
+    assert len(set(seeds)) == len(seeds)
+
+
+def test_the_journal_forgets_what_a_replay_no_longer_needs():
+    games = Games(gym_config(), 2, BACKENDS[0], seed=0)
+    games.reset()
+    for _ in range(5000):
+        games.step(np.zeros(2, np.int64))
+    state = games.state_dict()
+    assert len(state["journal"]["actions"]) < 1300 * 2 * 8
+    assert Games(gym_config(), 2, BACKENDS[0], seed=0).load_state_dict(state)
+
+
+def test_a_worker_hosts_several_environments_in_little_memory_and_no_torch():
+    games = Games(gym_config("CartPole-v1"), 8, Backend("process", 2), seed=0)
+    with contextlib.closing(games.pool):
+        games.reset()
+        workers = [p for p in psutil.Process().children() if "rlx.envs.worker" in p.cmdline()]
+        assert len(workers) == 2
+        for worker in workers:
+            assert worker.memory_info().rss < 100e6
+            assert not any("torch" in each.path for each in worker.memory_maps())
+
+
+def test_auto_uses_workers_only_where_they_can_pay():
+    slow, auto = gym_config(kwargs={"delay": 0.005}), HardwareConfig()
+    assert choose_backend(slow, 8, auto, cores=4).kind == "process"
+    assert choose_backend(slow, 1, auto, cores=4).kind == "inline"
+    assert choose_backend(slow, 8, auto, cores=1).kind == "inline"
