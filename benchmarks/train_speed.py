@@ -1,6 +1,6 @@
 """Compare the speed of `rlx train` with a plain SB3 script. The method is in docs/performance.md.
 
-python benchmarks/train_speed.py [CASE...] [--rounds N] [--sbx PYTHON] [--against OVERRIDES]
+python benchmarks/train_speed.py [CASE...] [--rounds N] [--sbx PYTHON] [--against ...] [--bare]
 """
 
 import argparse
@@ -29,7 +29,12 @@ def main() -> None:
         "--against",
         metavar="OVERRIDES",
         action="append",
-        help="compare with rlx under these overrides instead, such as 'n_envs=64'",
+        help="compare with rlx under these overrides instead, such as 'fast=false'",
+    )
+    parser.add_argument(
+        "--bare",
+        action="store_true",
+        help="compare with rlx's loop without its bookkeeping instead",
     )
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
@@ -42,7 +47,7 @@ def main() -> None:
         with contextlib.ExitStack() as stack:
             field = [
                 stack.enter_context(contextlib.closing(contestant))
-                for contestant in enter(name, options.sbx, options.against)
+                for contestant in enter(name, options)
             ]
             for _ in range(options.rounds):
                 for contestant in field:
@@ -51,19 +56,21 @@ def main() -> None:
                 print(row(name, CASES[name], contestant, field[0]), flush=True)
 
 
-def enter(name: str, sbx: str | None, against: list[str] | None) -> Iterator[Contestant]:
+def enter(name: str, options: argparse.Namespace) -> Iterator[Contestant]:
     """Start and warm up the contestants, rlx first."""
     yield Contestant("rlx", sys.executable, "rlx_train", name)
-    for overrides in against or []:
+    for overrides in options.against or []:
         label = f"rlx {overrides}"
         yield Contestant(label, sys.executable, "rlx_train", name, *shlex.split(overrides))
-    if against:
+    if options.bare:
+        yield Contestant("bare loop", sys.executable, "bare_loop", name)
+    if options.against or options.bare:
         return
     # One environment gains nothing from a process of its own.
     vecs = ["dummy", "subproc"] if CASES[name].n_envs > 1 else ["dummy"]
     yield fastest(name, "sb3", sys.executable, list(itertools.product(vecs, "12")))
-    if sbx and CASES[name].mujoco:
-        yield fastest(name, "sbx", sbx, [(vec, "1") for vec in vecs])
+    if options.sbx and CASES[name].mujoco:
+        yield fastest(name, "sbx", options.sbx, [(vec, "1") for vec in vecs])
     yield Contestant("environment alone", sys.executable, "environment_alone", name)
 
 

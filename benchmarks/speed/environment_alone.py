@@ -4,9 +4,8 @@ import itertools
 import sys
 
 import numpy as np
-from hydra import compose, initialize_config_module
 
-from rlx.config.composition import lenient, register_schema, to_train_config
+from rlx.config.composition import composing, lenient, to_train_config
 from rlx.config.schema import TrainConfig
 from rlx.envs.backend import choose_backend
 from rlx.envs.games import Games
@@ -17,14 +16,13 @@ from speed.stopwatch import pause_every
 
 
 def configure(case: Case) -> TrainConfig:
-    register_schema()
-    with initialize_config_module("rlx.conf", version_base=None):
-        return to_train_config(compose("config", [lenient(each) for each in case.overrides]))
+    with composing("config", None) as composer:
+        return to_train_config(composer.compose([lenient(each) for each in case.overrides]))
 
 
-def make_env(config: TrainConfig) -> GamesVecEnv:
+def make_env(config: TrainConfig, games: type[Games] = Games) -> GamesVecEnv:
     backend = choose_backend(config.env, config.n_envs, config.hardware, available_cores())
-    return GamesVecEnv(Games(config.env, config.n_envs, backend, seed=0), lambda episodes: None)
+    return GamesVecEnv(games(config.env, config.n_envs, backend, seed=0), lambda episodes: None)
 
 
 if __name__ == "__main__":

@@ -32,12 +32,16 @@ def assert_same_as_torch(images, chosen):
     gradient = torch.randn_like(expected)
     expected.backward(gradient)
 
-    features, trace = fast.trace(fast.prepare(images)[chosen])
-    fast.backward(trace, gradient.numpy())
-    np.testing.assert_allclose(features, expected.detach(), atol=1e-6)
-    for parameter in module.parameters():
-        error = flat.view(flat.gradient, parameter) - parameter.grad
-        assert error.norm() <= 1e-4 * parameter.grad.norm()
+    stream = fast.stream()
+    one_by_one = np.concatenate([stream(image[None]) for image in images[chosen]])
+    np.testing.assert_allclose(one_by_one, expected.detach(), atol=1e-6)
+    for features, trace in (fast.trace(fast.prepare(images)[chosen]), stream.trace()):
+        flat.gradient.zero_()
+        fast.backward(trace, gradient.numpy().copy())
+        np.testing.assert_allclose(features, expected.detach(), atol=1e-6)
+        for parameter in module.parameters():
+            error = flat.view(flat.gradient, parameter) - parameter.grad
+            assert error.norm() <= 1e-4 * parameter.grad.norm()
 
 
 def test_a_minibatch_of_a_game(pacman):
@@ -69,5 +73,5 @@ def test_nearly_every_repeat_is_found(pacman):
     every_patch = windows.transpose(0, 2, 3, 1, 4, 5).reshape(-1, 4 * 8 * 8)
     distinct = len({patch.tobytes() for patch in every_patch})
     found = patches.find_patches(pacman)
-    assert distinct <= len(found.windows[0]) < 1.2 * distinct < 0.25 * len(every_patch)
+    assert distinct <= len(found.windows[0]) < 1.1 * distinct < 0.25 * len(every_patch)
     assert len(found[np.array([0])].windows[0]) <= 20 * 20

@@ -1,11 +1,13 @@
 import subprocess
 import sys
 
+import psutil
 import pytest
+import torch
 from fast.twins import CASES, FORCES, VECTORS, Case
 from stable_baselines3 import PPO, SAC
 
-from rlx.agents.threads import best_threads
+from rlx.agents.threads import best_threads, rest_threads
 
 SAC_DEFAULTS = {"batch_size": 256, "policy_kwargs": {}}
 
@@ -24,13 +26,39 @@ def test_only_large_networks_get_threads(case, cores, expected):
     assert best_threads(case.build(fast=False), cores) == expected
 
 
-def test_torch_gets_the_threads_and_numpy_one():
+def test_the_process_is_set_up_lean():
+    """In a process of its own, since all of this is global."""
     script = """
-import threadpoolctl, torch
+import sys, threadpoolctl, torch
+from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
+from rlx.agents.fast import accelerate
 from rlx.agents.threads import use_threads
+
 use_threads(3)
 pools = [pool for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"]
 print(torch.get_num_threads(), *{pool["num_threads"] for pool in pools})
+
+env, arguments = make_vec_env("CartPole-v1"), {"policy": "MlpPolicy", "n_steps": 64}
+algorithm, arguments = accelerate(PPO, arguments, env, torch.device("cpu"))
+model = algorithm(env=env, device="cpu", **arguments).learn(64)
+model.set_parameters(model.get_parameters())
+print("torch._dynamo" in sys.modules)
 """
     output = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120)
-    assert output.split() == ["3", "1"]
+    assert output.split() == ["3", "1", "False"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other OpenMP runtimes keep resting threads")
+def test_resting_ends_idle_threads_and_they_come_back():
+    before, numbers = torch.get_num_threads(), torch.ones(200_000)
+    torch.set_num_threads(2)
+    try:
+        numbers += 1
+        working = {thread.id for thread in psutil.Process().threads()}
+        rest_threads()
+        numbers += 1
+        assert {thread.id for thread in psutil.Process().threads()} - working
+        assert (numbers == 3).all()
+    finally:
+        torch.set_num_threads(before)

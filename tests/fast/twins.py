@@ -130,6 +130,9 @@ CASES = {
         CHOICES,
         {"policy_kwargs": {"optimizer_class": RMSpropTFLike, **_STEADY, **_SMALL_CNN}},
     ),
+    "a2c-images-long-rollout": Case(
+        A2C, IMAGES, CHOICES, {"n_steps": 34, "policy_kwargs": _SMALL_CNN}
+    ),
     "ppo": Case(PPO, VECTORS, CHOICES, {"learning_rate": 3e-3, "max_grad_norm": 100.0}),
     "ppo-gaussian": Case(PPO, VECTORS, FORCES, {"clip_range_vf": 0.01}, normalize=True),
     "ppo-long-rollout": Case(PPO, VECTORS, FORCES, {"n_steps": 40, "batch_size": 60}),

@@ -14,6 +14,7 @@ from rlx.agents.fast.a2c import FastA2C
 from rlx.agents.fast.coverage import obstacle, plain_buffer, stacks_frames
 from rlx.agents.fast.dqn import FastDQN
 from rlx.agents.fast.frame_buffer import FrameBuffer
+from rlx.agents.fast.optimizer import keep_compiler_unloaded
 from rlx.agents.fast.pinned import PinnedReplayBuffer, PinnedRolloutBuffer
 from rlx.agents.fast.ppo import FastPPO
 from rlx.agents.fast.sac import FastSAC
@@ -41,6 +42,7 @@ def accelerate(
         logger.info("Updates run on stock SB3: the fast paths do not cover %s.", reason)
     else:
         algorithm = _FAST[algorithm]
+        keep_compiler_unloaded()
     if buffer:
         return _saving_no_buffer_class(algorithm), arguments | buffer
     return algorithm, arguments

@@ -40,9 +40,9 @@ class ActorCritic:
     def predict_values(self, observations: np.ndarray) -> np.ndarray:
         return self.critic(self.extractor(observations)).ravel()
 
-    def evaluate_actions(self, prepared: Any, actions: np.ndarray) -> Evaluation:
-        """Evaluate a batch that came from `extractor.prepare`."""
-        features, extraction = self.extractor.trace(prepared)
+    def evaluate_actions(self, traced: tuple[np.ndarray, Any], actions: np.ndarray) -> Evaluation:
+        """Evaluate a batch whose features came from the extractor's `trace`."""
+        features, extraction = traced
         actor, critic = self.actor.trace(features), self.critic.trace(features)
         log_probs, entropy, to_outputs = self.distribution.evaluate(actor[-1], actions)
 

@@ -9,7 +9,17 @@ from torch import nn
 
 from rlx.agents.fast.dense import Dense, Mlp
 from rlx.agents.fast.flat import FlatParameters
-from rlx.agents.fast.patches import BLOCK, Patches, find_patches
+from rlx.agents.fast.patches import BLOCK, GrowingTable, Patches, PatchStream, find_patches
+
+
+class Stream(Protocol):
+    """Extracts features from one batch after another, while the weights stay as they are."""
+
+    def __call__(self, observations: np.ndarray) -> np.ndarray:
+        """Return the features of the next batch."""
+
+    def trace(self) -> tuple[np.ndarray, Any] | None:
+        """Return `Extractor.trace` of all the batches so far, if that saves work."""
 
 
 class Extractor(Protocol):
@@ -26,6 +36,8 @@ class Extractor(Protocol):
 
     def backward(self, trace: Any, gradient: np.ndarray) -> None:
         """Store the gradients of the weights, given that of the features."""
+
+    def stream(self) -> Stream: ...
 
 
 def make_extractor(module: nn.Module, flat: FlatParameters) -> Extractor:
@@ -47,8 +59,18 @@ class Flatten:
     def backward(self, trace: None, gradient: np.ndarray) -> None:
         """There are no weights."""
 
+    def stream(self) -> Stream:
+        return _FlattenStream()
 
-_Trace = tuple[Patches, list[tuple[np.ndarray, np.ndarray]], list[np.ndarray]]
+
+class _FlattenStream:
+    __call__ = staticmethod(as_rows)
+
+    def trace(self) -> None:
+        """No work was done that could be saved."""
+
+
+_Trace = tuple[list[np.ndarray], list[tuple[np.ndarray, np.ndarray]], list[np.ndarray]]
 
 
 class Convolutions:
@@ -77,30 +99,75 @@ class Convolutions:
         return find_patches(observations)
 
     def trace(self, prepared: Patches) -> tuple[np.ndarray, _Trace]:
-        self._layers[0].weight.reshape(self._kernels.shape)[:] = self._kernels
-        outputs = torch.from_numpy(prepared.blocks).div(255.0).numpy()
+        self._refresh_kernels()
+        outputs = _scale(prepared.blocks)
         steps = []
         for layer, windows in zip(self._layers, prepared.windows[:-1], strict=True):
             inputs = _gather(outputs, windows).flatten(1).numpy()
             outputs = layer.forward(inputs)
             steps.append((inputs, outputs))
-        channels_first = _gather(outputs, prepared.windows[-1]).transpose(1, 2)
-        linear = self._linear.trace(channels_first.flatten(1).numpy())
-        return linear[-1], (prepared, steps, linear)
+        linear = self._linear.trace(_flatten_images(outputs, prepared.windows[-1]))
+        return linear[-1], (prepared.windows, steps, linear)
+
+    def stream(self) -> Stream:
+        self._refresh_kernels()
+        return _ConvolutionStream(self._layers, self._linear)
+
+    def _refresh_kernels(self) -> None:
+        self._layers[0].weight.reshape(self._kernels.shape)[:] = self._kernels
 
     def backward(self, trace: _Trace, gradient: np.ndarray) -> None:
-        patches, steps, linear = trace
+        windows, steps, linear = trace
         gradient = self._linear.backward(linear, gradient, inputs=True)
-        positions = patches.windows[-1].shape[1]
+        positions = windows[-1].shape[1]
         gradient = gradient.reshape(len(gradient), -1, positions).transpose(0, 2, 1)
         for index in reversed(range(len(steps))):
             layer, (inputs, outputs) = self._layers[index], steps[index]
-            gradient = _sum_by_row(gradient, patches.windows[index + 1], outputs.shape)
+            gradient = _sum_by_row(gradient, windows[index + 1], outputs.shape)
             layer.undo_activation(outputs, gradient)
             layer.store_gradients(inputs, gradient)
             if index:
                 gradient = layer.input_gradient(gradient)
         self._kernel_gradients[:] = self._layers[0].weight_gradient.reshape(self._kernels.shape)
+
+
+class _ConvolutionStream:
+    """Computes only the patches that no earlier batch had."""
+
+    def __init__(self, layers: list[Dense], linear: Mlp) -> None:
+        self._layers, self._linear = layers, linear
+        self._patches = PatchStream()
+        self._outputs = [GrowingTable() for _ in self._patches.tables]
+        self._batches: list[list[np.ndarray]] = []
+
+    def __call__(self, observations: np.ndarray) -> np.ndarray:
+        new = self._patches.add(observations)
+        self._outputs[0].append(_scale(new.blocks))
+        for index, layer in enumerate(self._layers):
+            inputs = _gather(self._outputs[index].rows, new.windows[index]).flatten(1).numpy()
+            self._outputs[index + 1].append(layer.forward(inputs))
+        linear = self._linear.trace(_flatten_images(self._outputs[-1].rows, new.windows[-1]))
+        self._batches.append([new.windows[-1], *linear])
+        return linear[-1]
+
+    def trace(self) -> tuple[np.ndarray, _Trace]:
+        images, *linear = (np.concatenate(parts) for parts in zip(*self._batches, strict=True))
+        windows = [table.rows for table in self._patches.tables[1:]]
+        outputs = [table.rows for table in self._outputs]
+        steps = [
+            (_gather(outputs[index], each).flatten(1).numpy(), outputs[index + 1])
+            for index, each in enumerate(windows)
+        ]
+        return linear[-1], ([*windows, images], steps, linear)
+
+
+def _scale(pixels: np.ndarray) -> np.ndarray:
+    return np.divide(pixels, np.float32(255), dtype=np.float32)
+
+
+def _flatten_images(table: np.ndarray, images: np.ndarray) -> np.ndarray:
+    """One row per image, channels first, as the linear layer expects."""
+    return _gather(table, images).transpose(1, 2).flatten(1).numpy()
 
 
 def _by_block(kernels: np.ndarray) -> np.ndarray:

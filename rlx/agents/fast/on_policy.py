@@ -1,6 +1,7 @@
 """What A2C and PPO share: collecting a rollout."""
 
 import math
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -11,9 +12,11 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from rlx.agents.fast.actor_critic import ActorCritic
 from rlx.agents.fast.distributions import Gaussian
+from rlx.agents.fast.extractors import Stream
 from rlx.agents.threads import rest_threads
 
-# Vector steps whose values and log-probabilities are computed together.
+# Vector steps whose values and log-probabilities are computed together, and whose
+# patches are remembered.
 _STRETCH = 32
 
 
@@ -39,11 +42,12 @@ class FastOnPolicy(OnPolicyAlgorithm):
         bounds = (space.low, space.high) if isinstance(space, spaces.Box) else None
         buffer.reset()
         callback.on_rollout_start()
-        features, outputs = [], []
         for step in range(n_rollout_steps):
+            if step % _STRETCH == 0:
+                extract, features, outputs = network.extractor.stream(), [], []
             assert isinstance(self._last_obs, np.ndarray)
             buffer.observations[step] = self._last_obs
-            features.append(network.extractor(self._last_obs))
+            features.append(extract(self._last_obs))
             outputs.append(network.actor(features[-1]))
             actions = network.distribution.sample(outputs[-1])
             buffer.actions[step] = actions.reshape(env.num_envs, -1)
@@ -66,13 +70,17 @@ class FastOnPolicy(OnPolicyAlgorithm):
                 self._end_episode(infos[index], buffer.rewards[step, index : index + 1])
             if len(features) == _STRETCH or step == n_rollout_steps - 1:
                 self._evaluate_steps(buffer, step + 1, features, outputs)
-                features, outputs = [], []
 
         buffer.pos, buffer.full = n_rollout_steps, True
         assert isinstance(new_obs, np.ndarray)
-        _estimate_advantages(buffer, network.predict_values(new_obs), dones)
+        if n_rollout_steps <= _STRETCH:
+            self._keep_activations(extract)
+        _estimate_advantages(buffer, network.critic(extract(new_obs)).ravel(), dones)
         callback.on_rollout_end()
         return True
+
+    def _keep_activations(self, stream: Stream) -> None:
+        """Receives the stream that has seen exactly the rollout's observations."""
 
     def _end_episode(self, info: dict, reward: np.ndarray) -> None:
         self._update_info_buffer([info], np.array([True]))
@@ -92,12 +100,9 @@ class FastOnPolicy(OnPolicyAlgorithm):
             -1, self.n_envs
         )
 
-    def _rollout(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return the buffer's observations, ready for the network, and its actions."""
+    def _prepared_observations(self) -> Any:
         buffer = self.rollout_buffer
-        observations = buffer.observations.reshape(-1, *buffer.obs_shape)
-        actions = buffer.actions.reshape(-1, buffer.action_dim)
-        return self._network.extractor.prepare(observations), actions
+        return self._network.extractor.prepare(buffer.observations.reshape(-1, *buffer.obs_shape))
 
     def _record_update(self, **figures: float) -> None:
         returns, values = self.rollout_buffer.returns.ravel(), self.rollout_buffer.values.ravel()

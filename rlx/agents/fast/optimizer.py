@@ -22,6 +22,16 @@ def covers_optimizer(optimizer: type[torch.optim.Optimizer], options: dict[str, 
     return optimizer in _STATE and switched_on <= {"alpha", "betas", "eps"}
 
 
+def keep_compiler_unloaded() -> None:
+    """Stop optimisers from importing torch's compiler, which takes a second and 70 MB.
+
+    They import it only to tell it to leave these methods alone, and nothing here is compiled.
+    """
+    for name in ("add_param_group", "load_state_dict", "state_dict"):
+        method = getattr(torch.optim.Optimizer, name)
+        setattr(torch.optim.Optimizer, name, getattr(method, "__wrapped__", method))
+
+
 class FlatOptimizer:
     """Steps on behalf of a stock optimiser, whose state becomes views of flat vectors.
 

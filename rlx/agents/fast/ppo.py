@@ -29,7 +29,8 @@ class FastPPO(FastOnPolicy, PPO):
             for name, schedule in clips.items()
             if callable(schedule)
         }
-        observations, actions = self._rollout()
+        observations = self._prepared_observations()
+        actions = self.rollout_buffer.actions.reshape(self.n_steps * self.n_envs, -1)
         history: list[_Figures] = []
         too_far = False
         for _ in range(self.n_epochs):
@@ -73,7 +74,8 @@ class FastPPO(FastOnPolicy, PPO):
     ) -> tuple[_Figures, Callable[[], None]]:
         """Return a minibatch's losses, and the function that stores their gradient."""
         buffer, count = self.rollout_buffer, len(batch)
-        values, log_probs, entropy, backward = self._network.evaluate_actions(observations, actions)
+        traced = self._network.extractor.trace(observations)
+        values, log_probs, entropy, backward = self._network.evaluate_actions(traced, actions)
 
         advantages = buffer.advantages.take(batch)
         if self.normalize_advantage and count > 1:

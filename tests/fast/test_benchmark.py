@@ -1,0 +1,61 @@
+"""The benchmark compares like with like, and its stopwatch counts whole windows."""
+
+import contextlib
+import dataclasses
+import importlib
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from rlx.agents.build import build_model
+
+SETTINGS = (
+    *("gamma", "n_steps", "batch_size", "n_epochs", "gae_lambda", "normalize_advantage"),
+    *("ent_coef", "vf_coef", "max_grad_norm", "target_kl", "clip_range_vf", "use_sde"),
+    *("buffer_size", "learning_starts", "tau", "train_freq", "gradient_steps"),
+)
+
+
+@pytest.fixture
+def speed(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    return lambda name: importlib.import_module(f"speed.{name}")
+
+
+def recipe(model):
+    optimizer = getattr(model, "actor", model.policy).optimizer
+    return {name: getattr(model, name, None) for name in SETTINGS} | {
+        "network": str(model.policy),
+        "optimizer": (type(optimizer), optimizer.defaults),
+        "learning_rate": model.lr_schedule(0.5),
+        "clip_range": model.clip_range(0.5) if hasattr(model, "clip_range") else None,
+        "normalized": model.get_vec_normalize_env() is not None,
+    }
+
+
+@pytest.mark.parametrize(
+    "name", ["a2c-pacman", "ppo-pacman", "a2c-cartpole", "ppo-hopper", "sac-hopper"]
+)
+def test_both_sides_have_equal_hyperparameters_and_rlx_is_on_a_fast_path(name, speed):
+    case = speed("cases").CASES[name]
+    few = dataclasses.replace(case, n_envs=2, rlx=(*case.rlx, "hardware.workers=1"))
+    if not case.atari:
+        few = dataclasses.replace(few, rlx=(*case.rlx, "hardware.vec=inline"))
+    config = speed("environment_alone").configure(few)
+    with contextlib.closing(speed("environment_alone").make_env(config)) as env:
+        ours = build_model(config, env, torch.device("cpu"))
+    theirs = speed("plain_script").build(few, "sb3", "dummy")
+    assert recipe(ours) == recipe(theirs)
+    assert type(ours).__name__ == f"Fast{type(theirs).__name__}"
+    assert case.window % (case.n_envs * theirs.n_steps) == 0
+
+
+def test_a_contestant_runs_window_by_window(speed):
+    contestant = speed("contestant").Contestant(
+        "ceiling", sys.executable, "environment_alone", "a2c-cartpole"
+    )
+    with contextlib.closing(contestant):
+        assert contestant.run_window() > 0
+        assert contestant.peak_megabytes() > 50
