@@ -1,8 +1,9 @@
 """Thread counts that suit the network, and an allocator that suits training."""
 
+import contextlib
 import ctypes
 import platform
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import cache
 
 import torch
@@ -12,7 +13,6 @@ from threadpoolctl import threadpool_limits
 # Weights times batch size: with less than this each, threads lose more by meeting than they gain.
 _WORK_PER_THREAD = 16_000_000
 
-_OMP_PAUSE_SOFT = 1
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
@@ -35,16 +35,33 @@ def use_threads(count: int) -> None:
     _keep_freed_memory()
 
 
-def rest_threads() -> None:
-    """Free the cores of torch's idle threads, which would spin on them for milliseconds."""
-    if (pause := _openmp_pause()) is not None:
-        pause(_OMP_PAUSE_SOFT)
+@contextlib.contextmanager
+def threads_asleep() -> Iterator[None]:
+    """Lend the cores of torch's idle threads to others. Left alone, they spin for milliseconds.
+
+    OpenMP has no switch for that at run time, so they get a task: to wait for a semaphore.
+    """
+    count, library = torch.get_num_threads(), _gnu_openmp()
+    if count == 1 or library is None:
+        yield
+        return
+    semaphore = (ctypes.c_uint64 * 8)()
+    library.sem_init(semaphore, 0, 0)
+    library.GOMP_parallel_start(library.sem_wait, semaphore, count)
+    try:
+        yield
+    finally:
+        for _ in range(count):
+            library.sem_post(semaphore)
+        library.GOMP_parallel_end()
 
 
 @cache
-def _openmp_pause() -> Callable[[int], int] | None:
-    # Looking through torch's own library finds the OpenMP runtime that it is linked to.
-    return getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None)
+def _gnu_openmp() -> ctypes.CDLL | None:
+    # Looking through torch's own library finds the runtimes that it is linked to.
+    library = ctypes.CDLL(torch._C.__file__)
+    is_gnu = hasattr(library, "GOMP_parallel_start") and not hasattr(library, "kmp_set_blocktime")
+    return library if is_gnu and platform.libc_ver()[0] == "glibc" else None
 
 
 def _keep_freed_memory() -> None:

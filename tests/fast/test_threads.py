@@ -7,7 +7,7 @@ import torch
 from fast.twins import CASES, FORCES, VECTORS, Case
 from stable_baselines3 import PPO, SAC
 
-from rlx.agents.threads import best_threads, rest_threads
+from rlx.agents.threads import best_threads, threads_asleep
 
 SAC_DEFAULTS = {"batch_size": 256, "policy_kwargs": {}}
 
@@ -49,16 +49,17 @@ print("torch._dynamo" in sys.modules)
     assert output.split() == ["3", "1", "False"]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="other OpenMP runtimes keep resting threads")
-def test_resting_ends_idle_threads_and_they_come_back():
+def test_threads_wake_again_after_an_error_and_none_is_replaced():
     before, numbers = torch.get_num_threads(), torch.ones(200_000)
     torch.set_num_threads(2)
     try:
         numbers += 1
-        working = {thread.id for thread in psutil.Process().threads()}
-        rest_threads()
+        threads = {thread.id for thread in psutil.Process().threads()}
+        with pytest.raises(ZeroDivisionError), threads_asleep():
+            numbers += 1  # An environment may use torch too.
+            raise ZeroDivisionError
         numbers += 1
-        assert {thread.id for thread in psutil.Process().threads()} - working
-        assert (numbers == 3).all()
+        assert (numbers == 4).all()
+        assert {thread.id for thread in psutil.Process().threads()} <= threads
     finally:
         torch.set_num_threads(before)

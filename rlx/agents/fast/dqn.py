@@ -9,7 +9,6 @@ from rlx.agents.fast.extractors import make_extractor
 from rlx.agents.fast.flat import FlatParameters
 from rlx.agents.fast.off_policy import FastOffPolicy
 from rlx.agents.fast.optimizer import FlatOptimizer
-from rlx.agents.threads import rest_threads
 
 
 class _Values:
@@ -31,14 +30,10 @@ class FastDQN(FastOffPolicy, DQN):
         self._networks = _Values(self.q_net, optimizer.flat), target, optimizer
 
     def _explore(self, observations: np.ndarray) -> np.ndarray:
-        online, _, _ = self._networks
         if np.random.rand() < self.exploration_rate:
-            actions = np.array([self.action_space.sample() for _ in observations])
-        else:
-            actions = online(observations).argmax(axis=1)
-        if online.extractor.has_weights and len(observations) > 1:
-            rest_threads()  # The emulators need the cores now.
-        return actions
+            return np.array([self.action_space.sample() for _ in observations])
+        online, _, _ = self._networks
+        return online(observations).argmax(axis=1)
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         self._update_learning_rate(self.policy.optimizer)

@@ -1,6 +1,7 @@
 """What A2C and PPO share: collecting a rollout."""
 
 import math
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from rlx.agents.fast.actor_critic import ActorCritic
 from rlx.agents.fast.distributions import Gaussian
 from rlx.agents.fast.extractors import Stream
-from rlx.agents.threads import rest_threads
+from rlx.agents.threads import threads_asleep
 
 # Vector steps whose values and log-probabilities are computed together, and whose
 # patches are remembered.
@@ -40,6 +41,7 @@ class FastOnPolicy(OnPolicyAlgorithm):
         """Fill the buffer as SB3 does, but compute at each step only what the action needs."""
         network, buffer, space = self._network, rollout_buffer, self.action_space
         bounds = (space.low, space.high) if isinstance(space, spaces.Box) else None
+        lend_cores: Any = threads_asleep if network.extractor.has_weights else nullcontext
         buffer.reset()
         callback.on_rollout_start()
         for step in range(n_rollout_steps):
@@ -55,9 +57,8 @@ class FastOnPolicy(OnPolicyAlgorithm):
                 actions = actions.reshape(-1, *bounds[0].shape)
                 actions = np.minimum(np.maximum(actions, bounds[0]), bounds[1])
 
-            if network.extractor.has_weights:
-                rest_threads()  # The emulators need the cores now.
-            new_obs, rewards, dones, infos = env.step(actions)
+            with lend_cores():
+                new_obs, rewards, dones, infos = env.step(actions)
             self.num_timesteps += env.num_envs
             callback.update_locals(locals())
             if not callback.on_step():
