@@ -1,6 +1,7 @@
 """Errors that reach the user as a few lines and an exit code, with no traceback."""
 
 import difflib
+import errno
 from collections.abc import Iterable
 
 
@@ -26,6 +27,19 @@ class DivergedError(RunError):
             f"Training diverged: {symptom}. The checkpoints hold only sound weights. "
             "Try a lower algo.learning_rate, or normalize.reward=true."
         )
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def explain(error: BaseException) -> str:
+    if not is_disk_full(error):
+        return str(error)
+    return (
+        f"The disk is full ({error}). What was logged and saved before is intact. "
+        "Free some space, then try again."
+    )
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

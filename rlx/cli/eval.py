@@ -1,8 +1,10 @@
 """`rlx eval`."""
 
+import contextlib
 import dataclasses
 import json
 import math
+import sys
 
 from rlx.cli.arguments import parse_arguments
 from rlx.cli.policy import WHICH_HELP, Which, load_policy
@@ -40,7 +42,7 @@ def main(arguments: list[str]) -> int:
         max_steps=options.max_steps or saved.max_steps,
     )
     seed = config.seed if options.seed is None else options.seed
-    with guarding_descendants():
+    with guarding_descendants(), contextlib.redirect_stdout(sys.stderr):
         played = play_episodes(player, config.env, settings, config.hardware, seed)
     evaluation = summarize(step, played)
     if not options.json:

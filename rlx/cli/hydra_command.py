@@ -54,6 +54,8 @@ class HydraCommand:
         for name in _WITH_VALUE:
             if name != "--info" and flags.get(name, "") is None:
                 raise InputError(f"{name} needs a value after it. See rlx train --help.")
+        if "--resolve" in flags and "--cfg" not in flags:
+            raise InputError("--resolve goes with --cfg. Add --cfg job.")
         return cls(shlex.join(["rlx", "train", *arguments]), flags, overrides)
 
     @property

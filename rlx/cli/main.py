@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
-from rlx.errors import InputError, RlxError, suggest
+from rlx.errors import InputError, RlxError, explain, is_disk_full, suggest
 from rlx.system.console import JOB_LABEL_VARIABLE, log_to_console
 
 # Only the chosen command is imported, which keeps --help instant and torch out of `rlx plot`.
@@ -56,6 +56,11 @@ def exit_code_of(work: Callable[[], int]) -> int:
         # The reader, say `head`, has left. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
+        log.error("%s", explain(error))
+        return 1
 
 
 def _dispatch(arguments: list[str]) -> int:

@@ -12,6 +12,7 @@ from rlx.cli.train_help import train_help
 from rlx.config.composition import composing, to_train_config
 from rlx.config.schema import TrainConfig
 from rlx.errors import InputError
+from rlx.system.children import START_SECONDS
 from rlx.system.imports import look_for_modules_in
 from rlx.system.signals import exit_on_stop_signals
 
@@ -28,23 +29,39 @@ def main(arguments: list[str]) -> int:
     command = dataclasses.replace(command, overrides=[*shape, *command.overrides])
     with composing(command.config_name, command.flags.get("--config-dir")) as composer:
         choices = [composer.choices(override) for override in command.overrides]
-        composed = composer.compose([each[0] for each in choices if each])
+        first_job = [each[0] for each in choices if each]
+        composed = composer.compose(first_job)
         sweeping = "--multirun" in command.flags or str(composed.hydra.mode).endswith("MULTIRUN")
-        if not sweeping and (swept := [each for each in choices if len(each) != 1]):
-            raise InputError(f"{', '.join(swept[0])} are several runs. Add -m to sweep over them.")
-        plan = (
-            sweep.plan(command, composer, composed) if sweeping and not command.only_shows else None
-        )
+        _check_mode(command, composed, choices, sweeping)
+        planning = sweeping and not command.only_shows
+        plan = sweep.plan(command, composer, composed) if planning else None
     if plan:
         return sweep.run(command, plan)
-    if command.only_shows:
-        if command.flags.get("--cfg") == "job":
-            to_train_config(composed)
-        command.run(_no_task)
-        return 0
-    if "OptunaSweeper" in composed.hydra.sweeper._target_:
-        raise InputError("A search is a sweep. Add -m.")
-    return _train_one(command, composed, to_train_config(composed))
+    if not command.only_shows:
+        return _train_one(command, composed, to_train_config(composed))
+    if command.flags.get("--cfg") == "job":
+        to_train_config(composed)
+    flags = {name: value for name, value in command.flags.items() if name != "--multirun"}
+    dataclasses.replace(command, flags=flags, overrides=first_job).run(_no_task)
+    return 0
+
+
+def _check_mode(
+    command: HydraCommand, composed: DictConfig, choices: list[list[str]], sweeping: bool
+) -> None:
+    """Hydra would pass over the keys that belong to its other mode."""
+    keys = [override.partition("=")[0] for override in command.overrides]
+    if sweeping:
+        if "hydra.run.dir" in keys:
+            raise InputError("hydra.run.dir is for a single run. A sweep takes hydra.sweep.dir.")
+    elif swept := [each for each in choices if len(each) != 1]:
+        raise InputError(f"{', '.join(swept[0])} are several runs. Add -m to sweep over them.")
+    elif not command.only_shows:
+        of_a_sweep = ("hydra.sweep", "hydra.launcher", "hydra/sweeper", "hydra/launcher")
+        if misplaced := [key for key in keys if key.startswith(of_a_sweep)]:
+            raise InputError(f"{misplaced[0]} is for a sweep. Add -m.")
+        if "OptunaSweeper" in composed.hydra.sweeper._target_:
+            raise InputError("A search is a sweep. Add -m.")
 
 
 def _train_one(command: HydraCommand, composed: DictConfig, config: TrainConfig) -> int:
@@ -60,7 +77,8 @@ def _train_one(command: HydraCommand, composed: DictConfig, config: TrainConfig)
         refuse_if_taken(run)
     check_startable(run, config)
     if not leads:
-        return start(RunFolder(torchrun.learn_folder(config.hardware.timeout)), config)
+        patience = max(config.hardware.timeout, START_SECONDS)
+        return start(RunFolder(torchrun.learn_folder(patience)), config)
     if config.hardware.dry_run:
         return start(run, config)
     if under_torchrun and (earlier := torchrun.earlier_folder(run.path)):

@@ -13,6 +13,8 @@ from rlx.envs.factory import make_batch
 from rlx.errors import InputError
 from rlx.system.children import START_SECONDS, describe_exit, end_group, start_module
 
+# What environments print must not mix with results such as JSON.
+_STANDARD_ERROR = 2
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 
 
@@ -47,7 +49,7 @@ class InlineHost:
             return getattr(self._batch, method)(*arguments, **keywords)
         except InputError:
             raise
-        except Exception:
+        except (Exception, SystemExit):
             raise HostFailure(f"raised:\n{traceback.format_exc().rstrip()}") from None
 
     def close(self, patience: float) -> None:
@@ -66,6 +68,7 @@ class WorkerHost:
                 "rlx.envs.worker",
                 [theirs.fileno()],
                 _ONE_THREAD,
+                stdout=_STANDARD_ERROR,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )

@@ -10,8 +10,7 @@ from typing import Any
 from rlx.errors import InputError
 from rlx.runs import locks
 from rlx.runs.atomic import AppendOnlyFile
-
-CUT_MARK = "<cut>"
+from rlx.runs.monitor_text import CUT_MARK
 
 
 class MonitorWriter:

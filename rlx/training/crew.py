@@ -17,7 +17,11 @@ from rlx.system.signals import StopRequest
 
 # A rank's exit code when it is sound itself but has lost another.
 PEER_LOST = 75
-POLL_SECONDS = 0.1
+
+
+def pause(config: TrainConfig) -> None:
+    """Between two looks at ranks/. A shared file system is spared the quicker pace."""
+    time.sleep(0.1 if config.hardware.nodes == 1 else 0.5)
 
 
 class Crew:
@@ -52,11 +56,9 @@ class Crew:
 
     def _start(self, attempt: str) -> None:
         self._attempt, self._asked_to_save = attempt, False
-        roles = dict.fromkeys(self._node.ranks, "follower")
+        roles = dict.fromkeys(self._node.ranks, "rank")
         if self._node.leads and self._config.uses_parameter_server:
             roles[self._config.hardware.world_size] = "server"
-        elif self._node.leads:
-            roles[0] = "chief"
         variables = share_of_cores(self._node.per_host) | self._node.network_variables()
         for rank, role in roles.items():
             arguments = [self._run.path, rank, attempt, role, self._owns_terminal]
@@ -85,4 +87,4 @@ def follow_leader(run: RunFolder, config: TrainConfig, node: Node, stop: StopReq
                     f"The node of rank 0 has been silent for {patience:g} s. Check that it runs, "
                     f"and that it shares the folder {run.path} with this node."
                 )
-            time.sleep(POLL_SECONDS)
+            pause(config)

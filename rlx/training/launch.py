@@ -66,6 +66,13 @@ def _lead(run: RunFolder, config: TrainConfig, node: Node, owns_terminal: bool) 
 
 def _supervise(run: RunFolder, config: TrainConfig, supervisor: Supervisor) -> int:
     restarts, most = 0, config.hardware.max_restarts
+    gradients = config.gradients_per_update
+    mode = (
+        "in step"
+        if gradients == "all"
+        else f"with a server that updates on {gradients} gradient(s)"
+    )
+    log.info("Starting %s ranks, %s.", config.hardware.world_size, mode)
     while (code := supervisor.attempt()) is None:
         restarts += 1
         if restarts > most:

@@ -15,7 +15,7 @@ from rlx.training.vitals import Vitals
 
 def main(run: RunFolder, rank: int, attempt: str, role: str, owns_terminal: bool) -> int:
     stop = StopRequest()
-    if role == "follower":
+    if role == "rank" and rank > 0:
         log_to_console(f"rank {rank}: ", logging.WARNING)
     else:
         log_to_console()

@@ -1,7 +1,6 @@
 """One process's part in a run, from its first import to its exit code."""
 
 import contextlib
-import errno
 import logging
 
 import torch
@@ -9,7 +8,7 @@ import torch
 from rlx.agents.state import are_finite, copy_weights
 from rlx.config.schema import parse_config
 from rlx.distributed.team import PeerLost, Team, Waits
-from rlx.errors import DivergedError, RlxError
+from rlx.errors import DivergedError, RlxError, explain, is_disk_full
 from rlx.runs.checkpoints import Checkpoint, list_checkpoints
 from rlx.runs.folder import RunFolder
 from rlx.runs.recent import Recent, read_recent
@@ -29,7 +28,6 @@ from rlx.training.vitals import Vitals
 
 # After a stop signal an iteration has this long to end; then the last snapshot is saved instead.
 _GRACE_SECONDS = 3.0
-_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +41,7 @@ def run_session(run: RunFolder, stop: StopRequest, vitals: Vitals, *, owns_termi
         lambda: setattr(vitals.heartbeat, "waiting", waiting.seconds(seat.waits.since))
     )
     with contextlib.ExitStack() as closing:
+        closing.callback(vitals.close)
         return _Session(seat, closing).run()
 
 
@@ -67,11 +66,11 @@ class _Session:
             code = stop.exit_code if stop.signal else PEER_LOST
         except Exception as error:
             code = self._report_failure(error)
-        self._seat.vitals.close()
+        self._seat.vitals.end_duties()
         try:
             self._wind_up(code)
         except OSError as error:
-            log.error("Could not save the latest progress: %s", _explain_disk_error(error))
+            log.error("Could not save the latest progress: %s", explain(error))
             code = 1
         return code
 
@@ -137,8 +136,8 @@ class _Session:
         poisoned = self._trainee and not are_finite(copy_weights(self._trainee.model))
         if not isinstance(error, RlxError) and (poisoned or "invalid values" in str(error)):
             error = DivergedError("the policy's outputs are NaN or infinite")
-        message = _explain_disk_error(error) if isinstance(error, OSError) else str(error)
-        expected = isinstance(error, RlxError) or getattr(error, "errno", None) in _DISK_FULL
+        message = explain(error)
+        expected = isinstance(error, RlxError) or is_disk_full(error)
         log.error("%s", message, exc_info=None if expected else error)
         steps = self._trainee.steps if self._trainee else 0
         note_incident(self._seat.run, "failure", steps, message)
@@ -156,12 +155,3 @@ class _Session:
             if code == 0:
                 with contextlib.suppress(Abandoned), seat.stop.abandon_after(0.0):
                     self._chief.wait_for_films()
-
-
-def _explain_disk_error(error: OSError) -> str:
-    if error.errno not in _DISK_FULL:
-        return str(error)
-    return (
-        f"The disk is full ({error.strerror}). The logs and the last good checkpoint are intact. "
-        "Free some space, then resume."
-    )

@@ -4,7 +4,6 @@ import dataclasses
 import logging
 import secrets
 import signal
-import time
 from typing import Literal
 
 from rlx.config.schema import TrainConfig
@@ -14,7 +13,7 @@ from rlx.runs.ranks import Order, write_order
 from rlx.runs.record import note_incident
 from rlx.system.clock import AwakeClock
 from rlx.system.signals import StopRequest
-from rlx.training.crew import PEER_LOST, POLL_SECONDS, Crew
+from rlx.training.crew import PEER_LOST, Crew, pause
 from rlx.training.watch import Watch
 
 _SAVE_SECONDS = 20.0
@@ -60,7 +59,7 @@ class Supervisor:
         self._order = dataclasses.replace(self._order, beat=beat, dropped=sorted(watch.faults))
         write_order(self._run, self._order)
         self._crew.obey(self._order, stopping=False)
-        time.sleep(POLL_SECONDS)
+        pause(self._config)
         faults = watch.look()
         if self._order.command != "halt":
             for fault in faults.values():

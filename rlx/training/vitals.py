@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from rlx.errors import RlxError
 from rlx.runs.folder import RunFolder
 from rlx.runs.ranks import Heartbeat, write_heartbeat
 from rlx.system.clock import AwakeClock
@@ -27,6 +28,7 @@ class Vitals:
         self.clock = AwakeClock()
         self._run = run
         self._duties: list[Callable[[], object]] = [self.clock.now]
+        self._ticking = threading.RLock()
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._beat, daemon=True)
         self._thread.start()
@@ -38,6 +40,13 @@ class Vitals:
         self.heartbeat.stage = stage
         name = "Server" if self.heartbeat.is_server else f"Rank {self.heartbeat.rank}"
         log.info("%s on %s: %s", name, self.heartbeat.host, stage, extra={"file_only": True})
+
+    def end_duties(self) -> None:
+        """Do them a last time. The heartbeat goes on while the process winds up."""
+        with self._ticking:
+            self._tick()
+            self._duties = []
+            self.heartbeat.waiting = self.heartbeat.stuck = 0.0
 
     def close(self) -> None:
         self._ended.set()
@@ -51,9 +60,10 @@ class Vitals:
             self._tick()
 
     def _tick(self) -> None:
-        for duty in self._duties:
-            # The main thread meets a full disk too, and knows what to do about it.
-            with contextlib.suppress(OSError):
-                duty()
-        self.heartbeat.time = time.time()
-        write_heartbeat(self._run, self.heartbeat)
+        with self._ticking:
+            for duty in self._duties:
+                # The main thread meets a full disk too, and knows what to do about it.
+                with contextlib.suppress(OSError, RlxError):
+                    duty()
+            self.heartbeat.time = time.time()
+            write_heartbeat(self._run, self.heartbeat)

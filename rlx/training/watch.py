@@ -57,8 +57,7 @@ class Watch:
         silent = self._silence[rank].seconds(heartbeat.time if heartbeat else "never")
         if heartbeat is None:
             return f"did not join within {limit}" if silent > self._timeout else None
-        # After its last heartbeat a rank may still be saving or filming.
-        if silent > self._timeout and heartbeat.stage != "stopped":
+        if silent > self._timeout:
             return f"has been frozen or unreachable for {limit}"
         if heartbeat.stuck > self._timeout:
             return f"has been stuck in one step of its environments for {limit}"

@@ -27,6 +27,8 @@ BAD_TRAINING = [
     ("algo.batch_size=1", "batch_size"),
     ("--seed 3", "Write seed=3."),
     ("seed=1,2", "Add -m"),
+    ("hydra/launcher=joblib", "Add -m"),
+    ("-m hydra.run.dir=here", "takes hydra.sweep.dir"),
     ("pacman", "key=value"),
     ("--config-dir nowhere", "is not a folder"),
     ("hardware.vec=native", "is for Atari"),

@@ -28,13 +28,15 @@ CASES = {
     "algo.action_noise=ornstein-uhlenbeck algo.buffer_size=300",
     "a2c classic gsde": "env=pendulum algo=a2c total_timesteps=10000",
     "ppo classic": "env=cartpole algo=ppo total_timesteps=15000",
-    "dqn classic": "env=cartpole algo=dqn algo.buffer_size=1500 algo.n_steps=3 total_timesteps=3000",
+    "dqn classic": "env=cartpole algo=dqn algo.buffer_size=1500 algo.n_steps=3 "
+    "total_timesteps=3000",
     "sac classic gsde stock": f"env=pendulum algo=sac {SMALL} algo.use_sde=true algo.train_freq=4 "
     "total_timesteps=900 fast=false",
     "td3 classic shared rows": f"env=pendulum algo=td3 {SMALL} algo.buffer_size=300 "
     "algo.optimize_memory_usage=true algo.replay_buffer_kwargs.handle_timeout_termination=false "
     "total_timesteps=900",
-    "sac dict": f"{' '.join(toy('Goal'))} algo=sac {SMALL} algo.buffer_size=200 total_timesteps=400",
+    "sac dict": f"{' '.join(toy('Goal'))} algo=sac {SMALL} algo.buffer_size=200 "
+    "total_timesteps=400",
     "sac her": f"{' '.join(toy('Goal'))} algo=sac {SMALL} algo.buffer_size=200 total_timesteps=400 "
     "algo.replay_buffer_class=HerReplayBuffer",
     "a3c lstm": "env=cartpole algo=a3c algo.lstm=true algo.policy_kwargs.lstm_hidden_size=16 "

@@ -1,3 +1,4 @@
+import itertools
 import signal
 import time
 
@@ -82,7 +83,7 @@ def test_a_pause_is_neither_a_stall_nor_training_time(train, run):
     command.wait()
     assert record(run)["incidents"] == []
     times = [t for (t,) in all_rows(run, ("t",))][:15]
-    assert max(later - earlier for earlier, later in zip(times, times[1:], strict=False)) < 5
+    assert max(later - earlier for earlier, later in itertools.pairwise(times)) < 5
 
 
 def test_nothing_outlives_a_killed_trainer(train, run):
