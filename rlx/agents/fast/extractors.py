@@ -182,5 +182,9 @@ def _gather(table: np.ndarray, windows: np.ndarray) -> torch.Tensor:
 def _sum_by_row(gradient: np.ndarray, windows: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """The backward pass of `_gather` from a table of this shape."""
     rows = torch.from_numpy(gradient).reshape(windows.size, shape[1])
-    ids = torch.from_numpy(windows).view(-1, 1).expand_as(rows)
-    return torch.zeros(shape).scatter_add_(0, ids, rows).numpy()
+    # Twice as fast as `scatter_add_`, because NumPy sorts 16-bit numbers by radix.
+    ids = windows.ravel()
+    order = torch.from_numpy(ids.astype(np.min_scalar_type(shape[0])).argsort(kind="stable"))
+    counts = np.bincount(ids, minlength=shape[0])
+    starts = torch.from_numpy(counts.cumsum() - counts)
+    return nn.functional.embedding_bag(order, rows, starts, mode="sum").numpy()
