@@ -18,6 +18,7 @@ _PRELOADED = [
     "rlx.cli.resume",
     "rlx.analysis.run_curve",
     "torch._dynamo",
+    "sb3_contrib",
     "scipy.special",
 ]
 FORKS = multiprocessing.get_context("forkserver")

@@ -4,6 +4,9 @@ import sys
 
 import numpy as np
 import torch
+from speed.cases import CASES
+from speed.environment_alone import configure, make_env
+from speed.stopwatch import pause_every
 
 from rlx.agents.build import build_model
 from rlx.agents.iteration import Iterations
@@ -11,9 +14,6 @@ from rlx.agents.threads import best_threads, use_threads
 from rlx.envs.batch import Step
 from rlx.envs.games import Episode, Games
 from rlx.system.cores import available_cores
-from speed.cases import CASES
-from speed.environment_alone import configure, make_env
-from speed.stopwatch import pause_every
 
 
 class UnwatchedGames(Games):

@@ -8,7 +8,6 @@ import time
 from pathlib import Path
 
 import psutil
-
 from speed.stopwatch import MARK
 
 

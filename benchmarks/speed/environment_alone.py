@@ -4,6 +4,8 @@ import itertools
 import sys
 
 import numpy as np
+from speed.cases import CASES, Case
+from speed.stopwatch import pause_every
 
 from rlx.config.composition import composing, lenient, to_train_config
 from rlx.config.schema import TrainConfig
@@ -11,8 +13,6 @@ from rlx.envs.backend import choose_backend
 from rlx.envs.games import Games
 from rlx.envs.vec_env import GamesVecEnv
 from rlx.system.cores import available_cores
-from speed.cases import CASES, Case
-from speed.stopwatch import pause_every
 
 
 def configure(case: Case) -> TrainConfig:
@@ -29,7 +29,9 @@ if __name__ == "__main__":
     case = CASES[sys.argv[1]]
     env = make_env(configure(case))
     env.action_space.seed(0)
-    actions = [np.array([env.action_space.sample() for _ in range(case.n_envs)]) for _ in range(997)]
+    actions = [
+        np.array([env.action_space.sample() for _ in range(case.n_envs)]) for _ in range(997)
+    ]
     pause_every(case.window)
     env.reset()
     for action in itertools.cycle(actions):

@@ -5,12 +5,11 @@ import sys
 from typing import Any
 
 import torch
+from speed.cases import CASES, Case
+from speed.stopwatch import pause_every
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack, VecNormalize
-
-from speed.cases import CASES, Case
-from speed.stopwatch import pause_every
 
 
 def build(case: Case, library: str, vec: str) -> Any:

@@ -2,9 +2,10 @@
 
 import sys
 
-from rlx.cli.main import main
 from speed.cases import CASES
 from speed.stopwatch import pause_every
+
+from rlx.cli.main import main
 
 if __name__ == "__main__":
     case = CASES[sys.argv[1]]

@@ -8,6 +8,7 @@ from rlx.errors import InputError
 from rlx.runs.folder import RunFolder
 from rlx.system.children import guarding_descendants
 from rlx.system.console import JOB_LABEL_VARIABLE, announce
+from rlx.system.cores import cores_are_busy, spin_briefly
 from rlx.training import slurm
 from rlx.training.launch import launch
 
@@ -33,6 +34,8 @@ def check_startable(run: RunFolder, config: TrainConfig) -> None:
         )
     if on_slurm and not hardware.dry_run:
         slurm.check_submittable(run, config)
+    if not on_slurm and (config.video.every or cores_are_busy()):
+        spin_briefly()
     from rlx.training.preflight import check_trainable
 
     with guarding_descendants():

@@ -23,8 +23,11 @@ class Backend:
     workers: int = 1  # processes, or the emulator's threads
     timeout: float = 120.0
     max_restarts: int = 0
+    trainer_helps: bool = False  # the trainer takes one worker's place, in place of waiting
 
     def __str__(self) -> str:
+        if self.trainer_helps:
+            return f"shared by the trainer and {self.workers - 1} worker{'s' * (self.workers > 2)}"
         return {
             "inline": "inline",
             "process": f"in {self.workers} worker process{'es' * (self.workers > 1)}",
@@ -36,6 +39,7 @@ def choose_backend(env: EnvConfig, count: int, hardware: HardwareConfig, cores: 
     """Every back end plays the same games, so the choice never changes a result."""
     workers = min(count, cores if hardware.workers == "auto" else hardware.workers)
     kind: Literal["inline", "process", "native"]
+    trainer_helps = False
     if hardware.vec != "auto":
         kind = hardware.vec
     elif isinstance(env, AtariConfig):
@@ -46,9 +50,10 @@ def choose_backend(env: EnvConfig, count: int, hardware: HardwareConfig, cores: 
         parallel_share = 1 - 1 / workers
         pays = workers > 1 and count * parallel_share * _step_seconds(env) > _ROUND_TRIP_SECONDS
         kind = "process" if pays else "inline"
-    return Backend(
-        kind, 1 if kind == "inline" else workers, hardware.timeout, hardware.max_restarts
-    )
+        # MuJoCo's own tasks need no worker to contain them.
+        trainer_helps = pays and env.family == "mujoco"
+    workers = 1 if kind == "inline" else workers
+    return Backend(kind, workers, hardware.timeout, hardware.max_restarts, trainer_helps)
 
 
 def _step_seconds(env: EnvConfig) -> float:

@@ -1,6 +1,7 @@
 """ViZDoom's scenarios, as 84x84 grey pictures with one button a step."""
 
 import contextlib
+import os
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ def make_doom(config: DoomConfig, render_mode: str | None) -> gym.Env[Any, Any]:
     game = vizdoom.DoomGame()
     game.load_config(str(scenarios[config.scenario]))
     game.set_window_visible(False)
+    game.set_doom_config_path(os.devnull)
     game.set_screen_format(vizdoom.ScreenFormat.RGB24)
     game.set_screen_resolution(vizdoom.ScreenResolution.RES_160X120)
     if config.max_episode_steps:

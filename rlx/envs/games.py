@@ -1,5 +1,6 @@
 """The games being played in training: their scores, their soundness and their state."""
 
+import math
 import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -49,14 +50,15 @@ class Games:
             on_replacement=on_replacement,
         )
         self._scores = np.zeros(count)
-        self._lengths = np.zeros(count, dtype=np.int64)
+        self._steps = 0
+        self._began_at = [0] * count
         self._observations: Observation = None
 
     def reset(self) -> Observation:
         envs = range(self.pool.count)
         first = self.pool.reset({env: self.journal.fresh_seed(env) for env in envs})
         self._observations = stack([first[env] for env in envs], self.pool.observation_space)
-        self._scores[:], self._lengths[:] = 0, 0
+        self._scores[:], self._began_at = 0, [self._steps] * len(envs)
         _require_finite(self._observations, "observation")
         return self._observations
 
@@ -98,30 +100,36 @@ class Games:
             self._observations = stack(list(first.values()), self.pool.observation_space)
         for env, observation in first.items():
             set_row(self._observations, env, observation)
-            self._scores[env], self._lengths[env] = 0, 0
+            self._scores[env], self._began_at[env] = 0, self._steps
 
     def _count(self, step: Step) -> list[Episode]:
         self._observations = step.observations
         self._scores += step.scores
-        self._lengths += 1
+        self._steps += 1
         episodes = []
         for end in step.ends:
             if end.game_over:
                 if not end.broken:
-                    score, length = float(self._scores[end.env]), int(self._lengths[end.env])
+                    score, length = (
+                        float(self._scores[end.env]),
+                        self._steps - self._began_at[end.env],
+                    )
                     episodes.append(Episode(end.env, score, length, end.extras))
-                self._scores[end.env], self._lengths[end.env] = 0, 0
+                self._scores[end.env], self._began_at[end.env] = 0, self._steps
         return episodes
 
     def _fingerprint(self) -> list[int]:
-        parts = [*arrays(self._observations), self._scores, self._lengths]
+        lengths = self._steps - np.array(self._began_at, dtype=np.int64)
+        parts = [*arrays(self._observations), self._scores, lengths]
         return [zlib.crc32(part.tobytes()) for part in parts]
 
 
 def _require_finite(values: Observation, what: str, env: int | None = None) -> None:
     for array in arrays(values):
-        if array.dtype.kind == "f" and not np.isfinite(array).all():
-            place = np.argwhere(~np.isfinite(np.atleast_1d(array)))[0]
+        # One product is several times quicker than testing each value, but may overflow.
+        if array.dtype.kind != "f" or math.isfinite(np.vdot(array, array)):
+            continue
+        for place in np.argwhere(~np.isfinite(np.atleast_1d(array))):
             value = np.atleast_1d(array)[tuple(place)]
             raise RunError(
                 f"Environment {place[0] if env is None else env} returned a NaN or infinite "

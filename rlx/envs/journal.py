@@ -26,7 +26,7 @@ class Journal:
         # The actions from step `_first_step` on, as bytes: cheap to add to and to copy.
         self._first_step = 0
         self._actions = bytearray()
-        self._layout: tuple[str, tuple[int, ...]] | None = None
+        self._layout: tuple[np.dtype[Any], tuple[int, ...]] | None = None
 
     def skip_seeds(self, count: int) -> None:
         self._next_number += count
@@ -40,9 +40,9 @@ class Journal:
     def record(self, actions: np.ndarray) -> np.ndarray:
         """Note a step's actions, and return them as they will be replayed."""
         if self._layout is None:
-            self._layout = actions.dtype.str, actions.shape
+            self._layout = actions.dtype, actions.shape
         # SB3's random and learnt actions can differ in type.
-        actions = actions.astype(self._layout[0])
+        actions = actions.astype(self._layout[0], copy=False)
         if self._steps >= self._next_check:
             self._offer_seeds(actions.nbytes)
         self._actions += actions.tobytes()

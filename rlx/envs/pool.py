@@ -102,7 +102,8 @@ class EnvPool:
         self._shares = []
 
     def _start_host(self, envs: range) -> Host:
-        if self._backend.kind == "process":
+        # The first host is asked for its answer first, by when the workers are under way.
+        if self._backend.kind == "process" and not (self._backend.trainer_helps and 0 in envs):
             seed = (self._seed + envs.start + self._steps) % 2**32
             return WorkerHost(self._config, len(envs), seed, self._backend.timeout)
         return InlineHost(self._config, len(envs), self._backend.workers)
@@ -147,7 +148,7 @@ class EnvPool:
                 failure = next_failure
 
     def _describe(self, share: _Share, failure: HostFailure) -> str:
-        host = "worker" if self._backend.kind == "process" else "inline host"
+        host = "worker" if isinstance(share.host, WorkerHost) else "inline host"
         first, last = share.envs[0], share.envs[-1]
         envs = f"environment {first}" if first == last else f"environments {first}-{last}"
         return f"The {host} of {envs} {failure}"

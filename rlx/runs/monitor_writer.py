@@ -1,6 +1,5 @@
 """Writing a Monitor CSV: one locked writer, header first, each row whole."""
 
-import csv
 import io
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -29,7 +28,7 @@ class MonitorWriter:
         )
         try:
             self._file = AppendOnlyFile(path)
-            self.header = self._start(dict(header), _csv_line(["r", "l", "t", *columns]))
+            self.header = self._start(dict(header), _csv_line(["r,l,t", *map(_cell, columns)]))
         except BaseException:
             self._lock.release()
             raise
@@ -39,8 +38,8 @@ class MonitorWriter:
         return self._file.size
 
     def write(self, reward: float, length: int, seconds: float, extras: Iterable[Any] = ()) -> None:
-        cells = [round(float(reward), 6), int(length), round(seconds, 6), *extras]
-        self._file.write(_csv_line(cells))
+        row = f"{round(float(reward), 6)},{int(length)},{round(float(seconds), 6)}"
+        self._file.write(_csv_line([row, *map(_cell, extras)]))
 
     def close(self) -> None:
         self._file.close()
@@ -75,17 +74,18 @@ def monitor_lock(path: Path) -> Path:
     return path.with_name(path.name + ".lock")
 
 
-def _csv_line(cells: Iterable[Any]) -> bytes:
-    line = io.StringIO()
-    csv.writer(line, lineterminator="\n").writerow(map(_cell, cells))
-    return line.getvalue().encode(errors="backslashreplace")
+def _csv_line(cells: list[str]) -> bytes:
+    return (",".join(cells) + "\n").encode(errors="backslashreplace")
 
 
-def _cell(value: Any) -> Any:
+def _cell(value: Any) -> str:
+    """Quoted by hand, since making a csv.writer for each row costs more than writing the row."""
     if hasattr(value, "tolist"):
         value = value.tolist()
-    if value is None or isinstance(value, int | float):
-        return value
+    if isinstance(value, int | float):
+        return str(value)
+    text = "" if value is None else str(value)
     # One row is one line, so that a reader can tell a whole row from a torn one.
-    text = str(value).replace("\r", "\\r").replace("\n", "\\n").replace("\0", "\\0")
-    return text + " " if text.endswith(CUT_MARK) else text
+    text = text.replace("\r", "\\r").replace("\n", "\\n").replace("\0", "\\0")
+    needs_quotes = "," in text or '"' in text or text.endswith(CUT_MARK)
+    return '"' + text.replace('"', '""') + '"' if needs_quotes else text

@@ -21,6 +21,23 @@ def available_cores() -> int:
     return max(1, min(limits))
 
 
+def cores_are_busy() -> bool:
+    """Whether other programs are using half a core or more of those that this process may use."""
+    import psutil
+
+    loads = psutil.cpu_percent(interval=0.1, percpu=True)
+    own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(loads))
+    return bool(sum(load for core, load in enumerate(loads) if core in own) >= 50)
+
+
+def spin_briefly() -> None:
+    """Call before importing torch, whose idle threads otherwise spin for milliseconds.
+
+    That is a tenth faster on free cores, but many times slower on shared ones.
+    """
+    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+
+
 def share_of_cores(processes: int) -> dict[str, str]:
     """The environment that gives one of `processes` children its share."""
     return {CORES_VARIABLE: str(max(1, available_cores() // processes))}

@@ -18,7 +18,7 @@ from rlx.errors import InputError
 from rlx.runs.monitor_columns import parse_block
 from rlx.runs.monitor_layout import Layout
 from rlx.runs.monitor_reader import read_monitor
-from rlx.runs.monitor_text import CUT_MARK, UnreadableLog
+from rlx.runs.monitor_text import UnreadableLog
 from rlx.runs.monitor_writer import MonitorWriter
 
 
@@ -45,7 +45,7 @@ log_like = st.lists(st.sampled_from(PIECES), max_size=40).map("".join)
 texts = st.one_of(
     st.text(st.characters(codec="utf-8", exclude_characters="\r\n\0\ufeff"), max_size=8),
     log_like.map(lambda text: text.translate(dict.fromkeys([0, 10, 13]))[:60]),
-).filter(lambda text: not text.endswith(CUT_MARK))
+)
 rewards = st.floats(allow_nan=False, allow_infinity=False).map(lambda value: round(value, 6))
 times = st.floats(0, 1e7).map(lambda value: round(value, 6))
 episodes = st.tuples(rewards, st.integers(1, 10**9), times, texts)

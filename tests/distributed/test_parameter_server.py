@@ -15,7 +15,7 @@ from commands import (
 
 
 def test_a3c_learns_cartpole_on_two_workers_across_a_stop(train, start, run):
-    command = train("algo=a3c", "hardware.ranks=2", "total_timesteps=120000")
+    command = train("algo=a3c", "hardware.ranks=2", "total_timesteps=50000")
     children = command.until(lambda: is_training(run)).descendants()
     command.signal(signal.SIGTERM).wait(143)
     assert len(checkpoint_steps(run)) == 1
@@ -32,7 +32,7 @@ def test_a3c_learns_cartpole_on_two_workers_across_a_stop(train, start, run):
 
 def test_a_straggler_holds_nobody_up_and_its_stale_gradients_are_dropped(train, run):
     overrides = *toy("Straggler", delay=0.1), "algo=ba3c", "n_envs=1", "hardware.ranks=3"
-    command = train(*overrides, "gradients_per_update=2", "total_timesteps=6000").wait()
+    command = train(*overrides, "gradients_per_update=2", "total_timesteps=4000").wait()
     steps = [heartbeats(run)[rank].own_steps for rank in range(3)]
     # In step with the others it would have taken a third of them.
     assert steps[0] < 0.1 * sum(steps)

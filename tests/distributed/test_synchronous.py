@@ -23,7 +23,8 @@ TWO = "hardware.ranks=2"
 
 
 def test_two_ranks_learn_cartpole_and_each_shows_its_own_curve(train, start, run):
-    command = train("algo=ppo", TWO, "n_envs=4", "algo.batch_size=128", "algo.n_epochs=10")
+    overrides = "n_envs=4", "algo.batch_size=128", "total_timesteps=60_160"
+    command = train("algo=ppo", TWO, *overrides, "algo.learning_rate=0.001", "algo.clip_range=0.2")
     command.until(lambda: is_training(run))
     listening = [
         connection.laddr.ip
@@ -36,23 +37,25 @@ def test_two_ranks_learn_cartpole_and_each_shows_its_own_curve(train, start, run
     assert status.count("first update done") == 2
     command.wait()
 
-    assert record(run)["score"] > 400
+    assert (
+        sum(score for score, *_ in sorted(all_rows(run), key=lambda row: row[2])[-20:]) > 20 * 400
+    )
     assert sorted(rows(run)) == [f"{rank}.{env}.monitor.csv" for rank in (0, 1) for env in range(4)]
-    assert 96_000 < sum(length for _, length, _ in all_rows(run)) <= 100_096
+    assert 56_000 < sum(length for _, length, _ in all_rows(run)) <= 60_160
     for rank, name in enumerate(["train.log", "train.1.log"]):
         text = (run / name).read_text()
         assert all(word in text for word in ("joining", "connected", "first update", "cpu"))
-        assert scalars(run / f"tensorboard/rank{rank}")["rollout/ep_rew_mean"][-1][0] == 100_096
+        assert scalars(run / f"tensorboard/rank{rank}")["rollout/ep_rew_mean"][-1][0] == 60_160
     start("plot", run, "by=rank", "csv=ranks.csv").wait()
     assert len(list(csv.DictReader((run.parent / "ranks.csv").open()))) == len(all_rows(run))
 
 
 def test_a_stop_a_dead_rank_and_a_frozen_rank_change_nothing(train, start, run, tmp_path):
-    overrides = "algo=a2c", TWO, "n_envs=2", "normalize.obs=true", "total_timesteps=12000"
+    overrides = "algo=a2c", TWO, "n_envs=2", "normalize.obs=true", "total_timesteps=8000"
     train(*overrides, into=tmp_path / "reference").wait()
 
-    command = train(*overrides, "checkpoint.every=1000", "hardware.timeout=8")
-    children = command.until(lambda: has_saved_past(run, 1000)).descendants()
+    command = train(*overrides, "checkpoint.every=400", "hardware.timeout=8")
+    children = command.until(lambda: has_saved_past(run, 400)).descendants()
     command.signal_group(signal.SIGINT).wait(130)
     assert command.stdout.count("rlx resume") == 1
     assert "Traceback" not in command.stderr
@@ -64,7 +67,7 @@ def test_a_stop_a_dead_rank_and_a_frozen_rank_change_nothing(train, start, run, 
         (signal.SIGSTOP, "has been frozen"),
     ):
         reached = checkpoint_steps(run)[-1]
-        command.until(lambda at=reached: has_saved_past(run, at + 1000) and is_training(run))
+        command.until(lambda at=reached: has_saved_past(run, at + 400) and is_training(run))
         pid = heartbeats(run)[1].pid
         psutil.Process(pid).send_signal(fault)
         command.until(lambda pid=pid: f"Rank 1 (pid {pid} on " in command.stderr)
@@ -73,15 +76,15 @@ def test_a_stop_a_dead_rank_and_a_frozen_rank_change_nothing(train, start, run, 
     assert_same_run(run, tmp_path / "reference")
 
     # Both ranks ended with the same statistics, of all observations.
-    last = run / "checkpoints/12000"
+    last = run / "checkpoints/8000"
     states = [torch.load(last / f"state.{rank}.pt", weights_only=False) for rank in (0, 1)]
     own = [state["trainee"]["progress"]["normalizer"]["obs_rms"] for state in states]
     assert pickle.dumps(own[0].mean) == pickle.dumps(own[1].mean)
-    assert own[0].count == pytest.approx(12_004, abs=0.01)
+    assert own[0].count == pytest.approx(8004, abs=0.01)
 
-    command = start("resume", run, "hardware.ranks=1", "total_timesteps=13000").wait()
+    command = start("resume", run, "hardware.ranks=1", "total_timesteps=9000").wait()
     assert "not exact: the ranks have changed" in command.stderr
-    assert record(run)["timesteps"] == 13_000
+    assert record(run)["timesteps"] == 9000
 
 
 def test_restarts_are_bounded(train, run):

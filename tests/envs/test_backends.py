@@ -12,7 +12,7 @@ from rlx.envs.journal import Journal
 from rlx.envs.seeds import evaluation_seed
 from rlx.envs.vec_env import GamesVecEnv
 
-BACKENDS = [Backend("inline"), Backend("process", 2)]
+BACKENDS = [Backend("inline"), Backend("process", 2), Backend("process", 2, trainer_helps=True)]
 
 
 def gym_config(env_id="toy_envs:Toy-v0", **settings):
@@ -48,9 +48,10 @@ def test_only_a_time_limit_is_bootstrapped_and_from_the_true_last_observation(
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "toy_envs:Goal-v0"])
 def test_every_back_end_plays_the_same_games(env_id):
     # Long enough for every environment to be given a new seed.
-    inline, in_workers = (play(gym_config(env_id), backend, 1300) for backend in BACKENDS)
-    assert inline[1] == in_workers[1]
-    np.testing.assert_equal(inline[0], in_workers[0])
+    inline, *others = (play(gym_config(env_id), backend, 1300) for backend in BACKENDS)
+    for steps, episodes in others:
+        assert episodes == inline[1]
+        np.testing.assert_equal(steps, inline[0])
 
 
 @pytest.mark.parametrize("backend", BACKENDS, ids=str)

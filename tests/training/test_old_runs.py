@@ -1,0 +1,24 @@
+"""Runs of every released format open, whole. Never rewrite these archives: add one."""
+
+import json
+import shutil
+from pathlib import Path
+
+from commands import all_rows, record, rows
+
+
+def test_a_run_of_format_1_is_plotted_scored_and_resumed(start, run):
+    shutil.unpack_archive(Path(__file__).parent / "format-1.zip", run)
+    before = rows(run)
+    assert record(run)["format"] == 1
+
+    start("plot", run, "csv=episodes.csv").wait()
+    assert len((run.parent / "episodes.csv").read_text().splitlines()) == 1 + len(all_rows(run))
+    assert json.loads(start("eval", run, "json=true").wait().stdout)["step"] == 200
+
+    assert "not exact" not in start("resume", run, "total_timesteps=400").wait().stderr
+    assert record(run)["timesteps"] == 400
+    for name, later in rows(run).items():
+        assert later[: len(before[name])] == before[name]
+        # Episodes that were under way have gone on: their lengths add up to their steps.
+        assert 2 * sum(length for _, length, _ in later) == later[-1][2] > 200
