@@ -12,7 +12,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 demo: $(INSTALLED)
-	$(BIN)/rlx train env=pacman algo=a2c n_envs=8 total_timesteps=150_000
+	$(BIN)/rlx train env=pacman algo=a2c n_envs=8 total_timesteps=100_000
 	@echo "The plot is curve.png in that folder."
 
 test: $(INSTALLED)

@@ -13,7 +13,7 @@ for name in "${names[@]}"; do
         ppo-hopper) keys="total_timesteps=200_000 seed=0,1,2" ;;
         sac-pendulum | td3-pendulum) keys="total_timesteps=20_000 seed=0" ;;
         dqn-cartpole) keys="total_timesteps=50_000 seed=0,1,2" ;;
-        a3c-doom) keys="hardware.ranks=2 seed=0" ;;
+        a3c-doom) keys="hardware.ranks=2 total_timesteps=40_000 seed=0" ;;
         *) echo "No run is called $name." >&2; exit 2 ;;
     esac
     if [ -e "$folder/$name" ]; then
