@@ -68,9 +68,7 @@ class HydraCommand:
         return any(flag in self.flags for flag in shows)
 
     def run(self, task: Callable[[DictConfig], Any], *more_overrides: str) -> None:
-        flags = dict(self.flags)
-        if flags.get("--cfg") == "job":
-            flags["--resolve"] = None
+        flags = self.flags
         spelled = [name if value is None else f"{name}={value}" for name, value in flags.items()]
         sys.argv = ["rlx train", *self.overrides, *more_overrides, *spelled]
         # Without this Hydra prints errors its own way and exits with 1.

@@ -2,7 +2,9 @@
 
 import dataclasses
 import os
+from typing import Any
 
+import yaml
 from omegaconf import DictConfig
 
 from rlx.cli.arguments import exit_on_help
@@ -40,7 +42,7 @@ def main(arguments: list[str]) -> int:
     if not command.only_shows:
         return _train_one(command, composed, to_train_config(composed))
     if command.flags.get("--cfg") == "job":
-        to_train_config(composed)
+        return _show(to_train_config(composed), command.flags.get("--package"))
     flags = {name: value for name, value in command.flags.items() if name != "--multirun"}
     dataclasses.replace(command, flags=flags, overrides=first_job).run(_no_task)
     return 0
@@ -94,6 +96,17 @@ def _train_one(command: HydraCommand, composed: DictConfig, config: TrainConfig)
 
     command.run(task, folder_override("hydra.run.dir", run.path))
     return exit_codes[0]
+
+
+def _show(config: TrainConfig, package: str | None) -> int:
+    """Hydra would show the values before they are resolved and given their types."""
+    shown: Any = config.to_dict()
+    for key in package.split(".") if package else []:
+        if not isinstance(shown, dict) or key not in shown:
+            raise InputError(f"--package {package} is not a key. Leave it out to see them all.")
+        shown = shown[key]
+    print(yaml.safe_dump(shown, sort_keys=False, allow_unicode=True), end="")
+    return 0
 
 
 def _no_task(_: DictConfig) -> None:

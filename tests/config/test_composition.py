@@ -80,6 +80,7 @@ def test_the_schema_has_every_sb3_argument_with_sb3s_default(name):
 
 
 def test_cfg_job_shows_what_will_be_used(start, tmp_path):
-    shown = yaml.safe_load(start("train", "env=pacman", "--cfg", "job", "algo=a2c").wait().stdout)
-    assert parse_config(shown) == configured("env=pacman", "algo=a2c")
+    shown = yaml.safe_load(start("train", "env=hopper", "--cfg", "job", "algo=ppo").wait().stdout)
+    assert parse_config(shown) == configured("env=hopper", "algo=ppo")
+    assert shown["algo"]["policy_kwargs"]["net_arch"] == [256, 256]
     assert list(tmp_path.iterdir()) == []
