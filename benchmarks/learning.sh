@@ -10,7 +10,7 @@ for name in "${names[@]}"; do
     case $name in
         a2c-pacman) keys="total_timesteps=300_000 seed=0" ;;
         ppo-breakout) keys="total_timesteps=300_000 seed=0" ;;
-        ppo-hopper) keys="total_timesteps=200_000 seed=0,1,2" ;;
+        ppo-hopper) keys="total_timesteps=200_000 seed=0,1" ;;
         sac-pendulum | td3-pendulum) keys="total_timesteps=20_000 seed=0" ;;
         dqn-cartpole) keys="total_timesteps=50_000 seed=0,1,2" ;;
         a3c-doom) keys="hardware.ranks=2 total_timesteps=40_000 seed=0" ;;
