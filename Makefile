@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-cluster lint
 
 install: $(INSTALLED)
 
@@ -17,6 +17,9 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet
+
+test-cluster: $(INSTALLED)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet -m cluster
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@ import re
 import signal
 
 import psutil
+import pytest
 from commands import (
     all_end,
     all_rows,
@@ -39,6 +40,7 @@ def test_a_straggler_holds_nobody_up_and_its_stale_gradients_are_dropped(train, 
     assert int(re.search(r"(\d+) dropped as staler than 8", command.stderr)[1]) > 0
 
 
+@pytest.mark.cluster
 def test_training_goes_on_while_k_workers_remain(train, run):
     overrides = *toy(), "algo=a2c", "hardware.ranks=3", "gradients_per_update=2"
     command = train(*overrides, "hardware.timeout=8").until(lambda: is_training(run, 3))

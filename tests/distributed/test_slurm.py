@@ -51,6 +51,7 @@ def test_a_dry_run_prints_the_script_and_leaves_nothing(start, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.cluster
 @needs_slurm
 def test_a_job_that_slurm_refuses_leaves_nothing(start, tmp_path):
     command = start("train", "hardware=slurm", "hardware.partition=nowhere").wait(2)
@@ -58,6 +59,7 @@ def test_a_job_that_slurm_refuses_leaves_nothing(start, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.cluster
 @needs_slurm
 def test_a_job_goes_on_in_its_folder_after_its_time_limit_and_after_preemption(train, start, run):
     overrides = *toy(delay=0.01), "algo=a2c", "total_timesteps=1200", "checkpoint.every=100"
@@ -83,6 +85,7 @@ def test_a_job_goes_on_in_its_folder_after_its_time_limit_and_after_preemption(t
     assert [each["kind"] for each in record(run)["incidents"]] == ["resume", "resume"]
 
 
+@pytest.mark.cluster
 @needs_slurm
 def test_a_sweep_runs_as_an_array_with_workers_inside(start, tmp_path):
     overrides = *toy(), "algo=a2c", "total_timesteps=50", "hardware.vec=process", "seed=0,1"

@@ -50,6 +50,7 @@ def test_two_ranks_learn_cartpole_and_each_shows_its_own_curve(train, start, run
     assert len(list(csv.DictReader((run.parent / "ranks.csv").open()))) == len(all_rows(run))
 
 
+@pytest.mark.cluster
 def test_a_stop_a_dead_rank_and_a_frozen_rank_change_nothing(train, start, run, tmp_path):
     overrides = "algo=a2c", TWO, "n_envs=2", "normalize.obs=true", "total_timesteps=8000"
     train(*overrides, into=tmp_path / "reference").wait()
@@ -87,6 +88,7 @@ def test_a_stop_a_dead_rank_and_a_frozen_rank_change_nothing(train, start, run, 
     assert record(run)["timesteps"] == 9000
 
 
+@pytest.mark.cluster
 def test_restarts_are_bounded(train, run):
     overrides = *toy(fault="segfault", at=30), "algo=a2c", "hardware.vec=inline"
     command = train(*overrides, TWO, "hardware.max_restarts=1").wait(1)
@@ -95,6 +97,7 @@ def test_restarts_are_bounded(train, run):
     assert record(run)["state"] == "failed"
 
 
+@pytest.mark.cluster
 def test_an_evaluation_longer_than_the_timeout_stalls_no_rank(train, run):
     overrides = *toy(length=100, delay=0.1), "algo=a2c", "total_timesteps=10", "eval.episodes=1"
     train(*overrides, TWO, "hardware.timeout=7").wait()

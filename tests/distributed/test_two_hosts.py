@@ -20,6 +20,8 @@ from commands import (
     wait_for,
 )
 
+pytestmark = pytest.mark.cluster
+
 ADDRESSES = "10.213.0.1", "10.213.0.2"
 
 
