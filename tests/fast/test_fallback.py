@@ -48,6 +48,7 @@ UNCOVERED = {
     "weight decay": ppo(optimizer_kwargs={"weight_decay": 0.1}),
     "amsgrad": ppo(optimizer_kwargs={"amsgrad": True}),
     "momentum": ppo(optimizer_class=torch.optim.RMSprop, optimizer_kwargs={"momentum": 0.9}),
+    "no memory": ppo(optimizer_class=torch.optim.RMSprop, optimizer_kwargs={"alpha": 0.0}),
     "unknown option": ppo(squash_output=True),
     "two CNNs": ppo(IMAGES, share_features_extractor=False),
     "raw pixels": ppo(IMAGES, normalize_images=False),

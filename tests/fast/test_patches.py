@@ -8,9 +8,10 @@ from gymnasium import spaces
 from numpy.lib.stride_tricks import sliding_window_view
 from stable_baselines3.common.torch_layers import NatureCNN
 
-from rlx.agents.fast import patches
-from rlx.agents.fast.extractors import Convolutions
+from rlx.agents.fast import tables
+from rlx.agents.fast.convolutions import Convolutions
 from rlx.agents.fast.flat import FlatParameters
+from rlx.agents.fast.patches import PatchStream
 
 
 @pytest.fixture(scope="module")
@@ -23,29 +24,41 @@ def pacman():
     return np.concatenate(frames[-12:])
 
 
-def assert_same_as_torch(images, chosen):
+def assert_same_as_torch(images, chosen, width=16, bias=None):
     torch.manual_seed(0)
-    module = NatureCNN(spaces.Box(0, 255, images.shape[1:], np.uint8), features_dim=16)
+    module = NatureCNN(spaces.Box(0, 255, images.shape[1:], np.uint8), features_dim=width)
+    if bias:
+        for convolution in module.cnn[:-1:2]:
+            convolution.bias.data.uniform_(bias, 1.1 * bias)[::2] *= -1
     flat = FlatParameters(module.parameters())
     fast = Convolutions(module, flat)
     expected = module(torch.from_numpy(images[chosen]) / 255.0)
     gradient = torch.randn_like(expected)
     expected.backward(gradient)
 
+    rounding = 5e-6 * expected.max().item()
     stream = fast.stream()
     one_by_one = np.concatenate([stream(image[None]) for image in images[chosen]])
-    np.testing.assert_allclose(one_by_one, expected.detach(), atol=1e-6)
+    np.testing.assert_allclose(one_by_one, expected.detach(), atol=rounding)
     for features, trace in (fast.trace(fast.prepare(images)[chosen]), stream.trace()):
-        flat.gradient.zero_()
+        flat.gradient.fill_(1.0)  # What the last update left there must not count.
         fast.backward(trace, gradient.numpy().copy())
-        np.testing.assert_allclose(features, expected.detach(), atol=1e-6)
+        np.testing.assert_allclose(features, expected.detach(), atol=rounding)
         for parameter in module.parameters():
             error = flat.view(flat.gradient, parameter) - parameter.grad
             assert error.norm() <= 1e-4 * parameter.grad.norm()
 
 
-def test_a_minibatch_of_a_game(pacman):
-    assert_same_as_torch(pacman, np.array([20, 3, 3, 11, 0, 17, 23]))
+@pytest.mark.parametrize("width", [16, 512])
+def test_a_minibatch_of_a_game(pacman, width):
+    assert_same_as_torch(pacman, np.array([20, 3, 3, 11, 0, 17, 23]), width)
+
+
+def test_more_patches_than_sixteen_bits_can_number():
+    images = np.random.default_rng(0).integers(256, size=(150, 1, 84, 84), dtype=np.uint8)
+    assert len(PatchStream().add(images).pixels) > 2**16
+    # Among so many, rounding would switch some ReLU unless the biases kept them all far from 0.
+    assert_same_as_torch(images, np.arange(150), bias=3.0)
 
 
 @pytest.mark.parametrize("shape", [(1, 36, 36), (3, 61, 47)])
@@ -63,15 +76,17 @@ def test_transposed_images():
     assert_same_as_torch(images.transpose(0, 3, 1, 2), np.arange(2))
 
 
-def test_a_hash_collision_costs_only_time(pacman, monkeypatch):
-    monkeypatch.setattr(patches, "_multipliers", lambda width: np.zeros(width, np.uint64))
-    assert_same_as_torch(pacman, np.arange(4))
-
-
-def test_nearly_every_repeat_is_found(pacman):
-    windows = sliding_window_view(pacman, (8, 8), axis=(2, 3))[:, :, ::4, ::4]
-    every_patch = windows.transpose(0, 2, 3, 1, 4, 5).reshape(-1, 4 * 8 * 8)
-    distinct = len({patch.tobytes() for patch in every_patch})
-    found = patches.find_patches(pacman)
-    assert distinct <= len(found.windows[0]) < 1.1 * distinct < 0.25 * len(every_patch)
-    assert len(found[np.array([0])].windows[0]) <= 20 * 20
+@pytest.mark.parametrize("hash_works", [True, False])
+def test_every_repeat_is_found(pacman, monkeypatch, hash_works):
+    if not hash_works:
+        monkeypatch.setattr(tables, "_multipliers", lambda width: np.zeros(width, np.uint64))
+        assert_same_as_torch(pacman, np.arange(4))
+    found = PatchStream().add(pacman)
+    # The pixels that a patch of each layer depends on.
+    for table, size, stride in zip(
+        [found.pixels, *found.windows], (4, 12, 20), (4, 8, 8), strict=False
+    ):
+        squares = sliding_window_view(pacman, (size, size), axis=(2, 3))[:, :, ::stride, ::stride]
+        every_patch = squares.transpose(0, 2, 3, 1, 4, 5).reshape(-1, 4 * size * size)
+        assert len(table) == len({patch.tobytes() for patch in every_patch}) < len(every_patch) / 2
+    assert len(found[np.array([0])].pixels) <= 21 * 21

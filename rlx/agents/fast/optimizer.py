@@ -14,12 +14,14 @@ _STATE: dict[type[torch.optim.Optimizer], dict[str, float]] = {
     torch.optim.RMSprop: {"square_avg": 0.0},
     RMSpropTFLike: {"square_avg": 1.0},
 }
+_FOREVER = torch.tensor(1e15)
 
 
 def covers_optimizer(optimizer: type[torch.optim.Optimizer], options: dict[str, Any]) -> bool:
     """Tell whether `FlatOptimizer` takes the same steps as this optimiser with these options."""
     switched_on = {name for name, value in options.items() if value}
-    return optimizer in _STATE and switched_on <= {"alpha", "betas", "eps"}
+    decays = 0 < options.get("alpha", 0.99) < 1
+    return optimizer in _STATE and switched_on <= {"alpha", "betas", "eps"} and decays
 
 
 def keep_compiler_unloaded() -> None:
@@ -57,42 +59,48 @@ class FlatOptimizer:
 
     def step(self, max_grad_norm: float | None = None) -> None:
         """Apply `flat.gradient`, clipped like `clip_grad_norm_`. The gradient is used up."""
-        scale = 1.0
         if max_grad_norm is not None:
             norm = math.sqrt(self.flat.gradient.dot(self.flat.gradient))
-            scale = min(max_grad_norm / (norm + 1e-6), 1.0)
+            if (scale := max_grad_norm / (norm + 1e-6)) < 1:
+                self.flat.gradient.mul_(scale)
         self._steps.numpy()[:] += 1
         options = self._optimizer.param_groups[0]
         if isinstance(self._optimizer, torch.optim.Adam):
-            self._adam(scale, options)
+            averages = self._state["exp_avg"], self._state["exp_avg_sq"]
+            self._adam(*averages, self._steps[0], options["betas"], options["eps"])
+        elif isinstance(self._optimizer, RMSpropTFLike):
+            # Its epsilon stands under the root, so it joins the average for the length of the step.
+            self._state["square_avg"].add_(options["eps"] / options["alpha"])
+            self._rmsprop(options["alpha"], 0.0)
+            self._state["square_avg"].sub_(options["eps"])
         else:
-            self._rmsprop(scale, options)
+            self._rmsprop(options["alpha"], options["eps"])
 
-    def _adam(self, scale: float, options: dict[str, Any]) -> None:
-        if scale != 1.0:
-            self.flat.gradient.mul_(scale)
+    def _rmsprop(self, alpha: float, eps: float) -> None:
+        """RMSprop is Adam without momentum, at an age where no bias is left to correct."""
+        self._adam(self.flat.gradient, self._state["square_avg"], _FOREVER, (0.0, alpha), eps)
+
+    def _adam(
+        self,
+        average: torch.Tensor,
+        square_average: torch.Tensor,
+        age: torch.Tensor,
+        betas: tuple[float, float],
+        eps: float,
+    ) -> None:
         # The kernel behind Adam(fused=True), whose Python wrapper outweighs a small network.
         torch._fused_adam_(
             [self.flat.values],
             [self.flat.gradient],
-            [self._state["exp_avg"]],
-            [self._state["exp_avg_sq"]],
+            [average],
+            [square_average],
             [],
-            [self._steps[0]],
-            lr=options["lr"],
-            beta1=options["betas"][0],
-            beta2=options["betas"][1],
+            [age],
+            lr=self._optimizer.param_groups[0]["lr"],
+            beta1=betas[0],
+            beta2=betas[1],
             weight_decay=0.0,
-            eps=options["eps"],
+            eps=eps,
             amsgrad=False,
             maximize=False,
         )
-
-    def _rmsprop(self, scale: float, options: dict[str, Any]) -> None:
-        gradient, average, alpha = self.flat.gradient, self._state["square_avg"], options["alpha"]
-        average.mul_(alpha).addcmul_(gradient, gradient, value=(1 - alpha) * scale**2)
-        if isinstance(self._optimizer, RMSpropTFLike):
-            root = average.add(options["eps"]).sqrt_()
-        else:
-            root = average.sqrt().add_(options["eps"])
-        self.flat.values.addcdiv_(gradient, root, value=-options["lr"] * scale)
