@@ -1,5 +1,7 @@
 """Convolutions over distinct patches equal torch's, whatever the images are like."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -24,29 +26,27 @@ def pacman():
     return np.concatenate(frames[-12:])
 
 
-def assert_same_as_torch(images, chosen, width=16, bias=None):
+def assert_same_as_torch(images, chosen, width=16):
     torch.manual_seed(0)
     module = NatureCNN(spaces.Box(0, 255, images.shape[1:], np.uint8), features_dim=width)
-    if bias:
-        for convolution in module.cnn[:-1:2]:
-            convolution.bias.data.uniform_(bias, 1.1 * bias)[::2] *= -1
+    # In double precision, since torch's own rounding can switch a ReLU that is all but off.
+    reference = copy.deepcopy(module).double()
     flat = FlatParameters(module.parameters())
     fast = Convolutions(module, flat)
-    expected = module(torch.from_numpy(images[chosen]) / 255.0)
+    expected = reference(torch.from_numpy(images[chosen] / 255.0))
     gradient = torch.randn_like(expected)
     expected.backward(gradient)
 
-    rounding = 5e-6 * expected.max().item()
     stream = fast.stream()
     one_by_one = np.concatenate([stream(image[None]) for image in images[chosen]])
-    np.testing.assert_allclose(one_by_one, expected.detach(), atol=rounding)
+    np.testing.assert_allclose(one_by_one, expected.detach(), atol=1e-6)
     for features, trace in (fast.trace(fast.prepare(images)[chosen]), stream.trace()):
         flat.gradient.fill_(1.0)  # What the last update left there must not count.
-        fast.backward(trace, gradient.numpy().copy())
-        np.testing.assert_allclose(features, expected.detach(), atol=rounding)
-        for parameter in module.parameters():
-            error = flat.view(flat.gradient, parameter) - parameter.grad
-            assert error.norm() <= 1e-4 * parameter.grad.norm()
+        fast.backward(trace, gradient.float().numpy())
+        np.testing.assert_allclose(features, expected.detach(), atol=1e-6)
+        for ours, theirs in zip(module.parameters(), reference.parameters(), strict=True):
+            error = flat.view(flat.gradient, ours) - theirs.grad
+            assert error.norm() <= 1e-5 * theirs.grad.norm()
 
 
 @pytest.mark.parametrize("width", [16, 512])
@@ -57,8 +57,7 @@ def test_a_minibatch_of_a_game(pacman, width):
 def test_more_patches_than_sixteen_bits_can_number():
     images = np.random.default_rng(0).integers(256, size=(150, 1, 84, 84), dtype=np.uint8)
     assert len(PatchStream().add(images).pixels) > 2**16
-    # Among so many, rounding would switch some ReLU unless the biases kept them all far from 0.
-    assert_same_as_torch(images, np.arange(150), bias=3.0)
+    assert_same_as_torch(images, np.arange(150))
 
 
 @pytest.mark.parametrize("shape", [(1, 36, 36), (3, 61, 47)])
