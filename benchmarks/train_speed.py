@@ -1,6 +1,6 @@
 """Compare the speed of `rlx train` with a plain SB3 script. The method is in docs/performance.md.
 
-python benchmarks/train_speed.py [CASE...] [--rounds N] [--sbx PYTHON] [--against ...] [--bare]
+python benchmarks/train_speed.py [CASE...] [--rounds N] [--sbx PYTHON] [--against ...]
 """
 
 import argparse
@@ -31,11 +31,6 @@ def main() -> None:
         action="append",
         help="compare with rlx under these overrides instead, such as 'fast=false'",
     )
-    parser.add_argument(
-        "--bare",
-        action="store_true",
-        help="compare with rlx's loop without its bookkeeping instead",
-    )
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"there is no case {', '.join(unknown)}; choose from {', '.join(CASES)}")
@@ -62,9 +57,7 @@ def enter(name: str, options: argparse.Namespace) -> Iterator[Contestant]:
     for overrides in options.against or []:
         label = f"rlx {overrides}"
         yield Contestant(label, sys.executable, "rlx_train", name, *shlex.split(overrides))
-    if options.bare:
-        yield Contestant("bare loop", sys.executable, "bare_loop", name)
-    if options.against or options.bare:
+    if options.against:
         return
     # One environment gains nothing from a process of its own.
     vecs = ["dummy", "subproc"] if CASES[name].n_envs > 1 else ["dummy"]

@@ -1,4 +1,7 @@
-"""rlx's model and environments with no logs, checks, journal or checkpoints. bare_loop.py CASE"""
+"""rlx's model and environments with no logs, checks, journal or checkpoints.
+
+bare_loop.py CASE [key=value...]
+"""
 
 import sys
 
@@ -23,7 +26,7 @@ class UnwatchedGames(Games):
 
 if __name__ == "__main__":
     case = CASES[sys.argv[1]]
-    config = configure(case)
+    config = configure(case, *sys.argv[2:])
     model = build_model(config, make_env(config, UnwatchedGames), torch.device("cpu"))
     use_threads(best_threads(model, available_cores()))
     pause_every(case.window)

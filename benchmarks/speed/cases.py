@@ -16,6 +16,8 @@ class Case:
     # What rlx's tuned values amount to; a test compares the two models.
     arguments: dict[str, Any] = field(default_factory=dict)
     normalize: bool = False
+    # A window that is over before the machine's speed has drifted, if iterations are that short.
+    short_window: int | None = None
 
     @property
     def atari(self) -> bool:
@@ -40,6 +42,7 @@ CASES = {
         window=1600,
         rlx=("env=pacman",),
         arguments={"ent_coef": 0.01, "vf_coef": 0.25},
+        short_window=120,
     ),
     "ppo-pacman": Case(
         "ppo",
@@ -56,7 +59,9 @@ CASES = {
             "ent_coef": 0.01,
         },
     ),
-    "a2c-cartpole": Case("a2c", "CartPole-v1", n_envs=8, window=16_000, rlx=("env=cartpole",)),
+    "a2c-cartpole": Case(
+        "a2c", "CartPole-v1", n_envs=8, window=16_000, rlx=("env=cartpole",), short_window=1000
+    ),
     "ppo-hopper": Case(
         "ppo",
         "Hopper-v5",
@@ -66,6 +71,11 @@ CASES = {
         normalize=True,
     ),
     "sac-hopper": Case(
-        "sac", "Hopper-v5", n_envs=1, window=250, rlx=("env=hopper", "algo.learning_starts=100")
+        "sac",
+        "Hopper-v5",
+        n_envs=1,
+        window=250,
+        rlx=("env=hopper", "algo.learning_starts=100"),
+        short_window=10,
     ),
 }

@@ -15,9 +15,10 @@ from rlx.envs.vec_env import GamesVecEnv
 from rlx.system.cores import available_cores
 
 
-def configure(case: Case) -> TrainConfig:
+def configure(case: Case, *overrides: str) -> TrainConfig:
     with composing("config", None) as composer:
-        return to_train_config(composer.compose([lenient(each) for each in case.overrides]))
+        everything = [*case.overrides, *overrides]
+        return to_train_config(composer.compose([lenient(each) for each in everything]))
 
 
 def make_env(config: TrainConfig, games: type[Games] = Games) -> GamesVecEnv:

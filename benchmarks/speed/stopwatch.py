@@ -1,10 +1,13 @@
 """Times any program that steps an SB3 VecEnv, from inside its process, in the same way."""
 
+import os
 import sys
 import time
 from typing import Any
 
 MARK = "stopwatch:"
+# Set, it takes the place of every case's own window.
+WINDOW_VARIABLE = "RLX_BENCHMARK_WINDOW"
 
 
 def pause_every(window: int) -> None:
@@ -12,15 +15,21 @@ def pause_every(window: int) -> None:
     last pause and wait for a line on stdin. Contestants thus take turns on the same cores."""
     from stable_baselines3.common.vec_env import VecEnv
 
-    step, steps, start = VecEnv.step, 0, time.perf_counter()
+    window = int(os.environ.get(WINDOW_VARIABLE, window))
+    step, steps, start, paused = VecEnv.step, 0, time.perf_counter(), 0.0
+    monotonic = time.monotonic
+    # What a program does every so many seconds should not fall due while it waits its turn.
+    time.monotonic = lambda: monotonic() - paused
 
     def timed_step(env: VecEnv, actions: Any) -> Any:
-        nonlocal steps, start
+        nonlocal steps, start, paused
         if steps % window == 0:
-            print(MARK, time.perf_counter() - start, flush=True)
+            end = time.perf_counter()
+            print(MARK, end - start, flush=True)
             if not sys.stdin.readline():
                 sys.exit("The benchmark has gone.")
             start = time.perf_counter()
+            paused += start - end
         steps += env.num_envs
         return step(env, actions)
 
