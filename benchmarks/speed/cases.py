@@ -59,6 +59,19 @@ CASES = {
             "ent_coef": 0.01,
         },
     ),
+    "dqn-pacman": Case(
+        "dqn",
+        _PACMAN,
+        n_envs=1,
+        window=400,
+        rlx=("env=pacman", "algo.learning_starts=100"),
+        arguments={
+            "buffer_size": 100_000,
+            "target_update_interval": 1000,
+            "exploration_final_eps": 0.01,
+        },
+        short_window=20,
+    ),
     "a2c-cartpole": Case(
         "a2c", "CartPole-v1", n_envs=8, window=16_000, rlx=("env=cartpole",), short_window=1000
     ),

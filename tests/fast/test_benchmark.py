@@ -15,6 +15,7 @@ SETTINGS = (
     *("gamma", "n_steps", "batch_size", "n_epochs", "gae_lambda", "normalize_advantage"),
     *("ent_coef", "vf_coef", "max_grad_norm", "target_kl", "clip_range_vf", "use_sde"),
     *("buffer_size", "learning_starts", "tau", "train_freq", "gradient_steps"),
+    *("target_update_interval", "exploration_fraction", "exploration_final_eps"),
 )
 
 
@@ -36,7 +37,7 @@ def recipe(model):
 
 
 @pytest.mark.parametrize(
-    "name", ["a2c-pacman", "ppo-pacman", "a2c-cartpole", "ppo-hopper", "sac-hopper"]
+    "name", ["a2c-pacman", "ppo-pacman", "dqn-pacman", "a2c-cartpole", "ppo-hopper", "sac-hopper"]
 )
 def test_both_sides_have_equal_hyperparameters_and_rlx_is_on_a_fast_path(name, speed):
     case = speed("cases").CASES[name]

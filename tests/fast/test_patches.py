@@ -75,11 +75,12 @@ def test_transposed_images():
     assert_same_as_torch(images.transpose(0, 3, 1, 2), np.arange(2))
 
 
-@pytest.mark.parametrize("hash_works", [True, False])
-def test_every_repeat_is_found(pacman, monkeypatch, hash_works):
-    if not hash_works:
-        monkeypatch.setattr(tables, "_multipliers", lambda width: np.zeros(width, np.uint64))
-        assert_same_as_torch(pacman, np.arange(4))
+def test_a_hash_collision_costs_only_time(pacman, monkeypatch):
+    monkeypatch.setattr(tables, "_multipliers", lambda width: np.zeros(width, np.uint64))
+    assert_same_as_torch(pacman, np.arange(4))
+
+
+def test_every_repeat_is_found(pacman):
     found = PatchStream().add(pacman)
     # The pixels that a patch of each layer depends on.
     for table, size, stride in zip(

@@ -16,9 +16,11 @@ from rlx.agents.fast.distributions import Gaussian
 from rlx.agents.fast.extractors import Stream
 from rlx.agents.threads import threads_asleep
 
-# Vector steps whose values and log-probabilities are computed together, and whose
-# patches are remembered.
+# Vector steps whose values and log-probabilities are computed together.
 _STRETCH = 32
+# A longer rollout remembers patches for only this many steps: where images hardly repeat, more
+# would fill the memory and slow it down.
+_MEMORY = 8
 
 
 class FastOnPolicy(OnPolicyAlgorithm):
@@ -42,11 +44,14 @@ class FastOnPolicy(OnPolicyAlgorithm):
         network, buffer, space = self._network, rollout_buffer, self.action_space
         bounds = (space.low, space.high) if isinstance(space, spaces.Box) else None
         lend_cores: Any = threads_asleep if network.extractor.has_weights else nullcontext
+        is_short = n_rollout_steps <= _STRETCH
         buffer.reset()
         callback.on_rollout_start()
         for step in range(n_rollout_steps):
             if step % _STRETCH == 0:
-                extract, features, outputs = network.extractor.stream(), [], []
+                features, outputs = [], []
+            if step % (_STRETCH if is_short else _MEMORY) == 0:
+                extract = network.extractor.stream()
             assert isinstance(self._last_obs, np.ndarray)
             buffer.observations[step] = self._last_obs
             features.append(extract(self._last_obs))
@@ -74,7 +79,7 @@ class FastOnPolicy(OnPolicyAlgorithm):
 
         buffer.pos, buffer.full = n_rollout_steps, True
         assert isinstance(new_obs, np.ndarray)
-        if n_rollout_steps <= _STRETCH:
+        if is_short:
             self._keep_activations(extract)
         _estimate_advantages(buffer, network.critic(extract(new_obs)).ravel(), dones)
         callback.on_rollout_end()

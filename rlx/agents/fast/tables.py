@@ -9,6 +9,7 @@ import torch
 # Numbers in a table before it first has to move: enough for a short rollout.
 _FIRST_ROOM = 1 << 20
 _FEWEST_HASH_BITS = 16
+_CROWDED = 0.1
 _NOBODY = np.iinfo(np.int32).max
 
 
@@ -31,7 +32,7 @@ class GrowingTable:
 
 
 class Numbering:
-    """Numbers rows of int32 over many calls. One that it has seen before keeps its number."""
+    """Numbers rows of int32 over many calls. Unequal rows never share a number."""
 
     def __init__(self) -> None:
         self._count = 0
@@ -50,10 +51,15 @@ class Numbering:
         slots = _hash(rows, self._bits)
         np.minimum.at(self._first_in_slot, slots, places)
         twins = self._first_in_slot.take(slots)
-        # The hash only proposes a twin. The few rows that differ from it go through a dictionary.
+        # The hash only proposes a twin.
         differences = (seen.take(twins, axis=0) != rows).ravel().nonzero()[0]
-        for row in dict.fromkeys((differences // width).tolist()):
-            twins[row] = self._crowded_out.setdefault(rows[row].tobytes(), places[row])
+        if len(differences) < _CROWDED * rows.size:
+            for row in dict.fromkeys((differences // width).tolist()):
+                twins[row] = self._crowded_out.setdefault(rows[row].tobytes(), places[row])
+        else:
+            # The table fills up like this only if rows hardly repeat, so a search would not pay.
+            unlike = differences // width
+            twins[unlike] = places[unlike]
         new = (twins == places).nonzero()[0]
         self._numbers.extend(count)[new] = np.arange(self._count, self._count + len(new))
         self._count += len(new)
