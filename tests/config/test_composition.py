@@ -79,6 +79,11 @@ def test_the_schema_has_every_sb3_argument_with_sb3s_default(name):
     assert {key: None if ours[key] == {} else ours[key] for key in theirs} == theirs
 
 
+def test_cfg_all_resolves_a_tuned_network(start):
+    shown = start("train", "env=hopper", "algo=ppo", "--cfg", "all", "--resolve").wait().stdout
+    assert yaml.safe_load(shown)["algo"]["policy_kwargs"]["net_arch"] == [256, 256]
+
+
 def test_cfg_job_shows_what_will_be_used(start, tmp_path):
     shown = yaml.safe_load(start("train", "env=hopper", "--cfg", "job", "algo=ppo").wait().stdout)
     assert parse_config(shown) == configured("env=hopper", "algo=ppo")

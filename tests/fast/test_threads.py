@@ -1,9 +1,11 @@
+import os
 import subprocess
 import sys
 
 import psutil
 import pytest
 import torch
+from commands import QUICK, RLX
 from fast.twins import CASES, FORCES, VECTORS, Case
 from stable_baselines3 import PPO, SAC
 
@@ -63,3 +65,24 @@ def test_threads_wake_again_after_an_error_and_none_is_replaced():
         assert {thread.id for thread in psutil.Process().threads()} <= threads
     finally:
         torch.set_num_threads(before)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the setting is GNU OpenMP's")
+def test_threads_spin_only_briefly_beside_a_busy_program(tmp_path):
+    """A fresh process, since OpenMP reads its settings once, when torch is imported."""
+    variables = {name: value for name, value in os.environ.items() if name != "GOMP_SPINCOUNT"}
+    command = [*RLX, "train", "env=cartpole", "algo=a2c", "total_timesteps=40", *QUICK]
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+        try:
+            shown = subprocess.run(
+                command,
+                cwd=tmp_path,
+                env=variables | {"OMP_DISPLAY_ENV": "VERBOSE"},
+                capture_output=True,
+                text=True,
+                check=True,
+            ).stderr
+        finally:
+            busy.kill()
+    counts = {line.strip() for line in shown.splitlines() if "GOMP_SPINCOUNT" in line}
+    assert counts == {"GOMP_SPINCOUNT = '2000'"}

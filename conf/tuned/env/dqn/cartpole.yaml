@@ -15,4 +15,4 @@ algo:
   exploration_fraction: 0.16
   exploration_final_eps: 0.04
   policy_kwargs:
-    net_arch: ${oc.decode:'[256, 256]'} # as text, which a dict can replace as well as a list
+    net_arch: ${oc.create:[256, 256]} # built late, so that a dict can replace it too

@@ -15,4 +15,4 @@ algo:
     log_std_init: -2
     ortho_init: false
     activation_fn: ReLU
-    net_arch: ${oc.decode:'[256, 256]'} # as text, which a dict can replace as well as a list
+    net_arch: ${oc.create:[256, 256]} # built late, so that a dict can replace it too

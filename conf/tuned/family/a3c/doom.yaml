@@ -18,5 +18,5 @@ algo:
     lstm_hidden_size: 256
     shared_lstm: true
     enable_critic_lstm: false
-    net_arch: ${oc.decode:'[]'}
+    net_arch: ${oc.create:[]}
     optimizer_class: Adam
