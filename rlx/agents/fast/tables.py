@@ -6,8 +6,8 @@ from functools import cache
 import numpy as np
 import torch
 
-# Numbers in a table before it first has to move: enough for a short rollout.
-_FIRST_ROOM = 1 << 20
+# A first batch of more numbers than this is most likely the only one, and gets no spare room.
+_LARGE_BATCH = 500_000
 _FEWEST_HASH_BITS = 16
 _CROWDED = 0.1
 _NOBODY = np.iinfo(np.int32).max
@@ -24,7 +24,8 @@ class GrowingTable:
         """Add `count` rows, and return them to be filled in."""
         start, end = len(self.rows), len(self.rows) + count
         if end > len(self._room):
-            room = 3 * end if start else max(end, _FIRST_ROOM // math.prod(self.rows.shape[1:]))
+            is_whole = not start and end * math.prod(self.rows.shape[1:]) > _LARGE_BATCH
+            room = end if is_whole else 4 * end
             self._room = torch.empty(room, *self.rows.shape[1:], dtype=self._dtype).numpy()
             self._room[:start] = self.rows
         self.rows = self._room[:end]
