@@ -56,10 +56,14 @@ def threads_asleep() -> Iterator[None]:
         library.GOMP_parallel_end()
 
 
+def torch_libraries() -> ctypes.CDLL:
+    """Looking through torch's own library finds the runtimes that it is linked to."""
+    return ctypes.CDLL(torch._C.__file__)
+
+
 @cache
 def _gnu_openmp() -> ctypes.CDLL | None:
-    # Looking through torch's own library finds the runtimes that it is linked to.
-    library = ctypes.CDLL(torch._C.__file__)
+    library = torch_libraries()
     is_gnu = hasattr(library, "GOMP_parallel_start") and not hasattr(library, "kmp_set_blocktime")
     return library if is_gnu and platform.libc_ver()[0] == "glibc" else None
 

@@ -41,6 +41,14 @@ def _gpu(folder: Path) -> str:
     return f"{torch.cuda.device_count()} x {describe_device(torch.device('cuda'))}"
 
 
+def _convolutions(folder: Path) -> str:
+    from rlx.agents.fast import kernels
+
+    if problem := kernels.problem():
+        raise RunError(problem)
+    return "rlx's C code is built, and suits this CPU"
+
+
 def _play(config: EnvConfig) -> str:
     from rlx.envs.factory import make_batch
 
@@ -83,6 +91,9 @@ def _lock(folder: Path) -> str:
 CHECKS = {
     "torch": Check(_torch, "Reinstall: pip install --force-reinstall torch stable-baselines3"),
     "GPU": Check(_gpu, "Training uses the CPU. A GPU needs a CUDA build of torch.", optional=True),
+    "fast convolutions": Check(
+        _convolutions, "Without them, CnnPolicy trains at about half the speed.", optional=True
+    ),
     "Atari ROMs": Check(
         lambda folder: _play(AtariConfig(family="atari", game="ms_pacman")),
         "They come with ale-py: pip install --force-reinstall ale-py (and unset ALE_ROMS_DIR)",

@@ -10,6 +10,7 @@ from rlx.agents import state as agent_state
 from rlx.agents.arguments import stock_class
 from rlx.agents.build import build_model
 from rlx.agents.device import choose_device, describe_device
+from rlx.agents.fast import is_accelerated
 from rlx.agents.generators import generator_states, restore_generators, seed_generators
 from rlx.agents.iteration import Iterations, unsound_loss
 from rlx.agents.threads import best_threads, use_threads
@@ -72,7 +73,12 @@ class Learner:
     @property
     def setup(self) -> dict[str, Any]:
         """What has to stay the same for a resume to be exact."""
-        return {"device": self.model.device.type, "threads": self.threads, "ranks": self._team.size}
+        return {
+            "device": self.model.device.type,
+            "threads": self.threads,
+            "ranks": self._team.size,
+            "the use of the fast paths": is_accelerated(self.model),
+        }
 
     def start_episodes(self) -> None:
         """Begin afresh at the current step, with seeds that no earlier episode has had."""

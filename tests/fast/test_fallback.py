@@ -1,6 +1,7 @@
 """What the fast paths do not cover trains on stock SB3."""
 
 import logging
+import os
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from stable_baselines3.common.buffers import ReplayBuffer, RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import FlattenExtractor
 
-from rlx.agents.fast import accelerate
+from rlx.agents.fast import accelerate, kernels
 from rlx.agents.fast.frame_buffer import FrameBuffer
 from rlx.agents.fast.pinned import PinnedReplayBuffer, PinnedRolloutBuffer
 
@@ -107,3 +108,21 @@ def test_pinned_batches_arrive_as_uint8():
     tensor = PinnedReplayBuffer(8, IMAGES, CHOICES, "cuda").to_torch(images)
     assert tensor.is_cuda
     np.testing.assert_array_equal(tensor.cpu().numpy(), images, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("age", "reason"),
+    [(None, "install gcc or clang"), (-60, "has changed since"), (60, "does not load")],
+)
+def test_images_need_the_c_code_and_vectors_do_not(age, reason, tmp_path, monkeypatch, caplog):
+    built = tmp_path / "foreign.so"
+    if age:
+        built.write_text("no library of this machine")
+        edited = max(source.stat().st_mtime for source in kernels.SOURCES.iterdir())
+        os.utime(built, (edited + age,) * 2)
+    monkeypatch.setattr(kernels, "_built_library", lambda: built if age else None)
+    monkeypatch.setattr(kernels, "library", kernels.library.__wrapped__)
+    with caplog.at_level(logging.INFO, logger="rlx.agents.fast"):
+        assert ppo(IMAGES).accelerated(ppo(IMAGES).env())[0] is PPO
+    assert reason in caplog.text
+    assert ppo().accelerated(ppo().env())[0] is not PPO

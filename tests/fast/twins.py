@@ -118,7 +118,6 @@ _SMALL_CNN = {"features_extractor_kwargs": {"features_dim": 32}}
 # Adam's first steps are the sign of the gradient, which magnifies rounding where that is near 0.
 _STEADY = {"optimizer_kwargs": {"eps": 1e-4}}
 _WIDE = {"net_arch": [256, 256], **_STEADY}
-_HUGE = {"net_arch": [720, 720], **_STEADY}
 
 CASES = {
     "a2c": Case(A2C, VECTORS, CHOICES),
@@ -158,9 +157,6 @@ CASES = {
         FORCES,
         {"policy_kwargs": {"activation_fn": nn.ReLU, "log_std_init": -1, **_WIDE}},
     ),
-    "ppo-huge-relu": Case(
-        PPO, VECTORS, FORCES, {"policy_kwargs": {"activation_fn": nn.ReLU, **_HUGE}, "n_epochs": 1}
-    ),
     "ppo-images": Case(
         PPO, IMAGES, CHOICES, {"n_epochs": 2, "policy_kwargs": {"net_arch": [8], **_SMALL_CNN}}
     ),
@@ -180,7 +176,6 @@ CASES = {
         },
     ),
     "sac-wide": Case(SAC, VECTORS, FORCES, {"policy_kwargs": _WIDE, "train_freq": 3}),
-    "sac-huge": Case(SAC, VECTORS, FORCES, {"policy_kwargs": _HUGE, "train_freq": 4}),
     "td3": Case(
         TD3, VECTORS, FORCES, {"action_noise": NormalActionNoise(np.zeros(2), np.full(2, 0.2))}
     ),

@@ -48,6 +48,10 @@ def accelerate(
     return algorithm, arguments
 
 
+def is_accelerated(model: BaseAlgorithm) -> bool:
+    return isinstance(model, tuple(_FAST.values()))
+
+
 def _buffer_argument(
     algorithm: type[BaseAlgorithm], arguments: dict[str, Any], env: VecEnv, device: torch.device
 ) -> dict[str, type]:

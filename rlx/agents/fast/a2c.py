@@ -32,7 +32,7 @@ class FastA2C(FastOnPolicy, A2C):
 
         traced, self._activations = self._activations, None
         if traced is None or self.rollout_buffer.generator_ready:
-            traced = self._network.extractor.trace(self._prepared_observations())
+            traced = self._network.extractor.trace(self._observations())
         actions = self.rollout_buffer.actions.reshape(count, -1)
         values, log_probs, entropy, backward = self._network.evaluate_actions(traced, actions)
         errors = values - self.rollout_buffer.returns.ravel()

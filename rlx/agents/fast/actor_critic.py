@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
 
+from rlx.agents.fast.convolutions import arrange_weights
 from rlx.agents.fast.dense import Mlp
 from rlx.agents.fast.distributions import Categorical, Gaussian
 from rlx.agents.fast.extractors import make_extractor
@@ -25,6 +26,7 @@ class ActorCritic:
     """Shares its weights with the policy, so that each sees what the other changes."""
 
     def __init__(self, policy: ActorCriticPolicy) -> None:
+        arrange_weights(policy)
         self.optimizer = FlatOptimizer(policy.optimizer)
         flat = self.optimizer.flat
         self.extractor = make_extractor(policy.features_extractor, flat)

@@ -10,6 +10,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import FlattenExtractor, NatureCNN
 from stable_baselines3.common.vec_env import VecEnv
 
+from rlx.agents.fast import kernels
 from rlx.agents.fast.dense import ACTIVATIONS
 from rlx.agents.fast.optimizer import covers_optimizer
 
@@ -48,6 +49,8 @@ def obstacle(
         "this activation": options.get("activation_fn", torch.nn.ReLU) in ACTIVATIONS,
         "this optimiser": covers_optimizer(optimizer, options.get("optimizer_kwargs") or {}),
     }
+    if arguments["policy"] == "CnnPolicy" and (problem := kernels.problem()):
+        checks[f"images here, since {problem}"] = False
     return next((name for name, passed in checks.items() if not passed), None)
 
 

@@ -15,9 +15,6 @@ from rlx.agents.fast.flat import FlatParameters
 ACTIVATIONS = (nn.ReLU, nn.Tanh)
 # Weights plus activations, in floats, from which a layer is worth torch's cost per call.
 LARGE = 50_000
-# Weights from which a layer no longer fits a core's cache.
-HUGE = 500_000
-_FEW = 16
 
 
 def as_tensor(array: np.ndarray) -> torch.Tensor:
@@ -52,16 +49,12 @@ class Dense:
         self.weight_gradient = flat.view(gradient, module.weight).numpy()
         self.bias = flat.view(values, module.bias).unsqueeze(-2).numpy()
         self.bias_gradient = flat.view(gradient, module.bias).numpy()
-        self.is_huge = not ensemble and module.weight.numel() >= HUGE
         self._large_batch = (LARGE - module.weight.numel()) / sum(self.weight.shape[-2:])
 
     def forward(self, inputs: np.ndarray) -> np.ndarray:
-        if inputs.shape[-2] < self._large_batch:
-            outputs = inputs @ self.weight.mT
-        elif self.is_huge and len(inputs) <= _FEW:
-            outputs = _product_with_few(inputs, self.weight)
-        else:
+        if inputs.shape[-2] >= self._large_batch:
             return self._forward_large(as_tensor(inputs)).numpy()
+        outputs = inputs @ self.weight.mT
         outputs += self.bias
         if self.activation is nn.Tanh:
             np.tanh(outputs, out=outputs)
@@ -113,31 +106,10 @@ class Dense:
         # NumPy's matmul is slow where the shared axis has one element.
         return gradient * self.weight if gradient.shape[-1] == 1 else gradient @ self.weight
 
-    def backward_through_active(self, inputs: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-        """`store_gradients`, then `input_gradient`, skipping the units that have no gradient.
-
-        Frames of one game are so alike that about half of the ReLUs are off for a whole batch.
-        """
-        active = torch.from_numpy(np.flatnonzero(gradient.any(axis=0)))
-        tensor = torch.from_numpy(gradient).index_select(1, active)
-        np.add.reduce(gradient, axis=0, out=self.bias_gradient)
-        rows = torch.mm(tensor.T, as_tensor(inputs))
-        torch.from_numpy(self.weight_gradient).zero_().index_copy_(0, active, rows)
-        torch.index_select(torch.from_numpy(self.weight), 0, active, out=rows)
-        return torch.mm(tensor, rows).numpy()
-
 
 def _product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     # In an ensemble each thread keeps to one network, whose numbers then stay in its own cache.
     return torch.mm(left, right) if right.ndim == 2 else torch.bmm(left, right)
-
-
-def _product_with_few(inputs: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    """`inputs @ weight.T`. MKL would spend longer repacking the weights than multiplying."""
-    # oneDNN reads them as they lie, if they pose as an image and the inputs as its kernels.
-    image = torch.from_numpy(weight.reshape(1, 1, *weight.shape).transpose(0, 3, 1, 2))
-    kernels = as_tensor(inputs.reshape(*inputs.shape, 1, 1))
-    return torch.conv2d(image, kernels).numpy()[0, :, 0].copy()
 
 
 class Mlp:
@@ -181,9 +153,6 @@ class Mlp:
         for index in range(len(self.layers) - 1, -1, -1):
             layer = self.layers[index]
             layer.undo_activation(trace[index + 1], gradient)
-            if weights and inputs and layer.is_huge:
-                gradient = layer.backward_through_active(trace[index], gradient)
-                continue
             if weights:
                 layer.store_gradients(trace[index], gradient)
             if index or inputs:

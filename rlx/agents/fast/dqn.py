@@ -4,6 +4,7 @@ import numpy as np
 from stable_baselines3 import DQN
 from stable_baselines3.dqn.policies import QNetwork
 
+from rlx.agents.fast.convolutions import arrange_weights
 from rlx.agents.fast.dense import Mlp
 from rlx.agents.fast.extractors import make_extractor
 from rlx.agents.fast.flat import FlatParameters
@@ -25,6 +26,7 @@ class _Values:
 class FastDQN(FastOffPolicy, DQN):
     def _setup_model(self) -> None:
         super()._setup_model()
+        arrange_weights(self.policy)
         optimizer = FlatOptimizer(self.policy.optimizer)
         target = _Values(self.q_net_target, FlatParameters(self.q_net_target.parameters()))
         self._networks = _Values(self.q_net, optimizer.flat), target, optimizer
@@ -45,7 +47,7 @@ class FastDQN(FastOffPolicy, DQN):
             targets = (batch.rewards + batch.discounts * next_values).ravel()
 
             extractor = online.extractor
-            features, extraction = extractor.trace(extractor.prepare(batch.observations))
+            features, extraction = extractor.trace(batch.observations)
             trace = online.head.trace(features)
             taken = np.arange(batch_size), batch.actions.ravel()
             errors = trace[-1][taken] - targets

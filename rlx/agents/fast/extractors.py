@@ -26,10 +26,7 @@ class Extractor(Protocol):
     def __call__(self, observations: np.ndarray) -> np.ndarray:
         """Return the features of a batch."""
 
-    def prepare(self, observations: np.ndarray) -> Any:
-        """Return the batch as `trace` wants it. Indexing the result selects a minibatch."""
-
-    def trace(self, prepared: Any) -> tuple[np.ndarray, Any]:
+    def trace(self, observations: np.ndarray) -> tuple[np.ndarray, Any]:
         """Return the features, and what `backward` needs."""
 
     def backward(self, trace: Any, gradient: np.ndarray) -> None:
@@ -49,10 +46,10 @@ def as_rows(observations: np.ndarray) -> np.ndarray:
 
 class Flatten:
     has_weights = False
-    __call__ = prepare = staticmethod(as_rows)
+    __call__ = staticmethod(as_rows)
 
-    def trace(self, prepared: np.ndarray) -> tuple[np.ndarray, None]:
-        return prepared, None
+    def trace(self, observations: np.ndarray) -> tuple[np.ndarray, None]:
+        return as_rows(observations), None
 
     def backward(self, trace: None, gradient: np.ndarray) -> None:
         """There are no weights."""

@@ -9,15 +9,18 @@ class FlatParameters:
     """Turns parameters into views of `values`, and keeps a `gradient` with the same layout.
 
     The parameters stay ordinary leaves of autograd, and whatever changes them in place
-    (`load_state_dict`, a stock optimiser) changes `values` too.
+    (`load_state_dict`, a stock optimiser) changes `values` too. Each keeps the order in which its
+    axes lie in memory.
     """
 
     def __init__(self, parameters: Iterable[torch.Tensor]) -> None:
         self.parameters = list(parameters)
         self._offsets: dict[torch.Tensor, int] = {}
+        self._axes: dict[torch.Tensor, list[int]] = {}
         size = 0
         for parameter in self.parameters:
             self._offsets[parameter] = size
+            self._axes[parameter] = sorted(range(parameter.ndim), key=parameter.stride)[::-1]
             size += parameter.numel()
         self.values = torch.zeros(size)
         self.gradient = torch.zeros(size)
@@ -31,12 +34,10 @@ class FlatParameters:
         """
         start = self._offsets[parameter]
         part = vector[..., start : start + parameter.numel()]
-        if parameter.ndim != 4:
-            return part.unflatten(-1, parameter.shape)
-        # Kernels lie channels-last: each is then a row of a matrix that multiplies a patch, and
-        # torch's own convolutions take their faster route too.
-        outputs, inputs, height, width = parameter.shape
-        return part.view(outputs, height, width, inputs).permute(0, 3, 1, 2)
+        order = self._axes[parameter]
+        part = part.unflatten(-1, [parameter.shape[axis] for axis in order])
+        places = tuple(range(-len(order), 0))
+        return part.movedim(places, tuple(places[axis] for axis in order))
 
     def follow(self, source: "FlatParameters", tau: float) -> None:
         """Move the share `tau` of the way to `source`: the update of a target network."""

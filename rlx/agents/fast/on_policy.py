@@ -106,9 +106,8 @@ class FastOnPolicy(OnPolicyAlgorithm):
             -1, self.n_envs
         )
 
-    def _prepared_observations(self) -> Any:
-        buffer = self.rollout_buffer
-        return self._network.extractor.prepare(buffer.observations.reshape(-1, *buffer.obs_shape))
+    def _observations(self) -> np.ndarray:
+        return self.rollout_buffer.observations.reshape(-1, *self.rollout_buffer.obs_shape)
 
     def _record_update(self, **figures: float) -> None:
         returns, values = self.rollout_buffer.returns.ravel(), self.rollout_buffer.values.ravel()

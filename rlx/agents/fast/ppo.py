@@ -29,7 +29,7 @@ class FastPPO(FastOnPolicy, PPO):
             for name, schedule in clips.items()
             if callable(schedule)
         }
-        observations = self._prepared_observations()
+        observations = self._observations()
         actions = self.rollout_buffer.actions.reshape(self.n_steps * self.n_envs, -1)
         history: list[_Figures] = []
         too_far = False
@@ -66,7 +66,7 @@ class FastPPO(FastOnPolicy, PPO):
 
     def _loss(
         self,
-        observations: Any,
+        observations: np.ndarray,
         actions: np.ndarray,
         batch: np.ndarray,
         clip_range: float,
