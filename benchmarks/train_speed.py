@@ -18,6 +18,8 @@ HEADER = (
     "| Case | Contestant | Steps/s | rlx is faster by (range) | Peak MB | First step |\n"
     "|---|---|--:|--:|--:|--:|"
 )
+# Windows from which a rival's best variant is chosen. One alone is too much a matter of luck.
+TRIALS = 3
 
 
 def main() -> None:
@@ -68,15 +70,18 @@ def enter(name: str, options: argparse.Namespace) -> Iterator[Contestant]:
 
 
 def fastest(name: str, library: str, python: str, variants: list[tuple[str, str]]) -> Contestant:
-    """Return the variant that was fastest while warming up."""
+    """Return the variant that is fastest in a trial."""
     tried: list[Contestant] = []
     try:
         for vec, threads in variants:
             label = f"SB3, {vec}, {threads} thread(s)" if library == "sb3" else f"SBX, {vec}"
             tried.append(Contestant(label, python, "plain_script", name, library, vec, threads))
-            speed = CASES[name].window / tried[-1].warm_up_seconds
-            print(f"{name}: {label} warmed up at {speed:,.0f} steps/s", file=sys.stderr)
-        tried.sort(key=lambda contestant: contestant.warm_up_seconds)
+        trials = [[each.run_window() for each in tried] for _ in range(TRIALS)]
+        seconds = dict(zip(tried, map(statistics.median, zip(*trials, strict=True)), strict=True))
+        for contestant in tried:
+            speed = CASES[name].window / seconds[contestant]
+            print(f"{name}: {contestant.label} tried at {speed:,.0f} steps/s", file=sys.stderr)
+        tried.sort(key=seconds.__getitem__)
         return tried.pop(0)
     finally:
         for loser in tried:

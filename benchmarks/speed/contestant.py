@@ -31,7 +31,7 @@ class Contestant:
             )
         self._await_pause()
         self.first_step_seconds = time.perf_counter() - start
-        self.warm_up_seconds = self.run_window()
+        self.run_window()
 
     def run_window(self) -> float:
         """Let it run for one window, and return the seconds that took."""

@@ -2,6 +2,8 @@
 
 import shutil
 import signal
+import subprocess
+import sys
 
 import pytest
 from commands import (
@@ -88,6 +90,20 @@ def test_a_moved_run_goes_on_to_a_larger_budget_as_one_curve(train, start, run, 
     in_order = sorted(all_rows(run, ("step", "t")))
     assert [t for _, t in in_order] == sorted(t for _, t in in_order)
     assert in_order[-1][1] <= record(run)["elapsed"]
+
+
+def test_a_run_resumes_where_the_c_code_is_not_built_and_says_so(train, run):
+    train("env=pacman", "algo=a2c", "n_envs=1", "total_timesteps=10").wait()
+    script = (
+        "import sys; sys.modules['rlx.agents.fast._kernels'] = None\n"
+        "from rlx.cli.main import console; console()"
+    )
+    command = [sys.executable, "-c", script, "resume", run, "total_timesteps=20"]
+    said = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "install gcc or clang" in said
+    assert "not exact" in said
+    assert "the fast paths changed from True to False" in said
+    assert record(run)["timesteps"] == 20
 
 
 def test_an_environment_that_does_not_replay_says_so(train, start, run):
