@@ -1,6 +1,6 @@
 """Measure what logs, supervision and checkpoints cost. The method is in docs/performance.md.
 
-python benchmarks/bookkeeping.py [CASE...] [--pairs N] [--seconds S]
+python benchmarks/bookkeeping.py [CASE...] [--pairs N] [--seconds S] [--learning]
 """
 
 import argparse
@@ -9,7 +9,7 @@ import os
 import statistics
 import sys
 
-from speed.cases import CASES, Case
+from speed.cases import CASES
 from speed.contestant import Contestant
 from speed.stopwatch import WINDOW_VARIABLE
 
@@ -23,26 +23,28 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)} (default: all)")
     parser.add_argument("--pairs", type=int, default=5, help="pairs of fresh processes")
     parser.add_argument("--seconds", type=float, default=20, help="training time of each process")
+    parser.add_argument("--learning", action="store_true", help="let the agents learn")
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"there is no case {', '.join(unknown)}; choose from {', '.join(CASES)}")
     if options.pairs < 1:
         parser.error("--pairs must be at least 1")
 
+    overrides = [] if options.learning else [_NO_LEARNING]
     print("| Case | Extra time (range) |\n|---|--:|", flush=True)
     for name in options.cases or CASES:
-        costs = [extra_time(name, CASES[name], options.seconds) for _ in range(options.pairs)]
+        costs = [extra_time(name, options.seconds, overrides) for _ in range(options.pairs)]
         spread = f"{min(costs):.1%} to {max(costs):.1%}"
         print(f"| {name} | {statistics.mean(costs):.1%} ({spread}) |", flush=True)
 
 
-def extra_time(name: str, case: Case, seconds: float) -> float:
+def extra_time(name: str, seconds: float, overrides: list[str]) -> float:
     """Compare total times, since a median would overlook what is rare, such as a checkpoint."""
-    os.environ[WINDOW_VARIABLE] = str(case.short_window or case.window)
+    os.environ[WINDOW_VARIABLE] = str(CASES[name].short_window or CASES[name].window)
     with contextlib.ExitStack() as stack:
         full, bare = pair = [
             stack.enter_context(
-                contextlib.closing(Contestant(module, sys.executable, module, name, _NO_LEARNING))
+                contextlib.closing(Contestant(module, sys.executable, module, name, *overrides))
             )
             for module in ("rlx_train", "bare_loop")
         ]
