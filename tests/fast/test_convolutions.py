@@ -55,7 +55,7 @@ def assert_same_as_torch(images, width=16):
     np.testing.assert_allclose(one_by_one, expected.detach(), atol=1e-6)
     streamed = stream.trace()
     stream(255 - images[:2])  # What comes after a trace, as A2C's last values do, must not count.
-    for features, trace in (fast.trace(images), streamed):
+    for features, trace in filter(None, (fast.trace(images), streamed)):
         flat.gradient.fill_(1.0)  # Nor must what the last update left there.
         fast.backward(trace, gradient.float().numpy())
         np.testing.assert_allclose(features, expected.detach(), atol=1e-6)
@@ -69,8 +69,15 @@ def test_a_minibatch_of_a_game(pacman, width):
     assert_same_as_torch(pacman[[20, 3, 3, 11, 0, 17, 23]], width)
 
 
-def test_a_large_batch_in_which_nothing_repeats():
-    assert_same_as_torch(noise(300, 1, 44, 44))
+@pytest.mark.parametrize(("shades", "by_torch"), [(256, True), (1, False)])
+def test_only_a_large_batch_that_hardly_repeats_is_left_to_torch(shades, by_torch):
+    images = noise(300, 1, 44, 44)
+    images[[0, -1]] = noise(2, 1, 44, 44, shades=shades)  # The two that are looked at.
+    fast = network(images)[2]
+    assert isinstance(fast.trace(images)[1], torch.Tensor) is by_torch
+    assert not isinstance(fast.trace(images[:32])[1], torch.Tensor)
+    np.testing.assert_array_equal(fast(images), fast.trace(images)[0])
+    assert_same_as_torch(images)
 
 
 @settings(max_examples=25, derandomize=True, deadline=None, database=None)
@@ -152,7 +159,7 @@ expected = fast(images[:2])
 limit = psutil.Process().memory_info().vms + 50_000_000
 resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
 with pytest.raises(MemoryError, match="too little memory"):
-    fast(images)
+    fast.stream()(images)
 assert (fast(images[:2]) == expected).all()
 """
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}

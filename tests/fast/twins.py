@@ -20,6 +20,7 @@ from rlx.agents.fast import accelerate
 VECTORS = spaces.Box(-np.inf, np.inf, (5,), np.float64)
 # Neither square nor a whole number of blocks.
 IMAGES = spaces.Box(0, 255, (2, 46, 53), np.uint8)
+NOISE = spaces.Box(0, 255, (1, 36, 36), np.uint8)
 CHOICES = spaces.Discrete(4)
 FORCES = spaces.Box(np.float32([-1, -0.5]), np.float32([2, 0.5]))
 
@@ -45,6 +46,8 @@ class Wander(gym.Env):
         shape = self.observation_space.shape
         if self.observation_space.dtype != np.uint8:
             return self.np_random.normal(size=shape)
+        if shape == NOISE.shape:
+            return self.np_random.integers(256, size=shape, dtype=np.uint8)
         image = np.full(shape, 60, np.uint8)
         image[:, ::8] = 200
         y, x = self.np_random.integers(40, size=2)
@@ -146,6 +149,7 @@ CASES = {
     "a2c-images-long-rollout": Case(
         A2C, IMAGES, CHOICES, {"n_steps": 34, "policy_kwargs": _SMALL_CNN}
     ),
+    "a2c-noise": Case(A2C, NOISE, CHOICES, {"n_steps": 24, "policy_kwargs": _SMALL_CNN}),
     "ppo": Case(PPO, VECTORS, CHOICES, {"learning_rate": 3e-3, "max_grad_norm": 100.0}),
     "ppo-gaussian": Case(PPO, VECTORS, FORCES, {"clip_range_vf": 0.01}, normalize=True),
     "ppo-long-rollout": Case(PPO, VECTORS, FORCES, {"n_steps": 40, "batch_size": 60}),
@@ -163,6 +167,9 @@ CASES = {
     "dqn": Case(DQN, VECTORS, CHOICES, {"max_grad_norm": 0.5, "gradient_steps": 2}),
     "dqn-n-step": Case(DQN, VECTORS, CHOICES, {"n_steps": 3}),
     "dqn-images": Case(DQN, IMAGES, CHOICES, {"policy_kwargs": _SMALL_CNN | _STEADY}),
+    "dqn-noise": Case(
+        DQN, NOISE, CHOICES, {"batch_size": 70, "policy_kwargs": _SMALL_CNN | _STEADY}
+    ),
     "sac": Case(SAC, VECTORS, FORCES, normalize=True),
     "sac-fixed-entropy": Case(
         SAC,

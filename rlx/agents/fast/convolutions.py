@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from stable_baselines3.common.torch_layers import NatureCNN
 from torch import nn
 
@@ -14,6 +15,9 @@ from rlx.agents.fast.flat import FlatParameters
 
 # The kernel size, stride and channels that the C code takes for granted.
 _LAYERS = [(8, 4, 32), (4, 2, 64), (3, 1, 64)]
+# Beyond both of these torch is quicker. The share is about 0.2 on Atari and 0.9 on Doom.
+_LARGE_BATCH = 64
+_DISTINCT_SHARE = 0.7
 
 
 def arrange_weights(policy: nn.Module) -> None:
@@ -67,6 +71,7 @@ class Convolutions:
         assert [
             (each.kernel_size[0], each.stride[0], each.out_channels) for each in layers
         ] == _LAYERS
+        self._module, self._flat = module, flat
         self._weights = _Weights(module, flat, flat.values)
         self._gradients = _Weights(module, flat, flat.gradient)
         assert module._observation_space.shape is not None
@@ -78,16 +83,37 @@ class Convolutions:
         return _Stream(self._weights, self._image, self._features)
 
     def __call__(self, observations: np.ndarray) -> np.ndarray:
-        return self.stream()(observations)
+        with torch.no_grad():
+            return self.trace(observations)[0]
 
-    def trace(self, observations: np.ndarray) -> tuple[np.ndarray, "_Stream"]:
+    def trace(self, observations: np.ndarray) -> tuple[np.ndarray, "_Stream | torch.Tensor"]:
+        if _suits_torch(len(observations), observations):
+            images = torch.from_numpy(observations).contiguous(memory_format=torch.channels_last)
+            features = self._module(images / 255.0)
+            return features.detach().numpy(), features
         stream = self.stream()
         return stream(observations), stream
 
-    def backward(self, trace: "_Stream", gradient: np.ndarray) -> None:
-        trace.backward(gradient, self._gradients)
-        for filters, matrix in self._gradients.copies:
-            filters[:] = matrix
+    def backward(self, trace: "_Stream | torch.Tensor", gradient: np.ndarray) -> None:
+        if isinstance(trace, _Stream):
+            trace.backward(gradient, self._gradients)
+            for filters, matrix in self._gradients.copies:
+                filters[:] = matrix
+        else:
+            parameters = list(self._module.parameters())
+            found = torch.autograd.grad(trace, parameters, torch.from_numpy(gradient))
+            for parameter, values in zip(parameters, found, strict=True):
+                self._flat.view(self._flat.gradient, parameter).copy_(values)
+
+
+def _suits_torch(count: int, samples: np.ndarray) -> bool:
+    """Whether `count` images like these repeat too little to be worth the tables."""
+    if count <= _LARGE_BATCH:
+        return False
+    side = _LAYERS[0][1]
+    squares = sliding_window_view(samples[[0, -1]], (side, side), axis=(2, 3))[:, :, ::side, ::side]
+    patches = np.moveaxis(squares, 1, 3).reshape(-1, samples.shape[1] * side**2)
+    return len({patch.tobytes() for patch in patches}) > _DISTINCT_SHARE * len(patches)
 
 
 class _Stream:
@@ -109,10 +135,12 @@ class _Stream:
         arguments = self._handle, images.ctypes.data, len(images), features.ctypes.data
         _require_memory(self._library.forward(*arguments))
         self._features.append(features)
+        self._latest = images
         return features
 
-    def trace(self) -> tuple[np.ndarray, "_Stream"]:
-        return np.concatenate(self._features), self
+    def trace(self) -> tuple[np.ndarray, "_Stream"] | None:
+        features = np.concatenate(self._features)
+        return None if _suits_torch(len(features), self._latest) else (features, self)
 
     def backward(self, gradient: np.ndarray, result: _Weights) -> None:
         """Take the gradient of the features of the stream's first images."""

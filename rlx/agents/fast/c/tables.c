@@ -14,7 +14,8 @@ bool reserve(Table *table, int64_t more) {
     const int64_t needed = table->count + more, row_bytes = 4 * table->width;
     if (needed <= table->room)
         return true;
-    const int64_t room = !table->count && needed * table->width > LARGE_BATCH ? needed : 4 * needed;
+    const int64_t first = needed * table->width > LARGE_BATCH ? needed : 5 * needed;
+    const int64_t room = table->count ? 2 * needed : first;
     void *rows;
     if (posix_memalign(&rows, CACHE_LINE, room * row_bytes))
         return false;
