@@ -15,7 +15,7 @@ from rlx.envs.pool import EnvPool
 from rlx.errors import RunError
 
 # A seeded reset reloads an Atari ROM, which costs as much as 500 steps.
-_RESEED_AFTER_ATARI = 10_000
+_RESEED_AFTER_ATARI = 20_000
 _RESEED_AFTER = 1_000
 
 

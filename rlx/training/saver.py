@@ -24,7 +24,7 @@ from rlx.runs.rewind import log_name
 from rlx.runs.segments import last_row_of, write_segment
 from rlx.training.seat import Seat, Trainee
 
-_SNAPSHOT_SHARE = 0.005
+_SNAPSHOT_SHARE = 0.002
 _LONGEST_SNAPSHOT_GAP = 10.0
 # Replay rows go to disk in pieces of about this size, so that little is left to write at a stop.
 _SEGMENT_BYTES = 32 << 20
