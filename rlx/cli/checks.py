@@ -92,7 +92,9 @@ CHECKS = {
     "torch": Check(_torch, "Reinstall: pip install --force-reinstall torch stable-baselines3"),
     "GPU": Check(_gpu, "Training uses the CPU. A GPU needs a CUDA build of torch.", optional=True),
     "fast convolutions": Check(
-        _convolutions, "Without them, CnnPolicy trains at about half the speed.", optional=True
+        _convolutions,
+        "Without them, CnnPolicy trains on stock SB3, which is slower.",
+        optional=True,
     ),
     "Atari ROMs": Check(
         lambda folder: _play(AtariConfig(family="atari", game="ms_pacman")),
