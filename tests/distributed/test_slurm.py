@@ -1,6 +1,7 @@
 import os
 import re
 import subprocess
+import time
 
 import pytest
 from commands import (
@@ -31,7 +32,14 @@ def is_pending(job):
 
 def skip_the_wait_after_requeueing(job):
     wait_for(lambda: is_pending(job), 90)
-    slurm("scontrol", "update", f"jobid={job}", "StartTime=now")
+    # SLURM may put the job back to wait, or hold it, if it starts again too soon.
+    for _ in range(30):
+        time.sleep(2)
+        if not is_pending(job):
+            return
+        slurm("scontrol", "release", job)
+        slurm("scontrol", "update", f"jobid={job}", "StartTime=now")
+    pytest.fail(slurm("scontrol", "show", "job", job))
 
 
 def test_a_dry_run_prints_the_script_and_leaves_nothing(start, tmp_path):

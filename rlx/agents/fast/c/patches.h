@@ -25,8 +25,7 @@ static const struct {
 /* A pyramid of tables, in each of which rows stand in the order in which they first occurred.
  *
  * The first layer's patches are pixels, (channel, y, x). Those of the other layers, and on top the
- * images themselves, are windows: the patches of the layer below that they are computed from, (y,
- * x).
+ * images themselves, are windows: the patches of the layer below that they are computed from.
  */
 typedef struct {
     int64_t channels;
