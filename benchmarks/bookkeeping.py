@@ -33,7 +33,11 @@ def main() -> None:
     overrides = [] if options.learning else [_NO_LEARNING]
     print("| Case | Extra time (range) |\n|---|--:|", flush=True)
     for name in options.cases or CASES:
-        costs = [extra_time(name, options.seconds, overrides) for _ in range(options.pairs)]
+        # Two agents that learn soon play different games. Over several seeds that evens out.
+        costs = [
+            extra_time(name, options.seconds, [*overrides, f"seed={seed}"])
+            for seed in range(options.pairs)
+        ]
         spread = f"{min(costs):.1%} to {max(costs):.1%}"
         print(f"| {name} | {statistics.mean(costs):.1%} ({spread}) |", flush=True)
 

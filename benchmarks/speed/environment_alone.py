@@ -23,7 +23,8 @@ def configure(case: Case, *overrides: str) -> TrainConfig:
 
 def make_env(config: TrainConfig, games: type[Games] = Games) -> GamesVecEnv:
     backend = choose_backend(config.env, config.n_envs, config.hardware, available_cores())
-    return GamesVecEnv(games(config.env, config.n_envs, backend, seed=0), lambda episodes: None)
+    played = games(config.env, config.n_envs, backend, seed=config.seed)
+    return GamesVecEnv(played, lambda episodes: None)
 
 
 if __name__ == "__main__":

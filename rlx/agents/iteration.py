@@ -44,6 +44,7 @@ class Iterations:
         if isinstance(model, OnPolicyAlgorithm):
             assert model.env is not None
             model.collect_rollouts(model.env, self._callback, model.rollout_buffer, model.n_steps)
+            model._update_current_progress_remaining(model.num_timesteps, self._total_timesteps)
         else:
             self._collected = model.collect_rollouts(
                 model.env,

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,7 +34,7 @@ _NORMALIZER_EPISODES = ("returns", "old_obs", "old_reward")
 def copy_weights(model: BaseAlgorithm) -> dict[str, Any]:
     """The networks and optimisers: what model.zip holds."""
     variables = {name: getattr(model, name).detach() for name in model._get_torch_save_params()[1]}
-    return copy.deepcopy({"parameters": model.get_parameters(), "variables": variables})
+    return _cloned({"parameters": model.get_parameters(), "variables": variables})
 
 
 def read_weights(folder: PolicyFolder, device: torch.device) -> dict[str, Any]:
@@ -49,7 +50,7 @@ def restore_weights(model: BaseAlgorithm, weights: dict[str, Any]) -> None:
 
 def are_finite(weights: Any) -> bool:
     # A sum is NaN or infinite if any term is, and needs no array of flags.
-    return all(bool(tensor.sum().isfinite()) for tensor in _tensors(weights))
+    return all(math.isfinite(tensor.sum()) for tensor in _tensors(weights))
 
 
 def copy_progress(model: BaseAlgorithm) -> dict[str, Any]:
@@ -88,6 +89,13 @@ def _copy(model: BaseAlgorithm, *names: tuple[str, ...]) -> dict[str, Any]:
         for owner, wanted in zip(_owners(model), names, strict=True)
     )
     return copy.deepcopy({"model": own, "normalizer": normalizer})
+
+
+def _cloned(value: Any) -> Any:
+    """A deep copy. torch's own takes several times as long over small tensors."""
+    if isinstance(value, dict):
+        return {key: _cloned(each) for key, each in value.items()}
+    return value.clone() if isinstance(value, torch.Tensor) else copy.deepcopy(value)
 
 
 def _tensors(value: Any) -> Iterator[torch.Tensor]:

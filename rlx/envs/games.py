@@ -1,7 +1,7 @@
 """The games being played in training: their scores, their soundness and their state."""
 
-import math
 import zlib
+from array import array
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,10 +9,10 @@ import numpy as np
 
 from rlx.config.environments import AtariConfig, EnvConfig
 from rlx.envs.backend import Backend
-from rlx.envs.batch import Observation, Step, arrays, row, set_row, stack
+from rlx.envs.batch import End, Observation, Step, arrays, row, set_row, stack
 from rlx.envs.journal import Journal
 from rlx.envs.pool import EnvPool
-from rlx.errors import RunError
+from rlx.envs.tally import require_finite, tally, try_tally
 
 # A seeded reset reloads an Atari ROM, which costs as much as 500 steps.
 _RESEED_AFTER_ATARI = 20_000
@@ -49,7 +49,7 @@ class Games:
             fresh_seed=self.journal.fresh_seed,
             on_replacement=on_replacement,
         )
-        self._scores = np.zeros(count)
+        self._scores = array("d", [0.0] * count)
         self._steps = 0
         self._began_at = [0] * count
         self._observations: Observation = None
@@ -58,26 +58,19 @@ class Games:
         envs = range(self.pool.count)
         first = self.pool.reset({env: self.journal.fresh_seed(env) for env in envs})
         self._observations = stack([first[env] for env in envs], self.pool.observation_space)
-        self._scores[:], self._began_at = 0, [self._steps] * len(envs)
-        _require_finite(self._observations, "observation")
+        for env in envs:
+            self._begin(env)
+        require_finite(self._observations, "observation")
         return self._observations
 
     def step(self, actions: np.ndarray) -> tuple[Step, list[Episode]]:
         step = self.pool.step(self.journal.record(actions), self.journal.reseeds)
-        _require_finite(step.observations, "observation")
-        _require_finite(step.rewards, "reward")
-        if step.scores is not step.rewards:
-            _require_finite(step.scores, "reward")
-        for position, end in enumerate(step.ends):
-            if end.broken:
-                # Valuing the last sound observation makes the failure cost the agent nothing.
-                last = row(self._observations, end.env)
-                step.ends[position] = end._replace(final_observation=last)
-            else:
-                _require_finite(end.final_observation, "observation", end.env)
-            if end.game_over:
-                self.journal.game_over(end.env)
-        return step, self._count(step)
+        if not try_tally(step, self._scores):
+            tally(step, self._scores)
+        self._steps += 1
+        episodes = self._note_ends(step.ends) if step.ends else []
+        self._observations = step.observations
+        return step, episodes
 
     def state_dict(self) -> dict[str, Any]:
         return {"journal": self.journal.state_dict(), "fingerprint": self._fingerprint()}
@@ -89,10 +82,38 @@ class Games:
             return False
         for actions, seeds in self.journal.replay():
             if actions is not None:
-                self._count(self.pool.step(actions, {}))
+                self._replay_step(actions)
             if seeds:
                 self._reset_some(seeds)
         return bool(self._fingerprint() == state["fingerprint"])
+
+    def _note_ends(self, ends: list[End]) -> list[Episode]:
+        episodes = []
+        for position, end in enumerate(ends):
+            env = end.env
+            if end.broken:
+                # Valuing the last sound observation makes the failure cost the agent nothing.
+                ends[position] = end._replace(final_observation=row(self._observations, env))
+            elif end.game_over:
+                length = self._steps - self._began_at[env]
+                episodes.append(Episode(env, self._scores[env], length, end.extras))
+            if end.game_over:
+                self.journal.game_over(env)
+                self._begin(env)
+        return episodes
+
+    def _begin(self, env: int) -> None:
+        self._scores[env], self._began_at[env] = 0.0, self._steps
+
+    def _replay_step(self, actions: np.ndarray) -> None:
+        """Unchecked, since the environments whose turn has not come play at random."""
+        step = self.pool.step(actions, {})
+        self._observations = step.observations
+        self._scores = array("d", np.add(self._scores, step.scores))
+        self._steps += 1
+        for end in step.ends:
+            if end.game_over:
+                self._begin(end.env)
 
     def _reset_some(self, seeds: dict[int, int]) -> None:
         first = self.pool.reset(seeds)
@@ -100,38 +121,9 @@ class Games:
             self._observations = stack(list(first.values()), self.pool.observation_space)
         for env, observation in first.items():
             set_row(self._observations, env, observation)
-            self._scores[env], self._began_at[env] = 0, self._steps
-
-    def _count(self, step: Step) -> list[Episode]:
-        self._observations = step.observations
-        self._scores += step.scores
-        self._steps += 1
-        episodes = []
-        for end in step.ends:
-            if end.game_over:
-                if not end.broken:
-                    score, length = (
-                        float(self._scores[end.env]),
-                        self._steps - self._began_at[end.env],
-                    )
-                    episodes.append(Episode(end.env, score, length, end.extras))
-                self._scores[end.env], self._began_at[end.env] = 0, self._steps
-        return episodes
+            self._begin(env)
 
     def _fingerprint(self) -> list[int]:
         lengths = self._steps - np.array(self._began_at, dtype=np.int64)
-        parts = [*arrays(self._observations), self._scores, lengths]
+        parts = [*arrays(self._observations), np.array(self._scores), lengths]
         return [zlib.crc32(part.tobytes()) for part in parts]
-
-
-def _require_finite(values: Observation, what: str, env: int | None = None) -> None:
-    for array in arrays(values):
-        # One product is several times quicker than testing each value, but may overflow.
-        if array.dtype.kind != "f" or math.isfinite(np.vdot(array, array)):
-            continue
-        for place in np.argwhere(~np.isfinite(np.atleast_1d(array))):
-            value = np.atleast_1d(array)[tuple(place)]
-            raise RunError(
-                f"Environment {place[0] if env is None else env} returned a NaN or infinite "
-                f"{what} ({value}). Nothing was learnt from it. Mend the environment, then resume."
-            )

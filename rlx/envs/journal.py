@@ -18,15 +18,19 @@ class Journal:
         self._reseed_after = reseed_after
         self._run_seed, self._ranks = seed, ranks
         self._next_number = rank
-        self._steps = 0
         self._seeds = [0] * count
         self._seeded_at = [0] * count
-        self._next_check = 0
         self.reseeds: dict[int, int] = {}
-        # The actions from step `_first_step` on, as bytes: cheap to add to and to copy.
+        # Each step's actions from `_first_step` on, as bytes: cheap to add to and to copy.
         self._first_step = 0
-        self._actions = bytearray()
-        self._layout: tuple[np.dtype[Any], tuple[int, ...]] | None = None
+        self._actions: list[bytes] = []
+        self._dtype: np.dtype[Any] | None = None
+        self._shape: tuple[int, ...] = ()
+        self._check_at_length = 0
+
+    @property
+    def _steps(self) -> int:
+        return self._first_step + len(self._actions)
 
     def skip_seeds(self, count: int) -> None:
         self._next_number += count
@@ -39,14 +43,9 @@ class Journal:
 
     def record(self, actions: np.ndarray) -> np.ndarray:
         """Note a step's actions, and return them as they will be replayed."""
-        if self._layout is None:
-            self._layout = actions.dtype, actions.shape
-        # SB3's random and learnt actions can differ in type.
-        actions = actions.astype(self._layout[0], copy=False)
-        if self._steps >= self._next_check:
-            self._offer_seeds(actions.nbytes)
-        self._actions += actions.tobytes()
-        self._steps += 1
+        if actions.dtype is not self._dtype or len(self._actions) >= self._check_at_length:
+            actions = self._prepare_for(actions)
+        self._actions.append(actions.tobytes())
         return actions
 
     def game_over(self, env: int) -> None:
@@ -60,15 +59,12 @@ class Journal:
         """
         start = min(self._seeded_at)
         yield None, dict(enumerate(self._seeds))
-        if self._layout is None:
-            return
-        dtype, shape = self._layout
-        actions = np.frombuffer(bytes(self._actions), dtype).reshape(-1, *shape)
         for step in range(start, self._steps):
             due = {
                 env: self._seeds[env] for env, at in enumerate(self._seeded_at) if at == step + 1
             }
-            yield actions[step - self._first_step].copy(), due
+            actions = np.frombuffer(self._actions[step - self._first_step], self._dtype)
+            yield actions.reshape(self._shape).copy(), due
 
     def can_replay(self) -> bool:
         return min(self._seeded_at) >= self._first_step
@@ -79,19 +75,22 @@ class Journal:
             "steps": self._steps,
             "seeds": list(self._seeds),
             "seeded_at": list(self._seeded_at),
-            "next_check": self._next_check,
+            "next_check": self._first_step + self._check_at_length,
             "reseeds": dict(self.reseeds),
             "first_step": self._first_step,
-            "actions": bytes(self._actions),
-            "layout": self._layout,
+            "actions": b"".join(self._actions),
+            "layout": None if self._dtype is None else (self._dtype, self._shape),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._next_number, self._steps = state["next_number"], state["steps"]
+        self._next_number, self.reseeds = state["next_number"], dict(state["reseeds"])
         self._seeds, self._seeded_at = list(state["seeds"]), list(state["seeded_at"])
-        self._next_check, self.reseeds = state["next_check"], dict(state["reseeds"])
-        self._first_step, self._layout = state["first_step"], state["layout"]
-        self._actions = bytearray(state["actions"])
+        self._first_step = state["first_step"]
+        self._check_at_length = state["next_check"] - self._first_step
+        self._dtype, self._shape = state["layout"] or (None, ())
+        actions, steps = state["actions"], state["steps"] - self._first_step
+        size = len(actions) // max(steps, 1)
+        self._actions = [actions[step * size : (step + 1) * size] for step in range(steps)]
 
     def _draw(self) -> int:
         self._next_number += self._ranks
@@ -100,11 +99,21 @@ class Journal:
     def _note_seed(self, env: int, seed: int) -> None:
         self._seeds[env], self._seeded_at[env] = seed, self._steps
 
-    def _offer_seeds(self, bytes_per_step: int) -> None:
+    def _prepare_for(self, actions: np.ndarray) -> np.ndarray:
+        if self._dtype is None or self._dtype == actions.dtype:
+            # An equal type, such as an unpickled one, need not be the same object.
+            self._dtype, self._shape = actions.dtype, actions.shape
+        if len(self._actions) >= self._check_at_length:
+            self._offer_seeds()
+        # SB3's random and learnt actions can differ in type.
+        return actions.astype(self._dtype, copy=False)
+
+    def _offer_seeds(self) -> None:
+        steps = self._steps
         for env, seeded_at in enumerate(self._seeded_at):
-            if self._steps - seeded_at >= self._reseed_after and env not in self.reseeds:
+            if steps - seeded_at >= self._reseed_after and env not in self.reseeds:
                 self.reseeds[env] = self._draw()
-        first_needed = max(min(self._seeded_at), self._steps - LONGEST_REPLAY, self._first_step)
-        del self._actions[: (first_needed - self._first_step) * bytes_per_step]
+        first_needed = max(min(self._seeded_at), steps - LONGEST_REPLAY, self._first_step)
+        del self._actions[: first_needed - self._first_step]
         self._first_step = first_needed
-        self._next_check = self._steps + self._reseed_after // 10
+        self._check_at_length = len(self._actions) + self._reseed_after // 10

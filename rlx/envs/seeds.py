@@ -1,5 +1,7 @@
 """Seeds for environments, all derived from the run's seed."""
 
+from functools import cache
+
 import numpy as np
 
 # ALE takes 31 bits. Training draws from the lower half and evaluation from the upper.
@@ -15,5 +17,6 @@ def evaluation_seed(run_seed: int, episode: int) -> int:
     return _HALF + (_scattered(run_seed) + episode) % _HALF
 
 
+@cache
 def _scattered(run_seed: int) -> int:
     return int(np.random.SeedSequence(run_seed).generate_state(1)[0])

@@ -28,7 +28,9 @@ class MonitorWriter:
         )
         try:
             self._file = AppendOnlyFile(path)
-            self.header = self._start(dict(header), _csv_line(["r,l,t", *map(_cell, columns)]))
+            self.header = self._start(
+                dict(header), _line(",".join(["r,l,t", *map(_cell, columns)]))
+            )
         except BaseException:
             self._lock.release()
             raise
@@ -38,8 +40,10 @@ class MonitorWriter:
         return self._file.size
 
     def write(self, reward: float, length: int, seconds: float, extras: Iterable[Any] = ()) -> None:
-        row = f"{round(float(reward), 6)},{int(length)},{round(float(seconds), 6)}"
-        self._file.write(_csv_line([row, *map(_cell, extras)]))
+        row = f"{round(float(reward), 6)},{int(length)},{seconds:.6f}"
+        for extra in extras:
+            row += f",{extra}" if type(extra) is int else f",{_cell(extra)}"
+        self._file.write(_line(row))
 
     def close(self) -> None:
         self._file.close()
@@ -74,8 +78,8 @@ def monitor_lock(path: Path) -> Path:
     return path.with_name(path.name + ".lock")
 
 
-def _csv_line(cells: list[str]) -> bytes:
-    return (",".join(cells) + "\n").encode(errors="backslashreplace")
+def _line(text: str) -> bytes:
+    return (text + "\n").encode("utf-8", "backslashreplace")
 
 
 def _cell(value: Any) -> str:

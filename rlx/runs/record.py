@@ -52,7 +52,7 @@ class RunRecord:
 
 def write_record(run: RunFolder, record: RunRecord) -> None:
     with replacing(run.record) as partial:
-        partial.write_text(json.dumps(dataclasses.asdict(record), indent=2) + "\n")
+        partial.write_text(json.dumps(record, default=vars, indent=2) + "\n")
 
 
 def read_record(run: RunFolder) -> RunRecord:

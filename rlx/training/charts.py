@@ -9,7 +9,9 @@ from rlx.runs.recent import Recent
 
 _POINTS_IN_A_RUN = 500
 _LONGEST_SECONDS = 2.0
-_SHORTEST_SECONDS = 0.05
+# A point costs half a millisecond. So the shortest gap grows with the run's age, within these.
+_SHORTEST_SECONDS = 0.05, 0.5
+_SHORTEST_SHARE = 0.1
 
 
 class Charts:
@@ -25,12 +27,15 @@ class Charts:
         self.board = board
         self._steps, self._scalars = steps, scalars
         self._stride = total_timesteps // _POINTS_IN_A_RUN
-        self._last_step, self._last_time = steps(), time.monotonic()
+        self._last_step = steps()
+        self._started = self._last_time = time.monotonic()
         self._lock = threading.Lock()
 
     def write_if_due(self) -> None:
         waited = time.monotonic() - self._last_time
-        if waited > _SHORTEST_SECONDS and (
+        least, most = _SHORTEST_SECONDS
+        shortest = min(max((self._last_time - self._started) * _SHORTEST_SHARE, least), most)
+        if waited > shortest and (
             waited > _LONGEST_SECONDS or self._steps() - self._last_step >= self._stride
         ):
             self.write()

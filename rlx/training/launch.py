@@ -54,7 +54,8 @@ def _lead(run: RunFolder, config: TrainConfig, node: Node, owns_terminal: bool) 
     )
     stop.on_second_interrupt = lambda: update_record(run, state="interrupted")
     if alone:
-        code = run_session(run, stop, Vitals(run, 0, ""), owns_terminal=owns_terminal)
+        vitals = Vitals(run, 0, "", is_watched=False)
+        code = run_session(run, stop, vitals, owns_terminal=owns_terminal)
         return close_run(run, config, code)
     supervisor, code = Supervisor(run, config, node, stop, owns_terminal), 1
     try:

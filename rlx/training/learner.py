@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import time
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,6 @@ from rlx.agents.fast import is_accelerated
 from rlx.agents.generators import generator_states, restore_generators, seed_generators
 from rlx.agents.iteration import Iterations, unsound_loss
 from rlx.agents.threads import best_threads, use_threads
-from rlx.config.algorithms import OnPolicyConfig
 from rlx.distributed import statistics
 from rlx.distributed.synchronous import update_together
 from rlx.distributed.team import Team
@@ -31,6 +31,9 @@ from rlx.training.charts import Charts, rollout_scalars
 from rlx.training.episode_log import EpisodeLog
 from rlx.training.seat import Seat
 
+# Short iterations follow one another for this long before anything else gets a turn.
+_STRETCH_SECONDS = 0.05
+
 log = logging.getLogger(__name__)
 
 
@@ -39,10 +42,10 @@ class Learner:
         config, run = seat.config, seat.run
         self._seat, self._team = seat, team
         self.steps = 0
-        self.scalars: dict[str, float] = {}
         self.charts: Charts | None = None
         self.has_fresh_episodes = False
         self._stride = config.n_envs * team.size
+        self._vector_steps = 0
         cores = available_cores()
         self._backend = choose_backend(config.env, config.n_envs, config.hardware, cores)
         self._games = Games(
@@ -69,6 +72,10 @@ class Learner:
         self._in_step = Unchanged(AwakeClock())
         seat.vitals.heartbeat.device = describe_device(device)
         seat.vitals.each_tick(self._fill_heartbeat)
+
+    @property
+    def scalars(self) -> dict[str, float]:
+        return dict(self.model.logger.name_to_value)
 
     @property
     def setup(self) -> dict[str, Any]:
@@ -115,30 +122,26 @@ class Learner:
             self._backend,
         )
 
-    def advance(self) -> None:
+    def advance(self, next_due: int) -> None:
+        if self._team.size == 1:
+            self._advance_alone(next_due)
+            return
         self.collect()
         start, waited = time.perf_counter(), self._seat.waits.seconds
-        if self._team.size == 1:
-            self._iterations.update()
-        else:
-            update_together(self.model, stock_class(self._seat.config.algo).train, self._team)
-            self.share_statistics()
+        update_together(self.model, stock_class(self._seat.config.algo).train, self._team)
+        self.share_statistics()
         self.after_update(time.perf_counter() - start - (self._seat.waits.seconds - waited))
 
     def collect(self) -> None:
-        start, stepped = time.perf_counter(), self._env.seconds_stepping
+        """One rollout among those of several ranks."""
+        start = time.perf_counter()
         self._iterations.collect()
-        if isinstance(self._seat.config.algo, OnPolicyConfig):
-            self._iterations.set_steps(self.steps)
-        stepping, spent = self._env.seconds_stepping - stepped, self._seat.stopwatch.seconds
-        spent["environments"] += stepping
-        spent["acting"] += time.perf_counter() - start - stepping
+        self._iterations.set_steps(self.steps)
+        self._after_collecting(time.perf_counter() - start)
 
     def after_update(self, seconds: float) -> None:
         self._seat.stopwatch.seconds["learning"] += seconds
-        if loss := unsound_loss(self.model):
-            raise DivergedError(loss)
-        self.scalars = dict(self.model.logger.name_to_value)
+        self._require_sound_losses()
         assert self.charts is not None
         self.charts.write_if_due()
 
@@ -175,9 +178,37 @@ class Learner:
         assert self.charts is not None
         self.charts.write()
 
+    def _advance_alone(self, next_due: int) -> None:
+        """An iteration can be over in a millisecond, so next to nothing is done between two."""
+        iterations, stop, now = self._iterations, self._seat.stop, time.perf_counter
+        figures = self.model.logger.name_to_value.values()
+        start = updated = now()
+        deadline, learning = start + _STRETCH_SECONDS, 0.0
+        while True:
+            iterations.collect()
+            collected = now()
+            iterations.update()
+            updated = now()
+            learning += updated - collected
+            if not math.isfinite(sum(figures)):
+                self._require_sound_losses()
+            if self.steps >= next_due or updated > deadline or stop.signal:
+                break
+        self._after_collecting(updated - start - learning)
+        self.after_update(learning)
+
+    def _after_collecting(self, seconds: float) -> None:
+        stepping, self._env.seconds_stepping = self._env.seconds_stepping, 0.0
+        self._seat.stopwatch.seconds["environments"] += stepping
+        self._seat.stopwatch.seconds["acting"] += seconds - stepping
+
+    def _require_sound_losses(self) -> None:
+        if loss := unsound_loss(self.model):
+            raise DivergedError(loss)
+
     def _on_step(self, episodes: list[Episode]) -> None:
         self.steps += self._stride
-        self._seat.vitals.heartbeat.own_steps += self._env.num_envs
+        self._vector_steps += 1
         if episodes:
             is_first = self.log.is_empty
             seconds = self._seat.vitals.clock.now()
@@ -188,7 +219,7 @@ class Learner:
 
     def _fill_heartbeat(self) -> None:
         heartbeat, timeout = self._seat.vitals.heartbeat, self._backend.timeout
-        heartbeat.steps = self.steps
+        heartbeat.steps, heartbeat.own_steps = self.steps, self._vector_steps * self._env.num_envs
         heartbeat.episodes, heartbeat.recent = self.log.recent()
         # Workers have a time limit of their own.
         if self._backend.kind != "process":

@@ -1,5 +1,6 @@
 """The training loop, and what happens between its iterations."""
 
+from rlx.config.schema import TrainConfig
 from rlx.distributed.team import Team
 from rlx.training.chief import Chief
 from rlx.training.saver import Saver
@@ -41,4 +42,11 @@ def train_until_done(
         if not has_updated and trainee.steps > first_step:
             has_updated = True
             seat.vitals.reach("first update done")
-        trainee.advance()
+        trainee.advance(min(_next_milestone(seat.config, trainee.steps), saver.next_snapshot_step))
+
+
+def _next_milestone(config: TrainConfig, step: int) -> int:
+    """The first step after `step` at which the run ends or one of its intervals does."""
+    intervals = config.checkpoint.every, config.eval.every, config.video.every
+    ends = [(step // every + 1) * every for every in intervals if every]
+    return min([config.total_timesteps, *ends])

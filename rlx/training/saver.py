@@ -24,7 +24,7 @@ from rlx.runs.rewind import log_name
 from rlx.runs.segments import last_row_of, write_segment
 from rlx.training.seat import Seat, Trainee
 
-_SNAPSHOT_SHARE = 0.002
+_SNAPSHOT_SHARE = 0.001
 _LONGEST_SNAPSHOT_GAP = 10.0
 # Replay rows go to disk in pieces of about this size, so that little is left to write at a stop.
 _SEGMENT_BYTES = 32 << 20
@@ -60,11 +60,14 @@ class Saver:
         self._saved_at = seat.vitals.clock.now()
         self._first_step = trainee.steps
 
+    @property
+    def next_snapshot_step(self) -> int:
+        """Where the progress has doubled. Early on, time alone would leave most of it out."""
+        return 2 * self._snapshot.step - self._first_step + 1 if self._snapshot else 0
+
     def snapshot_is_due(self) -> bool:
-        if self._snapshot is None or time.monotonic() >= self._next_snapshot:
-            return True
-        # Early on, time alone would leave most of the progress out.
-        return self._trainee.steps - self._first_step > 2 * (self._snapshot.step - self._first_step)
+        steps = self._trainee.steps
+        return steps >= self.next_snapshot_step or time.monotonic() >= self._next_snapshot
 
     def checkpoint_is_due(self) -> bool:
         settings = self._seat.config.checkpoint

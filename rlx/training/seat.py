@@ -42,10 +42,13 @@ class Trainee(Protocol):
 
     model: BaseAlgorithm
     steps: int
-    scalars: dict[str, float]  # of the last update
 
-    def advance(self) -> None:
-        """Make one iteration."""
+    @property
+    def scalars(self) -> dict[str, float]:
+        """Those of the last update."""
+
+    def advance(self, next_due: int) -> None:
+        """Make one iteration. A few short ones may follow it, until step `next_due` is reached."""
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of all but the weights and the replay buffer."""

@@ -49,7 +49,7 @@ class ParameterServer:
         seat.vitals.heartbeat.device = "cpu"
         seat.vitals.each_tick(self._fill_heartbeat)
 
-    def advance(self) -> None:
+    def advance(self, next_due: int) -> None:
         pushes: dict[int, Push] = {}
         while len(pushes) < self._needed:
             with self._seat.stopwatch.timing("waiting for gradients"):

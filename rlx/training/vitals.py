@@ -14,6 +14,8 @@ from rlx.runs.ranks import Heartbeat, write_heartbeat
 from rlx.system.clock import AwakeClock
 
 _TICK_SECONDS = 0.5
+# Only `rlx status` reads the heartbeat of a run's sole process.
+_UNWATCHED_BEAT_SECONDS = 2.0
 
 log = logging.getLogger(__name__)
 
@@ -21,12 +23,14 @@ log = logging.getLogger(__name__)
 class Vitals:
     """Twice a second it calls whatever was given to `each_tick`, then writes the heartbeat."""
 
-    def __init__(self, run: RunFolder, rank: int, attempt: str) -> None:
+    def __init__(self, run: RunFolder, rank: int, attempt: str, *, is_watched: bool = True) -> None:
         self.heartbeat = Heartbeat(
             rank=rank, attempt=attempt, host=socket.gethostname(), pid=os.getpid()
         )
         self.clock = AwakeClock()
         self._run = run
+        self._beat_gap = 0.0 if is_watched else _UNWATCHED_BEAT_SECONDS
+        self._next_beat = 0.0
         self._duties: list[Callable[[], object]] = [self.clock.now]
         self._ticking = threading.RLock()
         self._ended = threading.Event()
@@ -37,7 +41,7 @@ class Vitals:
         self._duties.append(duty)
 
     def reach(self, stage: str) -> None:
-        self.heartbeat.stage = stage
+        self.heartbeat.stage, self._next_beat = stage, 0.0
         name = "Server" if self.heartbeat.is_server else f"Rank {self.heartbeat.rank}"
         log.info("%s on %s: %s", name, self.heartbeat.host, stage, extra={"file_only": True})
 
@@ -51,7 +55,7 @@ class Vitals:
     def close(self) -> None:
         self._ended.set()
         self._thread.join()
-        self.heartbeat.stage = "stopped"
+        self.heartbeat.stage, self._next_beat = "stopped", 0.0
         self._tick()
 
     def _beat(self) -> None:
@@ -65,5 +69,7 @@ class Vitals:
                 # The main thread meets a full disk too, and knows what to do about it.
                 with contextlib.suppress(OSError, RlxError):
                     duty()
-            self.heartbeat.time = time.time()
-            write_heartbeat(self._run, self.heartbeat)
+            if time.monotonic() >= self._next_beat:
+                self._next_beat = time.monotonic() + self._beat_gap
+                self.heartbeat.time = time.time()
+                write_heartbeat(self._run, self.heartbeat)
