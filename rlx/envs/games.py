@@ -50,7 +50,7 @@ class Games:
             on_replacement=on_replacement,
         )
         self._scores = array("d", [0.0] * count)
-        self._steps = 0
+        self.steps = 0  # of all environments at once, not counting a replay
         self._began_at = [0] * count
         self._observations: Observation = None
 
@@ -67,7 +67,7 @@ class Games:
         step = self.pool.step(self.journal.record(actions), self.journal.reseeds)
         if not try_tally(step, self._scores):
             tally(step, self._scores)
-        self._steps += 1
+        self.steps += 1
         episodes = self._note_ends(step.ends) if step.ends else []
         self._observations = step.observations
         return step, episodes
@@ -95,7 +95,7 @@ class Games:
                 # Valuing the last sound observation makes the failure cost the agent nothing.
                 ends[position] = end._replace(final_observation=row(self._observations, env))
             elif end.game_over:
-                length = self._steps - self._began_at[env]
+                length = self.steps - self._began_at[env]
                 episodes.append(Episode(env, self._scores[env], length, end.extras))
             if end.game_over:
                 self.journal.game_over(env)
@@ -103,14 +103,14 @@ class Games:
         return episodes
 
     def _begin(self, env: int) -> None:
-        self._scores[env], self._began_at[env] = 0.0, self._steps
+        self._scores[env], self._began_at[env] = 0.0, self.steps
 
     def _replay_step(self, actions: np.ndarray) -> None:
         """Unchecked, since the environments whose turn has not come play at random."""
         step = self.pool.step(actions, {})
         self._observations = step.observations
         self._scores = array("d", np.add(self._scores, step.scores))
-        self._steps += 1
+        self._began_at = [began_at - 1 for began_at in self._began_at]
         for end in step.ends:
             if end.game_over:
                 self._begin(end.env)
@@ -124,6 +124,6 @@ class Games:
             self._begin(env)
 
     def _fingerprint(self) -> list[int]:
-        lengths = self._steps - np.array(self._began_at, dtype=np.int64)
+        lengths = self.steps - np.array(self._began_at, dtype=np.int64)
         parts = [*arrays(self._observations), np.array(self._scores), lengths]
         return [zlib.crc32(part.tobytes()) for part in parts]

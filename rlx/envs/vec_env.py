@@ -58,14 +58,14 @@ class SpacesVecEnv(VecEnv):
 
 
 class GamesVecEnv(SpacesVecEnv):
-    """Reports every step, with the whole games that ended in it, to `on_step`."""
+    """Reports the whole games that end in a step to `on_episodes`."""
 
-    def __init__(self, games: Games, on_step: Callable[[list[Episode]], None]) -> None:
+    def __init__(self, games: Games, on_episodes: Callable[[list[Episode]], None]) -> None:
         pool = games.pool
         super().__init__(games.config, pool.count, pool.observation_space, pool.action_space)
         self.seconds_stepping = 0.0
         self.stepping_since: float | None = None
-        self._games, self._on_step = games, on_step
+        self._games, self._on_episodes = games, on_episodes
         self._reward_scale = games.config.reward_scale
 
     def reset(self) -> VecEnvObs:
@@ -76,7 +76,8 @@ class GamesVecEnv(SpacesVecEnv):
         step, episodes = self._games.step(self._actions)
         self.stepping_since = None
         self.seconds_stepping += time.perf_counter() - start
-        self._on_step(episodes)
+        if episodes:
+            self._on_episodes(episodes)
         dones = np.zeros(self.num_envs, dtype=bool)
         infos = [_NO_INFO] * self.num_envs
         for end in step.ends:

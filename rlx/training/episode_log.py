@@ -28,25 +28,20 @@ class EpisodeLog:
             MonitorWriter(run.monitor(rank, env), header, columns) for env in range(config.n_envs)
         ]
         self._rank = rank
-        self._count = 0
+        self.count = 0
         self._latest: deque[Result] = deque(maxlen=WINDOW)
         self._uncharted: deque[Episode] = deque()
 
-    @property
-    def is_empty(self) -> bool:
-        return self._count == 0
-
-    def add(self, episode: Episode, step: int, seconds: float) -> None:
-        self._writers[episode.env].write(
-            episode.score, episode.length, seconds, (step, *episode.extras)
-        )
-        self._count += 1
-        self._latest.append((step, episode.score, episode.length))
-        self._uncharted.append(episode)
+    def add(self, episodes: list[Episode], step: int, seconds: float) -> None:
+        for env, score, length, extras in episodes:
+            self._writers[env].write(score, length, seconds, (step, *extras))
+            self.count += 1
+            self._latest.append((step, score, length))
+        self._uncharted += episodes
 
     def recent(self) -> Recent:
         """The episodes since this process started."""
-        return Recent(self._count, list(self._latest))
+        return Recent(self.count, list(self._latest))
 
     def take_scalars(self) -> dict[str, float]:
         """Each environment's mean return since the last call."""

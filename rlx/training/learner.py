@@ -41,11 +41,10 @@ class Learner:
     def __init__(self, seat: Seat, team: Team, closing: contextlib.ExitStack) -> None:
         config, run = seat.config, seat.run
         self._seat, self._team = seat, team
-        self.steps = 0
+        self._steps_offset = 0
         self.charts: Charts | None = None
         self.has_fresh_episodes = False
         self._stride = config.n_envs * team.size
-        self._vector_steps = 0
         cores = available_cores()
         self._backend = choose_backend(config.env, config.n_envs, config.hardware, cores)
         self._games = Games(
@@ -57,7 +56,7 @@ class Learner:
             ranks=config.hardware.world_size,
             on_replacement=lambda message: note_incident(run, "worker", self.steps, message),
         )
-        self._env = GamesVecEnv(self._games, self._on_step)
+        self._env = GamesVecEnv(self._games, self._log_episodes)
         closing.callback(self._env.close)
         self.log = EpisodeLog(run, config, seat.rank, read_record(run).started)
         closing.callback(self.log.close)
@@ -72,6 +71,15 @@ class Learner:
         self._in_step = Unchanged(AwakeClock())
         seat.vitals.heartbeat.device = describe_device(device)
         seat.vitals.each_tick(self._fill_heartbeat)
+
+    @property
+    def steps(self) -> int:
+        """Those of the whole run."""
+        return self._steps_offset + self._games.steps * self._stride
+
+    @steps.setter
+    def steps(self, steps: int) -> None:
+        self._steps_offset = steps - self._games.steps * self._stride
 
     @property
     def scalars(self) -> dict[str, float]:
@@ -181,7 +189,7 @@ class Learner:
     def _advance_alone(self, next_due: int) -> None:
         """An iteration can be over in a millisecond, so next to nothing is done between two."""
         iterations, stop, now = self._iterations, self._seat.stop, time.perf_counter
-        figures = self.model.logger.name_to_value.values()
+        model, figures = self.model, self.model.logger.name_to_value.values()
         start = updated = now()
         deadline, learning = start + _STRETCH_SECONDS, 0.0
         while True:
@@ -192,7 +200,7 @@ class Learner:
             learning += updated - collected
             if not math.isfinite(sum(figures)):
                 self._require_sound_losses()
-            if self.steps >= next_due or updated > deadline or stop.signal:
+            if model.num_timesteps >= next_due or updated > deadline or stop.signal:
                 break
         self._after_collecting(updated - start - learning)
         self.after_update(learning)
@@ -206,20 +214,15 @@ class Learner:
         if loss := unsound_loss(self.model):
             raise DivergedError(loss)
 
-    def _on_step(self, episodes: list[Episode]) -> None:
-        self.steps += self._stride
-        self._vector_steps += 1
-        if episodes:
-            is_first = self.log.is_empty
-            seconds = self._seat.vitals.clock.now()
-            for episode in episodes:
-                self.log.add(episode, self.steps, seconds)
-            if is_first and self.charts is not None:
-                self.charts.write()
+    def _log_episodes(self, episodes: list[Episode]) -> None:
+        is_first = not self.log.count
+        self.log.add(episodes, self.steps, self._seat.vitals.clock.now())
+        if is_first and self.charts is not None:
+            self.charts.write()
 
     def _fill_heartbeat(self) -> None:
         heartbeat, timeout = self._seat.vitals.heartbeat, self._backend.timeout
-        heartbeat.steps, heartbeat.own_steps = self.steps, self._vector_steps * self._env.num_envs
+        heartbeat.steps, heartbeat.own_steps = self.steps, self._games.steps * self._env.num_envs
         heartbeat.episodes, heartbeat.recent = self.log.recent()
         # Workers have a time limit of their own.
         if self._backend.kind != "process":

@@ -14,8 +14,10 @@ from commands import (
     RLX,
     all_rows,
     assert_same_run,
+    checkpoint_steps,
     contents,
     has_episodes,
+    heartbeats,
     record,
     rows,
     scalars,
@@ -86,6 +88,22 @@ def test_a_linear_schedule_falls_to_zero(train, run):
     assert len(rates) > 2
     # A point may be taken part-way through the next rollout of five steps.
     assert all(0 <= rate - 0.01 * (1 - step / 500) + 1e-8 < 1.1e-4 for step, rate in rates)
+
+
+def test_intervals_are_kept_to_the_step_however_short_the_iterations(train, run):
+    intervals = "checkpoint.every=700", "checkpoint.keep=9", "eval.every=900", "eval.episodes=1"
+    train(*toy(), "algo=a2c", "total_timesteps=2003", *intervals).wait()
+    evaluations = (run / "evaluations.csv").read_text().splitlines()[1:]
+    assert [int(line.split(",")[0]) for line in evaluations] == [900, 1800, 2005]
+    # An evaluation that is as good as the best so far is saved too.
+    assert checkpoint_steps(run) == [700, 900, 1400, 1800, 2005]
+
+
+def test_a_resumed_process_does_not_count_replayed_steps_as_its_own(train, start, run):
+    train(*toy(), "algo=a2c", "n_envs=2", "total_timesteps=300").wait()
+    start("resume", run, "total_timesteps=400").wait()
+    heartbeat = heartbeats(run)[0]
+    assert (heartbeat.stage, heartbeat.steps, heartbeat.own_steps) == ("stopped", 400, 100)
 
 
 def test_an_environment_beside_the_user_trains_in_workers_with_extra_columns(train, run, tmp_path):
