@@ -8,6 +8,11 @@
 #include <stdbool.h>
 #include <string.h>
 
+/* As under CFLAGS=-Ofast. The install goes on without this module. */
+#if __FINITE_MATH_ONLY__
+#error "with these flags the compiler would drop the checks for NaN"
+#endif
+
 /* Positions in the named tuples Step and End of rlx.envs.batch. */
 enum { OBSERVATIONS = 0, REWARDS = 1, SCORES = 2, ENDS = 3 };
 enum { FINAL_OBSERVATION = 1 };

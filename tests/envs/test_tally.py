@@ -1,6 +1,9 @@
 """A step's numbers are checked and its scores added, alike with the C code and without."""
 
+import subprocess
+import sysconfig
 from array import array
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -86,3 +89,14 @@ def test_games_keep_the_same_account_without_the_c_code(monkeypatch):
     assert [(each.env, each.length) for each in episodes] == [(0, 200), (1, 200)] * 2
     monkeypatch.setattr(games_module, "try_tally", lambda step, totals: False)
     assert play() == (episodes, state)
+
+
+@pytest.mark.parametrize(
+    ("flag", "builds"), [("-O3", True), ("-Ofast", False), ("-ffinite-math-only", False)]
+)
+def test_the_c_code_is_not_built_under_flags_that_hide_nan(flag, builds):
+    source = Path(games_module.__file__).with_name("_tally.c")
+    command = ["cc", flag, "-fsyntax-only", "-I", sysconfig.get_path("include"), source]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (result.returncode == 0) == builds
+    assert ("drop the checks for NaN" in result.stderr) != builds
