@@ -9,7 +9,7 @@ from speed.stopwatch import pause_every
 
 from rlx.config.composition import composing, lenient, to_train_config
 from rlx.config.schema import TrainConfig
-from rlx.envs.backend import choose_backend
+from rlx.envs.backend_choice import choose_backend
 from rlx.envs.games import Games
 from rlx.envs.vec_env import GamesVecEnv
 from rlx.system.cores import available_cores

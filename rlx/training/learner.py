@@ -18,7 +18,7 @@ from rlx.agents.threads import best_threads, use_threads
 from rlx.distributed import statistics
 from rlx.distributed.synchronous import update_together
 from rlx.distributed.team import Team
-from rlx.envs.backend import choose_backend
+from rlx.envs.backend_choice import choose_backend
 from rlx.envs.games import Episode, Games
 from rlx.envs.vec_env import GamesVecEnv
 from rlx.errors import DivergedError

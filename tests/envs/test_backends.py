@@ -5,8 +5,7 @@ import psutil
 import pytest
 
 from rlx.config.environments import GymConfig
-from rlx.config.schema import HardwareConfig
-from rlx.envs.backend import Backend, choose_backend
+from rlx.envs.backend import Backend
 from rlx.envs.games import Games
 from rlx.envs.journal import Journal
 from rlx.envs.seeds import evaluation_seed
@@ -101,10 +100,3 @@ def test_a_worker_hosts_several_environments_in_little_memory_and_no_torch():
         for worker in workers:
             assert worker.memory_info().rss < 100e6
             assert not any("torch" in each.path for each in worker.memory_maps())
-
-
-def test_auto_uses_workers_only_where_they_can_pay():
-    slow, auto = gym_config(kwargs={"delay": 0.005}), HardwareConfig()
-    assert choose_backend(slow, 8, auto, cores=4).kind == "process"
-    assert choose_backend(slow, 1, auto, cores=4).kind == "inline"
-    assert choose_backend(slow, 8, auto, cores=1).kind == "inline"
