@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from rlx.config.schema import TrainConfig, parse_config
 from rlx.config.validation import Count
 from rlx.runs.checkpoints import choose_checkpoint, list_checkpoints
-from rlx.runs.folder import PolicyFolder, RunFolder, one_run
+from rlx.runs.folder import PolicyFolder, RunFolder, is_checkpoint, one_run, run_of_checkpoint
 from rlx.runs.record import read_record
 from rlx.system.imports import look_for_modules_in
 
@@ -26,19 +26,28 @@ class LoadedPolicy(NamedTuple):
 
 
 def load_policy(paths: list[Path], which: str | int) -> LoadedPolicy:
-    run = one_run(paths)
-    record = read_record(run)
-    config = parse_config(record.config)
     folder: PolicyFolder
-    if which == "latest" and run.model.exists() and not list_checkpoints(run):
-        folder, step = run, record.timesteps  # the checkpoints were deleted to save space
+    if len(paths) == 1 and is_checkpoint(paths[0]):
+        folder, home = PolicyFolder(paths[0]), run_of_checkpoint(paths[0])
+        if home and home.exists():
+            return load_policy([home.path], int(paths[0].resolve().name))
+        # A checkpoint on its own has a spare record, and its model knows its step.
+        run, step = RunFolder(paths[0]), None
+        record = read_record(run)
     else:
-        folder = checkpoint = choose_checkpoint(run, which)
-        step = checkpoint.step
+        run = one_run(paths)
+        record = read_record(run)
+        if which == "latest" and run.model.exists() and not list_checkpoints(run):
+            folder, step = run, record.timesteps  # the checkpoints were deleted to save space
+        else:
+            folder = checkpoint = choose_checkpoint(run, which)
+            step = checkpoint.step
+    config = parse_config(record.config)
     look_for_modules_in(record.working_dir)
     look_for_modules_in(os.getcwd())
     from rlx.agents.player import Player
     from rlx.agents.threads import use_threads
 
     use_threads(1)
-    return LoadedPolicy(run, config, step, Player.load(folder, config.algo))
+    player = Player.load(folder, config.algo)
+    return LoadedPolicy(run, config, player.model.num_timesteps if step is None else step, player)

@@ -9,7 +9,7 @@ from rlx.cli.arguments import parse_arguments
 from rlx.cli.run_table import aligned, run_table
 from rlx.config.validation import section
 from rlx.errors import InputError
-from rlx.runs.folder import RunFolder, find_runs
+from rlx.runs.folder import RunFolder, find_runs, refuse_checkpoints
 from rlx.runs.ranks import read_heartbeats
 from rlx.runs.record import read_record
 from rlx.runs.sweep import find_sweeps, unstarted_jobs
@@ -28,6 +28,7 @@ class StatusOptions:
 
 def main(arguments: list[str]) -> int:
     paths, _ = parse_arguments(StatusOptions, arguments, USAGE)
+    refuse_checkpoints(paths)
     folders = paths or [Path("outputs")]
     runs = [run for folder in folders for run in find_runs(folder)]
     sweeps = [sweep for folder in folders for sweep in find_sweeps(folder)]
@@ -39,7 +40,7 @@ def main(arguments: list[str]) -> int:
         print(message)
         return 0
     print(run_table(runs, unstarted))
-    if len(runs) == 1 and not unstarted:
+    if len(runs) == 1 and not unstarted and runs[0].exists():
         _show_details(runs[0])
     return 0
 

@@ -66,6 +66,11 @@ def refuse_if_taken(folder: RunFolder | SweepFolder) -> None:
 
 def _refuse_if_occupied(path: Path) -> None:
     run = RunFolder(path)
+    for place in path.resolve(), *path.resolve().parents:
+        owner = RunFolder(place.parent)
+        # A run prunes these folders, and reads whatever is in them as its own.
+        if place in (owner.checkpoints, owner.replay, owner.ranks) and owner.exists():
+            raise InputError(f"{path} lies inside the run {owner.path}. Choose another folder.")
     if run.exists() or SweepFolder(path).exists():
         raise InputError(
             f"{path} holds a run already. Continue it with `rlx resume`, or choose another folder."

@@ -61,6 +61,14 @@ class _Claimable:
 
 @dataclass(frozen=True)
 class RunFolder(PolicyFolder, _Claimable):
+    def exists(self) -> bool:
+        """Whether a run lies here. A checkpoint has a spare run.json, but is never a run."""
+        return super().exists() and not is_checkpoint(self.path)
+
+    def has_lost_record(self) -> bool:
+        """Whether this was a run until its run.json was deleted."""
+        return not os.path.exists(self.record) and any(self.checkpoints.glob("*/state.0.pt"))
+
     @property
     def record(self) -> Path:
         return self.path / "run.json"
@@ -134,11 +142,33 @@ class SweepFolder(_Claimable):
         return self.path / ".stopping"
 
 
+def is_checkpoint(path: Path) -> bool:
+    """Whether a folder is a checkpoint: by its place in a run, or else by what it holds."""
+    return run_of_checkpoint(path) is not None or os.path.isfile(path / "state.0.pt")
+
+
+def run_of_checkpoint(path: Path) -> RunFolder | None:
+    """The run in whose checkpoints/ a folder lies."""
+    place = Path(os.path.realpath(path))
+    run = RunFolder(place.parent.parent)
+    is_run = os.path.isfile(run.record) or os.path.isdir(run.monitors)
+    return run if place.parent == run.checkpoints and is_run else None
+
+
+def refuse_checkpoints(paths: list[Path]) -> None:
+    """Raise for a path that names a checkpoint, or the folder of them, in place of a run."""
+    for path in paths:
+        if run := run_of_checkpoint(path) or run_of_checkpoint(path / "0"):
+            raise InputError(f"{path} is not a run, but belongs to one. Name the run: {run.path}")
+        if is_checkpoint(path):
+            raise InputError(f"{path} is a checkpoint, not a run. Name the run that it came from.")
+
+
 def find_runs(path: Path) -> Iterator[RunFolder]:
     """The runs at or under a folder, with job 2 before job 10."""
     for folder, children, _ in os.walk(path):
         run = RunFolder(Path(folder))
-        if run.exists():
+        if run.exists() or run.has_lost_record():
             children.clear()
             yield run
         children[:] = sorted(
@@ -149,6 +179,7 @@ def find_runs(path: Path) -> Iterator[RunFolder]:
 
 def one_run(paths: list[Path]) -> RunFolder:
     """The single run that a command's paths name."""
+    refuse_checkpoints(paths)
     runs = [run for path in paths for run in find_runs(path)]
     if len(runs) == 1:
         return runs[0]

@@ -48,7 +48,7 @@ def read_sweep(sweep: SweepFolder) -> SweepRecord:
 def unstarted_jobs(sweep: SweepFolder) -> Iterator[tuple[RunFolder, Job]]:
     for job in read_sweep(sweep).jobs:
         run = RunFolder(sweep.path / job.folder)
-        if not run.exists():
+        if not run.exists() and not run.has_lost_record():
             yield run, job
 
 

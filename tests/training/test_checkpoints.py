@@ -120,3 +120,32 @@ def test_a_full_disk_leaves_a_run_that_resumes_exactly(train, start, small_disk,
     (small_disk / "filler").unlink()
     start("resume", run).wait()
     assert_same_run(run, tmp_path / "reference")
+
+
+def test_a_checkpoint_is_never_taken_for_a_run(train, start, run, tmp_path):
+    train(*A2C, "total_timesteps=2000").wait()
+    checkpoint, copy = run / "checkpoints/1000", tmp_path / "copy"
+    shutil.copytree(checkpoint, copy)
+    before = contents(tmp_path)
+    for path in checkpoint, checkpoint.parent:
+        assert (
+            f"Name the run: {run}" in start("resume", path, "total_timesteps=3000").wait(2).stderr
+        )
+        assert f"Name the run: {run}" in start("status", path).wait(2).stderr
+    assert "is a checkpoint" in start("resume", copy, "total_timesteps=3000").wait(2).stderr
+    for inside in checkpoint, run / "checkpoints/9000", run / "replay/new":
+        assert "lies inside the run" in train(*A2C, into=inside).wait(2).stderr
+    for path in checkpoint, copy:
+        assert "at 1,000 steps" in start("eval", path, "episodes=1").wait().stdout
+    assert contents(tmp_path) == before
+
+    (run / "run.json").unlink()
+    _, row = start("status", tmp_path).wait().stdout.splitlines()
+    assert row.split()[:2] == ["run", "unreadable"]
+    assert "has a copy" in start("resume", run, "total_timesteps=3000").wait(2).stderr
+
+
+def test_runs_may_lie_in_a_folder_named_checkpoints(train, start, tmp_path):
+    train("algo=a2c", "total_timesteps=40", into=tmp_path / "checkpoints/0").wait()
+    start("resume", "checkpoints/0", "total_timesteps=80").wait()
+    assert record(tmp_path / "checkpoints/0")["timesteps"] == 80
