@@ -12,7 +12,7 @@ from rlx.config.changes import SAFE, changed_config
 from rlx.config.schema import TrainConfig, parse_config
 from rlx.distributed.node import this_node
 from rlx.errors import InputError
-from rlx.runs.checkpoints import list_checkpoints
+from rlx.runs.checkpoints import check_has_checkpoint, list_checkpoints
 from rlx.runs.creation import create_run
 from rlx.runs.folder import RunFolder, SweepFolder, find_runs, one_run
 from rlx.runs.record import RunRecord, read_record
@@ -65,6 +65,7 @@ def _check_resumable(run: RunFolder, record: RunRecord, config: TrainConfig) -> 
         raise InputError(f"SLURM job {record.slurm_job} has this run. Wait for it, or scancel it.")
     if not os.access(run.path, os.W_OK):
         raise InputError(f"Cannot write to {short_path(run.path)}. Resume a copy of it.")
+    check_has_checkpoint(run)
     reached = max((each.step for each in list_checkpoints(run)), default=0)
     if config.total_timesteps < min(reached, record.total_timesteps):
         raise InputError(

@@ -84,9 +84,24 @@ def newest_sound(run: RunFolder, *, with_replay: bool) -> Checkpoint | None:
     if checkpoints:
         raise RunError(
             f"No checkpoint in {run.checkpoints} is readable, and nothing was changed. "
-            "Restore one from a backup, or move that folder away to start the run over."
+            f"Restore one from a backup. {_new_run_from(run)}"
         )
     return None
+
+
+def check_has_checkpoint(run: RunFolder) -> None:
+    """Refuse to start a run over whose checkpoints were deleted after it had trained."""
+    staging = any(run.checkpoints.glob(f"{PARTIAL_PREFIX}*/part.*.json"))
+    if run.model.exists() and not list_checkpoints(run) and not staging:
+        raise InputError(
+            f"{run.path} has a trained model.zip, but its checkpoints are gone, so it cannot be "
+            f"resumed. Nothing was changed. Restore {run.checkpoints.name}/ from a backup. "
+            + _new_run_from(run)
+        )
+
+
+def _new_run_from(run: RunFolder) -> str:
+    return "Or start a new run in another folder."
 
 
 def choose_checkpoint(run: RunFolder, which: str | int) -> Checkpoint:

@@ -1,5 +1,6 @@
 """Taking a run's logs back to a checkpoint. What came after is set aside, never deleted."""
 
+import filecmp
 import itertools
 import logging
 import os
@@ -25,6 +26,7 @@ def rewind(run: RunFolder, checkpoint: Checkpoint | None) -> Path | None:
     aside = next(
         path for number in itertools.count(1) if not (path := run.set_aside / str(number)).exists()
     )
+    _keep_only_copy_of_policy(run, aside)
     for later in list_checkpoints(run):
         if later.step > step:
             _move(later.path, aside / log_name(run, later.path))
@@ -42,6 +44,21 @@ def rewind(run: RunFolder, checkpoint: Checkpoint | None) -> Path | None:
         for leftover in folder.glob(f"{PARTIAL_PREFIX}*"):
             shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
     return aside if aside.exists() else None
+
+
+def _keep_only_copy_of_policy(run: RunFolder, aside: Path) -> None:
+    """The next stop replaces model.zip, so one that no checkpoint holds is copied aside."""
+    files = [path for path in (run.model, run.normalizer) if path.exists()]
+
+    def holds(checkpoint: Checkpoint, path: Path) -> bool:
+        twin = checkpoint.path / path.name
+        return twin.exists() and filecmp.cmp(path, twin, shallow=False)
+
+    if files and not any(all(holds(c, path) for path in files) for c in list_checkpoints(run)):
+        aside.mkdir(parents=True)
+        for path in files:
+            with replacing(aside / path.name) as partial:
+                shutil.copyfile(path, partial)
 
 
 def _evaluations_size(run: RunFolder, step: int) -> int:

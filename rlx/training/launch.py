@@ -6,7 +6,7 @@ import os
 from rlx.config.schema import TrainConfig, parse_config
 from rlx.distributed.node import Node
 from rlx.errors import RlxError
-from rlx.runs.checkpoints import commit_staged, list_checkpoints, newest_sound
+from rlx.runs.checkpoints import check_has_checkpoint, commit_staged, list_checkpoints, newest_sound
 from rlx.runs.folder import RunFolder
 from rlx.runs.ranks import forget_ranks
 from rlx.runs.record import note_incident, read_record, update_record
@@ -91,6 +91,7 @@ def _supervise(run: RunFolder, config: TrainConfig, supervisor: Supervisor) -> i
 def _go_back_to_checkpoint(run: RunFolder) -> None:
     has_started = run.monitors.exists()
     commit_staged(run)
+    check_has_checkpoint(run)
     checkpoint = newest_sound(run, with_replay=True)
     newest = list_checkpoints(run)[-1:]
     aside = rewind(run, checkpoint)

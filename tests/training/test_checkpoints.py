@@ -149,3 +149,22 @@ def test_runs_may_lie_in_a_folder_named_checkpoints(train, start, tmp_path):
     train("algo=a2c", "total_timesteps=40", into=tmp_path / "checkpoints/0").wait()
     start("resume", "checkpoints/0", "total_timesteps=80").wait()
     assert record(tmp_path / "checkpoints/0")["timesteps"] == 80
+
+
+def test_a_run_whose_checkpoints_were_deleted_is_not_started_over(train, start, run):
+    train(*A2C, "total_timesteps=1000").wait()
+    shutil.rmtree(run / "checkpoints")
+    before = contents(run)
+    assert "checkpoints are gone" in start("resume", run, "total_timesteps=2000").wait(2).stderr
+    assert contents(run) == before
+
+
+@pytest.mark.parametrize(
+    "lose", [shutil.rmtree, lambda folder: flip_a_byte(folder / "model.zip")], ids=["gone", "bad"]
+)
+def test_a_policy_that_no_checkpoint_holds_is_set_aside(train, start, run, lose):
+    train(*A2C, "total_timesteps=2000", "normalize.obs=true").wait()
+    trained = {name: (run / name).read_bytes() for name in ("model.zip", "vecnormalize.pkl")}
+    lose(run / "checkpoints/2000")
+    start("resume", run, "total_timesteps=2200").wait()
+    assert {name: (run / "set-aside/1" / name).read_bytes() for name in trained} == trained
