@@ -6,7 +6,7 @@ INSTALLED := .venv/.installed
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml constraints.txt rlx/envs/_tally.c $(wildcard rlx/agents/fast/c/*)
+$(INSTALLED): pyproject.toml constraints.txt $(wildcard rlx/algorithms/cpu/networks/c/*)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable ".[dev,doom,tune]"
 	touch $@

@@ -4,13 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rlx.analysis.table import load_episodes
-    from rlx.envs.monitor import Monitor
+    from rlx.analysis.data.table import load_episodes
+    from rlx.monitor.wrapper import Monitor
 
 __all__ = ["Monitor", "load_episodes"]
 
 # Imported on first use: every command and worker process imports this package.
-_HOMES = {"Monitor": "rlx.envs.monitor", "load_episodes": "rlx.analysis.table"}
+_HOMES = {"Monitor": "rlx.monitor.wrapper", "load_episodes": "rlx.analysis.data.table"}
 
 
 def __getattr__(name: str) -> Any:

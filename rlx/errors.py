@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 
 class RlxError(Exception):
-    """The message names the cause and the remedy."""
+    """The base of rlx's errors. Its message names the cause and the remedy."""
 
     exit_code = 1
 
@@ -22,18 +22,22 @@ class RunError(RlxError):
 
 
 class DivergedError(RunError):
+    """A loss, an output or a weight has become NaN or infinite."""
+
     def __init__(self, symptom: str) -> None:
         super().__init__(
-            f"Training diverged: {symptom}. The checkpoints hold only sound weights. "
+            f"Training diverged: {symptom}. The checkpoints hold only finite weights. "
             "Try a lower algo.learning_rate, or normalize.reward=true."
         )
 
 
 def is_disk_full(error: BaseException) -> bool:
+    """Whether an error means that the disk or the quota is full."""
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def explain(error: BaseException) -> str:
+    """An error's message, with a remedy if the disk is full."""
     if not is_disk_full(error):
         return str(error)
     return (

@@ -13,10 +13,10 @@ from pathlib import Path
 import psutil
 
 _PRELOADED = [
-    "rlx.training.session",
-    "rlx.cli.train",
-    "rlx.cli.resume",
-    "rlx.analysis.run_curve",
+    "rlx.launch.rank",
+    "rlx.cli.commands.train",
+    "rlx.cli.commands.resume",
+    "rlx.analysis.plot.run_curve",
     "torch._dynamo",
     "sb3_contrib",
     "scipy.special",

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from commands import QUICK, Command
 
-from rlx.config.algorithms import ALGORITHMS
-from rlx.config.environments import FAMILIES
+from rlx.config.algorithms import ALGORITHM_CONFIGS
+from rlx.config.environments import FAMILY_CONFIGS
 from rlx.config.schema import SECTIONS, TrainConfig
 from rlx.config.validation import defaults
 
@@ -84,12 +84,12 @@ def test_a_documented_command_works(start, tmp_path, finished_run, line):
 
 def test_every_key_but_sb3s_own_is_in_the_manual():
     manual = "".join(page.read_text() for page in PAGES)
-    groups = [*SECTIONS.items(), *(("env", family) for family in FAMILIES.values())]
+    groups = [*SECTIONS.items(), *(("env", family) for family in FAMILY_CONFIGS.values())]
     keys = [
         *defaults(TrainConfig),
         *(f"{name}.{key}" for name, cls in groups for key in defaults(cls)),
     ]
-    assert [key for key in [*keys, *ALGORITHMS] if f"`{key}`" not in manual] == []
+    assert [key for key in [*keys, *ALGORITHM_CONFIGS] if f"`{key}`" not in manual] == []
 
 
 def test_links_between_pages_lead_somewhere():

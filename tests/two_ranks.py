@@ -7,10 +7,11 @@ from stable_baselines3 import A2C, PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
 
-from rlx.agents.fast import accelerate
+from rlx.algorithms.acceleration import accelerate
+from rlx.config.algorithms import ALGORITHMS
+from rlx.distributed.all_reduce import AllReduce
 from rlx.distributed.gradients import flat_weights
-from rlx.distributed.synchronous import update_together
-from rlx.distributed.team import Team, Waits
+from rlx.distributed.strategy import PeerWaits
 
 STEPS, ENVS = 16, 4
 ROLLOUT = "observations", "actions", "values", "log_probs", "advantages", "returns"
@@ -28,7 +29,9 @@ def build(case, n_envs, fast):
     arguments = SHARED | settings | ({"batch_size": STEPS * n_envs} if algorithm is PPO else {})
     env = make_vec_env("Pendulum-v1", n_envs, seed=0)
     if fast:
-        algorithm, arguments = accelerate(algorithm, arguments, env, torch.device("cpu"))
+        algorithm, arguments = accelerate(
+            ALGORITHMS[algorithm.__name__.lower()], arguments, env, torch.device("cpu")
+        )
     model = algorithm(env=env, seed=0, device="cpu", **arguments)
     model.set_logger(Logger(None, []))
     return model
@@ -37,10 +40,11 @@ def build(case, n_envs, fast):
 def be_rank(rank, case, rollout, store, results):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    team, model = Team(Waits(), rank, 2), build(case, ENVS // 2, fast=True)
-    team.join(store, model.device)
+    strategy = AllReduce(rank, 2, store, PeerWaits(), CASES[case][0].train)
+    model = build(case, ENVS // 2, fast=True)
+    strategy.connect(model.device)
     for name, values in rollout.items():
         getattr(model.rollout_buffer, name)[:] = values[:, 2 * rank : 2 * rank + 2]
     model.rollout_buffer.full = True
-    update_together(model, CASES[case][0].train, team)
+    strategy.update(model)
     results.put((flat_weights(model).numpy(), model._n_updates))

@@ -11,15 +11,16 @@ from speed.cases import CASES
 from speed.environment_alone import configure, make_env
 from speed.stopwatch import pause_every
 
-from rlx.agents.build import build_model
-from rlx.agents.iteration import Iterations
-from rlx.agents.threads import best_threads, use_threads
-from rlx.envs.batch import Step
-from rlx.envs.games import Episode, Games
+from rlx.algorithms.building import build_model
+from rlx.algorithms.iteration import Iterations
+from rlx.algorithms.threads import best_threads, use_threads
+from rlx.envs.tracker import Episode, EpisodeTracker
+from rlx.envs.vector.base import Step
+from rlx.system.allocator import keep_freed_memory
 from rlx.system.cores import available_cores
 
 
-class UnwatchedGames(Games):
+class NoTracking(EpisodeTracker):
     def step(self, actions: np.ndarray) -> tuple[Step, list[Episode]]:
         return self.pool.step(actions, {}), []
 
@@ -27,11 +28,12 @@ class UnwatchedGames(Games):
 if __name__ == "__main__":
     case = CASES[sys.argv[1]]
     config = configure(case, *sys.argv[2:])
-    model = build_model(config, make_env(config, UnwatchedGames), torch.device("cpu"))
-    use_threads(best_threads(model, available_cores()))
+    model = build_model(config, make_env(config, NoTracking), torch.device("cpu"))
     pause_every(case.window)
     iterations = Iterations(model, 10_000_000)
     iterations.start_episodes()
-    while True:
-        iterations.collect()
-        iterations.update()
+    keep_freed_memory()
+    with use_threads(best_threads(model, available_cores())):
+        while True:
+            iterations.collect()
+            iterations.update()

@@ -9,9 +9,9 @@ from speed.stopwatch import pause_every
 
 from rlx.config.composition import composing, lenient, to_train_config
 from rlx.config.schema import TrainConfig
-from rlx.envs.backend_choice import choose_backend
-from rlx.envs.games import Games
-from rlx.envs.vec_env import GamesVecEnv
+from rlx.envs.tracker import EpisodeTracker
+from rlx.envs.vec_env import TrainingVecEnv
+from rlx.envs.vector.backend_choice import choose_backend
 from rlx.system.cores import available_cores
 
 
@@ -21,10 +21,10 @@ def configure(case: Case, *overrides: str) -> TrainConfig:
         return to_train_config(composer.compose([lenient(each) for each in everything]))
 
 
-def make_env(config: TrainConfig, games: type[Games] = Games) -> GamesVecEnv:
+def make_env(config: TrainConfig, tracker: type[EpisodeTracker] = EpisodeTracker) -> TrainingVecEnv:
     backend = choose_backend(config.env, config.n_envs, config.hardware, available_cores())
-    played = games(config.env, config.n_envs, backend, seed=config.seed)
-    return GamesVecEnv(played, lambda episodes: None)
+    played = tracker(config.env, config.n_envs, backend, seed=config.seed)
+    return TrainingVecEnv(played, lambda episodes: None)
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""Building, saving and loading SB3 models."""
+"""Networks that configurations name by import path, which therefore never move."""

@@ -14,6 +14,8 @@ Band = Literal["ci", "std", "range", "none"]
 
 @section
 class ReadingOptions:
+    """The keys that every command that reads logs has."""
+
     window: PositiveCount = setting(100, "Episodes to smooth over.")
     strict: bool = setting(False, "Make damage in a log an error.")
     frame_skip: FrameSkip | None = setting(
@@ -23,6 +25,8 @@ class ReadingOptions:
 
 @section
 class PlotOptions(ReadingOptions):
+    """The keys of `rlx plot`."""
+
     x: Literal["timesteps", "frames", "episodes", "walltime"] | None = setting(
         None, "timesteps, frames, episodes or walltime. Default: what the logs count."
     )
@@ -52,6 +56,8 @@ class PlotOptions(ReadingOptions):
 
 @section
 class ReportOptions(ReadingOptions):
+    """The keys of `rlx report`."""
+
     target: Number | None = setting(None, "Also give the steps and the time to reach this score.")
     by: str | None = setting(None, "Pool by these config keys (algo,n_envs), run or parent.")
     format: Literal["text", "json", "markdown"] = setting("text", "text, json or markdown.")

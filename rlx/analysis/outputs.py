@@ -11,6 +11,7 @@ from rlx.runs.atomic import replacing
 
 
 def output_path(key: str, text: str, suffixes: Collection[str] = ()) -> Path:
+    """The file that the option `key` names, checked before any work is done."""
     path = Path(os.path.expanduser(text))
     if os.path.isdir(path):
         raise InputError(f"{key}={text} is a folder. Name a file.")
@@ -25,13 +26,14 @@ def output_path(key: str, text: str, suffixes: Collection[str] = ()) -> Path:
 
 
 def refuse_overwriting(key: str, path: Path, inputs: Collection[Path]) -> None:
+    """Raise if an output would replace one of the inputs."""
     if os.path.realpath(path) in map(os.path.realpath, inputs):
         raise InputError(f"{key}={path} is one of the logs being read. Choose another name.")
 
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[BinaryIO]:
-    """A viewer that has the file open never sees half of it."""
+    """Write an output file at one stroke, so that a viewer never sees half of it."""
     try:
         if _is_stream(path):
             with open(path, "wb") as file:

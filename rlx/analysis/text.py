@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 
 def short_number(value: float, digits: int = 3) -> str:
-    """200k, 1.5M."""
+    """A number in short, such as 200k or 1.5M."""
     value = float(f"{value:.{digits}g}")
     for size, suffix in ((1e12, ""), (1e9, "B"), (1e6, "M"), (1e3, "k")):
         if abs(value) >= size:
@@ -14,6 +14,7 @@ def short_number(value: float, digits: int = 3) -> str:
 
 
 def score(value: float | None) -> str:
+    """A score with as many digits as are worth reading."""
     if value is None or math.isnan(value):
         return "-"
     if 1000 <= abs(value) < 1e12:
@@ -22,6 +23,7 @@ def score(value: float | None) -> str:
 
 
 def duration(seconds: float) -> str:
+    """Seconds in the unit that suits them."""
     unit, size = time_unit(seconds)
     return f"{short_number(seconds / size)} {unit}"
 
@@ -32,6 +34,7 @@ def time_unit(seconds: float) -> tuple[str, int]:
 
 
 def counted(count: int, noun: str) -> str:
+    """A count with its noun, such as "1 step" or "2,000 steps"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 

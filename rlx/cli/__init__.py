@@ -1,1 +1,1 @@
-"""One thin module per command."""
+"""The command line: argument parsing, exit codes and one thin module for each command."""

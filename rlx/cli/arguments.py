@@ -6,10 +6,11 @@ import re
 import typing
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
+from rlx.config.overrides import flag_error, parse_value
 from rlx.config.validation import describe, validate
-from rlx.errors import InputError, suggest
+from rlx.errors import InputError
 
 T = TypeVar("T")
 
@@ -33,6 +34,7 @@ def parse_arguments(options: type[T], arguments: list[str], usage: str) -> tuple
 
 
 def exit_on_help(arguments: list[str], text: str) -> None:
+    """Print `text` and exit if the arguments ask for help."""
     if "--help" in arguments or "-h" in arguments:
         print(text)
         raise SystemExit(0)
@@ -41,6 +43,7 @@ def exit_on_help(arguments: list[str], text: str) -> None:
 def split_arguments(
     arguments: list[str], keys: Collection[str]
 ) -> tuple[list[Path], dict[str, str]]:
+    """Split arguments into existing paths and the text of each key=value."""
     paths: list[Path] = []
     texts: dict[str, str] = {}
     for position, argument in enumerate(arguments):
@@ -55,29 +58,6 @@ def split_arguments(
         else:
             raise InputError(f"No such file or folder: {argument}. Check the path.")
     return paths, texts
-
-
-def flag_error(arguments: list[str], keys: Collection[str]) -> InputError:
-    """The error for `--window 50`, which is spelled `window=50` here."""
-    flag, *rest = arguments
-    key, _, value = flag.lstrip("-").partition("=")
-    key = key.replace("-", "_")
-    if not value:
-        value = rest[0] if rest and not rest[0].startswith("-") and "=" not in rest[0] else "true"
-    remedy = f" Write {key}={value}." if key in keys else suggest(key, keys)
-    return InputError(f"{flag} is not a flag: options are written key=value.{remedy}")
-
-
-def parse_value(key: str, text: str) -> Any:
-    """Read a value by Hydra's grammar; what it cannot read stays text, for the schema to judge."""
-    from hydra.core.override_parser.overrides_parser import OverridesParser
-    from hydra.errors import HydraException
-
-    try:
-        override = OverridesParser.create().parse_override(f"{key}={text}")
-    except HydraException:
-        return text
-    return text if override.is_sweep_override() else override.value()
 
 
 def _unquoted(text: str) -> str | None:

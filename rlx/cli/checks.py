@@ -9,14 +9,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rlx.config.environments import AtariConfig, DoomConfig, EnvConfig, GymConfig
+from rlx.envs.gl import GL_REMEDY
 from rlx.errors import RunError
-from rlx.evaluation.gl import GL_REMEDY
 from rlx.runs import locks
 
 _HOPPER = GymConfig(family="mujoco", id="Hopper-v5")
 
 
 class Check(NamedTuple):
+    """One check, and what to do if it fails."""
+
     run: Callable[[Path], str]
     remedy: str
     optional: bool = False
@@ -33,7 +35,7 @@ def _torch(folder: Path) -> str:
 def _gpu(folder: Path) -> str:
     import torch
 
-    from rlx.agents.device import describe_device, unusable_gpu
+    from rlx.algorithms.device import describe_device, unusable_gpu
 
     if not torch.cuda.is_available():
         raise RunError(unusable_gpu() or "torch sees no GPU")
@@ -42,7 +44,7 @@ def _gpu(folder: Path) -> str:
 
 
 def _convolutions(folder: Path) -> str:
-    from rlx.agents.fast import kernels
+    from rlx.algorithms.cpu.networks import kernels
 
     if problem := kernels.problem():
         raise RunError(problem)
@@ -50,26 +52,26 @@ def _convolutions(folder: Path) -> str:
 
 
 def _play(config: EnvConfig) -> str:
-    from rlx.envs.factory import make_batch
+    from rlx.envs.registry import make_vector_env
 
-    with contextlib.closing(make_batch(config, 1)) as batch:
-        batch.reset({0: 0})
+    with contextlib.closing(make_vector_env(config, 1)) as envs:
+        envs.reset({0: 0})
     return f"{config.env_id} starts"
 
 
 def _render(folder: Path) -> str:
-    from rlx.evaluation.camera import Camera
+    from rlx.envs.registry import make_renderer
 
-    with contextlib.closing(Camera(_HOPPER)) as camera:
-        camera.reset(0)
-        height, width, _ = camera.frame().shape
+    with contextlib.closing(make_renderer(_HOPPER)) as renderer:
+        renderer.reset({0: 0})
+        height, width, _ = renderer.frame().shape
     return f"a frame of {width}x{height} with no display"
 
 
 def _encode(folder: Path) -> str:
     import numpy as np
 
-    from rlx.evaluation.encoder import FORMATS, encode
+    from rlx.evaluation.video.encoder import FORMATS, encode
 
     with tempfile.TemporaryDirectory() as scratch:
         for suffix in FORMATS:

@@ -17,7 +17,7 @@ COMMANDS = {
     "resume": "Continue a run or a sweep: rlx resume RUN [total_timesteps=N]",
     "plot": "Draw curves from Monitor logs, rlx's or anyone's: rlx plot PATH...",
     "eval": "Score a policy: rlx eval RUN [episodes=N] [checkpoint=latest|best|STEP]",
-    "record": "Film a policy: rlx record RUN [out=FILE.mp4|FILE.gif]",
+    "record": "Record a video: rlx record RUN [out=FILE.mp4|FILE.gif]",
     "status": "List runs with their state, progress, speed and score: rlx status [PATH]",
     "report": "Compare configurations over seeds: rlx report PATH... [out=FILE.html]",
     "doctor": "Check this machine and say how to mend what does not work",
@@ -36,15 +36,18 @@ log = logging.getLogger(__name__)
 
 
 def console() -> NoReturn:
+    """The entry point of the `rlx` script."""
     sys.exit(main(sys.argv[1:]))
 
 
 def main(arguments: list[str]) -> int:
+    """Run one command, and return its exit code."""
     log_to_console(os.environ.get(JOB_LABEL_VARIABLE, ""))
     return exit_code_of(lambda: _dispatch(arguments))
 
 
 def exit_code_of(work: Callable[[], int]) -> int:
+    """Do `work`, and turn its expected errors into a message and an exit code."""
     try:
         return work()
     except RlxError as error:
@@ -76,4 +79,4 @@ def _dispatch(arguments: list[str]) -> int:
     if command not in COMMANDS:
         hint = suggest(command, COMMANDS) or f" The commands are {', '.join(COMMANDS)}."
         raise InputError(f"Unknown command {command}.{hint}")
-    return importlib.import_module(f"rlx.cli.{command}").main(rest)
+    return importlib.import_module(f"rlx.cli.commands.{command}").main(rest)

@@ -12,20 +12,23 @@ from rlx.runs.record import read_record
 from rlx.system.imports import look_for_modules_in
 
 if TYPE_CHECKING:
-    from rlx.agents.player import Player
+    from rlx.algorithms.policy import Policy
 
 Which = Literal["latest", "best"] | Count
 WHICH_HELP = "latest, best (by evaluation), or a checkpoint's step."
 
 
 class LoadedPolicy(NamedTuple):
+    """A saved policy, with the run and the step that it comes from."""
+
     run: RunFolder
     config: TrainConfig
     step: int
-    player: "Player"
+    policy: "Policy"
 
 
 def load_policy(paths: list[Path], which: str | int) -> LoadedPolicy:
+    """Load the policy that a command's paths and `checkpoint=` name."""
     folder: PolicyFolder
     if len(paths) == 1 and is_checkpoint(paths[0]):
         folder, home = PolicyFolder(paths[0]), run_of_checkpoint(paths[0])
@@ -45,9 +48,7 @@ def load_policy(paths: list[Path], which: str | int) -> LoadedPolicy:
     config = parse_config(record.config)
     look_for_modules_in(record.working_dir)
     look_for_modules_in(os.getcwd())
-    from rlx.agents.player import Player
-    from rlx.agents.threads import use_threads
+    from rlx.algorithms.policy import Policy
 
-    use_threads(1)
-    player = Player.load(folder, config.algo)
-    return LoadedPolicy(run, config, player.model.num_timesteps if step is None else step, player)
+    policy = Policy.load(folder, config.algo)
+    return LoadedPolicy(run, config, policy.model.num_timesteps if step is None else step, policy)

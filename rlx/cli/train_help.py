@@ -2,7 +2,7 @@
 
 import importlib.resources
 
-from rlx.config.environments import AtariConfig, DoomConfig, GymConfig
+from rlx.config.environments import FAMILY_CONFIGS
 from rlx.config.schema import SECTIONS, TrainConfig
 from rlx.config.validation import describe
 
@@ -17,6 +17,7 @@ usage: rlx train [env=NAME] [algo=NAME] [key=value...] [-m] [--cfg job] [--confi
 
 
 def train_help() -> str:
+    """The groups and keys of `rlx train`, each with a line of help."""
     lines = [_USAGE, "Groups:"]
     for group in "env", "algo", "hardware":
         files = importlib.resources.files("rlx.conf").joinpath(group).iterdir()
@@ -26,5 +27,5 @@ def train_help() -> str:
     lines += ["", "Keys, with the defaults that tuned values start from:", *describe(TrainConfig)]
     for name, section in SECTIONS.items():
         lines += describe(section, f"{name}.")
-    families = [describe(family, "env.") for family in (GymConfig, AtariConfig, DoomConfig)]
+    families = [describe(family, "env.") for family in FAMILY_CONFIGS.values()]
     return "\n".join([*lines, *dict.fromkeys(line for family in families for line in family)])

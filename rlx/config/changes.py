@@ -21,6 +21,7 @@ _DEVICES = {"auto": "auto", "cpu": "cpu", "gpu": "cuda"}
 
 
 def changed_config(saved: TrainConfig, overrides: Mapping[str, Any]) -> TrainConfig:
+    """A saved configuration under the overrides of a resume, which must all be safe."""
     values = saved.to_dict()
     known = flatten(values) | {"env": saved.env.name, "algo": saved.algo.name}
     if "hardware" in overrides:

@@ -20,8 +20,8 @@ from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from rlx.config.algorithms import ALGORITHMS
-from rlx.config.environments import FAMILIES
+from rlx.config.algorithms import ALGORITHM_CONFIGS
+from rlx.config.environments import FAMILY_CONFIGS
 from rlx.config.hydra_errors import explain
 from rlx.config.rules import check_rules
 from rlx.config.schema import SECTIONS, TrainConfig, parse_config
@@ -41,9 +41,9 @@ def _register_schema() -> None:
     store = ConfigStore.instance()
     sections = {name: defaults(cls) for name, cls in SECTIONS.items()}
     store.store("schema", {"env": {}, "algo": {}} | defaults(TrainConfig) | sections)
-    for name, family in FAMILIES.items():
+    for name, family in FAMILY_CONFIGS.items():
         store.store(name, {"family": name} | defaults(family), group="family")
-    for name, algo in ALGORITHMS.items():
+    for name, algo in ALGORITHM_CONFIGS.items():
         store.store(name, {"name": name} | defaults(algo), group="algorithm")
     store.store("unknown", {}, group="algorithm")
 
@@ -60,6 +60,8 @@ def composing(config_name: str, config_dir: str | None) -> Iterator["Composer"]:
 
 
 class Composer:
+    """Composes configurations from overrides, with readable errors."""
+
     def __init__(self, config_name: str) -> None:
         self._config_name = config_name
         self._parser = OverridesParser.create(GlobalHydra.instance().config_loader())
@@ -125,6 +127,7 @@ def lenient(override: str) -> str:
 
 
 def to_train_config(composed: DictConfig) -> TrainConfig:
+    """Resolve and check what Hydra has composed."""
     task = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
     try:
         values: Any = OmegaConf.to_container(task, resolve=True, throw_on_missing=True)

@@ -1,7 +1,7 @@
-"""The `env` keys, for each family of environments."""
+"""The `env` keys of each family of environments, and the registry of families."""
 
 import dataclasses
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator
 
@@ -31,15 +31,24 @@ class EnvConfig:
 
     @property
     def env_id(self) -> str:
+        """The id in the headers of Monitor files."""
         raise NotImplementedError
 
     @property
+    def default_name(self) -> str:
+        """The name of an environment that was given none."""
+        return self.env_id
+
+    @property
     def frames_per_step(self) -> int:
+        """Steps of the underlying simulator in one agent step."""
         raise NotImplementedError
 
 
 @section
 class GymConfig(EnvConfig):
+    """The keys of an environment from Gymnasium's registry."""
+
     id: str = setting("???", "A Gymnasium id, or module:Id for one that a module registers.")
     kwargs: dict[str, Any] = setting({}, "Passed to gymnasium.make.")
     wrappers: list[str | dict[str, dict[str, Any] | None]] = setting(
@@ -58,6 +67,8 @@ class GymConfig(EnvConfig):
 
 @section
 class AtariConfig(EnvConfig):
+    """The keys of an Atari game."""
+
     game: str = setting("???", "A ROM's name, such as ms_pacman.")
     frame_skip: PositiveCount = setting(4, "Emulator frames in one agent step.")
     frame_stack: PositiveCount = setting(4, "Frames in one observation.")
@@ -72,12 +83,18 @@ class AtariConfig(EnvConfig):
         return f"ALE/{self.game.title().replace('_', '')}"
 
     @property
+    def default_name(self) -> str:
+        return self.game
+
+    @property
     def frames_per_step(self) -> int:
         return self.frame_skip
 
 
 @section
 class DoomConfig(EnvConfig):
+    """The keys of a ViZDoom scenario."""
+
     scenario: str = setting("basic", "A ViZDoom scenario, such as defend_the_center.")
     frame_skip: PositiveCount = setting(4, "Engine tics in one agent step.")
 
@@ -90,16 +107,42 @@ class DoomConfig(EnvConfig):
         return self.frame_skip
 
 
-FAMILIES: dict[str, type[EnvConfig]] = {
-    "gym": GymConfig,
-    "mujoco": GymConfig,
-    "atari": AtariConfig,
-    "doom": DoomConfig,
+@dataclasses.dataclass(frozen=True)
+class Family:
+    """How one family of environments is built, vectorised, rendered and replayed."""
+
+    config: type[EnvConfig]
+    module: str  # defines make_vector_env and make_renderer
+    backends: tuple[str, ...] = ("inline", "process")
+    preferred_backend: Literal["native", "process"] | None = None  # None: time a step to choose
+    trusted: bool = False  # it needs no worker to contain its crashes
+    reseed_after: int = 1_000  # steps between seeds, which is about what a resume replays
+    evaluation_envs: int = 10
+    stacks_frames: bool = False
+
+
+FAMILIES = {
+    "gym": Family(GymConfig, "rlx.envs.families.gym"),
+    "mujoco": Family(GymConfig, "rlx.envs.families.gym", trusted=True),
+    "atari": Family(
+        AtariConfig,
+        "rlx.envs.families.atari",
+        backends=("native", "inline", "process"),
+        preferred_backend="native",
+        reseed_after=20_000,  # a seeded reset reloads the ROM, which costs as much as 500 steps
+        stacks_frames=True,
+    ),
+    "doom": Family(
+        DoomConfig,
+        "rlx.envs.families.doom",
+        backends=("process",),
+        preferred_backend="process",
+        evaluation_envs=2,  # each is an engine process of its own
+    ),
 }
+FAMILY_CONFIGS = {name: family.config for name, family in FAMILIES.items()}
 
 
-def named(env: EnvConfig) -> EnvConfig:
-    """Give a nameless environment its id, game or scenario as its name."""
-    if isinstance(env, AtariConfig):
-        return dataclasses.replace(env, name=env.name or env.game)
-    return dataclasses.replace(env, name=env.name or env.env_id)
+def family_of(env: EnvConfig) -> Family:
+    """The registry's entry for a run's `env` keys."""
+    return FAMILIES[env.family]

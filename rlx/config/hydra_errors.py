@@ -7,8 +7,8 @@ from typing import Any
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 
-from rlx.config.algorithms import ALGORITHMS
-from rlx.config.environments import FAMILIES
+from rlx.config.algorithms import ALGORITHM_CONFIGS
+from rlx.config.environments import FAMILY_CONFIGS
 from rlx.config.validation import defaults, flatten
 from rlx.errors import InputError, suggest
 
@@ -22,7 +22,7 @@ _SET_ELSEWHERE = {
 
 
 def explain(error: Exception, composed: DictConfig | None) -> InputError:
-    """`composed` holds the keys that do exist."""
+    """Reword one of Hydra's errors. `composed` holds the keys that do exist."""
     text = str(error)
     if isinstance(error, MissingConfigException) and error.options:
         group, _, word = str(error.missing_cfg_file).rpartition("/")
@@ -56,7 +56,7 @@ def _remedy(key: str, composed: DictConfig) -> str:
 
 def _owners(key: str) -> Iterator[str]:
     group, _, name = key.partition(".")
-    classes: dict[str, Any] = {"algo": ALGORITHMS, "env": FAMILIES}
+    classes: dict[str, Any] = {"algo": ALGORITHM_CONFIGS, "env": FAMILY_CONFIGS}
     for choice, cls in classes.get(group, {}).items():
         if name in defaults(cls) and choice != "mujoco":
             yield f"{group}={choice}"

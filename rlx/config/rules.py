@@ -4,14 +4,13 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from rlx.config.algorithms import (
+from rlx.config.algorithms import ALGORITHMS, algorithm_of
+from rlx.config.environments import FAMILIES, family_of
+from rlx.config.hyperparameters import (
     A2CConfig,
     ContinuousConfig,
     OffPolicyConfig,
-    OnPolicyConfig,
-    PPOConfig,
 )
-from rlx.config.environments import AtariConfig, DoomConfig
 from rlx.config.schema import TrainConfig
 from rlx.errors import InputError
 
@@ -19,6 +18,7 @@ SLURM_KEYS = ("partition", "time", "account", "sbatch", "dry_run")
 
 
 def check_rules(config: TrainConfig) -> None:
+    """Raise one error that names every pair of keys that do not go together."""
     problems = [*_hardware(config), *_ranks(config), *_algorithm(config)]
     if problems:
         raise InputError("\n".join(problems))
@@ -26,10 +26,13 @@ def check_rules(config: TrainConfig) -> None:
 
 def _hardware(config: TrainConfig) -> Iterator[str]:
     hardware = config.hardware
-    if hardware.vec == "native" and not isinstance(config.env, AtariConfig):
-        yield "hardware.vec=native is for Atari. Use auto, inline or process."
-    if hardware.vec == "inline" and isinstance(config.env, DoomConfig):
-        yield "ViZDoom's engine needs a worker to contain it. Use hardware.vec=process."
+    backends = family_of(config.env).backends
+    if hardware.vec not in ("auto", *backends):
+        others = [name.title() for name, each in FAMILIES.items() if hardware.vec in each.backends]
+        yield (
+            f"hardware.vec={hardware.vec} is for {', '.join(others)} environments, and not for "
+            f"this one. Use {' or '.join(f'hardware.vec={each}' for each in backends)}."
+        )
     if hardware.vec == "inline" and hardware.workers != "auto":
         yield "hardware.workers has no effect with hardware.vec=inline. Use hardware.vec=process."
     if hardware.launcher != "slurm":
@@ -39,23 +42,28 @@ def _hardware(config: TrainConfig) -> Iterator[str]:
 
 def _ranks(config: TrainConfig) -> Iterator[str]:
     workers, gradients = config.hardware.world_size, config.gradients_per_update
-    if not isinstance(config.algo, OnPolicyConfig) and (workers > 1 or gradients != "all"):
+    strategies = algorithm_of(config.algo).strategies
+    if not strategies and (workers > 1 or gradients != "all"):
         yield (
-            f"{config.algo.name} cannot be distributed: it learns from one replay buffer. "
-            "Use a2c, ppo, a3c or ba3c, or one rank with gradients_per_update=all."
+            f"{config.algo.name} cannot be distributed: averaging gradients would not make its "
+            f"update. Use one rank with gradients_per_update=all, or {_taking('all-reduce')}."
         )
     elif gradients != "all" and gradients > workers:
         yield (
             f"gradients_per_update={gradients} is more than the {workers} worker(s) "
             "(hardware.ranks x hardware.nodes). Lower it, or add ranks."
         )
-    elif gradients != "all" and isinstance(config.algo, PPOConfig):
+    elif gradients != "all" and "parameter server" not in strategies:
         yield (
-            "ppo takes many steps on each rollout, which a parameter server cannot pool. "
-            "Use gradients_per_update=all, or a2c, a3c or ba3c."
+            f"{config.algo.name} takes many steps on each rollout, which a parameter server "
+            f"cannot pool. Use gradients_per_update=all, or {_taking('parameter server')}."
         )
     if gradients == "all" and config.max_staleness != "auto":
         yield "max_staleness is for a parameter server. Set gradients_per_update=K too."
+
+
+def _taking(strategy: str) -> str:
+    return ", ".join(name for name, entry in ALGORITHMS.items() if strategy in entry.strategies)
 
 
 def _algorithm(config: TrainConfig) -> Iterator[str]:

@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, InstanceOf
 
-from rlx.config.algorithms import ALGORITHMS, AlgoConfig
-from rlx.config.environments import FAMILIES, EnvConfig, named
+from rlx.config.algorithms import ALGORITHM_CONFIGS
+from rlx.config.environments import FAMILY_CONFIGS, EnvConfig
+from rlx.config.hyperparameters import AlgoConfig
 from rlx.config.validation import (
     Count,
     NonNegative,
@@ -27,6 +28,8 @@ TimeLimit = Annotated[str, matching(r"\d+|(\d+-)?\d+:\d\d:\d\d", "minutes or [D-
 
 @section
 class HardwareConfig:
+    """The `hardware` keys: where a run trains."""
+
     device: Device = setting("auto", "auto, cpu, cuda or cuda:N.")
     threads: PositiveCount | Literal["auto"] = setting("auto", "Torch threads in each rank.")
     vec: Literal["auto", "inline", "process", "native"] = setting(
@@ -55,6 +58,8 @@ class HardwareConfig:
 
 @section
 class NormalizeConfig:
+    """The `normalize` keys, for SB3's VecNormalize."""
+
     obs: bool = setting(False, "Normalise observations by their running mean and variance.")
     reward: bool = setting(False, "Scale the reward the agent learns from by its running spread.")
     clip_obs: Positive = setting(10.0, "The limit on a normalised observation.")
@@ -63,6 +68,8 @@ class NormalizeConfig:
 
 @section
 class CheckpointConfig:
+    """The `checkpoint` keys."""
+
     every: Count = setting(250_000, "Steps between checkpoints; 0 saves only at a stop or the end.")
     minutes: NonNegative = setting(5.0, "Save after this long too, if `every` takes longer.")
     keep: PositiveCount = setting(3, "How many to keep, besides the best.")
@@ -70,6 +77,8 @@ class CheckpointConfig:
 
 @section
 class EvalConfig:
+    """The `eval` keys."""
+
     every: Count = setting(250_000, "Steps between evaluations; 0 evaluates only at the end.")
     episodes: Count = setting(10, "Episodes in one evaluation; 0 turns evaluation off.")
     deterministic: bool = setting(True, "Take the likeliest action in place of sampling.")
@@ -78,13 +87,17 @@ class EvalConfig:
 
 @section
 class VideoConfig:
-    every: Count = setting(0, "Steps between videos; the final policy is filmed too. 0 is off.")
+    """The `video` keys."""
+
+    every: Count = setting(0, "Steps between videos; the final policy gets one too. 0 is off.")
     format: Literal["mp4", "gif"] = setting("mp4", "mp4 or gif.")
     max_steps: PositiveCount = setting(1_000, "The longest video, in agent steps.")
 
 
 @section
 class TrainConfig:
+    """Every setting of a run."""
+
     env: InstanceOf[EnvConfig]
     algo: InstanceOf[AlgoConfig]
     n_envs: PositiveCount = setting(1, "Environments in each rank.")
@@ -124,13 +137,14 @@ SECTIONS: dict[str, type] = {
 def parse_config(values: Mapping[str, Any]) -> TrainConfig:
     """Check plain values against the schema. Absent keys take their defaults."""
     classes = SECTIONS | {
-        "env": _variant(values, "env", "family", FAMILIES),
-        "algo": _variant(values, "algo", "name", ALGORITHMS),
+        "env": _variant(values, "env", "family", FAMILY_CONFIGS),
+        "algo": _variant(values, "algo", "name", ALGORITHM_CONFIGS),
     }
     parts: dict[str, Any] = {
         name: validate(cls, _keys_of(values, name), f"{name}.") for name, cls in classes.items()
     }
-    parts["env"] = named(parts["env"])
+    env = parts["env"]
+    parts["env"] = dataclasses.replace(env, name=env.name or env.default_name)
     return validate(TrainConfig, {**values, **parts})
 
 

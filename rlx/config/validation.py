@@ -39,6 +39,8 @@ Fraction = Annotated[Number, Field(ge=0, le=1)]
 
 
 def matching(pattern: str, expected: str) -> AfterValidator:
+    """A validator for text that must match `pattern`, which `expected` puts in words."""
+
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text):
             raise ValueError(f"expected {expected}")
@@ -103,6 +105,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def defaults(cls: type) -> dict[str, Any]:
+    """The default of each setting of a section."""
     return {
         field.name: field.default
         if field.default_factory is dataclasses.MISSING

@@ -1,1 +1,1 @@
-"""Joining ranks and exchanging gradients."""
+"""The strategies by which ranks share gradients and statistics."""

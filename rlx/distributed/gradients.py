@@ -11,6 +11,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 @contextlib.contextmanager
 def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
+    """Give one object other attributes inside the block."""
     own = {name: vars(owner)[name] for name in attributes if name in vars(owner)}
     vars(owner).update(attributes)
     try:
@@ -38,6 +39,7 @@ def intercepting(model: BaseAlgorithm, receive: Callable[[torch.Tensor], None]) 
 
 
 def apply_gradient(model: BaseAlgorithm, gradient: torch.Tensor, max_norm: float) -> None:
+    """Clip a flat gradient, and take the optimiser's step with it."""
     parameters = list(model.policy.parameters())
     for parameter, part in zip(parameters, _split(gradient, parameters), strict=True):
         if parameter.grad is None:
@@ -49,10 +51,12 @@ def apply_gradient(model: BaseAlgorithm, gradient: torch.Tensor, max_norm: float
 
 
 def flat_weights(model: BaseAlgorithm) -> torch.Tensor:
+    """The policy's parameters as one vector on the CPU."""
     return torch.cat([each.detach().reshape(-1) for each in model.policy.parameters()]).cpu()
 
 
 def set_flat_weights(model: BaseAlgorithm, weights: torch.Tensor) -> None:
+    """Load what `flat_weights` gave."""
     parameters = list(model.policy.parameters())
     for parameter, part in zip(parameters, _split(weights, parameters), strict=True):
         parameter.data.copy_(part)

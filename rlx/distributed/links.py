@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from rlx.distributed.statistics import Moments
-from rlx.distributed.team import NO_TIMEOUT
+from rlx.distributed.strategy import NO_TIMEOUT
 
 _SERVER, _WORKER = 0, 1
 
@@ -35,6 +35,8 @@ class Push:
 
 @dataclass(frozen=True)
 class Pull:
+    """The server's weights and statistics, as a worker receives them."""
+
     weights: np.ndarray
     version: int
     steps: int
@@ -43,6 +45,8 @@ class Pull:
 
 
 class Link:
+    """One end of the connection between the server and one worker."""
+
     def __init__(self, store: Path, worker: int, *, is_server: bool) -> None:
         self._peer = _WORKER if is_server else _SERVER
         own_store = dist.PrefixStore(f"worker{worker}", dist.FileStore(str(store), -1))
@@ -62,7 +66,7 @@ class Link:
         return pickle.loads(body.numpy().data)
 
 
-class Switchboard:
+class ServerLinks:
     """The server's end of all links. A worker's first message is None: it only wants weights."""
 
     def __init__(self, store: Path, workers: int) -> None:

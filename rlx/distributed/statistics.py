@@ -8,10 +8,12 @@ Moments = tuple[np.ndarray, np.ndarray, float]  # mean, variance, count
 
 
 def moments(normalizer: VecNormalize | None) -> list[Moments]:
+    """A copy of each running mean, variance and count of a normaliser."""
     return [(each.mean.copy(), each.var.copy(), each.count) for each in _running(normalizer)]
 
 
 def set_moments(normalizer: VecNormalize | None, values: list[Moments]) -> None:
+    """Put back what `moments` or `merged` gave."""
     for running, (mean, variance, count) in zip(_running(normalizer), values, strict=True):
         running.mean, running.var, running.count = mean, variance, count
 

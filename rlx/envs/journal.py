@@ -12,7 +12,10 @@ LONGEST_REPLAY = 200_000
 
 
 class Journal:
-    """Also hands out the seeds: a game gets a new one once `reseed_after` steps have passed."""
+    """The seeds and actions from which a resume rebuilds the environments.
+
+    It also hands out the seeds: an episode gets a new one once `reseed_after` steps have passed.
+    """
 
     def __init__(self, count: int, reseed_after: int, seed: int, rank: int, ranks: int) -> None:
         self._reseed_after = reseed_after
@@ -41,7 +44,7 @@ class Journal:
         self._note_seed(env, self._draw())
         return self._seeds[env]
 
-    def record(self, actions: np.ndarray) -> np.ndarray:
+    def append(self, actions: np.ndarray) -> np.ndarray:
         """Note a step's actions, and return them as they will be replayed."""
         if actions.dtype is not self._dtype or len(self._actions) >= self._check_at_length:
             actions = self._prepare_for(actions)

@@ -9,11 +9,12 @@ _HALF = 2**30
 
 
 def training_seed(run_seed: int, number: int) -> int:
-    """Different numbers give different seeds. Runs with neighbouring seeds start far apart."""
+    """A run's seed number `number`. Runs with neighbouring seeds start far apart."""
     return (_scattered(run_seed) + number) % _HALF
 
 
 def evaluation_seed(run_seed: int, episode: int) -> int:
+    """The seed of an evaluation episode, which no training episode has."""
     return _HALF + (_scattered(run_seed) + episode) % _HALF
 
 

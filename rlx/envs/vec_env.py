@@ -13,19 +13,19 @@ from stable_baselines3.common.vec_env.base_vec_env import (
     VecEnvStepReturn,
 )
 
-from rlx.config.environments import AtariConfig, EnvConfig
-from rlx.envs.games import Episode, Games
+from rlx.config.environments import EnvConfig, family_of
+from rlx.envs.tracker import Episode, EpisodeTracker
 
 _NO_INFO: dict[str, Any] = {}
 
 
 class SpacesVecEnv(VecEnv):
-    """Has spaces but no games: enough to build a model, or to load its statistics."""
+    """Has spaces but no environments: enough to build a model, or to load its statistics."""
 
     def __init__(
         self, config: EnvConfig, count: int, observation_space: Space[Any], action_space: Space[Any]
     ) -> None:
-        self._attributes = {"render_mode": None, "stacks_frames": isinstance(config, AtariConfig)}
+        self._attributes = {"render_mode": None, "stacks_frames": family_of(config).stacks_frames}
         super().__init__(count, observation_space, action_space)
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
@@ -45,35 +45,37 @@ class SpacesVecEnv(VecEnv):
         return [False for _ in self._get_indices(indices)]
 
     def reset(self) -> VecEnvObs:
-        raise TypeError("there are no games to play")
+        raise TypeError("there are no environments to step")
 
     def step_async(self, actions: np.ndarray) -> None:
         self._actions = actions
 
     def step_wait(self) -> VecEnvStepReturn:
-        raise TypeError("there are no games to play")
+        raise TypeError("there are no environments to step")
 
     def close(self) -> None:
         pass
 
 
-class GamesVecEnv(SpacesVecEnv):
-    """Reports the whole games that end in a step to `on_episodes`."""
+class TrainingVecEnv(SpacesVecEnv):
+    """The training environments. It reports the episodes that end in a step to `on_episodes`."""
 
-    def __init__(self, games: Games, on_episodes: Callable[[list[Episode]], None]) -> None:
-        pool = games.pool
-        super().__init__(games.config, pool.count, pool.observation_space, pool.action_space)
+    def __init__(
+        self, tracker: EpisodeTracker, on_episodes: Callable[[list[Episode]], None]
+    ) -> None:
+        pool = tracker.pool
+        super().__init__(tracker.config, pool.count, pool.observation_space, pool.action_space)
         self.seconds_stepping = 0.0
         self.stepping_since: float | None = None
-        self._games, self._on_episodes = games, on_episodes
-        self._reward_scale = games.config.reward_scale
+        self._tracker, self._on_episodes = tracker, on_episodes
+        self._reward_scale = tracker.config.reward_scale
 
     def reset(self) -> VecEnvObs:
-        return self._games.reset()
+        return self._tracker.reset()
 
     def step_wait(self) -> VecEnvStepReturn:
         self.stepping_since = start = time.perf_counter()
-        step, episodes = self._games.step(self._actions)
+        step, episodes = self._tracker.step(self._actions)
         self.stepping_since = None
         self.seconds_stepping += time.perf_counter() - start
         if episodes:
@@ -93,7 +95,7 @@ class GamesVecEnv(SpacesVecEnv):
         self, method_name: str, *arguments: Any, indices: VecEnvIndices = None, **keywords: Any
     ) -> list[Any]:
         """Only the first environment answers, which is what HER asks of `compute_reward`."""
-        return [self._games.pool.call(method_name, *arguments, **keywords)]
+        return [self._tracker.pool.call(method_name, *arguments, **keywords)]
 
     def close(self) -> None:
-        self._games.pool.close()
+        self._tracker.pool.close()

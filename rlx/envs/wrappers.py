@@ -7,7 +7,14 @@ import gymnasium as gym
 StepResult = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
 
 
+def with_step_limit(env: gym.Env[Any, Any], limit: int | None) -> gym.Env[Any, Any]:
+    """Cut the environment's episodes after `limit` steps, if there is a limit."""
+    return gym.wrappers.TimeLimit(env, limit) if limit else env
+
+
 class ActionRepeat(gym.Wrapper[Any, Any, Any, Any]):
+    """Takes each action several times, and adds up the rewards."""
+
     def __init__(self, env: gym.Env[Any, Any], times: int) -> None:
         super().__init__(env)
         self._times = times
@@ -23,7 +30,10 @@ class ActionRepeat(gym.Wrapper[Any, Any, Any, Any]):
 
 
 class RawScore(gym.Wrapper[Any, Any, Any, Any]):
-    """Lies beneath the user's wrappers, which may clip rewards or end episodes at a lost life."""
+    """Keeps the environment's own rewards, and notices its own resets.
+
+    Lies beneath the user's wrappers, which may clip rewards or end episodes at a lost life.
+    """
 
     def __init__(self, env: gym.Env[Any, Any]) -> None:
         super().__init__(env)

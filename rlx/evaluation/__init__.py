@@ -1,1 +1,1 @@
-"""Scoring and filming a policy."""
+"""Scoring a policy, and recording videos of it."""

@@ -6,39 +6,42 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rlx.agents.generators import own_generators
-from rlx.agents.player import Player
-from rlx.config.environments import AtariConfig, DoomConfig, EnvConfig
+from rlx.algorithms.policy import Policy
+from rlx.algorithms.rng import seeded_rng
+from rlx.config.environments import EnvConfig, family_of
 from rlx.config.schema import EvalConfig, HardwareConfig
-from rlx.envs.backend import Backend
-from rlx.envs.batch import set_row, stack
-from rlx.envs.pool import EnvPool
 from rlx.envs.seeds import evaluation_seed
+from rlx.envs.vector.backend import Backend
+from rlx.envs.vector.base import set_row, stack
+from rlx.envs.vector.pool import EnvPool
 from rlx.errors import RunError
 from rlx.runs.evaluations import Evaluation
 from rlx.system.cores import available_cores
 
 
 @dataclass(frozen=True)
-class Played:
+class EvaluatedEpisode:
+    """One episode of an evaluation. `capped` says that it was cut at the step cap."""
+
     score: float
     length: int
     capped: bool
 
 
 def play_episodes(
-    player: Player, env: EnvConfig, settings: EvalConfig, hardware: HardwareConfig, seed: int
-) -> list[Played]:
-    # Each Doom environment is an engine process of its own.
-    count = min(settings.episodes, 2 if isinstance(env, DoomConfig) else 10)
+    policy: Policy, env: EnvConfig, settings: EvalConfig, hardware: HardwareConfig, seed: int
+) -> list[EvaluatedEpisode]:
+    """Play an evaluation's episodes in fresh environments."""
+    count = min(settings.episodes, family_of(env).evaluation_envs)
     with (
-        own_generators(player.model, evaluation_seed(seed, 0)),
+        seeded_rng(policy.model, evaluation_seed(seed, 0)),
         contextlib.closing(EnvPool(env, count, _backend(env, hardware), seed=seed)) as pool,
     ):
-        return _play(player, pool, settings, seed)
+        return _play(policy, pool, settings, seed)
 
 
-def summarize(step: int, played: list[Played]) -> Evaluation:
+def summarize(step: int, played: list[EvaluatedEpisode]) -> Evaluation:
+    """The mean return of some episodes, with Student's 95% interval."""
     from scipy.special import stdtrit
 
     scores = np.array([each.score for each in played])
@@ -50,6 +53,7 @@ def summarize(step: int, played: list[Played]) -> Evaluation:
 
 
 def describe(evaluation: Evaluation) -> str:
+    """An evaluation in one line."""
     count = evaluation.episodes
     text = f"{evaluation.mean:.2f} ± {evaluation.std:.2f} over {count} episode{'s' * (count > 1)}"
     if count > 1:
@@ -58,7 +62,7 @@ def describe(evaluation: Evaluation) -> str:
 
 
 def _backend(env: EnvConfig, hardware: HardwareConfig) -> Backend:
-    if isinstance(env, AtariConfig):
+    if family_of(env).preferred_backend == "native":
         return Backend("native", available_cores())
     if hardware.vec == "inline" and hardware.world_size == 1:
         return Backend("inline")
@@ -66,18 +70,18 @@ def _backend(env: EnvConfig, hardware: HardwareConfig) -> Backend:
     return Backend("process", 1, hardware.timeout)
 
 
-def _play(player: Player, pool: EnvPool, settings: EvalConfig, seed: int) -> list[Played]:
+def _play(policy: Policy, pool: EnvPool, settings: EvalConfig, seed: int) -> list[EvaluatedEpisode]:
     # Every episode that is begun is finished: taking the first to end would favour short ones.
     playing = {env: env for env in range(pool.count)}
     unplayed = iter(range(pool.count, settings.episodes))
-    played: dict[int, Played] = {}
+    played: dict[int, EvaluatedEpisode] = {}
     first = pool.reset({env: evaluation_seed(seed, episode) for env, episode in playing.items()})
     observations = stack([first[env] for env in playing], pool.observation_space)
     scores, lengths = np.zeros(pool.count), np.zeros(pool.count, dtype=int)
     starts = np.ones(pool.count, dtype=bool)
-    player.begin(pool.count)
+    policy.begin(pool.count)
     while playing:
-        step = pool.step(player.act(observations, starts, settings.deterministic), {})
+        step = pool.step(policy.act(observations, starts, settings.deterministic), {})
         observations = step.observations
         scores += step.scores
         lengths += 1
@@ -87,7 +91,7 @@ def _play(player: Player, pool: EnvPool, settings: EvalConfig, seed: int) -> lis
         for env in [env for env in playing if env in over or lengths[env] >= settings.max_steps]:
             if not math.isfinite(scores[env]):
                 raise RunError(f"An evaluation episode scored {scores[env]}. Mend the environment.")
-            played[playing.pop(env)] = Played(
+            played[playing.pop(env)] = EvaluatedEpisode(
                 float(scores[env]), int(lengths[env]), env not in over
             )
             if (episode := next(unplayed, None)) is not None:

@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Checkpoint(PolicyFolder):
+    """The folder of one checkpoint."""
+
     step: int
 
     @property
@@ -51,6 +53,7 @@ class Checkpoint(PolicyFolder):
 
 
 def checksum(path: Path) -> int:
+    """A file's CRC-32."""
     crc = 0
     with open(path, "rb") as file:
         while block := file.read(1 << 20):
@@ -59,20 +62,20 @@ def checksum(path: Path) -> int:
 
 
 def list_checkpoints(run: RunFolder) -> list[Checkpoint]:
-    """Oldest first."""
+    """A run's checkpoints, oldest first."""
     folders = [path for path in run.checkpoints.glob("*") if path.name.isdecimal()]
     return sorted((Checkpoint(path, int(path.name)) for path in folders), key=lambda c: c.step)
 
 
 def best_checkpoint(run: RunFolder) -> Checkpoint | None:
-    """The one with the highest evaluation; of equals, the latest."""
+    """The checkpoint with the highest evaluation; of equals, the latest."""
     scores = {evaluation.step: evaluation.mean for evaluation in read_evaluations(run)}
     scored = [each for each in list_checkpoints(run) if each.step in scores]
     return max(scored, key=lambda each: (scores[each.step], each.step), default=None)
 
 
-def newest_sound(run: RunFolder, *, with_replay: bool) -> Checkpoint | None:
-    """None only if there is no checkpoint at all."""
+def newest_valid(run: RunFolder, *, with_replay: bool) -> Checkpoint | None:
+    """The newest checkpoint that is undamaged. None only if there is no checkpoint at all."""
     checkpoints = list_checkpoints(run)
     for checkpoint in reversed(checkpoints):
         damage = checkpoint.damage(with_replay=with_replay)
@@ -110,7 +113,7 @@ def choose_checkpoint(run: RunFolder, which: str | int) -> Checkpoint:
     if not checkpoints:
         raise InputError(f"{run.path} has no checkpoint yet. Wait for one, or `rlx resume` it.")
     if which == "latest":
-        chosen = newest_sound(run, with_replay=False)
+        chosen = newest_valid(run, with_replay=False)
     elif which == "best":
         chosen = best_checkpoint(run)
     else:

@@ -19,7 +19,10 @@ _PACKAGES = ("rlx", "stable-baselines3", "torch", "gymnasium", "ale-py", "mujoco
 def create_run(
     run: RunFolder, config: TrainConfig, command: str, overrides: list[str], working_dir: str
 ) -> None:
-    """The new run is "interrupted" at step 0, so that starting it is a resume like any other."""
+    """Claim a folder and write the record of a new run.
+
+    The new run is "interrupted" at step 0, so that starting it is a resume like any other.
+    """
     claim(run)
     record = RunRecord(
         state="interrupted",
@@ -57,6 +60,7 @@ def claim(folder: RunFolder | SweepFolder) -> None:
 
 
 def refuse_if_taken(folder: RunFolder | SweepFolder) -> None:
+    """Raise if a folder holds a run, a sweep or the results of either."""
     if folder.is_live():
         raise InputError(
             f"{folder.path} is in use by a run that is still training. Choose another folder."

@@ -61,6 +61,7 @@ def rank_of(file_name: str) -> str:
 
 
 def worker_of(file_name: str) -> str:
+    """A log's name without its suffix."""
     return re.sub(r"(?i)[._-]?monitor\.(csv|json)$", "", file_name) or file_name
 
 

@@ -10,6 +10,8 @@ from rlx.runs.folder import RunFolder
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The returns of one evaluation, summarised."""
+
     step: int
     mean: float
     std: float
@@ -23,6 +25,7 @@ _FIELDS = dataclasses.fields(Evaluation)
 
 
 def append_evaluation(run: RunFolder, evaluation: Evaluation) -> None:
+    """Add a row to the run's evaluations.csv."""
     with contextlib.closing(AppendOnlyFile(run.evaluations)) as file:
         header = "" if file.size else ",".join(field.name for field in _FIELDS) + "\n"
         row = ",".join(map(str, dataclasses.astuple(evaluation)))
@@ -30,6 +33,7 @@ def append_evaluation(run: RunFolder, evaluation: Evaluation) -> None:
 
 
 def read_evaluations(run: RunFolder) -> list[Evaluation]:
+    """The whole rows of the run's evaluations.csv."""
     try:
         lines = run.evaluations.read_text(errors="replace").splitlines()
     except FileNotFoundError:

@@ -61,6 +61,8 @@ class _Claimable:
 
 @dataclass(frozen=True)
 class RunFolder(PolicyFolder, _Claimable):
+    """The folder of one run."""
+
     def exists(self) -> bool:
         """Whether a run lies here. A checkpoint has a spare run.json, but is never a run."""
         return super().exists() and not is_checkpoint(self.path)
@@ -129,6 +131,8 @@ class RunFolder(PolicyFolder, _Claimable):
 
 @dataclass(frozen=True)
 class SweepFolder(_Claimable):
+    """The folder of a sweep, which holds a run for each job."""
+
     @property
     def record(self) -> Path:
         return self.path / "sweep.json"

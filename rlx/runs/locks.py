@@ -9,6 +9,7 @@ from rlx.errors import InputError
 
 
 def acquire(lock_path: Path, busy_message: str, patience: float = 0.0) -> FileLock:
+    """Take a lock, or raise `busy_message` if it is still held after `patience` seconds."""
     # The lock file is never deleted: that would let a second holder in beside the first.
     lock = FileLock(lock_path, thread_local=False)
     try:
@@ -19,7 +20,7 @@ def acquire(lock_path: Path, busy_message: str, patience: float = 0.0) -> FileLo
 
 
 def is_held(lock_path: Path) -> bool:
-    """Look without creating or changing anything, so that read-only folders work."""
+    """Whether a process holds a lock. It writes nothing, so read-only folders work."""
     try:
         with open(lock_path, "rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

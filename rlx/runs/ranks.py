@@ -36,12 +36,14 @@ class Heartbeat:
 
 @dataclass(frozen=True)
 class Exit:
+    """The exit code of a rank in one attempt."""
+
     attempt: str
     code: int
 
 
 @dataclass(frozen=True)
-class Order:
+class Directive:
     """What the leading node asks of all nodes. `beat` changes for as long as it lives."""
 
     attempt: str
@@ -52,29 +54,35 @@ class Order:
 
 
 def write_heartbeat(run: RunFolder, heartbeat: Heartbeat) -> None:
+    """Publish a rank's heartbeat."""
     _write(run.ranks / f"{heartbeat.rank}.json", heartbeat)
 
 
 def read_heartbeats(run: RunFolder) -> dict[int, Heartbeat]:
+    """The latest heartbeat of each rank."""
     paths = [path for path in run.ranks.glob("*.json") if path.stem.isdecimal()]
     found = [heartbeat for path in paths if (heartbeat := _read(path, Heartbeat))]
     return {each.rank: each for each in sorted(found, key=lambda each: each.rank)}
 
 
 def write_exit(run: RunFolder, rank: int, notice: Exit) -> None:
+    """Publish how a rank ended."""
     _write(run.ranks / f"{rank}.exit.json", notice)
 
 
 def read_exit(run: RunFolder, rank: int) -> Exit | None:
+    """How a rank ended, if it has."""
     return _read(run.ranks / f"{rank}.exit.json", Exit)
 
 
-def write_order(run: RunFolder, order: Order) -> None:
-    _write(run.ranks / "order.json", order)
+def write_directive(run: RunFolder, directive: Directive) -> None:
+    """Publish the leading node's directive."""
+    _write(run.ranks / "order.json", directive)
 
 
-def read_order(run: RunFolder) -> Order | None:
-    return _read(run.ranks / "order.json", Order)
+def read_directive(run: RunFolder) -> Directive | None:
+    """The leading node's latest directive."""
+    return _read(run.ranks / "order.json", Directive)
 
 
 def store_file(run: RunFolder, attempt: str) -> Path:
@@ -83,6 +91,7 @@ def store_file(run: RunFolder, attempt: str) -> Path:
 
 
 def forget_ranks(run: RunFolder) -> None:
+    """Delete the heartbeats and exit notices of earlier attempts."""
     for path in run.ranks.glob("*"):
         if path.name != "order.json":
             path.unlink(missing_ok=True)

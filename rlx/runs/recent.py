@@ -15,6 +15,8 @@ Result = tuple[int, float, int]  # step, score, length
 
 
 class Recent(NamedTuple):
+    """A count of episodes, and the latest of them."""
+
     episodes: int  # all of them, not only the latest
     latest: list[Result]
 
@@ -28,12 +30,14 @@ class Recent(NamedTuple):
 
 
 def pooled(parts: Iterable[Recent]) -> Recent:
+    """The latest episodes over several ranks or files."""
     parts = list(parts)
     latest = sorted((each for part in parts for each in part.latest), key=lambda each: each[0])
     return Recent(sum(part.episodes for part in parts), latest[-WINDOW:])
 
 
 def read_recent(run: RunFolder) -> Recent:
+    """The latest episodes in a run's Monitor files."""
     parts = []
     for path in sorted(
         run.monitors.glob(f"*{MONITOR_SUFFIX}"), key=lambda p: (len(p.name), p.name)

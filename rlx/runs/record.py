@@ -26,6 +26,8 @@ class Incident:
 
 @dataclass(kw_only=True)
 class RunRecord:
+    """The contents of run.json."""
+
     format: int = FORMAT
     state: State = "running"
     timesteps: int = 0
@@ -51,11 +53,13 @@ class RunRecord:
 
 
 def write_record(run: RunFolder, record: RunRecord) -> None:
+    """Replace run.json at one stroke."""
     with replacing(run.record) as partial:
         partial.write_text(json.dumps(record, default=vars, indent=2) + "\n")
 
 
 def read_record(run: RunFolder) -> RunRecord:
+    """Read run.json, with the incidents that have been noted since it was written."""
     try:
         values = json.loads(run.record.read_bytes())
         if values["format"] > FORMAT:
@@ -80,14 +84,14 @@ def true_state(run: RunFolder, record: RunRecord) -> str:
 
 
 def note_incident(run: RunFolder, kind: str, step: int, message: str) -> None:
-    """Any rank may call this, whereas run.json has one writer."""
+    """Add to the run's incidents. Any rank may, whereas run.json has one writer."""
     line = json.dumps(dataclasses.asdict(Incident(kind, step, message))) + "\n"
     with contextlib.suppress(OSError), contextlib.closing(AppendOnlyFile(run.incidents)) as file:
         file.write(line.encode())
 
 
 def update_record(run: RunFolder, **changes: Any) -> RunRecord:
-    """For the process that holds the run's lock, or the one that reports for it."""
+    """Change fields of run.json. Only the lock's holder may, or the rank that reports for it."""
     record = dataclasses.replace(read_record(run), **changes)
     write_record(run, record)
     return record

@@ -11,7 +11,7 @@ from rlx.runs.folder import RunFolder
 
 
 def write_segment(run: RunFolder, last_row: int, pieces: list[Any]) -> dict[str, int]:
-    """Returns the manifest's entry for it."""
+    """Write pieces of a replay buffer to a new file, and return the manifest's entry for it."""
     run.replay.mkdir(exist_ok=True)
     path = run.replay / f"{last_row}.{secrets.token_hex(4)}.pkl"
     with replacing(path) as partial, open(partial, "wb") as file:
@@ -20,10 +20,12 @@ def write_segment(run: RunFolder, last_row: int, pieces: list[Any]) -> dict[str,
 
 
 def read_segments(run: RunFolder, segments: dict[str, int]) -> Iterator[Any]:
+    """The pieces in some segment files, oldest first."""
     for name in sorted(segments, key=last_row_of):
         with open(run.replay / name, "rb") as file:
             yield from pickle.load(file)
 
 
 def last_row_of(name: str) -> int:
+    """The number of the last row in a segment file."""
     return int(name.partition(".")[0])

@@ -16,6 +16,8 @@ from rlx.runs.record import FORMAT
 
 @dataclass(frozen=True)
 class Job:
+    """One run of a sweep, as it was planned."""
+
     folder: str
     overrides: list[str]
     config: dict[str, Any]
@@ -23,6 +25,8 @@ class Job:
 
 @dataclass(frozen=True, kw_only=True)
 class SweepRecord:
+    """The contents of sweep.json."""
+
     format: int = FORMAT
     command: str
     working_dir: str
@@ -31,11 +35,13 @@ class SweepRecord:
 
 
 def write_sweep(sweep: SweepFolder, record: SweepRecord) -> None:
+    """Replace sweep.json at one stroke."""
     with replacing(sweep.record) as partial:
         partial.write_text(json.dumps(dataclasses.asdict(record), indent=2) + "\n")
 
 
 def read_sweep(sweep: SweepFolder) -> SweepRecord:
+    """Read sweep.json."""
     try:
         values = json.loads(sweep.record.read_bytes())
         return SweepRecord(**values | {"jobs": [Job(**job) for job in values["jobs"]]})
@@ -46,6 +52,7 @@ def read_sweep(sweep: SweepFolder) -> SweepRecord:
 
 
 def unstarted_jobs(sweep: SweepFolder) -> Iterator[tuple[RunFolder, Job]]:
+    """The jobs that have no run yet, with the folder that each will have."""
     for job in read_sweep(sweep).jobs:
         run = RunFolder(sweep.path / job.folder)
         if not run.exists() and not run.has_lost_record():
@@ -53,6 +60,7 @@ def unstarted_jobs(sweep: SweepFolder) -> Iterator[tuple[RunFolder, Job]]:
 
 
 def find_sweeps(path: Path) -> Iterator[SweepFolder]:
+    """The sweeps at or under a folder."""
     for folder, children, _ in os.walk(path):
         sweep = SweepFolder(Path(folder))
         if sweep.exists():

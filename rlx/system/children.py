@@ -64,6 +64,7 @@ def end_group(process: subprocess.Popen[bytes]) -> None:
 
 
 def describe_exit(code: int) -> str:
+    """How a process ended, in words that follow its name."""
     if code >= 0:
         return f"exited with code {code}"
     name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")

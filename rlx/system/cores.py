@@ -10,6 +10,7 @@ CORES_VARIABLE = "RLX_CORES"
 
 
 def available_cores() -> int:
+    """The cores that this process may use, after affinity, quotas and its parent's limit."""
     affinity = getattr(os, "sched_getaffinity", None)
     limits = [len(affinity(0)) if affinity else os.cpu_count() or 1]
     with contextlib.suppress(KeyError, ValueError):
@@ -31,13 +32,15 @@ def cores_are_busy() -> bool:
 
 
 def spin_briefly() -> None:
-    """Call before importing torch, whose idle threads otherwise spin for milliseconds.
+    """Have torch's idle threads give up their cores soon.
+
+    Call before importing torch, whose idle threads otherwise spin for milliseconds.
 
     That is a tenth faster on free cores, but many times slower on shared ones.
     """
     os.environ.setdefault("GOMP_SPINCOUNT", "2000")
 
 
-def share_of_cores(processes: int) -> dict[str, str]:
+def cores_for_children(processes: int) -> dict[str, str]:
     """The environment that gives one of `processes` children its share."""
     return {CORES_VARIABLE: str(max(1, available_cores() // processes))}

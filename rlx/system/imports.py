@@ -10,7 +10,7 @@ from rlx.errors import InputError, suggest
 
 
 def look_for_modules_in(folder: str) -> None:
-    """Last in the search path, so that a stray `random.py` there shadows nothing."""
+    """Add a folder to the search path: last, so that a stray `random.py` shadows nothing."""
     if os.path.isdir(folder) and folder not in sys.path:
         sys.path.append(folder)
 

@@ -19,7 +19,7 @@ class Abandoned(BaseException):
 
 
 class StopRequest:
-    """Turns stop signals into a flag. A second Ctrl-C ends the process at once."""
+    """A flag that asks training to save and stop. Signals raise it while `listening`."""
 
     def __init__(self) -> None:
         self.signal: int | None = None
@@ -27,8 +27,18 @@ class StopRequest:
         self._first_interrupt: float | None = None
         self._grace: float | None = None
         self._requested_at = 0.0
-        handle_stop_signals(self._on_signal)
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator["StopRequest"]:
+        """Handle the stop signals inside the block. A second Ctrl-C ends the process at once."""
+        before = {number: signal.getsignal(number) for number in (*STOP_SIGNALS, signal.SIGALRM)}
         signal.signal(signal.SIGALRM, self._on_grace_over)
+        handle_stop_signals(self._on_signal)
+        try:
+            yield self
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
 
     @property
     def exit_code(self) -> int:
@@ -73,16 +83,17 @@ class StopRequest:
 
 
 def exit_on_stop_signals() -> None:
-    """For start-up, when there is nothing to save and a traceback would say nothing."""
+    """Exit at once on a stop signal: for start-up, when there is nothing to save."""
     handle_stop_signals(lambda number, frame: os._exit(128 + number))
 
 
 def ignore_stop_signals() -> None:
-    """For helpers, which their trainer needs until it has saved. SLURM signals them too."""
+    """Ignore stop signals: for helpers, which their trainer needs until it has saved."""
     handle_stop_signals(signal.SIG_IGN)
 
 
 def handle_stop_signals(handler: Any) -> None:
+    """Give every stop signal this handler, except a SIGHUP that nohup has turned off."""
     for number in STOP_SIGNALS:
         under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
         if not under_nohup:

@@ -1,1 +1,1 @@
-"""One run from start to stop."""
+"""The training loop of one rank, with its checkpoints, hooks and loggers."""

@@ -1,21 +1,25 @@
-"""One rank's Monitor files, and the scores that its charts and heartbeat show."""
+"""One rank's Monitor files, and the scores that its metrics and heartbeat show."""
 
 import contextlib
 import resource
 import statistics
 from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
 
 from rlx.config.schema import TrainConfig
-from rlx.envs.games import Episode
+from rlx.envs.tracker import Episode
+from rlx.monitor.writer import MonitorWriter
 from rlx.runs.folder import RunFolder
-from rlx.runs.monitor_writer import MonitorWriter
 from rlx.runs.recent import WINDOW, Recent, Result
 
 
 class EpisodeLog:
+    """Writes one rank's episodes to its Monitor files, and remembers the latest."""
+
     def __init__(self, run: RunFolder, config: TrainConfig, rank: int, started: float) -> None:
-        _allow_many_open_files()
+        self._limit = contextlib.ExitStack()
+        self._limit.enter_context(_many_open_files())
         run.monitors.mkdir(exist_ok=True)
         header = {
             "t_start": started,
@@ -30,14 +34,14 @@ class EpisodeLog:
         self._rank = rank
         self.count = 0
         self._latest: deque[Result] = deque(maxlen=WINDOW)
-        self._uncharted: deque[Episode] = deque()
+        self._unlogged: deque[Episode] = deque()
 
     def add(self, episodes: list[Episode], step: int, seconds: float) -> None:
         for env, score, length, extras in episodes:
             self._writers[env].write(score, length, seconds, (step, *extras))
             self.count += 1
             self._latest.append((step, score, length))
-        self._uncharted += episodes
+        self._unlogged += episodes
 
     def recent(self) -> Recent:
         """The episodes since this process started."""
@@ -46,8 +50,8 @@ class EpisodeLog:
     def take_scalars(self) -> dict[str, float]:
         """Each environment's mean return since the last call."""
         scores: dict[int, list[float]] = {}
-        while self._uncharted:
-            episode = self._uncharted.popleft()
+        while self._unlogged:
+            episode = self._unlogged.popleft()
             scores.setdefault(episode.env, []).append(episode.score)
         return {f"env/{self._rank}.{env}": statistics.fmean(each) for env, each in scores.items()}
 
@@ -57,10 +61,16 @@ class EpisodeLog:
     def close(self) -> None:
         for writer in self._writers:
             writer.close()
+        self._limit.close()
 
 
-def _allow_many_open_files() -> None:
+@contextlib.contextmanager
+def _many_open_files() -> Iterator[None]:
     # Each environment holds a file and its lock open.
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    usual, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (usual, most))

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping
 
 
 class Stopwatch:
+    """Adds up the seconds spent on each activity."""
+
     def __init__(self) -> None:
         self.seconds: collections.defaultdict[str, float] = collections.defaultdict(float)
 
@@ -19,9 +21,10 @@ class Stopwatch:
             self.seconds[activity] += time.perf_counter() - start
 
 
-def describe_shares(seconds: Mapping[str, float], elapsed: float) -> str:
+def describe_time_spent(seconds: Mapping[str, float], elapsed: float) -> str:
+    """Each activity's percentage of the training time, largest first."""
     other = elapsed - sum(seconds.values())
-    shares = {**seconds, "other": other} if other > 0.01 * elapsed else seconds
-    total = sum(shares.values()) or 1.0
-    largest_first = sorted(shares.items(), key=lambda share: -share[1])
+    parts = {**seconds, "other": other} if other > 0.01 * elapsed else seconds
+    total = sum(parts.values()) or 1.0
+    largest_first = sorted(parts.items(), key=lambda part: -part[1])
     return ", ".join(f"{name} {spent / total:.0%}" for name, spent in largest_first if spent)

@@ -5,8 +5,8 @@ import json
 import xml.etree.ElementTree as ElementTree
 from pathlib import Path
 
+from rlx.monitor.writer import MonitorWriter
 from rlx.runs.folder import RunFolder
-from rlx.runs.monitor_writer import MonitorWriter
 from rlx.runs.record import RunRecord, write_record
 
 START = 1700000000.5

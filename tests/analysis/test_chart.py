@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 from analysis.logs import rlx_run, sb3_log
 
-from rlx.analysis.chart import build_chart
-from rlx.analysis.curves import Points, pool, thin_curve, thin_scatter
-from rlx.analysis.figure import draw
-from rlx.analysis.legend import legend_entries
-from rlx.analysis.loading import load_runs
+from rlx.analysis.data.loading import load_runs
 from rlx.analysis.options import PlotOptions
+from rlx.analysis.plot.chart import build_chart
+from rlx.analysis.plot.curves import Points, pool, thin_curve, thin_scatter
+from rlx.analysis.plot.figure import draw
+from rlx.analysis.plot.legend import legend_entries
 from rlx.analysis.text import tick_labels
 from rlx.runs.evaluations import Evaluation, append_evaluation
 

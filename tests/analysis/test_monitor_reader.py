@@ -5,11 +5,11 @@ import os
 import pytest
 from analysis.logs import START, header, write
 
-from rlx.runs import monitor_reader
-from rlx.runs.monitor_damage import Fault
-from rlx.runs.monitor_reader import read_monitor
-from rlx.runs.monitor_text import MAX_FILE_BYTES, MAX_LINE_BYTES, UnreadableLog
-from rlx.runs.monitor_writer import MonitorWriter
+from rlx.monitor.reader import file as monitor_reader
+from rlx.monitor.reader.damage import Fault
+from rlx.monitor.reader.file import read_monitor
+from rlx.monitor.reader.text import MAX_FILE_BYTES, MAX_LINE_BYTES, UnreadableLog
+from rlx.monitor.writer import MonitorWriter
 
 TOP = header() + "r,l,t\n"
 BODY = "-1234.5,1000,0.25\n17.125,2034,1.5\n3.0,7,2.75\n"
@@ -40,6 +40,8 @@ SAME_AS_CLEAN = {
     "utf-16": (TOP + BODY).encode("utf-16"),
     "utf-16 big endian": codecs.BOM_UTF16_BE + (TOP + BODY).encode("utf-16-be"),
     "utf-16 unmarked": (TOP + BODY).encode("utf-16-le"),
+    "utf-16 unmarked big endian": (TOP + BODY).encode("utf-16-be"),
+    "utf-32": (TOP + BODY).encode("utf-32"),
     "windows-1252 title": ("Résultats\n" + TOP + BODY).encode("cp1252"),
     "decimal commas": SHEET_HEADER + "r;l;t\n" + BODY.replace(",", ";").replace(".", ","),
     "german thousands": SHEET_HEADER + "r;l;t\n-1.234,5;1.000;0,25\n17,125;2.034;1,5\n3;7;2,75\n",

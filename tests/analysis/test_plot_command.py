@@ -6,11 +6,11 @@ import time
 import pytest
 from analysis.logs import csv_rows, header, rlx_run, sb3_log, svg_texts, write
 
-from rlx.analysis.follow import follow
 from rlx.analysis.options import PlotOptions
-from rlx.analysis.run_curve import save_run_curve
+from rlx.analysis.plot.follow import follow
+from rlx.analysis.plot.run_curve import save_run_curve
+from rlx.monitor.writer import MonitorWriter
 from rlx.runs.folder import SweepFolder
-from rlx.runs.monitor_writer import MonitorWriter
 
 
 def test_three_episodes_give_a_figure_and_a_table(rlx, tmp_path):

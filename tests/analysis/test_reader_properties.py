@@ -8,18 +8,18 @@ from analysis.logs import START, header, write
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from rlx.analysis.chart import build_chart
-from rlx.analysis.comparison import build_report
-from rlx.analysis.loading import load_runs
+from rlx.analysis.data.loading import load_runs
+from rlx.analysis.data.table import write_csv
 from rlx.analysis.options import PlotOptions, ReportOptions
-from rlx.analysis.report_text import as_json, as_text
-from rlx.analysis.table import write_csv
+from rlx.analysis.plot.chart import build_chart
+from rlx.analysis.report.comparison import build_report
+from rlx.analysis.report.text import as_json, as_text
 from rlx.errors import InputError
-from rlx.runs.monitor_columns import parse_block
-from rlx.runs.monitor_layout import Layout
-from rlx.runs.monitor_reader import read_monitor
-from rlx.runs.monitor_text import UnreadableLog
-from rlx.runs.monitor_writer import MonitorWriter
+from rlx.monitor.reader.columns import parse_block
+from rlx.monitor.reader.file import read_monitor
+from rlx.monitor.reader.layout import Layout
+from rlx.monitor.reader.text import UnreadableLog
+from rlx.monitor.writer import MonitorWriter
 
 
 def seeded(examples):

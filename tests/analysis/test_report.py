@@ -8,7 +8,7 @@ import imageio_ffmpeg
 import pytest
 from analysis.logs import rlx_run, sb3_log
 
-from rlx.analysis import report_html
+from rlx.analysis.report import html as report_html
 from rlx.runs.folder import SweepFolder
 from rlx.runs.record import Incident
 from rlx.runs.sweep import Job, SweepRecord, write_sweep

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from rlx.analysis.run_summary import collapse, first_reaching
-from rlx.analysis.smoothing import smooth
-from rlx.analysis.statistics import (
+from rlx.analysis.data.smoothing import smooth
+from rlx.analysis.report.run_summary import collapse, first_reaching
+from rlx.analysis.report.statistics import (
     Estimate,
     can_tell_apart,
     censored_median,

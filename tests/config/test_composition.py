@@ -75,7 +75,7 @@ def test_the_schema_has_every_sb3_argument_with_sb3s_default(name):
         for key, parameter in inspect.signature(getattr(sb3, name.upper())).parameters.items()
         if key not in rlx_sets | {"policy", "_init_setup_model"}
     }
-    ours = dataclasses.asdict(ALGORITHMS[name](name=name))
+    ours = dataclasses.asdict(ALGORITHMS[name].config(name=name))
     assert {key: None if ours[key] == {} else ours[key] for key in theirs} == theirs
 
 

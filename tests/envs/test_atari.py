@@ -1,6 +1,7 @@
 """The native back end against SB3's own wrappers, on the real emulator."""
 
 import contextlib
+import dataclasses
 
 import ale_py
 import gymnasium as gym
@@ -8,11 +9,10 @@ import numpy as np
 import pytest
 from stable_baselines3.common.atari_wrappers import ClipRewardEnv, EpisodicLifeEnv, MaxAndSkipEnv
 
-from rlx.config.environments import AtariConfig
-from rlx.envs import games as games_module
-from rlx.envs.atari import AtariBatch
-from rlx.envs.backend import Backend
-from rlx.envs.games import Games
+from rlx.config.environments import FAMILIES, AtariConfig
+from rlx.envs.families.atari import AtariVectorEnv
+from rlx.envs.tracker import EpisodeTracker
+from rlx.envs.vector.backend import Backend
 
 gym.register_envs(ale_py)
 NOOP, FIRE = 0, 1
@@ -30,7 +30,7 @@ def test_rewards_life_losses_and_game_ends_match_sb3s_wrappers(game, env_id, liv
     raw = gym.wrappers.RecordEpisodeStatistics(gym.make(f"{env_id}NoFrameskip-v4"))
     theirs = ClipRewardEnv(EpisodicLifeEnv(MaxAndSkipEnv(raw, 4)))
     theirs.reset(seed=0)
-    ours = Games(atari(game, noop_max=0), 1, Backend("native"), seed=0)
+    ours = EpisodeTracker(atari(game, noop_max=0), 1, Backend("native"), seed=0)
     ours.reset()
     has_fire = "FIRE" in raw.unwrapped.get_action_meanings()
     actions = np.random.default_rng(3).integers(theirs.action_space.n, size=5000)
@@ -51,7 +51,7 @@ def test_rewards_life_losses_and_game_ends_match_sb3s_wrappers(game, env_id, liv
 
 
 def test_fire_is_pressed_for_every_life_and_each_life_starts_with_an_empty_stack():
-    batch = AtariBatch(atari("breakout"), 1, 1)
+    batch = AtariVectorEnv(atari("breakout"), 1, 1)
     (first,) = batch.reset({0: 1}).values()
     assert first.shape == (4, 84, 84)
     ends, filled = [], []
@@ -67,7 +67,7 @@ def test_fire_is_pressed_for_every_life_and_each_life_starts_with_an_empty_stack
 
 
 def test_a_step_limit_truncates_with_the_last_frames():
-    batch = AtariBatch(atari("pong", max_episode_steps=10), 1, 1)
+    batch = AtariVectorEnv(atari("pong", max_episode_steps=10), 1, 1)
     batch.reset({0: 1})
     steps = [batch.step(np.array([NOOP]), {}) for _ in range(10)]
     assert [len(step.ends) for step in steps] == [0] * 9 + [1]
@@ -78,7 +78,7 @@ def test_a_step_limit_truncates_with_the_last_frames():
 
 def test_no_ops_vary_the_start_and_actions_stick_only_on_request():
     def last_frames(**settings):
-        batch = AtariBatch(atari("breakout", **settings), 3, 1)
+        batch = AtariVectorEnv(atari("breakout", **settings), 3, 1)
         batch.reset({0: 1, 1: 2, 2: 3})
         for action in np.random.default_rng(0).integers(4, size=15):
             step = batch.step(np.full(3, action), {})
@@ -90,16 +90,16 @@ def test_no_ops_vary_the_start_and_actions_stick_only_on_request():
 
 
 def test_games_replay_across_reseeding_and_on_another_back_end(monkeypatch):
-    monkeypatch.setattr(games_module, "_RESEED_AFTER_ATARI", 150)
+    monkeypatch.setitem(FAMILIES, "atari", dataclasses.replace(FAMILIES["atari"], reseed_after=150))
     config, generator = atari("breakout", sticky_actions=0.25), np.random.default_rng(0)
-    original = Games(config, 2, Backend("native", 2), seed=5)
+    original = EpisodeTracker(config, 2, Backend("native", 2), seed=5)
     original.reset()
     for _ in range(500):
         original.step(generator.integers(4, size=2))
     state = original.state_dict()
     assert len(set(state["journal"]["seeded_at"]) - {0}) == 2
 
-    copy = Games(config, 2, Backend("process", 1), seed=5)
+    copy = EpisodeTracker(config, 2, Backend("process", 1), seed=5)
     with contextlib.closing(copy.pool):
         assert copy.load_state_dict(state)
         for actions in generator.integers(4, size=(300, 2)):

@@ -5,11 +5,11 @@ import psutil
 import pytest
 
 from rlx.config.environments import GymConfig
-from rlx.envs.backend import Backend
-from rlx.envs.games import Games
 from rlx.envs.journal import Journal
 from rlx.envs.seeds import evaluation_seed
-from rlx.envs.vec_env import GamesVecEnv
+from rlx.envs.tracker import EpisodeTracker
+from rlx.envs.vec_env import TrainingVecEnv
+from rlx.envs.vector.backend import Backend
 
 BACKENDS = [Backend("inline"), Backend("process", 2), Backend("process", 2, trainer_helps=True)]
 
@@ -21,7 +21,7 @@ def gym_config(env_id="toy_envs:Toy-v0", **settings):
 def play(config, backend, steps, count=3):
     episodes = []
     with contextlib.closing(
-        GamesVecEnv(Games(config, count, backend, seed=1), episodes.extend)
+        TrainingVecEnv(EpisodeTracker(config, count, backend, seed=1), episodes.extend)
     ) as env:
         env.reset()
         env.action_space.seed(0)
@@ -82,20 +82,24 @@ def test_no_two_environments_share_a_seed():
 
 
 def test_the_journal_forgets_what_a_replay_no_longer_needs():
-    games = Games(gym_config(), 2, BACKENDS[0], seed=0)
+    games = EpisodeTracker(gym_config(), 2, BACKENDS[0], seed=0)
     games.reset()
     for _ in range(5000):
         games.step(np.zeros(2, np.int64))
     state = games.state_dict()
     assert len(state["journal"]["actions"]) < 1300 * 2 * 8
-    assert Games(gym_config(), 2, BACKENDS[0], seed=0).load_state_dict(state)
+    assert EpisodeTracker(gym_config(), 2, BACKENDS[0], seed=0).load_state_dict(state)
 
 
 def test_a_worker_hosts_several_environments_in_little_memory_and_no_torch():
-    games = Games(gym_config("CartPole-v1"), 8, Backend("process", 2), seed=0)
+    games = EpisodeTracker(gym_config("CartPole-v1"), 8, Backend("process", 2), seed=0)
     with contextlib.closing(games.pool):
         games.reset()
-        workers = [p for p in psutil.Process().children() if "rlx.envs.worker" in p.cmdline()]
+        workers = [
+            p
+            for p in psutil.Process().children()
+            if "rlx.envs.vector.worker_process" in p.cmdline()
+        ]
         assert len(workers) == 2
         for worker in workers:
             assert worker.memory_info().rss < 100e6

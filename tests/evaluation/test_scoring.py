@@ -5,12 +5,12 @@ import pytest
 from commands import all_rows, contents, record, toy
 from scipy import stats
 
-from rlx.evaluation.scoring import Played, summarize
+from rlx.evaluation.scoring import EvaluatedEpisode, summarize
 
 
 def test_the_summary_is_the_mean_the_sample_spread_and_students_interval():
     scores = [1.0, 2.0, 6.0]
-    summary = summarize(7, [Played(score, 1, capped=score > 5) for score in scores])
+    summary = summarize(7, [EvaluatedEpisode(score, 1, capped=score > 5) for score in scores])
     assert (summary.mean, summary.std, summary.capped) == (3.0, pytest.approx(math.sqrt(7)), 1)
     interval = stats.ttest_1samp(scores, 0).confidence_interval(0.95)
     assert (summary.ci_low, summary.ci_high) == pytest.approx(interval)

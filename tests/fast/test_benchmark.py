@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from rlx.agents.build import build_model
+from rlx.algorithms.building import build_model
 
 SETTINGS = (
     *("gamma", "n_steps", "batch_size", "n_epochs", "gae_lambda", "normalize_advantage"),

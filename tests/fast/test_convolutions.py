@@ -15,9 +15,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from stable_baselines3.common.torch_layers import NatureCNN
 
-from rlx.agents.fast import kernels
-from rlx.agents.fast.convolutions import Convolutions, arrange_weights
-from rlx.agents.fast.flat import FlatParameters
+from rlx.algorithms.cpu.networks import kernels
+from rlx.algorithms.cpu.networks.convolutions import Convolutions, arrange_weights
+from rlx.algorithms.cpu.networks.flat import FlatParameters
 
 
 @pytest.fixture(scope="module")

@@ -14,9 +14,12 @@ from stable_baselines3.common.buffers import ReplayBuffer, RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import FlattenExtractor
 
-from rlx.agents.fast import accelerate, kernels
-from rlx.agents.fast.frame_buffer import FrameBuffer
-from rlx.agents.fast.pinned import PinnedReplayBuffer, PinnedRolloutBuffer
+from rlx.algorithms.acceleration import accelerate
+from rlx.algorithms.buffers.frame_buffer import FrameBuffer
+from rlx.algorithms.buffers.pinned import PinnedReplayBuffer, PinnedRolloutBuffer
+from rlx.algorithms.cpu.networks import kernels
+from rlx.config.algorithms import algorithm_of
+from rlx.config.hyperparameters import A3CConfig
 
 
 class OwnExtractor(FlattenExtractor):
@@ -59,14 +62,15 @@ UNCOVERED = {
 @pytest.mark.parametrize("name", UNCOVERED)
 def test_uncovered_configurations_stay_stock_and_say_so(name, caplog):
     case = UNCOVERED[name]
-    with caplog.at_level(logging.INFO, logger="rlx.agents.fast"):
+    with caplog.at_level(logging.INFO, logger="rlx.algorithms.acceleration"):
         assert case.accelerated(case.env()) == (case.algorithm, case.all_arguments())
     assert "stock SB3" in caplog.text
 
 
 def test_other_algorithms_stay_stock():
     arguments = {"policy": "MlpLstmPolicy"}
-    chosen = accelerate(RecurrentPPO, arguments, ppo().env(), torch.device("cpu"))
+    entry = algorithm_of(A3CConfig(name="a3c", lstm=True))
+    chosen = accelerate(entry, arguments, ppo().env(), torch.device("cpu"))
     assert chosen == (RecurrentPPO, arguments)
 
 
@@ -122,7 +126,7 @@ def test_images_need_the_c_code_and_vectors_do_not(age, reason, tmp_path, monkey
         os.utime(built, (edited + age,) * 2)
     monkeypatch.setattr(kernels, "_built_library", lambda: built if age else None)
     monkeypatch.setattr(kernels, "library", kernels.library.__wrapped__)
-    with caplog.at_level(logging.INFO, logger="rlx.agents.fast"):
+    with caplog.at_level(logging.INFO, logger="rlx.algorithms.acceleration"):
         assert ppo(IMAGES).accelerated(ppo(IMAGES).env())[0] is PPO
     assert reason in caplog.text
     assert ppo().accelerated(ppo().env())[0] is not PPO

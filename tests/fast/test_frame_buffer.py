@@ -9,11 +9,11 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 
-from rlx.agents.fast.frame_buffer import FrameBuffer
+from rlx.algorithms.buffers.frame_buffer import FrameBuffer
 from rlx.config.environments import AtariConfig
-from rlx.envs.backend import Backend
-from rlx.envs.games import Games
-from rlx.envs.vec_env import GamesVecEnv
+from rlx.envs.tracker import EpisodeTracker
+from rlx.envs.vec_env import TrainingVecEnv
+from rlx.envs.vector.backend import Backend
 
 ENVS = 2
 STACKS = spaces.Box(0, 255, (4, 84, 84), np.uint8)
@@ -24,9 +24,9 @@ ACTIONS = spaces.Discrete(4)
 def breakout():
     """Transitions with lost lives, time limits and a restart that no `done` announces."""
     config = AtariConfig(family="atari", game="breakout", max_episode_steps=60)
-    games = Games(config, ENVS, Backend("native"), seed=0)
+    games = EpisodeTracker(config, ENVS, Backend("native"), seed=0)
     transitions = []
-    with contextlib.closing(GamesVecEnv(games, lambda episodes: None)) as env:
+    with contextlib.closing(TrainingVecEnv(games, lambda episodes: None)) as env:
         for step, actions in enumerate(np.random.default_rng(0).integers(4, size=(150, ENVS))):
             if step in (0, 130):
                 observations = env.reset()

@@ -8,8 +8,9 @@ import torch
 from commands import QUICK, RLX
 from fast.twins import CASES, FORCES, VECTORS, Case
 from stable_baselines3 import PPO, SAC
+from threadpoolctl import threadpool_info
 
-from rlx.agents.threads import best_threads, threads_asleep
+from rlx.algorithms.threads import best_threads, threads_asleep, use_threads
 
 SAC_DEFAULTS = {"batch_size": 256, "policy_kwargs": {}}
 
@@ -28,27 +29,15 @@ def test_only_large_networks_get_threads(case, cores, expected):
     assert best_threads(case.build(fast=False), cores) == expected
 
 
-def test_the_process_is_set_up_lean():
-    """In a process of its own, since all of this is global."""
-    script = """
-import sys, threadpoolctl, torch
-from stable_baselines3 import PPO
-from stable_baselines3.common.env_util import make_vec_env
-from rlx.agents.fast import accelerate
-from rlx.agents.threads import use_threads
+def test_threads_are_set_inside_the_block_and_put_back():
+    def counts():
+        blas = {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+        return torch.get_num_threads(), blas
 
-use_threads(3)
-pools = [pool for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"]
-print(torch.get_num_threads(), *{pool["num_threads"] for pool in pools})
-
-env, arguments = make_vec_env("CartPole-v1"), {"policy": "MlpPolicy", "n_steps": 64}
-algorithm, arguments = accelerate(PPO, arguments, env, torch.device("cpu"))
-model = algorithm(env=env, device="cpu", **arguments).learn(64)
-model.set_parameters(model.get_parameters())
-print("torch._dynamo" in sys.modules)
-"""
-    output = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120)
-    assert output.split() == ["3", "1", "False"]
+    before = counts()
+    with use_threads(3):
+        assert counts() == (3, {1})
+    assert counts() == before
 
 
 def test_threads_wake_again_after_an_error_and_none_is_replaced():

@@ -15,7 +15,8 @@ from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from torch import nn
 
-from rlx.agents.fast import accelerate
+from rlx.algorithms.acceleration import accelerate
+from rlx.config.algorithms import ALGORITHMS
 
 VECTORS = spaces.Box(-np.inf, np.inf, (5,), np.float64)
 # Neither square nor a whole number of blocks.
@@ -69,7 +70,8 @@ class Case:
         return VecNormalize(env) if self.normalize else env
 
     def accelerated(self, env, device="cpu"):
-        return accelerate(self.algorithm, self.all_arguments(), env, torch.device(device))
+        entry = ALGORITHMS[self.algorithm.__name__.lower()]
+        return accelerate(entry, self.all_arguments(), env, torch.device(device))
 
     def all_arguments(self):
         policy = "CnnPolicy" if self.observations.dtype == np.uint8 else "MlpPolicy"

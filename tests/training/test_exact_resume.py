@@ -95,7 +95,7 @@ def test_a_moved_run_goes_on_to_a_larger_budget_as_one_curve(train, start, run, 
 def test_a_run_resumes_where_the_c_code_is_not_built_and_says_so(train, run):
     train("env=pacman", "algo=a2c", "n_envs=1", "total_timesteps=10").wait()
     script = (
-        "import sys; sys.modules['rlx.agents.fast._kernels'] = None\n"
+        "import sys; sys.modules['rlx.algorithms.cpu.networks._kernels'] = None\n"
         "from rlx.cli.main import console; console()"
     )
     command = [sys.executable, "-c", script, "resume", run, "total_timesteps=20"]

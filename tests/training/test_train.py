@@ -27,7 +27,7 @@ from commands import (
 from stable_baselines3.common.monitor import load_results
 
 from rlx.errors import InputError
-from rlx.runs.monitor_writer import MonitorWriter
+from rlx.monitor.writer import MonitorWriter
 
 
 def test_ppo_learns_cartpole_and_leaves_a_whole_run(start, tmp_path):

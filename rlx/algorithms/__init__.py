@@ -1,0 +1,1 @@
+"""Building SB3 models, stepping them and copying their state."""

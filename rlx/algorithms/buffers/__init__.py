@@ -1,0 +1,1 @@
+"""rlx's own replay and rollout buffers, and saving a replay buffer."""

@@ -1,0 +1,34 @@
+"""Building an SB3 model from a configuration."""
+
+import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+
+from rlx.algorithms.acceleration import accelerate
+from rlx.algorithms.arguments import constructor_arguments, stock_class
+from rlx.algorithms.threads import torch_threads
+from rlx.config.algorithms import algorithm_of
+from rlx.config.schema import TrainConfig
+
+
+def build_model(config: TrainConfig, env: VecEnv, device: torch.device) -> BaseAlgorithm:
+    """Build the model that a configuration describes, under a normaliser if it asks for one."""
+    algorithm, arguments = stock_class(config.algo), constructor_arguments(config.algo, env)
+    normalize = config.normalize
+    if normalize.obs or normalize.reward:
+        env = VecNormalize(
+            env,
+            norm_obs=normalize.obs,
+            norm_reward=normalize.reward,
+            clip_obs=normalize.clip_obs,
+            clip_reward=normalize.clip_reward,
+            gamma=config.algo.gamma,
+        )
+    if config.fast:
+        algorithm, arguments = accelerate(algorithm_of(config.algo), arguments, env, device)
+    # Orthogonal initialisation rounds differently on each number of threads.
+    with torch_threads(1):
+        model = algorithm(env=env, seed=config.seed, device=device, **arguments)
+    model.set_logger(Logger(folder=None, output_formats=[]))
+    return model

@@ -1,0 +1,61 @@
+"""The random generators that SB3 draws from."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
+
+
+def rng_state(model: BaseAlgorithm) -> dict[str, Any]:
+    """A copy of the state of every generator that the model draws from."""
+    on_gpu = model.device.type == "cuda"
+    return {
+        "python": random.getstate(),
+        "numpy": np.random.get_state(),
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state(model.device) if on_gpu else None,
+        "actions": model.action_space.np_random.bit_generator.state,
+    }
+
+
+def set_rng_state(model: BaseAlgorithm, state: dict[str, Any]) -> None:
+    """Put back what `rng_state` took."""
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"].cpu())
+    if state["cuda"] is not None and model.device.type == "cuda":
+        torch.cuda.set_rng_state(state["cuda"].cpu(), model.device)
+    model.action_space.np_random.bit_generator.state = state["actions"]
+
+
+def seed_rng(model: BaseAlgorithm, *keys: int) -> None:
+    """Seed every generator that the model draws from, with a seed made of `keys`."""
+    model.set_random_seed(int(np.random.SeedSequence(keys).generate_state(1)[0] >> 1))
+
+
+@contextlib.contextmanager
+def seeded_rng(model: BaseAlgorithm, seed: int) -> Iterator[None]:
+    """Start the generators from `seed` inside the block, without training noticing."""
+    state = rng_state(model)
+    seed_rng(model, seed)
+    try:
+        yield
+    finally:
+        set_rng_state(model, state)
+
+
+@contextlib.contextmanager
+def preserved_rng() -> Iterator[None]:
+    """Put the global generators back after the block. Building an SB3 model seeds them all."""
+    python, numpy = random.getstate(), np.random.get_state()
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(gpus):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

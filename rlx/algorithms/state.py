@@ -1,0 +1,110 @@
+"""Copying all that a model carries from one iteration to the next, bar its replay buffer."""
+
+import copy
+import io
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.save_util import load_from_zip_file
+
+from rlx.runs.folder import PolicyFolder
+
+_COUNTERS = (
+    "num_timesteps",
+    "_n_updates",
+    "_n_calls",
+    "_episode_num",
+    "_current_progress_remaining",
+    "exploration_rate",
+)
+_EPISODES = (
+    "_last_obs",
+    "_last_original_obs",
+    "_last_episode_starts",
+    "_last_lstm_states",
+    "action_noise",
+)
+_STATISTICS = ("obs_rms", "ret_rms")
+_NORMALIZER_EPISODES = ("returns", "old_obs", "old_reward")
+
+
+def copy_weights(model: BaseAlgorithm) -> dict[str, Any]:
+    """The networks and optimisers: what model.zip holds."""
+    variables = {name: getattr(model, name).detach() for name in model._get_torch_save_params()[1]}
+    return _cloned({"parameters": model.get_parameters(), "variables": variables})
+
+
+def read_weights(folder: PolicyFolder, device: torch.device) -> dict[str, Any]:
+    """The networks and optimisers of a saved model, as `copy_weights` gives them."""
+    _, parameters, variables = load_from_zip_file(folder.model, load_data=False, device=device)
+    return {"parameters": parameters, "variables": variables or {}}
+
+
+def restore_weights(model: BaseAlgorithm, weights: dict[str, Any]) -> None:
+    """Load what `copy_weights` or `read_weights` gave into a model."""
+    model.set_parameters(copy.deepcopy(weights["parameters"]))
+    for name, value in weights["variables"].items():
+        getattr(model, name).data.copy_(value)
+
+
+def are_finite(weights: Any) -> bool:
+    """Whether no tensor in a nest of dicts holds NaN or infinity."""
+    # A sum is NaN or infinite if any term is, and needs no array of flags.
+    return all(math.isfinite(tensor.sum()) for tensor in _tensors(weights))
+
+
+def copy_progress(model: BaseAlgorithm) -> dict[str, Any]:
+    """Counters and normalisation statistics, which all ranks share."""
+    return _copy(model, _COUNTERS, _STATISTICS)
+
+
+def copy_episodes(model: BaseAlgorithm) -> dict[str, Any]:
+    """What the model remembers of the episodes under way, which belongs to one rank."""
+    return _copy(model, _EPISODES, _NORMALIZER_EPISODES)
+
+
+def restore_attributes(model: BaseAlgorithm, copied: dict[str, Any]) -> None:
+    """Put back what `copy_progress` or `copy_episodes` took."""
+    for owner, values in zip(_owners(model), copy.deepcopy(copied).values(), strict=True):
+        for name, value in values.items():
+            setattr(owner, name, value)
+
+
+def save_policy(model: BaseAlgorithm, folder: PolicyFolder) -> None:
+    """Write model.zip, and vecnormalize.pkl if the model has a normaliser."""
+    # Through memory, because torch reports a full disk as an error of its own that names no cause.
+    archive = io.BytesIO()
+    model.save(archive)
+    folder.model.write_bytes(archive.getbuffer())
+    if (normalizer := model.get_vec_normalize_env()) is not None:
+        normalizer.save(str(folder.normalizer))
+
+
+def _owners(model: BaseAlgorithm) -> tuple[Any, Any]:
+    return model, model.get_vec_normalize_env()
+
+
+def _copy(model: BaseAlgorithm, *names: tuple[str, ...]) -> dict[str, Any]:
+    own, normalizer = (
+        {name: vars(owner)[name] for name in wanted if owner is not None and name in vars(owner)}
+        for owner, wanted in zip(_owners(model), names, strict=True)
+    )
+    return copy.deepcopy({"model": own, "normalizer": normalizer})
+
+
+def _cloned(value: Any) -> Any:
+    """A deep copy. torch's own takes several times as long over small tensors."""
+    if isinstance(value, dict):
+        return {key: _cloned(each) for key, each in value.items()}
+    return value.clone() if isinstance(value, torch.Tensor) else copy.deepcopy(value)
+
+
+def _tensors(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, dict):
+        for each in value.values():
+            yield from _tensors(each)

@@ -1,0 +1,1 @@
+"""From Monitor logs to runs, groups and tables of episodes."""

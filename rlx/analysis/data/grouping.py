@@ -1,0 +1,168 @@
+"""Which runs are seeds of one configuration, and what to call each group."""
+
+import json
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rlx.analysis.data.loading import Run
+from rlx.analysis.text import printable
+from rlx.errors import InputError, suggest
+
+_ALIASES = {"algo": "algo.name", "env": "env.name"}
+_FOLDER_KEYS = ("run", "parent")
+_NAMED_SEED = re.compile(r"(?i)(?:^|[-_,./ ])(?:seed|run|trial)[-_= ]?\d+(?=$|[-_,/ ])")
+_TRAILING_NUMBER = re.compile(r"(?:(.*?)[-_/])?s?(\d+)")
+
+
+@dataclass(frozen=True)
+class Group:
+    """Runs that are pooled under one label."""
+
+    label: str
+    environment: str | None
+    runs: list[Run]
+
+
+def group_runs(runs: Sequence[Run], by: str | None = None) -> list[Group]:
+    """Group by the comma-separated keys, or else by all settings but the seed.
+
+    Runs of different environments never share a group.
+    """
+    labels = _labels_by(runs, by) if by else _default_labels(runs)
+    found = _partition(runs, lambda run: (run.environment, labels[run]))
+    return [Group(labels[each[0]], each[0].environment, each) for each in found]
+
+
+def differing_settings(runs: Sequence[Run]) -> list[str]:
+    """The keys, but for the seed, whose values differ between rlx's runs."""
+    ours = [run for run in runs if run.settings]
+    keys = dict.fromkeys(key for run in ours for key in run.settings if key != "seed")
+    return [key for key in keys if len({setting_text(run, key) for run in ours}) > 1]
+
+
+def setting_text(run: Run, key: str) -> str:
+    """A run's value of a key as text; "-" if it has no such key."""
+    if key not in run.settings:
+        return "-"
+    value: Any = run.settings[key]
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
+        value = int(value)
+    return printable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+
+
+def _partition(runs: Iterable[Run], key: Callable[[Run], Hashable]) -> list[list[Run]]:
+    parts = defaultdict(list)
+    for run in runs:
+        parts[key(run)].append(run)
+    return list(parts.values())
+
+
+def _default_labels(runs: Sequence[Run]) -> dict[Run, str]:
+    ours = [run for run in runs if run.settings]
+    keys = _telling_keys(ours) or ["algo.name"]
+    labels = {run: _label(run, keys) for run in ours}
+    theirs = _folder_labels([run for run in runs if not run.settings])
+    taken = set(labels.values())
+    return labels | {run: f"{name}/" if name in taken else name for run, name in theirs.items()}
+
+
+def _telling_keys(runs: Sequence[Run]) -> list[str]:
+    """Few keys that tell all configurations apart.
+
+    Choosing an algorithm changes a dozen tuned values too, so what the user typed comes first
+    and other keys are added only while they separate something more.
+    """
+    panels = _partition(runs, lambda run: run.environment)
+    differing = list(dict.fromkeys(key for panel in panels for key in differing_settings(panel)))
+    typed = {
+        override.lstrip("+~").partition("=")[0]
+        for run in runs
+        if run.folder.record
+        for override in run.folder.record.overrides
+    }
+    keys = [key for key in differing if key in typed]
+    if "algo.name" in differing_settings(runs) and "algo.name" not in keys:
+        keys.insert(0, "algo.name")
+
+    def count(keys: list[str]) -> int:
+        return len({(run.environment, *(setting_text(run, key) for key in keys)) for run in runs})
+
+    # A preset's name says more than any one of its values.
+    for key in sorted(differing, key=lambda key: not key.endswith(".name")):
+        if count([*keys, key]) > count(keys):
+            keys.append(key)
+    return keys
+
+
+def _label(run: Run, keys: Sequence[str]) -> str:
+    words = []
+    for key in keys:
+        if key == "run":
+            words.append(run.name)
+        elif key == "parent":
+            words.append(os.path.dirname(run.name) or _parent_name(run))
+        elif key in run.settings:
+            value = setting_text(run, key)
+            name = printable(key.removeprefix("algo."))
+            words.append(value if key in _ALIASES.values() else f"{name}={value}")
+    return ", ".join(words) or "default"
+
+
+def _parent_name(run: Run) -> str:
+    return printable(os.path.basename(os.path.dirname(os.path.abspath(run.folder.path))))
+
+
+def _folder_labels(runs: Sequence[Run]) -> dict[Run, str]:
+    """Other tools record no settings, so seeds are known by their folders' names."""
+    labels = {run: run.name for run in runs}
+    for seeds in _partition(runs, _without_seed):
+        numbered = [_TRAILING_NUMBER.fullmatch(run.name) for run in seeds]
+        numbers = sorted({int(match[2]) for match in numbered if match})
+        # ppo_0 and ppo_1 are seeds; batch_32 and batch_64 are not.
+        counts_up = numbers in (list(range(len(numbers))), list(range(1, len(numbers) + 1)))
+        if len(seeds) > 1 and (counts_up or _NAMED_SEED.search(seeds[0].name)):
+            labels |= {run: _without_seed(run) or _parent_name(run) for run in seeds}
+    # Beside rlx's runs from elsewhere, names start with a long path that tells nothing.
+    shared = os.path.commonpath([os.path.dirname(run.name) for run in runs] or [""])
+    return {
+        run: os.path.basename(label) if label == shared else label.removeprefix(f"{shared}/")
+        for run, label in labels.items()
+    }
+
+
+def _without_seed(run: Run) -> str:
+    if _NAMED_SEED.search(run.name):
+        return _NAMED_SEED.sub("", run.name).strip("-_,/ ")
+    numbered = _TRAILING_NUMBER.fullmatch(run.name)
+    return (numbered[1] or "") if numbered else run.name
+
+
+def _labels_by(runs: Sequence[Run], by: str) -> dict[Run, str]:
+    known = list(dict.fromkeys(key for run in runs for key in run.settings))
+    words = [word.strip() for word in by.strip("[]").split(",")]
+    keys = [key for word in words for key in _resolve(word, known, runs)]
+    needs_settings = any(key not in _FOLDER_KEYS for key in keys)
+    fallback = _folder_labels([run for run in runs if needs_settings and not run.settings])
+    return {run: fallback.get(run) or _label(run, keys) for run in runs}
+
+
+def _resolve(word: str, known: list[str], runs: Sequence[Run]) -> list[str]:
+    key = _ALIASES.get(word, word)
+    if key in known or key in _FOLDER_KEYS or word == "env":
+        return [key]
+    if inside := [each for each in known if each.startswith(f"{word}.")]:
+        return [each for each in differing_settings(runs) if each in inside] or inside[:1]
+    if not known:
+        raise InputError(
+            f"by={word}: these logs are not rlx's and record no settings. "
+            "Use by=run, or by=parent to pool the runs in each folder."
+        )
+    same_ending = [each for each in known if each.endswith(f".{word}")]
+    if len(same_ending) == 1:
+        return same_ending
+    hint = suggest(word, [*known, *_ALIASES, *_FOLDER_KEYS, "rank", "file"])
+    raise InputError(f"by={word}: no run has that setting.{hint or ' Try by=algo or by=run.'}")

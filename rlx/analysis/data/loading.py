@@ -1,0 +1,172 @@
+"""From paths to runs with their episodes, and word of whatever was left out."""
+
+import dataclasses
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from rlx.analysis.data.environments import task_name, units_of
+from rlx.analysis.data.episodes import Episodes, Part, is_shuffled, merge, part_of
+from rlx.analysis.text import counted, printable
+from rlx.config.validation import flatten
+from rlx.errors import InputError
+from rlx.monitor.reader.file import read_monitor
+from rlx.monitor.reader.layout import Header
+from rlx.monitor.reader.text import UnreadableLog
+from rlx.runs.discovery import LogFolder, find_logs
+from rlx.runs.record import true_state
+
+_PROBLEMS_SHOWN = 10
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """One run's episodes and state, and whatever was wrong with its logs."""
+
+    name: str
+    folder: LogFolder
+    environment: str | None
+    state: str | None  # None for another tool's run
+    episodes: Episodes
+    problems: list[str]
+
+    @property
+    def has_logs(self) -> bool:
+        """False for a folder in which only unrelated files had a Monitor file's name."""
+        return bool(self.episodes.sources or self.state)
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        return flatten(self.folder.record.config) if self.folder.record else {}
+
+
+def load_runs(
+    paths: Sequence[Path], *, strict: bool = False, frame_skip: int | None = None
+) -> list[Run]:
+    """The runs under the paths, of which at least one has an episode. Damage is logged."""
+    runs = read_runs(find_logs(paths), frame_skip)
+    report_problems(problems_of(runs), strict)
+    require_episodes(runs, paths)
+    return [run for run in runs if run.has_logs]
+
+
+def read_runs(folders: Sequence[LogFolder], frame_skip: int | None = None) -> list[Run]:
+    """Read the runs in some folders, and give each a short name."""
+    runs = [run for folder in folders for run in _read_folder(folder, frame_skip)]
+    # Names start below the folder that all runs share.
+    paths = [Path(os.path.abspath(run.folder.path)) for run in runs if run.has_logs]
+    shared = Path(os.path.commonpath(paths or [Path(os.sep)]))
+    base = shared.parent if shared in paths else shared
+    return [
+        dataclasses.replace(run, name=printable(os.path.relpath(run.folder.path, base)) + run.name)
+        for run in runs
+    ]
+
+
+def problems_of(runs: Sequence[Run]) -> list[str]:
+    """The damage in the runs' logs, each piece once."""
+    return list(dict.fromkeys(problem for run in runs for problem in run.problems))
+
+
+def report_problems(problems: Sequence[str], strict: bool) -> None:
+    """Log the first few problems, or with `strict` raise them."""
+    lines = list(problems[:_PROBLEMS_SHOWN])
+    if len(problems) > len(lines):
+        lines.append(f"and {len(problems) - len(lines)} more; name fewer paths to see them")
+    if strict and lines:
+        remedy = "strict=true refuses damaged logs. Mend them, or leave it out to keep whole rows."
+        raise InputError("\n".join([*lines, remedy]))
+    for line in lines:
+        log.warning("%s", line)
+
+
+def require_episodes(runs: Sequence[Run], paths: Sequence[Path]) -> None:
+    """Raise, with the reason, unless some run has an episode."""
+    if any(len(run.episodes) for run in runs):
+        return
+    named = ", ".join(map(printable, paths))
+    if not runs:
+        raise InputError(
+            f"No Monitor logs (*monitor.csv, *monitor.json) under {named}. "
+            "Name a run's folder, a folder above it, or the files themselves."
+        )
+    reasons = dict.fromkeys(map(why_empty, runs))
+    raise InputError(f"No episodes in {named}: {'; '.join(list(reasons)[:3])}.")
+
+
+def why_empty(run: Run) -> str:
+    """The reason that a run has no episodes."""
+    record = run.folder.record
+    if run.problems:
+        return "no whole row could be read from its logs"
+    if record is None:
+        return "no episode has ended yet, and a Monitor log gets a row only when one does"
+    steps = counted(record.timesteps, "step")
+    if run.state == "running":
+        return f"the run is at {steps} and no episode has ended yet; wait, or use follow=true"
+    if run.state == "finished":
+        return f"the run finished after {steps}, before any episode ended; raise total_timesteps"
+    return f"the run stopped ({run.state}) after {steps}, before any episode ended; see its log"
+
+
+def _read_folder(folder: LogFolder, frame_skip: int | None) -> list[Run]:
+    """A folder's runs, named only by what tells them from each other."""
+    state = true_state(folder.run, folder.record) if folder.record else None
+    problems = list(folder.problems)
+    live = state == "running"
+    parts = [part for file in folder.files for part in _read_file(file, live, problems)]
+    by_environment = _split_environments(parts)
+    runs = []
+    for environment, found in by_environment.items():
+        headers = [part.header for part in found]
+        header = next((each for each in headers if each.env_id or each.frame_skip), Header())
+        runs.append(
+            Run(
+                name="" if len(by_environment) == 1 else f" ({environment or 'unknown'})",
+                folder=folder,
+                environment=environment or _configured_environment(folder),
+                state=state,
+                episodes=merge(found, units_of(header, frame_skip)),
+                problems=[printable(problem) for problem in problems],
+            )
+        )
+    return runs
+
+
+def _read_file(file: Path, live: bool, problems: list[str]) -> list[Part]:
+    try:
+        monitor = read_monitor(file, live=live)
+    except UnreadableLog as reason:
+        problems.append(f"{file}: skipped, because {reason}")
+        return []
+    problems += [f"{file}: {damage}" for damage in monitor.damage]
+    if any(not each.header.by_rlx and is_shuffled(each) for each in monitor.sections):
+        problems.append(
+            f"{file}: t often runs backwards, likely from several writers on one file or rows "
+            "sorted in a spreadsheet; the rows are taken in file order"
+        )
+    return [part_of(printable(file.name), section) for section in monitor.sections]
+
+
+def _split_environments(parts: list[Part]) -> dict[str | None, list[Part]]:
+    """Logs of different environments in one folder are different runs."""
+    found: dict[str | None, list[Part]] = {}
+    for part in parts:
+        env_id = part.header.env_id
+        found.setdefault(env_id and printable(task_name(env_id)), []).append(part)
+    known = [environment for environment in found if environment]
+    return found if len(known) > 1 else {next(iter(known), None): parts}
+
+
+def _configured_environment(folder: LogFolder) -> str | None:
+    settings = flatten(folder.record.config) if folder.record else {}
+    if game := settings.get("env.game"):
+        return printable(task_name(f"ALE/{game}"))
+    name = settings.get("env.id") or settings.get("env.name")
+    return printable(task_name(str(name))) if name else None

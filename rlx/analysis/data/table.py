@@ -1,0 +1,118 @@
+"""The merged episodes as a table: a DataFrame for notebooks, or a CSV file."""
+
+import csv
+import io
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from rlx.analysis.data.loading import Run, load_runs
+from rlx.analysis.data.quantities import Quantities, choose_quantities
+from rlx.analysis.data.smoothing import smooth
+from rlx.analysis.options import Method, PlotOptions
+from rlx.config.validation import validate
+from rlx.monitor.reader.columns import as_numbers, cell_number
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_COLUMNS = ("run", "source", "episode", "timesteps", "frames", "walltime", "r", "l", "smoothed")
+_FORMULA_START = r"^([=+\-@\t\r])"
+
+
+def load_episodes(
+    paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+    *more_paths: str | os.PathLike[str],
+    window: int = 100,
+    y: str = "reward",
+    smooth: Method = "mean",
+    strict: bool = False,
+    frame_skip: int | None = None,
+) -> "pd.DataFrame":
+    """The episodes of every run under the paths, one row each, as `rlx plot csv=` writes them.
+
+    Damage is logged as warnings. Raises `rlx.errors.InputError` for a missing path, for logs with
+    no episode, and for damage when `strict` is set.
+    """
+    options = validate(
+        PlotOptions, {"window": window, "y": y, "smooth": smooth, "frame_skip": frame_skip}
+    )
+    named = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    found = [Path(path).expanduser() for path in (*named, *more_paths)]
+    runs = load_runs(found, strict=strict, frame_skip=options.frame_skip)
+    return episode_table(runs, options).to_pandas()
+
+
+def write_csv(runs: Sequence[Run], options: PlotOptions, file: BinaryIO) -> None:
+    """Write the episodes of all runs as CSV.
+
+    Text that a spreadsheet would run as a formula gets a leading apostrophe.
+    """
+    table = episode_table(runs, options)
+    header = io.StringIO()
+    names = _as_text(pa.chunked_array([table.column_names])).to_pylist()
+    csv.writer(header, lineterminator="\n").writerow(names)
+    file.write(header.getvalue().encode())
+    safe = pa.table([_as_text(column) for column in table.columns], table.column_names)
+    pyarrow.csv.write_csv(safe, file, pyarrow.csv.WriteOptions(include_header=False))
+
+
+def episode_table(runs: Sequence[Run], options: PlotOptions) -> pa.Table:
+    """The episodes of all runs as one Arrow table."""
+    quantities = choose_quantities(runs, options)
+    tables = [_run_table(run, quantities, options) for run in runs if len(run.episodes)]
+    table = pa.concat_tables(tables, promote_options="default")
+    for place in range(len(_COLUMNS), table.num_columns):
+        table = table.set_column(place, table.column_names[place], _typed(table.column(place)))
+    return table
+
+
+def _run_table(run: Run, quantities: Quantities, options: PlotOptions) -> pa.Table:
+    episodes = run.episodes
+    smoothed = smooth(quantities.y_values(episodes), options.window, options.smooth)
+    values = [
+        pa.DictionaryArray.from_arrays(np.zeros(len(episodes), np.int32), [run.name]),
+        pa.DictionaryArray.from_arrays(episodes.source, episodes.sources),
+        np.arange(1, len(episodes) + 1),
+        episodes.timesteps,
+        episodes.frames,
+        episodes.walltime.round(6),
+        episodes.reward,
+        episodes.length,
+        pa.array(smoothed, from_pandas=True),
+    ]
+    columns = dict(zip(_COLUMNS, values, strict=True))
+    for name, column in episodes.extras.items():
+        name = name.encode(errors="replace").decode()
+        columns[f"info.{name}" if name in columns else name] = column.take(episodes.order)
+    return pa.table(columns).slice(0, quantities.count_shown(quantities.x_values(episodes)))
+
+
+def _typed(text: pa.ChunkedArray) -> pa.ChunkedArray | pa.Array:
+    """An extra column as integers, floats or booleans, if all of it reads as such."""
+    for kind in (pa.int64(), pa.float64(), pa.bool_()):
+        try:
+            return text.cast(kind)
+        except pa.ArrowInvalid:
+            continue
+    if all(cell_number(cell) is not None for cell in text.drop_null().unique().to_pylist()):
+        return pa.array(as_numbers(text.combine_chunks()), from_pandas=True)
+    return text
+
+
+def _as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    if pa.types.is_dictionary(column.type):
+        chunks = [
+            pa.DictionaryArray.from_arrays(chunk.indices, _as_text(chunk.dictionary))
+            for chunk in column.chunks
+        ]
+        return pa.chunked_array(chunks, column.type)
+    if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
+        return pc.replace_substring_regex(column, _FORMULA_START, r"'\1")
+    return column

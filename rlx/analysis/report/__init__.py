@@ -1,0 +1,1 @@
+"""Comparing configurations over seeds."""

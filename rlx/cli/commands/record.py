@@ -1,0 +1,63 @@
+"""`rlx record`."""
+
+import os
+from pathlib import Path
+
+from rlx.cli.arguments import parse_arguments
+from rlx.cli.policy import WHICH_HELP, Which, load_policy
+from rlx.config.validation import Count, PositiveCount, section, setting
+from rlx.errors import InputError
+from rlx.system.children import guarding_descendants
+from rlx.system.console import short_path
+
+USAGE = """\
+usage: rlx record RUN [key=value...]
+
+Records a video of one episode at true speed. What is left out is taken from the run."""
+
+
+@section
+class RecordOptions:
+    """The keys of `rlx record`."""
+
+    out: str | None = setting(None, "FILE.mp4 or FILE.gif; by default, in the run's videos/.")
+    checkpoint: Which = setting("latest", WHICH_HELP)
+    deterministic: bool | None = setting(None, "Take the likeliest action in place of sampling.")
+    max_steps: PositiveCount | None = setting(None, "The longest video, in agent steps.")
+    seed: Count | None = setting(None, "Chooses the episode.")
+
+
+def main(arguments: list[str]) -> int:
+    """Record a video of a saved policy."""
+    paths, options = parse_arguments(RecordOptions, arguments, USAGE)
+    if options.out is not None and not options.out.lower().endswith((".mp4", ".gif")):
+        raise InputError(f"out={options.out} is not a video. End it in .mp4 or .gif.")
+    run, config, step, policy = load_policy(paths, options.checkpoint)
+    from rlx.algorithms.threads import use_threads
+    from rlx.evaluation.video.recording import record_episode
+
+    out = Path(options.out).expanduser() if options.out else run.video(step, config.video.format)
+    _make_room_for(out)
+    chosen = options.deterministic
+    with guarding_descendants(), use_threads(1):
+        video = record_episode(
+            policy,
+            config.env,
+            out,
+            seed=config.seed if options.seed is None else options.seed,
+            deterministic=config.eval.deterministic if chosen is None else chosen,
+            max_steps=options.max_steps or config.video.max_steps,
+        )
+    print(
+        f"{short_path(out)}: {video.seconds:.1f} s, {video.steps:,} steps, score {video.score:.2f}"
+    )
+    return 0
+
+
+def _make_room_for(out: Path) -> None:
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        if out.is_dir() or not os.access(out.parent, os.W_OK):
+            raise PermissionError(None, "it is a folder, or lies in one that is read-only")
+    except OSError as error:
+        raise InputError(f"Cannot write {out}: {error.strerror}. Choose another out=.") from None

@@ -1,0 +1,24 @@
+"""rlx report: configurations compared over seeds."""
+
+from rlx.analysis.options import ReportOptions
+from rlx.cli.arguments import parse_arguments
+from rlx.errors import InputError
+
+USAGE = """
+usage: rlx report PATH... [key=value...]
+
+Groups the runs under each PATH by the settings that differ, pools their seeds, and says which
+configuration is better, how sure that is, and how soon it reaches target=.
+"""
+
+
+def main(arguments: list[str]) -> int:
+    """Compare the runs under the paths."""
+    paths, options = parse_arguments(ReportOptions, arguments, USAGE)
+    if not paths:
+        raise InputError("Name a sweep or some runs to compare: rlx report outputs")
+    # Imported late, so that --help and typos are answered at once.
+    from rlx.analysis.report.command import report
+
+    report(paths, options)
+    return 0

@@ -1,0 +1,115 @@
+"""`rlx train`. Hydra overwrites .hydra/ before a task runs, so everything is checked before it."""
+
+import dataclasses
+import os
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig
+
+from rlx.cli.arguments import exit_on_help
+from rlx.cli.main import exit_code_of
+from rlx.cli.train_help import train_help
+from rlx.config.composition import composing, to_train_config
+from rlx.config.hydra_command import HydraCommand, folder_of, folder_override
+from rlx.config.schema import TrainConfig
+from rlx.errors import InputError
+from rlx.system.children import START_SECONDS
+from rlx.system.imports import look_for_modules_in
+from rlx.system.signals import exit_on_stop_signals
+
+
+def main(arguments: list[str]) -> int:
+    """Train one run or a sweep, or show a configuration."""
+    exit_on_help(arguments, train_help())
+    exit_on_stop_signals()
+    from rlx.launch.starting import torchrun_overrides
+    from rlx.sweeps import planning
+
+    look_for_modules_in(os.getcwd())
+    command = HydraCommand.parse(arguments)
+    shape = [f"{key}={value}" for key, value in torchrun_overrides().items()]
+    command = dataclasses.replace(command, overrides=[*shape, *command.overrides])
+    with composing(command.config_name, command.flags.get("--config-dir")) as composer:
+        choices = [composer.choices(override) for override in command.overrides]
+        first_job = [each[0] for each in choices if each]
+        composed = composer.compose(first_job)
+        sweeping = "--multirun" in command.flags or str(composed.hydra.mode).endswith("MULTIRUN")
+        _check_mode(command, composed, choices, sweeping)
+        is_planned = sweeping and not command.only_shows
+        plan = planning.plan(command, composer, composed) if is_planned else None
+    if plan:
+        return planning.run(command, plan)
+    if not command.only_shows:
+        return _train_one(command, composed, to_train_config(composed))
+    if command.flags.get("--cfg") == "job":
+        return _show(to_train_config(composed), command.flags.get("--package"))
+    flags = {name: value for name, value in command.flags.items() if name != "--multirun"}
+    dataclasses.replace(command, flags=flags, overrides=first_job).run(_no_task)
+    return 0
+
+
+def _check_mode(
+    command: HydraCommand, composed: DictConfig, choices: list[list[str]], sweeping: bool
+) -> None:
+    """Hydra would pass over the keys that belong to its other mode."""
+    keys = [override.partition("=")[0] for override in command.overrides]
+    if sweeping:
+        if "hydra.run.dir" in keys:
+            raise InputError("hydra.run.dir is for a single run. A sweep takes hydra.sweep.dir.")
+    elif swept := [each for each in choices if len(each) != 1]:
+        raise InputError(f"{', '.join(swept[0])} are several runs. Add -m to sweep over them.")
+    elif not command.only_shows:
+        of_a_sweep = ("hydra.sweep", "hydra.launcher", "hydra/sweeper", "hydra/launcher")
+        if misplaced := [key for key in keys if key.startswith(of_a_sweep)]:
+            raise InputError(f"{misplaced[0]} is for a sweep. Add -m.")
+        if "OptunaSweeper" in composed.hydra.sweeper._target_:
+            raise InputError("A search is a sweep. Add -m.")
+
+
+def _train_one(command: HydraCommand, composed: DictConfig, config: TrainConfig) -> int:
+    from rlx.launch import torchrun
+    from rlx.launch.node import this_node, torchrun_shape
+    from rlx.launch.starting import check_startable, start, tune_process
+    from rlx.runs.creation import create_run, refuse_if_taken
+    from rlx.runs.folder import RunFolder
+
+    run = RunFolder(folder_of(composed.hydra.run, "dir").absolute())
+    leads, under_torchrun = this_node(config.hardware).leads, torchrun_shape() is not None
+    if leads and not under_torchrun:
+        refuse_if_taken(run)
+    tune_process(config)
+    check_startable(run, config)
+    if not leads:
+        patience = max(config.hardware.timeout, START_SECONDS)
+        return start(RunFolder(torchrun.learn_folder(patience)), config)
+    if config.hardware.dry_run:
+        return start(run, config)
+    if under_torchrun and (earlier := torchrun.earlier_folder(run.path)):
+        return start(RunFolder(earlier), config)
+    create_run(run, config, command.typed, list(composed.hydra.overrides.task), os.getcwd())
+    if under_torchrun:
+        torchrun.announce_folder(run.path)
+    # A task's return value is not an exit code.
+    exit_codes = []
+
+    def task(_: DictConfig) -> None:
+        exit_codes.append(exit_code_of(lambda: start(run, config)))
+
+    command.run(task, folder_override("hydra.run.dir", run.path))
+    return exit_codes[0]
+
+
+def _show(config: TrainConfig, package: str | None) -> int:
+    """Hydra would show the values before they are resolved and given their types."""
+    shown: Any = config.to_dict()
+    for key in package.split(".") if package else []:
+        if not isinstance(shown, dict) or key not in shown:
+            raise InputError(f"--package {package} is not a key. Leave it out to see them all.")
+        shown = shown[key]
+    print(yaml.safe_dump(shown, sort_keys=False, allow_unicode=True), end="")
+    return 0
+
+
+def _no_task(_: DictConfig) -> None:
+    raise AssertionError("Hydra was asked only to show something")

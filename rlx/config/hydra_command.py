@@ -1,0 +1,97 @@
+"""The arguments of `rlx train`, and handing them to Hydra."""
+
+import os
+import shlex
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import hydra
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+
+from rlx.config.composition import CONFIG_MODULE, CONFIG_NAME, VERSION_BASE, lenient
+from rlx.config.hydra_errors import explain
+from rlx.config.overrides import flag_error
+from rlx.config.schema import SECTIONS, TrainConfig
+from rlx.config.validation import defaults
+from rlx.errors import InputError
+
+_SHORT = {"-m": "--multirun", "-r": "--run", "-c": "--cfg", "-p": "--package", "-i": "--info"}
+_SHORT |= {"-cd": "--config-dir", "-cn": "--config-name", "-sc": "--shell-completion"}
+_SWITCHES = ("--multirun", "--run", "--resolve", "--hydra-help", "--shell-completion", "--version")
+_WITH_VALUE = ("--cfg", "--package", "--config-dir", "--config-name", "--info")
+
+
+@dataclass(frozen=True)
+class HydraCommand:
+    """The words of `rlx train`, split into Hydra's flags and overrides."""
+
+    typed: str
+    flags: dict[str, str | None]
+    overrides: list[str]
+
+    @classmethod
+    def parse(cls, arguments: list[str]) -> "HydraCommand":
+        """Unlike Hydra's own parser, this takes flags between overrides."""
+        flags: dict[str, str | None] = {}
+        overrides, rest = [], list(arguments)
+        while rest:
+            argument = rest.pop(0)
+            name, _, value = argument.partition("=")
+            name = _SHORT.get(name, name)
+            if not argument.startswith("-"):
+                overrides.append(lenient(argument))
+            elif name in _SWITCHES:
+                flags[name] = None
+            elif name in _WITH_VALUE:
+                takes_next = rest and not rest[0].startswith("-")
+                if name == "--info" and rest and "=" in rest[0]:
+                    takes_next = False
+                flags[name] = value or (rest.pop(0) if takes_next else None)
+            else:
+                raise flag_error([argument, *rest], _common_keys())
+        for name in _WITH_VALUE:
+            if name != "--info" and flags.get(name, "") is None:
+                raise InputError(f"{name} needs a value after it. See rlx train --help.")
+        if "--resolve" in flags and "--cfg" not in flags:
+            raise InputError("--resolve goes with --cfg. Add --cfg job.")
+        return cls(shlex.join(["rlx", "train", *arguments]), flags, overrides)
+
+    @property
+    def config_name(self) -> str:
+        return self.flags.get("--config-name") or CONFIG_NAME
+
+    @property
+    def only_shows(self) -> bool:
+        shows = ("--cfg", "--info", "--hydra-help", "--shell-completion", "--version")
+        return any(flag in self.flags for flag in shows)
+
+    def run(self, task: Callable[[DictConfig], Any], *more_overrides: str) -> None:
+        flags = self.flags
+        spelled = [name if value is None else f"{name}={value}" for name, value in flags.items()]
+        sys.argv = ["rlx train", *self.overrides, *more_overrides, *spelled]
+        # Without this Hydra prints errors its own way and exits with 1.
+        os.environ["HYDRA_FULL_ERROR"] = "1"
+        hydra.main(f"pkg://{CONFIG_MODULE}", CONFIG_NAME, VERSION_BASE)(task)()
+
+
+def folder_of(node: DictConfig, key: str) -> Path:
+    """The folder that one of Hydra's keys resolves to."""
+    try:
+        return Path(str(node[key]))
+    except OmegaConfBaseException as error:
+        raise explain(error, None) from None
+
+
+def folder_override(key: str, path: Path) -> str:
+    """Pins a folder whose name holds the time, so that Hydra uses the one that was claimed."""
+    text = str(path.absolute()).replace("${", "\\${").replace("'", "\\'")
+    return f"{key}='{text}'"
+
+
+def _common_keys() -> list[str]:
+    dotted = [f"{name}.{key}" for name, cls in SECTIONS.items() for key in defaults(cls)]
+    return ["env", "algo", "hardware", *defaults(TrainConfig), *dotted]

@@ -1,0 +1,29 @@
+"""Reading one key=value word."""
+
+from collections.abc import Collection
+from typing import Any
+
+from rlx.errors import InputError, suggest
+
+
+def flag_error(arguments: list[str], keys: Collection[str]) -> InputError:
+    """The error for `--window 50`, which is spelled `window=50` here."""
+    flag, *rest = arguments
+    key, _, value = flag.lstrip("-").partition("=")
+    key = key.replace("-", "_")
+    if not value:
+        value = rest[0] if rest and not rest[0].startswith("-") and "=" not in rest[0] else "true"
+    remedy = f" Write {key}={value}." if key in keys else suggest(key, keys)
+    return InputError(f"{flag} is not a flag: options are written key=value.{remedy}")
+
+
+def parse_value(key: str, text: str) -> Any:
+    """Read a value by Hydra's grammar; what it cannot read stays text, for the schema to judge."""
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+    from hydra.errors import HydraException
+
+    try:
+        override = OverridesParser.create().parse_override(f"{key}={text}")
+    except HydraException:
+        return text
+    return text if override.is_sweep_override() else override.value()

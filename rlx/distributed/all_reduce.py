@@ -1,0 +1,117 @@
+"""Making all ranks take the update that one process would take from their batches joined."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from rlx.distributed.gradients import apply_gradient, intercepting, replaced
+from rlx.distributed.strategy import NO_TIMEOUT, PeerWaits, Strategy
+
+# SB3 ends an update once the KL divergence passes this multiple of target_kl.
+_KL_MARGIN = 1.5
+
+
+class AllReduce(Strategy):
+    """Ranks that train in step. `stock_train` is SB3's own update, whose gradients they average."""
+
+    def __init__(
+        self,
+        rank: int,
+        size: int,
+        store: Path,
+        waits: PeerWaits,
+        stock_train: Callable[[Any], None],
+    ) -> None:
+        self.rank, self.size = rank, size
+        self._store, self._waits, self._stock_train = store, waits, stock_train
+
+    def connect(self, device: torch.device) -> None:
+        with self._waits.on_peers():
+            dist.init_process_group(
+                "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+                store=dist.FileStore(str(self._store), -1),
+                rank=self.rank,
+                world_size=self.size,
+                timeout=NO_TIMEOUT,
+            )
+
+    def all_reduce(self, values: np.ndarray) -> np.ndarray:
+        return self._sum_in_place(torch.tensor(values, dtype=torch.float64)).numpy()
+
+    def any(self, *flags: bool) -> tuple[bool, ...]:
+        return tuple((self.all_reduce(np.array(flags)) > 0).tolist())
+
+    def broadcast_parameters(self, module: torch.nn.Module) -> None:
+        with self._waits.on_peers():
+            for tensor in module.state_dict().values():
+                dense = tensor.contiguous()
+                dist.broadcast(dense, 0)
+                tensor.copy_(dense)
+
+    def update(self, model: Any) -> None:
+        with _pooling(model, self):
+            self._stock_train(model)
+
+    def average_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
+        """Replace a flat gradient with its mean over the ranks."""
+        return self._sum_in_place(gradient).div_(self.size)
+
+    def _sum_in_place(self, tensor: torch.Tensor) -> torch.Tensor:
+        with self._waits.on_peers():
+            dist.all_reduce(tensor)
+        return tensor
+
+
+@contextlib.contextmanager
+def _pooling(model: Any, strategy: AllReduce) -> Iterator[None]:
+    """Inside the block, SB3's `train` pools advantages, KL divergences and gradients."""
+    max_norm, normalize = model.max_grad_norm, model.normalize_advantage
+    target_kl = getattr(model, "target_kl", None)
+    get_batches, evaluate_actions = model.rollout_buffer.get, model.policy.evaluate_actions
+    batch: Any = None
+
+    def batches(batch_size: int | None = None) -> Iterator[Any]:
+        nonlocal batch
+        for batch in get_batches(batch_size):
+            yield _normalized(batch, strategy) if normalize else batch
+
+    def evaluate_and_agree_on_kl(*arguments: Any) -> Any:
+        values, log_prob, entropy = evaluate_actions(*arguments)
+        if target_kl is not None:
+            log_ratio = log_prob.detach() - batch.old_log_prob
+            own = (log_ratio.exp() - 1 - log_ratio).mean().item()
+            too_far = (
+                strategy.all_reduce(np.array([own]))[0] / strategy.size > _KL_MARGIN * target_kl
+            )
+            # SB3 goes on to compare its own rank's value; this decides it for all ranks alike.
+            model.target_kl = -math.inf if too_far else math.inf
+        return values, log_prob, entropy
+
+    def average_and_apply(gradient: torch.Tensor) -> None:
+        apply_gradient(model, strategy.average_gradient(gradient), max_norm)
+
+    with (
+        replaced(model, normalize_advantage=False, target_kl=target_kl),
+        replaced(model.rollout_buffer, get=batches),
+        replaced(model.policy, evaluate_actions=evaluate_and_agree_on_kl),
+        intercepting(model, average_and_apply),
+    ):
+        yield
+
+
+def _normalized(batch: Any, strategy: Strategy) -> Any:
+    # A recurrent policy's batches are padded.
+    real = batch.advantages[batch.mask > 0] if hasattr(batch, "mask") else batch.advantages
+    own = real.double()
+    count, total, squares = strategy.all_reduce(
+        np.array([len(own), own.sum().item(), own.square().sum().item()])
+    )
+    mean = total / count
+    std = math.sqrt(max(squares - count * mean**2, 0.0) / (count - 1))
+    return batch._replace(advantages=(batch.advantages - mean) / (std + 1e-8))

@@ -1,0 +1,64 @@
+"""How a rank turns its rollout into an update: alone, or together with others."""
+
+import contextlib
+import datetime
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+# The supervisor tells a slow rank from a dead one, which a time limit here could not.
+NO_TIMEOUT = datetime.timedelta(days=7)
+
+
+class PeerLost(Exception):
+    """Another rank has gone. The supervisor says which, and what happens next."""
+
+
+class PeerWaits:
+    """Accounts for the time spent waiting on other ranks."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self.since: float | None = None
+
+    @contextlib.contextmanager
+    def on_peers(self) -> Iterator[None]:
+        self.since = start = time.perf_counter()
+        try:
+            yield
+        except RuntimeError as error:
+            raise PeerLost(str(error)) from None
+        finally:
+            self.seconds += time.perf_counter() - start
+            self.since = None
+
+
+class Strategy:
+    """The strategy of a single process, and the interface of the others."""
+
+    rank, size = 0, 1
+
+    def connect(self, device: torch.device) -> None:
+        """Wait for the other ranks."""
+
+    def all_reduce(self, values: np.ndarray) -> np.ndarray:
+        """The sum of `values` over the ranks that train in step."""
+        return values
+
+    def any(self, *flags: bool) -> tuple[bool, ...]:
+        """For each flag, whether any rank has raised it."""
+        return flags
+
+    def barrier(self) -> None:
+        """Wait until every rank has come this far."""
+        self.any(False)
+
+    def broadcast_parameters(self, module: torch.nn.Module) -> None:
+        """Give every rank the weights and buffers of rank 0."""
+
+    def update(self, model: Any) -> None:
+        """Learn from the rollout that an on-policy model has just collected."""
+        model.train()

@@ -1,0 +1,1 @@
+"""How each family of environments is built and rendered."""

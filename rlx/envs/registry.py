@@ -1,0 +1,22 @@
+"""Building the environments of any family, for training, evaluation and video alike."""
+
+import importlib
+from types import ModuleType
+
+from rlx.config.environments import EnvConfig, family_of
+from rlx.envs.vector.base import Renderer, VectorEnv
+
+
+def make_vector_env(config: EnvConfig, count: int, threads: int = 1) -> VectorEnv:
+    """Build `count` environments in this process."""
+    return family_module(config).make_vector_env(config, count, threads)
+
+
+def make_renderer(config: EnvConfig) -> Renderer:
+    """Build one environment that can be watched."""
+    return family_module(config).make_renderer(config)
+
+
+def family_module(config: EnvConfig) -> ModuleType:
+    """The family's code, imported on first use since simulators are slow to load."""
+    return importlib.import_module(family_of(config).module)

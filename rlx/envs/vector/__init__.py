@@ -1,0 +1,1 @@
+"""Stepping several environments together, in this process or in workers."""

@@ -1,0 +1,93 @@
+"""What every back end offers: several environments, stepped together."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from gymnasium import Space, spaces
+
+# An array, or a dict of arrays.
+Observation = Any
+
+
+class End(NamedTuple):
+    """An episode's end as the agent sees it. The environment has been reset already."""
+
+    env: int
+    final_observation: Observation
+    truncated: bool  # cut short, so that its value is to be bootstrapped
+    game_over: bool = True  # false for a lost life
+    extras: tuple[Any, ...] = ()  # the values of env.info_keys
+    broken: bool = False  # its worker failed, so it is no result
+
+
+class Step(NamedTuple):
+    """The result of stepping several environments once."""
+
+    observations: Observation
+    rewards: np.ndarray  # what the agent learns from
+    scores: np.ndarray  # the raw rewards
+    ends: list[End]
+
+
+class VectorEnv(Protocol):
+    """Several environments in one process."""
+
+    def spaces(self) -> tuple[Space[Any], Space[Any]]:
+        """One environment's observation space and action space."""
+
+    def reset(self, seeds: Mapping[int, int]) -> dict[int, Observation]:
+        """Start a new game in the environments that `seeds` names."""
+
+    def step(self, actions: np.ndarray, reseeds: Mapping[int, int]) -> Step:
+        """Step them all. One whose game ends is reset, with its seed in `reseeds` if any."""
+
+    def call(self, name: str, *arguments: Any, **keywords: Any) -> Any:
+        """Call a method of the first environment."""
+
+    def close(self) -> None: ...
+
+
+class Renderer(VectorEnv, Protocol):
+    """One environment that can be watched, with no display."""
+
+    frames_per_second: float  # of the simulator, before any frame skip
+
+    def frame(self) -> np.ndarray:
+        """The current picture."""
+
+
+def stack(observations: Sequence[Observation], space: Space[Any]) -> Observation:
+    """Single observations as one array with a row for each, or a dict of such arrays."""
+    if isinstance(space, spaces.Dict):
+        return {key: stack([each[key] for each in observations], space[key]) for key in space}
+    return np.array(observations, dtype=space.dtype)
+
+
+def concatenate(parts: Sequence[Observation]) -> Observation:
+    """Join stacked observations."""
+    if isinstance(parts[0], dict):
+        return {key: np.concatenate([each[key] for each in parts]) for key in parts[0]}
+    return np.concatenate(parts)
+
+
+def row(observations: Observation, index: int) -> Observation:
+    """A copy of one environment's observation."""
+    if isinstance(observations, dict):
+        return {key: row(value, index) for key, value in observations.items()}
+    return copy.copy(observations[index])
+
+
+def set_row(observations: Observation, index: int, observation: Observation) -> None:
+    """Replace one environment's observation."""
+    if isinstance(observations, dict):
+        for key, value in observations.items():
+            value[index] = observation[key]
+    else:
+        observations[index] = observation
+
+
+def arrays(observations: Observation) -> list[np.ndarray]:
+    """The arrays that observations consist of."""
+    return list(observations.values()) if isinstance(observations, dict) else [observations]

@@ -1,0 +1,157 @@
+"""Environments spread over workers, with failed workers replaced."""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from rlx.config.environments import EnvConfig
+from rlx.envs.vector.backend import Backend
+from rlx.envs.vector.base import End, Observation, Step, concatenate, stack
+from rlx.envs.vector.workers import InlineWorker, ProcessWorker, Worker, WorkerFailure
+from rlx.errors import RunError
+
+# Failures further apart than this many steps are not "repeated": a week's run may see several.
+_FAILURE_MEMORY_STEPS = 10_000
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Shard:
+    envs: range
+    worker: Worker
+    failed_at: list[int] = field(default_factory=list)
+
+    def own(self, by_env: Mapping[int, int]) -> dict[int, int]:
+        return {env - self.envs.start: value for env, value in by_env.items() if env in self.envs}
+
+
+class EnvPool:
+    """Environments spread over workers, which step like one VectorEnv.
+
+    `fresh_seed(env)` seeds an environment whose worker was replaced.
+    """
+
+    def __init__(
+        self,
+        config: EnvConfig,
+        count: int,
+        backend: Backend,
+        *,
+        seed: int = 0,
+        fresh_seed: Callable[[int], int] = lambda env: env,
+        on_replacement: Callable[[str], None] = lambda message: None,
+    ) -> None:
+        self.count = count
+        self._config, self._backend, self._seed = config, backend, seed
+        self._fresh_seed, self._on_replacement = fresh_seed, on_replacement
+        self._steps = 0
+        self._shards: list[_Shard] = []
+        workers = min(count, backend.workers) if backend.kind == "process" else 1
+        try:
+            for index in range(workers):
+                envs = range(count * index // workers, count * (index + 1) // workers)
+                self._shards.append(_Shard(envs, self._start_worker(envs)))
+            for shard in self._shards:
+                self.observation_space, self.action_space = self._insist(shard)
+        except BaseException:
+            self.close()
+            raise
+
+    def reset(self, seeds: Mapping[int, int]) -> dict[int, Observation]:
+        shards = [shard for shard in self._shards if shard.own(seeds)]
+        for shard in shards:
+            shard.worker.request("reset", shard.own(seeds))
+        observations: dict[int, Observation] = {}
+        for shard in shards:
+            try:
+                own = shard.worker.answer()
+            except WorkerFailure as failure:
+                own = self._replace(shard, failure)
+            observations |= {shard.envs[index]: each for index, each in own.items()}
+        return observations
+
+    def step(self, actions: np.ndarray, reseeds: Mapping[int, int]) -> Step:
+        self._steps += 1
+        if len(self._shards) == 1:
+            self._shards[0].worker.request("step", actions, reseeds)
+            return self._step_answer(self._shards[0])
+        for shard in self._shards:
+            shard.worker.request(
+                "step", actions[shard.envs.start : shard.envs.stop], shard.own(reseeds)
+            )
+        steps = [self._step_answer(shard) for shard in self._shards]
+        return Step(
+            concatenate([step.observations for step in steps]),
+            np.concatenate([step.rewards for step in steps]),
+            np.concatenate([step.scores for step in steps]),
+            [
+                end._replace(env=shard.envs[end.env])
+                for shard, step in zip(self._shards, steps, strict=True)
+                for end in step.ends
+            ],
+        )
+
+    def call(self, name: str, *arguments: Any, **keywords: Any) -> Any:
+        self._shards[0].worker.request("call", name, *arguments, **keywords)
+        return self._insist(self._shards[0])
+
+    def close(self) -> None:
+        for shard in self._shards:
+            shard.worker.close(patience=2.0 / len(self._shards))
+        self._shards = []
+
+    def _start_worker(self, envs: range) -> Worker:
+        # The first worker is asked for its answer first, by when the workers are under way.
+        if self._backend.kind == "process" and not (self._backend.trainer_helps and 0 in envs):
+            seed = (self._seed + envs.start + self._steps) % 2**32
+            return ProcessWorker(self._config, len(envs), seed, self._backend.timeout)
+        return InlineWorker(self._config, len(envs), self._backend.workers)
+
+    def _insist(self, shard: _Shard) -> Any:
+        try:
+            return shard.worker.answer()
+        except WorkerFailure as failure:
+            raise RunError(self._describe(shard, failure)) from None
+
+    def _step_answer(self, shard: _Shard) -> Step:
+        try:
+            return shard.worker.answer()
+        except WorkerFailure as failure:
+            fresh = self._replace(shard, failure)
+        nothing = np.zeros(len(fresh))
+        ends = [End(index, None, truncated=True, broken=True) for index in fresh]
+        return Step(stack(list(fresh.values()), self.observation_space), nothing, nothing, ends)
+
+    def _replace(self, shard: _Shard, failure: WorkerFailure) -> dict[int, Observation]:
+        while True:
+            shard.worker.close(patience=0.0)
+            shard.failed_at = [
+                step for step in shard.failed_at if self._steps - step < _FAILURE_MEMORY_STEPS
+            ] + [self._steps]
+            message = self._describe(shard, failure)
+            if len(shard.failed_at) > self._backend.max_restarts:
+                if len(shard.failed_at) > 1:
+                    message += (
+                        f"\nIt has failed {len(shard.failed_at)} times (hardware.max_restarts)."
+                    )
+                raise RunError(message)
+            log.warning("%s\nReplacing it; its unfinished episodes are not logged.", message)
+            self._on_replacement(message)
+            shard.worker = self._start_worker(shard.envs)
+            try:
+                shard.worker.answer()
+                seeds = {env: self._fresh_seed(env) for env in shard.envs}
+                shard.worker.request("reset", shard.own(seeds))
+                return shard.worker.answer()
+            except WorkerFailure as next_failure:
+                failure = next_failure
+
+    def _describe(self, shard: _Shard, failure: WorkerFailure) -> str:
+        worker = "worker" if isinstance(shard.worker, ProcessWorker) else "inline worker"
+        first, last = shard.envs[0], shard.envs[-1]
+        envs = f"environment {first}" if first == last else f"environments {first}-{last}"
+        return f"The {worker} of {envs} {failure}"

@@ -1,0 +1,47 @@
+"""A worker process: it holds some environments and answers its trainer. No torch here."""
+
+import contextlib
+import faulthandler
+import random
+import socket
+import sys
+import traceback
+
+import numpy as np
+
+from rlx.envs.registry import make_vector_env
+from rlx.envs.vector.channel import Channel
+from rlx.errors import InputError
+from rlx.system.signals import ignore_stop_signals
+
+
+def serve(channel: Channel) -> None:
+    """Build the environments that the trainer asks for, and answer it until it says stop."""
+    config, count, seed = channel.receive()
+    # For environments that draw from the global generators.
+    random.seed(seed)
+    np.random.seed(seed)
+    with contextlib.closing(make_vector_env(config, count)) as envs:
+        channel.send(("done", envs.spaces()))
+        while (request := channel.receive()) is not None:
+            method, arguments, keywords = request
+            channel.send(("done", getattr(envs, method)(*arguments, **keywords)))
+
+
+def main() -> None:
+    """Serve on the socket that the command line names, and report any failure through it."""
+    ignore_stop_signals()
+    faulthandler.enable()
+    channel = Channel(socket.socket(fileno=int(sys.argv[1])))
+    # If the trainer has gone, there is nobody to tell.
+    with contextlib.suppress(ConnectionError):
+        try:
+            serve(channel)
+        except InputError as error:
+            channel.send(("refused", str(error)))
+        except Exception:
+            channel.send(("raised", traceback.format_exc()))
+
+
+if __name__ == "__main__":
+    main()

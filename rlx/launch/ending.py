@@ -1,0 +1,92 @@
+"""Leaving a run's folder in order, and saying how the run ended."""
+
+import logging
+import shlex
+
+from tqdm import tqdm
+
+from rlx.config.schema import TrainConfig
+from rlx.runs.checkpoints import commit_staged, list_checkpoints, prune, publish_policy
+from rlx.runs.evaluations import read_evaluations
+from rlx.runs.folder import RunFolder, SweepFolder
+from rlx.runs.recent import WINDOW, read_recent
+from rlx.runs.record import RunRecord, State, update_record
+from rlx.system.console import announce, short_path
+from rlx.training.stopwatch import describe_time_spent
+
+log = logging.getLogger(__name__)
+
+
+def end_run(run: RunFolder, config: TrainConfig, code: int) -> int:
+    """Commit the last checkpoint, publish the policy and record the end. Returns the exit code."""
+    try:
+        commit_staged(run)
+        prune(run, config.checkpoint.keep, [])
+        publish_policy(run)
+    except OSError as error:
+        log.error("Could not finish writing %s: %s. Free some space, then resume.", run.path, error)
+        code = 1
+    try:
+        record = _record_end(run, code)
+    except OSError as error:
+        log.error("Could not update %s: %s", run.record, error.strerror)
+        announce(f"Continue with: {resume_command(run)}")
+        return code or 1
+    message = _summary(run, record)
+    log.info("%s", message, extra={"file_only": True})
+    _draw_curve(run)
+    announce(message)
+    return code
+
+
+def resume_command(folder: RunFolder | SweepFolder) -> str:
+    """The command that continues a run or a sweep."""
+    return f"rlx resume {shlex.quote(short_path(folder.path))}"
+
+
+def _record_end(run: RunFolder, code: int) -> RunRecord:
+    state: State = "finished" if code == 0 else "interrupted" if code > 128 else "failed"
+    recent, saved = read_recent(run), list_checkpoints(run)[-1:]
+    return update_record(
+        run,
+        state=state,
+        timesteps=saved[0].step if saved else 0,
+        elapsed=saved[0].manifest()["elapsed"] if saved else 0.0,
+        episodes=recent.episodes,
+        score=recent.score,
+        evaluation=next((each.mean for each in reversed(read_evaluations(run))), None),
+    )
+
+
+def _draw_curve(run: RunFolder) -> None:
+    try:
+        from rlx.analysis.plot.run_curve import save_run_curve
+
+        save_run_curve(run)
+    except Exception as error:
+        log.warning("Could not draw %s: %s. `rlx plot` can try again.", run.curve.name, error)
+
+
+def _summary(run: RunFolder, record: RunRecord) -> str:
+    folder = shlex.quote(short_path(run.path))
+    steps = f"{record.timesteps:,}"
+    if record.state != "finished":
+        saved = f"saved at {steps} of {record.total_timesteps:,} steps"
+        if not list_checkpoints(run):
+            saved = "nothing was saved yet"
+        return f"{record.state.capitalize()}; {saved}.\nContinue with: {resume_command(run)}"
+    score = "no episode has ended yet"
+    if record.score is not None:
+        score = f"{record.score:.2f} (mean of the last {min(record.episodes, WINDOW)} episodes)"
+    if record.evaluation is not None:
+        score += f"; evaluation {record.evaluation:.2f}"
+    took = f"{tqdm.format_interval(record.elapsed)} ({record.steps_per_second or 0:,.0f} steps/s)"
+    return "\n".join(
+        [
+            f"Finished {steps} steps in {took}.",
+            f"Score:  {score}",
+            f"Time:   {describe_time_spent(record.time_spent, record.elapsed)}",
+            f"Folder: {short_path(run.path)}",
+            f"Next:   rlx plot {folder}",
+        ]
+    )

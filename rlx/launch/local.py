@@ -1,0 +1,113 @@
+"""One run from start to stop. Starting a run and resuming one are the same thing."""
+
+import importlib
+import logging
+import os
+
+from rlx.config.schema import TrainConfig, parse_config
+from rlx.errors import RlxError
+from rlx.launch.ending import end_run
+from rlx.launch.log_file import logging_to
+from rlx.launch.node import Node
+from rlx.launch.supervision.supervisor import Supervisor
+from rlx.launch.supervision.worker_group import follow_leader
+from rlx.runs.checkpoints import check_has_checkpoint, commit_staged, list_checkpoints, newest_valid
+from rlx.runs.folder import RunFolder
+from rlx.runs.ranks import forget_ranks
+from rlx.runs.record import note_incident, read_record, update_record
+from rlx.runs.rewind import rewind
+from rlx.system.children import guarding_descendants
+from rlx.system.imports import look_for_modules_in
+from rlx.system.signals import StopRequest
+from rlx.training.heartbeat import HeartbeatThread
+
+log = logging.getLogger(__name__)
+
+
+def launch(
+    run: RunFolder, node: Node, config: TrainConfig | None = None, *, owns_terminal: bool = True
+) -> int:
+    """Train `run` on this node, with `config` in place of its recorded one if given."""
+    record = read_record(run)
+    config = config or parse_config(record.config)
+    look_for_modules_in(record.working_dir)
+    look_for_modules_in(os.getcwd())
+    if not node.leads:
+        with guarding_descendants(), StopRequest().listening() as stop:
+            return follow_leader(run, config, node, stop)
+    lock = run.lock()
+    try:
+        if config.hardware.world_size == 1:
+            # Imported before signals mean "save": there is nothing to save yet.
+            importlib.import_module("rlx.launch.rank")
+        with logging_to(run.log(0)), guarding_descendants(), StopRequest().listening() as stop:
+            return _lead(run, config, node, stop, owns_terminal)
+    finally:
+        lock.release()
+
+
+def _lead(
+    run: RunFolder, config: TrainConfig, node: Node, stop: StopRequest, owns_terminal: bool
+) -> int:
+    _go_back_to_checkpoint(run)
+    update_record(
+        run, state="running", config=config.to_dict(), total_timesteps=config.total_timesteps
+    )
+    stop.on_second_interrupt = lambda: update_record(run, state="interrupted")
+    if config.hardware.world_size == 1:
+        from rlx.launch.rank import run_rank
+
+        heartbeat = HeartbeatThread(run, 0, "", is_watched=False)
+        code = run_rank(run, stop, heartbeat, owns_terminal=owns_terminal)
+        return end_run(run, config, code)
+    supervisor, code = Supervisor(run, config, node, stop, owns_terminal), 1
+    try:
+        code = _supervise(run, config, supervisor)
+    finally:
+        supervisor.dismiss(code)
+    return end_run(run, config, code)
+
+
+def _supervise(run: RunFolder, config: TrainConfig, supervisor: Supervisor) -> int:
+    restarts, most = 0, config.hardware.max_restarts
+    gradients = config.gradients_per_update
+    mode = (
+        "in step"
+        if gradients == "all"
+        else f"with a server that updates on {gradients} gradient(s)"
+    )
+    log.info("Starting %s ranks, %s.", config.hardware.world_size, mode)
+    while (code := supervisor.attempt()) is None:
+        restarts += 1
+        if restarts > most:
+            log.error("Giving up after %s restart(s) (hardware.max_restarts).", most)
+            return 1
+        log.warning("Restarting all ranks (%s of at most %s).", restarts, most)
+        try:
+            _go_back_to_checkpoint(run)
+        except RlxError as error:
+            log.error("%s", error)
+            return error.exit_code
+    return code
+
+
+def _go_back_to_checkpoint(run: RunFolder) -> None:
+    has_started = run.monitors.exists()
+    commit_staged(run)
+    check_has_checkpoint(run)
+    checkpoint = newest_valid(run, with_replay=True)
+    newest = list_checkpoints(run)[-1:]
+    aside = rewind(run, checkpoint)
+    forget_ranks(run)
+    if checkpoint:
+        message = f"Resuming from the checkpoint at {checkpoint.step:,} steps."
+        if [checkpoint] != newest:
+            message += f" The one at {newest[0].step:,} was damaged."
+    elif has_started:
+        message = "This run was stopped before its first checkpoint, so it starts over."
+    else:
+        return
+    if aside:
+        message += f" What it had logged since is set aside in {aside.relative_to(run.path)}."
+    log.info("%s", message)
+    note_incident(run, "resume", checkpoint.step if checkpoint else 0, message)

@@ -1,0 +1,1 @@
+"""Monitor logs: one CSV row for each episode."""

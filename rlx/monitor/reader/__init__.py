@@ -1,0 +1,1 @@
+"""Reading Monitor logs, whatever wrote, saved or damaged them."""

@@ -1,0 +1,96 @@
+"""Writing a Monitor CSV: one locked writer, header first, each row whole."""
+
+import io
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rlx.errors import InputError
+from rlx.monitor.reader.text import CUT_MARK
+from rlx.runs import locks
+from rlx.runs.atomic import AppendOnlyFile
+
+
+class MonitorWriter:
+    """Appends episodes to a Monitor file, which it never truncates.
+
+    A new file gets `header`, which must hold `t_start`. An existing one keeps its own, and
+    `self.header` is whichever stands in the file. `columns` are those after r, l and t.
+    """
+
+    def __init__(self, path: Path, header: Mapping[str, Any], columns: Sequence[str] = ()) -> None:
+        self.path = path
+        self._lock = locks.acquire(
+            monitor_lock(path),
+            f"Another writer holds {path}. Give each environment a Monitor file of its own.",
+            patience=0.5,  # a reader that looks for a live writer holds the lock for an instant
+        )
+        try:
+            self._file = AppendOnlyFile(path)
+            self.header = self._start(
+                dict(header), _line(",".join(["r,l,t", *map(_cell, columns)]))
+            )
+        except BaseException:
+            self._lock.release()
+            raise
+
+    @property
+    def size(self) -> int:
+        return self._file.size
+
+    def write(self, reward: float, length: int, seconds: float, extras: Iterable[Any] = ()) -> None:
+        row = f"{round(float(reward), 6)},{int(length)},{seconds:.6f}"
+        for extra in extras:
+            row += f",{extra}" if type(extra) is int else f",{_cell(extra)}"
+        self._file.write(_line(row))
+
+    def close(self) -> None:
+        self._file.close()
+        self._lock.release()
+
+    def _start(self, header: dict[str, Any], column_line: bytes) -> dict[str, Any]:
+        if self._file.size == 0:
+            self._file.write(f"#{json.dumps(header)}\n".encode() + column_line)
+            return header
+        with open(self.path, "rb") as file:
+            first, second = file.readline(), file.readline()
+            file.seek(-1, io.SEEK_END)
+            ends_whole = file.read() == b"\n"
+        try:
+            header = json.loads(first.removeprefix(b"#"))
+            fits = "t_start" in header and second.strip() == column_line.strip()
+        except (ValueError, TypeError):
+            fits = False
+        if not fits:
+            self._file.close()
+            raise InputError(
+                f"{self.path} exists and is not a Monitor file with the columns "
+                f"{column_line.decode().strip()}. Choose another file name."
+            )
+        if not ends_whole:
+            # The mark keeps a row that was cut short from ever reading as a whole one.
+            self._file.write(f"{CUT_MARK}\n".encode())
+        return header
+
+
+def monitor_lock(path: Path) -> Path:
+    """The lock file beside a log."""
+    return path.with_name(path.name + ".lock")
+
+
+def _line(text: str) -> bytes:
+    return (text + "\n").encode("utf-8", "backslashreplace")
+
+
+def _cell(value: Any) -> str:
+    """Quoted by hand, since making a csv.writer for each row costs more than writing the row."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, int | float):
+        return str(value)
+    text = "" if value is None else str(value)
+    # One row is one line, so that a reader can tell a whole row from a torn one.
+    text = text.replace("\r", "\\r").replace("\n", "\\n").replace("\0", "\\0")
+    needs_quotes = "," in text or '"' in text or text.endswith(CUT_MARK)
+    return '"' + text.replace('"', '""') + '"' if needs_quotes else text

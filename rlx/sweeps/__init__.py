@@ -1,0 +1,1 @@
+"""Planning a sweep, running its jobs, and tuning."""

@@ -1,0 +1,167 @@
+"""Snapshots in memory, and checkpoints made of them.
+
+A run can be saved exactly only between iterations, and an iteration may take minutes or fail
+half-way. So a recent snapshot is always at hand, to be written when there is no time to finish.
+"""
+
+import io
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from rlx.algorithms.buffers import replay
+from rlx.algorithms.state import are_finite, copy_weights, restore_weights, save_policy
+from rlx.errors import DivergedError
+from rlx.runs import checkpoints
+from rlx.runs.atomic import sync
+from rlx.runs.rewind import log_name
+from rlx.runs.segments import last_row_of, write_segment
+
+if TYPE_CHECKING:
+    from rlx.training.trainer import Trainer
+
+_SNAPSHOT_TIME_FRACTION = 0.001
+_LONGEST_SNAPSHOT_GAP = 10.0
+# Replay rows go to disk in pieces of about this size, so that little is left to write at a stop.
+_SEGMENT_BYTES = 32 << 20
+
+
+@dataclass(frozen=True)
+class _Snapshot:
+    step: int
+    weights: dict[str, Any]
+    state: dict[str, Any]
+    log_sizes: dict[Path, int]
+
+
+class Checkpointer:
+    """Takes a trainer's snapshots, and writes its part of each checkpoint."""
+
+    def __init__(self, trainer: "Trainer") -> None:
+        self._trainer, self._context, self._strategy = trainer, trainer.context, trainer.strategy
+        context, resumed = trainer.context, trainer.resumed
+        manifest = resumed.manifest() if resumed else {"logs": {}, "replay": {}}
+        self._earlier_logs: dict[str, int] = manifest["logs"]
+        self._segments: dict[str, int] = manifest["replay"]
+        self._buffer = getattr(trainer.model, "replay_buffer", None)
+        self._unwritten_rows: list[replay.Rows] = []
+        self._copied_rows = self._rows()
+        self._snapshot: _Snapshot | None = None
+        self._next_snapshot = 0.0
+        self._saved_step = resumed.step if resumed else None
+        self._saved_at = context.elapsed
+        self._first_step = trainer.steps
+
+    @property
+    def next_snapshot_step(self) -> int:
+        """Where the progress has doubled. Early on, time alone would leave most of it out."""
+        return 2 * self._snapshot.step - self._first_step + 1 if self._snapshot else 0
+
+    def snapshot_is_due(self) -> bool:
+        steps = self._trainer.steps
+        return steps >= self.next_snapshot_step or time.monotonic() >= self._next_snapshot
+
+    def checkpoint_is_due(self) -> bool:
+        settings = self._context.config.checkpoint
+        if not settings.every:
+            return False
+        if self._trainer.steps // settings.every > (self._saved_step or 0) // settings.every:
+            return True
+        return 0 < settings.minutes * 60 < self._context.elapsed - self._saved_at
+
+    def take_snapshot(self) -> None:
+        start, context, trainer = time.monotonic(), self._context, self._trainer
+        with context.stop.uninterrupted(), context.stopwatch.timing("saving"):
+            weights = copy_weights(trainer.model)
+            if not are_finite(weights):
+                raise DivergedError("some weights are NaN or infinite")
+            state = {
+                "trainee": trainer.state_dict(),
+                "elapsed": context.elapsed,
+                "time_spent": context.time_spent(),
+            }
+            if self._buffer is not None:
+                state["replay"] = replay.copy_rest(self._buffer)
+                state["replay_layout"] = replay.layout(self._buffer)
+                self._copy_new_rows()
+            self._snapshot = _Snapshot(trainer.steps, weights, state, trainer.log_sizes())
+            gap = min((time.monotonic() - start) / _SNAPSHOT_TIME_FRACTION, _LONGEST_SNAPSHOT_GAP)
+            self._next_snapshot = time.monotonic() + gap
+            unwritten = (rows for piece in self._unwritten_rows for rows in piece.arrays.values())
+            if sum(rows.nbytes for rows in unwritten) > _SEGMENT_BYTES:
+                self._write_rows()
+                self._prune()
+
+    def save(self) -> None:
+        """Make a checkpoint of the snapshot just taken. All ranks call this together."""
+        with self._context.stop.uninterrupted():
+            with self._context.stopwatch.timing("saving"):
+                self._write_part()
+            self._strategy.barrier()
+            if self._strategy.rank == 0:
+                with self._context.stopwatch.timing("saving"):
+                    checkpoints.commit_staged(self._context.run)
+                    self._prune()
+
+    def save_last_snapshot(self) -> None:
+        """Leave this rank's part of a checkpoint, for the run's leader to commit. The last act."""
+        if self._snapshot is not None and self._snapshot.step != self._saved_step:
+            restore_weights(self._trainer.model, self._snapshot.weights)
+            self._trainer.load_state_dict(self._snapshot.state["trainee"])
+            self._write_part()
+
+    def _write_part(self) -> None:
+        snapshot, run, rank = self._snapshot, self._context.run, self._strategy.rank
+        assert snapshot is not None
+        if snapshot.step == self._saved_step:
+            return
+        staging = checkpoints.staged(run, snapshot.step)
+        staging.path.mkdir(parents=True, exist_ok=True)
+        self._write_rows()
+        state = io.BytesIO()
+        torch.save(snapshot.state, state)
+        staging.state(rank).write_bytes(state.getbuffer())
+        files = [staging.state(rank)]
+        if rank == 0:
+            save_policy(self._trainer.model, staging)
+            files += [path for path in (staging.model, staging.normalizer) if path.exists()]
+        for path in snapshot.log_sizes:
+            sync(path)
+        logs = {log_name(run, path): size for path, size in snapshot.log_sizes.items()}
+        checkpoints.finish_part(
+            staging,
+            rank,
+            files,
+            ranks=self._strategy.size,
+            elapsed=snapshot.state["elapsed"],
+            logs=self._earlier_logs | logs,
+            replay=self._segments,
+        )
+        self._saved_step, self._saved_at = snapshot.step, self._context.elapsed
+
+    def _rows(self) -> int:
+        return self._trainer.steps // self._context.config.n_envs
+
+    def _copy_new_rows(self) -> None:
+        assert self._buffer is not None
+        rows = self._rows()
+        if rows > self._copied_rows:
+            self._unwritten_rows.append(replay.copy_rows(self._buffer, self._copied_rows, rows))
+            self._copied_rows = rows
+        oldest = rows - replay.capacity(self._buffer)
+        self._unwritten_rows = [piece for piece in self._unwritten_rows if piece.last > oldest]
+        self._segments = {
+            name: crc for name, crc in self._segments.items() if last_row_of(name) > oldest
+        }
+
+    def _write_rows(self) -> None:
+        if self._unwritten_rows:
+            pieces = [tuple(piece) for piece in self._unwritten_rows]
+            self._segments |= write_segment(self._context.run, self._copied_rows, pieces)
+            self._unwritten_rows = []
+
+    def _prune(self) -> None:
+        checkpoints.prune(self._context.run, self._context.config.checkpoint.keep, self._segments)

@@ -1,0 +1,1 @@
+"""Work that is done between iterations: evaluation, video and progress."""

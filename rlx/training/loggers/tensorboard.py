@@ -1,0 +1,46 @@
+"""TensorBoard scalars.
+
+TensorBoard's own writer works from a queue, so it cannot say how far its file has got at a
+checkpoint. This one frames the same records and appends each at once.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from rlx.runs.atomic import AppendOnlyFile
+from rlx.runs.folder import RunFolder
+from rlx.training.loggers.base import Logger
+
+
+class TensorBoardLogger(Logger):
+    """Writes to the run's pooled curves, or with `rank` to that rank's own."""
+
+    def __init__(self, run: RunFolder, rank: int | None = None) -> None:
+        folder = run.tensorboard if rank is None else run.tensorboard / f"rank{rank}"
+        folder.mkdir(parents=True, exist_ok=True)
+        self._file = AppendOnlyFile(folder / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}")
+        self._records = RecordWriter(self._file)
+        self._lock = threading.Lock()
+        self._write(Event(wall_time=time.time(), file_version="brain.Event:2"))
+
+    def log_sizes(self) -> dict[Path, int]:
+        return {self._file.path: self._file.size}
+
+    def log(self, step: int, scalars: Mapping[str, float]) -> None:
+        if scalars:
+            values = [Summary.Value(tag=tag, simple_value=float(x)) for tag, x in scalars.items()]
+            self._write(Event(wall_time=time.time(), step=step, summary=Summary(value=values)))
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _write(self, event: Event) -> None:
+        with self._lock:
+            self._records.write(event.SerializeToString())

@@ -1,0 +1,267 @@
+"""A trainer that learns from environments of its own."""
+
+import logging
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+from rlx.algorithms import state as agent_state
+from rlx.algorithms.acceleration import is_accelerated
+from rlx.algorithms.building import build_model
+from rlx.algorithms.device import choose_device, describe_device
+from rlx.algorithms.iteration import Iterations, non_finite_loss
+from rlx.algorithms.rng import rng_state, seed_rng, set_rng_state
+from rlx.algorithms.threads import best_threads, use_threads
+from rlx.distributed import statistics
+from rlx.envs.tracker import Episode, EpisodeTracker
+from rlx.envs.vec_env import TrainingVecEnv
+from rlx.envs.vector.backend_choice import choose_backend
+from rlx.errors import DivergedError
+from rlx.runs.recent import Recent, pooled
+from rlx.runs.record import note_incident, read_record
+from rlx.system.clock import AwakeClock, Unchanged
+from rlx.system.cores import available_cores
+from rlx.training.episode_log import EpisodeLog
+from rlx.training.loggers.base import Logger
+from rlx.training.loggers.metrics import MetricsLogger, open_loggers, rollout_scalars
+from rlx.training.loggers.tensorboard import TensorBoardLogger
+from rlx.training.restoring import resume_rollouts
+from rlx.training.trainer import Trainer
+
+# Short iterations follow one another for this long before anything else gets a turn.
+_STRETCH_SECONDS = 0.05
+
+log = logging.getLogger(__name__)
+
+
+class RolloutTrainer(Trainer):
+    """One rank's environments and model: it collects a rollout, then updates by its strategy."""
+
+    def set_up(self) -> None:
+        context, strategy = self.context, self.strategy
+        self.build()
+        context.heartbeat.set_stage("joining")
+        strategy.connect(self.model.device)
+        context.heartbeat.set_stage("connected")
+        elapsed = 0.0
+        if self.resumed:
+            elapsed = resume_rollouts(self, self.resumed)
+        else:
+            self.start_episodes()
+        strategy.broadcast_parameters(self.model.policy)
+        if strategy.any(self._has_fresh_episodes)[0]:
+            self._pool_statistics()
+        self.start_logging()
+        context.set_elapsed(elapsed)
+        context.waits.seconds = context.stopwatch.seconds.pop("communication", 0.0)
+        if self.leads:
+            self.start_reporting(self.own_metrics if strategy.size == 1 else None)
+
+    def build(self) -> None:
+        """Make the environments, their logs and the model."""
+        context, config, run = self.context, self.context.config, self.context.run
+        self._steps_offset = 0
+        self.own_metrics: MetricsLogger | None = None
+        self._has_fresh_episodes = False
+        self._stride = config.n_envs * self.strategy.size
+        cores = available_cores()
+        self._backend = choose_backend(config.env, config.n_envs, config.hardware, cores)
+        self._tracker = EpisodeTracker(
+            config.env,
+            config.n_envs,
+            self._backend,
+            seed=config.seed,
+            rank=context.rank,
+            ranks=config.hardware.world_size,
+            on_replacement=lambda message: note_incident(run, "worker", self.steps, message),
+        )
+        self._env = TrainingVecEnv(self._tracker, self._log_episodes)
+        self.resources.callback(self._env.close)
+        self.episodes = EpisodeLog(run, config, context.rank, read_record(run).started)
+        self.resources.callback(self.episodes.close)
+
+        local_rank = context.rank % config.hardware.ranks
+        device = choose_device(config, self._env.observation_space, local_rank)
+        self.model = build_model(config, self._env, device)
+        threads = config.hardware.threads
+        self.threads = best_threads(self.model, cores) if threads == "auto" else threads
+        self._iterations = Iterations(self.model, config.total_timesteps)
+        self._pooled = statistics.moments(self.model.get_vec_normalize_env())
+        self._in_step = Unchanged(AwakeClock())
+        context.heartbeat.message.device = describe_device(device)
+        context.heartbeat.each_tick(self._fill_heartbeat)
+
+    @property
+    def steps(self) -> int:
+        """Those of the whole run."""
+        return self._steps_offset + self._tracker.steps * self._stride
+
+    @steps.setter
+    def steps(self, steps: int) -> None:
+        self._steps_offset = steps - self._tracker.steps * self._stride
+
+    def scalars(self) -> dict[str, float]:
+        return dict(self.model.logger.name_to_value)
+
+    @property
+    def setup(self) -> dict[str, Any]:
+        """What has to stay the same for a resume to be exact."""
+        return {
+            "device": self.model.device.type,
+            "threads": self.threads,
+            "ranks": self.strategy.size,
+            "the use of the fast paths": is_accelerated(self.model),
+        }
+
+    def start_episodes(self) -> None:
+        """Begin afresh at the current step, with seeds that no earlier episode has had."""
+        self._tracker.journal.skip_seeds(self.steps)
+        if self.context.rank or self.steps:
+            seed_rng(self.model, self.context.config.seed, self.context.rank, self.steps)
+        self._pooled = statistics.moments(self.model.get_vec_normalize_env())
+        self._iterations.start_episodes()
+        self._has_fresh_episodes = True
+
+    def replay_episodes(self, state: dict[str, Any]) -> bool:
+        """Bring the environments back to where they were, and say whether that worked."""
+        replayed = self._tracker.load_state_dict(state["games"])
+        # Environments that draw from the global generators have just moved them.
+        set_rng_state(self.model, state["generators"])
+        return replayed
+
+    def start_logging(self) -> None:
+        """Take up the chosen threads, and start this rank's own metrics."""
+        context, config = self.context, self.context.config
+        self.resources.enter_context(use_threads(self.threads))
+        alone = config.hardware.world_size == 1
+        earlier = self.earlier if alone else Recent(0, [])
+
+        def scalars() -> dict[str, float]:
+            recent = pooled([earlier, self.episodes.recent()])
+            return rollout_scalars(recent) | self.episodes.take_scalars() | self.scalars()
+
+        loggers: list[Logger] = (
+            open_loggers(context.run) if alone else [TensorBoardLogger(context.run, context.rank)]
+        )
+        self.own_metrics = MetricsLogger(
+            loggers, lambda: self.steps, scalars, config.total_timesteps
+        )
+        self.resources.callback(self.own_metrics.close)
+        context.heartbeat.each_tick(self.own_metrics.write_if_due)
+        log.info(
+            "Hardware: %s, %s thread%s; %s environment%s, %s.",
+            describe_device(self.model.device),
+            *(self.threads, "s" * (self.threads > 1)),
+            *(config.n_envs, "s" * (config.n_envs > 1)),
+            self._backend,
+        )
+
+    def advance(self, next_due: int) -> None:
+        if self.strategy.size == 1:
+            self._advance_alone(next_due)
+            return
+        self.collect()
+        start, waited = time.perf_counter(), self.context.waits.seconds
+        self.strategy.update(self.model)
+        self._pool_statistics()
+        self.after_update(time.perf_counter() - start - (self.context.waits.seconds - waited))
+
+    def collect(self) -> None:
+        """One rollout among those of several ranks."""
+        start = time.perf_counter()
+        self._iterations.collect()
+        self._iterations.set_steps(self.steps)
+        self._after_collecting(time.perf_counter() - start)
+
+    def after_update(self, seconds: float) -> None:
+        self.context.stopwatch.seconds["learning"] += seconds
+        self._check_losses()
+        assert self.own_metrics is not None
+        self.own_metrics.write_if_due()
+
+    def _pool_statistics(self) -> None:
+        normalizer = self.model.get_vec_normalize_env()
+        if normalizer is not None and self.strategy.size > 1:
+            seen = statistics.seen_since(self._pooled, statistics.moments(normalizer))
+            total = self.strategy.all_reduce(seen)
+            self._pooled = statistics.merged(self._pooled, self._pooled, total)
+            statistics.set_moments(normalizer, self._pooled)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "steps": self.steps,
+            "setup": self.setup,
+            "progress": agent_state.copy_progress(self.model),
+            "episodes": agent_state.copy_episodes(self.model),
+            "generators": rng_state(self.model),
+            "games": self._tracker.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restores the model's side; `replay_episodes` restores the environments'."""
+        self.steps = state["steps"]
+        agent_state.restore_attributes(self.model, state["progress"])
+        self._pooled = statistics.moments(self.model.get_vec_normalize_env())
+        if "episodes" in state:
+            agent_state.restore_attributes(self.model, state["episodes"])
+
+    def log_sizes(self) -> dict[Path, int]:
+        assert self.own_metrics is not None
+        return self.episodes.sizes() | self.own_metrics.log_sizes() | super().log_sizes()
+
+    def flush_metrics(self) -> None:
+        assert self.own_metrics is not None
+        self.own_metrics.write()
+        super().flush_metrics()
+
+    def _advance_alone(self, next_due: int) -> None:
+        """An iteration can be over in a millisecond, so next to nothing is done between two."""
+        iterations, stop, now = self._iterations, self.context.stop, time.perf_counter
+        model, metrics = self.model, self.model.logger.name_to_value.values()
+        start = updated = now()
+        deadline, learning = start + _STRETCH_SECONDS, 0.0
+        while True:
+            iterations.collect()
+            collected = now()
+            iterations.update()
+            updated = now()
+            learning += updated - collected
+            if not math.isfinite(sum(metrics)):
+                self._check_losses()
+            if model.num_timesteps >= next_due or updated > deadline or stop.signal:
+                break
+        self._after_collecting(updated - start - learning)
+        self.after_update(learning)
+
+    def _after_collecting(self, seconds: float) -> None:
+        stepping, self._env.seconds_stepping = self._env.seconds_stepping, 0.0
+        self.context.stopwatch.seconds["environments"] += stepping
+        self.context.stopwatch.seconds["acting"] += seconds - stepping
+
+    def _check_losses(self) -> None:
+        if loss := non_finite_loss(self.model):
+            raise DivergedError(loss)
+
+    def _log_episodes(self, episodes: list[Episode]) -> None:
+        is_first = not self.episodes.count
+        self.episodes.add(episodes, self.steps, self.context.elapsed)
+        if is_first and self.own_metrics is not None:
+            self.own_metrics.write()
+
+    def _fill_heartbeat(self) -> None:
+        heartbeat, timeout = self.context.heartbeat.message, self._backend.timeout
+        heartbeat.steps, heartbeat.own_steps = self.steps, self._tracker.steps * self._env.num_envs
+        heartbeat.episodes, heartbeat.recent = self.episodes.recent()
+        # Workers have a time limit of their own.
+        if self._backend.kind != "process":
+            before, heartbeat.stuck = (
+                heartbeat.stuck,
+                self._in_step.seconds(self._env.stepping_since),
+            )
+            if before <= timeout < heartbeat.stuck:
+                log.warning(
+                    "One step of the environments has taken over %g s (hardware.timeout). "
+                    "With hardware.vec=process, rlx replaces an environment that hangs.",
+                    timeout,
+                )
