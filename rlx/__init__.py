@@ -1,16 +1,20 @@
-"""Reinforcement-learning experiments from one command line."""
+"""Reinforcement-learning experiments from the command line or from Python."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from rlx import errors as errors
+
 if TYPE_CHECKING:
     from rlx.analysis.data.table import load_episodes
+    from rlx.api import Run, load, resume, train
     from rlx.monitor.wrapper import Monitor
 
-__all__ = ["Monitor", "load_episodes"]
+__all__ = ["Monitor", "Run", "load", "load_episodes", "resume", "train"]
 
 # Imported on first use: every command and worker process imports this package.
 _HOMES = {"Monitor": "rlx.monitor.wrapper", "load_episodes": "rlx.analysis.data.table"}
+_HOMES |= dict.fromkeys(["Run", "load", "resume", "train"], "rlx.api")
 
 
 def __getattr__(name: str) -> Any:

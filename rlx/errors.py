@@ -24,9 +24,11 @@ class RunError(RlxError):
 class DivergedError(RunError):
     """A loss, an output or a weight has become NaN or infinite."""
 
+    OPENING = "Training diverged"
+
     def __init__(self, symptom: str) -> None:
         super().__init__(
-            f"Training diverged: {symptom}. The checkpoints hold only finite weights. "
+            f"{self.OPENING}: {symptom}. The checkpoints hold only finite weights. "
             "Try a lower algo.learning_rate, or normalize.reward=true."
         )
 

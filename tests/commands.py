@@ -4,6 +4,8 @@ import csv
 import json
 import multiprocessing
 import os
+import re
+import shlex
 import signal
 import sys
 import tempfile
@@ -14,6 +16,7 @@ import psutil
 
 _PRELOADED = [
     "rlx.launch.rank",
+    "rlx.training.user_code_trainer",
     "rlx.cli.commands.train",
     "rlx.cli.commands.resume",
     "rlx.analysis.plot.run_curve",
@@ -181,6 +184,17 @@ def toy(name="Toy", **kwargs):
     """The overrides for one of the environments in toy_envs.py."""
     settings = [f"env.kwargs.{key}={value}" for key, value in kwargs.items()]
     return ["env=gym", f"env.id=toy_envs:{name}-v0", *settings]
+
+
+def callback(name, **kwargs):
+    """The overrides for one of the callbacks in user_code.py."""
+    settings = [f"callbacks.{name}.{key}={value}" for key, value in kwargs.items()]
+    return [f"callbacks.{name}._target_=user_code.{name}", *settings]
+
+
+def advice(text):
+    """The arguments of the last rlx command that a message gives."""
+    return shlex.split(re.findall(r"rlx (fork .*|resume .*)", text)[-1])
 
 
 def heartbeats(run):

@@ -147,6 +147,87 @@ class Goal(gym.Env):
         return {key: part.copy() for key, part in (parts | {"desired_goal": self._goal}).items()}
 
 
+class Levels(gym.Env):
+    """Pays its level for the right action. Only `promote` and `set_attr` change the level."""
+
+    def __init__(self, level=1, fault_at=None, once=None):
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (2,), np.float32)
+        self.action_space = gym.spaces.Discrete(2)
+        self.level, self.bonus = level, 0.0
+        self._total, self._fault_at, self._once = 0, fault_at, once
+
+    def promote(self, by=1):
+        self.level += by
+        return self.level
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._left = self.np_random.integers(5, 12)
+        return self._observe(), {}
+
+    def step(self, action):
+        self._total, self._left = self._total + 1, self._left - 1
+        if self._total == self._fault_at and Path(self._once).exists():
+            Path(self._once).unlink()
+            os.kill(os.getpid(), signal.SIGKILL)
+        reward = self.level * float(action == (self._cue > 0)) + self.bonus
+        return self._observe(), reward, self._left == 0, False, {"level": self.level}
+
+    def _observe(self):
+        self._cue = self.np_random.normal()
+        return np.float32([self._cue, self.level / 10])
+
+
+class SelfPromoting(Levels):
+    """Goes up a level every 30 episodes, and says so through state_dict."""
+
+    episodes = 0
+
+    def reset(self, *, seed=None, options=None):
+        self.episodes += 1
+        self.level = 1 + self.episodes // 30
+        return super().reset(seed=seed)
+
+    def state_dict(self):
+        return {"episodes": self.episodes}
+
+    def load_state_dict(self, state):
+        self.episodes = state["episodes"]
+
+
+class Masked(gym.Env):
+    """Two of its five actions are legal at a time, which the observation does not show."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 20}  # noqa: RUF012
+
+    def __init__(self, render_mode=None):
+        self.observation_space = gym.spaces.Box(0, 20, (1,), np.float32)
+        self.action_space = gym.spaces.Discrete(5)
+        self.render_mode = render_mode
+
+    def action_masks(self):
+        return np.isin(np.arange(5), self._legal)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._left = self.np_random.integers(5, 20)
+        return self._observe(), {}
+
+    def step(self, action):
+        if action not in self._legal:
+            Path("illegal action").touch()
+            raise ValueError("illegal action")
+        self._left -= 1
+        return self._observe(), float(action), self._left == 0, False, {}
+
+    def render(self):
+        return np.full((16, 16, 3), 10 * self._left, np.uint8)
+
+    def _observe(self):
+        self._legal = self.np_random.choice(5, 2, replace=False)
+        return np.float32([self._left])
+
+
 class Scaled(gym.RewardWrapper):
     def __init__(self, env, factor):
         super().__init__(env)
@@ -156,6 +237,6 @@ class Scaled(gym.RewardWrapper):
         return reward * self._factor
 
 
-for env_class in Toy, Unrepeatable, Straggler, TrainsOnly, Fading:
+for env_class in Toy, Unrepeatable, Straggler, TrainsOnly, Fading, Levels, SelfPromoting, Masked:
     gym.register(f"{env_class.__name__}-v0", env_class, disable_env_checker=True)
 gym.register("Goal-v0", Goal, max_episode_steps=10)

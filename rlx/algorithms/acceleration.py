@@ -15,7 +15,8 @@ from rlx.algorithms.buffers.pinned import PinnedReplayBuffer, PinnedRolloutBuffe
 from rlx.algorithms.cpu.coverage import plain_buffer, stacks_frames, unsupported_reason
 from rlx.algorithms.cpu.off_policy import FastOffPolicy
 from rlx.algorithms.cpu.on_policy import FastOnPolicy
-from rlx.config.algorithms import Algorithm
+from rlx.config.algorithms import Algorithm, algorithm_of
+from rlx.config.hyperparameters import AlgoConfig
 from rlx.system.imports import import_object
 
 log = logging.getLogger(__name__)
@@ -43,6 +44,13 @@ def accelerate(
 def is_accelerated(model: BaseAlgorithm) -> bool:
     """Whether a model updates on the fast paths."""
     return isinstance(model, FastOnPolicy | FastOffPolicy)
+
+
+def stock_counterpart(model: BaseAlgorithm, algo: AlgoConfig) -> type[BaseAlgorithm]:
+    """The class that a fast model can turn into, with the buffers that it has."""
+    stock = import_object(algorithm_of(algo).stock_class, "algo")
+    has_own_buffer = isinstance(getattr(model, "replay_buffer", None), FrameBuffer)
+    return _saving_no_buffer_class(stock) if has_own_buffer else stock
 
 
 def _pinned_buffer(

@@ -2,18 +2,20 @@
 
 import copy
 import dataclasses
+import inspect
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv
 
+from rlx.algorithms.schedules import make_schedule
 from rlx.config.algorithms import ALGORITHMS, Algorithm, algorithm_of
-from rlx.config.hyperparameters import LINEAR_PREFIX, AlgoConfig
-from rlx.errors import InputError
+from rlx.config.hyperparameters import SCHEDULE_KEYS, AlgoConfig
+from rlx.config.validation import defaults
+from rlx.errors import InputError, suggest
 from rlx.system.imports import import_object
 
 # Where a class given by its bare name is looked for.
@@ -39,21 +41,84 @@ def stock_class(algo: AlgoConfig) -> type[Any]:
     return import_object(algorithm_of(algo).stock_class, "algo")
 
 
+def algorithm_class(algo: AlgoConfig) -> type[Any]:
+    """The user's subclass if `algo._target_` names one, and else the stock class."""
+    stock = stock_class(algo)
+    if not algo._target_:
+        return stock
+    found = import_object(algo._target_, "algo._target_")
+    if isinstance(found, type) and issubclass(found, stock):
+        return found
+    bases = getattr(found, "__mro__", ())
+    by_class = {import_object(e.stock_class, "algo"): n for n, e in reversed(ALGORITHMS.items())}
+    fitting = next((by_class[base] for base in bases if base in by_class), None)
+    remedy = f"Add algo={fitting}." if fitting else f"Derive it from {stock.__name__}."
+    raise InputError(
+        f"algo._target_={algo._target_} is no subclass of {stock.__name__}, "
+        f"which algo={algo.name} trains. {remedy}"
+    )
+
+
 def constructor_arguments(algo: AlgoConfig, env: VecEnv) -> dict[str, Any]:
     """The keyword arguments of the algorithm's class, but for env, seed and device."""
     _check_spaces(algo, env.observation_space, env.action_space)
     arguments = _with_classes(copy.deepcopy(dataclasses.asdict(algo)), "algo")
-    del arguments["name"]
+    del arguments["name"], arguments["_target_"]
+    own = arguments.pop("kwargs")
     arguments["policy"] = _policy(algo, env.observation_space)
-    for key, value in arguments.items():
-        if isinstance(value, str) and value.startswith(LINEAR_PREFIX):
-            arguments[key] = LinearSchedule(float(value.removeprefix(LINEAR_PREFIX)), 0.0, 1.0)
+    for key in SCHEDULE_KEYS:
+        if isinstance(arguments.get(key), str):
+            arguments[key] = make_schedule(arguments[key], f"algo.{key}")
     if "action_noise" in arguments:
         std = arguments.pop("action_noise_std")
         arguments["action_noise"] = _noise(arguments["action_noise"], std, env.action_space)
     if arguments.pop("lstm", False):
-        return _as_recurrent_a2c(arguments, env.num_envs)
-    return arguments
+        arguments = _as_recurrent_a2c(arguments, env.num_envs)
+    return _for_subclass(algo, arguments, own) if algo._target_ else arguments
+
+
+def explain_unknown_argument(algo: AlgoConfig, error: TypeError) -> InputError | None:
+    """The error for a key of `algo.kwargs` that the subclass turned out not to take.
+
+    Signatures alone cannot tell, since a class may take its own arguments out of **kwargs.
+    """
+    for key in algo.kwargs:
+        if f"unexpected keyword argument '{key}'" in str(error):
+            own = sorted(_parameters(algorithm_class(algo))[0] - _parameters(stock_class(algo))[0])
+            hint = suggest(key, own) or f" Its own arguments are: {', '.join(own) or 'none'}."
+            return InputError(f"algo.kwargs.{key}: {algo._target_} takes no such argument.{hint}")
+    return None
+
+
+def _for_subclass(
+    algo: AlgoConfig, arguments: dict[str, Any], own: dict[str, Any]
+) -> dict[str, Any]:
+    """Add the subclass's own arguments, and leave out defaults that it has no parameter for."""
+    taken, required = _parameters(algorithm_class(algo))
+    for key in sorted(required - {*arguments, *own, "env", "seed", "device"}):
+        raise InputError(f"{algo._target_} needs {key}. Add algo.kwargs.{key}=VALUE.")
+    usual = defaults(type(algo))
+    for key in sorted({*arguments, "env", "seed", "device"} - taken):
+        if key not in usual or key == "policy" or getattr(algo, key) != usual[key]:
+            raise InputError(
+                f"{algo._target_} takes no {key}. Give its __init__ **kwargs, and pass them on."
+            )
+    return {key: value for key, value in arguments.items() if key in taken} | own
+
+
+def _parameters(cls: type) -> tuple[set[str], set[str]]:
+    """The keywords that a class takes, following **kwargs upwards, and those that it needs."""
+    taken: set[str] = set()
+    required: set[str] | None = None
+    for init in (vars(base)["__init__"] for base in cls.__mro__ if "__init__" in vars(base)):
+        _, *parameters = inspect.signature(init).parameters.values()
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        taken |= {each.name for each in named}
+        if required is None:
+            required = {each.name for each in named if each.default is each.empty}
+        if not any(each.kind is each.VAR_KEYWORD for each in parameters):
+            break
+    return taken, required or set()
 
 
 def _check_spaces(algo: AlgoConfig, observations: Space[Any], actions: Space[Any]) -> None:

@@ -6,7 +6,7 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from rlx.algorithms.acceleration import accelerate
-from rlx.algorithms.arguments import constructor_arguments, stock_class
+from rlx.algorithms.arguments import algorithm_class, constructor_arguments
 from rlx.algorithms.threads import torch_threads
 from rlx.config.algorithms import algorithm_of
 from rlx.config.schema import TrainConfig
@@ -14,7 +14,7 @@ from rlx.config.schema import TrainConfig
 
 def build_model(config: TrainConfig, env: VecEnv, device: torch.device) -> BaseAlgorithm:
     """Build the model that a configuration describes, under a normaliser if it asks for one."""
-    algorithm, arguments = stock_class(config.algo), constructor_arguments(config.algo, env)
+    algorithm, arguments = algorithm_class(config.algo), constructor_arguments(config.algo, env)
     normalize = config.normalize
     if normalize.obs or normalize.reward:
         env = VecNormalize(
@@ -23,9 +23,10 @@ def build_model(config: TrainConfig, env: VecEnv, device: torch.device) -> BaseA
             norm_reward=normalize.reward,
             clip_obs=normalize.clip_obs,
             clip_reward=normalize.clip_reward,
-            gamma=config.algo.gamma,
+            gamma=getattr(config.algo, "gamma", 0.99),
         )
-    if config.fast:
+    # A fast path would take the place of methods that a subclass overrides or calls.
+    if config.fast and not config.algo._target_:
         algorithm, arguments = accelerate(algorithm_of(config.algo), arguments, env, device)
     # Orthogonal initialisation rounds differently on each number of threads.
     with torch_threads(1):

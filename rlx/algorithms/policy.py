@@ -1,49 +1,118 @@
-"""A policy that plays without learning."""
+"""A policy that acts without learning."""
 
-import pickle
-from typing import Any
+import dataclasses
+import warnings
+from typing import Any, Protocol
 
 import numpy as np
+import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
-from rlx.algorithms.arguments import stock_class
-from rlx.config.hyperparameters import AlgoConfig, OffPolicyConfig
-from rlx.envs.vector.base import Observation
-from rlx.runs.folder import PolicyFolder
+from rlx.algorithms.arguments import algorithm_class, constructor_arguments
+from rlx.algorithms.rng import preserved_rng
+from rlx.algorithms.saved_model import SavedModel
+from rlx.algorithms.state import restore_weights
+from rlx.config.algorithms import Algorithm, algorithm_of
+from rlx.config.hyperparameters import AlgoConfig
+from rlx.envs.vec_env import SpacesVecEnv
+from rlx.envs.vector.base import Call, Observation
+from rlx.system.imports import import_object
+
+_NO_BUFFER: dict[str, Any] = {
+    "buffer_size": 1,
+    "replay_buffer_class": None,
+    "replay_buffer_kwargs": {},
+}
+
+
+class _Environments(Protocol):
+    def call(self, envs: range, call: Call) -> list[Any]: ...
 
 
 class Policy:
-    """A trained model that acts on raw observations."""
+    """A trained model that acts on raw observations. `model` is the SB3 model itself."""
 
-    def __init__(self, model: BaseAlgorithm, normalizer: VecNormalize | None) -> None:
-        self.model, self._normalizer = model, normalizer
-        self._memory: Any = None
+    def __init__(
+        self, model: BaseAlgorithm, normalizer: VecNormalize | None, algorithm: Algorithm
+    ) -> None:
+        self.model: Any = model
+        self._normalizer, self._is_masked = normalizer, algorithm.masked
+        self._state: Any = None
 
     @classmethod
-    def load(cls, folder: PolicyFolder, algo: AlgoConfig) -> "Policy":
-        no_buffer: dict[str, Any] = {
-            "buffer_size": 1,
-            "replay_buffer_class": None,
-            "replay_buffer_kwargs": {},
-        }
-        replacements = no_buffer if isinstance(algo, OffPolicyConfig) else {}
-        with open(folder.model, "rb") as file:
-            model = stock_class(algo).load(file, device="cpu", custom_objects=replacements)
-        has_statistics = folder.normalizer.exists()
-        return cls(model, pickle.loads(folder.normalizer.read_bytes()) if has_statistics else None)
+    def load(cls, saved: SavedModel, algo: AlgoConfig | None) -> "Policy":
+        """Load a model onto the CPU. Without `algo`, its policy's class tells the algorithm."""
+        algorithm = algorithm_of(algo) if algo else saved.algorithm()
+        with preserved_rng():
+            if algo and algo._target_:
+                model = _rebuild_subclass(saved, algo)
+            else:
+                stock = import_object(algorithm.stock_class, "algo")
+                replacements = _NO_BUFFER if issubclass(stock, OffPolicyAlgorithm) else {}
+                with open(saved.files.model, "rb") as file:
+                    model = stock.load(file, device="cpu", custom_objects=replacements)
+        return cls(model, saved.normalizer, algorithm)
+
+    def predict(
+        self,
+        observation: Observation,
+        state: Any = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+        action_masks: np.ndarray | None = None,
+    ) -> tuple[np.ndarray, Any]:
+        """The action for a raw observation, or for a stack of them, and a recurrent state.
+
+        The arguments are those of SB3's `predict`. Only a maskable policy takes `action_masks`.
+        """
+        if self._is_masked and action_masks is None:
+            warnings.warn(
+                "Without action_masks=, a maskable policy may choose an illegal action.",
+                stacklevel=2,
+            )
+        if self._normalizer is not None:
+            observation = self._normalizer.normalize_obs(observation)
+        masks = {} if action_masks is None else {"action_masks": action_masks}
+        return self.model.predict(
+            observation,
+            state=state,
+            episode_start=episode_start,
+            deterministic=deterministic,
+            **masks,
+        )
 
     def begin(self, count: int) -> None:
-        """Get ready for `count` environments."""
-        self._memory = None
+        """Get ready to `act` in `count` environments."""
+        self._state = None
         if self.model.use_sde:
-            self.model.policy.reset_noise(count)  # type: ignore[operator]
+            self.model.policy.reset_noise(count)
 
-    def act(self, observations: Observation, starts: np.ndarray, deterministic: bool) -> np.ndarray:
-        """`starts` marks new episodes, at which a recurrent policy forgets the old ones."""
-        if self._normalizer is not None:
-            observations = self._normalizer.normalize_obs(observations)
-        actions, self._memory = self.model.predict(
-            observations, self._memory, starts, deterministic
-        )
+    def act(
+        self,
+        envs: _Environments,
+        observations: Observation,
+        starts: np.ndarray,
+        deterministic: bool,
+    ) -> np.ndarray:
+        """The next actions in `envs`. `starts` marks new episodes, for a recurrent policy."""
+        masks = None
+        if self._is_masked:
+            masks = np.stack(envs.call(range(len(starts)), Call("method", "action_masks")))
+        actions, self._state = self.predict(observations, self._state, starts, deterministic, masks)
         return actions
+
+
+def _rebuild_subclass(saved: SavedModel, algo: AlgoConfig) -> BaseAlgorithm:
+    """SB3's `load` would call the subclass with no environment and none of its own arguments."""
+    small = {key: value for key, value in _NO_BUFFER.items() if hasattr(algo, key)}
+    env = SpacesVecEnv(
+        saved.data["n_envs"], saved.data["observation_space"], saved.data["action_space"]
+    )
+    arguments = constructor_arguments(dataclasses.replace(algo, **small), env)
+    with warnings.catch_warnings(action="ignore"):
+        model = algorithm_class(algo)(env=env, device=torch.device("cpu"), **arguments)
+    vars(model).update(saved.data)
+    restore_weights(model, {"parameters": saved.parameters, "variables": saved.variables})
+    return model

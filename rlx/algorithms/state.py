@@ -2,13 +2,14 @@
 
 import copy
 import io
+import logging
 import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.save_util import load_from_zip_file
+from stable_baselines3.common.save_util import load_from_zip_file, recursive_getattr
 
 from rlx.runs.folder import PolicyFolder
 
@@ -26,14 +27,19 @@ _EPISODES = (
     "_last_episode_starts",
     "_last_lstm_states",
     "action_noise",
+    "ep_info_buffer",
+    "ep_success_buffer",
 )
 _STATISTICS = ("obs_rms", "ret_rms")
 _NORMALIZER_EPISODES = ("returns", "old_obs", "old_reward")
 
+log = logging.getLogger(__name__)
+
 
 def copy_weights(model: BaseAlgorithm) -> dict[str, Any]:
     """The networks and optimisers: what model.zip holds."""
-    variables = {name: getattr(model, name).detach() for name in model._get_torch_save_params()[1]}
+    named = {name: recursive_getattr(model, name) for name in model._get_torch_save_params()[1]}
+    variables = {name: value.detach() for name, value in named.items() if value is not None}
     return _cloned({"parameters": model.get_parameters(), "variables": variables})
 
 
@@ -47,7 +53,42 @@ def restore_weights(model: BaseAlgorithm, weights: dict[str, Any]) -> None:
     """Load what `copy_weights` or `read_weights` gave into a model."""
     model.set_parameters(copy.deepcopy(weights["parameters"]))
     for name, value in weights["variables"].items():
-        getattr(model, name).data.copy_(value)
+        if value is not None:
+            recursive_getattr(model, name).data.copy_(value)
+    adopt_policy_weights(model)
+
+
+def adopt_policy_weights(model: Any) -> None:
+    """Call after loading into the policy: ARS searches around a flat copy of its weights."""
+    if hasattr(model, "n_delta"):
+        model.weights = torch.nn.utils.parameters_to_vector(model.policy.parameters()).detach()
+
+
+def under_own_settings(model: BaseAlgorithm, weights: dict[str, Any]) -> dict[str, Any]:
+    """Saved weights, without the hyperparameters that SB3 keeps among them: for a fork."""
+    own = copy_weights(model)
+    for name, fresh in own["parameters"].items():
+        saved = weights["parameters"].get(name, fresh)
+        if "param_groups" not in fresh:
+            own["parameters"][name] = saved
+        elif _is_same_kind(fresh["param_groups"], saved["param_groups"]):
+            fresh["state"] = saved["state"]
+        else:
+            log.warning("%s is of another kind than in the checkpoint, so it starts afresh.", name)
+    for name in own["variables"].keys() & weights["variables"].keys() - {"ent_coef_tensor"}:
+        own["variables"][name] = weights["variables"][name]
+    return own
+
+
+def _is_same_kind(fresh: list[dict[str, Any]], saved: list[dict[str, Any]]) -> bool:
+    """Whether an optimiser with the first parameter groups can use the state of the second."""
+
+    def kind(groups: list[dict[str, Any]]) -> list[Any]:
+        # These options decide which averages an optimiser keeps.
+        telling = "betas", "alpha", "momentum", "centered", "amsgrad"
+        return [(len(g["params"]), [bool(g.get(name)) for name in telling]) for g in groups]
+
+    return kind(fresh) == kind(saved)
 
 
 def are_finite(weights: Any) -> bool:

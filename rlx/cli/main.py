@@ -15,6 +15,7 @@ from rlx.system.console import JOB_LABEL_VARIABLE, log_to_console
 COMMANDS = {
     "train": "Train an agent: rlx train env=pacman algo=a2c n_envs=8 (-m sweeps)",
     "resume": "Continue a run or a sweep: rlx resume RUN [total_timesteps=N]",
+    "fork": "Go on from a checkpoint in a new folder: rlx fork RUN [key=value...]",
     "plot": "Draw curves from Monitor logs, rlx's or anyone's: rlx plot PATH...",
     "eval": "Score a policy: rlx eval RUN [episodes=N] [checkpoint=latest|best|STEP]",
     "record": "Record a video: rlx record RUN [out=FILE.mp4|FILE.gif]",

@@ -1,54 +1,44 @@
-"""What `eval` and `record` share: finding a run's policy."""
+"""What `eval` and `record` share: finding the policy that their arguments name."""
 
 import os
+import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from rlx.config.schema import TrainConfig, parse_config
-from rlx.config.validation import Count
-from rlx.runs.checkpoints import choose_checkpoint, list_checkpoints
-from rlx.runs.folder import PolicyFolder, RunFolder, is_checkpoint, one_run, run_of_checkpoint
-from rlx.runs.record import read_record
+from rlx.errors import InputError
+from rlx.evaluation.saved_policy import SavedPolicy
+from rlx.runs.folder import RunFolder, is_checkpoint
 from rlx.system.imports import look_for_modules_in
 
-if TYPE_CHECKING:
-    from rlx.algorithms.policy import Policy
-
-Which = Literal["latest", "best"] | Count
-WHICH_HELP = "latest, best (by evaluation), or a checkpoint's step."
+_ENV_WORD = re.compile(r"\+{0,2}env(\.[\w.-]+)?=")
 
 
-class LoadedPolicy(NamedTuple):
-    """A saved policy, with the run and the step that it comes from."""
-
-    run: RunFolder
-    config: TrainConfig
-    step: int
-    policy: "Policy"
+def split_env_words(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """The `env=` and `env.*=` words, which a plain model.zip needs, and the other arguments."""
+    words = [each for each in arguments if _ENV_WORD.match(each) and not os.path.exists(each)]
+    return words, [each for each in arguments if each not in words]
 
 
-def load_policy(paths: list[Path], which: str | int) -> LoadedPolicy:
-    """Load the policy that a command's paths and `checkpoint=` name."""
-    folder: PolicyFolder
-    if len(paths) == 1 and is_checkpoint(paths[0]):
-        folder, home = PolicyFolder(paths[0]), run_of_checkpoint(paths[0])
-        if home and home.exists():
-            return load_policy([home.path], int(paths[0].resolve().name))
-        # A checkpoint on its own has a spare record, and its model knows its step.
-        run, step = RunFolder(paths[0]), None
-        record = read_record(run)
-    else:
-        run = one_run(paths)
-        record = read_record(run)
-        if which == "latest" and run.model.exists() and not list_checkpoints(run):
-            folder, step = run, record.timesteps  # the checkpoints were deleted to save space
-        else:
-            folder = checkpoint = choose_checkpoint(run, which)
-            step = checkpoint.step
-    config = parse_config(record.config)
-    look_for_modules_in(record.working_dir)
-    look_for_modules_in(os.getcwd())
-    from rlx.algorithms.policy import Policy
+def find_policy(paths: list[Path], which: str | int, env_words: list[str]) -> SavedPolicy:
+    """The policy of a run, of a checkpoint, or of an archive with its environment."""
+    if len(paths) != 1 or not paths[0].is_file():
+        if env_words:
+            raise InputError(
+                f"{env_words[0]} is for a model.zip: a run has an environment of its own. "
+                "To try its policy in another, name its model.zip."
+            )
+        return SavedPolicy.of_run(paths, which)
+    (model,), folder = paths, RunFolder(paths[0].parent)
+    if which != "latest":
+        raise InputError(f"checkpoint={which} is for a run. Leave it out, or name the run.")
+    if env_words:
+        from rlx.config.composition import composing, lenient, to_train_config
 
-    policy = Policy.load(folder, config.algo)
-    return LoadedPolicy(run, config, policy.model.num_timesteps if step is None else step, policy)
+        look_for_modules_in(os.getcwd())
+        with composing("config", None) as composer:
+            config = to_train_config(composer.compose([lenient(word) for word in env_words]))
+        return SavedPolicy.of_archive(model, config)
+    if model == folder.model and (folder.exists() or is_checkpoint(folder.path)):
+        return SavedPolicy.of_run([folder.path], which)
+    raise InputError(
+        f"{model} does not say what it was trained on. Add env=NAME, or env=gym env.id=ID."
+    )

@@ -20,6 +20,7 @@ class Algorithm:
     strategies: tuple[str, ...] = ()  # how it can train on several ranks
     fast_class: str | None = None
     recurrent: bool = False
+    masked: bool = False  # it asks its environments for action_masks()
     shares_frames: bool = False  # its replay buffer can be a FrameBuffer
 
 
@@ -56,6 +57,30 @@ ALGORITHMS = {
         "stable_baselines3.TD3",
         _CONTINUOUS,
         fast_class="rlx.algorithms.cpu.td3.FastTD3",
+    ),
+    "ddpg": Algorithm(
+        keys.DDPGConfig,
+        "stable_baselines3.DDPG",
+        _CONTINUOUS,
+        fast_class="rlx.algorithms.cpu.td3.FastDDPG",
+    ),
+    "tqc": Algorithm(keys.TQCConfig, "sb3_contrib.TQC", _CONTINUOUS),
+    "crossq": Algorithm(keys.CrossQConfig, "sb3_contrib.CrossQ", _CONTINUOUS),
+    "qrdqn": Algorithm(keys.QRDQNConfig, "sb3_contrib.QRDQN", _DISCRETE, shares_frames=True),
+    "trpo": Algorithm(keys.TRPOConfig, "sb3_contrib.TRPO"),
+    "ars": Algorithm(keys.ARSConfig, "sb3_contrib.ARS", ("Box", "Discrete")),
+    "recurrent_ppo": Algorithm(
+        keys.RecurrentPPOConfig,
+        "sb3_contrib.RecurrentPPO",
+        strategies=("all-reduce",),
+        recurrent=True,
+    ),
+    "maskable_ppo": Algorithm(
+        keys.MaskablePPOConfig,
+        "sb3_contrib.MaskablePPO",
+        ("Discrete", "MultiDiscrete", "MultiBinary"),
+        strategies=("all-reduce",),
+        masked=True,
     ),
     "a3c": dataclasses.replace(_A2C, config=keys.A3CConfig),
     "ba3c": _A2C,

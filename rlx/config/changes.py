@@ -1,8 +1,12 @@
-"""Which keys a resumed run may change."""
+"""Changing the configuration of a saved run: which keys a resume or a fork may change."""
 
+import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Any
 
+from rlx.config.environments import PythonConfig, family_of
+from rlx.config.hyperparameters import OffPolicyConfig
 from rlx.config.rules import SLURM_KEYS, check_rules
 from rlx.config.schema import HardwareConfig, TrainConfig, parse_config
 from rlx.config.validation import defaults, flatten
@@ -15,13 +19,23 @@ SAFE = (
     "checkpoint",
     "eval",
     "video",
+    "stop",
     "hardware",
 )
 _DEVICES = {"auto": "auto", "cpu": "cpu", "gpu": "cuda"}
 
 
+# With another value, a checkpoint's networks, statistics, buffer or logs would not fit.
+_FIXED_BY_CHECKPOINT = re.compile(
+    r"init|normalize\.(obs|reward)"
+    r"|env\.(id|game|scenario|info_keys|action_repeat|frame_skip|frame_stack|full_action_space)"
+    r"|algo\.(policy|use_sde|lstm|optimize_memory_usage|replay_buffer_\w+(\..*)?)"
+    r"|algo\.policy_kwargs\.(?!optimizer_).*"
+)
+
+
 def changed_config(saved: TrainConfig, overrides: Mapping[str, Any]) -> TrainConfig:
-    """A saved configuration under the overrides of a resume, which must all be safe."""
+    """A saved configuration under some overrides, checked as a new one would be."""
     values = saved.to_dict()
     known = flatten(values) | {"env": saved.env.name, "algo": saved.algo.name}
     if "hardware" in overrides:
@@ -29,21 +43,54 @@ def changed_config(saved: TrainConfig, overrides: Mapping[str, Any]) -> TrainCon
     for key, value in overrides.items():
         if key == "hardware" or (key in known and known[key] == value):
             continue
-        if key not in known and not key.startswith(("hardware.sbatch", "env.", "algo.")):
-            raise InputError(f"Unknown key {key}.{suggest(key, known)}")
-        if key.partition(".")[0] not in SAFE:
+        if key in ("env", "algo", "env.family", "algo.name"):
+            group = key.partition(".")[0]
             raise InputError(
-                f"{key} cannot change in a resumed run, whose curve would no longer be one "
-                f"experiment. Start a new run, or change only {', '.join(SAFE)}."
+                f"{group} cannot change in a run that goes on. Start one with `rlx train "
+                f"{group}={value}`; init=RUN takes over the weights, if they fit."
             )
+        if key not in known and not key.startswith(
+            ("hardware.sbatch", "env.", "algo.", "callbacks.")
+        ):
+            raise InputError(f"Unknown key {key}.{suggest(key, known)}")
         *sections, name = key.split(".")
         section = values
         for each in sections:
             section = section.setdefault(each, {})
+            if not isinstance(section, dict):
+                raise InputError(f"Unknown key {key}: {each} has no keys under it.")
         section[name] = value
     config = parse_config(values)
     check_rules(config)
-    return config
+    return (
+        with_factory(config, saved.env.pickled) if isinstance(saved.env, PythonConfig) else config
+    )
+
+
+def with_factory(config: TrainConfig, pickled: bytes) -> TrainConfig:
+    """The configuration, with its environment built by a pickled class or function."""
+    keys: dict[str, Any] = {**vars(config.env), "family": "python", "pickled": pickled}
+    return dataclasses.replace(config, env=PythonConfig(**keys))
+
+
+def changed_keys(before: TrainConfig, after: TrainConfig) -> list[str]:
+    """The keys that differ and alter what is learnt: those that only a fork may change."""
+    old, new = flatten(before.to_dict()), flatten(after.to_dict())
+    keys = [key for key in old | new if old.get(key, {}) != new.get(key, {})]
+    return [key for key in keys if key.partition(".")[0] not in SAFE and key != "env.name"]
+
+
+def keys_fixed_by_checkpoint(before: TrainConfig, after: TrainConfig) -> list[str]:
+    """The changed keys under which a fork has to start from step 0."""
+    of_buffer = ["n_envs"] if isinstance(before.algo, OffPolicyConfig) else []
+    if of_buffer and family_of(before.env).stacks_frames:
+        of_buffer += ["fast", "algo._target_", "algo.n_steps", "algo.buffer_size"]
+    elif getattr(before.algo, "replay_buffer_class", None):
+        of_buffer += ["algo.buffer_size"]
+    elif getattr(before.algo, "optimize_memory_usage", False):
+        of_buffer += ["algo.buffer_size", "algo.n_steps"]
+    changed = changed_keys(before, after)
+    return [key for key in changed if key in of_buffer or _FIXED_BY_CHECKPOINT.fullmatch(key)]
 
 
 def _hardware_group(choice: str) -> dict[str, Any]:

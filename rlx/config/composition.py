@@ -1,11 +1,14 @@
 """Between Hydra and the schema: its defaults going in, a checked TrainConfig coming out."""
 
 import contextlib
+import copy
 import os
 import re
 import secrets
 import string
+import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import hydra
@@ -15,8 +18,11 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.plugins import Plugins
+from hydra.core.singleton import Singleton
+from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException
 from hydra.plugins.search_path_plugin import SearchPathPlugin
+from hydra.version import VersionBase
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
@@ -33,7 +39,9 @@ CONFIG_NAME = "config"
 VERSION_BASE = "1.3"
 
 # These hold whatever the user's classes take, so a new key in them needs no "+".
-_FREE_FORM_KEY = re.compile(r"(env\.kwargs|algo\.\w+_kwargs|hardware\.sbatch)(\.[\w.-]+)?=")
+_FREE_FORM_KEY = re.compile(
+    r"(env\.kwargs|algo\.(\w+_)?kwargs|hardware\.sbatch)(\.[\w.-]+)?=|callbacks(\.[\w.-]+=|=\{)"
+)
 
 
 def _register_schema() -> None:
@@ -53,10 +61,40 @@ def composing(config_name: str, config_dir: str | None) -> Iterator["Composer"]:
     """Compose as Hydra is about to, but before it has made any folder."""
     _register_schema()
     OmegaConf.register_new_resolver("rlx_tag", _tag, use_cache=True, replace=True)
-    if config_dir is not None:
-        _add_to_search_path(config_dir)
-    with hydra.initialize_config_module(CONFIG_MODULE, version_base=VERSION_BASE):
+    with (
+        _searching(config_dir) if config_dir is not None else contextlib.nullcontext(),
+        hydra.initialize_config_module(CONFIG_MODULE, version_base=VERSION_BASE),
+    ):
         yield Composer(config_name)
+
+
+@contextlib.contextmanager
+def hydra_set_aside() -> Iterator[None]:
+    """Compose beside a program that uses Hydra itself, and leave Hydra as that program had it."""
+    store, instances = ConfigStore.instance(), Singleton._instances
+    stored, own = store.repo, (GlobalHydra, VersionBase, JobRuntime)
+    before: dict[type, Any] = {cls: instances.pop(cls) for cls in own if cls in instances}
+    Plugins.instance()  # finding the plugins stores their configurations, once and for all
+    store.repo = copy.deepcopy(stored)
+    try:
+        yield
+    finally:
+        store.repo = stored
+        for cls in own:
+            instances.pop(cls, None)
+        instances.update(before)
+
+
+def write_hydra_record(composed: DictConfig, folder: Path) -> None:
+    """Write the .hydra/ that Hydra leaves in the folder of a run that it starts itself."""
+    if composed.hydra.output_subdir is None:
+        return
+    record = folder / composed.hydra.output_subdir
+    record.mkdir(parents=True, exist_ok=True)
+    task = [str(key) for key in composed if key != "hydra"]
+    OmegaConf.save(OmegaConf.masked_copy(composed, task), record / "config.yaml")
+    OmegaConf.save(OmegaConf.masked_copy(composed, "hydra"), record / "hydra.yaml")
+    OmegaConf.save(composed.hydra.overrides.task, record / "overrides.yaml")
 
 
 class Composer:
@@ -95,12 +133,18 @@ class Composer:
         return None
 
 
+def new_run_folder() -> Path:
+    """The folder that `hydra.run.dir` names by default."""
+    return Path("outputs", time.strftime("%Y-%m-%d"), f"{time.strftime('%H-%M-%S')}-{_tag()}")
+
+
 def _tag() -> str:
     """Keeps apart the folders of runs that start in the same second."""
     return "".join(secrets.choice(string.ascii_lowercase + string.digits) for _ in range(4))
 
 
-def _add_to_search_path(config_dir: str) -> None:
+@contextlib.contextmanager
+def _searching(config_dir: str) -> Iterator[None]:
     if not os.path.isdir(config_dir):
         raise InputError(f"--config-dir {config_dir} is not a folder. Check the path.")
 
@@ -108,13 +152,22 @@ def _add_to_search_path(config_dir: str) -> None:
         def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
             search_path.append("command-line", f"file://{os.path.abspath(config_dir)}")
 
-    Plugins.instance().register(UsersFolder)
+    plugins = Plugins.instance()
+    plugins.register(UsersFolder)
+    try:
+        yield
+    finally:
+        plugins.plugin_type_to_subclass_list[SearchPathPlugin].remove(UsersFolder)
 
 
 def lenient(override: str) -> str:
     """Spell an override as Hydra needs it, where what the user means is plain."""
-    if _FREE_FORM_KEY.match(override):
-        override = f"++{override}"
+    if _FREE_FORM_KEY.match(override.lstrip("+")):
+        override = f"++{override.lstrip('+')}"
+    elif override.startswith("callbacks="):
+        override = f"+{override}"  # a config group of the user's
+    elif override.startswith("+algo._target_="):
+        override = override[1:]
     key, equals, value = override.partition("=")
     if not equals or not value or value[0] in "[{'\"":
         return override

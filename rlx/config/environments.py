@@ -66,6 +66,14 @@ class GymConfig(EnvConfig):
 
 
 @section
+class PythonConfig(GymConfig):
+    """The keys of an environment that `rlx.train` was given as a class or a function."""
+
+    # It is no key: a run keeps it in a file of its own.
+    pickled: bytes = dataclasses.field(default=b"", repr=False)
+
+
+@section
 class AtariConfig(EnvConfig):
     """The keys of an Atari game."""
 
@@ -124,6 +132,7 @@ class Family:
 FAMILIES = {
     "gym": Family(GymConfig, "rlx.envs.families.gym"),
     "mujoco": Family(GymConfig, "rlx.envs.families.gym", trusted=True),
+    "python": Family(PythonConfig, "rlx.envs.families.gym"),
     "atari": Family(
         AtariConfig,
         "rlx.envs.families.atari",

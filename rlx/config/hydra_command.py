@@ -12,7 +12,15 @@ import hydra
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from rlx.config.composition import CONFIG_MODULE, CONFIG_NAME, VERSION_BASE, lenient
+from rlx.config.composition import (
+    CONFIG_MODULE,
+    CONFIG_NAME,
+    VERSION_BASE,
+    composing,
+    hydra_set_aside,
+    lenient,
+    to_train_config,
+)
 from rlx.config.hydra_errors import explain
 from rlx.config.overrides import flag_error
 from rlx.config.schema import SECTIONS, TrainConfig
@@ -76,6 +84,22 @@ class HydraCommand:
         # Without this Hydra prints errors its own way and exits with 1.
         os.environ["HYDRA_FULL_ERROR"] = "1"
         hydra.main(f"pkg://{CONFIG_MODULE}", CONFIG_NAME, VERSION_BASE)(task)()
+
+
+def compose_one_run(arguments: list[str]) -> tuple[DictConfig, TrainConfig, Path]:
+    """Compose `rlx train`'s words inside another program, up to the run's settings and folder."""
+    command = HydraCommand.parse(arguments)
+    for flag in command.flags.keys() - {"--config-dir", "--config-name"}:
+        raise InputError(f"{flag} is for the command line. For a sweep, call rlx.train in a loop.")
+    with (
+        hydra_set_aside(),
+        composing(command.config_name, command.flags.get("--config-dir")) as composer,
+    ):
+        for override in command.overrides:
+            if len(composer.choices(override)) != 1:
+                raise InputError(f"{override} is several runs. Call rlx.train in a loop.")
+        composed = composer.compose(command.overrides)
+        return composed, to_train_config(composed), folder_of(composed.hydra.run, "dir")
 
 
 def folder_of(node: DictConfig, key: str) -> Path:

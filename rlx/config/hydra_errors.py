@@ -58,5 +58,5 @@ def _owners(key: str) -> Iterator[str]:
     group, _, name = key.partition(".")
     classes: dict[str, Any] = {"algo": ALGORITHM_CONFIGS, "env": FAMILY_CONFIGS}
     for choice, cls in classes.get(group, {}).items():
-        if name in defaults(cls) and choice != "mujoco":
+        if name in defaults(cls) and choice not in ("mujoco", "python"):
             yield f"{group}={choice}"

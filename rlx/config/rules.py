@@ -8,6 +8,7 @@ from rlx.config.algorithms import ALGORITHMS, algorithm_of
 from rlx.config.environments import FAMILIES, family_of
 from rlx.config.hyperparameters import (
     A2CConfig,
+    ARSConfig,
     ContinuousConfig,
     OffPolicyConfig,
 )
@@ -15,11 +16,15 @@ from rlx.config.schema import TrainConfig
 from rlx.errors import InputError
 
 SLURM_KEYS = ("partition", "time", "account", "sbatch", "dry_run")
+CALLBACKS_NEED_ONE_RANK = (
+    "Callbacks cannot run on several ranks: each copy would see only its own rank's episodes, "
+    "and act alone. Use one rank, with a larger n_envs."
+)
 
 
 def check_rules(config: TrainConfig) -> None:
     """Raise one error that names every pair of keys that do not go together."""
-    problems = [*_hardware(config), *_ranks(config), *_algorithm(config)]
+    problems = [*_hardware(config), *_ranks(config), *_algorithm(config), *_stopping(config)]
     if problems:
         raise InputError("\n".join(problems))
 
@@ -58,6 +63,13 @@ def _ranks(config: TrainConfig) -> Iterator[str]:
             f"{config.algo.name} takes many steps on each rollout, which a parameter server "
             f"cannot pool. Use gradients_per_update=all, or {_taking('parameter server')}."
         )
+    if workers > 1 and config.callbacks:
+        yield CALLBACKS_NEED_ONE_RANK
+    if workers > 1 and config.algo._target_:
+        yield (
+            f"algo._target_={config.algo._target_} cannot be distributed: rlx cannot know which "
+            "of its sums and optimisers the ranks must share. Use one rank, with a larger n_envs."
+        )
     if gradients == "all" and config.max_staleness != "auto":
         yield "max_staleness is for a parameter server. Set gradients_per_update=K too."
 
@@ -68,6 +80,14 @@ def _taking(strategy: str) -> str:
 
 def _algorithm(config: TrainConfig) -> Iterator[str]:
     algo = config.algo
+    if algo.kwargs and not algo._target_:
+        yield "algo.kwargs are for a subclass. Add algo._target_=module.Class."
+    for key in algo.kwargs:
+        if key in ("seed", "env", "device") or (hasattr(algo, key) and key != "name"):
+            place = {"seed": "seed", "env": "env", "device": "hardware.device"}.get(key)
+            yield f"algo.kwargs.{key} is one of SB3's own arguments. Set {place or f'algo.{key}'}."
+    if isinstance(algo, ARSConfig) and config.n_envs > 1:
+        yield "ars scores one perturbation at a time, and miscounts steps with more. Use n_envs=1."
     if isinstance(algo, A2CConfig):
         if "optimizer_class" in algo.policy_kwargs:
             for key in _changed(algo, "use_rms_prop", "rms_prop_eps"):
@@ -89,8 +109,16 @@ def _algorithm(config: TrainConfig) -> Iterator[str]:
             yield "SB3 counts algo.train_freq in episodes only with n_envs=1. Count it in steps."
         if algo.n_steps > 1 and algo.replay_buffer_class:
             yield "algo.n_steps has no effect with algo.replay_buffer_class. Drop one of them."
-        if algo.replay_buffer_kwargs.get("copy_info_dict"):
-            yield "rlx passes no per-step `info` to replay buffers. Leave copy_info_dict off."
+
+
+def _stopping(config: TrainConfig) -> Iterator[str]:
+    evaluates = config.eval.episodes and 0 < config.eval.every < config.total_timesteps
+    for key in [] if evaluates else _changed(config.stop, "score", "patience"):
+        often = max(config.total_timesteps // 20, 1)
+        yield (
+            f"stop.{key} goes by evaluations, and this run has none before its end. "
+            f"Add eval.every={often}{'' if config.eval.episodes else ' eval.episodes=10'}."
+        )
 
 
 def _changed(settings: Any, *keys: str) -> Iterator[str]:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, InstanceOf
+from pydantic import BeforeValidator, Field, InstanceOf
 
 from rlx.config.algorithms import ALGORITHM_CONFIGS
 from rlx.config.environments import FAMILY_CONFIGS, EnvConfig
@@ -13,6 +13,7 @@ from rlx.config.hyperparameters import AlgoConfig
 from rlx.config.validation import (
     Count,
     NonNegative,
+    Number,
     Positive,
     PositiveCount,
     matching,
@@ -24,6 +25,22 @@ from rlx.errors import InputError, suggest
 
 Device = Annotated[str, matching(r"auto|cpu|cuda(:\d+)?", "auto, cpu, cuda or cuda:N")]
 TimeLimit = Annotated[str, matching(r"\d+|(\d+-)?\d+:\d\d:\d\d", "minutes or [D-]HH:MM:SS")]
+
+
+def _named_callbacks(value: Any) -> Any:
+    if not isinstance(value, dict):
+        raise ValueError("expected callbacks.NAME._target_=module.Class")
+    # A file of a config group may hold one callback, with no name above it.
+    if "_target_" in value:
+        return {str(value["_target_"]).rpartition(".")[2]: value}
+    named = {name: keys for name, keys in value.items() if keys is not None}
+    for name, keys in named.items():
+        if not isinstance(keys, dict) or not isinstance(keys.get("_target_"), str):
+            raise ValueError(f"add callbacks.{name}._target_=module.Class")
+    return named
+
+
+Callbacks = Annotated[dict[str, dict[str, Any]], BeforeValidator(_named_callbacks)]
 
 
 @section
@@ -95,6 +112,17 @@ class VideoConfig:
 
 
 @section
+class StopConfig:
+    """The `stop` keys, which finish a run before its budget."""
+
+    score: Number | None = setting(None, "Finish when an evaluation's mean reaches this.")
+    patience: PositiveCount | None = setting(
+        None, "Finish after this many evaluations in a row that do not beat the best."
+    )
+    minutes: Positive | None = setting(None, "Finish after this much training, over all resumes.")
+
+
+@section
 class TrainConfig:
     """Every setting of a run."""
 
@@ -110,11 +138,16 @@ class TrainConfig:
     max_staleness: Count | Literal["auto"] = setting(
         "auto", "Parameter server: drop a gradient that is more updates old than this."
     )
+    init: str | None = setting(
+        None, "Start from the weights of a run, a checkpoint or a model.zip."
+    )
+    callbacks: Callbacks = setting({}, "SB3 callbacks: callbacks.NAME._target_=module.Class.")
     normalize: NormalizeConfig
     hardware: HardwareConfig
     checkpoint: CheckpointConfig
     eval: EvalConfig
     video: VideoConfig
+    stop: StopConfig
 
     @property
     def uses_parameter_server(self) -> bool:
@@ -122,7 +155,10 @@ class TrainConfig:
         return self.gradients_per_update != "all" and self.hardware.world_size > 1
 
     def to_dict(self) -> dict[str, Any]:
-        return json.loads(json.dumps(dataclasses.asdict(self)))
+        """The settings as plain values, as run.json holds them."""
+        values = dataclasses.asdict(self)
+        values["env"].pop("pickled", None)
+        return json.loads(json.dumps(values))
 
 
 SECTIONS: dict[str, type] = {
@@ -131,6 +167,7 @@ SECTIONS: dict[str, type] = {
     "checkpoint": CheckpointConfig,
     "eval": EvalConfig,
     "video": VideoConfig,
+    "stop": StopConfig,
 }
 
 

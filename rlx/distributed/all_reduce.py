@@ -81,10 +81,10 @@ def _pooling(model: Any, strategy: AllReduce) -> Iterator[None]:
         for batch in get_batches(batch_size):
             yield _normalized(batch, strategy) if normalize else batch
 
-    def evaluate_and_agree_on_kl(*arguments: Any) -> Any:
-        values, log_prob, entropy = evaluate_actions(*arguments)
+    def evaluate_and_agree_on_kl(*arguments: Any, **masks: Any) -> Any:
+        values, log_prob, entropy = evaluate_actions(*arguments, **masks)
         if target_kl is not None:
-            log_ratio = log_prob.detach() - batch.old_log_prob
+            log_ratio = _unpadded(log_prob.detach() - batch.old_log_prob, batch)
             own = (log_ratio.exp() - 1 - log_ratio).mean().item()
             too_far = (
                 strategy.all_reduce(np.array([own]))[0] / strategy.size > _KL_MARGIN * target_kl
@@ -106,12 +106,15 @@ def _pooling(model: Any, strategy: AllReduce) -> Iterator[None]:
 
 
 def _normalized(batch: Any, strategy: Strategy) -> Any:
-    # A recurrent policy's batches are padded.
-    real = batch.advantages[batch.mask > 0] if hasattr(batch, "mask") else batch.advantages
-    own = real.double()
+    own = _unpadded(batch.advantages, batch).double()
     count, total, squares = strategy.all_reduce(
         np.array([len(own), own.sum().item(), own.square().sum().item()])
     )
     mean = total / count
     std = math.sqrt(max(squares - count * mean**2, 0.0) / (count - 1))
     return batch._replace(advantages=(batch.advantages - mean) / (std + 1e-8))
+
+
+def _unpadded(values: torch.Tensor, batch: Any) -> torch.Tensor:
+    # A recurrent policy's minibatches are padded.
+    return values[batch.mask > 0] if hasattr(batch, "mask") else values

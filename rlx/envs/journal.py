@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from rlx.envs.call_log import CallLog
 from rlx.envs.seeds import training_seed
 
 # An episode that runs longer than this is not replayed, so that memory stays bounded.
@@ -21,8 +22,9 @@ class Journal:
         self._reseed_after = reseed_after
         self._run_seed, self._ranks = seed, ranks
         self._next_number = rank
-        self._seeds = [0] * count
+        self.seeds = [0] * count
         self._seeded_at = [0] * count
+        self.calls = CallLog(count)
         self.reseeds: dict[int, int] = {}
         # Each step's actions from `_first_step` on, as bytes: cheap to add to and to copy.
         self._first_step = 0
@@ -32,7 +34,7 @@ class Journal:
         self._check_at_length = 0
 
     @property
-    def _steps(self) -> int:
+    def steps(self) -> int:
         return self._first_step + len(self._actions)
 
     def skip_seeds(self, count: int) -> None:
@@ -42,7 +44,7 @@ class Journal:
         """A new seed, with which `env` is about to be reset."""
         self.reseeds.pop(env, None)
         self._note_seed(env, self._draw())
-        return self._seeds[env]
+        return self.seeds[env]
 
     def append(self, actions: np.ndarray) -> np.ndarray:
         """Note a step's actions, and return them as they will be replayed."""
@@ -55,19 +57,16 @@ class Journal:
         if env in self.reseeds:
             self._note_seed(env, self.reseeds.pop(env))
 
-    def replay(self) -> Iterator[tuple[np.ndarray | None, dict[int, int]]]:
-        """For each step, its actions and then the environments to reset.
-
-        Those whose turn has not come yet just idle along, since some back ends step all or none.
-        """
-        start = min(self._seeded_at)
-        yield None, dict(enumerate(self._seeds))
-        for step in range(start, self._steps):
-            due = {
-                env: self._seeds[env] for env, at in enumerate(self._seeded_at) if at == step + 1
-            }
-            actions = np.frombuffer(self._actions[step - self._first_step], self._dtype)
-            yield actions.reshape(self._shape).copy(), due
+    def replay(self) -> Iterator[tuple[int, dict[int, int], np.ndarray | None]]:
+        """For each step since the oldest seed: its number, the seeds that came before it, and its
+        actions. The last is the step that is yet to be taken, and has none."""
+        for step in range(min(self._seeded_at), self.steps + 1):
+            due = {env: self.seeds[env] for env, at in enumerate(self._seeded_at) if at == step}
+            if step == self.steps:
+                yield step, due, None
+            else:
+                actions = np.frombuffer(self._actions[step - self._first_step], self._dtype)
+                yield step, due, actions.reshape(self._shape).copy()
 
     def can_replay(self) -> bool:
         return min(self._seeded_at) >= self._first_step
@@ -75,8 +74,8 @@ class Journal:
     def state_dict(self) -> dict[str, Any]:
         return {
             "next_number": self._next_number,
-            "steps": self._steps,
-            "seeds": list(self._seeds),
+            "steps": self.steps,
+            "seeds": list(self.seeds),
             "seeded_at": list(self._seeded_at),
             "next_check": self._first_step + self._check_at_length,
             "reseeds": dict(self.reseeds),
@@ -87,7 +86,7 @@ class Journal:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._next_number, self.reseeds = state["next_number"], dict(state["reseeds"])
-        self._seeds, self._seeded_at = list(state["seeds"]), list(state["seeded_at"])
+        self.seeds, self._seeded_at = list(state["seeds"]), list(state["seeded_at"])
         self._first_step = state["first_step"]
         self._check_at_length = state["next_check"] - self._first_step
         self._dtype, self._shape = state["layout"] or (None, ())
@@ -100,7 +99,8 @@ class Journal:
         return training_seed(self._run_seed, self._next_number - self._ranks)
 
     def _note_seed(self, env: int, seed: int) -> None:
-        self._seeds[env], self._seeded_at[env] = seed, self._steps
+        self.seeds[env], self._seeded_at[env] = seed, self.steps
+        self.calls.note_seed(env)
 
     def _prepare_for(self, actions: np.ndarray) -> np.ndarray:
         if self._dtype is None or self._dtype == actions.dtype:
@@ -112,7 +112,7 @@ class Journal:
         return actions.astype(self._dtype, copy=False)
 
     def _offer_seeds(self) -> None:
-        steps = self._steps
+        steps = self.steps
         for env, seeded_at in enumerate(self._seeded_at):
             if steps - seeded_at >= self._reseed_after and env not in self.reseeds:
                 self.reseeds[env] = self._draw()

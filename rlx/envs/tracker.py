@@ -1,16 +1,17 @@
 """The episodes under way in training: their scores, and what it takes to replay them."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlx.config.environments import EnvConfig, family_of
+from rlx.envs.call_log import MOST_CALLS
 from rlx.envs.checking import check_finite, check_step
 from rlx.envs.journal import Journal
 from rlx.envs.vector.backend import Backend
-from rlx.envs.vector.base import End, Observation, Step, arrays, row, set_row, stack
+from rlx.envs.vector.base import Call, End, Observation, Step, arrays, row, set_row, stack
 from rlx.envs.vector.pool import EnvPool
 
 
@@ -45,8 +46,12 @@ class EpisodeTracker:
             backend,
             seed=seed + rank * count,
             fresh_seed=self.journal.fresh_seed,
+            earlier_calls=self._calls_for_new_worker,
             on_replacement=on_replacement,
         )
+        self.with_infos = False
+        self._has_states = True  # until the environments say otherwise
+        self._states: list[bytes | None] = [None] * count
         self._scores = np.zeros(count)
         self.steps = 0  # of all environments at once, not counting a replay
         self._began_at = [0] * count
@@ -62,7 +67,7 @@ class EpisodeTracker:
         return self._observations
 
     def step(self, actions: np.ndarray) -> tuple[Step, list[Episode]]:
-        step = self.pool.step(self.journal.append(actions), self.journal.reseeds)
+        step = self.pool.step(self.journal.append(actions), self.journal.reseeds, self.with_infos)
         check_step(step)
         self._scores += step.scores
         self.steps += 1
@@ -70,20 +75,98 @@ class EpisodeTracker:
         self._observations = step.observations
         return step, episodes
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"journal": self.journal.state_dict(), "fingerprint": self._fingerprint()}
+    def call(self, envs: Sequence[int], call: Call) -> list[Any]:
+        """Do something to some of the environments, and note it for a replay."""
+        answers = self.pool.call(envs, call)
+        self.journal.calls.add(self.journal.steps, envs, call)
+        return answers
 
-    def load_state_dict(self, state: dict[str, Any]) -> bool:
-        """Replay the episodes, and say whether that led to the same point. If not, call `reset`."""
+    def state_dict(self) -> dict[str, Any]:
+        """All that it takes to bring new environments to this point."""
+        if self._has_states:
+            self._states = self.pool.call(range(self.pool.count), Call("state"))
+            self._has_states = any(self._states)
+        return {
+            "journal": self.journal.state_dict(),
+            "fingerprint": self._fingerprint(),
+            "calls": self.journal.calls.state_dict(),
+            "states": self._states,
+        }
+
+    def load_state_dict(
+        self, state: dict[str, Any], on_first_reset: Callable[[], None] = lambda: None
+    ) -> bool:
+        """Replay the episodes, and say whether that led to the same point. If not, call `reset`.
+
+        `on_first_reset` is called where training called it: right after the first reset.
+        """
         self.journal.load_state_dict(state["journal"])
         if not self.journal.can_replay():
+            self.restore_changes(state, on_first_reset)
             return False
-        for actions, seeds in self.journal.replay():
+        self._load_changes(state)
+        self._reset_some(dict(enumerate(self.journal.seeds)))
+        on_first_reset()
+        self._replay()
+        return bool(self._fingerprint() == state["fingerprint"])
+
+    def restore_changes(self, state: dict[str, Any], on_first_reset: Callable[[], None]) -> None:
+        """Repeat what was done to the environments, but not their episodes. Then call `reset`."""
+        self._load_changes(state)
+        envs = range(self.pool.count)
+        self._reset_some(dict.fromkeys(envs, 0))
+        on_first_reset()
+        for env in envs:
+            self._restore_up_to_seed(env)
+        for calls in self.journal.calls.since_seeds().values():
+            for env, call in calls:
+                self.pool.call([env], call)
+
+    def gap_in_calls(self) -> str | None:
+        """Why the changes that users' code made to the environments cannot all be made again."""
+        if self.journal.calls.has_forgotten(only_since_seeds=all(self._states)):
+            return (
+                f"only the last {MOST_CALLS:,} calls on the environments were kept; with "
+                "state_dict and load_state_dict, an environment needs no older ones"
+            )
+        return self.journal.calls.gap
+
+    def _load_changes(self, state: dict[str, Any]) -> None:
+        if "calls" in state:
+            self.journal.calls.load_state_dict(state["calls"])
+            states = state["states"]
+            self._states = [states[env % len(states)] for env in range(self.pool.count)]
+
+    def _replay(self) -> None:
+        calls = self.journal.calls.since_seeds()
+        is_changed = bool(self.journal.calls) or any(self._states)
+        for position, (step, seeds, actions) in enumerate(self.journal.replay()):
+            if position == 0:
+                # Actions from other states could be illegal in those whose seed is yet to come.
+                waiting = [env for env in range(self.pool.count) if env not in seeds]
+                self.pool.call(waiting, Call("pause"))
+            # The first reset has done for the oldest seeds, unless anything came before them.
+            if seeds and (position > 0 or (step > 0 and is_changed)):
+                for env in seeds:
+                    self._restore_up_to_seed(env)
+                self._reset_some(seeds)
+            for env, call in calls.get(step, []):
+                self.pool.call([env], call)
             if actions is not None:
                 self._replay_step(actions)
-            if seeds:
-                self._reset_some(seeds)
-        return bool(self._fingerprint() == state["fingerprint"])
+
+    def _restore_up_to_seed(self, env: int) -> None:
+        for call in self.journal.calls.before_seed(env):
+            self.pool.call([env], call)
+        if state := self._states[env]:
+            self.pool.call([env], Call("load_state", arguments=(state,)))
+
+    def _calls_for_new_worker(self, env: int) -> list[Call]:
+        state = self._states[env]
+        load = [Call("load_state", arguments=(state,))] if state else []
+        calls = self.journal.calls.all_for(env)
+        # The state is from the last snapshot, so whatever was set since must win over it.
+        return calls + load + [call for call in calls if load and call.kind == "set"]
 
     def _note_ends(self, ends: list[End]) -> list[Episode]:
         episodes = []
@@ -104,7 +187,6 @@ class EpisodeTracker:
         self._scores[env], self._began_at[env] = 0.0, self.steps
 
     def _replay_step(self, actions: np.ndarray) -> None:
-        """Unchecked, since the environments whose turn has not come play at random."""
         step = self.pool.step(actions, {})
         self._observations = step.observations
         self._scores += step.scores

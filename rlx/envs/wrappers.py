@@ -7,6 +7,11 @@ import gymnasium as gym
 StepResult = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
 
 
+def layers(env: gym.Env[Any, Any]) -> list[Any]:
+    """An environment's wrappers, outermost first, and then the environment itself."""
+    return [env, *layers(env.env)] if isinstance(env, gym.Wrapper) else [env]
+
+
 def with_step_limit(env: gym.Env[Any, Any], limit: int | None) -> gym.Env[Any, Any]:
     """Cut the environment's episodes after `limit` steps, if there is a limit."""
     return gym.wrappers.TimeLimit(env, limit) if limit else env
@@ -42,11 +47,8 @@ class RawScore(gym.Wrapper[Any, Any, Any, Any]):
 
     @staticmethod
     def inside(env: gym.Env[Any, Any]) -> "RawScore | None":
-        while isinstance(env, gym.Wrapper):
-            if isinstance(env, RawScore):
-                return env
-            env = env.env
-        return None
+        """The RawScore among an environment's wrappers, if there is one."""
+        return next((each for each in layers(env) if isinstance(each, RawScore)), None)
 
     def step(self, action: Any) -> StepResult:
         result = self.env.step(action)

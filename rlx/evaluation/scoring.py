@@ -81,7 +81,7 @@ def _play(policy: Policy, pool: EnvPool, settings: EvalConfig, seed: int) -> lis
     starts = np.ones(pool.count, dtype=bool)
     policy.begin(pool.count)
     while playing:
-        step = pool.step(policy.act(observations, starts, settings.deterministic), {})
+        step = pool.step(policy.act(pool, observations, starts, settings.deterministic), {})
         observations = step.observations
         scores += step.scores
         lengths += 1

@@ -5,8 +5,17 @@ import shlex
 
 from tqdm import tqdm
 
-from rlx.config.schema import TrainConfig
-from rlx.runs.checkpoints import commit_staged, list_checkpoints, prune, publish_policy
+from rlx.config.hyperparameters import split_schedule
+from rlx.config.schema import TrainConfig, parse_config
+from rlx.config.validation import defaults
+from rlx.errors import DivergedError
+from rlx.runs.checkpoints import (
+    best_checkpoint,
+    commit_staged,
+    list_checkpoints,
+    prune,
+    publish_policy,
+)
 from rlx.runs.evaluations import read_evaluations
 from rlx.runs.folder import RunFolder, SweepFolder
 from rlx.runs.recent import WINDOW, read_recent
@@ -74,19 +83,48 @@ def _summary(run: RunFolder, record: RunRecord) -> str:
         saved = f"saved at {steps} of {record.total_timesteps:,} steps"
         if not list_checkpoints(run):
             saved = "nothing was saved yet"
-        return f"{record.state.capitalize()}; {saved}.\nContinue with: {resume_command(run)}"
+        return f"{record.state.capitalize()}; {saved}.\n{_way_forward(run, record)}"
     score = "no episode has ended yet"
     if record.score is not None:
         score = f"{record.score:.2f} (mean of the last {min(record.episodes, WINDOW)} episodes)"
     if record.evaluation is not None:
         score += f"; evaluation {record.evaluation:.2f}"
+    reason = f", because {record.finish_reason}" if record.finish_reason else ""
     took = f"{tqdm.format_interval(record.elapsed)} ({record.steps_per_second or 0:,.0f} steps/s)"
     return "\n".join(
         [
-            f"Finished {steps} steps in {took}.",
+            f"Finished {steps} steps in {took}{reason}.",
             f"Score:  {score}",
             f"Time:   {describe_time_spent(record.time_spent, record.elapsed)}",
             f"Folder: {short_path(run.path)}",
             f"Next:   rlx plot {folder}",
         ]
     )
+
+
+def _way_forward(run: RunFolder, record: RunRecord) -> str:
+    failures = [each.message for each in record.incidents if each.kind == "failure"]
+    if record.state == "failed" and failures and failures[-1].startswith(DivergedError.OPENING):
+        # A resume is exact, so it would diverge again at the same step.
+        return f"Try a lower learning rate: {_fork_after_divergence(run, record)}"
+    if record.python_callbacks:
+        return f"Continue with: {python_resume_call(run, record)}"
+    return f"Continue with: {resume_command(run)}"
+
+
+def python_resume_call(run: RunFolder, record: RunRecord) -> str:
+    """The call that continues a run whose callbacks were given from Python."""
+    callbacks = ", ".join(f"{name}(...)" for name in record.python_callbacks)
+    return f"rlx.resume({short_path(run.path)!r}, callbacks=[{callbacks}])"
+
+
+def _fork_after_divergence(run: RunFolder, record: RunRecord) -> str:
+    algo = parse_config(record.config).algo
+    usual = defaults(type(algo))["learning_rate"]
+    shape, rate = split_schedule(record.config["algo"]["learning_rate"]) or ("", usual)
+    # The last weights are finite, but may have grown too far already.
+    best = best_checkpoint(run)
+    keys = (
+        f"checkpoint={best.step if best else 0} algo.learning_rate={shape}{min(rate / 10, usual):g}"
+    )
+    return f"rlx fork {shlex.quote(short_path(run.path))} {keys}"

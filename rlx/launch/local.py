@@ -1,11 +1,16 @@
 """One run from start to stop. Starting a run and resuming one are the same thing."""
 
+import contextlib
 import importlib
 import logging
 import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
 
-from rlx.config.schema import TrainConfig, parse_config
+from rlx.config.schema import TrainConfig
 from rlx.errors import RlxError
+from rlx.launch.caller import Caller
 from rlx.launch.ending import end_run
 from rlx.launch.log_file import logging_to
 from rlx.launch.node import Node
@@ -21,15 +26,15 @@ from rlx.system.imports import look_for_modules_in
 from rlx.system.signals import StopRequest
 from rlx.training.heartbeat import HeartbeatThread
 
+# A new run that fails in users' code within this time, before any update, leaves no folder.
+_TRIAL_SECONDS = 120.0
+
 log = logging.getLogger(__name__)
 
 
-def launch(
-    run: RunFolder, node: Node, config: TrainConfig | None = None, *, owns_terminal: bool = True
-) -> int:
-    """Train `run` on this node, with `config` in place of its recorded one if given."""
+def launch(run: RunFolder, node: Node, config: TrainConfig, caller: Caller) -> int:
+    """Train `run` on this node under `config`, and return the exit code."""
     record = read_record(run)
-    config = config or parse_config(record.config)
     look_for_modules_in(record.working_dir)
     look_for_modules_in(os.getcwd())
     if not node.leads:
@@ -40,14 +45,15 @@ def launch(
         if config.hardware.world_size == 1:
             # Imported before signals mean "save": there is nothing to save yet.
             importlib.import_module("rlx.launch.rank")
-        with logging_to(run.log(0)), guarding_descendants(), StopRequest().listening() as stop:
-            return _lead(run, config, node, stop, owns_terminal)
+        stop = StopRequest(may_exit=not caller.is_library)
+        with logging_to(run.log(0)), guarding_descendants(), stop.listening():
+            return _lead(run, config, node, stop, caller)
     finally:
         lock.release()
 
 
 def _lead(
-    run: RunFolder, config: TrainConfig, node: Node, stop: StopRequest, owns_terminal: bool
+    run: RunFolder, config: TrainConfig, node: Node, stop: StopRequest, caller: Caller
 ) -> int:
     _go_back_to_checkpoint(run)
     update_record(
@@ -58,14 +64,31 @@ def _lead(
         from rlx.launch.rank import run_rank
 
         heartbeat = HeartbeatThread(run, 0, "", is_watched=False)
-        code = run_rank(run, stop, heartbeat, owns_terminal=owns_terminal)
-        return end_run(run, config, code)
-    supervisor, code = Supervisor(run, config, node, stop, owns_terminal), 1
+        outcome = run_rank(run, stop, heartbeat, caller)
+        if outcome.is_mistake and caller.new_folders and read_record(run).elapsed < _TRIAL_SECONDS:
+            code = outcome.exit_code
+            _remove(caller.new_folders)
+        else:
+            code = end_run(run, config, outcome.exit_code)
+        if outcome.error and caller.is_library:
+            raise outcome.error
+        return code
+    supervisor, code = Supervisor(run, config, node, stop, caller.owns_terminal), 1
     try:
         code = _supervise(run, config, supervisor)
     finally:
         supervisor.dismiss(code)
     return end_run(run, config, code)
+
+
+def _remove(new_folders: Sequence[Path]) -> None:
+    run, *parents = new_folders
+    shutil.rmtree(run, ignore_errors=True)
+    # Another run may have moved into one of them since.
+    with contextlib.suppress(OSError):
+        for parent in parents:
+            parent.rmdir()
+    log.info("Nothing had been learnt, so no folder is kept.")
 
 
 def _supervise(run: RunFolder, config: TrainConfig, supervisor: Supervisor) -> int:

@@ -2,15 +2,16 @@
 
 import contextlib
 import logging
+from typing import NamedTuple
 
 from rlx.algorithms.arguments import stock_class
-from rlx.config.schema import parse_config
 from rlx.distributed.all_reduce import AllReduce
 from rlx.distributed.strategy import PeerLost, Strategy
-from rlx.errors import RlxError, explain, is_disk_full
+from rlx.errors import InputError, RlxError, explain, is_disk_full
+from rlx.launch.caller import Caller
 from rlx.launch.supervision.worker_group import PEER_LOST
 from rlx.runs.folder import RunFolder
-from rlx.runs.record import note_incident, read_record
+from rlx.runs.record import note_incident, read_config
 from rlx.system.clock import AwakeClock, Unchanged
 from rlx.system.signals import StopRequest
 from rlx.training.context import RankContext
@@ -22,13 +23,21 @@ from rlx.training.trainer import Trainer
 log = logging.getLogger(__name__)
 
 
+class Outcome(NamedTuple):
+    """How a rank ended. `is_mistake` says that users' code failed before anything was learnt."""
+
+    exit_code: int
+    error: Exception | None = None
+    is_mistake: bool = False
+
+
 def run_rank(
-    run: RunFolder, stop: StopRequest, heartbeat: HeartbeatThread, *, owns_terminal: bool
-) -> int:
-    """Train as the rank that `heartbeat` names, and return the exit code."""
+    run: RunFolder, stop: StopRequest, heartbeat: HeartbeatThread, caller: Caller
+) -> Outcome:
+    """Train as the rank that `heartbeat` names."""
     with contextlib.closing(heartbeat):
-        config = parse_config(read_record(run).config)
-        context = RankContext(run, config, stop, heartbeat, owns_terminal)
+        config = read_config(run)
+        context = RankContext(run, config, stop, heartbeat, caller.owns_terminal, caller.callbacks)
         message, waiting = heartbeat.message, Unchanged(AwakeClock())
         message.is_server = context.rank == config.hardware.world_size
         heartbeat.each_tick(
@@ -36,21 +45,33 @@ def run_rank(
         )
         trainer = _make_trainer(context)
         try:
-            return 0 if trainer.train() else stop.exit_code
+            return Outcome(0 if trainer.train() else stop.exit_code)
         except PeerLost as error:
             log.info("Lost touch with another rank: %s", error, extra={"file_only": True})
-            return stop.exit_code if stop.signal else PEER_LOST
+            return Outcome(stop.exit_code if stop.signal else PEER_LOST)
         except Exception as error:
-            expected = isinstance(error, RlxError) or is_disk_full(error)
-            log.error("%s", explain(error), exc_info=None if expected else error)
+            is_expected = isinstance(error, RlxError) or is_disk_full(error)
+            shown = {"file_only": caller.is_library}
+            if is_expected:
+                log.error("%s", explain(error), extra=shown)
+            else:
+                log.error("Training failed.", exc_info=error, extra=shown)
             note_incident(run, "failure", trainer.last_step, explain(error))
-            return error.exit_code if isinstance(error, RlxError) else 1
+            in_users_code = trainer.has_user_code and (
+                isinstance(error, InputError) or not is_expected
+            )
+            code = error.exit_code if isinstance(error, RlxError) else 1
+            return Outcome(code, error, in_users_code and not trainer.has_learnt)
 
 
 def _make_trainer(context: RankContext) -> Trainer:
     config, size = context.config, context.config.hardware.world_size
     if config.uses_parameter_server:
         return (ServerTrainer if context.rank == size else WorkerTrainer)(context, Strategy())
+    if config.callbacks or config.algo._target_ or context.callbacks:
+        from rlx.training.user_code_trainer import UserCodeTrainer
+
+        return UserCodeTrainer(context)
     if size == 1:
         return RolloutTrainer(context, Strategy())
     update = stock_class(config.algo).train

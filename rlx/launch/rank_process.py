@@ -5,6 +5,7 @@ import os
 import sys
 from pathlib import Path
 
+from rlx.launch.caller import Caller
 from rlx.launch.log_file import logging_to
 from rlx.runs.folder import RunFolder
 from rlx.system.allocator import keep_freed_memory
@@ -28,7 +29,7 @@ def main(
         heartbeat = HeartbeatThread(run, rank, attempt)
         from rlx.launch.rank import run_rank
 
-        return run_rank(run, stop, heartbeat, owns_terminal=owns_terminal)
+        return run_rank(run, stop, heartbeat, Caller(owns_terminal)).exit_code
 
 
 if __name__ == "__main__":

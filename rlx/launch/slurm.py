@@ -12,10 +12,11 @@ from typing import Any
 
 from rlx.config.schema import HardwareConfig, TrainConfig, parse_config
 from rlx.errors import InputError, RlxError
+from rlx.launch.caller import Caller
 from rlx.launch.local import launch
 from rlx.launch.node import slurm_node
 from rlx.runs.folder import RunFolder
-from rlx.runs.record import read_record, update_record
+from rlx.runs.record import read_config, read_record, update_record
 from rlx.system.allocator import keep_freed_memory
 from rlx.system.console import log_to_console, short_path
 
@@ -121,7 +122,7 @@ def _work_in_job(path: Path) -> None:
     try:
         before = read_record(run)
         node = slurm_node(parse_config(before.config).hardware)
-        code = launch(run, node, owns_terminal=False)
+        code = launch(run, node, read_config(run), Caller(owns_terminal=False))
     except RlxError as error:
         log.error("%s", error)
         raise SystemExit(error.exit_code) from None

@@ -1,13 +1,21 @@
-"""What `train` and `resume` share: checking a run against this machine, and starting it."""
+"""Checking a run against this machine, and starting it."""
 
+import dataclasses
 import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
+from rlx.config.rules import CALLBACKS_NEED_ONE_RANK
 from rlx.config.schema import TrainConfig
 from rlx.errors import InputError
 from rlx.launch import slurm
+from rlx.launch.caller import Caller
 from rlx.launch.local import launch
 from rlx.launch.node import this_node, torchrun_shape
+from rlx.launch.warm_start import check_init, with_init_normalizer
 from rlx.runs.folder import RunFolder
+from rlx.runs.policy_files import find_init
 from rlx.system.allocator import keep_freed_memory
 from rlx.system.children import guarding_descendants
 from rlx.system.console import JOB_LABEL_VARIABLE, announce
@@ -27,8 +35,27 @@ def tune_process(config: TrainConfig) -> None:
         spin_briefly()
 
 
-def check_startable(run: RunFolder, config: TrainConfig) -> None:
-    """Raise unless the run can start from here, before any folder is made or changed."""
+def check_new_run(
+    run: RunFolder, config: TrainConfig, overrides: Sequence[str], callbacks: Sequence[Any] = ()
+) -> TrainConfig:
+    """Raise unless a new run can start. Returns its configuration, completed by `init=`."""
+    config = with_init_normalizer(config, overrides, os.getcwd())
+    model = check_startable(run, config, callbacks)
+    if config.init:
+        check_init(config, find_init(config.init, os.getcwd()), model)
+    return config
+
+
+def folders_to_make(run: RunFolder) -> list[Path]:
+    """The run's folder and those of its parents that do not exist yet, innermost first."""
+    return [path for path in (run.path, *run.path.parents) if not os.path.lexists(path)]
+
+
+def check_startable(run: RunFolder, config: TrainConfig, callbacks: Sequence[Any] = ()) -> Any:
+    """Raise unless the run can start from here, before any folder is made or changed.
+
+    Returns the throwaway model that was built to find out.
+    """
     hardware, shape = config.hardware, torchrun_shape()
     on_slurm = hardware.launcher == "slurm"
     if shape and (on_slurm or shape != (hardware.ranks, hardware.nodes)):
@@ -41,19 +68,26 @@ def check_startable(run: RunFolder, config: TrainConfig) -> None:
             f"hardware.nodes={hardware.nodes} needs something to start the other machines: "
             "add hardware=slurm, or run under torchrun. hardware.ranks starts ranks here."
         )
+    if callbacks and hardware.world_size > 1:
+        raise InputError(CALLBACKS_NEED_ONE_RANK)
+    if callbacks and on_slurm:
+        raise InputError(
+            "A SLURM job cannot be given callbacks from Python. Name them in the configuration: "
+            "callbacks.NAME._target_=module.Class."
+        )
     if on_slurm and not hardware.dry_run:
         slurm.check_submittable(run, config)
-    from rlx.training.preflight import check_trainable
+    from rlx.training.preflight import trial_model
 
     with guarding_descendants():
-        check_trainable(config, on_this_machine=not on_slurm)
+        return trial_model(config, on_this_machine=not on_slurm, callbacks=callbacks)
 
 
-def start(run: RunFolder, config: TrainConfig) -> int:
+def start(run: RunFolder, config: TrainConfig, caller: Caller) -> int:
     """Train the run here, or submit it to SLURM. Returns the exit code."""
     if config.hardware.launcher != "slurm":
-        owns_terminal = JOB_LABEL_VARIABLE not in os.environ
-        return launch(run, this_node(config.hardware), config, owns_terminal=owns_terminal)
+        caller = dataclasses.replace(caller, owns_terminal=JOB_LABEL_VARIABLE not in os.environ)
+        return launch(run, this_node(config.hardware), config, caller)
     announce(
         slurm.job_script(run, config) if config.hardware.dry_run else slurm.submit(run, config)
     )

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import shlex
 import shutil
 import zlib
 from collections.abc import Iterable
@@ -14,6 +15,7 @@ from rlx.errors import InputError, RunError
 from rlx.runs.atomic import PARTIAL_PREFIX, partial_path, replacing, sync
 from rlx.runs.evaluations import read_evaluations
 from rlx.runs.folder import PolicyFolder, RunFolder
+from rlx.system.console import short_path
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +106,11 @@ def check_has_checkpoint(run: RunFolder) -> None:
 
 
 def _new_run_from(run: RunFolder) -> str:
-    return "Or start a new run in another folder."
+    folder = shlex.quote(short_path(run.path))
+    remedy = f"Or run it again from the start: rlx fork {folder} checkpoint=0"
+    if run.model.exists():
+        remedy += f"\nTo start from the trained weights, add init={folder}/{run.model.name}"
+    return remedy
 
 
 def choose_checkpoint(run: RunFolder, which: str | int) -> Checkpoint:
@@ -173,14 +179,14 @@ def _commit(run: RunFolder, staging: Checkpoint, parts: list[dict[str, Any]]) ->
 
 
 def prune(run: RunFolder, keep: int, replay_in_use: Iterable[str]) -> None:
-    """Keep the newest few and the best, and the replay rows that the newest few need."""
+    """Keep the newest few and the best, and the replay rows that those need."""
     checkpoints, best = list_checkpoints(run), best_checkpoint(run)
     for old in checkpoints[:-keep]:
         if old != best:
             # Hidden first, so that no half-deleted checkpoint is ever seen.
             shutil.rmtree(old.path.rename(partial_path(old.path)), ignore_errors=True)
     needed = set(replay_in_use)
-    for checkpoint in checkpoints[-keep:]:
+    for checkpoint in list_checkpoints(run):
         with contextlib.suppress(OSError, ValueError, KeyError):
             needed.update(checkpoint.manifest()["replay"])
     for segment in run.replay.glob("*"):

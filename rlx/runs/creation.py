@@ -6,23 +6,46 @@ import os
 import platform
 import subprocess
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+from rlx.config.environments import PythonConfig
 from rlx.config.schema import TrainConfig
 from rlx.errors import InputError
+from rlx.runs.atomic import replacing
 from rlx.runs.folder import MONITOR_SUFFIX, RunFolder, SweepFolder
+from rlx.runs.policy_files import find_init
 from rlx.runs.record import RunRecord, write_record
 
-_PACKAGES = ("rlx", "stable-baselines3", "torch", "gymnasium", "ale-py", "mujoco", "numpy")
+_PACKAGES = (
+    "rlx",
+    "stable-baselines3",
+    "sb3-contrib",
+    "torch",
+    "gymnasium",
+    "ale-py",
+    "mujoco",
+    "numpy",
+)
 
 
 def create_run(
-    run: RunFolder, config: TrainConfig, command: str, overrides: list[str], working_dir: str
+    run: RunFolder,
+    config: TrainConfig,
+    command: str,
+    overrides: list[str],
+    working_dir: str,
+    *,
+    fill: Callable[[], None] | None = None,
+    **fields: Any,
 ) -> None:
-    """Claim a folder and write the record of a new run.
+    """Claim a folder and write the record of a new run, with any further `fields`.
 
-    The new run is "interrupted" at step 0, so that starting it is a resume like any other.
+    The run is "interrupted", so that starting it is a resume like any other. `fill` copies in
+    what it starts from; by default, that is the policy that `init=` names.
     """
+    init = find_init(config.init, working_dir) if config.init and not fill else None
     claim(run)
     record = RunRecord(
         state="interrupted",
@@ -34,14 +57,27 @@ def create_run(
         versions=_versions(),
         git_commit=_git_commit(working_dir),
         config=config.to_dict(),
+        **fields,
     )
     lock = run.lock()
     try:
         # Another process may have been claiming it at the same moment.
         _refuse_if_occupied(run.path)
+        if fill:
+            fill()
+        elif init:
+            init.copy_to(run.init)
+        save_env_factory(run, config)
         write_record(run, record)
     finally:
         lock.release()
+
+
+def save_env_factory(run: RunFolder, config: TrainConfig) -> None:
+    """Keep an environment that was given from Python, so that any process can build it."""
+    if isinstance(config.env, PythonConfig) and config.env.pickled:
+        with replacing(run.env_factory) as partial:
+            partial.write_bytes(config.env.pickled)
 
 
 def claim(folder: RunFolder | SweepFolder) -> None:

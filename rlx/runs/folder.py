@@ -92,6 +92,16 @@ class RunFolder(PolicyFolder, _Claimable):
         return self.path / "replay"
 
     @property
+    def init(self) -> PolicyFolder:
+        """The run's own copy of the policy that `init=` named."""
+        return PolicyFolder(self.path / "init")
+
+    @property
+    def env_factory(self) -> Path:
+        """The pickled class or function of an environment that was given from Python."""
+        return self.path / "env.pkl"
+
+    @property
     def set_aside(self) -> Path:
         return self.path / "set-aside"
 

@@ -6,6 +6,9 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from rlx.config.changes import with_factory
+from rlx.config.environments import PythonConfig
+from rlx.config.schema import TrainConfig, parse_config
 from rlx.errors import InputError
 from rlx.runs.atomic import AppendOnlyFile, replacing
 from rlx.runs.folder import RunFolder
@@ -22,6 +25,15 @@ class Incident:
     kind: str
     step: int
     message: str
+
+
+@dataclass(frozen=True)
+class Parent:
+    """Where a fork comes from, and the keys that differ from its first checkpoint's."""
+
+    path: str
+    step: int
+    changed: list[str]
 
 
 @dataclass(kw_only=True)
@@ -44,6 +56,9 @@ class RunRecord:
     versions: dict[str, str] = field(default_factory=dict)
     git_commit: str | None = None
     slurm_job: str | None = None
+    finish_reason: str | None = None  # why it finished before its budget
+    parent: Parent | None = None
+    python_callbacks: list[str] = field(default_factory=list)  # the classes given to rlx.train
     incidents: list[Incident] = field(default_factory=list)
     config: dict[str, Any]
 
@@ -69,6 +84,7 @@ def read_record(run: RunFolder) -> RunRecord:
             )
         recorded = [Incident(**each) for each in values.get("incidents", [])]
         values["incidents"] = _noted_incidents(run) or recorded
+        values["parent"] = values.get("parent") and Parent(**values["parent"])
         known = {each.name for each in dataclasses.fields(RunRecord)}
         return RunRecord(**{key: value for key, value in values.items() if key in known})
     except (OSError, ValueError, KeyError, TypeError) as error:
@@ -76,6 +92,14 @@ def read_record(run: RunFolder) -> RunRecord:
             f"{run.record} is damaged or was not written by rlx ({error}). "
             "Every checkpoint folder has a copy to restore it from."
         ) from None
+
+
+def read_config(run: RunFolder) -> TrainConfig:
+    """The run's settings, with the factory of an environment that was given from Python."""
+    config = parse_config(read_record(run).config)
+    if isinstance(config.env, PythonConfig) and run.env_factory.exists():
+        return with_factory(config, run.env_factory.read_bytes())
+    return config
 
 
 def true_state(run: RunFolder, record: RunRecord) -> str:

@@ -39,7 +39,7 @@ def rewind(run: RunFolder, checkpoint: Checkpoint | None) -> Path | None:
         name = log_name(run, path).replace(MONITOR_SUFFIX, ".csv").replace("tfevents", "cut")
         _cut(path, sizes.get(log_name(run, path), 0), aside / name)
     if run.evaluations.exists():
-        _cut(run.evaluations, _evaluations_size(run, step), aside / run.evaluations.name)
+        _cut(run.evaluations, evaluations_size(run, step), aside / run.evaluations.name)
     for folder in run.path, run.videos, run.replay, run.ranks:
         for leftover in folder.glob(f"{PARTIAL_PREFIX}*"):
             shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
@@ -61,7 +61,8 @@ def _keep_only_copy_of_policy(run: RunFolder, aside: Path) -> None:
                 shutil.copyfile(path, partial)
 
 
-def _evaluations_size(run: RunFolder, step: int) -> int:
+def evaluations_size(run: RunFolder, step: int) -> int:
+    """The size that evaluations.csv had at a step."""
     size = 0
     for line in run.evaluations.read_bytes().splitlines(keepends=True):
         first = line.partition(b",")[0]

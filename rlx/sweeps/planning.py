@@ -18,7 +18,8 @@ from rlx.config.composition import Composer, to_train_config
 from rlx.config.hydra_command import HydraCommand, folder_of, folder_override
 from rlx.errors import InputError, RlxError
 from rlx.launch.node import torchrun_shape
-from rlx.launch.starting import check_startable
+from rlx.launch.starting import check_new_run
+from rlx.launch.warm_start import with_init_normalizer
 from rlx.runs.creation import claim, create_run, refuse_if_taken
 from rlx.runs.folder import RunFolder, SweepFolder
 from rlx.runs.record import read_record
@@ -88,7 +89,7 @@ def _checked_jobs(
     for number, overrides in enumerate(combinations):
         try:
             composed = composer.compose(overrides)
-            config = to_train_config(composed)
+            config = with_init_normalizer(to_train_config(composed), overrides, os.getcwd())
             if config.hardware.dry_run:
                 raise InputError("hardware.dry_run shows one run's script. Leave out -m.")
             if searching and not config.eval.episodes:
@@ -97,7 +98,7 @@ def _checked_jobs(
                 composed.hydra.job.id = composed.hydra.job.num = number
             subfolder = str(folder_of(composed.hydra.sweep, "subdir"))
             if (any_seed := dataclasses.replace(config, seed=0)) not in checked:
-                check_startable(RunFolder(folder.path / subfolder), config)
+                check_new_run(RunFolder(folder.path / subfolder), config, overrides)
                 checked.append(any_seed)
             jobs.append(Job(subfolder, list(composed.hydra.overrides.task), config.to_dict()))
         except InputError as error:
@@ -135,6 +136,7 @@ def _task(composed: DictConfig) -> float:
         # It exists already when SLURM has requeued this job.
         if not run.exists() and not sweep.stop_marker.exists():
             config, overrides = to_train_config(composed), list(hydra.overrides.task)
+            config = with_init_normalizer(config, overrides, record.working_dir)
             create_run(run, config, record.command, overrides, record.working_dir)
         run_job(sweep, run, record.parallel, [])
         result = read_record(run) if run.exists() else None

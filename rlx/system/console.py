@@ -7,6 +7,7 @@ from pathlib import Path
 
 # Set for a job of a sweep that shares the terminal with others.
 JOB_LABEL_VARIABLE = "RLX_JOB_LABEL"
+NOTEBOOK_COLUMNS = 100
 
 
 class _ConsoleHandler(logging.Handler):
@@ -19,8 +20,15 @@ class _ConsoleHandler(logging.Handler):
         # A closed terminal or pipe must not keep a run from saving.
         with contextlib.suppress(OSError, ValueError):
             erase_progress_bar = "\r\x1b[K" if sys.stderr.isatty() else ""
+            if in_notebook():
+                erase_progress_bar = f"\r{' ' * NOTEBOOK_COLUMNS}\r"
             sys.stderr.write(f"{erase_progress_bar}{self._label}{level}{self.format(record)}\n")
             sys.stderr.flush()
+
+
+def in_notebook() -> bool:
+    """Whether standard error is a Jupyter cell, which can redraw a line but is no terminal."""
+    return type(sys.stderr).__module__.startswith("ipykernel.")
 
 
 def log_to_console(label: str = "", level: int = logging.INFO) -> None:

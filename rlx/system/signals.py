@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import threading
 import time
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -12,6 +13,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, si
 
 # Launchers such as `uv run` pass on the Ctrl-C that the terminal has already delivered.
 _ECHO_SECONDS = 0.1
+_FOR_EVER = 1e9
 
 
 class Abandoned(BaseException):
@@ -21,24 +23,30 @@ class Abandoned(BaseException):
 class StopRequest:
     """A flag that asks training to save and stop. Signals raise it while `listening`."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, may_exit: bool = True) -> None:
+        """A second Ctrl-C ends the process if it `may_exit`, and else ends the wait for a save."""
         self.signal: int | None = None
         self.on_second_interrupt: Callable[[], object] = lambda: None
+        self._may_exit = may_exit
         self._first_interrupt: float | None = None
         self._grace: float | None = None
         self._requested_at = 0.0
 
     @contextlib.contextmanager
     def listening(self) -> Iterator["StopRequest"]:
-        """Handle the stop signals inside the block. A second Ctrl-C ends the process at once."""
+        """Handle the stop signals inside the block. Only the main thread can."""
+        if threading.current_thread() is not threading.main_thread():
+            yield self
+            return
         before = {number: signal.getsignal(number) for number in (*STOP_SIGNALS, signal.SIGALRM)}
-        signal.signal(signal.SIGALRM, self._on_grace_over)
         handle_stop_signals(self._on_signal)
         try:
             yield self
         finally:
             for number, handler in before.items():
-                signal.signal(number, handler)
+                # None is a handler that was not installed from Python, and cannot be put back.
+                if number != signal.SIGALRM or self.signal:
+                    signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     @property
     def exit_code(self) -> int:
@@ -69,11 +77,16 @@ class StopRequest:
         now = time.monotonic()
         if number == signal.SIGINT:
             self._first_interrupt = self._first_interrupt or now
-            if now - self._first_interrupt > _ECHO_SECONDS:
+            if now - self._first_interrupt > _ECHO_SECONDS and not self._may_exit:
+                self._requested_at = -_FOR_EVER
+                self._set_alarm()
+            elif now - self._first_interrupt > _ECHO_SECONDS:
                 with contextlib.suppress(Exception):
                     self.on_second_interrupt()
                 os._exit(128 + number)
         if self.signal is None:
+            # Only now, so that until a stop the alarm is free for the program that called rlx.
+            signal.signal(signal.SIGALRM, self._on_grace_over)
             self.signal, self._requested_at = number, now
             self._set_alarm()
 

@@ -48,7 +48,9 @@ class Checkpointer:
         self._segments: dict[str, int] = manifest["replay"]
         self._buffer = getattr(trainer.model, "replay_buffer", None)
         self._unwritten_rows: list[replay.Rows] = []
-        self._copied_rows = self._rows()
+        self._copied_rows, self._copied_at = trainer.replay_rows or 0, trainer.steps
+        if not trainer.replay_rows:
+            self._segments = {}
         self._snapshot: _Snapshot | None = None
         self._next_snapshot = 0.0
         self._saved_step = resumed.step if resumed else None
@@ -59,6 +61,11 @@ class Checkpointer:
     def next_snapshot_step(self) -> int:
         """Where the progress has doubled. Early on, time alone would leave most of it out."""
         return 2 * self._snapshot.step - self._first_step + 1 if self._snapshot else 0
+
+    @property
+    def has_progress(self) -> bool:
+        """Whether this process has taken any step."""
+        return self._trainer.steps > self._first_step
 
     def snapshot_is_due(self) -> bool:
         steps = self._trainer.steps
@@ -87,7 +94,11 @@ class Checkpointer:
                 state["replay"] = replay.copy_rest(self._buffer)
                 state["replay_layout"] = replay.layout(self._buffer)
                 self._copy_new_rows()
+                state["replay_rows"] = self._copied_rows
+                if trainer.has_user_code:
+                    state["replay_checksum"] = replay.checksum(self._buffer)
             self._snapshot = _Snapshot(trainer.steps, weights, state, trainer.log_sizes())
+            trainer.has_learnt |= trainer.model._n_updates > 0
             gap = min((time.monotonic() - start) / _SNAPSHOT_TIME_FRACTION, _LONGEST_SNAPSHOT_GAP)
             self._next_snapshot = time.monotonic() + gap
             unwritten = (rows for piece in self._unwritten_rows for rows in piece.arrays.values())
@@ -142,12 +153,11 @@ class Checkpointer:
         )
         self._saved_step, self._saved_at = snapshot.step, self._context.elapsed
 
-    def _rows(self) -> int:
-        return self._trainer.steps // self._context.config.n_envs
-
     def _copy_new_rows(self) -> None:
         assert self._buffer is not None
-        rows = self._rows()
+        steps = self._trainer.steps
+        expected = self._copied_rows + (steps - self._copied_at) // self._context.config.n_envs
+        rows, self._copied_at = replay.rows_added(self._buffer, self._copied_rows, expected), steps
         if rows > self._copied_rows:
             self._unwritten_rows.append(replay.copy_rows(self._buffer, self._copied_rows, rows))
             self._copied_rows = rows

@@ -1,7 +1,9 @@
 """What every training process has, whatever its role."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from rlx.config.schema import TrainConfig
 from rlx.distributed.strategy import PeerWaits
@@ -21,6 +23,7 @@ class RankContext:
     stop: StopRequest
     heartbeat: HeartbeatThread
     owns_terminal: bool
+    callbacks: Sequence[Any] = ()  # those that were given from Python
     waits: PeerWaits = field(default_factory=PeerWaits)
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
 

@@ -12,10 +12,12 @@ import torch
 from rlx.algorithms.arguments import stock_class
 from rlx.algorithms.building import build_model
 from rlx.algorithms.iteration import Iterations
+from rlx.algorithms.saved_model import SavedModel
 from rlx.algorithms.state import copy_progress, restore_attributes
 from rlx.algorithms.threads import use_threads
 from rlx.distributed import gradients, statistics
 from rlx.distributed.links import Link, Pull, Push, ServerLinks
+from rlx.runs.policy_files import PolicyFiles
 from rlx.runs.rewind import log_name
 from rlx.system.clock import AwakeClock, Unchanged
 from rlx.training.preflight import spaces_only
@@ -42,6 +44,8 @@ class ServerTrainer(Trainer):
         self._max_staleness = usual if config.max_staleness == "auto" else config.max_staleness
         self.model = build_model(config, spaces_only(config), torch.device("cpu"))
         self.resources.enter_context(use_threads(1))
+        if config.init and not self.resumed:
+            SavedModel.read(PolicyFiles.in_folder(context.run.init)).initialize(self.model)
         self.steps = 0
         self._scalars: dict[str, float] = {}
         self._iterations = Iterations(self.model, config.total_timesteps)
@@ -54,7 +58,7 @@ class ServerTrainer(Trainer):
         self.resources.callback(self._log_summary)
         context.set_elapsed(0.0)
         if self.resumed:
-            state = load_model(context, self.model, self.resumed, 0)
+            state = load_model(self, self.resumed, 0)
             self.load_state_dict(state)
             context.set_elapsed(state["elapsed"])
             warn_inexact(context, self.resumed, "a parameter server's workers keep no fixed order")

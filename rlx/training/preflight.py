@@ -1,40 +1,97 @@
 """Finding out that a configuration cannot train, before a folder is made for it."""
 
 import contextlib
+import io
+import traceback
 import warnings
+from collections.abc import Sequence
+from typing import Any
 
 import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecEnv
 
+from rlx.algorithms.arguments import explain_unknown_argument
 from rlx.algorithms.building import build_model
+from rlx.algorithms.callbacks import build_callbacks
 from rlx.algorithms.device import check_device
 from rlx.algorithms.rng import preserved_rng
+from rlx.config.algorithms import algorithm_of
 from rlx.config.environments import family_of
 from rlx.config.schema import TrainConfig
-from rlx.envs.vec_env import SpacesVecEnv
-from rlx.envs.vector.backend import Backend
-from rlx.envs.vector.pool import EnvPool
+from rlx.envs.tracker import EpisodeTracker
+from rlx.envs.vec_env import SpacesVecEnv, TrainingVecEnv
+from rlx.envs.vector.backend_choice import read_spaces, trial_backend
 from rlx.errors import InputError
 
+_ALGORITHM_PACKAGES = ("rlx", "stable_baselines3", "sb3_contrib")
+_NUMERICAL_PACKAGES = ("torch", "numpy")
 
-def check_trainable(config: TrainConfig, *, on_this_machine: bool) -> None:
-    """Build a throwaway model, to raise whatever is wrong with a configuration."""
+
+def trial_model(
+    config: TrainConfig, *, on_this_machine: bool, callbacks: Sequence[Any] = ()
+) -> BaseAlgorithm:
+    """Build a throwaway model and callbacks, to raise whatever is wrong with a configuration."""
     if on_this_machine:
         check_device(config.hardware.device, config.hardware.ranks)
-    env = spaces_only(config)
-    # The real model repeats any warning.
-    with warnings.catch_warnings(action="ignore"), preserved_rng():
-        try:
-            build_model(config, env, torch.device("cpu"))
-        except (AssertionError, TypeError, ValueError, NotImplementedError, MemoryError) as error:
+    with preserved_rng(), contextlib.closing(_trial_env(config)) as env:
+        # The real ones repeat any warning.
+        with warnings.catch_warnings(action="ignore"):
+            model = _build(config, env)
+            build_callbacks(config.callbacks, callbacks)
+        if algorithm_of(config.algo).masked and not env.has_attr("action_masks"):
             raise InputError(
-                f"SB3 refuses these settings for {config.algo.name}: {error}\n"
-                "`rlx train --cfg job` with the same keys shows them all."
-            ) from None
+                f"{config.algo.name} needs masks, and {config.env.name} has none. Give it a method "
+                "action_masks() that returns True for each legal action, or use algo=ppo."
+            )
+        if config.algo._target_:
+            _check_saving(model)
+        return model
 
 
 def spaces_only(config: TrainConfig) -> SpacesVecEnv:
     """A stand-in for the training environments that has only their spaces."""
-    contained = config.hardware.vec == "process" or "inline" not in family_of(config.env).backends
-    backend = Backend("process" if contained else "inline", 1, config.hardware.timeout)
-    with contextlib.closing(EnvPool(config.env, 1, backend)) as pool:
-        return SpacesVecEnv(config.env, config.n_envs, pool.observation_space, pool.action_space)
+    spaces = read_spaces(config.env, config.hardware)
+    return SpacesVecEnv(config.n_envs, *spaces, family_of(config.env).stacks_frames)
+
+
+def _trial_env(config: TrainConfig) -> VecEnv:
+    if not (config.algo._target_ or algorithm_of(config.algo).masked):
+        return spaces_only(config)
+    # A subclass may ask anything of its environments as it is built.
+    backend = trial_backend(config.env, config.hardware)
+    tracker = EpisodeTracker(config.env, config.n_envs, backend, seed=config.seed)
+    return TrainingVecEnv(tracker, lambda episodes: None)
+
+
+def _build(config: TrainConfig, env: VecEnv) -> BaseAlgorithm:
+    try:
+        return build_model(config, env, torch.device("cpu"))
+    except (AssertionError, TypeError, ValueError, NotImplementedError, MemoryError) as error:
+        if isinstance(error, TypeError) and (known := explain_unknown_argument(config.algo, error)):
+            raise known from None
+        if config.algo._target_ and _comes_from_users_code(error):
+            raise
+        raise InputError(
+            f"SB3 refuses these settings for {config.algo.name}: {error}\n"
+            "`rlx train --cfg job` with the same keys shows them all."
+        ) from None
+
+
+def _comes_from_users_code(error: BaseException) -> bool:
+    """Whether the user's code raised it, or called something other than SB3 that did."""
+    modules = [frame.f_globals["__name__"] for frame, _ in traceback.walk_tb(error.__traceback__)]
+    packages = [name.partition(".")[0] for name in modules]
+    return [each for each in packages if each not in _NUMERICAL_PACKAGES][
+        -1
+    ] not in _ALGORITHM_PACKAGES
+
+
+def _check_saving(model: BaseAlgorithm) -> None:
+    try:
+        model.save(io.BytesIO())
+    except Exception as error:
+        raise InputError(
+            f"{type(model).__name__} cannot be saved: {error}. SB3 pickles all of a model's "
+            "attributes; name those that it should not in _excluded_save_params."
+        ) from None

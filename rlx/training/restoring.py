@@ -1,40 +1,37 @@
-"""Putting a trainer where a checkpoint left off."""
+"""Putting a trainer where a checkpoint left off: exactly, or under a fork's changes."""
 
 import logging
 from typing import TYPE_CHECKING, Any
 
 import torch
-from stable_baselines3.common.base_class import BaseAlgorithm
 
 from rlx.algorithms.buffers import replay
-from rlx.algorithms.state import read_weights, restore_weights
+from rlx.algorithms.rng import set_rng_state
+from rlx.algorithms.state import read_weights, restore_weights, under_own_settings
 from rlx.errors import RunError
 from rlx.runs.checkpoints import Checkpoint
-from rlx.runs.record import note_incident
+from rlx.runs.record import note_incident, read_record
 from rlx.runs.segments import read_segments
 from rlx.system.cores import available_cores
 from rlx.training.context import RankContext
 
 if TYPE_CHECKING:
     from rlx.training.rollout_trainer import RolloutTrainer
+    from rlx.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 
-def load_model(
-    context: RankContext, model: BaseAlgorithm, checkpoint: Checkpoint, part: int
-) -> dict[str, Any]:
+def load_model(trainer: "Trainer", checkpoint: Checkpoint, part: int) -> dict[str, Any]:
     """Load the weights, replay buffer and clocks, and return the trainer's own state."""
+    context, model = trainer.context, trainer.model
     saved = torch.load(checkpoint.state(part), map_location=model.device, weights_only=False)
-    restore_weights(model, read_weights(checkpoint, model.device))
-    if (buffer := getattr(model, "replay_buffer", None)) is not None:
-        if replay.layout(buffer) != saved["replay_layout"]:
-            raise RunError(
-                "The saved replay buffer has another layout than this configuration's. "
-                "Resume with the hardware keys and the versions that run.json records."
-            )
-        pieces = read_segments(context.run, checkpoint.manifest()["replay"])
-        replay.restore(buffer, saved["replay"], pieces)
+    weights = read_weights(checkpoint, model.device)
+    if any(key.startswith("algo.") for key in _forked_keys(context, checkpoint)):
+        weights = under_own_settings(model, weights)
+    restore_weights(model, weights)
+    if getattr(model, "replay_buffer", None) is not None:
+        _load_replay_buffer(trainer, checkpoint, saved)
     context.stopwatch.seconds.update(saved["time_spent"])
     return saved["trainee"] | {"elapsed": saved["elapsed"]}
 
@@ -42,31 +39,34 @@ def load_model(
 def resume_rollouts(trainer: "RolloutTrainer", checkpoint: Checkpoint) -> float:
     """Restore a rank's model and episodes, and return the training time at the checkpoint."""
     context = trainer.context
-    ranks = context.config.hardware.world_size
-    same_ranks = checkpoint.manifest()["ranks"] == ranks
-    state = load_model(context, trainer.model, checkpoint, context.rank if same_ranks else 0)
-    if same_ranks and "games" in state:
-        trainer.load_state_dict(state)
-        threads = state["setup"]["threads"]
-        if context.config.hardware.threads == "auto" and threads <= available_cores():
-            trainer.threads = threads
-        for key, was in state["setup"].items():
-            if trainer.setup[key] != was:
-                warn_inexact(
-                    context, checkpoint, f"{key} changed from {was} to {trainer.setup[key]}"
-                )
-        context.heartbeat.set_stage("replaying episodes")
-        if trainer.replay_episodes(state):
-            return state["elapsed"]
-        reason = "the environments did not replay to the same state, so they start fresh episodes"
-        warn_inexact(context, checkpoint, reason)
-    else:
+    same_ranks = checkpoint.manifest()["ranks"] == context.config.hardware.world_size
+    state = load_model(trainer, checkpoint, context.rank if same_ranks else 0)
+    forked = _forked_keys(context, checkpoint)
+    reasons: list[str | None] = []
+    replayed = False
+    if not same_ranks or "games" not in state:
         trainer.load_state_dict({key: state[key] for key in ("steps", "progress")})
-        if context.rank == 0:
-            warn_inexact(
-                context, checkpoint, "the ranks have changed, so they start fresh episodes"
-            )
-    trainer.start_episodes()
+        trainer.start_episodes()
+        trainer.start_user_code()
+        reasons += ["the ranks have changed, so they start fresh episodes"] * (context.rank == 0)
+    else:
+        replayed = _restore_episodes(trainer, state, forked, reasons)
+    reasons += trainer.restore_user_code(state)
+    if replayed:
+        # The environments and users' code may have drawn from the generators just now.
+        set_rng_state(trainer.model, state["generators"])
+    elif same_ranks and "games" in state:
+        trainer.start_episodes()
+    if same_ranks and "games" in state and "fast" not in forked:
+        now = trainer.setup
+        changes = {key: was for key, was in state["setup"].items() if now[key] != was}
+        reasons += [f"{key} changed from {was} to {now[key]}" for key, was in changes.items()]
+    for reason in filter(None, reasons):
+        # A fork that changes anything has no run to be the same as.
+        if not forked:
+            warn_inexact(context, checkpoint, reason)
+        elif reason.startswith("rlx cannot know"):
+            log.warning("The fork is not exact: %s.", reason)
     return state["elapsed"]
 
 
@@ -75,3 +75,63 @@ def warn_inexact(context: RankContext, checkpoint: Checkpoint, reason: str) -> N
     message = f"This resume is not exact: {reason}."
     log.warning("%s", message)
     note_incident(context.run, "inexact resume", checkpoint.step, message)
+
+
+def _restore_episodes(
+    trainer: "RolloutTrainer", state: dict[str, Any], forked: list[str], reasons: list[str | None]
+) -> bool:
+    """Returns whether the episodes go on where they were. If not, fresh ones must be started."""
+    context, threads = trainer.context, state["setup"]["threads"]
+    if context.config.hardware.threads == "auto" and threads <= available_cores():
+        trainer.threads = threads
+    if any(key in ("seed", "n_envs") or key.startswith("env.") for key in forked):
+        trainer.load_state_dict({key: state[key] for key in ("steps", "progress")})
+        trainer.restore_env_changes(state)
+        return False
+    if any(key.startswith("algo.action_noise") for key in forked):
+        state["episodes"]["model"].pop("action_noise", None)
+    trainer.load_state_dict(state)
+    context.heartbeat.set_stage("replaying episodes")
+    if state.get("mid_rollout"):
+        trainer.restore_env_changes(state)
+        reasons.append("training had ended within a rollout, so fresh episodes start")
+        return False
+    replayed = trainer.replay_episodes(state)
+    reasons.append(trainer.gap_in_calls())
+    if not replayed:
+        reasons.append(
+            "the environments did not replay to the same state, so they start fresh episodes"
+        )
+    return replayed
+
+
+def _load_replay_buffer(trainer: "Trainer", checkpoint: Checkpoint, saved: dict[str, Any]) -> None:
+    context, buffer, rest = trainer.context, trainer.model.replay_buffer, saved["replay"]
+    forked = _forked_keys(context, checkpoint)
+    rows = saved.get("replay_rows", checkpoint.step // context.config.n_envs)
+    pieces = read_segments(context.run, checkpoint.manifest()["replay"])
+    if forked:
+        # A buffer for n-step returns keeps these two hyperparameters itself.
+        rest = {key: value for key, value in rest.items() if key not in ("gamma", "n_steps")}
+    if "algo.buffer_size" in forked:
+        replay.restore_resized(buffer, rest, pieces, rows)
+        return
+    if replay.layout(buffer) != saved["replay_layout"]:
+        raise RunError(
+            "The saved replay buffer has another layout than this configuration's. "
+            "Resume with the hardware keys and the versions that run.json records."
+        )
+    replay.restore(buffer, rest, pieces)
+    trainer.replay_rows = rows
+    if "replay_checksum" in saved and saved["replay_checksum"] != replay.checksum(buffer):
+        reason = (
+            "old rows of the replay buffer were rewritten after they had been saved; a buffer "
+            "class of your own is saved whole"
+        )
+        warn_inexact(context, checkpoint, reason)
+
+
+def _forked_keys(context: RankContext, checkpoint: Checkpoint) -> list[str]:
+    """The keys that differ from those under which the checkpoint was made."""
+    parent = read_record(context.run).parent
+    return parent.changed if parent and parent.step == checkpoint.step else []

@@ -11,13 +11,17 @@ from rlx.algorithms.acceleration import is_accelerated
 from rlx.algorithms.building import build_model
 from rlx.algorithms.device import choose_device, describe_device
 from rlx.algorithms.iteration import Iterations, non_finite_loss
-from rlx.algorithms.rng import rng_state, seed_rng, set_rng_state
+from rlx.algorithms.rng import rng_state, seed_rng
+from rlx.algorithms.saved_model import SavedModel
 from rlx.algorithms.threads import best_threads, use_threads
+from rlx.config.algorithms import algorithm_of
+from rlx.config.schema import TrainConfig
 from rlx.distributed import statistics
 from rlx.envs.tracker import Episode, EpisodeTracker
 from rlx.envs.vec_env import TrainingVecEnv
 from rlx.envs.vector.backend_choice import choose_backend
 from rlx.errors import DivergedError
+from rlx.runs.policy_files import PolicyFiles
 from rlx.runs.recent import Recent, pooled
 from rlx.runs.record import note_incident, read_record
 from rlx.system.clock import AwakeClock, Unchanged
@@ -49,6 +53,7 @@ class RolloutTrainer(Trainer):
             elapsed = resume_rollouts(self, self.resumed)
         else:
             self.start_episodes()
+            self.start_user_code()
         strategy.broadcast_parameters(self.model.policy)
         if strategy.any(self._has_fresh_episodes)[0]:
             self._pool_statistics()
@@ -66,7 +71,12 @@ class RolloutTrainer(Trainer):
         self._has_fresh_episodes = False
         self._stride = config.n_envs * self.strategy.size
         cores = available_cores()
-        self._backend = choose_backend(config.env, config.n_envs, config.hardware, cores)
+        # A trial's random actions could be illegal, and users' code may expect to find its
+        # environments in this process, as it does in SB3.
+        may_time = not (self.has_user_code or algorithm_of(config.algo).masked)
+        self._backend = choose_backend(
+            config.env, config.n_envs, config.hardware, cores, may_time=may_time
+        )
         self._tracker = EpisodeTracker(
             config.env,
             config.n_envs,
@@ -76,8 +86,10 @@ class RolloutTrainer(Trainer):
             ranks=config.hardware.world_size,
             on_replacement=lambda message: note_incident(run, "worker", self.steps, message),
         )
-        self._env = TrainingVecEnv(self._tracker, self._log_episodes)
+        self._env = TrainingVecEnv(self._tracker, self._log_episodes, lambda: context.elapsed)
+        self._tracker.with_infos = self.has_user_code or _stores_infos(config)
         self.resources.callback(self._env.close)
+        self._loggers = self._open_loggers()
         self.episodes = EpisodeLog(run, config, context.rank, read_record(run).started)
         self.resources.callback(self.episodes.close)
 
@@ -86,11 +98,25 @@ class RolloutTrainer(Trainer):
         self.model = build_model(config, self._env, device)
         threads = config.hardware.threads
         self.threads = best_threads(self.model, cores) if threads == "auto" else threads
-        self._iterations = Iterations(self.model, config.total_timesteps)
+        if config.init and not self.resumed:
+            SavedModel.read(PolicyFiles.in_folder(run.init)).initialize(self.model)
+        self._iterations = self.make_iterations()
         self._pooled = statistics.moments(self.model.get_vec_normalize_env())
         self._in_step = Unchanged(AwakeClock())
         context.heartbeat.message.device = describe_device(device)
         context.heartbeat.each_tick(self._fill_heartbeat)
+
+    def make_iterations(self) -> Iterations:
+        """What steps the model that has just been built."""
+        return Iterations(self.model, self.context.config.total_timesteps)
+
+    def start_user_code(self) -> None:
+        """Called right after the environments' first reset, at a start and at a resume alike."""
+        self._tracker.journal.calls.is_opening = False
+
+    def restore_user_code(self, state: dict[str, Any]) -> list[str]:
+        """Put back the state of users' code, and return each reason why that may not be all."""
+        return [f"the checkpoint was made with {name}" for name in state.get("user", {})]
 
     @property
     def steps(self) -> int:
@@ -125,10 +151,15 @@ class RolloutTrainer(Trainer):
 
     def replay_episodes(self, state: dict[str, Any]) -> bool:
         """Bring the environments back to where they were, and say whether that worked."""
-        replayed = self._tracker.load_state_dict(state["games"])
-        # Environments that draw from the global generators have just moved them.
-        set_rng_state(self.model, state["generators"])
-        return replayed
+        return self._tracker.load_state_dict(state["games"], self.start_user_code)
+
+    def restore_env_changes(self, state: dict[str, Any]) -> None:
+        """Repeat what users' code did to the environments, for a start with fresh episodes."""
+        self._tracker.restore_changes(state["games"], self.start_user_code)
+
+    def gap_in_calls(self) -> str | None:
+        """Why not all that users' code did to the environments can be repeated."""
+        return self._tracker.gap_in_calls()
 
     def start_logging(self) -> None:
         """Take up the chosen threads, and start this rank's own metrics."""
@@ -141,13 +172,9 @@ class RolloutTrainer(Trainer):
             recent = pooled([earlier, self.episodes.recent()])
             return rollout_scalars(recent) | self.episodes.take_scalars() | self.scalars()
 
-        loggers: list[Logger] = (
-            open_loggers(context.run) if alone else [TensorBoardLogger(context.run, context.rank)]
-        )
         self.own_metrics = MetricsLogger(
-            loggers, lambda: self.steps, scalars, config.total_timesteps
+            self._loggers, lambda: self.steps, scalars, config.total_timesteps
         )
-        self.resources.callback(self.own_metrics.close)
         context.heartbeat.each_tick(self.own_metrics.write_if_due)
         log.info(
             "Hardware: %s, %s thread%s; %s environment%s, %s.",
@@ -215,6 +242,15 @@ class RolloutTrainer(Trainer):
         self.own_metrics.write()
         super().flush_metrics()
 
+    def _open_loggers(self) -> list[Logger]:
+        run, alone = self.context.run, self.context.config.hardware.world_size == 1
+        loggers: list[Logger] = (
+            open_loggers(run) if alone else [TensorBoardLogger(run, self.context.rank)]
+        )
+        for logger in loggers:
+            self.resources.callback(logger.close)
+        return loggers
+
     def _advance_alone(self, next_due: int) -> None:
         """An iteration can be over in a millisecond, so next to nothing is done between two."""
         iterations, stop, now = self._iterations, self.context.stop, time.perf_counter
@@ -265,3 +301,11 @@ class RolloutTrainer(Trainer):
                     "With hardware.vec=process, rlx replaces an environment that hangs.",
                     timeout,
                 )
+
+
+def _stores_infos(config: TrainConfig) -> bool:
+    """Whether the replay buffer may read more from `infos` than why an episode ended."""
+    buffer = getattr(config.algo, "replay_buffer_class", None)
+    if buffer and buffer.endswith("HerReplayBuffer"):
+        return bool(getattr(config.algo, "replay_buffer_kwargs", {}).get("copy_info_dict"))
+    return bool(buffer)

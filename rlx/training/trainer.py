@@ -1,6 +1,7 @@
 """The training loop, and the order of what happens between its iterations."""
 
 import contextlib
+import functools
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -24,11 +25,13 @@ from rlx.training.context import RankContext
 from rlx.training.hooks.base import Hook
 from rlx.training.hooks.evaluation import EvaluationHook
 from rlx.training.hooks.progress import ProgressHook
+from rlx.training.hooks.stopping import StoppingHook
 from rlx.training.hooks.video import VideoHook
 from rlx.training.loggers.metrics import MetricsLogger, open_loggers, rollout_scalars
 
 # After a stop signal an iteration has this long to end; then the last snapshot is saved instead.
 _GRACE_SECONDS = 3.0
+_TRAINING = "first update done"
 
 log = logging.getLogger(__name__)
 
@@ -54,12 +57,16 @@ class Trainer(ABC):
         self.last_step = 0  # where training ended, before any return to a snapshot
         self.leads = strategy.rank == 0
         self.earlier = read_recent(context.run) if self.leads else Recent(0, [])
-        self._checkpointer: Checkpointer | None = None
+        self.finish_reason: str | None = None  # set, it finishes the run before its budget
+        self.is_stopped = False
+        self.has_user_code = False
+        self.has_learnt = self.resumed is not None
+        self.replay_rows: int | None = None  # how many of the buffer's rows are on disk already
 
     @property
     def finished(self) -> bool:
         """Whether there is nothing left to train."""
-        return self.steps >= self.context.config.total_timesteps
+        return self.steps >= self.context.config.total_timesteps or bool(self.finish_reason)
 
     def train(self) -> bool:
         """Train, and return whether the run finished and was not stopped. Faults are raised.
@@ -82,30 +89,40 @@ class Trainer(ABC):
 
     def run_loop(self) -> bool:
         """Alternate iterations with hooks and checkpoints. Returns whether the run finished."""
-        self._checkpointer = checkpointer = Checkpointer(self)
-        first_step, stage = self.steps, None
-        while True:
-            stopping, hooks_due, saving, copying = self.strategy.any(
-                self.context.stop.signal is not None,
-                any(hook.is_due() for hook in self.hooks),
-                self.finished or checkpointer.checkpoint_is_due(),
-                checkpointer.snapshot_is_due(),
-            )
-            if self.finished or stopping:
-                self.flush_metrics()
-            if hooks_due and not stopping:
-                # A hook can be long, and a stop does not wait for it.
-                checkpointer.take_snapshot()
-                saving = self._run_hooks() or saving
-            if saving or stopping or copying:
-                checkpointer.take_snapshot()
-            if saving or stopping:
-                checkpointer.save()
-            if stopping or self.finished:
-                return not stopping
-            if stage is None and self.steps > first_step:
-                self.context.heartbeat.set_stage(stage := "first update done")
-            self.advance(min(self._next_milestone(), checkpointer.next_snapshot_step))
+        while self.between_iterations():
+            self.advance(min(self._next_milestone(), self.checkpointer.next_snapshot_step))
+        return not self.is_stopped
+
+    def between_iterations(self) -> bool:
+        """Run the hooks that are due, then save. Returns whether another iteration follows."""
+        checkpointer = self.checkpointer
+        self.is_stopped, hooks_due, saving, copying = self.strategy.any(
+            self.context.stop.signal is not None,
+            any(hook.is_due() for hook in self.hooks),
+            checkpointer.checkpoint_is_due(),
+            checkpointer.snapshot_is_due(),
+        )
+        if hooks_due and not self.is_stopped and not self.finished:
+            saving = self._run_hooks() or saving
+        if self.finished and not self.is_stopped:
+            self.end_training()
+            self.flush_metrics()
+            self._run_hooks()
+        ending = self.finished or self.is_stopped
+        if ending:
+            self.flush_metrics()
+        if ending or saving or copying:
+            checkpointer.take_snapshot()
+        if ending or saving:
+            checkpointer.save()
+        if checkpointer.has_progress and self.context.heartbeat.message.stage != _TRAINING:
+            self.context.heartbeat.set_stage(_TRAINING)
+        return not ending
+
+    @functools.cached_property
+    def checkpointer(self) -> Checkpointer:
+        """Made when the loop starts, since there is nothing to save before."""
+        return Checkpointer(self)
 
     @abstractmethod
     def set_up(self) -> None:
@@ -126,6 +143,9 @@ class Trainer(ABC):
     @abstractmethod
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Put back the model's side of what `state_dict` took."""
+
+    def end_training(self) -> None:  # noqa: B027
+        """Called once the last iteration is over, before the final evaluation and checkpoint."""
 
     def log_sizes(self) -> dict[Path, int]:
         """The size that each of this process's logs has reached."""
@@ -159,17 +179,27 @@ class Trainer(ABC):
         self.hooks = [ProgressHook(self), EvaluationHook(self)]
         if config.video.every:
             self.hooks.append(VideoHook(self))
+        self.hooks.append(StoppingHook(self))
         for hook in self.hooks:
             self.resources.callback(hook.close)
             heartbeat.each_tick(hook.on_tick)
 
+    @property
+    def _has_started(self) -> bool:
+        return "checkpointer" in vars(self)
+
     def _run_hooks(self) -> bool:
         """Returns whether one of them wants a checkpoint."""
+        # A hook can be long, and a stop does not wait for it.
+        self.checkpointer.take_snapshot()
         self.wants_checkpoint = False
         for hook in self.hooks:
             if hook.is_due():
                 hook.run()
-        return self.strategy.any(self.wants_checkpoint)[0]
+        saving, finishing = self.strategy.any(self.wants_checkpoint, bool(self.finish_reason))
+        if finishing and not self.leads:
+            self.finish_reason = "rank 0 said so"
+        return saving
 
     def _next_milestone(self) -> int:
         """The next step at which the run ends, or the interval of checkpoints or of a hook does."""
@@ -186,19 +216,20 @@ class Trainer(ABC):
             raise
         except Exception as error:
             # torch's distributions refuse NaN before any loss is computed.
-            poisoned = self._checkpointer and not are_finite(copy_weights(self.model))
+            poisoned = self._has_started and not are_finite(copy_weights(self.model))
             if poisoned or "invalid values" in str(error):
                 raise DivergedError("the policy's outputs are NaN or infinite") from None
             raise
         finally:
             self.context.heartbeat.end_tasks()
-            if self._checkpointer:
+            if self._has_started:
                 self.last_step = self.steps
-                self._checkpointer.save_last_snapshot()
+                self.checkpointer.save_last_snapshot()
             if self.hooks:
-                self._report_costs()
+                self._report_end()
 
-    def _report_costs(self) -> None:
-        update_record(self.context.run, time_spent=self.context.time_spent())
+    def _report_end(self) -> None:
+        spent = self.context.time_spent()
+        update_record(self.context.run, time_spent=spent, finish_reason=self.finish_reason)
         if (device := self.model.device).type == "cuda":
             log.info("Peak GPU memory: %.0f MB", torch.cuda.max_memory_allocated(device) / 1e6)

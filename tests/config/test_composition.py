@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 import rlx.conf
-import stable_baselines3 as sb3
 import yaml
 
 from rlx.config.algorithms import ALGORITHMS
 from rlx.config.composition import composing, lenient, to_train_config
 from rlx.config.schema import parse_config
+from rlx.system.imports import import_object
 
 
 def configured(*overrides, config_dir=None):
@@ -25,6 +25,12 @@ def test_a_pairing_gets_the_values_tuned_for_its_family_and_its_environment():
     hopper = configured("env=hopper", "algo=ppo")
     assert (hopper.normalize.obs, hopper.algo.gamma) == (True, 0.999)
     assert not configured("env=hopper", "algo=sac").normalize.obs
+
+
+def test_the_zoos_name_for_recurrent_ppo_gets_the_same_values():
+    config = configured("env=pong", "algo=ppo_lstm")
+    assert config == configured("env=pong", "algo=recurrent_ppo")
+    assert (config.algo.clip_range, config.env.terminal_on_life_loss) == ("lin_0.1", False)
 
 
 def test_the_command_line_wins_over_tuned_values():
@@ -57,9 +63,10 @@ def test_users_files_inherit_tuned_values_and_beat_them(tmp_path):
 
 def test_every_tuned_file_is_reached_and_valid():
     tuned = Path(rlx.conf.__file__).parent / "tuned"
-    examples = {"atari": "pong", "mujoco": "ant"}
+    examples = {"atari": "pong", "mujoco": "mujoco env.id=Swimmer-v5"}
     for path in itertools.chain(tuned.glob("family/*/*.yaml"), tuned.glob("env/*/*.yaml")):
-        config = configured(f"algo={path.parent.name}", f"env={examples.get(path.stem, path.stem)}")
+        env = f"env={examples.get(path.stem, path.stem)}"
+        config = configured(f"algo={path.parent.name}", *env.split())
         values = config.to_dict()
         for key, value in yaml.safe_load(path.read_text()).items():
             wanted = values[key] | value if isinstance(value, dict) else value
@@ -67,12 +74,14 @@ def test_every_tuned_file_is_reached_and_valid():
         assert parse_config(values) == config
 
 
-@pytest.mark.parametrize("name", ["a2c", "ppo", "dqn", "sac", "td3"])
+@pytest.mark.parametrize("name", ALGORITHMS)
 def test_the_schema_has_every_sb3_argument_with_sb3s_default(name):
     rlx_sets = {"env", "seed", "device", "verbose", "tensorboard_log", "stats_window_size"}
     theirs = {
         key: parameter.default
-        for key, parameter in inspect.signature(getattr(sb3, name.upper())).parameters.items()
+        for key, parameter in inspect.signature(
+            import_object(ALGORITHMS[name].stock_class, "algo")
+        ).parameters.items()
         if key not in rlx_sets | {"policy", "_init_setup_model"}
     }
     ours = dataclasses.asdict(ALGORITHMS[name].config(name=name))

@@ -1,11 +1,14 @@
 """Copying a replay buffer a little at a time, so that each row is written to disk once."""
 
 import copy
+import zlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
+
+from rlx.algorithms.buffers.frame_buffer import FrameBuffer
 
 _REBUILT = ("observation_space", "action_space", "device", "env")
 
@@ -20,6 +23,29 @@ class Rows(NamedTuple):
 def capacity(buffer: ReplayBuffer) -> int:
     """How many of the latest rows it takes to rebuild the buffer."""
     return max((len(ring) for ring in _rings(buffer).values()), default=0)
+
+
+def rows_added(buffer: ReplayBuffer, known: int, expected: int) -> int:
+    """How many rows a buffer has had in all, given that it once had `known`.
+
+    Each vector step should have added one, which makes `expected`. But users' code may add more,
+    and a step at which a callback stops training adds none, so the buffer's position decides.
+    """
+    if not _rings(buffer):
+        return expected
+    if isinstance(buffer, FrameBuffer):
+        return buffer.added
+    size = buffer.buffer_size
+    least = max(known, expected - (size > 1), size) if buffer.full else known
+    return least + (buffer.pos - least) % size
+
+
+def checksum(buffer: ReplayBuffer) -> int:
+    """A CRC-32 of the stored actions and rewards, which shows whether old rows were rewritten."""
+    rings, crc = _rings(buffer), 0
+    for name in sorted(rings.keys() & {"actions", "rewards"}):
+        crc = zlib.crc32(rings[name][: buffer.size()].tobytes(), crc)
+    return crc
 
 
 def copy_rows(buffer: ReplayBuffer, first: int, last: int) -> Rows:
@@ -50,6 +76,19 @@ def restore(buffer: ReplayBuffer, rest: dict[str, Any], pieces: Iterable[Rows]) 
     for last, arrays in pieces:
         for name, rows in arrays.items():
             rings[name][np.arange(last + 1 - len(rows), last + 1) % len(rings[name])] = rows
+
+
+def restore_resized(
+    buffer: ReplayBuffer, rest: dict[str, Any], pieces: Iterable[Rows], rows: int
+) -> None:
+    """Fill a buffer of another size with the newest of the `rows` that were added."""
+    kept, rings = min(rows, rest["buffer_size"] - 1, buffer.buffer_size), _rings(buffer)
+    for last, arrays in pieces:
+        for name, block in arrays.items():
+            places = np.arange(last + 1 - len(block), last + 1) - (rows - kept)
+            wanted = (places >= 0) & (places < kept)
+            rings[name][places[wanted]] = block[wanted]
+    buffer.pos, buffer.full = kept % buffer.buffer_size, kept == buffer.buffer_size
 
 
 def _rings(buffer: ReplayBuffer) -> dict[str, np.ndarray]:

@@ -27,7 +27,7 @@ class FastOffPolicy(OffPolicyAlgorithm):
         self.policy.set_training_mode = lambda mode: None  # type: ignore[method-assign]
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_networks"]
+        return [*super()._excluded_save_params(), "_networks", "has_callbacks"]
 
     def predict(
         self,

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
@@ -27,13 +28,15 @@ class FastOnPolicy(OnPolicyAlgorithm):
     """The base of the on-policy fast classes."""
 
     _network: ActorCritic
+    # Callbacks then get, at each step, all that SB3's own rollout would show them.
+    has_callbacks = False
 
     def _setup_model(self) -> None:
         super()._setup_model()
         self._network = ActorCritic(self.policy)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_network"]
+        return [*super()._excluded_save_params(), "_network", "has_callbacks"]
 
     def collect_rollouts(
         self,
@@ -58,19 +61,24 @@ class FastOnPolicy(OnPolicyAlgorithm):
             buffer.observations[step] = self._last_obs
             features.append(extract(self._last_obs))
             outputs.append(network.actor(features[-1]))
-            actions = network.distribution.sample(outputs[-1])
+            actions = clipped_actions = network.distribution.sample(outputs[-1])
             buffer.actions[step] = actions.reshape(env.num_envs, -1)
             if bounds:
                 actions = actions.reshape(-1, *bounds[0].shape)
-                actions = np.minimum(np.maximum(actions, bounds[0]), bounds[1])
+                clipped_actions = np.minimum(np.maximum(actions, bounds[0]), bounds[1])
 
             with lend_cores():
-                new_obs, rewards, dones, infos = env.step(actions)
+                new_obs, rewards, dones, infos = env.step(clipped_actions)
             self.num_timesteps += env.num_envs
-            callback.update_locals(locals())
+            if self.has_callbacks:
+                self._evaluate_steps(buffer, step + 1, features[-1:], outputs[-1:])
+                callback.update_locals(self._as_sb3s_locals(locals()))
             if not callback.on_step():
                 return False
 
+            if self.has_callbacks:
+                self._update_info_buffer(infos, dones)
+                buffer.pos = step + 1
             buffer.rewards[step] = rewards
             buffer.episode_starts[step] = self._last_episode_starts
             self._last_obs, self._last_episode_starts = new_obs, dones  # type: ignore[assignment]
@@ -81,17 +89,33 @@ class FastOnPolicy(OnPolicyAlgorithm):
 
         buffer.pos, buffer.full = n_rollout_steps, True
         assert isinstance(new_obs, np.ndarray)
-        if is_short:
+        # A callback may change the weights, or the observations, before the update.
+        if is_short and not self.has_callbacks:
             self._keep_activations(extract)
-        _estimate_advantages(buffer, network.critic(extract(new_obs)).ravel(), dones)
+        last_values = network.critic(extract(new_obs))
+        _estimate_advantages(buffer, last_values.ravel(), dones)
+        if self.has_callbacks:
+            callback.update_locals({"values": torch.from_numpy(last_values), "n_steps": buffer.pos})
         callback.on_rollout_end()
         return True
+
+    def _as_sb3s_locals(self, own: dict[str, Any]) -> dict[str, Any]:
+        buffer, step = own["rollout_buffer"], own["step"]
+        same = ["self", "env", "callback", "rollout_buffer", "n_rollout_steps", "actions"]
+        same += ["clipped_actions", "new_obs", "rewards", "dones", "infos"]
+        return {name: own[name] for name in same} | {
+            "n_steps": step,
+            "obs_tensor": torch.as_tensor(self._last_obs),
+            "values": torch.tensor(buffer.values[step][:, None]),
+            "log_probs": torch.tensor(buffer.log_probs[step]),
+        }
 
     def _keep_activations(self, stream: Stream) -> None:
         """Receives the stream that has seen exactly the rollout's observations."""
 
     def _end_episode(self, info: dict, reward: np.ndarray) -> None:
-        self._update_info_buffer([info], np.array([True]))
+        if not self.has_callbacks:
+            self._update_info_buffer([info], np.array([True]))
         last_observation = info.get("terminal_observation")
         if last_observation is not None and info.get("TimeLimit.truncated"):
             # The task would have gone on, so the reward includes what was still to come.

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from stable_baselines3 import TD3
+from stable_baselines3 import DDPG, TD3
 
 from rlx.algorithms.cpu.networks.critics import Critics
 from rlx.algorithms.cpu.networks.dense import Mlp
@@ -66,3 +66,7 @@ class FastTD3(FastOffPolicy, TD3):
                 critics.update_targets(self.tau)
                 target_flat.follow(optimizer.flat, self.tau)
         self._record_update(actor_loss=actor_losses, critic_loss=critic_losses)
+
+
+class FastDDPG(FastTD3, DDPG):
+    """DDPG, which SB3 defines as TD3 with one critic, no delay and no target noise."""

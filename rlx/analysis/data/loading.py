@@ -21,6 +21,9 @@ from rlx.runs.discovery import LogFolder, find_logs
 from rlx.runs.record import true_state
 
 _PROBLEMS_SHOWN = 10
+_UNSET: dict[str, Any] = {"algo.kwargs": {}, "callbacks": {}} | dict.fromkeys(
+    ["algo._target_", "init", "stop.score", "stop.patience", "stop.minutes"]
+)
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +46,12 @@ class Run:
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        return flatten(self.folder.record.config) if self.folder.record else {}
+        """The run's dotted keys and their values; empty for another tool's run."""
+        if self.folder.record is None:
+            return {}
+        # A run from before a key existed must not seem to differ from one that leaves it unset.
+        recorded = flatten(self.folder.record.config)
+        return recorded | {key: value for key, value in _UNSET.items() if key not in recorded}
 
 
 def load_runs(

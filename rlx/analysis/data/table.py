@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from rlx.analysis.data.grouping import differing_settings, setting_text
 from rlx.analysis.data.loading import Run, load_runs
 from rlx.analysis.data.quantities import Quantities, choose_quantities
 from rlx.analysis.data.smoothing import smooth
@@ -35,8 +36,10 @@ def load_episodes(
     strict: bool = False,
     frame_skip: int | None = None,
 ) -> "pd.DataFrame":
-    """The episodes of every run under the paths, one row each, as `rlx plot csv=` writes them.
+    """The episodes of every run under the paths, one row each.
 
+    The columns are those of `rlx plot csv=`, then `env`, `algo`, `seed` and each setting that
+    differs between the runs.
     Damage is logged as warnings. Raises `rlx.errors.InputError` for a missing path, for logs with
     no episode, and for damage when `strict` is set.
     """
@@ -46,7 +49,32 @@ def load_episodes(
     named = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     found = [Path(path).expanduser() for path in (*named, *more_paths)]
     runs = load_runs(found, strict=strict, frame_skip=options.frame_skip)
-    return episode_table(runs, options).to_pandas()
+    return _with_settings(episode_table(runs, options).to_pandas(), runs)
+
+
+def _with_settings(episodes: "pd.DataFrame", runs: Sequence[Run]) -> "pd.DataFrame":
+    import pandas as pd
+
+    named = {"env": "env.name", "algo": "algo.name", "seed": "seed"}
+    keys = named | {key: key for key in differing_settings(runs) if key not in named.values()}
+    by_name = {run.name: run for run in runs}
+    in_order = [by_name[name] for name in episodes["run"].cat.categories]
+    columns = {}
+    for column, key in keys.items():
+        values = [run.settings.get(key) for run in in_order]
+        if column == "env":
+            values = [name or run.environment for name, run in zip(values, in_order, strict=True)]
+        if all(isinstance(each, int | float | None) for each in values) and column not in (
+            "env",
+            "algo",
+        ):
+            each_run = pd.array(values)
+        else:
+            texts = [setting_text(run, key) if key in run.settings else None for run in in_order]
+            each_run = pd.Categorical(values if column == "env" else texts)
+        name = f"config.{column}" if column in episodes else column
+        columns[name] = each_run.take(episodes["run"].cat.codes.to_numpy())
+    return episodes.assign(**columns)
 
 
 def write_csv(runs: Sequence[Run], options: PlotOptions, file: BinaryIO) -> None:

@@ -7,13 +7,13 @@ import math
 import sys
 
 from rlx.cli.arguments import parse_arguments
-from rlx.cli.policy import WHICH_HELP, Which, load_policy
-from rlx.config.schema import EvalConfig
+from rlx.cli.policy import find_policy, split_env_words
 from rlx.config.validation import Count, PositiveCount, section, setting
-from rlx.system.children import guarding_descendants
+from rlx.evaluation.saved_policy import WHICH_HELP, Which
 
 USAGE = """\
 usage: rlx eval RUN [key=value...]
+       rlx eval MODEL.zip env=NAME [key=value...]
 
 Scores a policy on whole episodes. What is left out is taken from the run."""
 
@@ -32,22 +32,19 @@ class EvalOptions:
 
 def main(arguments: list[str]) -> int:
     """Score a saved policy."""
+    env_words, arguments = split_env_words(arguments)
     paths, options = parse_arguments(EvalOptions, arguments, USAGE)
-    run, config, step, policy = load_policy(paths, options.checkpoint)
-    from rlx.algorithms.threads import use_threads
+    saved = find_policy(paths, options.checkpoint, env_words)
     from rlx.evaluation.scoring import describe, play_episodes, summarize
 
-    saved = config.eval
-    settings = EvalConfig(
-        episodes=options.episodes or saved.episodes or EvalConfig().episodes,
-        deterministic=saved.deterministic
-        if options.deterministic is None
-        else options.deterministic,
-        max_steps=options.max_steps or saved.max_steps,
+    config = saved.config
+    settings = saved.eval_settings(
+        episodes=options.episodes, deterministic=options.deterministic, max_steps=options.max_steps
     )
     seed = config.seed if options.seed is None else options.seed
-    with guarding_descendants(), use_threads(1), contextlib.redirect_stdout(sys.stderr):
+    with contextlib.redirect_stdout(sys.stderr), saved.playing() as policy:
         played = play_episodes(policy, config.env, settings, config.hardware, seed)
+    step = policy.model.num_timesteps
     evaluation = summarize(step, played)
     if not options.json:
         print(f"{config.env.name} at {step:,} steps: {describe(evaluation)}")
@@ -61,5 +58,9 @@ def main(arguments: list[str]) -> int:
         "returns": [each.score for each in played],
         "lengths": [each.length for each in played],
     }
-    print(json.dumps({"run": str(run.path)} | summary | details, indent=2))
+    print(
+        json.dumps(
+            {"run": str(saved.run.path if saved.run else paths[0])} | summary | details, indent=2
+        )
+    )
     return 0

@@ -4,14 +4,15 @@ import os
 from pathlib import Path
 
 from rlx.cli.arguments import parse_arguments
-from rlx.cli.policy import WHICH_HELP, Which, load_policy
+from rlx.cli.policy import find_policy, split_env_words
 from rlx.config.validation import Count, PositiveCount, section, setting
 from rlx.errors import InputError
-from rlx.system.children import guarding_descendants
+from rlx.evaluation.saved_policy import WHICH_HELP, Which
 from rlx.system.console import short_path
 
 USAGE = """\
 usage: rlx record RUN [key=value...]
+       rlx record MODEL.zip env=NAME [key=value...]
 
 Records a video of one episode at true speed. What is left out is taken from the run."""
 
@@ -29,17 +30,23 @@ class RecordOptions:
 
 def main(arguments: list[str]) -> int:
     """Record a video of a saved policy."""
+    env_words, arguments = split_env_words(arguments)
     paths, options = parse_arguments(RecordOptions, arguments, USAGE)
     if options.out is not None and not options.out.lower().endswith((".mp4", ".gif")):
         raise InputError(f"out={options.out} is not a video. End it in .mp4 or .gif.")
-    run, config, step, policy = load_policy(paths, options.checkpoint)
-    from rlx.algorithms.threads import use_threads
+    saved = find_policy(paths, options.checkpoint, env_words)
     from rlx.evaluation.video.recording import record_episode
 
-    out = Path(options.out).expanduser() if options.out else run.video(step, config.video.format)
-    _make_room_for(out)
-    chosen = options.deterministic
-    with guarding_descendants(), use_threads(1):
+    config, chosen = saved.config, options.deterministic
+    with saved.playing() as policy:
+        step, file_format = policy.model.num_timesteps, config.video.format
+        if options.out:
+            out = Path(options.out).expanduser()
+        elif saved.run:
+            out = saved.run.video(step, file_format)
+        else:
+            out = Path(f"{saved.files.model.stem}-{step}.{file_format}")
+        _make_room_for(out)
         video = record_episode(
             policy,
             config.env,

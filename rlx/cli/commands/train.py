@@ -69,8 +69,9 @@ def _check_mode(
 
 def _train_one(command: HydraCommand, composed: DictConfig, config: TrainConfig) -> int:
     from rlx.launch import torchrun
+    from rlx.launch.caller import Caller
     from rlx.launch.node import this_node, torchrun_shape
-    from rlx.launch.starting import check_startable, start, tune_process
+    from rlx.launch.starting import check_new_run, folders_to_make, start, tune_process
     from rlx.runs.creation import create_run, refuse_if_taken
     from rlx.runs.folder import RunFolder
 
@@ -79,22 +80,24 @@ def _train_one(command: HydraCommand, composed: DictConfig, config: TrainConfig)
     if leads and not under_torchrun:
         refuse_if_taken(run)
     tune_process(config)
-    check_startable(run, config)
+    overrides = list(composed.hydra.overrides.task)
+    config = check_new_run(run, config, overrides)
     if not leads:
         patience = max(config.hardware.timeout, START_SECONDS)
-        return start(RunFolder(torchrun.learn_folder(patience)), config)
+        return start(RunFolder(torchrun.learn_folder(patience)), config, Caller())
     if config.hardware.dry_run:
-        return start(run, config)
+        return start(run, config, Caller())
     if under_torchrun and (earlier := torchrun.earlier_folder(run.path)):
-        return start(RunFolder(earlier), config)
-    create_run(run, config, command.typed, list(composed.hydra.overrides.task), os.getcwd())
+        return start(RunFolder(earlier), config, Caller())
+    caller = Caller(new_folders=folders_to_make(run))
+    create_run(run, config, command.typed, overrides, os.getcwd())
     if under_torchrun:
         torchrun.announce_folder(run.path)
     # A task's return value is not an exit code.
     exit_codes = []
 
     def task(_: DictConfig) -> None:
-        exit_codes.append(exit_code_of(lambda: start(run, config)))
+        exit_codes.append(exit_code_of(lambda: start(run, config, caller)))
 
     command.run(task, folder_override("hydra.run.dir", run.path))
     return exit_codes[0]

@@ -1,6 +1,6 @@
 """Atari on ALE's threaded vector environment, with the learning signal of SB3's wrappers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ from ale_py import Action, ALEInterface, LoggerMode, roms, vector_env
 from gymnasium import Space
 
 from rlx.config.environments import AtariConfig
-from rlx.envs.vector.base import End, Observation, Renderer, Step, VectorEnv
+from rlx.envs.vector.base import Call, End, Observation, Renderer, Step, VectorEnv
 from rlx.errors import InputError, suggest
 
 _HALF_AN_HOUR = 108_000
@@ -63,6 +63,14 @@ class AtariVectorEnv:
         )
         actions = self._emulators.ale.get_action_set()
         self._fire = actions.index(Action.FIRE) if Action.FIRE in actions else None
+        self._attributes: list[dict[str, Any]] = [
+            {
+                "observation_space": self._emulators.single_observation_space,
+                "action_space": self._emulators.single_action_space,
+                "get_action_meanings": lambda: [action.name for action in actions],
+            }
+            for _ in range(count)
+        ]
         self._steps_into_life = np.zeros(count, dtype=np.int64)
         self._game_start = np.zeros(count, dtype=np.int64)
         self._game_frames = np.zeros(count, dtype=np.int64)
@@ -81,7 +89,9 @@ class AtariVectorEnv:
         self._game_frames[mask] = info["episode_frame_number"][mask]
         return {index: observations[index] for index in chosen}
 
-    def step(self, actions: np.ndarray, reseeds: Mapping[int, int]) -> Step:
+    def step(
+        self, actions: np.ndarray, reseeds: Mapping[int, int], with_infos: bool = False
+    ) -> Step:
         actions = np.array(actions, dtype=np.int64)
         if self._fire is not None:
             # The emulators step together, so FIRE takes the place of a life's first action.
@@ -90,6 +100,7 @@ class AtariVectorEnv:
         self._steps_into_life += 1
 
         ends = []
+        infos = _split_info(info, len(actions)) if with_infos else None
         game_start = _game_start(info)
         for index in np.flatnonzero(terminated | truncated).tolist():
             # `lives` already belongs to the next game, so tell a new game by its first frame.
@@ -97,6 +108,8 @@ class AtariVectorEnv:
             final = (info["final_obs"] if game_over else observations)[index].copy()
             self._blank_earlier_lives(final, index)
             frames = int(self._game_frames[index]) + self._config.frame_skip
+            if infos and game_over:
+                infos[index] |= {"lives": 0, "episode_frame_number": frames}
             extras = (frames,) * len(self._config.info_keys)
             ends.append(End(index, final, not terminated[index], game_over, extras))
             self._steps_into_life[index] = 0
@@ -110,12 +123,29 @@ class AtariVectorEnv:
             for index, observation in self.reset(due).items():
                 observations[index] = observation
         scores = scores.astype(np.float64)
-        return Step(
-            observations, np.sign(scores) if self._config.clip_reward else scores, scores, ends
-        )
+        rewards = np.sign(scores) if self._config.clip_reward else scores
+        return Step(observations, rewards, scores, ends, infos)
 
-    def call(self, name: str, *arguments: Any, **keywords: Any) -> Any:
-        raise AttributeError(f"Atari environments have no {name}")
+    def call(self, envs: Sequence[int], call: Call) -> list[Any]:
+        return [self._call(self._attributes[index], call) for index in envs]
+
+    def _call(self, attributes: dict[str, Any], call: Call) -> Any:
+        """The emulators are no Python objects, so each has only a few attributes, and yours."""
+        if call.kind in ("get", "method") and call.name not in attributes:
+            raise AttributeError(
+                f"Atari environments have no {call.name}, only {', '.join(attributes)}. "
+                "For Gymnasium's own, with wrappers, use env=gym env.id=ALE/Pong-v5."
+            )
+        match call.kind:
+            case "get":
+                return attributes[call.name]
+            case "set":
+                (attributes[call.name],) = call.arguments
+            case "method":
+                return attributes[call.name](*call.arguments, **call.keywords or {})
+            case "has" | "is_wrapped":
+                return call.name in attributes
+        return None
 
     def close(self) -> None:
         self._emulators.close()
@@ -137,9 +167,11 @@ class _AtariRenderer(AtariVectorEnv):
         self._screen: np.ndarray = self._twin.reset(seeds)[0][-1]
         return super().reset(seeds)
 
-    def step(self, actions: np.ndarray, reseeds: Mapping[int, int]) -> Step:
+    def step(
+        self, actions: np.ndarray, reseeds: Mapping[int, int], with_infos: bool = False
+    ) -> Step:
         self._screen = self._twin.step(actions, reseeds).observations[0, -1]
-        return super().step(actions, reseeds)
+        return super().step(actions, reseeds, with_infos)
 
     def frame(self) -> np.ndarray:
         return self._screen
@@ -147,6 +179,11 @@ class _AtariRenderer(AtariVectorEnv):
     def close(self) -> None:
         super().close()
         self._twin.close()
+
+
+def _split_info(info: Mapping[str, np.ndarray], count: int) -> list[dict[str, Any]]:
+    keys = "lives", "episode_frame_number", "frame_number"
+    return [{key: int(info[key][index]) for key in keys} for index in range(count)]
 
 
 def _game_start(info: Mapping[str, np.ndarray]) -> np.ndarray:

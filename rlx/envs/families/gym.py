@@ -1,11 +1,12 @@
-"""Environments that Gymnasium's registry knows, under the user's wrappers."""
+"""Gymnasium environments, from its registry or from Python, under the user's wrappers."""
 
 import inspect
 from typing import Any
 
 import gymnasium as gym
 
-from rlx.config.environments import GymConfig
+from rlx.config.environments import GymConfig, PythonConfig
+from rlx.envs.families.factory import call_factory
 from rlx.envs.vector.base import Renderer, VectorEnv
 from rlx.envs.vector.gym import GymRenderer, GymVectorEnv
 from rlx.envs.wrappers import ActionRepeat, RawScore, with_step_limit
@@ -25,7 +26,10 @@ def make_renderer(config: GymConfig) -> Renderer:
 
 def make_env(config: GymConfig, render_mode: str | None = None) -> gym.Env[Any, Any]:
     """Build one environment with its wrappers."""
-    env = _wrap(_make_registered(config, render_mode), config)
+    if isinstance(config, PythonConfig):
+        env = _wrap(call_factory(config, render_mode), config)
+    else:
+        env = _wrap(_make_registered(config, render_mode), config)
     return with_step_limit(env, config.max_episode_steps)
 
 

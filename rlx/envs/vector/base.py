@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from gymnasium import Space, spaces
@@ -29,6 +29,21 @@ class Step(NamedTuple):
     rewards: np.ndarray  # what the agent learns from
     scores: np.ndarray  # the raw rewards
     ends: list[End]
+    infos: list[dict[str, Any]] | None = None  # only if they were asked for
+
+
+class Call(NamedTuple):
+    """Something to do to an environment between steps.
+
+    The first five kinds are SB3's get_attr, set_attr, has_attr, env_method and env_is_wrapped.
+    "pause" spares it all steps until its next reset. "state" gives what its `state_dict` was
+    just before its last seeded reset, or None if it has none, and "load_state" puts that back.
+    """
+
+    kind: Literal["get", "set", "has", "method", "is_wrapped", "pause", "state", "load_state"]
+    name: str = ""
+    arguments: tuple[Any, ...] = ()
+    keywords: dict[str, Any] | None = None
 
 
 class VectorEnv(Protocol):
@@ -40,11 +55,13 @@ class VectorEnv(Protocol):
     def reset(self, seeds: Mapping[int, int]) -> dict[int, Observation]:
         """Start a new game in the environments that `seeds` names."""
 
-    def step(self, actions: np.ndarray, reseeds: Mapping[int, int]) -> Step:
+    def step(
+        self, actions: np.ndarray, reseeds: Mapping[int, int], with_infos: bool = False
+    ) -> Step:
         """Step them all. One whose game ends is reset, with its seed in `reseeds` if any."""
 
-    def call(self, name: str, *arguments: Any, **keywords: Any) -> Any:
-        """Call a method of the first environment."""
+    def call(self, envs: Sequence[int], call: Call) -> list[Any]:
+        """Do something to some of the environments, and return each one's answer."""
 
     def close(self) -> None: ...
 

@@ -1,7 +1,7 @@
 """Environments spread over workers, with failed workers replaced."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from rlx.config.environments import EnvConfig
 from rlx.envs.vector.backend import Backend
-from rlx.envs.vector.base import End, Observation, Step, concatenate, stack
+from rlx.envs.vector.base import Call, End, Observation, Step, concatenate, stack
 from rlx.envs.vector.workers import InlineWorker, ProcessWorker, Worker, WorkerFailure
 from rlx.errors import RunError
 
@@ -24,6 +24,8 @@ class _Shard:
     envs: range
     worker: Worker
     failed_at: list[int] = field(default_factory=list)
+    # The first observations of a worker that was replaced between two steps.
+    restarted: dict[int, Observation] | None = None
 
     def own(self, by_env: Mapping[int, int]) -> dict[int, int]:
         return {env - self.envs.start: value for env, value in by_env.items() if env in self.envs}
@@ -32,7 +34,8 @@ class _Shard:
 class EnvPool:
     """Environments spread over workers, which step like one VectorEnv.
 
-    `fresh_seed(env)` seeds an environment whose worker was replaced.
+    An environment whose worker was replaced is sent `earlier_calls(env)` again, and then seeded
+    with `fresh_seed(env)`.
     """
 
     def __init__(
@@ -43,11 +46,13 @@ class EnvPool:
         *,
         seed: int = 0,
         fresh_seed: Callable[[int], int] = lambda env: env,
+        earlier_calls: Callable[[int], list[Call]] = lambda env: [],
         on_replacement: Callable[[str], None] = lambda message: None,
     ) -> None:
         self.count = count
         self._config, self._backend, self._seed = config, backend, seed
         self._fresh_seed, self._on_replacement = fresh_seed, on_replacement
+        self._earlier_calls = earlier_calls
         self._steps = 0
         self._shards: list[_Shard] = []
         workers = min(count, backend.workers) if backend.kind == "process" else 1
@@ -74,15 +79,18 @@ class EnvPool:
             observations |= {shard.envs[index]: each for index, each in own.items()}
         return observations
 
-    def step(self, actions: np.ndarray, reseeds: Mapping[int, int]) -> Step:
+    def step(
+        self, actions: np.ndarray, reseeds: Mapping[int, int], with_infos: bool = False
+    ) -> Step:
+        """Step all environments. Those of a worker that fails end their episodes as broken."""
         self._steps += 1
-        if len(self._shards) == 1:
-            self._shards[0].worker.request("step", actions, reseeds)
+        if len(self._shards) == 1 and not self._shards[0].restarted:
+            self._shards[0].worker.request("step", actions, reseeds, with_infos)
             return self._step_answer(self._shards[0])
         for shard in self._shards:
-            shard.worker.request(
-                "step", actions[shard.envs.start : shard.envs.stop], shard.own(reseeds)
-            )
+            if not shard.restarted:
+                own = actions[shard.envs.start : shard.envs.stop]
+                shard.worker.request("step", own, shard.own(reseeds), with_infos)
         steps = [self._step_answer(shard) for shard in self._shards]
         return Step(
             concatenate([step.observations for step in steps]),
@@ -93,11 +101,27 @@ class EnvPool:
                 for shard, step in zip(self._shards, steps, strict=True)
                 for end in step.ends
             ],
+            [info for step in steps for info in step.infos or []] if with_infos else None,
         )
 
-    def call(self, name: str, *arguments: Any, **keywords: Any) -> Any:
-        self._shards[0].worker.request("call", name, *arguments, **keywords)
-        return self._insist(self._shards[0])
+    def call(self, envs: Sequence[int], call: Call) -> list[Any]:
+        """Do something to some of the environments. What it raises there is raised here."""
+        answers: dict[int, Any] = {}
+        for shard in self._shards:
+            own = [env for env in dict.fromkeys(envs) if env in shard.envs]
+            while own and own[0] not in answers:
+                shard.worker.request("call", [env - shard.envs.start for env in own], call)
+                try:
+                    answers.update(zip(own, shard.worker.answer(), strict=True))
+                except WorkerFailure as failure:
+                    shard.restarted = self._replace(shard, failure)
+        return [answers[env] for env in envs]
+
+    def inline_envs(self) -> list[Any] | None:
+        """The Gymnasium environments themselves, if all of them are in this process."""
+        worker, *others = (shard.worker for shard in self._shards)
+        is_inline = isinstance(worker, InlineWorker) and not others
+        return getattr(worker.envs, "envs", None) if is_inline else None  # type: ignore[attr-defined]
 
     def close(self) -> None:
         for shard in self._shards:
@@ -118,13 +142,17 @@ class EnvPool:
             raise RunError(self._describe(shard, failure)) from None
 
     def _step_answer(self, shard: _Shard) -> Step:
-        try:
-            return shard.worker.answer()
-        except WorkerFailure as failure:
-            fresh = self._replace(shard, failure)
+        fresh = shard.restarted
+        if fresh is None:
+            try:
+                return shard.worker.answer()
+            except WorkerFailure as failure:
+                fresh = self._replace(shard, failure)
+        shard.restarted = None
+        observations = stack(list(fresh.values()), self.observation_space)
         nothing = np.zeros(len(fresh))
         ends = [End(index, None, truncated=True, broken=True) for index in fresh]
-        return Step(stack(list(fresh.values()), self.observation_space), nothing, nothing, ends)
+        return Step(observations, nothing, nothing, ends, [{} for _ in fresh])
 
     def _replace(self, shard: _Shard, failure: WorkerFailure) -> dict[int, Observation]:
         while True:
@@ -144,11 +172,22 @@ class EnvPool:
             shard.worker = self._start_worker(shard.envs)
             try:
                 shard.worker.answer()
+                self._repeat_calls(shard)
                 seeds = {env: self._fresh_seed(env) for env in shard.envs}
                 shard.worker.request("reset", shard.own(seeds))
                 return shard.worker.answer()
             except WorkerFailure as next_failure:
                 failure = next_failure
+
+    def _repeat_calls(self, shard: _Shard) -> None:
+        """Without this, a new worker would lose its place in a curriculum."""
+        for index, env in enumerate(shard.envs):
+            if calls := self._earlier_calls(env):
+                shard.worker.request("reset", {index: self._seed})
+                shard.worker.answer()
+            for call in calls:
+                shard.worker.request("call", [index], call)
+                shard.worker.answer()
 
     def _describe(self, shard: _Shard, failure: WorkerFailure) -> str:
         worker = "worker" if isinstance(shard.worker, ProcessWorker) else "inline worker"

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import pickle
 import random
 import socket
 import sys
@@ -25,7 +26,23 @@ def serve(channel: Channel) -> None:
         channel.send(("done", envs.spaces()))
         while (request := channel.receive()) is not None:
             method, arguments, keywords = request
-            channel.send(("done", getattr(envs, method)(*arguments, **keywords)))
+            try:
+                channel.send(("done", getattr(envs, method)(*arguments, **keywords)))
+            except Exception as error:
+                if method != "call":
+                    raise
+                channel.send(("call failed", _portable(error)))
+
+
+def _portable(error: Exception) -> Exception:
+    """The error as the trainer can raise it, with this process's traceback as a note."""
+    note = "".join(traceback.format_tb(error.__traceback__))
+    try:
+        copy = pickle.loads(pickle.dumps(error))
+    except Exception:
+        copy = RuntimeError(repr(error))
+    copy.add_note(f"In the worker:\n{note.rstrip()}")
+    return copy
 
 
 def main() -> None:

@@ -54,7 +54,15 @@ class InlineWorker:
         except InputError:
             raise
         except (Exception, SystemExit):
+            # Whoever makes a call may expect it to fail, as with a missing attribute.
+            if method == "call":
+                raise
             raise WorkerFailure(f"raised:\n{traceback.format_exc().rstrip()}") from None
+
+    @property
+    def envs(self) -> Any:
+        """The environments themselves, which only this kind of worker can hand out."""
+        return self._envs
 
     def close(self, patience: float) -> None:
         if self._envs is not None:
@@ -102,6 +110,8 @@ class ProcessWorker:
         if outcome == "gone":
             self.close(patience=2.0)
             raise WorkerFailure(f"{pid} {describe_exit(self._process.returncode)}")
+        if outcome == "call failed":
+            raise value
         if outcome == "refused":
             raise InputError(value)
         if outcome == "raised":

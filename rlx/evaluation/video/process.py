@@ -4,19 +4,20 @@ import sys
 from pathlib import Path
 
 from rlx.algorithms.policy import Policy
+from rlx.algorithms.saved_model import SavedModel
 from rlx.algorithms.threads import use_threads
-from rlx.config.schema import parse_config
 from rlx.errors import RlxError
 from rlx.evaluation.video.recording import record_episode
 from rlx.runs.folder import PolicyFolder, RunFolder
-from rlx.runs.record import read_record
+from rlx.runs.policy_files import PolicyFiles
+from rlx.runs.record import read_config
 from rlx.system.signals import ignore_stop_signals
 
 
 def main(run: RunFolder, folder: PolicyFolder, video: Path) -> None:
     """Record the policy in `folder` under the run's settings."""
-    config = parse_config(read_record(run).config)
-    policy = Policy.load(folder, config.algo)
+    config = read_config(run)
+    policy = Policy.load(SavedModel.read(PolicyFiles.in_folder(folder)), config.algo)
     # The trainer takes the folder's time stamp as this process's sign of life.
     folder.path.touch()
     record_episode(

@@ -56,7 +56,7 @@ def record_episode(
             while recording.steps < max_steps:
                 if recording.steps % stride == 0:
                     yield renderer.frame()
-                step = renderer.step(policy.act(observations, starts, deterministic), {})
+                step = renderer.step(policy.act(renderer, observations, starts, deterministic), {})
                 observations, starts[0] = step.observations, bool(step.ends)
                 recording.score += float(step.scores[0])
                 recording.steps += 1

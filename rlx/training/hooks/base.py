@@ -20,7 +20,7 @@ class Hook:
         return False
 
     def run(self) -> None:
-        """Do the work. It may set `trainer.wants_checkpoint`."""
+        """Do the work. It may set `trainer.wants_checkpoint` or `trainer.finish_reason`."""
 
     def on_tick(self) -> None:
         """Called twice a second from a background thread, however long an iteration takes."""

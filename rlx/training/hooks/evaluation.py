@@ -4,7 +4,7 @@ import logging
 from typing import TYPE_CHECKING
 
 from rlx.algorithms.policy import Policy
-from rlx.errors import RlxError
+from rlx.config.algorithms import algorithm_of
 from rlx.evaluation.scoring import describe, play_episodes, summarize
 from rlx.runs.checkpoints import best_checkpoint
 from rlx.runs.evaluations import Evaluation, append_evaluation
@@ -36,7 +36,7 @@ class EvaluationHook(Hook):
         try:
             with self.context.stopwatch.timing("evaluating"):
                 evaluation = self._evaluate()
-        except (RlxError, ValueError) as error:
+        except Exception as error:
             message = f"The evaluation at step {step} failed; training is not affected. {error}"
             log.warning("%s", message)
             note_incident(run, "evaluation", step, message)
@@ -51,6 +51,6 @@ class EvaluationHook(Hook):
 
     def _evaluate(self) -> Evaluation:
         config, model = self.context.config, self.trainer.model
-        policy = Policy(model, model.get_vec_normalize_env())
+        policy = Policy(model, model.get_vec_normalize_env(), algorithm_of(config.algo))
         played = play_episodes(policy, config.env, config.eval, config.hardware, config.seed)
         return summarize(self.trainer.steps, played)

@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from rlx.runs.recent import Recent
 from rlx.runs.record import update_record
+from rlx.system.console import NOTEBOOK_COLUMNS, in_notebook
 from rlx.training.hooks.base import Hook
 
 if TYPE_CHECKING:
@@ -57,7 +58,7 @@ class ProgressHook(Hook):
 
 
 class _Display:
-    """A progress bar on a terminal; plain lines anywhere else."""
+    """A progress bar on a terminal or in a notebook; plain lines anywhere else."""
 
     def __init__(self, total: int, steps: int, elapsed: float, *, may_draw_bar: bool) -> None:
         self._total, self._started = total, elapsed
@@ -65,8 +66,11 @@ class _Display:
         self._samples = deque([(elapsed, steps)], maxlen=120)
         self._next_line = elapsed + _FIRST_LINE_SECONDS
         self._bar = None
-        if may_draw_bar and sys.stderr.isatty():
-            self._bar = tqdm(total=total, bar_format=_BAR, dynamic_ncols=True, leave=False)
+        if may_draw_bar and (sys.stderr.isatty() or in_notebook()):
+            width = NOTEBOOK_COLUMNS if in_notebook() else None
+            self._bar = tqdm(
+                total=total, bar_format=_BAR, ncols=width, dynamic_ncols=not width, leave=False
+            )
 
     @property
     def steps_per_second(self) -> float:

@@ -24,11 +24,12 @@ class TensorBoardLogger(Logger):
 
     def __init__(self, run: RunFolder, rank: int | None = None) -> None:
         folder = run.tensorboard if rank is None else run.tensorboard / f"rank{rank}"
+        self.folder = folder
         folder.mkdir(parents=True, exist_ok=True)
         self._file = AppendOnlyFile(folder / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}")
         self._records = RecordWriter(self._file)
         self._lock = threading.Lock()
-        self._write(Event(wall_time=time.time(), file_version="brain.Event:2"))
+        self.add_event(Event(wall_time=time.time(), file_version="brain.Event:2"))
 
     def log_sizes(self) -> dict[Path, int]:
         return {self._file.path: self._file.size}
@@ -36,11 +37,12 @@ class TensorBoardLogger(Logger):
     def log(self, step: int, scalars: Mapping[str, float]) -> None:
         if scalars:
             values = [Summary.Value(tag=tag, simple_value=float(x)) for tag, x in scalars.items()]
-            self._write(Event(wall_time=time.time(), step=step, summary=Summary(value=values)))
+            self.add_event(Event(wall_time=time.time(), step=step, summary=Summary(value=values)))
 
     def close(self) -> None:
         self._file.close()
 
-    def _write(self, event: Event) -> None:
+    def add_event(self, event: Event) -> None:
+        """Append one event of any kind."""
         with self._lock:
             self._records.write(event.SerializeToString())

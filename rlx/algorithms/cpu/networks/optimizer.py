@@ -36,6 +36,9 @@ class FlatOptimizer:
         self.flat = FlatParameters(optimizer.param_groups[0]["params"])
         self._state = {name: torch.empty_like(self.flat.values) for name in _STATE[type(optimizer)]}
         self._steps = torch.zeros(len(self.flat.parameters))
+        # Nothing here reads `grad`, but a callback that logs gradient norms does.
+        for parameter in self.flat.parameters:
+            parameter.grad = self.flat.view(self.flat.gradient, parameter)
         self._adopt_state(optimizer)
         optimizer.register_load_state_dict_post_hook(self._adopt_state)
 

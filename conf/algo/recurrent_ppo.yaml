@@ -1,0 +1,2 @@
+defaults:
+  - override /algorithm@_here_: recurrent_ppo

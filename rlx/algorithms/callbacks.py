@@ -1,0 +1,151 @@
+"""Users' SB3 callbacks: building them from the configuration, running them and their state."""
+
+import functools
+import inspect
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from stable_baselines3.common import callbacks as sb3_callbacks
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback
+
+from rlx.errors import InputError, suggest
+from rlx.system.imports import import_object
+
+# What SB3's own callbacks carry from step to step. Those of any other class may have more.
+_COUNTERS = ("n_calls", "num_timesteps")
+_STATE_OF_SB3S_OWN = {
+    "CallbackList": (),
+    "CheckpointCallback": (),
+    "EventCallback": (),
+    "EveryNTimesteps": ("last_time_trigger",),
+    "LogEveryNTimesteps": ("last_time_trigger",),
+    "ProgressBarCallback": (),
+    "StopTrainingOnMaxEpisodes": ("n_episodes",),
+    "StopTrainingOnNoModelImprovement": ("last_best_mean_reward", "no_improvement_evals"),
+    "StopTrainingOnRewardThreshold": (),
+}
+# An EvalCallback also has an environment, whose state is lost.
+_EVALUATIONS = (
+    "best_mean_reward",
+    "last_mean_reward",
+    "evaluations_results",
+    "evaluations_timesteps",
+    "evaluations_length",
+    "evaluations_successes",
+)
+
+
+class Callbacks(CallbackList):
+    """All of a run's callbacks. Each event of the start and the end reaches them once."""
+
+    def __init__(self) -> None:
+        super().__init__([])
+        self.stopped_by: str | None = None
+        self._has_started = self._has_ended = False
+
+    def _init_callback(self) -> None:
+        if not self._has_started:
+            super()._init_callback()
+
+    def _on_training_start(self) -> None:
+        if self._has_started:
+            self.update_child_locals(self.locals)
+        else:
+            self._has_started = True
+            super()._on_training_start()
+
+    def _on_step(self) -> bool:
+        for callback in self.callbacks:
+            answer: Any = callback.on_step()
+            if answer is None:
+                raise InputError(
+                    f"{name_of(callback)} returned None from _on_step, which SB3 takes for a "
+                    "request to stop. Have it return True to go on."
+                )
+            if not answer:
+                self.stopped_by = self.stopped_by or name_of(callback)
+        return self.stopped_by is None
+
+    def _on_training_end(self) -> None:
+        if not self._has_ended:
+            self._has_ended = True
+            super()._on_training_end()
+
+
+def build_callbacks(configured: dict[str, dict[str, Any]], given: Sequence[Any]) -> list[Any]:
+    """The callbacks of the configuration, and then those that were given from Python."""
+    built = {
+        f"callbacks.{n}": _instantiate(keys, f"callbacks.{n}") for n, keys in configured.items()
+    }
+    built |= {f"callbacks[{number}]": each for number, each in enumerate(given)}
+    return [_as_callback(each, key) for key, each in built.items()]
+
+
+def name_of(callback: Any) -> str:
+    """A callback's class, or the function that it stands for."""
+    inner = callback.callback if type(callback) is ConvertCallback else callback
+    return getattr(inner, "__name__", type(inner).__name__)
+
+
+def with_children(callbacks: Sequence[Any]) -> Iterator[Any]:
+    """The callbacks, each followed by those that it triggers."""
+    for callback in callbacks:
+        yield callback
+        if type(callback) is not sb3_callbacks.LogEveryNTimesteps:
+            children = [getattr(callback, n, None) for n in ("callback", "callback_on_new_best")]
+            children += callback.callbacks if isinstance(callback, CallbackList) else []
+            yield from with_children([each for each in children if isinstance(each, BaseCallback)])
+
+
+def known_attributes(callback: Any) -> list[str]:
+    """The attributes that SB3's own classes give a callback, and change as it runs."""
+    stock = [cls.__name__ for cls in type(callback).__mro__ if _is_sb3s_own(cls)]
+    names = [*_COUNTERS, *(name for cls in stock for name in _STATE_OF_SB3S_OWN.get(cls, ()))]
+    return [*names, *(_EVALUATIONS if "EvalCallback" in stock else ())]
+
+
+def is_fully_known(callback: Any) -> bool:
+    """Whether `known_attributes` are all the state that a callback has."""
+    return _is_sb3s_own(type(callback)) and type(callback).__name__ in _STATE_OF_SB3S_OWN
+
+
+def _is_sb3s_own(cls: type) -> bool:
+    return cls.__module__ == sb3_callbacks.__name__
+
+
+def _as_callback(value: Any, key: str) -> BaseCallback:
+    if isinstance(value, BaseCallback):
+        return value
+    if isinstance(value, type) and issubclass(value, BaseCallback):
+        raise InputError(f"{key} is a class. Pass an instance of it: {value.__name__}().")
+    if callable(value) and not isinstance(value, type):
+        return ConvertCallback(value)
+    raise InputError(f"{key} is {value!r}, and no callback. Derive it from SB3's BaseCallback.")
+
+
+def _instantiate(value: Any, key: str) -> Any:
+    """Hydra's idiom, without the wrapping that would bury the user's own traceback."""
+    if isinstance(value, list):
+        return [_instantiate(each, key) for each in value]
+    if not isinstance(value, dict):
+        return value
+    keywords = {name: _instantiate(each, f"{key}.{name}") for name, each in value.items()}
+    if "_target_" not in keywords:
+        return keywords
+    path, arguments = keywords.pop("_target_"), keywords.pop("_args_", [])
+    target = import_object(str(path), f"{key}._target_", sb3_callbacks.__name__)
+    if keywords.pop("_partial_", False):
+        return functools.partial(target, *arguments, **keywords)
+    if inspect.isabstract(target):
+        missing = ", ".join(sorted(target.__abstractmethods__))
+        raise InputError(f"{key}: {path} lacks {missing}. Define it; _on_step may return True.")
+    try:
+        inspect.signature(target).bind(*arguments, **keywords)
+    except TypeError as error:
+        known = list(inspect.signature(target).parameters) if callable(target) else []
+        hint = "".join(suggest(name, known) for name in keywords if name not in known)
+        raise InputError(
+            f"{key}: the arguments do not fit {path}: {error}.{hint} "
+            f"It takes {', '.join(f'{key}.{name}' for name in known) or 'none'}."
+        ) from None
+    return target(*arguments, **keywords)

@@ -1,0 +1,271 @@
+"""Training from Python: the same runs as the command line makes, with exceptions for errors."""
+
+import contextlib
+import logging
+import os
+import re
+import shlex
+import signal
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rlx.config.changes import with_factory
+from rlx.config.environments import GymConfig, PythonConfig
+from rlx.config.schema import TrainConfig
+from rlx.config.validation import Count, PositiveCount, section, validate
+from rlx.errors import InputError, RunError
+from rlx.evaluation.saved_policy import SavedPolicy, Which
+from rlx.runs.evaluations import Evaluation
+from rlx.runs.folder import RunFolder, one_run
+from rlx.runs.record import read_record, true_state, update_record
+from rlx.system.console import announce, log_to_console, short_path
+from rlx.system.imports import look_for_modules_in
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from rlx.algorithms.policy import Policy
+    from rlx.launch.caller import Caller
+
+PathLike = str | os.PathLike[str]
+Factory = Callable[..., Any]
+
+
+class Settings(dict[str, Any]):
+    """Nested settings, which read as `config["algo"]["gamma"]` or as `config.algo.gamma`."""
+
+    def __getattr__(self, key: str) -> Any:
+        if key not in self:
+            raise AttributeError(key)
+        return Settings(self[key]) if isinstance(self[key], dict) else self[key]
+
+
+@dataclass(frozen=True)
+class EvaluationResult(Evaluation):
+    """An evaluation's summary, with the return and the length of each episode."""
+
+    returns: list[float]
+    lengths: list[int]
+
+
+@section
+class _PolicyOptions:
+    checkpoint: Which
+    episodes: PositiveCount | None = None
+    deterministic: bool | None = None
+    max_steps: PositiveCount | None = None
+    seed: Count | None = None
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run on disk. Each method reads what its folder holds at that moment."""
+
+    path: Path
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    @property
+    def config(self) -> Settings:
+        """Every key's value."""
+        return Settings(read_record(RunFolder(self.path)).config)
+
+    @property
+    def state(self) -> str:
+        """running, finished, interrupted, failed or killed."""
+        return true_state(RunFolder(self.path), read_record(RunFolder(self.path)))
+
+    def episodes(self, **options: Any) -> "pd.DataFrame":
+        """One row for each training episode. The options are those of `load_episodes`."""
+        from rlx.analysis.data.table import load_episodes
+
+        return load_episodes(self.path, **options)
+
+    def metrics(self) -> "pd.DataFrame":
+        """What went to TensorBoard: a `step` column, and a column for each scalar."""
+        from rlx.analysis.data.metrics import read_metrics
+
+        return read_metrics(RunFolder(self.path))
+
+    def policy(self, checkpoint: str | int = "latest") -> "Policy":
+        """The policy of a checkpoint: "latest", "best" or a step. It acts on raw observations."""
+        options = validate(_PolicyOptions, {"checkpoint": checkpoint})
+        with _leaving_process_unchanged():
+            return SavedPolicy.of_run([self.path], options.checkpoint).load()
+
+    def evaluate(
+        self,
+        episodes: int | None = None,
+        *,
+        checkpoint: str | int = "latest",
+        deterministic: bool | None = None,
+        max_steps: int | None = None,
+        seed: int | None = None,
+    ) -> EvaluationResult:
+        """Score a checkpoint's policy as `rlx eval` does. What is left out is the run's own."""
+        from rlx.evaluation.scoring import play_episodes, summarize
+
+        chosen = {"episodes": episodes, "deterministic": deterministic, "max_steps": max_steps}
+        options = validate(_PolicyOptions, chosen | {"checkpoint": checkpoint, "seed": seed})
+        saved = SavedPolicy.of_run([self.path], options.checkpoint)
+        config = saved.config
+        settings = saved.eval_settings(**{key: getattr(options, key) for key in chosen})
+        seed = config.seed if options.seed is None else options.seed
+        with _leaving_process_unchanged(), saved.playing() as policy:
+            played = play_episodes(policy, config.env, settings, config.hardware, seed)
+        return EvaluationResult(
+            **vars(summarize(policy.model.num_timesteps, played)),
+            returns=[each.score for each in played],
+            lengths=[each.length for each in played],
+        )
+
+
+def load(path: PathLike) -> Run:
+    """Open the run in a folder. This imports no torch."""
+    folder = Path(path).expanduser()
+    if not folder.exists():
+        raise InputError(f"No such folder: {folder}. Check the path.")
+    run = one_run([folder])
+    read_record(run)
+    return Run(run.path.absolute())
+
+
+def train(*words: str, env: Factory | None = None, callbacks: Any = None) -> Run:
+    """Train one run from the words of `rlx train`, and return it when it has finished.
+
+    `env` is a Gymnasium class, or a function that makes an environment, in place of `env=NAME`.
+    `callbacks` are SB3 callbacks. An interrupt saves the run, and then raises KeyboardInterrupt.
+    """
+    from rlx.config.composition import write_hydra_record
+    from rlx.config.hydra_command import compose_one_run
+    from rlx.launch.caller import Caller
+    from rlx.launch.starting import check_new_run, folders_to_make
+    from rlx.runs.creation import create_run, refuse_if_taken
+
+    given, arguments = _as_list(callbacks), _as_words(words)
+    with _leaving_process_unchanged():
+        look_for_modules_in(os.getcwd())
+        composed, config, folder = compose_one_run([*_words_for(env, arguments), *arguments])
+        run, overrides = RunFolder(folder.absolute()), list(composed.hydra.overrides.task)
+        refuse_if_taken(run)
+        config = check_new_run(run, _with_env(config, env), overrides, given)
+        caller = Caller(is_library=True, callbacks=given, new_folders=folders_to_make(run))
+        if not config.hardware.dry_run:
+            command = shlex.join(["rlx", "train", *arguments])
+            create_run(run, config, command, overrides, os.getcwd(), python_callbacks=_names(given))
+            write_hydra_record(composed, run.path)
+        return _train(run, config, caller)
+
+
+def resume(path: PathLike, *words: str, env: Factory | None = None, callbacks: Any = None) -> Run:
+    """Continue a run as `rlx resume` does, and return it when it has finished.
+
+    Callbacks that came from Python must be given again; their state is then restored. `env` takes
+    the place of the copy that the run keeps of its class or function.
+    """
+    from rlx.launch import resuming
+    from rlx.launch.caller import Caller
+    from rlx.launch.ending import python_resume_call
+    from rlx.runs.creation import save_env_factory
+
+    run, given = RunFolder(load(path).path), _as_list(callbacks)
+    typed = dict(_split(word) for word in _as_words(words))
+    with _leaving_process_unchanged():
+        record, config = read_record(run), resuming.resumed_config(run, typed)
+        if resuming.is_complete(record, config):
+            announce(resuming.describe_completion(run, record))
+            return Run(run.path)
+        if record.python_callbacks and callbacks is None:
+            raise InputError(
+                f"This run had callbacks. Give them again, {python_resume_call(run, record)}, "
+                "or go on without them by passing callbacks=[]."
+            )
+        if env is not None:
+            if not isinstance(config.env, PythonConfig):
+                raise InputError(f"This run trains on {config.env.name}. Leave out env=.")
+            config = _with_env(config, env)
+        resuming.check_resumable(run, config, given)
+        save_env_factory(run, config)
+        if _names(given) != record.python_callbacks:
+            update_record(run, python_callbacks=_names(given))
+        return _train(run, config, Caller(is_library=True, callbacks=given))
+
+
+def _train(run: RunFolder, config: TrainConfig, caller: "Caller") -> Run:
+    from rlx.launch.starting import start
+
+    code = start(run, config, caller)
+    if code == 0:
+        return Run(run.path)
+    where = short_path(run.path)
+    if code == 128 + signal.SIGINT:
+        raise KeyboardInterrupt(f"The run is saved. Continue it with rlx.resume({where!r}).")
+    if code > 128:
+        # The run is saved, and the program's own handler is back, so that decides what follows.
+        signal.raise_signal(code - 128)
+        raise RunError(f"{where} was stopped by {signal.Signals(code - 128).name}, and is saved.")
+    failures = [each for each in read_record(run).incidents if each.kind == "failure"]
+    raise RunError(failures[-1].message if failures else f"{where} failed; see its train.log.")
+
+
+@contextlib.contextmanager
+def _leaving_process_unchanged() -> Iterator[None]:
+    logger, search_path = logging.getLogger("rlx"), list(sys.path)
+    handlers, level, propagates = list(logger.handlers), logger.level, logger.propagate
+    if not handlers:
+        log_to_console(level=level or logging.INFO)
+    logger.setLevel(logging.INFO)  # for the run's own log
+    try:
+        yield
+    finally:
+        sys.path[:], logger.handlers[:], logger.propagate = search_path, handlers, propagates
+        logger.setLevel(level)
+
+
+def _words_for(env: Factory | None, arguments: list[str]) -> list[str]:
+    if env is None:
+        return []
+    for word in arguments:
+        if re.match(r"env(\.id)?=", word):
+            raise InputError(f"Both {word} and env={env!r} name an environment. Leave one out.")
+    from rlx.envs.families.factory import factory_name
+
+    return ["env=gym", f"env.id='{factory_name(env)}'"]
+
+
+def _with_env(config: TrainConfig, env: Factory | None) -> TrainConfig:
+    from rlx.envs.families.factory import pickle_factory, registered_in_main
+
+    if env is None and type(config.env) is GymConfig:
+        env = registered_in_main(config.env.id)
+    return config if env is None else with_factory(config, pickle_factory(env))
+
+
+def _as_words(words: Sequence[Any]) -> list[str]:
+    for word in words:
+        if not isinstance(word, str | os.PathLike):
+            raise InputError(f"{word!r} is no word. Pass each as a string, such as 'algo=ppo'.")
+        if re.match(r"[\w.+]+=[^\s'\"\[{]*\s+[\w.+]+=", os.fspath(word)):
+            raise InputError(f"{word!r} is several words. Pass each as an argument of its own.")
+    return [os.fspath(word) for word in words]
+
+
+def _split(word: str) -> tuple[str, str]:
+    key, equals, text = word.partition("=")
+    if not equals:
+        raise InputError(f"Cannot read {word}. Keys are written key=value.")
+    return key.lstrip("+"), text
+
+
+def _as_list(callbacks: Any) -> list[Any]:
+    if isinstance(callbacks, list | tuple):
+        return list(callbacks)
+    return [] if callbacks is None else [callbacks]
+
+
+def _names(callbacks: Sequence[Any]) -> list[str]:
+    return [getattr(each, "__name__", type(each).__name__) for each in callbacks]

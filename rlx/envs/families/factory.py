@@ -1,0 +1,73 @@
+"""Environments that are given from Python, as a class or a function, even from a notebook."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+import gymnasium as gym
+
+from rlx.config.environments import PythonConfig
+from rlx.errors import InputError
+
+Factory = Callable[..., gym.Env[Any, Any]]
+
+# Unpickling a notebook's class in its own process would overwrite its methods with copies.
+_originals: dict[bytes, Factory] = {}
+
+
+def pickle_factory(factory: Factory) -> bytes:
+    """The factory in a form from which workers, and later commands, can build environments."""
+    if isinstance(factory, gym.Env) or not callable(factory):
+        raise InputError(
+            "env= takes a class, or a function that makes an environment, since rlx builds "
+            f"several. It got {factory!r}. For a registered one, pass 'env=gym', 'env.id=ID'."
+        )
+    try:
+        pickled = cloudpickle.dumps(factory)
+    except Exception as error:
+        raise InputError(
+            f"{factory_name(factory)} cannot be sent to other processes: {error}. "
+            "Have it create that object itself, in place of using a global one."
+        ) from None
+    _originals[pickled] = factory
+    return pickled
+
+
+def factory_name(factory: Any) -> str:
+    """What to call the environments of a class or a function."""
+    inner = factory.func if isinstance(factory, functools.partial) else factory
+    return getattr(inner, "__name__", type(inner).__name__).strip("<>")
+
+
+def registered_in_main(env_id: str) -> Factory | None:
+    """A factory for an id that the running script or notebook registered, which no worker knows."""
+    spec = gym.registry.get(env_id)
+    if spec is None or str(spec.entry_point).startswith(("gymnasium.", "ale_py.")):
+        return None
+    return functools.partial(gym.make, spec)
+
+
+def call_factory(config: PythonConfig, render_mode: str | None) -> gym.Env[Any, Any]:
+    """Build one environment, with `env.kwargs` as the factory's arguments."""
+    if not config.pickled:
+        raise InputError(
+            f"The environment {config.id} was given from Python, and the run's env.pkl is gone. "
+            "Give it again: rlx.resume(path, env=...)."
+        )
+    factory = _originals.get(config.pickled) or cloudpickle.loads(config.pickled)
+    keywords, signature = dict(config.kwargs), inspect.signature(factory)
+    try:
+        signature.bind(**keywords)
+    except TypeError as error:
+        raise InputError(f"env.kwargs do not fit {config.id}: {error}.") from None
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
+    if render_mode and (takes_any or "render_mode" in signature.parameters):
+        keywords["render_mode"] = render_mode
+    env = factory(**keywords)
+    if not isinstance(env, gym.Env):
+        raise InputError(f"{config.id} returned {env!r}. It must return one gymnasium.Env.")
+    if render_mode:
+        env.unwrapped.render_mode = env.unwrapped.render_mode or render_mode
+    return env

@@ -1,0 +1,88 @@
+"""Continuing a run in its own folder: what may change, and what must hold."""
+
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rlx.config.changes import SAFE, changed_config, changed_keys, keys_fixed_by_checkpoint
+from rlx.config.overrides import parse_value
+from rlx.config.schema import TrainConfig
+from rlx.errors import InputError
+from rlx.launch.node import this_node
+from rlx.launch.slurm import is_queued
+from rlx.launch.starting import check_startable, torchrun_overrides
+from rlx.runs.checkpoints import check_has_checkpoint, list_checkpoints
+from rlx.runs.folder import RunFolder
+from rlx.runs.record import RunRecord, read_config, read_record
+from rlx.system.console import short_path
+from rlx.system.imports import look_for_modules_in
+
+
+def resumed_config(run: RunFolder, typed: Mapping[str, str]) -> TrainConfig:
+    """A run's configuration under the keys of a resume. Any that only a fork may change raises."""
+    saved = read_config(run)
+    overrides = {key: parse_value(key, text) for key, text in typed.items()}
+    config = changed_config(saved, torchrun_overrides() | overrides)
+    if changed := changed_keys(saved, config):
+        words = [f"{key}={text}" for key, text in typed.items()]
+        reached = max((each.step for each in list_checkpoints(run)), default=0)
+        if keys_fixed_by_checkpoint(saved, config) or not reached:
+            words.insert(0, "checkpoint=0")
+        elif config.total_timesteps <= reached:
+            words.append(f"total_timesteps={2 * reached}")
+        raise InputError(
+            f"{changed[0]} cannot change in a resumed run, whose curve would no longer be one "
+            f"experiment; only {', '.join(SAFE)} can. Go on in a new folder with:\n"
+            + shlex.join(["rlx", "fork", short_path(run.path), *words])
+        )
+    return config
+
+
+def is_complete(record: RunRecord, config: TrainConfig) -> bool:
+    """Whether a resume under `config` would have nothing to do."""
+    if record.state != "finished":
+        return False
+    if record.finish_reason:
+        same_rules = config.to_dict()["stop"] == record.config["stop"]
+        return same_rules and config.total_timesteps == record.total_timesteps
+    return record.total_timesteps <= config.total_timesteps <= record.timesteps
+
+
+def describe_completion(run: RunFolder, record: RunRecord) -> str:
+    """What to tell someone who resumes a run that is complete."""
+    if record.finish_reason:
+        return (
+            f"{short_path(run.path)} has finished at {record.timesteps:,} steps, because "
+            f"{record.finish_reason}. To train on, change the stop keys or total_timesteps."
+        )
+    return (
+        f"{short_path(run.path)} has finished its {record.timesteps:,} steps. "
+        "To train on, add a larger total_timesteps=N."
+    )
+
+
+def check_resumable(run: RunFolder, config: TrainConfig, callbacks: Sequence[Any] = ()) -> None:
+    """Raise unless the run can go on from here, before anything in its folder is changed."""
+    record = read_record(run)
+    if this_node(config.hardware).leads:
+        _check_folder(run, record, config)
+    look_for_modules_in(record.working_dir)
+    look_for_modules_in(os.getcwd())
+    check_startable(run, config, callbacks)
+
+
+def _check_folder(run: RunFolder, record: RunRecord, config: TrainConfig) -> None:
+    if run.is_live():
+        raise InputError(f"{short_path(run.path)} is still training. Stop it before you resume it.")
+    if is_queued(record.slurm_job):
+        raise InputError(f"SLURM job {record.slurm_job} has this run. Wait for it, or scancel it.")
+    if not os.access(run.path, os.W_OK):
+        raise InputError(f"Cannot write to {short_path(run.path)}. Resume a copy of it.")
+    check_has_checkpoint(run)
+    reached = max((each.step for each in list_checkpoints(run)), default=0)
+    if config.total_timesteps < min(reached, record.total_timesteps):
+        raise InputError(
+            f"total_timesteps={config.total_timesteps} is less than the {reached:,} steps that "
+            "this run has taken. It is the whole budget, so give a larger one."
+        )
