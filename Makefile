@@ -1,25 +1,37 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SOURCES := pyproject.toml constraints.txt $(wildcard rlx/algorithms/cpu/networks/c/*)
+RUNNABLE := .venv/.runnable
 INSTALLED := .venv/.installed
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal --quiet
 
-.PHONY: install demo test test-cluster lint
+.PHONY: install demo test test-long test-cluster lint
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml constraints.txt $(wildcard rlx/algorithms/cpu/networks/c/*)
+# rlx alone, without its extras or the tools for development.
+$(RUNNABLE): $(SOURCES)
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable ".[dev,doom,tune]"
+	$(BIN)/pip install --constraint constraints.txt --editable .
 	touch $@
 
-demo: $(INSTALLED)
+$(INSTALLED): $(SOURCES)
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable ".[dev,doom,tune]"
+	touch $@ $(RUNNABLE)
+
+demo: $(RUNNABLE)
 	$(BIN)/rlx train env=pacman algo=a2c n_envs=8 total_timesteps=100_000
 	@echo "The plot is curve.png in that folder."
 
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet
+	$(PYTEST) -m "not long and not slow and not cluster"
+
+test-long: $(INSTALLED)
+	$(PYTEST) -m "long and not slow and not cluster"
 
 test-cluster: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet -m cluster
+	$(PYTEST) -m cluster
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -38,7 +38,7 @@ def write_documented_files(folder):
 
 
 def on_a_small_budget(words):
-    if words[0] == "resume":
+    if words[0] in ("resume", "fork"):
         return [re.sub(r"^total_timesteps=.*", "total_timesteps=1500", word) for word in words]
     if words[0] != "train":
         return [*words, "max_steps=20"] if words[0] in ("eval", "record") else words
@@ -71,13 +71,14 @@ def finished_run(tmp_path_factory):
 
 
 @pytest.mark.parametrize("line", dict.fromkeys(documented_commands()))
+@pytest.mark.long
 def test_a_documented_command_works(start, tmp_path, finished_run, line):
     for word, module in EXTRAS.items():
         if word in line and not importlib.util.find_spec(module):
             pytest.skip(f"needs {module}")
     shutil.copytree(finished_run, tmp_path / "outputs")
     write_documented_files(tmp_path)
-    words = ["outputs/run" if word == "RUN" else word for word in shlex.split(line)[1:]]
+    words = [word.replace("RUN", "outputs/run") for word in shlex.split(line)[1:]]
     command = start(*on_a_small_budget(words)).wait()
     assert command.stdout
 

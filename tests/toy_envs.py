@@ -178,6 +178,14 @@ class Levels(gym.Env):
         return np.float32([self._cue, self.level / 10])
 
 
+class SavedLevels(Levels):
+    def state_dict(self):
+        return {"level": self.level}
+
+    def load_state_dict(self, state):
+        self.level = state["level"]
+
+
 class SelfPromoting(Levels):
     """Goes up a level every 30 episodes, and says so through state_dict."""
 
@@ -237,6 +245,16 @@ class Scaled(gym.RewardWrapper):
         return reward * self._factor
 
 
-for env_class in Toy, Unrepeatable, Straggler, TrainsOnly, Fading, Levels, SelfPromoting, Masked:
+for env_class in (
+    Toy,
+    Unrepeatable,
+    Straggler,
+    TrainsOnly,
+    Fading,
+    Levels,
+    SavedLevels,
+    SelfPromoting,
+    Masked,
+):
     gym.register(f"{env_class.__name__}-v0", env_class, disable_env_checker=True)
 gym.register("Goal-v0", Goal, max_episode_steps=10)

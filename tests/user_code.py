@@ -45,8 +45,24 @@ class Decaying(A2C):
 
 
 class AlwaysLeft(DQN):
+    """Once it has trained, which only its state_dict knows."""
+
+    has_trained = False
+
+    def train(self, *args, **kwargs):
+        self.has_trained = True
+
     def predict(self, observation, state=None, episode_start=None, deterministic=False):
-        return np.zeros(len(observation), np.int64), state
+        return np.full(len(observation), 0 if self.has_trained else 99), state
+
+    def _excluded_save_params(self):
+        return [*super()._excluded_save_params(), "has_trained"]
+
+    def state_dict(self):
+        return {"has_trained": self.has_trained}
+
+    def load_state_dict(self, state):
+        self.has_trained = state["has_trained"]
 
 
 class Narrow(PPO):

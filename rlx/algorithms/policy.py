@@ -1,6 +1,7 @@
 """A policy that acts without learning."""
 
 import dataclasses
+import pickle
 import warnings
 from typing import Any, Protocol
 
@@ -18,6 +19,7 @@ from rlx.config.algorithms import Algorithm, algorithm_of
 from rlx.config.hyperparameters import AlgoConfig
 from rlx.envs.vec_env import SpacesVecEnv
 from rlx.envs.vector.base import Call, Observation
+from rlx.runs.folder import PolicyFolder
 from rlx.system.imports import import_object
 
 _NO_BUFFER: dict[str, Any] = {
@@ -115,4 +117,7 @@ def _rebuild_subclass(saved: SavedModel, algo: AlgoConfig) -> BaseAlgorithm:
         model = algorithm_class(algo)(env=env, device=torch.device("cpu"), **arguments)
     vars(model).update(saved.data)
     restore_weights(model, {"parameters": saved.parameters, "variables": saved.variables})
+    own_state = PolicyFolder(saved.files.model.parent).algorithm_state
+    if own_state.exists() and hasattr(model, "load_state_dict"):
+        model.load_state_dict(pickle.loads(own_state.read_bytes()))
     return model

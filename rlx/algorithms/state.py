@@ -4,6 +4,7 @@ import copy
 import io
 import logging
 import math
+import pickle
 from collections.abc import Iterator
 from typing import Any
 
@@ -115,13 +116,15 @@ def restore_attributes(model: BaseAlgorithm, copied: dict[str, Any]) -> None:
 
 
 def save_policy(model: BaseAlgorithm, folder: PolicyFolder) -> None:
-    """Write model.zip, and vecnormalize.pkl if the model has a normaliser."""
+    """Write model.zip, with the model's normaliser and `state_dict` if it has them."""
     # Through memory, because torch reports a full disk as an error of its own that names no cause.
     archive = io.BytesIO()
     model.save(archive)
     folder.model.write_bytes(archive.getbuffer())
     if (normalizer := model.get_vec_normalize_env()) is not None:
         normalizer.save(str(folder.normalizer))
+    if hasattr(model, "state_dict") and hasattr(model, "load_state_dict"):
+        folder.algorithm_state.write_bytes(pickle.dumps(model.state_dict()))
 
 
 def _owners(model: BaseAlgorithm) -> tuple[Any, Any]:

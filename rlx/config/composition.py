@@ -105,6 +105,7 @@ class Composer:
         self._parser = OverridesParser.create(GlobalHydra.instance().config_loader())
 
     def compose(self, overrides: list[str]) -> DictConfig:
+        """The configuration under some overrides, with Hydra's own keys."""
         try:
             return hydra.compose(self._config_name, overrides, return_hydra_config=True)
         except (HydraException, OmegaConfBaseException, ValueError, yaml.YAMLError) as error:

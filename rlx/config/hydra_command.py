@@ -70,14 +70,17 @@ class HydraCommand:
 
     @property
     def config_name(self) -> str:
+        """The primary configuration file."""
         return self.flags.get("--config-name") or CONFIG_NAME
 
     @property
     def only_shows(self) -> bool:
+        """Whether a flag asks Hydra to print something in place of training."""
         shows = ("--cfg", "--info", "--hydra-help", "--shell-completion", "--version")
         return any(flag in self.flags for flag in shows)
 
     def run(self, task: Callable[[DictConfig], Any], *more_overrides: str) -> None:
+        """Have Hydra run `task`, as its own command line would."""
         flags = self.flags
         spelled = [name if value is None else f"{name}={value}" for name, value in flags.items()]
         sys.argv = ["rlx train", *self.overrides, *more_overrides, *spelled]

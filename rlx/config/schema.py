@@ -70,6 +70,7 @@ class HardwareConfig:
 
     @property
     def world_size(self) -> int:
+        """The ranks over all nodes."""
         return self.ranks * self.nodes
 
 
@@ -151,6 +152,7 @@ class TrainConfig:
 
     @property
     def uses_parameter_server(self) -> bool:
+        """Whether a server applies the ranks' gradients."""
         # One worker's server would apply each gradient at once, as a plain run does.
         return self.gradients_per_update != "all" and self.hardware.world_size > 1
 

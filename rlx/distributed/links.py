@@ -54,11 +54,13 @@ class Link:
         self._group: Any = dist.ProcessGroupGloo(own_store, 1 - self._peer, 2, NO_TIMEOUT)
 
     def send(self, message: Any) -> None:
+        """Send any picklable message, and wait until it has gone."""
         body = torch.frombuffer(bytearray(pickle.dumps(message, 5)), dtype=torch.uint8)
         for tensor in torch.tensor([len(body)]), body:
             self._group.send([tensor], self._peer, 0).wait()
 
     def receive(self) -> Any:
+        """Wait for the next message."""
         length = torch.zeros(1, dtype=torch.int64)
         self._group.recv([length], self._peer, 0).wait()
         body = torch.empty(int(length), dtype=torch.uint8)

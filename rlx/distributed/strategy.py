@@ -26,6 +26,7 @@ class PeerWaits:
 
     @contextlib.contextmanager
     def on_peers(self) -> Iterator[None]:
+        """Time a wait for other ranks, and raise PeerLost if one has gone."""
         self.since = start = time.perf_counter()
         try:
             yield

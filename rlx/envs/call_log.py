@@ -62,10 +62,16 @@ class CallLog:
         first_needed = min(self._number_at_seed) if only_since_seeds else 0
         return bool(self._entries) and self._entries[0].number > first_needed
 
-    def all_for(self, env: int) -> list[Call]:
-        """Every call that an environment has had, oldest first."""
-        opening = [call for envs, call in self.opening if env in envs]
-        return opening + [call for _, _, call in self._for(env)]
+    def seed_marks(self) -> list[int]:
+        """For each environment, how many calls had been made at its last seed."""
+        return list(self._number_at_seed)
+
+    def all_for(self, env: int, mark: int) -> tuple[list[Call], list[Call]]:
+        """Every call that an environment has had: those before a mark, and those since."""
+        before, since = [call for envs, call in self.opening if env in envs], list[Call]()
+        for number, _, call in self._for(env):
+            (before if number < mark else since).append(call)
+        return before, since
 
     def before_seed(self, env: int) -> list[Call]:
         """The calls that came before an environment's last seed."""

@@ -35,9 +35,11 @@ class Journal:
 
     @property
     def steps(self) -> int:
+        """The vector steps that have been noted, including those since forgotten."""
         return self._first_step + len(self._actions)
 
     def skip_seeds(self, count: int) -> None:
+        """Move on by `count` seeds, past any that an earlier start has used."""
         self._next_number += count
 
     def fresh_seed(self, env: int) -> int:
@@ -54,6 +56,7 @@ class Journal:
         return actions
 
     def game_over(self, env: int) -> None:
+        """Note that an environment was reset, with the seed on offer if it had one."""
         if env in self.reseeds:
             self._note_seed(env, self.reseeds.pop(env))
 
@@ -69,9 +72,11 @@ class Journal:
                 yield step, due, actions.reshape(self._shape).copy()
 
     def can_replay(self) -> bool:
+        """Whether every action since each environment's seed is still kept."""
         return min(self._seeded_at) >= self._first_step
 
     def state_dict(self) -> dict[str, Any]:
+        """A copy of the seeds and actions."""
         return {
             "next_number": self._next_number,
             "steps": self.steps,
@@ -85,6 +90,7 @@ class Journal:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Put back what `state_dict` took."""
         self._next_number, self.reseeds = state["next_number"], dict(state["reseeds"])
         self.seeds, self._seeded_at = list(state["seeds"]), list(state["seeded_at"])
         self._first_step = state["first_step"]

@@ -52,12 +52,14 @@ class EpisodeTracker:
         self.with_infos = False
         self._has_states = True  # until the environments say otherwise
         self._states: list[bytes | None] = [None] * count
+        self._marks_of_states = [0] * count
         self._scores = np.zeros(count)
         self.steps = 0  # of all environments at once, not counting a replay
         self._began_at = [0] * count
         self._observations: Observation = None
 
     def reset(self) -> Observation:
+        """Start a new episode, with a new seed, in every environment."""
         envs = range(self.pool.count)
         first = self.pool.reset({env: self.journal.fresh_seed(env) for env in envs})
         self._observations = stack([first[env] for env in envs], self.pool.observation_space)
@@ -67,6 +69,7 @@ class EpisodeTracker:
         return self._observations
 
     def step(self, actions: np.ndarray) -> tuple[Step, list[Episode]]:
+        """Step all environments, and return the result with the episodes that ended."""
         step = self.pool.step(self.journal.append(actions), self.journal.reseeds, self.with_infos)
         check_step(step)
         self._scores += step.scores
@@ -86,6 +89,7 @@ class EpisodeTracker:
         if self._has_states:
             self._states = self.pool.call(range(self.pool.count), Call("state"))
             self._has_states = any(self._states)
+            self._marks_of_states = self.journal.calls.seed_marks()
         return {
             "journal": self.journal.state_dict(),
             "fingerprint": self._fingerprint(),
@@ -136,6 +140,7 @@ class EpisodeTracker:
             self.journal.calls.load_state_dict(state["calls"])
             states = state["states"]
             self._states = [states[env % len(states)] for env in range(self.pool.count)]
+            self._marks_of_states = self.journal.calls.seed_marks()
 
     def _replay(self) -> None:
         calls = self.journal.calls.since_seeds()
@@ -164,9 +169,8 @@ class EpisodeTracker:
     def _calls_for_new_worker(self, env: int) -> list[Call]:
         state = self._states[env]
         load = [Call("load_state", arguments=(state,))] if state else []
-        calls = self.journal.calls.all_for(env)
-        # The state is from the last snapshot, so whatever was set since must win over it.
-        return calls + load + [call for call in calls if load and call.kind == "set"]
+        before, since = self.journal.calls.all_for(env, self._marks_of_states[env])
+        return before + load + since
 
     def _note_ends(self, ends: list[End]) -> list[Episode]:
         episodes = []

@@ -22,9 +22,11 @@ class Node:
 
     @property
     def leads(self) -> bool:
+        """Whether it has rank 0, and so supervises the run."""
         return self.ranks.start == 0
 
     def network_variables(self) -> dict[str, str]:
+        """The environment variables that name the ranks' network interface."""
         # Left alone, gloo takes the address of the host's name: on Debian, one nobody can reach.
         interface = os.environ.get("GLOO_SOCKET_IFNAME") or _interface_towards(self.peer)
         nccl = os.environ.get("NCCL_SOCKET_IFNAME") or interface

@@ -37,15 +37,18 @@ class MonitorWriter:
 
     @property
     def size(self) -> int:
+        """The file's size in bytes."""
         return self._file.size
 
     def write(self, reward: float, length: int, seconds: float, extras: Iterable[Any] = ()) -> None:
+        """Append one episode."""
         row = f"{round(float(reward), 6)},{int(length)},{seconds:.6f}"
         for extra in extras:
             row += f",{extra}" if type(extra) is int else f",{_cell(extra)}"
         self._file.write(_line(row))
 
     def close(self) -> None:
+        """Close the file and release its lock."""
         self._file.close()
         self._lock.release()
 

@@ -49,6 +49,7 @@ class AppendOnlyFile:
         self.size = os.fstat(self._file.fileno()).st_size
 
     def write(self, record: bytes) -> None:
+        """Append one record."""
         written = 0
         try:
             while written < len(record):
@@ -61,4 +62,5 @@ class AppendOnlyFile:
         self.size += written
 
     def close(self) -> None:
+        """Close the file."""
         self._file.close()

@@ -38,6 +38,7 @@ class Checkpoint(PolicyFolder):
         return json.loads(self.manifest_file.read_bytes())
 
     def damage(self, *, with_replay: bool) -> str | None:
+        """What is missing or has changed among the files that it needs, if anything."""
         try:
             manifest = self.manifest()
             expected = {self.path / name: crc for name, crc in manifest["files"].items()}
@@ -197,7 +198,6 @@ def prune(run: RunFolder, keep: int, replay_in_use: Iterable[str]) -> None:
 def publish_policy(run: RunFolder) -> None:
     """Copy the newest policy to the top of the run folder."""
     for newest in list_checkpoints(run)[-1:]:
-        for source, target in (newest.normalizer, run.normalizer), (newest.model, run.model):
-            if source.exists():
-                with replacing(target) as partial:
-                    shutil.copyfile(source, partial)
+        for source in newest.policy_files():
+            with replacing(run.path / source.name) as partial:
+                shutil.copyfile(source, partial)

@@ -27,6 +27,17 @@ class PolicyFolder:
     def normalizer(self) -> Path:
         return self.path / "vecnormalize.pkl"
 
+    @property
+    def algorithm_state(self) -> Path:
+        """The `state_dict` of a user's subclass, on which its actions may depend."""
+        return self.path / "algorithm_state.pkl"
+
+    def policy_files(self) -> list[Path]:
+        """Those of the policy's files that exist, the model last."""
+        return [
+            path for path in (self.algorithm_state, self.normalizer, self.model) if path.exists()
+        ]
+
 
 @dataclass(frozen=True)
 class _Claimable:
@@ -130,12 +141,14 @@ class RunFolder(PolicyFolder, _Claimable):
         return self.path / "curve.png"
 
     def monitor(self, rank: int, env: int) -> Path:
+        """The Monitor file of one environment."""
         return self.monitors / f"{rank}.{env}{MONITOR_SUFFIX}"
 
     def log(self, rank: int) -> Path:
         return self.path / ("train.log" if rank == 0 else f"train.{rank}.log")
 
     def video(self, step: int, file_format: str) -> Path:
+        """The video of the policy at one step."""
         return self.videos / f"{step}.{file_format}"
 
 

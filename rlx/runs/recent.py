@@ -22,10 +22,12 @@ class Recent(NamedTuple):
 
     @property
     def score(self) -> float | None:
+        """The mean return of the latest episodes."""
         return statistics.fmean(score for _, score, _ in self.latest) if self.latest else None
 
     @property
     def length(self) -> float | None:
+        """Their mean length."""
         return statistics.fmean(length for *_, length in self.latest) if self.latest else None
 
 

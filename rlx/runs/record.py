@@ -64,6 +64,7 @@ class RunRecord:
 
     @property
     def steps_per_second(self) -> float | None:
+        """The speed over all of the training time."""
         return self.timesteps / self.elapsed if self.elapsed > 0 else None
 
 

@@ -48,7 +48,7 @@ def rewind(run: RunFolder, checkpoint: Checkpoint | None) -> Path | None:
 
 def _keep_only_copy_of_policy(run: RunFolder, aside: Path) -> None:
     """The next stop replaces model.zip, so one that no checkpoint holds is copied aside."""
-    files = [path for path in (run.model, run.normalizer) if path.exists()]
+    files = run.policy_files()
 
     def holds(checkpoint: Checkpoint, path: Path) -> bool:
         twin = checkpoint.path / path.name

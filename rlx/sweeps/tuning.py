@@ -26,6 +26,7 @@ class Search:
     def of(
         cls, command: HydraCommand, composed: DictConfig, axes: dict[str, list[str]]
     ) -> "Search | None":
+        """The search that a command asks for; None for a plain sweep."""
         if "OptunaSweeper" not in composed.hydra.sweeper._target_:
             return None
         fixed = [values[0] for values in axes.values() if len(values) == 1]
@@ -35,6 +36,7 @@ class Search:
         )
 
     def run(self, task: Callable[[DictConfig], Any], *more_overrides: str) -> None:
+        """Run the trials, each through `task`."""
         # Optuna minimises unless it is told otherwise, and nobody wants the lowest score.
         told = any(each.startswith(_DIRECTION) for each in self.command.overrides)
         try:
@@ -43,6 +45,7 @@ class Search:
             raise RunError(f"The search found no setting that trains: {error}") from None
 
     def announce_best(self, sweep: SweepFolder) -> None:
+        """Print the best score, and the command that repeats its trial."""
         if not sweep.search_results.exists():
             return
         results: Any = OmegaConf.load(sweep.search_results)

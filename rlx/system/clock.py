@@ -18,6 +18,7 @@ class AwakeClock:
         self._lock = threading.RLock()
 
     def now(self) -> float:
+        """The seconds so far."""
         with self._lock:
             reading = time.monotonic()
             self._seconds += min(reading - self._last_reading, _LONGEST_GAP)
@@ -25,6 +26,7 @@ class AwakeClock:
             return self._seconds
 
     def set(self, seconds: float) -> None:
+        """Go on counting from `seconds`."""
         with self._lock:
             self._seconds, self._last_reading = seconds, time.monotonic()
 
@@ -38,6 +40,7 @@ class Unchanged:
         self._since = clock.now()
 
     def seconds(self, value: object) -> float:
+        """For how long `value` has been what it is now."""
         now = self._clock.now()
         if value is None or value != self._value:
             self._value, self._since = value, now

@@ -50,6 +50,7 @@ class StopRequest:
 
     @property
     def exit_code(self) -> int:
+        """The exit code of a process that this request has stopped."""
         return 128 + (self.signal or signal.SIGTERM)
 
     @contextlib.contextmanager
@@ -64,6 +65,7 @@ class StopRequest:
             self._set_alarm()
 
     def uninterrupted(self) -> contextlib.AbstractContextManager[None]:
+        """Let a block run to its end, whatever signal has come."""
         return self.abandon_after(float("inf"))
 
     def _set_alarm(self) -> None:

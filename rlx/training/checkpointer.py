@@ -68,10 +68,12 @@ class Checkpointer:
         return self._trainer.steps > self._first_step
 
     def snapshot_is_due(self) -> bool:
+        """Whether enough steps or time have passed since the last snapshot."""
         steps = self._trainer.steps
         return steps >= self.next_snapshot_step or time.monotonic() >= self._next_snapshot
 
     def checkpoint_is_due(self) -> bool:
+        """Whether `checkpoint.every` or `checkpoint.minutes` has come round."""
         settings = self._context.config.checkpoint
         if not settings.every:
             return False
@@ -80,6 +82,7 @@ class Checkpointer:
         return 0 < settings.minutes * 60 < self._context.elapsed - self._saved_at
 
     def take_snapshot(self) -> None:
+        """Copy the trainer's state to memory. Raises if the weights are not finite."""
         start, context, trainer = time.monotonic(), self._context, self._trainer
         with context.stop.uninterrupted(), context.stopwatch.timing("saving"):
             weights = copy_weights(trainer.model)
@@ -138,7 +141,7 @@ class Checkpointer:
         files = [staging.state(rank)]
         if rank == 0:
             save_policy(self._trainer.model, staging)
-            files += [path for path in (staging.model, staging.normalizer) if path.exists()]
+            files += staging.policy_files()
         for path in snapshot.log_sizes:
             sync(path)
         logs = {log_name(run, path): size for path, size in snapshot.log_sizes.items()}

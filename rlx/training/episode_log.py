@@ -37,6 +37,7 @@ class EpisodeLog:
         self._unlogged: deque[Episode] = deque()
 
     def add(self, episodes: list[Episode], step: int, seconds: float) -> None:
+        """Write the episodes that ended at one step."""
         for env, score, length, extras in episodes:
             self._writers[env].write(score, length, seconds, (step, *extras))
             self.count += 1
@@ -56,9 +57,11 @@ class EpisodeLog:
         return {f"env/{self._rank}.{env}": statistics.fmean(each) for env, each in scores.items()}
 
     def sizes(self) -> dict[Path, int]:
+        """The size of each file."""
         return {writer.path: writer.size for writer in self._writers}
 
     def close(self) -> None:
+        """Close the files."""
         for writer in self._writers:
             writer.close()
         self._limit.close()

@@ -38,9 +38,11 @@ class HeartbeatThread:
         self._thread.start()
 
     def each_tick(self, task: Callable[[], object]) -> None:
+        """Have `task` called in the thread, twice a second."""
         self._tasks.append(task)
 
     def set_stage(self, stage: str) -> None:
+        """Say in the heartbeat and the log what the rank has got to."""
         self.message.stage, self._next_beat = stage, 0.0
         name = "Server" if self.message.is_server else f"Rank {self.message.rank}"
         log.info("%s on %s: %s", name, self.message.host, stage, extra={"file_only": True})
@@ -53,6 +55,7 @@ class HeartbeatThread:
             self.message.waiting = self.message.stuck = 0.0
 
     def close(self) -> None:
+        """End the thread, with a last heartbeat."""
         self._ended.set()
         self._thread.join()
         self.message.stage, self._next_beat = "stopped", 0.0

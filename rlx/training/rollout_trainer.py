@@ -202,6 +202,7 @@ class RolloutTrainer(Trainer):
         self._after_collecting(time.perf_counter() - start)
 
     def after_update(self, seconds: float) -> None:
+        """Account for an update that took `seconds`, check its losses and log them."""
         self.context.stopwatch.seconds["learning"] += seconds
         self._check_losses()
         assert self.own_metrics is not None

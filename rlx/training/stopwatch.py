@@ -14,6 +14,7 @@ class Stopwatch:
 
     @contextlib.contextmanager
     def timing(self, activity: str) -> Iterator[None]:
+        """Count the time inside the block towards an activity."""
         start = time.perf_counter()
         try:
             yield

@@ -9,7 +9,8 @@ from commands import all_end, assert_same_run, has_saved_past, record, wait_for
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vizdoom"), reason="needs [doom]")
 
 
-def test_doom_leaves_nothing_behind_and_resumes_scores_and_films_with_its_lstm(
+@pytest.mark.long
+def test_doom_leaves_nothing_behind_and_resumes_scores_and_records_with_its_lstm(
     train, start, run, tmp_path
 ):
     shared_memory = set(Path("/dev/shm").glob("ViZDoom*"))

@@ -15,6 +15,7 @@ from commands import (
 )
 
 
+@pytest.mark.long
 def test_a3c_learns_cartpole_on_two_workers_across_a_stop(train, start, run):
     command = train("algo=a3c", "hardware.ranks=2", "total_timesteps=50000")
     children = command.until(lambda: is_training(run)).descendants()
@@ -31,6 +32,7 @@ def test_a3c_learns_cartpole_on_two_workers_across_a_stop(train, start, run):
     assert max(staleness) >= 1
 
 
+@pytest.mark.long
 def test_a_straggler_holds_nobody_up_and_its_stale_gradients_are_dropped(train, run):
     overrides = *toy("Straggler", delay=0.1), "algo=ba3c", "n_envs=1", "hardware.ranks=3"
     command = train(*overrides, "gradients_per_update=2", "total_timesteps=4000").wait()

@@ -22,6 +22,7 @@ from commands import (
 TWO = "hardware.ranks=2"
 
 
+@pytest.mark.long
 def test_two_ranks_learn_cartpole_and_each_shows_its_own_curve(train, start, run):
     overrides = "n_envs=4", "algo.batch_size=128", "total_timesteps=60_160"
     command = train("algo=ppo", TWO, *overrides, "algo.learning_rate=0.001", "algo.clip_range=0.2")
@@ -104,6 +105,7 @@ def test_an_evaluation_longer_than_the_timeout_stalls_no_rank(train, run):
     assert (record(run)["evaluation"], record(run)["incidents"]) == (100, [])
 
 
+@pytest.mark.long
 def test_ba3c_trains_breakout_on_two_ranks_and_nothing_outlives_a_kill(train, run):
     command = train("env=breakout", "algo=ba3c", TWO, "n_envs=2", "checkpoint.every=200")
     children = command.until(lambda: has_saved_past(run, 200)).descendants()

@@ -20,6 +20,7 @@ def test_the_summary_is_the_mean_the_sample_spread_and_students_interval():
     "overrides",
     ["env=hopper algo=ppo algo.n_steps=128", "algo=a3c algo.lstm=true eval.deterministic=false"],
 )
+@pytest.mark.long
 def test_eval_repeats_the_final_evaluation_from_the_saved_files(train, start, run, overrides):
     train(*overrides.split(), "total_timesteps=256", "eval.episodes=12").wait()
     before = contents(run)

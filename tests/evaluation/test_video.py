@@ -27,7 +27,7 @@ def decoded(path):
         pytest.param("hopper", "film.mp4", 12, 0.096, marks=needs_gl),
     ],
 )
-def test_record_films_moving_frames_at_true_speed(train, start, run, env, name, steps, seconds):
+def test_record_gives_moving_frames_at_true_speed(train, start, run, env, name, steps, seconds):
     train(f"env={env}", *UNTRAINED).wait()
     start("record", run, f"out={name}", f"max_steps={steps}", "deterministic=false", PATH="").wait()
     facts, frames = decoded(run.parent / name)
@@ -53,6 +53,7 @@ def test_frames_with_odd_sides_are_encoded(tmp_path, suffix):
         ("null", "exec sleep 300", "silent for longer than hardware.timeout"),
     ],
 )
+@pytest.mark.long
 def test_a_broken_renderer_or_encoder_costs_only_a_warning(
     train, run, tmp_path, fault, encoder, cause
 ):
@@ -76,6 +77,7 @@ def test_without_gl_the_error_names_the_packages(train, start, run):
     assert "Traceback" not in command.stderr
 
 
+@pytest.mark.long
 def test_doctor_fails_only_for_what_training_needs(start, tmp_path):
     lines = start("doctor", IMAGEIO_FFMPEG_EXE="/nowhere/ffmpeg").wait().stdout.splitlines()
     verdicts = {line[8:26].strip(): line[:8].strip() for line in lines}

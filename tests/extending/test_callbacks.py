@@ -75,6 +75,7 @@ def test_a_layer_that_a_callback_freezes_stays_frozen(train, run):
 
 
 @pytest.mark.parametrize("backend", ["inline", "process"])
+@pytest.mark.long
 def test_a_curriculum_resumes_exactly(train, start, run, tmp_path, backend):
     overrides = *LEVELS, *callback("Curriculum"), "total_timesteps=6000"
     train(*overrides, into=tmp_path / "reference").wait()
@@ -98,15 +99,17 @@ def test_an_environments_own_state_resumes_exactly(train, start, run, tmp_path):
     assert_same_run(run, tmp_path / "reference")
 
 
-def test_a_worker_that_is_replaced_keeps_its_place_in_the_curriculum(train, run, tmp_path):
+@pytest.mark.parametrize("name", ["Levels", "SavedLevels"])
+def test_a_worker_that_is_replaced_keeps_its_place_in_the_curriculum(train, run, tmp_path, name):
     (tmp_path / "once").touch()
-    env = toy("Levels", fault_at=60, once="once")
+    env = toy(name, fault_at=60, once="once")
     overrides = *env, "algo=a2c", *callback("Curriculum", every=25), "env.info_keys=[level]"
     assert (
         "Replacing" in train(*overrides, "hardware.vec=process", "total_timesteps=95").wait().stderr
     )
-    for level, step in all_rows(run, ("level", "step")):
-        assert level == 4 + (step - 1) // 25
+    levels, steps = zip(*all_rows(run, ("level", "step")), strict=True)
+    assert list(levels) == [4 + (step - 1) // 25 for step in steps]
+    assert max(steps) > 75
 
 
 @pytest.mark.parametrize(
@@ -133,6 +136,7 @@ def test_returning_false_finishes_the_run(train, start, run, tmp_path, algo):
     assert (record(run)["timesteps"] >= 200, record(run)["finish_reason"]) == (True, None)
 
 
+@pytest.mark.long
 def test_a_buffer_that_missed_a_step_still_resumes_exactly(train, start, run, tmp_path):
     overrides = *toy("Levels"), *DQN.split(), "algo.exploration_fraction=1e-9"
     for folder, budgets in (run, [401, 801]), (tmp_path / "reference", [801]):

@@ -37,8 +37,8 @@ def test_its_methods_run_and_its_state_resumes_exactly(train, start, run, tmp_pa
     assert "at 600 steps" in start("eval", run, "episodes=1").wait().stdout
 
 
-def test_its_own_predict_is_what_is_scored(train, start, run):
-    train("algo=dqn", target("AlwaysLeft"), "total_timesteps=10", "eval.episodes=4").wait()
+def test_its_own_predict_is_scored_with_its_own_state(train, start, run):
+    train("algo=dqn", target("AlwaysLeft"), "total_timesteps=1024", "eval.episodes=4").wait()
     result = json.loads(start("eval", run, "json=true").wait().stdout)
     assert result["mean"] == record(run)["evaluation"]
     assert all(8 <= score <= 11 for score in result["returns"])

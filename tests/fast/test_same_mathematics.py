@@ -63,6 +63,7 @@ def test_sac_passes_no_gradient_through_a_clamped_deviation():
 
 
 @pytest.mark.parametrize("name", ["a2c", "a2c-images", "ppo-gaussian"])
+@pytest.mark.long
 def test_stock_updates_and_fast_updates_can_alternate(name):
     """Several ranks use SB3's own `train` on a fast model."""
     case = CASES[name]

@@ -110,6 +110,7 @@ for path in sorted(pathlib.Path().glob("*.zip")):
 """
 
 
+@pytest.mark.long
 def test_model_zip_acts_and_learns_without_rlx(tmp_path, monkeypatch):
     monkeypatch.setattr(Wander, "stacks_frames", True, raising=False)
     names = ["a2c-images", "dqn-images", "ppo-wide-relu", "sac-wide", "td3"]

@@ -57,6 +57,7 @@ def test_threads_wake_again_after_an_error_and_none_is_replaced():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the setting is GNU OpenMP's")
+@pytest.mark.long
 def test_threads_spin_only_briefly_beside_a_busy_program(tmp_path):
     """A fresh process, since OpenMP reads its settings once, when torch is imported."""
     variables = {name: value for name, value in os.environ.items() if name != "GOMP_SPINCOUNT"}

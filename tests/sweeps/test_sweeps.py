@@ -29,6 +29,7 @@ def test_a_failed_job_stops_no_other_and_a_job_equals_the_same_run_alone(start, 
     assert contents(sweep) == before
 
 
+@pytest.mark.long
 def test_ctrl_c_saves_a_sweep_and_resume_finishes_only_what_is_left(start, sweep):
     overrides = *toy(delay=0.005), "algo=a2c", "total_timesteps=20,300,30"
     command = start("train", "-m", *QUICK, *overrides, f"hydra.sweep.dir={sweep}")
@@ -43,6 +44,7 @@ def test_ctrl_c_saves_a_sweep_and_resume_finishes_only_what_is_left(start, sweep
     assert [len(all_rows(sweep / job)) for job in "012"] == [2, 30, 3]
 
 
+@pytest.mark.long
 def test_parallel_jobs_share_the_cores_run_workers_and_save_on_a_signal(start, sweep):
     overrides = *toy(delay=0.005), "algo=a2c", "n_envs=4", "hardware.vec=process", "seed=0,1,2"
     command = start("train", "-m", *JOBLIB, *overrides, f"hydra.sweep.dir={sweep}", RLX_CORES="2")
@@ -57,6 +59,7 @@ def test_parallel_jobs_share_the_cores_run_workers_and_save_on_a_signal(start, s
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("optuna"), reason="needs [tune]")
+@pytest.mark.long
 def test_a_search_survives_a_restart_and_ends_with_the_best_command(start, tmp_path):
     search = "+search=ppo", "total_timesteps=500", "eval.episodes=2", "hydra.sweeper.n_trials=1"
     for _ in range(2):

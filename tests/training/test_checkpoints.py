@@ -37,6 +37,7 @@ def flip_a_byte(path):
     ],
     ids=["flipped", "truncated", "missing"],
 )
+@pytest.mark.long
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(train, start, run, tmp_path, damage):
     train(*A2C, "total_timesteps=5000", into=tmp_path / "reference").wait()
     train(*A2C).wait()
@@ -83,6 +84,7 @@ def test_the_best_policy_outlives_the_last_few(train, start, run):
     assert "at 300 steps" in start("eval", run, "checkpoint=best").wait().stdout
 
 
+@pytest.mark.long
 def test_checkpoints_share_one_copy_of_the_replay_buffer(train, run):
     overrides = "env=breakout", "algo=dqn", "algo.buffer_size=1000", "total_timesteps=2500"
     train(*overrides, "checkpoint.every=100").wait()
@@ -102,6 +104,7 @@ def small_disk(tmp_path):
     subprocess.run(["umount", "--lazy", disk], check=True)
 
 
+@pytest.mark.long
 def test_a_full_disk_leaves_a_run_that_resumes_exactly(train, start, small_disk, tmp_path):
     run, overrides = small_disk / "run", ("algo=a2c", "total_timesteps=80000")
     train(*overrides, into=tmp_path / "reference").wait()

@@ -46,7 +46,12 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+IN_MAKE_TEST = "ppo classic", "sac mujoco"
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(c, marks=[] if c in IN_MAKE_TEST else pytest.mark.long) for c in CASES]
+)
 def test_a_signal_then_a_kill_change_nothing(train, start, run, tmp_path, case):
     overrides = CASES[case].split()
     reference = tmp_path / "reference"
@@ -65,6 +70,7 @@ def test_a_signal_then_a_kill_change_nothing(train, start, run, tmp_path, case):
     assert_same_run(run, reference)
 
 
+@pytest.mark.long
 def test_evaluation_and_video_do_not_alter_training(train, run, tmp_path):
     overrides = "env=pendulum", "algo=a2c", "total_timesteps=2000"
     train(*overrides, into=tmp_path / "plain").wait()
@@ -92,6 +98,7 @@ def test_a_moved_run_goes_on_to_a_larger_budget_as_one_curve(train, start, run, 
     assert in_order[-1][1] <= record(run)["elapsed"]
 
 
+@pytest.mark.long
 def test_a_run_resumes_where_the_c_code_is_not_built_and_says_so(train, run):
     train("env=pacman", "algo=a2c", "n_envs=1", "total_timesteps=10").wait()
     script = (

@@ -27,6 +27,7 @@ def test_a_failed_worker_is_named_and_replaced(train, run, tmp_path, fault, name
 
 
 @pytest.mark.parametrize(("action", "named"), [("kill", "SIGKILL"), ("suspend", "silent")])
+@pytest.mark.long
 def test_a_worker_killed_or_frozen_from_outside_is_replaced(train, run, action, named):
     command = train(*toy(delay=0.002), *WORKERS, "hardware.timeout=2", "total_timesteps=1200")
     worker = command.until(lambda: has_episodes(run)).descendants("rlx.envs.vector.worker_process")[
@@ -57,7 +58,7 @@ def test_repeated_failures_end_the_run_with_a_checkpoint_and_the_users_traceback
         ("huge_reward", "algo=ppo algo.n_steps=64 fast=false", "Training diverged"),
     ],
 )
-def test_what_is_not_finite_ends_the_run_with_a_sound_checkpoint(
+def test_what_is_not_finite_ends_the_run_with_a_finite_checkpoint(
     train, run, fault, overrides, cause
 ):
     command = train(*toy(fault=fault, at=300), *overrides.split()).wait(1)

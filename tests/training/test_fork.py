@@ -79,6 +79,7 @@ def test_changed_hyperparameters_win_over_those_in_the_checkpoint(train, fork, r
 
 
 @pytest.mark.parametrize("size", [100, 1000])
+@pytest.mark.long
 def test_another_buffer_size_keeps_the_newest_transitions(train, start, fork, run, child, size):
     train(*SAC, "total_timesteps=400").wait()
     fork(f"algo.buffer_size={size}", "total_timesteps=401").wait()

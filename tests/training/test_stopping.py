@@ -39,6 +39,7 @@ def test_a_signal_to_every_process_saves_and_says_how_to_go_on(train, run, name)
 
 
 @pytest.mark.parametrize("vec", ["inline", "process"])
+@pytest.mark.long
 def test_a_stop_does_not_wait_for_a_rollout_that_never_ends(train, start, run, tmp_path, vec):
     once = tmp_path / "hang once"
     overrides = *toy(fault="hang", at=215, once=once), "algo=ppo", "algo.n_steps=64"
@@ -68,6 +69,7 @@ def test_a_second_ctrl_c_stops_at_once_and_damages_nothing(train, start, run, tm
     assert all_rows(run) == [(10, 10, step) for step in range(20, 401, 20)] * 2
 
 
+@pytest.mark.long
 def test_a_pause_is_neither_a_stall_nor_training_time(train, run):
     command = train(*toy(delay=0.01), *WORKERS, "hardware.timeout=3", "total_timesteps=300")
     command.until(lambda: has_episodes(run))

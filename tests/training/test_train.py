@@ -52,6 +52,7 @@ def test_ppo_learns_cartpole_and_leaves_a_whole_run(start, tmp_path):
     assert {f"env/0.{env}" for env in range(8)} | {"train/value_loss"} <= charts.keys()
 
 
+@pytest.mark.long
 def test_eight_workers_ending_on_the_same_step_write_eight_clean_files(train, run):
     overrides = "env=reacher", "algo=a2c", "n_envs=8", "total_timesteps=2000"
     train(*overrides, "hardware.vec=process", "hardware.workers=8").wait()
@@ -153,6 +154,7 @@ def test_a_folder_may_have_any_name(train, tmp_path):
     assert listed.strip() == run.name
 
 
+@pytest.mark.long
 def test_a_terminal_gets_a_progress_bar(tmp_path):
     ours, theirs = pty.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 120, 0, 0))

@@ -40,6 +40,7 @@ class SquashedActor:
         self._log_std = Dense(cast(torch.nn.Linear, actor.log_std), self._optimizer.flat)
 
     def act(self, observations: np.ndarray) -> np.ndarray:
+        """Draw one action, between -1 and 1, for each observation."""
         body = self._body(observations)
         std = np.exp(self._log_std.forward(body).clip(LOG_STD_MIN, LOG_STD_MAX))
         return np.tanh(self._mean.forward(body) + normal_noise(std.shape) * std)

@@ -39,17 +39,20 @@ class Episodes:
 
     @property
     def timesteps(self) -> np.ndarray:
+        """The run's agent steps when each episode ended."""
         if self.units.lengths_are_frames:
             return self.progress // self.units.frame_skip
         return self.progress
 
     @property
     def frames(self) -> np.ndarray:
+        """The run's frames when each episode ended."""
         if self.units.lengths_are_frames:
             return self.progress
         return self.progress * self.units.frame_skip
 
     def extra_numbers(self, name: str) -> np.ndarray:
+        """An extra column as floats, with NaN where it has no number."""
         if name not in self.extras or not len(self):
             return np.full(len(self), np.nan)
         return as_numbers(self.extras[name])[self.order]

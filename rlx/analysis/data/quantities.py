@@ -25,10 +25,12 @@ class Quantities:
 
     @property
     def x_label(self) -> str:
+        """The title of the x axis."""
         return "Training time" if self.x == "walltime" else self.x.capitalize()
 
     @property
     def y_label(self) -> str:
+        """The title of the y axis."""
         if self.y == "length":
             return f"Episode length ({'frames' if self.lengths_in_frames else 'steps'})"
         return "Episode return" if self.y == "reward" else printable(self.y)
@@ -42,6 +44,7 @@ class Quantities:
         return episodes.frames if self.x == "frames" else episodes.timesteps
 
     def y_values(self, episodes: Episodes) -> np.ndarray:
+        """Each episode's value on the y axis."""
         if self.y == "reward":
             return episodes.reward
         if self.y != "length":
@@ -51,6 +54,7 @@ class Quantities:
         return episodes.length / (units.frame_skip if in_steps else 1)
 
     def count_shown(self, x: np.ndarray) -> int:
+        """How many of the points lie within `x_max`."""
         return len(x) if self.x_max is None else int(np.searchsorted(x, self.x_max, "right"))
 
 

@@ -52,6 +52,7 @@ class GroupSummary:
 
     @property
     def scores(self) -> list[float]:
+        """The final score of each run that has one."""
         return [run.final_score for run in self.runs if run.final_score is not None]
 
 

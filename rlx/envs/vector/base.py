@@ -63,7 +63,8 @@ class VectorEnv(Protocol):
     def call(self, envs: Sequence[int], call: Call) -> list[Any]:
         """Do something to some of the environments, and return each one's answer."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Close the environments."""
 
 
 class Renderer(VectorEnv, Protocol):

@@ -23,10 +23,12 @@ class Channel:
         self._socket.settimeout(_POLL_SECONDS)
 
     def send(self, message: Any, timeout: float = float("inf")) -> None:
+        """Send any picklable message."""
         body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         self._transfer(self._socket.send, memoryview(_LENGTH.pack(len(body)) + body), timeout)
 
     def receive(self, timeout: float = float("inf")) -> Any:
+        """Wait for the next message."""
         header = bytearray(_LENGTH.size)
         self._transfer(self._socket.recv_into, memoryview(header), timeout)
         body = bytearray(_LENGTH.unpack(header)[0])
@@ -34,6 +36,7 @@ class Channel:
         return pickle.loads(body)
 
     def close(self) -> None:
+        """Close this end."""
         self._socket.close()
 
     def _transfer(self, move: Callable[[Any], int], rest: memoryview, timeout: float) -> None:

@@ -67,6 +67,7 @@ class EnvPool:
             raise
 
     def reset(self, seeds: Mapping[int, int]) -> dict[int, Observation]:
+        """Start a new episode in the environments that `seeds` names."""
         shards = [shard for shard in self._shards if shard.own(seeds)]
         for shard in shards:
             shard.worker.request("reset", shard.own(seeds))
@@ -124,6 +125,7 @@ class EnvPool:
         return getattr(worker.envs, "envs", None) if is_inline else None  # type: ignore[attr-defined]
 
     def close(self) -> None:
+        """End the workers, within about two seconds."""
         for shard in self._shards:
             shard.worker.close(patience=2.0 / len(self._shards))
         self._shards = []

@@ -30,9 +30,14 @@ class Worker(Protocol):
     A new worker's first answer is its environments' spaces.
     """
 
-    def request(self, method: str, *arguments: Any, **keywords: Any) -> None: ...
-    def answer(self) -> Any: ...
-    def close(self, patience: float) -> None: ...
+    def request(self, method: str, *arguments: Any, **keywords: Any) -> None:
+        """Ask for a method of the worker's VectorEnv to be called."""
+
+    def answer(self) -> Any:
+        """The result of the last request. Raises WorkerFailure if there is none."""
+
+    def close(self, patience: float) -> None:
+        """Close the environments, and end the worker after `patience` seconds."""
 
 
 class InlineWorker:

@@ -32,6 +32,7 @@ class VideoQueue:
         self._thread.start()
 
     def add(self, model: BaseAlgorithm, step: int, *, final: bool) -> None:
+        """Save the policy, and queue a video of it. Only a `final` one is never dropped."""
         video = self._run.video(step, self._config.video.format)
         if self._waiting.qsize() >= _MOST_WAITING and not final:
             log.warning("No video at step %s: recording is behind. Raise video.every.", step)
@@ -47,10 +48,12 @@ class VideoQueue:
             self._waiting.put((policy, video))
 
     def wait(self) -> None:
+        """Wait for every video in the queue."""
         self._waiting.put(None)
         self._thread.join()
 
     def cancel(self) -> None:
+        """Stop the video under way, and drop the rest."""
         self._cancelled.set()
         self.wait()
 

@@ -27,14 +27,16 @@ class HealthMonitor:
 
     @property
     def steps(self) -> int:
+        """The run's step count, by the latest heartbeats."""
         return max((heartbeat.steps for heartbeat in self._heartbeats.values()), default=0)
 
     @property
     def running(self) -> list[int]:
+        """The ranks that have neither exited nor failed."""
         return [rank for rank in self.ranks if rank not in self.exits and rank not in self.faults]
 
     def poll(self) -> dict[int, str]:
-        """Returns the faults that are new."""
+        """Read the heartbeats and exit notices, and return the faults that are new."""
         found = read_heartbeats(self._run).items()
         self._heartbeats |= {rank: each for rank, each in found if each.attempt == self._attempt}
         new = {}
@@ -51,6 +53,7 @@ class HealthMonitor:
         return new
 
     def name(self, rank: int) -> str:
+        """A rank as messages name it, with its process and host."""
         who = "The parameter server" if rank == self.server else f"Rank {rank}"
         heartbeat = self._heartbeats.get(rank)
         return f"{who} (pid {heartbeat.pid} on {heartbeat.host})" if heartbeat else who

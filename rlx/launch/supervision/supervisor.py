@@ -54,6 +54,7 @@ class Supervisor:
         return None if verdict == "restart" else verdict
 
     def dismiss(self, exit_code: int) -> None:
+        """Tell the other nodes that the run is over."""
         write_directive(self._run, Directive(self._directive.attempt, "end", exit_code=exit_code))
 
     def _tick(self, health: HealthMonitor) -> None:

@@ -36,6 +36,7 @@ class WorkerGroup:
         self._asked_to_save = False
 
     def apply(self, directive: Directive, *, stopping: bool) -> None:
+        """Start, signal or kill this node's ranks as directed, and publish their exits."""
         if directive.command == "train" and directive.attempt != self._attempt:
             self.halt()
             self._start(directive.attempt)
@@ -51,6 +52,7 @@ class WorkerGroup:
                 del self._running[rank]
 
     def halt(self) -> None:
+        """Kill all of this node's ranks."""
         for process in self._running.values():
             process.kill()
             process.wait()

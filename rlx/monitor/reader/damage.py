@@ -36,6 +36,7 @@ class Damage:
     first_lines: list[int] = field(default_factory=list)
 
     def add(self, line_number: int) -> None:
+        """Count more lines with this fault."""
         self.count += 1
         if self.count <= _LINES_NAMED:
             self.first_lines.append(line_number)

@@ -55,17 +55,21 @@ class Layout:
 
     @functools.cached_property
     def core(self) -> list[int]:
+        """The places of r, l and t."""
         return [self.names.index(name) for name in "rlt"]
 
     @functools.cached_property
     def extras(self) -> dict[str, int]:
+        """The place of each other column."""
         return {name: at for at, name in enumerate(self.names) if name and at not in self.core}
 
     @functools.cached_property
     def width(self) -> int:
+        """The fewest cells that a whole row has."""
         return 1 + max([*self.core, *self.extras.values()])
 
     def parse(self, record: str) -> Row:
+        """Read one record as an episode, or raise BadRow."""
         cells = split_cells(record, self.delimiter)
         if cells is None or len(cells) < self.width or record.endswith(CUT_MARK):
             raise BadRow(Fault.TORN)
@@ -76,6 +80,7 @@ class Layout:
         return _row([cells[at] for at in self.core], extras, self.decimal)
 
     def fault_in(self, record: str) -> Fault | None:
+        """What is wrong with a record, if anything is."""
         try:
             self.parse(record)
         except BadRow as bad:
@@ -83,6 +88,7 @@ class Layout:
         return None
 
     def fits(self, record: str) -> bool:
+        """Whether a record is a whole episode."""
         return self.fault_in(record) is None
 
 

@@ -40,6 +40,7 @@ class MetricsLogger(Logger):
         self._lock = threading.Lock()
 
     def write_if_due(self) -> None:
+        """Sample the metrics, if enough steps or time have passed."""
         waited = time.monotonic() - self._last_time
         least, most = _SHORTEST_SECONDS
         shortest = min(max((self._last_time - self._started) * _FRACTION_OF_AGE, least), most)
@@ -49,6 +50,7 @@ class MetricsLogger(Logger):
             self.write()
 
     def write(self) -> None:
+        """Sample the metrics, unless this step has been sampled."""
         with self._lock:
             step = self._steps()
             if step > self._last_step:

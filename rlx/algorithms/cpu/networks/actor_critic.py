@@ -45,6 +45,7 @@ class ActorCritic:
             )
 
     def predict_values(self, observations: np.ndarray) -> np.ndarray:
+        """The critic's value of each observation."""
         return self.critic(self.extractor(observations)).ravel()
 
     def evaluate_actions(self, traced: tuple[np.ndarray, Any], actions: np.ndarray) -> Evaluation:

@@ -51,6 +51,7 @@ class Critics:
         return float(trace[-1].mean()), gradient[:, observations.shape[1] :]
 
     def update_targets(self, tau: float) -> None:
+        """Move the target networks the fraction `tau` of the way to the trained ones."""
         self._target_flat.follow(self._optimizer.flat, tau)
 
     def _inputs(self, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:

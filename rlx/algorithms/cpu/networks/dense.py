@@ -52,6 +52,7 @@ class Dense:
         self._large_batch = (LARGE - module.weight.numel()) / sum(self.weight.shape[-2:])
 
     def forward(self, inputs: np.ndarray) -> np.ndarray:
+        """Return the layer's outputs."""
         if inputs.shape[-2] >= self._large_batch:
             return self._forward_large(as_tensor(inputs)).numpy()
         outputs = inputs @ self.weight.mT

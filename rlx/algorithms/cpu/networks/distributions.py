@@ -25,6 +25,7 @@ class Categorical:
     """A distribution over discrete actions, for a network whose outputs are logits."""
 
     def sample(self, logits: np.ndarray) -> np.ndarray:
+        """Draw one action for each row."""
         # The race of exponential clocks that torch.multinomial runs, in logarithms.
         clocks = torch.empty(logits.shape).exponential_().numpy()
         return (logits - np.log(clocks)).argmax(axis=1)
@@ -56,6 +57,7 @@ class Gaussian:
         self._log_std_gradient = log_std_gradient
 
     def sample(self, means: np.ndarray) -> np.ndarray:
+        """Draw one action for each row."""
         return means + normal_noise(means.shape) * np.exp(self.log_std)
 
     def evaluate(

@@ -34,7 +34,8 @@ class Extractor(Protocol):
     def backward(self, trace: Any, gradient: np.ndarray) -> None:
         """Store the gradients of the weights, given that of the features."""
 
-    def stream(self) -> Stream: ...
+    def stream(self) -> Stream:
+        """Start a stream, which is valid until the weights change."""
 
 
 def make_extractor(module: nn.Module, flat: FlatParameters) -> Extractor:
