@@ -53,7 +53,7 @@ class AlwaysLeft(DQN):
         self.has_trained = True
 
     def predict(self, observation, state=None, episode_start=None, deterministic=False):
-        return np.full(len(observation), 0 if self.has_trained else 99), state
+        return np.full(len(observation), 99 if deterministic and not self.has_trained else 0), state
 
     def _excluded_save_params(self):
         return [*super()._excluded_save_params(), "has_trained"]

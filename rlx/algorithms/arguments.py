@@ -11,7 +11,7 @@ from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckA
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv
 
-from rlx.algorithms.schedules import make_schedule
+from rlx.algorithms.user_code.schedules import make_schedule
 from rlx.config.algorithms import ALGORITHMS, Algorithm, algorithm_of
 from rlx.config.hyperparameters import SCHEDULE_KEYS, AlgoConfig
 from rlx.config.validation import defaults

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from rlx.errors import InputError
-from rlx.runs.atomic import replacing
+from rlx.system.atomic import replacing
 
 
 def output_path(key: str, text: str, suffixes: Collection[str] = ()) -> Path:

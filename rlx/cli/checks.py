@@ -11,7 +11,7 @@ from typing import NamedTuple
 from rlx.config.environments import AtariConfig, DoomConfig, EnvConfig, GymConfig
 from rlx.envs.gl import GL_REMEDY
 from rlx.errors import RunError
-from rlx.runs import locks
+from rlx.system import locks
 
 _HOPPER = GymConfig(family="mujoco", id="Hopper-v5")
 

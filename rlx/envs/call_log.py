@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from rlx.envs.vector.base import Call
 
 MOST_CALLS = 20_000
+# The mark of a seed that came before even the calls with which training starts.
+BEFORE_OPENING = -1
 # SB3 itself calls these all the time, and they change nothing.
 _QUERIES = ("action_masks", "compute_reward", "render")
 
@@ -55,11 +57,11 @@ class CallLog:
 
     def note_seed(self, env: int) -> None:
         """Mark the place among the calls at which an environment was seeded."""
-        self._number_at_seed[env] = self._next_number
+        self._number_at_seed[env] = BEFORE_OPENING if self.is_opening else self._next_number
 
     def has_forgotten(self, *, only_since_seeds: bool) -> bool:
         """Whether calls were dropped to keep the log short."""
-        first_needed = min(self._number_at_seed) if only_since_seeds else 0
+        first_needed = max(min(self._number_at_seed), 0) if only_since_seeds else 0
         return bool(self._entries) and self._entries[0].number > first_needed
 
     def seed_marks(self) -> list[int]:

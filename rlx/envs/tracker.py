@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlx.config.environments import EnvConfig, family_of
-from rlx.envs.call_log import MOST_CALLS
+from rlx.envs.call_log import BEFORE_OPENING, MOST_CALLS
 from rlx.envs.checking import check_finite, check_step
 from rlx.envs.journal import Journal
 from rlx.envs.vector.backend import Backend
@@ -161,16 +161,17 @@ class EpisodeTracker:
                 self._replay_step(actions)
 
     def _restore_up_to_seed(self, env: int) -> None:
-        for call in self.journal.calls.before_seed(env):
+        for call in self.journal.calls.before_seed(env) + self._state_loading(env):
             self.pool.call([env], call)
-        if state := self._states[env]:
-            self.pool.call([env], Call("load_state", arguments=(state,)))
 
     def _calls_for_new_worker(self, env: int) -> list[Call]:
-        state = self._states[env]
-        load = [Call("load_state", arguments=(state,))] if state else []
         before, since = self.journal.calls.all_for(env, self._marks_of_states[env])
-        return before + load + since
+        return before + self._state_loading(env) + since
+
+    def _state_loading(self, env: int) -> list[Call]:
+        # A new environment has the state of the first seed, which would undo the opening calls.
+        state, is_first = self._states[env], self._marks_of_states[env] == BEFORE_OPENING
+        return [Call("load_state", arguments=(state,))] if state and not is_first else []
 
     def _note_ends(self, ends: list[End]) -> list[Episode]:
         episodes = []

@@ -12,7 +12,6 @@ from rlx.config.schema import TrainConfig
 from rlx.errors import RlxError
 from rlx.launch.caller import Caller
 from rlx.launch.ending import end_run
-from rlx.launch.log_file import logging_to
 from rlx.launch.node import Node
 from rlx.launch.supervision.supervisor import Supervisor
 from rlx.launch.supervision.worker_group import follow_leader
@@ -23,6 +22,7 @@ from rlx.runs.record import note_incident, read_record, update_record
 from rlx.runs.rewind import rewind
 from rlx.system.children import guarding_descendants
 from rlx.system.imports import look_for_modules_in
+from rlx.system.log_file import logging_to
 from rlx.system.signals import StopRequest
 from rlx.training.heartbeat import HeartbeatThread
 

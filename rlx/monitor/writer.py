@@ -8,8 +8,8 @@ from typing import Any
 
 from rlx.errors import InputError
 from rlx.monitor.reader.text import CUT_MARK
-from rlx.runs import locks
-from rlx.runs.atomic import AppendOnlyFile
+from rlx.system import locks
+from rlx.system.atomic import AppendOnlyFile
 
 
 class MonitorWriter:

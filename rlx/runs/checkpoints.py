@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from rlx.errors import InputError, RunError
-from rlx.runs.atomic import PARTIAL_PREFIX, partial_path, replacing, sync
 from rlx.runs.evaluations import read_evaluations
 from rlx.runs.folder import PolicyFolder, RunFolder
+from rlx.system.atomic import PARTIAL_PREFIX, partial_path, replacing, sync
 from rlx.system.console import short_path
 
 log = logging.getLogger(__name__)

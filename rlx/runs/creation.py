@@ -13,10 +13,10 @@ from typing import Any
 from rlx.config.environments import PythonConfig
 from rlx.config.schema import TrainConfig
 from rlx.errors import InputError
-from rlx.runs.atomic import replacing
 from rlx.runs.folder import MONITOR_SUFFIX, RunFolder, SweepFolder
 from rlx.runs.policy_files import find_init
 from rlx.runs.record import RunRecord, write_record
+from rlx.system.atomic import replacing
 
 _PACKAGES = (
     "rlx",

@@ -4,8 +4,8 @@ import contextlib
 import dataclasses
 from dataclasses import dataclass
 
-from rlx.runs.atomic import AppendOnlyFile
 from rlx.runs.folder import RunFolder
+from rlx.system.atomic import AppendOnlyFile
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from rlx.errors import InputError
-from rlx.runs import locks
+from rlx.system import locks
 
 MONITOR_SUFFIX = ".monitor.csv"
 

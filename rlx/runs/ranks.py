@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from rlx.runs.atomic import replacing
 from rlx.runs.folder import RunFolder
+from rlx.system.atomic import replacing
 
 T = TypeVar("T")
 

@@ -10,8 +10,8 @@ from rlx.config.changes import with_factory
 from rlx.config.environments import PythonConfig
 from rlx.config.schema import TrainConfig, parse_config
 from rlx.errors import InputError
-from rlx.runs.atomic import AppendOnlyFile, replacing
 from rlx.runs.folder import RunFolder
+from rlx.system.atomic import AppendOnlyFile, replacing
 
 FORMAT = 1
 

@@ -7,9 +7,9 @@ import os
 import shutil
 from pathlib import Path
 
-from rlx.runs.atomic import PARTIAL_PREFIX, replacing
 from rlx.runs.checkpoints import Checkpoint, list_checkpoints
 from rlx.runs.folder import MONITOR_SUFFIX, RunFolder
+from rlx.system.atomic import PARTIAL_PREFIX, replacing
 
 log = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ import secrets
 from collections.abc import Iterator
 from typing import Any
 
-from rlx.runs.atomic import replacing
 from rlx.runs.checkpoints import checksum
 from rlx.runs.folder import RunFolder
+from rlx.system.atomic import replacing
 
 
 def write_segment(run: RunFolder, last_row: int, pieces: list[Any]) -> dict[str, int]:

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from rlx.errors import InputError
-from rlx.runs.atomic import replacing
 from rlx.runs.folder import RunFolder, SweepFolder
 from rlx.runs.record import FORMAT
+from rlx.system.atomic import replacing
 
 
 @dataclass(frozen=True)

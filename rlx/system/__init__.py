@@ -1,1 +1,1 @@
-"""Clocks, signals and child processes."""
+"""Clocks, signals, locks, safe writes and child processes."""

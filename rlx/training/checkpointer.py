@@ -16,9 +16,9 @@ from rlx.algorithms.buffers import replay
 from rlx.algorithms.state import are_finite, copy_weights, restore_weights, save_policy
 from rlx.errors import DivergedError
 from rlx.runs import checkpoints
-from rlx.runs.atomic import sync
 from rlx.runs.rewind import log_name
 from rlx.runs.segments import last_row_of, write_segment
+from rlx.system.atomic import sync
 
 if TYPE_CHECKING:
     from rlx.training.trainer import Trainer

@@ -13,9 +13,9 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from rlx.algorithms.arguments import explain_unknown_argument
 from rlx.algorithms.building import build_model
-from rlx.algorithms.callbacks import build_callbacks
 from rlx.algorithms.device import check_device
 from rlx.algorithms.rng import preserved_rng
+from rlx.algorithms.user_code.callbacks import build_callbacks
 from rlx.config.algorithms import algorithm_of
 from rlx.config.environments import family_of
 from rlx.config.schema import TrainConfig

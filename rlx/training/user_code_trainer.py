@@ -5,11 +5,11 @@ from typing import Any
 
 from rlx.algorithms.acceleration import is_accelerated, stock_counterpart
 from rlx.algorithms.arguments import stock_class
-from rlx.algorithms.callbacks import build_callbacks
 from rlx.algorithms.cpu.fallback import StockFallback
 from rlx.algorithms.iteration import Iterations
 from rlx.algorithms.rng import preserved_rng
-from rlx.algorithms.user_state import copy_user_state, restore_user_state
+from rlx.algorithms.user_code.callbacks import build_callbacks
+from rlx.algorithms.user_code.state import copy_user_state, restore_user_state
 from rlx.distributed.strategy import Strategy
 from rlx.training.context import RankContext
 from rlx.training.loggers.user_logger import UserLogger

@@ -110,6 +110,13 @@ def test_other_environment_arguments_hold_from_the_fork_on(train, fork, run, chi
         assert rows(child)[name][: len(kept)] == kept
 
 
+def test_fresh_episodes_keep_their_place_in_a_curriculum(train, fork, child):
+    keys = *toy("SavedLevels"), *callback("Curriculum", every=10_000), "env.info_keys=[level]"
+    train(*A2C, *keys).wait()
+    fork("checkpoint=400", "seed=1").wait()
+    assert {level for level, step in all_rows(child, ("level", "step")) if step > 400} == {4}
+
+
 def test_the_best_checkpoint_keeps_its_replay_buffer(train, fork, run, child):
     overrides = *toy("Fading"), "algo=dqn", "algo.buffer_size=50", "total_timesteps=800"
     keys = "eval.episodes=1", "eval.every=100", "checkpoint.every=100", "checkpoint.keep=1"

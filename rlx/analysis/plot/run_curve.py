@@ -4,10 +4,10 @@ from rlx.analysis.data.loading import read_runs
 from rlx.analysis.options import PlotOptions
 from rlx.analysis.plot.chart import build_chart
 from rlx.analysis.plot.figure import render
-from rlx.runs.atomic import replacing
 from rlx.runs.discovery import find_logs
 from rlx.runs.evaluations import read_evaluations
 from rlx.runs.folder import RunFolder
+from rlx.system.atomic import replacing
 
 
 def save_run_curve(run: RunFolder) -> bool:

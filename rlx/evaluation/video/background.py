@@ -11,8 +11,8 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 from rlx.algorithms.state import save_policy
 from rlx.config.schema import TrainConfig
-from rlx.runs.atomic import partial_path
 from rlx.runs.folder import PolicyFolder, RunFolder
+from rlx.system.atomic import partial_path
 from rlx.system.children import START_SECONDS, describe_exit, end_group, start_module
 from rlx.system.clock import AwakeClock, Unchanged
 

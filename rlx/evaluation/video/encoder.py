@@ -11,7 +11,7 @@ import imageio_ffmpeg
 import numpy as np
 
 from rlx.errors import RunError
-from rlx.runs.atomic import replacing
+from rlx.system.atomic import replacing
 
 FORMATS = {
     # H.264 needs even sides.

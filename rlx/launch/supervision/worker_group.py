@@ -66,7 +66,9 @@ class WorkerGroup:
         variables = cores_for_children(self._node.per_host) | self._node.network_variables()
         for rank, role in roles.items():
             arguments = [self._run.path, rank, attempt, role, self._owns_terminal]
-            self._running[rank] = start_module("rlx.launch.rank_process", arguments, variables)
+            self._running[rank] = start_module(
+                "rlx.launch.supervision.rank_process", arguments, variables
+            )
 
 
 def follow_leader(run: RunFolder, config: TrainConfig, node: Node, stop: StopRequest) -> int:

@@ -23,7 +23,7 @@ from rlx.monitor.reader.layout import (
 )
 from rlx.monitor.reader.text import CUT_MARK, HOLE, MAX_LINE_BYTES, UnreadableLog, read_text
 from rlx.monitor.writer import monitor_lock
-from rlx.runs import locks
+from rlx.system import locks
 
 _LARGEST_BLOCK = 1 << 20
 _SMALLEST_BLOCK = 1 << 11

@@ -14,8 +14,8 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from rlx.runs.atomic import AppendOnlyFile
 from rlx.runs.folder import RunFolder
+from rlx.system.atomic import AppendOnlyFile
 from rlx.training.loggers.base import Logger
 
 

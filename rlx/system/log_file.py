@@ -1,4 +1,4 @@
-"""Each rank's log file."""
+"""Copying the log to a file."""
 
 import contextlib
 import logging

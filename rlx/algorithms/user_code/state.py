@@ -5,7 +5,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from rlx.algorithms.callbacks import is_fully_known, known_attributes, name_of, with_children
+from rlx.algorithms.user_code.callbacks import (
+    is_fully_known,
+    known_attributes,
+    name_of,
+    with_children,
+)
 from rlx.errors import InputError
 
 

@@ -6,11 +6,11 @@ import sys
 from pathlib import Path
 
 from rlx.launch.caller import Caller
-from rlx.launch.log_file import logging_to
 from rlx.runs.folder import RunFolder
 from rlx.system.allocator import keep_freed_memory
 from rlx.system.children import guarding_descendants
 from rlx.system.console import log_to_console
+from rlx.system.log_file import logging_to
 from rlx.system.signals import StopRequest
 from rlx.training.heartbeat import HeartbeatThread
 

@@ -1,0 +1,1 @@
+"""Users' callbacks and schedules, and the state of their classes."""
