@@ -95,7 +95,9 @@ class Run:
         """The policy of a checkpoint: "latest", "best" or a step. It acts on raw observations."""
         options = validate(_PolicyOptions, {"checkpoint": checkpoint})
         with _leaving_process_unchanged():
-            return SavedPolicy.of_run([self.path], options.checkpoint).load()
+            policy = SavedPolicy.of_run([self.path], options.checkpoint).load()
+        policy.take_over_normalization()
+        return policy
 
     def evaluate(
         self,
@@ -126,12 +128,9 @@ class Run:
 
 def load(path: PathLike) -> Run:
     """Open the run in a folder. This imports no torch."""
-    folder = Path(path).expanduser()
-    if not folder.exists():
-        raise InputError(f"No such folder: {folder}. Check the path.")
-    run = one_run([folder])
+    run = _find_run(path)
     read_record(run)
-    return Run(run.path.absolute())
+    return Run(run.path)
 
 
 def train(*words: str, env: Factory | None = None, callbacks: Any = None) -> Run:
@@ -167,16 +166,18 @@ def resume(path: PathLike, *words: str, env: Factory | None = None, callbacks: A
     Callbacks that came from Python must be given again; their state is then restored. `env` takes
     the place of the copy that the run keeps of its class or function.
     """
-    from rlx.launch import resuming
+    from rlx.launch import repair, resuming
     from rlx.launch.caller import Caller
     from rlx.launch.ending import python_resume_call
     from rlx.runs.creation import save_env_factory
 
-    run, given = RunFolder(load(path).path), _as_list(callbacks)
+    run, given = _find_run(path), _as_list(callbacks)
     typed = dict(_split(word) for word in _as_words(words))
     with _leaving_process_unchanged():
+        repair.restore_record(run)
         record, config = read_record(run), resuming.resumed_config(run, typed)
         if resuming.is_complete(record, config):
+            repair.check_finished_run(run, config)
             announce(resuming.describe_completion(run, record))
             return Run(run.path)
         if record.python_callbacks and callbacks is None:
@@ -193,6 +194,13 @@ def resume(path: PathLike, *words: str, env: Factory | None = None, callbacks: A
         if _names(given) != record.python_callbacks:
             update_record(run, python_callbacks=_names(given))
         return _train(run, config, Caller(is_library=True, callbacks=given))
+
+
+def _find_run(path: PathLike) -> RunFolder:
+    folder = Path(path).expanduser()
+    if not folder.exists():
+        raise InputError(f"No such folder: {folder}. Check the path.")
+    return RunFolder(one_run([folder]).path.absolute())
 
 
 def _train(run: RunFolder, config: TrainConfig, caller: "Caller") -> Run:

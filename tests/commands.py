@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import re
+import resource
 import shlex
 import signal
 import sys
@@ -33,9 +34,11 @@ TESTS = Path(__file__).parent
 QUICK = ["hardware.threads=1", "eval.episodes=0"]
 
 
-def _become_rlx(arguments, folder, variables, out, err):
+def _become_rlx(arguments, folder, variables, out, err, limits):
     from rlx.cli.main import main
 
+    for kind, most in limits.items():
+        resource.setrlimit(kind, (most, most))
     os.setsid()
     os.chdir(folder)
     os.environ.update(variables)
@@ -45,10 +48,10 @@ def _become_rlx(arguments, folder, variables, out, err):
 
 
 class Command:
-    def __init__(self, arguments, folder, variables=None):
+    def __init__(self, arguments, folder, variables=None, limits=None):
         self._out, self._err = tempfile.NamedTemporaryFile(), tempfile.NamedTemporaryFile()  # noqa: SIM115
         details = list(map(str, arguments)), folder, variables or {}, self._out.name, self._err.name
-        self._process = FORKS.Process(target=_become_rlx, args=details)
+        self._process = FORKS.Process(target=_become_rlx, args=(*details, limits or {}))
         self._process.start()
         self.pid = self._process.pid
 
@@ -184,6 +187,12 @@ def toy(name="Toy", **kwargs):
     """The overrides for one of the environments in toy_envs.py."""
     settings = [f"env.kwargs.{key}={value}" for key, value in kwargs.items()]
     return ["env=gym", f"env.id=toy_envs:{name}-v0", *settings]
+
+
+def habit(name, **kwargs):
+    """The overrides for one of the environments in habits.py."""
+    settings = [f"env.kwargs.{key}={value}" for key, value in kwargs.items()]
+    return ["env=gym", f"env.id=habits:Habits{name}-v0", *settings]
 
 
 def callback(name, **kwargs):

@@ -1,7 +1,9 @@
 """One rank's side of a shared update, in a module that forked processes can import."""
 
 import os
+import unittest.mock
 
+import numpy as np
 import torch
 from stable_baselines3 import A2C, PPO
 from stable_baselines3.common.env_util import make_vec_env
@@ -20,13 +22,16 @@ SHARED = {"policy": "MlpPolicy", "n_steps": STEPS, "max_grad_norm": 0.05, "ent_c
 CASES = {
     "a2c": (A2C, {"normalize_advantage": True}),
     "ppo": (PPO, {"n_epochs": 3}),
+    "ppo in minibatches": (PPO, {"n_epochs": 3, "minibatches": 4}),
     "ppo stopping early": (PPO, {"n_epochs": 30, "target_kl": 0.002, "learning_rate": 0.003}),
 }
 
 
 def build(case, n_envs, fast):
     algorithm, settings = CASES[case]
-    arguments = SHARED | settings | ({"batch_size": STEPS * n_envs} if algorithm is PPO else {})
+    arguments = SHARED | settings
+    if algorithm is PPO:
+        arguments["batch_size"] = STEPS * n_envs // arguments.pop("minibatches", 1)
     env = make_vec_env("Pendulum-v1", n_envs, seed=0)
     if fast:
         algorithm, arguments = accelerate(
@@ -35,6 +40,18 @@ def build(case, n_envs, fast):
     model = algorithm(env=env, seed=0, device="cpu", **arguments)
     model.set_logger(Logger(None, []))
     return model
+
+
+def shuffle_alike(n_envs, first_env):
+    """Have SB3's shuffle put the same steps in each minibatch, in one process or over two."""
+    orders = np.random.default_rng(0)
+
+    def permutation(size):
+        # Each environment has an order of its own, and a minibatch takes its share from each.
+        own = [orders.permutation(STEPS) for _ in range(ENVS)][first_env : first_env + n_envs]
+        return np.stack([env * STEPS + order for env, order in enumerate(own)], axis=1).ravel()
+
+    return unittest.mock.patch("numpy.random.permutation", permutation)
 
 
 def be_rank(rank, case, rollout, store, results):
@@ -46,5 +63,6 @@ def be_rank(rank, case, rollout, store, results):
     for name, values in rollout.items():
         getattr(model.rollout_buffer, name)[:] = values[:, 2 * rank : 2 * rank + 2]
     model.rollout_buffer.full = True
-    strategy.update(model)
+    with shuffle_alike(ENVS // 2, 2 * rank):
+        strategy.update(model)
     results.put((flat_weights(model).numpy(), model._n_updates))

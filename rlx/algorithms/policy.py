@@ -1,24 +1,29 @@
 """A policy that acts without learning."""
 
 import dataclasses
+import logging
 import pickle
 import warnings
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 import torch
+from gymnasium import Space
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
 from rlx.algorithms.arguments import algorithm_class, constructor_arguments
 from rlx.algorithms.rng import preserved_rng
-from rlx.algorithms.saved_model import SavedModel
+from rlx.algorithms.saved_model import SavedModel, space_misfits
 from rlx.algorithms.state import restore_weights
 from rlx.config.algorithms import Algorithm, algorithm_of
 from rlx.config.hyperparameters import AlgoConfig
+from rlx.envs.state import observation_normalizer
 from rlx.envs.vec_env import SpacesVecEnv
 from rlx.envs.vector.base import Call, Observation
+from rlx.errors import InputError
 from rlx.runs.folder import PolicyFolder
 from rlx.system.imports import import_object
 
@@ -26,21 +31,32 @@ _NO_BUFFER: dict[str, Any] = {
     "buffer_size": 1,
     "replay_buffer_class": None,
     "replay_buffer_kwargs": {},
+    "optimize_memory_usage": False,
 }
+
+log = logging.getLogger(__name__)
 
 
 class _Environments(Protocol):
     def call(self, envs: range, call: Call) -> list[Any]: ...
+
+    def reset(self, seeds: dict[int, int]) -> dict[int, Observation]: ...
 
 
 class Policy:
     """A trained model that acts on raw observations. `model` is the SB3 model itself."""
 
     def __init__(
-        self, model: BaseAlgorithm, normalizer: VecNormalize | None, algorithm: Algorithm
+        self,
+        model: BaseAlgorithm,
+        normalizer: VecNormalize | None,
+        algorithm: Algorithm,
+        env_state: bytes | None,
     ) -> None:
         self.model: Any = model
         self._normalizer, self._is_masked = normalizer, algorithm.masked
+        self._env_state = env_state
+        self._wrapper_normalizer: Callable[[Any], Any] | None = None
         self._state: Any = None
 
     @classmethod
@@ -55,7 +71,18 @@ class Policy:
                 replacements = _NO_BUFFER if issubclass(stock, OffPolicyAlgorithm) else {}
                 with open(saved.files.model, "rb") as file:
                     model = stock.load(file, device="cpu", custom_objects=replacements)
-        return cls(model, saved.normalizer, algorithm)
+        return cls(model, saved.normalizer, algorithm, saved.files.read_env_state())
+
+    def take_over_normalization(self) -> None:
+        """Have `predict` do what NormalizeObservation did, for a caller without its statistics."""
+        try:
+            self._wrapper_normalizer = observation_normalizer(self._env_state)
+        except LookupError:
+            warnings.warn(
+                "This policy was trained under NormalizeObservation and further wrappers, and "
+                "expects their output. The statistics are in the run's env_state.pkl.",
+                stacklevel=3,
+            )
 
     def predict(
         self,
@@ -74,6 +101,8 @@ class Policy:
                 "Without action_masks=, a maskable policy may choose an illegal action.",
                 stacklevel=2,
             )
+        if self._wrapper_normalizer is not None:
+            observation = self._wrapper_normalizer(observation)
         if self._normalizer is not None:
             observation = self._normalizer.normalize_obs(observation)
         masks = {} if action_masks is None else {"action_masks": action_masks}
@@ -85,11 +114,30 @@ class Policy:
             **masks,
         )
 
-    def begin(self, count: int) -> None:
-        """Get ready to `act` in `count` environments."""
+    def begin(
+        self, envs: _Environments, spaces: Sequence[Space[Any]], seeds: dict[int, int]
+    ) -> dict[int, Observation]:
+        """Put fresh environments in the state that training left, and start their episodes."""
+        trained_on = self.model.observation_space, self.model.action_space
+        if misfits := space_misfits(trained_on, spaces):
+            raise InputError(
+                f"The policy no longer fits the environment: {'; '.join(misfits)}. "
+                "Put the environment back as it was in training."
+            )
         self._state = None
         if self.model.use_sde:
-            self.model.policy.reset_noise(count)
+            self.model.policy.reset_noise(len(seeds))
+        if self._env_state:
+            # As in a resume, since load_state_dict may need what a reset sets up.
+            envs.reset(seeds)
+        loading = Call("load_state", "", (self._env_state,), {"frozen": True})
+        for name in envs.call(range(len(seeds)), loading)[0] or []:
+            log.warning(
+                "The policy was saved without the statistics of %s, so it sees other "
+                "observations than in training, and may score far lower.",
+                name,
+            )
+        return envs.reset(seeds)
 
     def act(
         self,

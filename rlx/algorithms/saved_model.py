@@ -2,6 +2,7 @@
 
 import pickle
 import zipfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,14 +59,10 @@ class SavedModel:
 
     def space_misfits(self, observations: Space[Any], actions: Space[Any]) -> list[str]:
         """How the spaces that the model was trained on differ from these."""
-        pairs = {"observation": observations, "action": actions}
-        return [
-            f"its {name} space is {saved}, and the environment's is {space}"
-            for name, space in pairs.items()
-            if not _same_shape(saved := self.data[f"{name}_space"], space, name == "action")
-        ]
+        saved = self.data["observation_space"], self.data["action_space"]
+        return space_misfits(saved, (observations, actions))
 
-    def misfits(self, model: BaseAlgorithm) -> list[str]:
+    def misfits(self, model: BaseAlgorithm, *, by_activation: bool = True) -> list[str]:
         """Why these weights would not act in `model` as they did: by space, or else by layer."""
         if found := self.space_misfits(model.observation_space, model.action_space):
             return found
@@ -73,7 +70,7 @@ class SavedModel:
             {name: f"{list(tensor.shape)}" for name, tensor in each.items()}
             for each in (model.policy.state_dict(), self.parameters["policy"])
         )
-        if ours == theirs:
+        if ours == theirs and by_activation:
             # An activation has no weights to tell it by.
             ours, theirs = _activations(model.policy), _activations(self._build_policy(model))
         found = [
@@ -121,6 +118,15 @@ def read_normalizer(files: PolicyFiles) -> VecNormalize | None:
             "move it away if the model was trained without one."
         )
     return normalizer
+
+
+def space_misfits(trained_on: Sequence[Space[Any]], now: Sequence[Space[Any]]) -> list[str]:
+    """How an environment's observation and action spaces differ from those of a model."""
+    return [
+        f"its {name} space is {saved}, and the environment's is {space}"
+        for name, saved, space in zip(("observation", "action"), trained_on, now, strict=True)
+        if not _same_shape(saved, space, name == "action")
+    ]
 
 
 def _same_shape(saved: Space[Any], space: Space[Any], with_bounds: bool) -> bool:

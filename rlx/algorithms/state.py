@@ -115,8 +115,8 @@ def restore_attributes(model: BaseAlgorithm, copied: dict[str, Any]) -> None:
             setattr(owner, name, value)
 
 
-def save_policy(model: BaseAlgorithm, folder: PolicyFolder) -> None:
-    """Write model.zip, with the model's normaliser and `state_dict` if it has them."""
+def save_policy(model: BaseAlgorithm, folder: PolicyFolder, env_state: bytes | None) -> None:
+    """Write model.zip, with its normaliser, `state_dict` and environment's state if it has them."""
     # Through memory, because torch reports a full disk as an error of its own that names no cause.
     archive = io.BytesIO()
     model.save(archive)
@@ -125,6 +125,8 @@ def save_policy(model: BaseAlgorithm, folder: PolicyFolder) -> None:
         normalizer.save(str(folder.normalizer))
     if hasattr(model, "state_dict") and hasattr(model, "load_state_dict"):
         folder.algorithm_state.write_bytes(pickle.dumps(model.state_dict()))
+    if env_state:
+        folder.env_state.write_bytes(env_state)
 
 
 def _owners(model: BaseAlgorithm) -> tuple[Any, Any]:

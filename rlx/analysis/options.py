@@ -21,6 +21,9 @@ class ReadingOptions:
     frame_skip: FrameSkip | None = setting(
         None, "Frames in an agent step, for other tools' logs. Default: 4 on Atari, else 1."
     )
+    lengths: Literal["frames", "steps"] | None = setting(
+        None, "What l counts in other tools' Atari logs: frames or steps. Default: by its size."
+    )
 
 
 @section

@@ -7,7 +7,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from rlx.errors import InputError
+from rlx.runs.folder import owner_of
 from rlx.system.atomic import replacing
+
+_RESULTS = (".zip", ".pkl", ".pt", ".pth", ".npz", ".db")
 
 
 def output_path(key: str, text: str, suffixes: Collection[str] = ()) -> Path:
@@ -26,9 +29,13 @@ def output_path(key: str, text: str, suffixes: Collection[str] = ()) -> Path:
 
 
 def refuse_overwriting(key: str, path: Path, inputs: Collection[Path]) -> None:
-    """Raise if an output would replace one of the inputs."""
+    """Raise if an output would replace one of the inputs, a run's file or a saved model."""
     if os.path.realpath(path) in map(os.path.realpath, inputs):
         raise InputError(f"{key}={path} is one of the logs being read. Choose another name.")
+    if owner := owner_of(path):
+        raise InputError(f"{key}={path} is one of the files of {owner}. Choose another name.")
+    if path.suffix.lower() in _RESULTS and os.path.exists(path):
+        raise InputError(f"{key}={path} exists, and may hold results. Choose another name.")
 
 
 @contextlib.contextmanager

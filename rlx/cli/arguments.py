@@ -8,7 +8,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import TypeVar
 
-from rlx.config.overrides import flag_error, parse_value
+from rlx.config.overrides import flag_error, parse_value, warn_of_repeated_groups
 from rlx.config.validation import describe, validate
 from rlx.errors import InputError
 
@@ -57,6 +57,7 @@ def split_arguments(
             raise flag_error(arguments[position:], keys)
         else:
             raise InputError(f"No such file or folder: {argument}. Check the path.")
+    warn_of_repeated_groups(arguments)
     return paths, texts
 
 

@@ -114,9 +114,7 @@ CHECKS = {
         'For env=doom, in the rlx folder: pip install ".[doom]"',
         optional=True,
     ),
-    "file locking": Check(
-        _lock, "Put runs on a writable file system with flock (Lustre: mount with -o flock)."
-    ),
+    "file locking": Check(_lock, locks.REMEDY),
 }
 
 if __name__ == "__main__":

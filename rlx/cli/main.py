@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from rlx.errors import InputError, RlxError, explain, is_disk_full, suggest
 from rlx.system.console import JOB_LABEL_VARIABLE, log_to_console
+from rlx.system.streams import open_closed_streams
 
 # Only the chosen command is imported, which keeps --help instant and torch out of `rlx plot`.
 COMMANDS = {
@@ -43,6 +44,7 @@ def console() -> NoReturn:
 
 def main(arguments: list[str]) -> int:
     """Run one command, and return its exit code."""
+    open_closed_streams()
     log_to_console(os.environ.get(JOB_LABEL_VARIABLE, ""))
     return exit_code_of(lambda: _dispatch(arguments))
 

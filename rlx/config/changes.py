@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from rlx.config.environments import PythonConfig, family_of
+from rlx.config.environments import TASK_KEYS, PythonConfig, family_of
 from rlx.config.hyperparameters import OffPolicyConfig
 from rlx.config.rules import SLURM_KEYS, check_rules
 from rlx.config.schema import HardwareConfig, TrainConfig, parse_config
@@ -21,6 +21,7 @@ SAFE = (
     "video",
     "stop",
     "hardware",
+    "env.replay",
 )
 _DEVICES = {"auto": "auto", "cpu": "cpu", "gpu": "cuda"}
 
@@ -60,6 +61,9 @@ def changed_config(saved: TrainConfig, overrides: Mapping[str, Any]) -> TrainCon
             if not isinstance(section, dict):
                 raise InputError(f"Unknown key {key}: {each} has no keys under it.")
         section[name] = value
+    is_other_task = any(known.get(key) != flatten(values).get(key) for key in TASK_KEYS)
+    if is_other_task and "env.name" not in overrides:
+        values["env"]["name"] = ""
     config = parse_config(values)
     check_rules(config)
     return (
@@ -77,7 +81,7 @@ def changed_keys(before: TrainConfig, after: TrainConfig) -> list[str]:
     """The keys that differ and alter what is learnt: those that only a fork may change."""
     old, new = flatten(before.to_dict()), flatten(after.to_dict())
     keys = [key for key in old | new if old.get(key, {}) != new.get(key, {})]
-    return [key for key in keys if key.partition(".")[0] not in SAFE and key != "env.name"]
+    return [key for key in keys if {key, key.partition(".")[0]}.isdisjoint([*SAFE, "env.name"])]
 
 
 def keys_fixed_by_checkpoint(before: TrainConfig, after: TrainConfig) -> list[str]:

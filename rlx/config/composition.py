@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import os
 import re
 import secrets
@@ -27,9 +28,11 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from rlx.config.algorithms import ALGORITHM_CONFIGS
-from rlx.config.environments import FAMILY_CONFIGS
+from rlx.config.environments import FAMILY_CONFIGS, TASK_KEYS
 from rlx.config.hydra_errors import explain
-from rlx.config.rules import check_rules
+from rlx.config.limits import MOST_JOBS
+from rlx.config.presets import without_other_tasks_preset
+from rlx.config.rules import check_rules, warn_of_idle_keys
 from rlx.config.schema import SECTIONS, TrainConfig, parse_config
 from rlx.config.validation import defaults
 from rlx.errors import InputError
@@ -50,7 +53,10 @@ def _register_schema() -> None:
     sections = {name: defaults(cls) for name, cls in SECTIONS.items()}
     store.store("schema", {"env": {}, "algo": {}} | defaults(TrainConfig) | sections)
     for name, family in FAMILY_CONFIGS.items():
-        store.store(name, {"family": name} | defaults(family), group="family")
+        # A search's study is named after the environment, so the name must not be empty.
+        task = next(key for key in TASK_KEYS if key[4:] in defaults(family))
+        keys = defaults(family) | {"name": f"${{oc.select:.{task[4:]},''}}"}
+        store.store(name, {"family": name} | keys, group="family")
     for name, algo in ALGORITHM_CONFIGS.items():
         store.store(name, {"name": name} | defaults(algo), group="algorithm")
     store.store("unknown", {}, group="algorithm")
@@ -59,6 +65,13 @@ def _register_schema() -> None:
 @contextlib.contextmanager
 def composing(config_name: str, config_dir: str | None) -> Iterator["Composer"]:
     """Compose as Hydra is about to, but before it has made any folder."""
+    try:
+        OmegaConf.create([os.getcwd()])
+    except OmegaConfBaseException:
+        raise InputError(
+            f"Hydra cannot work in {os.getcwd()}: it takes the ${{ in that path for the start of "
+            "a key. Rename the folder, or run rlx from another."
+        ) from None
     _register_schema()
     OmegaConf.register_new_resolver("rlx_tag", _tag, use_cache=True, replace=True)
     with (
@@ -107,7 +120,10 @@ class Composer:
     def compose(self, overrides: list[str]) -> DictConfig:
         """The configuration under some overrides, with Hydra's own keys."""
         try:
-            return hydra.compose(self._config_name, overrides, return_hydra_config=True)
+            composed = hydra.compose(self._config_name, overrides, return_hydra_config=True)
+            if (corrected := without_other_tasks_preset(composed, overrides)) != overrides:
+                return hydra.compose(self._config_name, corrected, return_hydra_config=True)
+            return composed
         except (HydraException, OmegaConfBaseException, ValueError, yaml.YAMLError) as error:
             raise explain(error, self._known_keys(overrides)) from None
 
@@ -119,12 +135,15 @@ class Composer:
                 return [override]
             sweep: Any = parsed.value()
             ends = parsed.is_interval_sweep()
-            values = [sweep.start, sweep.end] if ends else list(parsed.sweep_string_iterator())
+            every = [sweep.start, sweep.end] if ends else parsed.sweep_string_iterator()
+            values = list(itertools.islice(every, MOST_JOBS + 1))
         except HydraException as error:
             raise InputError(
                 f"Cannot read {override}: {str(error).splitlines()[0]}\n"
                 "Keys are written key=value; quote a value that has spaces or commas in it."
             ) from None
+        if len(values) > MOST_JOBS:
+            raise InputError(f"{override} is more than the limit of {MOST_JOBS:,} jobs. Split it.")
         return [f"{parsed.get_key_element()}={value}" for value in values]
 
     def _known_keys(self, overrides: list[str]) -> DictConfig | None:
@@ -192,4 +211,5 @@ def to_train_config(composed: DictConfig) -> TrainConfig:
         raise explain(error, None) from None
     config = parse_config(values)
     check_rules(config)
+    warn_of_idle_keys(config)
     return config

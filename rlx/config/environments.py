@@ -7,6 +7,9 @@ from pydantic import AfterValidator
 
 from rlx.config.validation import Count, Fraction, Positive, PositiveCount, section, setting
 
+# The keys that say which task it is, one for each family.
+TASK_KEYS = ("env.id", "env.game", "env.scenario")
+
 
 def _check_columns(keys: list[str]) -> list[str]:
     columns = ["r", "l", "t", "step", *keys]
@@ -28,6 +31,7 @@ class EnvConfig:
     info_keys: Annotated[list[str], AfterValidator(_check_columns)] = setting(
         [], "Keys of an episode's last `info` to log as extra columns."
     )
+    replay: bool = setting(True, "false: a resume sends no old actions, and is then not exact.")
 
     @property
     def env_id(self) -> str:
@@ -127,6 +131,7 @@ class Family:
     reseed_after: int = 1_000  # steps between seeds, which is about what a resume replays
     evaluation_envs: int = 10
     stacks_frames: bool = False
+    bytes_each: float = 0  # the least memory that one environment takes
 
 
 FAMILIES = {
@@ -140,6 +145,7 @@ FAMILIES = {
         preferred_backend="native",
         reseed_after=20_000,  # a seeded reset reloads the ROM, which costs as much as 500 steps
         stacks_frames=True,
+        bytes_each=1e6,
     ),
     "doom": Family(
         DoomConfig,
@@ -147,6 +153,7 @@ FAMILIES = {
         backends=("process",),
         preferred_backend="process",
         evaluation_envs=2,  # each is an engine process of its own
+        bytes_each=20e6,
     ),
 }
 FAMILY_CONFIGS = {name: family.config for name, family in FAMILIES.items()}

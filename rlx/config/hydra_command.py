@@ -22,7 +22,7 @@ from rlx.config.composition import (
     to_train_config,
 )
 from rlx.config.hydra_errors import explain
-from rlx.config.overrides import flag_error
+from rlx.config.overrides import flag_error, warn_of_repeated_groups
 from rlx.config.schema import SECTIONS, TrainConfig
 from rlx.config.validation import defaults
 from rlx.errors import InputError
@@ -50,6 +50,8 @@ class HydraCommand:
             argument = rest.pop(0)
             name, _, value = argument.partition("=")
             name = _SHORT.get(name, name)
+            if not argument.startswith(("-", "~")) and "=" not in argument:
+                raise _word_error(argument)
             if not argument.startswith("-"):
                 overrides.append(lenient(argument))
             elif name in _SWITCHES:
@@ -66,6 +68,7 @@ class HydraCommand:
                 raise InputError(f"{name} needs a value after it. See rlx train --help.")
         if "--resolve" in flags and "--cfg" not in flags:
             raise InputError("--resolve goes with --cfg. Add --cfg job.")
+        warn_of_repeated_groups(overrides)
         return cls(shlex.join(["rlx", "train", *arguments]), flags, overrides)
 
     @property
@@ -113,10 +116,20 @@ def folder_of(node: DictConfig, key: str) -> Path:
         raise explain(error, None) from None
 
 
-def folder_override(key: str, path: Path) -> str:
-    """Pins a folder whose name holds the time, so that Hydra uses the one that was claimed."""
+def folder_overrides(key: str, path: Path) -> list[str]:
+    """Pin a folder whose name holds the time, so that Hydra uses the one that was claimed."""
     text = str(path.absolute()).replace("${", "\\${").replace("'", "\\'")
-    return f"{key}='{text}'"
+    # To write .hydra/, Hydra reads the path back, and would take ${x} in it for a key.
+    return [f"{key}='{text}'", *["hydra.output_subdir=null"] * ("${" in text)]
+
+
+def _word_error(word: str) -> InputError:
+    remedy = "Write the whole of a value with spaces in quotes; `rlx train --help` lists the keys."
+    if os.path.isfile(os.path.join(word, "run.json")):
+        remedy = f"To continue that run: rlx resume {shlex.quote(word)}"
+    elif os.sep in word or os.path.exists(word):
+        remedy = "The run's folder is hydra.run.dir=FOLDER; your YAML files, --config-dir FOLDER."
+    return InputError(f"Cannot read {word}: rlx train takes only key=value. {remedy}")
 
 
 def _common_keys() -> list[str]:

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from rlx.errors import InputError, suggest
+from rlx.system.console import warn_once
 
 
 def flag_error(arguments: list[str], keys: Collection[str]) -> InputError:
@@ -15,6 +16,18 @@ def flag_error(arguments: list[str], keys: Collection[str]) -> InputError:
         value = rest[0] if rest and not rest[0].startswith("-") and "=" not in rest[0] else "true"
     remedy = f" Write {key}={value}." if key in keys else suggest(key, keys)
     return InputError(f"{flag} is not a flag: options are written key=value.{remedy}")
+
+
+def warn_of_repeated_groups(words: list[str]) -> None:
+    """Warn where a group is chosen twice, which reads as if both choices held."""
+    for group in "env", "algo", "hardware":
+        chosen = [word for word in words if word.startswith(f"{group}=")]
+        for word in chosen[:-1]:
+            last = chosen[-1]
+            both = {word, last} == {"hardware=gpu", "hardware=slurm"}
+            remedy = "For both, write hardware=slurm hardware.device=cuda." if both else "Drop one."
+            if word != last:
+                warn_once(f"{word} has no effect, since {last} comes after it. {remedy}")
 
 
 def parse_value(key: str, text: str) -> Any:

@@ -1,4 +1,4 @@
-"""Rules between keys. A key that would have no effect is refused, never ignored."""
+"""Rules between keys. A key that would have no effect is refused or warned of, never ignored."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -12,8 +12,10 @@ from rlx.config.hyperparameters import (
     ContinuousConfig,
     OffPolicyConfig,
 )
+from rlx.config.limits import broken_limits
 from rlx.config.schema import TrainConfig
 from rlx.errors import InputError
+from rlx.system.console import warn_once
 
 SLURM_KEYS = ("partition", "time", "account", "sbatch", "dry_run")
 CALLBACKS_NEED_ONE_RANK = (
@@ -25,8 +27,38 @@ CALLBACKS_NEED_ONE_RANK = (
 def check_rules(config: TrainConfig) -> None:
     """Raise one error that names every pair of keys that do not go together."""
     problems = [*_hardware(config), *_ranks(config), *_algorithm(config), *_stopping(config)]
-    if problems:
+    if problems := [*broken_limits(config), *problems]:
         raise InputError("\n".join(problems))
+
+
+def warn_of_idle_keys(config: TrainConfig) -> None:
+    """Warn of the keys that have no effect under the others, but that a sweep may well hold."""
+    for message in _idle_keys(config):
+        warn_once(message)
+
+
+def _idle_keys(config: TrainConfig) -> Iterator[str]:
+    algo, normalize = config.algo, config.normalize
+    for what in "obs", "reward":
+        for key in [] if getattr(normalize, what) else _changed(normalize, f"clip_{what}"):
+            if not config.init:
+                yield f"normalize.{key} has no effect without normalize.{what}=true."
+    if not getattr(algo, "use_sde", True):
+        for key in _changed(algo, "sde_sample_freq", "use_sde_at_warmup"):
+            yield f"algo.{key} has no effect without algo.use_sde=true."
+    if not isinstance(getattr(algo, "ent_coef", ""), str):
+        for key in _changed(algo, "target_entropy"):
+            yield f"algo.{key} has no effect with a fixed algo.ent_coef. Set algo.ent_coef=auto."
+    if not config.checkpoint.every and config.checkpoint.minutes:
+        for key in _changed(config.checkpoint, "minutes"):
+            yield f"checkpoint.{key} has no effect with checkpoint.every=0. Make that large."
+    if str(getattr(algo, "replay_buffer_class", "")).endswith("HerReplayBuffer"):
+        wrappers = str(getattr(config.env, "wrappers", ""))
+        if config.env.frames_per_step > 1 or "Reward" in wrappers:
+            yield (
+                "env.action_repeat and reward wrappers have no effect on the rewards that HER "
+                "relabels, which come from compute_reward. env.reward_scale changes both kinds."
+            )
 
 
 def _hardware(config: TrainConfig) -> Iterator[str]:

@@ -10,7 +10,13 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from rlx.distributed.gradients import apply_gradient, intercepting, replaced
+from rlx.distributed.gradients import (
+    apply_gradient,
+    flat_buffers,
+    intercepting,
+    replaced,
+    set_flat_buffers,
+)
 from rlx.distributed.strategy import NO_TIMEOUT, PeerWaits, Strategy
 
 # SB3 ends an update once the KL divergence passes this multiple of target_kl.
@@ -57,6 +63,8 @@ class AllReduce(Strategy):
     def update(self, model: Any) -> None:
         with _pooling(model, self):
             self._stock_train(model)
+        if len(buffers := flat_buffers(model)):
+            set_flat_buffers(model, self.all_reduce(buffers) / self.size)
 
     def average_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
         """Replace a flat gradient with its mean over the ranks."""

@@ -31,6 +31,8 @@ class Push:
     seen: np.ndarray
     losses: dict[str, float]
     log_sizes: dict[str, int]
+    buffers: np.ndarray
+    env_state: bytes | None
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Pull:
     steps: int
     elapsed: float
     moments: list[Moments]
+    buffers: np.ndarray
 
 
 class Link:

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from rlx.system.stalls import StallWatch
+
 # The supervisor tells a slow rank from a dead one, which a time limit here could not.
 NO_TIMEOUT = datetime.timedelta(days=7)
 
@@ -20,16 +22,18 @@ class PeerLost(Exception):
 class PeerWaits:
     """Accounts for the time spent waiting on other ranks."""
 
-    def __init__(self) -> None:
+    def __init__(self, stalls: StallWatch | None = None) -> None:
         self.seconds = 0.0
         self.since: float | None = None
+        self._stalls = stalls or StallWatch()
 
     @contextlib.contextmanager
     def on_peers(self) -> Iterator[None]:
         """Time a wait for other ranks, and raise PeerLost if one has gone."""
         self.since = start = time.perf_counter()
         try:
-            yield
+            with self._stalls.paused():
+                yield
         except RuntimeError as error:
             raise PeerLost(str(error)) from None
         finally:

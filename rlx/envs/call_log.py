@@ -9,7 +9,7 @@ from rlx.envs.vector.base import Call
 
 MOST_CALLS = 20_000
 # The mark of a seed that came before even the calls with which training starts.
-BEFORE_OPENING = -1
+_BEFORE_OPENING = -1
 # SB3 itself calls these all the time, and they change nothing.
 _QUERIES = ("action_masks", "compute_reward", "render")
 
@@ -57,16 +57,21 @@ class CallLog:
 
     def note_seed(self, env: int) -> None:
         """Mark the place among the calls at which an environment was seeded."""
-        self._number_at_seed[env] = BEFORE_OPENING if self.is_opening else self._next_number
+        self._number_at_seed[env] = _BEFORE_OPENING if self.is_opening else self._next_number
 
     def has_forgotten(self, *, only_since_seeds: bool) -> bool:
         """Whether calls were dropped to keep the log short."""
         first_needed = max(min(self._number_at_seed), 0) if only_since_seeds else 0
         return bool(self._entries) and self._entries[0].number > first_needed
 
-    def seed_marks(self) -> list[int]:
-        """For each environment, how many calls had been made at its last seed."""
-        return list(self._number_at_seed)
+    @property
+    def mark(self) -> int:
+        """How many calls have been made, not counting the opening ones."""
+        return self._next_number
+
+    def is_first_seed(self, env: int) -> bool:
+        """Whether an environment's last seed came before even the opening calls."""
+        return self._number_at_seed[env] == _BEFORE_OPENING
 
     def all_for(self, env: int, mark: int) -> tuple[list[Call], list[Call]]:
         """Every call that an environment has had: those before a mark, and those since."""
@@ -74,6 +79,10 @@ class CallLog:
         for number, _, call in self._for(env):
             (before if number < mark else since).append(call)
         return before, since
+
+    def later_calls(self, env: int) -> list[Call]:
+        """All but the opening calls."""
+        return [call for _, _, call in self._for(env)]
 
     def before_seed(self, env: int) -> list[Call]:
         """The calls that came before an environment's last seed."""

@@ -71,6 +71,16 @@ class Journal:
                 actions = np.frombuffer(self._actions[step - self._first_step], self._dtype)
                 yield step, due, actions.reshape(self._shape).copy()
 
+    @property
+    def replay_length(self) -> int:
+        """The steps since the oldest seed."""
+        return self.steps - min(self._seeded_at)
+
+    @property
+    def has_reseeded(self) -> bool:
+        """Whether a replay leaves out some environment's first steps."""
+        return any(self._seeded_at)
+
     def can_replay(self) -> bool:
         """Whether every action since each environment's seed is still kept."""
         return min(self._seeded_at) >= self._first_step

@@ -18,6 +18,11 @@ def evaluation_seed(run_seed: int, episode: int) -> int:
     return _HALF + (_scattered(run_seed) + episode) % _HALF
 
 
+def construction_seed(seed: int) -> int:
+    """For what an environment draws as it is built: apart from the seeds of all episodes."""
+    return 2 * _HALF + seed
+
+
 @cache
 def _scattered(run_seed: int) -> int:
     return int(np.random.SeedSequence(run_seed).generate_state(1)[0])

@@ -1,5 +1,7 @@
 """The episodes under way in training: their scores, and what it takes to replay them."""
 
+import logging
+import time
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -7,12 +9,28 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlx.config.environments import EnvConfig, family_of
-from rlx.envs.call_log import BEFORE_OPENING, MOST_CALLS
+from rlx.envs.call_log import MOST_CALLS
 from rlx.envs.checking import check_finite, check_step
 from rlx.envs.journal import Journal
+from rlx.envs.seeds import training_seed
 from rlx.envs.vector.backend import Backend
-from rlx.envs.vector.base import Call, End, Observation, Step, arrays, row, set_row, stack
+from rlx.envs.vector.base import (
+    Call,
+    End,
+    EnvSnapshot,
+    Observation,
+    Step,
+    arrays,
+    row,
+    set_row,
+    stack,
+)
 from rlx.envs.vector.pool import EnvPool
+from rlx.system.sources import edited_sources
+
+_PROGRESS_SECONDS = 3.0
+
+log = logging.getLogger(__name__)
 
 
 class Episode(NamedTuple):
@@ -44,15 +62,16 @@ class EpisodeTracker:
             config,
             count,
             backend,
-            seed=seed + rank * count,
+            seed=training_seed(seed, rank * count),
             fresh_seed=self.journal.fresh_seed,
             earlier_calls=self._calls_for_new_worker,
             on_replacement=on_replacement,
         )
         self.with_infos = False
-        self._has_states = True  # until the environments say otherwise
-        self._states: list[bytes | None] = [None] * count
-        self._marks_of_states = [0] * count
+        self._snapshots = [EnvSnapshot()] * count
+        self._has_snapshots = True  # until the environments say otherwise
+        self._calls_at_snapshot = 0
+        self.lost_attributes: list[str] = []  # of users' classes, which a replay left different
         self._scores = np.zeros(count)
         self.steps = 0  # of all environments at once, not counting a replay
         self._began_at = [0] * count
@@ -84,17 +103,24 @@ class EpisodeTracker:
         self.journal.calls.add(self.journal.steps, envs, call)
         return answers
 
+    def env_state(self) -> bytes | None:
+        """The state of the first environment and its wrappers, which goes with the policy."""
+        return self.pool.call([0], Call("state"))[0] if self._has_snapshots else None
+
+    def load_env_state(self, state: bytes | None, *, only_wrappers: bool = False) -> None:
+        """Give every environment the state that `env_state` gave."""
+        if state:
+            call = Call("load_state", "", (state,), {"only_wrappers": only_wrappers})
+            self.pool.call(range(self.pool.count), call)
+
     def state_dict(self) -> dict[str, Any]:
         """All that it takes to bring new environments to this point."""
-        if self._has_states:
-            self._states = self.pool.call(range(self.pool.count), Call("state"))
-            self._has_states = any(self._states)
-            self._marks_of_states = self.journal.calls.seed_marks()
+        self._snapshots, self._calls_at_snapshot = self._take_snapshots(), self.journal.calls.mark
         return {
             "journal": self.journal.state_dict(),
             "fingerprint": self._fingerprint(),
             "calls": self.journal.calls.state_dict(),
-            "states": self._states,
+            "snapshots": [each._asdict() for each in self._snapshots],
         }
 
     def load_state_dict(
@@ -109,69 +135,100 @@ class EpisodeTracker:
             self.restore_changes(state, on_first_reset)
             return False
         self._load_changes(state)
+        for env, saved in enumerate(self._snapshots):
+            if self.journal.calls.is_first_seed(env):
+                self._send(env, _loading(saved.state_at_seed))
         self._reset_some(dict(enumerate(self.journal.seeds)))
         on_first_reset()
         self._replay()
-        return bool(self._fingerprint() == state["fingerprint"])
+        pairs = list(zip(self._snapshots, self._take_snapshots(), strict=True))
+        self.lost_attributes = sorted(
+            {
+                name
+                for saved, now in pairs
+                for name in saved.changed_attributes
+                if now.attributes.get(name) != saved.attributes[name]
+            }
+        )
+        same_history = all(saved.history in (None, now.history) for saved, now in pairs)
+        if same_history and self._fingerprint() == state["fingerprint"]:
+            return True
+        for env, saved in enumerate(self._snapshots):
+            self._send(env, _loading(saved.state))
+        return False
 
     def restore_changes(self, state: dict[str, Any], on_first_reset: Callable[[], None]) -> None:
         """Repeat what was done to the environments, but not their episodes. Then call `reset`."""
         self._load_changes(state)
-        envs = range(self.pool.count)
-        self._reset_some(dict.fromkeys(envs, 0))
+        self._reset_some(dict.fromkeys(range(self.pool.count), 0))
         on_first_reset()
-        for env in envs:
-            self._restore_up_to_seed(env)
-        for calls in self.journal.calls.since_seeds().values():
-            for env, call in calls:
-                self.pool.call([env], call)
+        for env, saved in enumerate(self._snapshots):
+            self._send(env, self.journal.calls.later_calls(env) + _loading(saved.state))
 
-    def gap_in_calls(self) -> str | None:
-        """Why the changes that users' code made to the environments cannot all be made again."""
-        if self.journal.calls.has_forgotten(only_since_seeds=all(self._states)):
-            return (
+    def doubts(self) -> list[str]:
+        """Why the environments that were just restored may not go on as they would have."""
+        calls, saved, now = self.journal.calls, self._snapshots, self._take_snapshots()[0]
+        reasons = edited_sources(saved[0].sources, now.sources)
+        if now.state and not saved[0].state and self.journal.has_reseeded:
+            reasons.append("the checkpoint has no state for the environment or its wrappers")
+        if calls.has_forgotten(only_since_seeds=all(each.state for each in saved)):
+            reasons.append(
                 f"only the last {MOST_CALLS:,} calls on the environments were kept; with "
                 "state_dict and load_state_dict, an environment needs no older ones"
             )
-        return self.journal.calls.gap
+        return [*reasons, calls.gap] if calls.gap else reasons
+
+    def _take_snapshots(self) -> list[EnvSnapshot]:
+        found = [None] * self.pool.count
+        if self._has_snapshots:
+            found = self.pool.call(range(self.pool.count), Call("snapshot"))
+            self._has_snapshots = any(found)
+        return [each or EnvSnapshot() for each in found]
 
     def _load_changes(self, state: dict[str, Any]) -> None:
         if "calls" in state:
             self.journal.calls.load_state_dict(state["calls"])
-            states = state["states"]
-            self._states = [states[env % len(states)] for env in range(self.pool.count)]
-            self._marks_of_states = self.journal.calls.seed_marks()
+        saved = [EnvSnapshot(**each) for each in state.get("snapshots", [{}])]
+        self._snapshots = [saved[env % len(saved)] for env in range(self.pool.count)]
+        self._calls_at_snapshot = self.journal.calls.mark
 
     def _replay(self) -> None:
-        calls = self.journal.calls.since_seeds()
-        is_changed = bool(self.journal.calls) or any(self._states)
+        log_of_calls, total = self.journal.calls, self.journal.replay_length
+        calls = log_of_calls.since_seeds()
+        is_changed = bool(log_of_calls) or any(each.state for each in self._snapshots)
+        log.info("Replaying up to %s steps in each environment (env.replay).", f"{total:,}")
+        next_line = time.monotonic() + _PROGRESS_SECONDS
         for position, (step, seeds, actions) in enumerate(self.journal.replay()):
             if position == 0:
                 # Actions from other states could be illegal in those whose seed is yet to come.
                 waiting = [env for env in range(self.pool.count) if env not in seeds]
                 self.pool.call(waiting, Call("pause"))
-            # The first reset has done for the oldest seeds, unless anything came before them.
-            if seeds and (position > 0 or (step > 0 and is_changed)):
-                for env in seeds:
-                    self._restore_up_to_seed(env)
+                # The first reset has done for the others, unless anything came before their seed.
+                seeds = {
+                    env: seed
+                    for env, seed in seeds.items()
+                    if is_changed and not log_of_calls.is_first_seed(env)
+                }
+            for env in seeds:
+                loading = _loading(self._snapshots[env].state_at_seed)
+                self._send(env, log_of_calls.before_seed(env) + loading)
+            if seeds:
                 self._reset_some(seeds)
             for env, call in calls.get(step, []):
                 self.pool.call([env], call)
             if actions is not None:
                 self._replay_step(actions)
+            if time.monotonic() > next_line:
+                next_line = time.monotonic() + _PROGRESS_SECONDS
+                log.info("Replayed %s of %s steps.", f"{min(position + 1, total):,}", f"{total:,}")
 
-    def _restore_up_to_seed(self, env: int) -> None:
-        for call in self.journal.calls.before_seed(env) + self._state_loading(env):
+    def _send(self, env: int, calls: list[Call]) -> None:
+        for call in calls:
             self.pool.call([env], call)
 
     def _calls_for_new_worker(self, env: int) -> list[Call]:
-        before, since = self.journal.calls.all_for(env, self._marks_of_states[env])
-        return before + self._state_loading(env) + since
-
-    def _state_loading(self, env: int) -> list[Call]:
-        # A new environment has the state of the first seed, which would undo the opening calls.
-        state, is_first = self._states[env], self._marks_of_states[env] == BEFORE_OPENING
-        return [Call("load_state", arguments=(state,))] if state and not is_first else []
+        before, since = self.journal.calls.all_for(env, self._calls_at_snapshot)
+        return before + _loading(self._snapshots[env].state) + since
 
     def _note_ends(self, ends: list[End]) -> list[Episode]:
         episodes = []
@@ -212,3 +269,7 @@ class EpisodeTracker:
         lengths = self.steps - np.array(self._began_at, dtype=np.int64)
         parts = [*arrays(self._observations), self._scores, lengths]
         return [zlib.crc32(part.tobytes()) for part in parts]
+
+
+def _loading(state: bytes | None) -> list[Call]:
+    return [Call("load_state", arguments=(state,))] if state else []

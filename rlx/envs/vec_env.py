@@ -78,7 +78,6 @@ class TrainingVecEnv(SpacesVecEnv):
         pool, stacks_frames = tracker.pool, family_of(tracker.config).stacks_frames
         super().__init__(pool.count, pool.observation_space, pool.action_space, stacks_frames)
         self.seconds_stepping = 0.0
-        self.stepping_since: float | None = None
         self._tracker, self._on_episodes, self._elapsed = tracker, on_episodes, elapsed
         self._reward_scale = tracker.config.reward_scale
 
@@ -98,9 +97,8 @@ class TrainingVecEnv(SpacesVecEnv):
         return self._tracker.reset()
 
     def step_wait(self) -> VecEnvStepReturn:
-        self.stepping_since = start = time.perf_counter()
+        start = time.perf_counter()
         step, episodes = self._tracker.step(self._actions)
-        self.stepping_since = None
         self.seconds_stepping += time.perf_counter() - start
         if episodes:
             self._on_episodes(episodes)
@@ -132,7 +130,11 @@ class TrainingVecEnv(SpacesVecEnv):
     def env_method(
         self, method_name: str, *arguments: Any, indices: VecEnvIndices = None, **keywords: Any
     ) -> list[Any]:
-        return self._call(indices, Call("method", method_name, arguments, keywords))
+        answers = self._call(indices, Call("method", method_name, arguments, keywords))
+        # HER asks for the rewards of other goals, and learns from them beside the real ones.
+        if method_name == "compute_reward" and self._reward_scale != 1:
+            return [each * self._reward_scale for each in answers]
+        return answers
 
     def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
         name = f"{wrapper_class.__module__}.{wrapper_class.__qualname__}"

@@ -42,8 +42,10 @@ class RawScore(gym.Wrapper[Any, Any, Any, Any]):
 
     def __init__(self, env: gym.Env[Any, Any]) -> None:
         super().__init__(env)
-        self._untaken = 0.0
-        self._games = 0
+        self.steps_taken = 0  # how many of its steps went into the last `take`
+        self._untaken, self._steps = 0.0, 0
+        self._is_resetting = False
+        self._of_last_game: float | None = None
 
     @staticmethod
     def inside(env: gym.Env[Any, Any]) -> "RawScore | None":
@@ -53,19 +55,37 @@ class RawScore(gym.Wrapper[Any, Any, Any, Any]):
     def step(self, action: Any) -> StepResult:
         result = self.env.step(action)
         self._untaken += float(result[1])
+        self._steps += not self._is_resetting
         return result
 
     def reset(self, **keywords: Any) -> tuple[Any, dict[str, Any]]:
-        self._games += 1
+        if self._is_resetting:
+            if self._of_last_game is None:
+                self._of_last_game = self._untaken
+            self._untaken = 0.0
         return self.env.reset(**keywords)
 
     def take(self) -> float:
-        """The reward since the last call."""
-        reward, self._untaken = self._untaken, 0.0
+        """The reward since the last call, up to the end of a game if one has ended."""
+        self.steps_taken, self._steps = self._steps, 0
+        reward, self._of_last_game = self._of_last_game, None
+        if reward is None:
+            reward, self._untaken = self._untaken, 0.0
         return reward
 
-    def reset_outer(self, outer: gym.Env[Any, Any], seed: int | None) -> tuple[Any, bool]:
-        """Reset the wrapped environment, and say whether that began a new game down here."""
-        games = self._games
-        observation, _ = outer.reset(seed=seed)
-        return observation, self._games > games
+    def reset_outer(
+        self, outer: gym.Env[Any, Any], seed: int | None, after_end: bool
+    ) -> tuple[Any, bool]:
+        """Reset the wrapped environment, and say whether that began a new game down here.
+
+        A wrapper may step inside its reset. What it earns belongs to the game that it steps.
+        """
+        self._is_resetting, self._of_last_game = True, None
+        try:
+            observation, _ = outer.reset(seed=seed)
+        finally:
+            self._is_resetting = False
+        is_new_game = self._of_last_game is not None
+        if not after_end:
+            self._of_last_game = None
+        return observation, is_new_game

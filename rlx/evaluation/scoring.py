@@ -33,9 +33,10 @@ def play_episodes(
 ) -> list[EvaluatedEpisode]:
     """Play an evaluation's episodes in fresh environments."""
     count = min(settings.episodes, family_of(env).evaluation_envs)
+    first_seed = evaluation_seed(seed, 0)
     with (
-        seeded_rng(policy.model, evaluation_seed(seed, 0)),
-        contextlib.closing(EnvPool(env, count, _backend(env, hardware), seed=seed)) as pool,
+        seeded_rng(policy.model, first_seed),
+        contextlib.closing(EnvPool(env, count, _backend(env, hardware), seed=first_seed)) as pool,
     ):
         return _play(policy, pool, settings, seed)
 
@@ -75,11 +76,11 @@ def _play(policy: Policy, pool: EnvPool, settings: EvalConfig, seed: int) -> lis
     playing = {env: env for env in range(pool.count)}
     unplayed = iter(range(pool.count, settings.episodes))
     played: dict[int, EvaluatedEpisode] = {}
-    first = pool.reset({env: evaluation_seed(seed, episode) for env, episode in playing.items()})
+    seeds = {env: evaluation_seed(seed, episode) for env, episode in playing.items()}
+    first = policy.begin(pool, (pool.observation_space, pool.action_space), seeds)
     observations = stack([first[env] for env in playing], pool.observation_space)
     scores, lengths = np.zeros(pool.count), np.zeros(pool.count, dtype=int)
     starts = np.ones(pool.count, dtype=bool)
-    policy.begin(pool.count)
     while playing:
         step = pool.step(policy.act(pool, observations, starts, settings.deterministic), {})
         observations = step.observations

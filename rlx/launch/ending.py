@@ -9,6 +9,7 @@ from rlx.config.hyperparameters import split_schedule
 from rlx.config.schema import TrainConfig, parse_config
 from rlx.config.validation import defaults
 from rlx.errors import DivergedError
+from rlx.launch.repair import restore_record
 from rlx.runs.checkpoints import (
     best_checkpoint,
     commit_staged,
@@ -16,10 +17,10 @@ from rlx.runs.checkpoints import (
     prune,
     publish_policy,
 )
-from rlx.runs.evaluations import read_evaluations
 from rlx.runs.folder import RunFolder, SweepFolder
-from rlx.runs.recent import WINDOW, read_recent
+from rlx.runs.recent import WINDOW
 from rlx.runs.record import RunRecord, State, update_record
+from rlx.runs.recovery import progress_on_disk
 from rlx.system.console import announce, short_path
 from rlx.training.stopwatch import describe_time_spent
 
@@ -55,16 +56,8 @@ def resume_command(folder: RunFolder | SweepFolder) -> str:
 
 def _record_end(run: RunFolder, code: int) -> RunRecord:
     state: State = "finished" if code == 0 else "interrupted" if code > 128 else "failed"
-    recent, saved = read_recent(run), list_checkpoints(run)[-1:]
-    return update_record(
-        run,
-        state=state,
-        timesteps=saved[0].step if saved else 0,
-        elapsed=saved[0].manifest()["elapsed"] if saved else 0.0,
-        episodes=recent.episodes,
-        score=recent.score,
-        evaluation=next((each.mean for each in reversed(read_evaluations(run))), None),
-    )
+    restore_record(run)
+    return update_record(run, state=state, **progress_on_disk(run))
 
 
 def _draw_curve(run: RunFolder) -> None:

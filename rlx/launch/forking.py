@@ -18,7 +18,14 @@ from rlx.runs.checkpoints import Checkpoint, choose_checkpoint, list_checkpoints
 from rlx.runs.creation import create_run
 from rlx.runs.folder import RunFolder
 from rlx.runs.policy_files import PolicyFiles, find_init
-from rlx.runs.record import Parent, note_incident, read_config, read_record
+from rlx.runs.record import (
+    INEXACT_RESUME,
+    LOST_LOG,
+    Parent,
+    note_incident,
+    read_config,
+    read_record,
+)
 from rlx.runs.rewind import evaluations_size
 from rlx.system.console import short_path
 
@@ -98,7 +105,7 @@ class Fork:
             shutil.copyfile(run.record, run.checkpoints / str(step) / run.record.name)
             # They are part of the curve so far.
             for each in record.incidents:
-                if each.step < step and each.kind in ("inexact resume", "worker"):
+                if each.step < step and each.kind in (INEXACT_RESUME, LOST_LOG, "worker"):
                     note_incident(run, each.kind, each.step, each.message)
         log.info(
             "Forked %s at %s steps into %s.",

@@ -9,16 +9,19 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rlx.config.schema import TrainConfig
+from rlx.envs.vector.pool import FAILURE_MEMORY_STEPS
 from rlx.errors import RlxError
 from rlx.launch.caller import Caller
 from rlx.launch.ending import end_run
 from rlx.launch.node import Node
+from rlx.launch.repair import mend_logs
 from rlx.launch.supervision.supervisor import Supervisor
 from rlx.launch.supervision.worker_group import follow_leader
 from rlx.runs.checkpoints import check_has_checkpoint, commit_staged, list_checkpoints, newest_valid
 from rlx.runs.folder import RunFolder
 from rlx.runs.ranks import forget_ranks
 from rlx.runs.record import note_incident, read_record, update_record
+from rlx.runs.recovery import progress_on_disk
 from rlx.runs.rewind import rewind
 from rlx.system.children import guarding_descendants
 from rlx.system.imports import look_for_modules_in
@@ -55,9 +58,13 @@ def launch(run: RunFolder, node: Node, config: TrainConfig, caller: Caller) -> i
 def _lead(
     run: RunFolder, config: TrainConfig, node: Node, stop: StopRequest, caller: Caller
 ) -> int:
-    _go_back_to_checkpoint(run)
+    _go_back_to_checkpoint(run, config)
     update_record(
-        run, state="running", config=config.to_dict(), total_timesteps=config.total_timesteps
+        run,
+        state="running",
+        config=config.to_dict(),
+        total_timesteps=config.total_timesteps,
+        **progress_on_disk(run),
     )
     stop.on_second_interrupt = lambda: update_record(run, state="interrupted")
     if config.hardware.world_size == 1:
@@ -92,7 +99,8 @@ def _remove(new_folders: Sequence[Path]) -> None:
 
 
 def _supervise(run: RunFolder, config: TrainConfig, supervisor: Supervisor) -> int:
-    restarts, most = 0, config.hardware.max_restarts
+    most, faults = config.hardware.max_restarts, list[int]()
+    memory = FAILURE_MEMORY_STEPS * config.n_envs * config.hardware.world_size
     gradients = config.gradients_per_update
     mode = (
         "in step"
@@ -101,26 +109,29 @@ def _supervise(run: RunFolder, config: TrainConfig, supervisor: Supervisor) -> i
     )
     log.info("Starting %s ranks, %s.", config.hardware.world_size, mode)
     while (code := supervisor.attempt()) is None:
-        restarts += 1
-        if restarts > most:
+        # Going by checkpoints, a fault that comes back before the next one is always in succession.
+        commit_staged(run)
+        saved = max((each.step for each in list_checkpoints(run)), default=0)
+        faults = [step for step in faults if saved - step < memory] + [saved]
+        if (restarts := len(faults)) > most:
             log.error("Giving up after %s restart(s) (hardware.max_restarts).", most)
             return 1
         log.warning("Restarting all ranks (%s of at most %s).", restarts, most)
         try:
-            _go_back_to_checkpoint(run)
+            _go_back_to_checkpoint(run, config)
         except RlxError as error:
             log.error("%s", error)
             return error.exit_code
     return code
 
 
-def _go_back_to_checkpoint(run: RunFolder) -> None:
+def _go_back_to_checkpoint(run: RunFolder, config: TrainConfig) -> None:
     has_started = run.monitors.exists()
     commit_staged(run)
     check_has_checkpoint(run)
     checkpoint = newest_valid(run, with_replay=True)
     newest = list_checkpoints(run)[-1:]
-    aside = rewind(run, checkpoint)
+    aside = rewind(run, checkpoint, mend_logs(run, config, checkpoint) if checkpoint else {})
     forget_ranks(run)
     if checkpoint:
         message = f"Resuming from the checkpoint at {checkpoint.step:,} steps."
@@ -128,6 +139,8 @@ def _go_back_to_checkpoint(run: RunFolder) -> None:
             message += f" The one at {newest[0].step:,} was damaged."
     elif has_started:
         message = "This run was stopped before its first checkpoint, so it starts over."
+        if (record := read_record(run)).state != "running" and record.timesteps:
+            message = "This run's checkpoints and its model.zip are gone, so it starts over."
     else:
         return
     if aside:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import psutil
 
 from rlx.config.schema import HardwareConfig
+from rlx.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,17 @@ class Node:
         interface = os.environ.get("GLOO_SOCKET_IFNAME") or _interface_towards(self.peer)
         nccl = os.environ.get("NCCL_SOCKET_IFNAME") or interface
         return {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": nccl}
+
+
+def check_interface() -> None:
+    """Raise if the user has chosen a network interface that this machine lacks."""
+    present = psutil.net_if_addrs()
+    for name in filter(None, os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")):
+        if name not in present:
+            raise InputError(
+                f"GLOO_SOCKET_IFNAME names {name}, and this machine's network interfaces are "
+                f"{', '.join(present)}. Name one of those, or unset it to let rlx choose."
+            )
 
 
 def torchrun_shape() -> tuple[int, int] | None:

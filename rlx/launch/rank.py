@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rlx.algorithms.arguments import stock_class
 from rlx.distributed.all_reduce import AllReduce
-from rlx.distributed.strategy import PeerLost, Strategy
+from rlx.distributed.strategy import PeerLost, PeerWaits, Strategy
 from rlx.errors import InputError, RlxError, explain, is_disk_full
 from rlx.launch.caller import Caller
 from rlx.launch.supervision.worker_group import PEER_LOST
@@ -37,17 +37,23 @@ def run_rank(
     """Train as the rank that `heartbeat` names."""
     with contextlib.closing(heartbeat):
         config = read_config(run)
-        context = RankContext(run, config, stop, heartbeat, caller.owns_terminal, caller.callbacks)
+        waits = PeerWaits(heartbeat.stalls)
+        context = RankContext(
+            run, config, stop, heartbeat, caller.owns_terminal, caller.callbacks, waits
+        )
         message, waiting = heartbeat.message, Unchanged(AwakeClock())
         message.is_server = context.rank == config.hardware.world_size
         heartbeat.each_tick(
             lambda: setattr(message, "waiting", waiting.seconds(context.waits.since))
         )
+        if config.hardware.world_size == 1:
+            _warn_of_stalls(heartbeat, config.hardware.timeout)
         trainer = _make_trainer(context)
         try:
             return Outcome(0 if trainer.train() else stop.exit_code)
         except PeerLost as error:
             log.info("Lost touch with another rank: %s", error, extra={"file_only": True})
+            message.lost_touch = str(error).strip().partition("\n")[0]
             return Outcome(stop.exit_code if stop.signal else PEER_LOST)
         except Exception as error:
             is_expected = isinstance(error, RlxError) or is_disk_full(error)
@@ -62,6 +68,23 @@ def run_rank(
             )
             code = error.exit_code if isinstance(error, RlxError) else 1
             return Outcome(code, error, in_users_code and not trainer.has_learnt)
+
+
+def _warn_of_stalls(heartbeat: HeartbeatThread, timeout: float) -> None:
+    """A run's sole process has no supervisor to name a hang."""
+    message, has_warned = heartbeat.message, False
+
+    def check() -> None:
+        nonlocal has_warned
+        if message.stuck > timeout and not has_warned:
+            log.warning(
+                "Training has been stuck in %s for %g s (hardware.timeout). "
+                "With hardware.vec=process, rlx replaces an environment that hangs.",
+                *(message.stuck_in, timeout),
+            )
+        has_warned = message.stuck > timeout
+
+    heartbeat.each_tick(check)
 
 
 def _make_trainer(context: RankContext) -> Trainer:

@@ -14,6 +14,7 @@ from rlx.launch.slurm import is_queued
 from rlx.launch.starting import check_startable, torchrun_overrides
 from rlx.runs.checkpoints import check_has_checkpoint, list_checkpoints
 from rlx.runs.folder import RunFolder
+from rlx.runs.policy_files import PolicyFiles
 from rlx.runs.record import RunRecord, read_config, read_record
 from rlx.system.console import short_path
 from rlx.system.imports import look_for_modules_in
@@ -69,7 +70,22 @@ def check_resumable(run: RunFolder, config: TrainConfig, callbacks: Sequence[Any
         _check_folder(run, record, config)
     look_for_modules_in(record.working_dir)
     look_for_modules_in(os.getcwd())
-    check_startable(run, config, callbacks)
+    _check_fit(run, check_startable(run, config, callbacks))
+
+
+def _check_fit(run: RunFolder, model: Any) -> None:
+    from rlx.algorithms.saved_model import SavedModel
+
+    whole = (each for each in reversed(list_checkpoints(run)) if not each.damage(with_replay=False))
+    if checkpoint := next(whole, None):
+        saved = SavedModel.read(PolicyFiles.in_folder(checkpoint))
+        if misfits := saved.misfits(model, by_activation=False):
+            folder = shlex.quote(short_path(run.path))
+            raise InputError(
+                f"The environment or the network has changed since the run was saved: "
+                f"{'; '.join(misfits)}. Nothing was changed. Put the code back as it was, or run "
+                f"it again from the start: rlx fork {folder} checkpoint=0"
+            )
 
 
 def _check_folder(run: RunFolder, record: RunRecord, config: TrainConfig) -> None:

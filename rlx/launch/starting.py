@@ -11,8 +11,9 @@ from rlx.config.schema import TrainConfig
 from rlx.errors import InputError
 from rlx.launch import slurm
 from rlx.launch.caller import Caller
+from rlx.launch.capacity import check_capacity
 from rlx.launch.local import launch
-from rlx.launch.node import this_node, torchrun_shape
+from rlx.launch.node import check_interface, this_node, torchrun_shape
 from rlx.launch.warm_start import check_init, with_init_normalizer
 from rlx.runs.folder import RunFolder
 from rlx.runs.policy_files import find_init
@@ -20,6 +21,7 @@ from rlx.system.allocator import keep_freed_memory
 from rlx.system.children import guarding_descendants
 from rlx.system.console import JOB_LABEL_VARIABLE, announce
 from rlx.system.cores import cores_are_busy, spin_briefly
+from rlx.system.streams import outlive_readers
 
 
 def torchrun_overrides() -> dict[str, int]:
@@ -31,6 +33,7 @@ def torchrun_overrides() -> dict[str, int]:
 def tune_process(config: TrainConfig) -> None:
     """Set this process up for training, for good. Call it before torch is imported."""
     keep_freed_memory()
+    outlive_readers()
     if config.hardware.launcher != "slurm" and (config.video.every or cores_are_busy()):
         spin_briefly()
 
@@ -77,6 +80,10 @@ def check_startable(run: RunFolder, config: TrainConfig, callbacks: Sequence[Any
         )
     if on_slurm and not hardware.dry_run:
         slurm.check_submittable(run, config)
+    if not on_slurm:
+        check_capacity(config)
+        if hardware.world_size > 1:
+            check_interface()
     from rlx.training.preflight import trial_model
 
     with guarding_descendants():

@@ -5,6 +5,7 @@ import json
 import logging
 import shlex
 import shutil
+import zipfile
 import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from rlx.errors import InputError, RunError
-from rlx.runs.evaluations import read_evaluations
+from rlx.runs.evaluations import Evaluation, read_evaluations
 from rlx.runs.folder import PolicyFolder, RunFolder
 from rlx.system.atomic import PARTIAL_PREFIX, partial_path, replacing, sync
 from rlx.system.console import short_path
@@ -36,6 +37,16 @@ class Checkpoint(PolicyFolder):
     def manifest(self) -> dict[str, Any]:
         """`files` and `replay` map names to checksums; `logs` maps each log to its size."""
         return json.loads(self.manifest_file.read_bytes())
+
+    def facts(self) -> dict[str, Any]:
+        """The manifest, or nothing if it is damaged."""
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            return dict(self.manifest())
+        return {}
+
+    def evaluations(self) -> list[Evaluation]:
+        """The run's evaluations up to here, of which it keeps a copy."""
+        return [Evaluation(**each) for each in self.facts().get("evaluations", [])]
 
     def damage(self, *, with_replay: bool) -> str | None:
         """What is missing or has changed among the files that it needs, if anything."""
@@ -72,8 +83,11 @@ def list_checkpoints(run: RunFolder) -> list[Checkpoint]:
 
 def best_checkpoint(run: RunFolder) -> Checkpoint | None:
     """The checkpoint with the highest evaluation; of equals, the latest."""
-    scores = {evaluation.step: evaluation.mean for evaluation in read_evaluations(run)}
-    scored = [each for each in list_checkpoints(run) if each.step in scores]
+    checkpoints = list_checkpoints(run)
+    # The best must not be pruned because evaluations.csv has lost its row.
+    copies = [evaluation for each in checkpoints for evaluation in each.evaluations()]
+    scores = {evaluation.step: evaluation.mean for evaluation in (*read_evaluations(run), *copies)}
+    scored = [each for each in checkpoints if each.step in scores]
     return max(scored, key=lambda each: (scores[each.step], each.step), default=None)
 
 
@@ -97,7 +111,7 @@ def newest_valid(run: RunFolder, *, with_replay: bool) -> Checkpoint | None:
 
 def check_has_checkpoint(run: RunFolder) -> None:
     """Refuse to start a run over whose checkpoints were deleted after it had trained."""
-    staging = any(run.checkpoints.glob(f"{PARTIAL_PREFIX}*/part.*.json"))
+    staging = any(_staged_manifest(path) for path in run.checkpoints.glob(f"{PARTIAL_PREFIX}*"))
     if run.model.exists() and not list_checkpoints(run) and not staging:
         raise InputError(
             f"{run.path} has a trained model.zip, but its checkpoints are gone, so it cannot be "
@@ -109,8 +123,9 @@ def check_has_checkpoint(run: RunFolder) -> None:
 def _new_run_from(run: RunFolder) -> str:
     folder = shlex.quote(short_path(run.path))
     remedy = f"Or run it again from the start: rlx fork {folder} checkpoint=0"
-    if run.model.exists():
-        remedy += f"\nTo start from the trained weights, add init={folder}/{run.model.name}"
+    models = [run.model, *(each.model for each in reversed(list_checkpoints(run)))]
+    if whole := next(filter(zipfile.is_zipfile, models), None):
+        remedy += f"\nTo start from the trained weights, add init={shlex.quote(short_path(whole))}"
     return remedy
 
 
@@ -150,33 +165,53 @@ def finish_part(staging: Checkpoint, rank: int, files: Iterable[Path], **facts: 
 
 
 def commit_staged(run: RunFolder) -> None:
-    """Make checkpoints of the staged folders that every rank has finished; delete the rest."""
+    """Make checkpoints of the staged folders that every rank has finished, and clear the rest."""
     for path in run.checkpoints.glob(f"{PARTIAL_PREFIX}*"):
         step = path.name.removeprefix(PARTIAL_PREFIX)
-        parts = [json.loads(part.read_bytes()) for part in sorted(path.glob("part.*.json"))]
-        complete = step.isdecimal() and parts and len(parts) == parts[0]["ranks"]
-        try:
-            if complete and not (run.checkpoints / step).exists():
-                _commit(run, Checkpoint(path, int(step)), parts)
-        finally:
-            shutil.rmtree(path, ignore_errors=True)
+        # Any other is a pruned checkpoint that was half deleted, or a second copy of one.
+        if step.isdecimal() and not path.suffix and not (run.checkpoints / step).exists():
+            staging = Checkpoint(path, int(step))
+            if manifest := _staged_manifest(path):
+                _commit(run, staging, manifest)
+                continue
+            if zipfile.is_zipfile(staging.model):
+                aside = run.next_set_aside()
+                aside.mkdir(parents=True)
+                path.rename(aside / f"unfinished-{step}")
+                log.warning(
+                    "The checkpoint at step %s is not whole: a part of it is missing or damaged. "
+                    "It is set aside in %s.",
+                    *(step, aside.relative_to(run.path)),
+                )
+        shutil.rmtree(path, ignore_errors=True)
 
 
-def _commit(run: RunFolder, staging: Checkpoint, parts: list[dict[str, Any]]) -> None:
-    manifest = parts[0]
-    for part in parts[1:]:
-        manifest["files"] |= part["files"]
-        # A rank knows its own logs' sizes, and only older ones for the others'.
-        for name, size in part["logs"].items():
-            manifest["logs"][name] = max(size, manifest["logs"].get(name, 0))
-    shutil.copyfile(run.record, staging.path / run.record.name)
+def _staged_manifest(path: Path) -> dict[str, Any] | None:
+    """The ranks' parts joined, if all are there and so are the files that they name."""
+    try:
+        manifest, *others = (json.loads(p.read_bytes()) for p in sorted(path.glob("part.*.json")))
+        for part in others:
+            manifest["files"] |= part["files"]
+            # A rank knows its own logs' sizes, and only older ones for the others'.
+            for name, size in part["logs"].items():
+                manifest["logs"][name] = max(size, manifest["logs"].get(name, 0))
+        is_whole = all(checksum(path / name) == crc for name, crc in manifest["files"].items())
+        return manifest if is_whole and 1 + len(others) == manifest["ranks"] else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _commit(run: RunFolder, staging: Checkpoint, manifest: dict[str, Any]) -> None:
+    """If this fails, as on a full disk, the staged folder stays for a later try."""
+    with contextlib.suppress(FileNotFoundError):
+        shutil.copyfile(run.record, staging.path / run.record.name)
     staging.manifest_file.write_text(json.dumps(manifest, indent=1))
     sync(staging.manifest_file)
-    for part_file in staging.path.glob("part.*.json"):
-        part_file.unlink()
     sync(staging.path)
-    staging.path.rename(run.checkpoints / str(staging.step))
+    committed = staging.path.rename(run.checkpoints / str(staging.step))
     sync(run.checkpoints)
+    for part_file in committed.glob("part.*.json"):
+        part_file.unlink()
 
 
 def prune(run: RunFolder, keep: int, replay_in_use: Iterable[str]) -> None:
@@ -185,19 +220,23 @@ def prune(run: RunFolder, keep: int, replay_in_use: Iterable[str]) -> None:
     for old in checkpoints[:-keep]:
         if old != best:
             # Hidden first, so that no half-deleted checkpoint is ever seen.
-            shutil.rmtree(old.path.rename(partial_path(old.path)), ignore_errors=True)
+            shutil.rmtree(
+                old.path.rename(partial_path(old.path.with_suffix(".old"))), ignore_errors=True
+            )
     needed = set(replay_in_use)
-    for checkpoint in list_checkpoints(run):
-        with contextlib.suppress(OSError, ValueError, KeyError):
-            needed.update(checkpoint.manifest()["replay"])
-    for segment in run.replay.glob("*"):
+    manifests = [each.facts() for each in list_checkpoints(run)]
+    for staging in run.checkpoints.glob(f"{PARTIAL_PREFIX}*"):
+        manifests.append(_staged_manifest(staging) or {})
+    needed.update(name for manifest in manifests for name in manifest.get("replay", ()))
+    for segment in run.replay.glob("[0-9]*.????????.pkl"):
         if segment.name not in needed:
             segment.unlink(missing_ok=True)
 
 
 def publish_policy(run: RunFolder) -> None:
-    """Copy the newest policy to the top of the run folder."""
-    for newest in list_checkpoints(run)[-1:]:
+    """Copy the newest undamaged policy to the top of the run folder."""
+    whole = (each for each in reversed(list_checkpoints(run)) if not each.damage(with_replay=False))
+    if newest := next(whole, None):
         for source in newest.policy_files():
             with replacing(run.path / source.name) as partial:
                 shutil.copyfile(source, partial)

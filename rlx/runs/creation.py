@@ -1,6 +1,7 @@
 """Claiming a folder for a new run, and recording where the run comes from."""
 
 import contextlib
+import functools
 import importlib.metadata
 import os
 import platform
@@ -17,6 +18,7 @@ from rlx.runs.folder import MONITOR_SUFFIX, RunFolder, SweepFolder
 from rlx.runs.policy_files import find_init
 from rlx.runs.record import RunRecord, write_record
 from rlx.system.atomic import replacing
+from rlx.system.locks import check_locking
 
 _PACKAGES = (
     "rlx",
@@ -47,18 +49,7 @@ def create_run(
     """
     init = find_init(config.init, working_dir) if config.init and not fill else None
     claim(run)
-    record = RunRecord(
-        state="interrupted",
-        total_timesteps=config.total_timesteps,
-        started=time.time(),
-        command=command,
-        overrides=overrides,
-        working_dir=working_dir,
-        versions=_versions(),
-        git_commit=_git_commit(working_dir),
-        config=config.to_dict(),
-        **fields,
-    )
+    record = new_record(config, command, overrides, working_dir, **fields)
     lock = run.lock()
     try:
         # Another process may have been claiming it at the same moment.
@@ -73,6 +64,24 @@ def create_run(
         lock.release()
 
 
+def new_record(
+    config: TrainConfig, command: str, overrides: list[str], working_dir: str, **fields: Any
+) -> RunRecord:
+    """The record of a run that has not started."""
+    return RunRecord(
+        state="interrupted",
+        total_timesteps=config.total_timesteps,
+        started=time.time(),
+        command=command,
+        overrides=overrides,
+        working_dir=working_dir,
+        versions=library_versions(),
+        git_commit=_git_commit(working_dir),
+        config=config.to_dict(),
+        **fields,
+    )
+
+
 def save_env_factory(run: RunFolder, config: TrainConfig) -> None:
     """Keep an environment that was given from Python, so that any process can build it."""
     if isinstance(config.env, PythonConfig) and config.env.pickled:
@@ -83,6 +92,7 @@ def save_env_factory(run: RunFolder, config: TrainConfig) -> None:
 def claim(folder: RunFolder | SweepFolder) -> None:
     """Make the folder, or refuse without changing a byte of it."""
     refuse_if_taken(folder)
+    made = [each for each in (folder.path, *folder.path.parents) if not os.path.lexists(each)]
     try:
         folder.path.mkdir(parents=True, exist_ok=True)
         if not os.access(folder.path, os.W_OK | os.X_OK):
@@ -93,6 +103,14 @@ def claim(folder: RunFolder | SweepFolder) -> None:
             f"Cannot write to {folder.path}: {error.strerror}. Run rlx from another folder, "
             "or set hydra.run.dir=FOLDER (hydra.sweep.dir for a sweep)."
         ) from None
+    try:
+        check_locking(folder.lock_file)
+    except InputError:
+        with contextlib.suppress(OSError):
+            folder.lock_file.unlink()
+            for each in made:
+                each.rmdir()
+        raise
 
 
 def refuse_if_taken(folder: RunFolder | SweepFolder) -> None:
@@ -117,11 +135,19 @@ def _refuse_if_occupied(path: Path) -> None:
         )
     with contextlib.suppress(OSError):
         logs = any(run.monitors.glob(f"*{MONITOR_SUFFIX}")) or any(run.tensorboard.glob("*"))
-        if logs or run.model.exists() or run.checkpoints.exists() or run.evaluations.exists():
+        if logs or run.policy_files() or run.checkpoints.exists() or run.evaluations.exists():
             raise InputError(f"{path} holds another run's results. Choose another folder.")
+        for folder in run.replay, run.ranks, run.init.path, run.videos:
+            if any(folder.glob("*")):
+                raise InputError(
+                    f"{folder} is not empty, and a run takes what is in it for its own. "
+                    "Choose another folder."
+                )
 
 
-def _versions() -> dict[str, str]:
+@functools.cache
+def library_versions() -> dict[str, str]:
+    """The versions of Python, of rlx and of the libraries that compute a run."""
     versions = {"python": platform.python_version()}
     for package in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):

@@ -9,6 +9,7 @@ from pathlib import Path
 from rlx.errors import InputError
 from rlx.runs.folder import RunFolder
 from rlx.runs.record import RunRecord, read_record
+from rlx.runs.recovery import spare_record
 
 _LOG_NAME = re.compile(r"[^.].*monitor\.(csv|json)|monitor\.(csv|json)", re.IGNORECASE | re.DOTALL)
 _WORKER = re.compile(r"(\d+)(?:\.\d+)?\.monitor\.", re.IGNORECASE)
@@ -76,7 +77,7 @@ def _search(path: Path, visited: set[str]) -> Iterator[LogFolder]:
     visited.add(real)
     run = RunFolder(path)
     # Other tools have a run.json too, but no monitor folder beside it.
-    if run.exists() and (os.path.isdir(run.monitors) or _record_of(run)):
+    if run.has_lost_record() or (run.exists() and (os.path.isdir(run.monitors) or _record_of(run))):
         yield _folder_of(run.monitors, _logs_among(_listing(run.monitors)))
         return
     if not os.access(path, os.R_OK | os.X_OK):
@@ -93,12 +94,12 @@ def _folder_of(parent: Path, files: list[Path]) -> LogFolder:
     # "." has neither a name nor a parent.
     named = parent if parent.name not in ("", "..") else Path(os.path.abspath(parent))
     run = RunFolder(named.parent)
-    if run.monitors != named or not run.exists():
+    if run.monitors != named or not (run.exists() or run.has_lost_record()):
         return LogFolder(parent, files)
     try:
         return LogFolder(run.path, files, read_record(run))
     except InputError as error:
-        return LogFolder(run.path, files, problems=[str(error)])
+        return LogFolder(run.path, files, spare_record(run), [str(error)])
 
 
 def _record_of(run: RunFolder) -> RunRecord | None:

@@ -1,5 +1,6 @@
 """Where everything in a run lies."""
 
+import itertools
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -32,11 +33,15 @@ class PolicyFolder:
         """The `state_dict` of a user's subclass, on which its actions may depend."""
         return self.path / "algorithm_state.pkl"
 
+    @property
+    def env_state(self) -> Path:
+        """The state of the environment and its wrappers that the policy was trained with."""
+        return self.path / "env_state.pkl"
+
     def policy_files(self) -> list[Path]:
         """Those of the policy's files that exist, the model last."""
-        return [
-            path for path in (self.algorithm_state, self.normalizer, self.model) if path.exists()
-        ]
+        paths = self.algorithm_state, self.env_state, self.normalizer, self.model
+        return [path for path in paths if path.exists()]
 
 
 @dataclass(frozen=True)
@@ -116,6 +121,11 @@ class RunFolder(PolicyFolder, _Claimable):
     def set_aside(self) -> Path:
         return self.path / "set-aside"
 
+    def next_set_aside(self) -> Path:
+        """The first numbered folder in set-aside/ that does not exist yet."""
+        folders = (self.set_aside / str(number) for number in itertools.count(1))
+        return next(path for path in folders if not path.exists())
+
     @property
     def ranks(self) -> Path:
         return self.path / "ranks"
@@ -160,6 +170,11 @@ class SweepFolder(_Claimable):
     def record(self) -> Path:
         return self.path / "sweep.json"
 
+    def has_lost_record(self) -> bool:
+        """Whether this was a sweep until its sweep.json was deleted."""
+        was_one = os.path.isfile(self.path / "multirun.yaml") and os.path.exists(self.lock_file)
+        return was_one and not os.path.exists(self.record)
+
     @property
     def search_results(self) -> Path:
         return self.path / "optimization_results.yaml"
@@ -189,6 +204,20 @@ def refuse_checkpoints(paths: list[Path]) -> None:
             raise InputError(f"{path} is not a run, but belongs to one. Name the run: {run.path}")
         if is_checkpoint(path):
             raise InputError(f"{path} is a checkpoint, not a run. Name the run that it came from.")
+
+
+def owner_of(path: Path) -> Path | None:
+    """The run or sweep that keeps a file of its own at this path, if any does."""
+    place = Path(os.path.realpath(path))
+    if place == SweepFolder(place.parent).record and place.exists():
+        return place.parent
+    for run in map(RunFolder, place.parents):
+        files = run.record, run.evaluations, run.incidents, run.env_factory, *run.policy_files()
+        folders = run.checkpoints, run.replay, run.monitors, run.set_aside, run.init.path
+        is_own = place in files or any(map(place.is_relative_to, folders))
+        if is_own and (run.exists() or run.has_lost_record()):
+            return run.path
+    return None
 
 
 def find_runs(path: Path) -> Iterator[RunFolder]:

@@ -1,5 +1,6 @@
 """Finding a saved policy's files: in a run, in a checkpoint, or wherever SB3 left them."""
 
+import pickletools
 import re
 import shutil
 from dataclasses import dataclass
@@ -50,12 +51,29 @@ class PolicyFiles:
             )
         return cls(model, found[0] if found else None)
 
+    def read_env_state(self) -> bytes | None:
+        """The state of the environment and its wrappers, which only rlx saves beside a model."""
+        folder = PolicyFolder(self.model.parent)
+        if self.model != folder.model or not folder.env_state.exists():
+            return None
+        state = folder.env_state.read_bytes()
+        try:
+            list(pickletools.genops(state))
+        except ValueError:
+            raise InputError(
+                f"{folder.env_state} is damaged. Restore it, or move it away to go on without "
+                "the state that the environment and its wrappers had."
+            ) from None
+        return state
+
     def copy_to(self, folder: PolicyFolder) -> None:
         """Copy the files into a new folder, under rlx's names."""
         folder.path.mkdir(exist_ok=True)
         shutil.copyfile(self.model, folder.model)
         if self.normalizer:
             shutil.copyfile(self.normalizer, folder.normalizer)
+        if state := self.read_env_state():
+            folder.env_state.write_bytes(state)
 
 
 def find_init(text: str, working_dir: str) -> PolicyFiles:

@@ -28,7 +28,9 @@ class Heartbeat:
     steps: int = 0  # the whole run's, as this rank knows them
     own_steps: int = 0  # taken by this rank since it started
     waiting: float = 0.0  # seconds spent in the current wait for other ranks
-    stuck: float = 0.0  # seconds spent in the current step of environments without a worker
+    stuck: float = 0.0  # seconds spent in the current call, unless that is a wait
+    stuck_in: str = ""
+    lost_touch: str = ""  # the error with which it lost the others
     unheard: dict[str, float] = field(default_factory=dict)  # server: seconds, for each worker
     episodes: int = 0
     recent: list[tuple[int, float, int]] = field(default_factory=list)  # step, score, length
@@ -110,5 +112,5 @@ def _read(path: Path, kind: type[T]) -> T | None:
         values = json.loads(path.read_bytes())
         known = {each.name for each in dataclasses.fields(kind)}  # type: ignore[arg-type]
         return kind(**{key: value for key, value in values.items() if key in known})
-    except (OSError, ValueError, TypeError):
+    except (OSError, ValueError, TypeError, AttributeError):
         return None

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import shlex
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -12,10 +13,17 @@ from rlx.config.schema import TrainConfig, parse_config
 from rlx.errors import InputError
 from rlx.runs.folder import RunFolder
 from rlx.system.atomic import AppendOnlyFile, replacing
+from rlx.system.console import short_path
 
 FORMAT = 1
+# Kinds of incident that reports repeat.
+INEXACT_RESUME, LOST_LOG = "inexact resume", "lost episodes"
 
 State = Literal["running", "finished", "interrupted", "failed"]
+
+
+class DamagedRecord(InputError):
+    """A run.json is missing or cannot be read."""
 
 
 @dataclass(frozen=True)
@@ -84,15 +92,20 @@ def read_record(run: RunFolder) -> RunRecord:
                 "Upgrade rlx."
             )
         recorded = [Incident(**each) for each in values.get("incidents", [])]
-        values["incidents"] = _noted_incidents(run) or recorded
+        noted = noted_incidents(run)
+        # Either file may have lost some.
+        values["incidents"] = [each for each in recorded if each not in noted] + noted
         values["parent"] = values.get("parent") and Parent(**values["parent"])
         known = {each.name for each in dataclasses.fields(RunRecord)}
         return RunRecord(**{key: value for key, value in values.items() if key in known})
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(
-            f"{run.record} is damaged or was not written by rlx ({error}). "
-            "Every checkpoint folder has a copy to restore it from."
-        ) from None
+        cause = "missing" if isinstance(error, FileNotFoundError) else f"damaged ({error})"
+        if any(run.checkpoints.glob(f"[0-9]*/{run.record.name}")):
+            folder = shlex.quote(short_path(run.path))
+            remedy = f"This restores it from a checkpoint's copy: rlx resume {folder}"
+        else:
+            remedy = "If rlx wrote it, restore it from a backup or train again."
+        raise DamagedRecord(f"{run.record} is {cause}. {remedy}") from None
 
 
 def read_config(run: RunFolder) -> TrainConfig:
@@ -112,7 +125,8 @@ def note_incident(run: RunFolder, kind: str, step: int, message: str) -> None:
     """Add to the run's incidents. Any rank may, whereas run.json has one writer."""
     line = json.dumps(dataclasses.asdict(Incident(kind, step, message))) + "\n"
     with contextlib.suppress(OSError), contextlib.closing(AppendOnlyFile(run.incidents)) as file:
-        file.write(line.encode())
+        is_torn = file.size and not run.incidents.read_bytes().endswith(b"\n")
+        file.write(b"\n" * bool(is_torn) + line.encode())
 
 
 def update_record(run: RunFolder, **changes: Any) -> RunRecord:
@@ -122,7 +136,8 @@ def update_record(run: RunFolder, **changes: Any) -> RunRecord:
     return record
 
 
-def _noted_incidents(run: RunFolder) -> list[Incident]:
+def noted_incidents(run: RunFolder) -> list[Incident]:
+    """The whole lines of incidents.jsonl."""
     incidents = []
     with contextlib.suppress(FileNotFoundError):
         for line in run.incidents.read_text(errors="replace").splitlines():

@@ -1,8 +1,6 @@
 """Taking a run's logs back to a checkpoint. What came after is set aside, never deleted."""
 
 import filecmp
-import itertools
-import logging
 import os
 import shutil
 from pathlib import Path
@@ -11,21 +9,20 @@ from rlx.runs.checkpoints import Checkpoint, list_checkpoints
 from rlx.runs.folder import MONITOR_SUFFIX, RunFolder
 from rlx.system.atomic import PARTIAL_PREFIX, replacing
 
-log = logging.getLogger(__name__)
-
 
 def log_name(run: RunFolder, path: Path) -> str:
     """A log's key in a manifest. It is relative, so that the run can be moved."""
     return path.relative_to(run.path).as_posix()
 
 
-def rewind(run: RunFolder, checkpoint: Checkpoint | None) -> Path | None:
-    """Rewind to `checkpoint`, or to the very start. Returns where the rest went, if anywhere."""
-    sizes = checkpoint.manifest()["logs"] if checkpoint else {}
+def rewind(run: RunFolder, checkpoint: Checkpoint | None, mended: dict[str, int]) -> Path | None:
+    """Rewind to `checkpoint`, or to the very start. Returns where the rest went, if anywhere.
+
+    `mended` has the sizes of the logs that have been written anew since the checkpoint.
+    """
+    sizes = checkpoint.manifest()["logs"] | mended if checkpoint else {}
     step = checkpoint.step if checkpoint else -1
-    aside = next(
-        path for number in itertools.count(1) if not (path := run.set_aside / str(number)).exists()
-    )
+    aside = run.next_set_aside()
     _keep_only_copy_of_policy(run, aside)
     for later in list_checkpoints(run):
         if later.step > step:
@@ -76,8 +73,6 @@ def _cut(path: Path, size: int, destination: Path) -> None:
     present = path.stat().st_size
     if size == 0:
         _move(path, destination)
-    elif present < size:
-        log.warning("%s is shorter than at the checkpoint: some of it has been lost.", path)
     elif present > size:
         destination.parent.mkdir(parents=True, exist_ok=True)
         with open(path, "rb") as source, replacing(destination) as partial:

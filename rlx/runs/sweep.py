@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from rlx.errors import InputError
 from rlx.runs.folder import RunFolder, SweepFolder
 from rlx.runs.record import FORMAT
 from rlx.system.atomic import replacing
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -46,14 +49,21 @@ def read_sweep(sweep: SweepFolder) -> SweepRecord:
         values = json.loads(sweep.record.read_bytes())
         return SweepRecord(**values | {"jobs": [Job(**job) for job in values["jobs"]]})
     except (OSError, ValueError, KeyError, TypeError) as error:
+        cause = "missing" if isinstance(error, FileNotFoundError) else f"damaged ({error})"
         raise InputError(
-            f"{sweep.record} is damaged ({error}). Resume its runs one by one."
+            f"{sweep.record} is {cause}, so any jobs that had not started are unknown. "
+            "The others are not affected."
         ) from None
 
 
 def unstarted_jobs(sweep: SweepFolder) -> Iterator[tuple[RunFolder, Job]]:
     """The jobs that have no run yet, with the folder that each will have."""
-    for job in read_sweep(sweep).jobs:
+    try:
+        jobs = read_sweep(sweep).jobs
+    except InputError as error:
+        log.warning("%s", error)
+        return
+    for job in jobs:
         run = RunFolder(sweep.path / job.folder)
         if not run.exists() and not run.has_lost_record():
             yield run, job
@@ -63,7 +73,7 @@ def find_sweeps(path: Path) -> Iterator[SweepFolder]:
     """The sweeps at or under a folder."""
     for folder, children, _ in os.walk(path):
         sweep = SweepFolder(Path(folder))
-        if sweep.exists():
+        if sweep.exists() or sweep.has_lost_record():
             yield sweep
         if sweep.exists() or RunFolder(sweep.path).exists():
             children.clear()

@@ -10,8 +10,10 @@ from types import FrameType
 
 import psutil
 
+from rlx.errors import InputError
 from rlx.launch.ending import resume_command
 from rlx.launch.run_table import run_table
+from rlx.launch.slurm import is_queued
 from rlx.runs.folder import RunFolder, SweepFolder, find_runs
 from rlx.runs.record import read_record, update_record
 from rlx.runs.sweep import unstarted_jobs
@@ -32,10 +34,10 @@ class SweepStopped(BaseException):
         self.exit_code = 128 + number
 
 
-def run_job(sweep: SweepFolder, run: RunFolder, parallel: int, overrides: list[str]) -> None:
-    """Train one prepared run in a process of its own. Its failure stops no other."""
+def run_job(sweep: SweepFolder, run: RunFolder, parallel: int, overrides: list[str]) -> int:
+    """Train one prepared run in a process of its own, and return that one's exit code."""
     if sweep.stop_marker.exists():
-        return
+        return 0
     log.info("Job %s: %s", run.path.name, " ".join(read_record(run).overrides))
     variables = cores_for_children(parallel)
     if parallel > 1:
@@ -43,8 +45,10 @@ def run_job(sweep: SweepFolder, run: RunFolder, parallel: int, overrides: list[s
     code = start_module("rlx", ["resume", run.path, *overrides], variables).wait()
     if code != 0 and code < 128 and not sweep.stop_marker.exists():
         log.error("Job %s %s. The others go on.", run.path.name, describe_exit(code))
-        if not run.is_live() and read_record(run).state != "finished":
-            update_record(run, state="failed")
+        with contextlib.suppress(InputError):
+            if not run.is_live() and read_record(run).state != "finished":
+                update_record(run, state="failed")
+    return code
 
 
 def save_running_jobs() -> None:
@@ -71,13 +75,19 @@ def conduct(sweep: SweepFolder, work: Callable[[], None]) -> int:
         lock.release()
     runs, unstarted = list(find_runs(sweep.path)), list(unstarted_jobs(sweep))
     announce(run_table(runs, unstarted))
-    records = [read_record(run) for run in runs]
-    left = [each for each in records if each.state != "finished" and not each.slurm_job]
-    if left or unstarted:
+    if unstarted or not all(map(_is_finished_or_queued, runs)):
         announce(f"Continue with: {resume_command(sweep)}")
         return stopped or 1
     announce(f"Next: rlx report {shlex.quote(short_path(sweep.path))}")
     return stopped
+
+
+def _is_finished_or_queued(run: RunFolder) -> bool:
+    try:
+        record = read_record(run)
+    except InputError:
+        return False
+    return record.state == "finished" or is_queued(record.slurm_job)
 
 
 @contextlib.contextmanager

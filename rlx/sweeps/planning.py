@@ -15,13 +15,15 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, flag_override
 
 from rlx.config.composition import Composer, to_train_config
-from rlx.config.hydra_command import HydraCommand, folder_of, folder_override
+from rlx.config.hydra_command import HydraCommand, folder_of, folder_overrides
+from rlx.config.limits import MOST_JOBS
+from rlx.config.schema import parse_config
 from rlx.errors import InputError, RlxError
 from rlx.launch.node import torchrun_shape
 from rlx.launch.starting import check_new_run
 from rlx.launch.warm_start import with_init_normalizer
 from rlx.runs.creation import claim, create_run, refuse_if_taken
-from rlx.runs.folder import RunFolder, SweepFolder
+from rlx.runs.folder import RunFolder, SweepFolder, find_runs
 from rlx.runs.record import read_record
 from rlx.runs.sweep import Job, SweepRecord, read_sweep, write_sweep
 from rlx.sweeps import tuning
@@ -29,6 +31,7 @@ from rlx.sweeps.jobs import conduct, run_job, save_running_jobs
 from rlx.system.console import log_to_console
 from rlx.system.cores import available_cores
 from rlx.system.signals import STOP_SIGNALS, ignore_stop_signals
+from rlx.system.streams import outlive_readers
 
 log = logging.getLogger(__name__)
 
@@ -40,19 +43,27 @@ class Plan:
     folder: SweepFolder
     record: SweepRecord
     search: tuning.Search | None
+    corrections: list[str]  # the overrides that composing added to every job
 
 
 def plan(command: HydraCommand, composer: Composer, composed: DictConfig) -> Plan:
     """List a sweep's jobs, and refuse it if any of them cannot train."""
+    outlive_readers()
     if torchrun_shape():
         raise InputError("torchrun starts one run. Leave out -m, or sweep with hardware.ranks=N.")
     folder = SweepFolder(folder_of(composed.hydra.sweep, "dir").absolute())
     refuse_if_taken(folder)
+    for earlier in (each for each in find_runs(folder.path) if each.path.parent == folder.path):
+        raise InputError(
+            f"{folder.path} holds a run already, {earlier.path}. Choose another folder."
+        )
     in_yaml = composed.hydra.sweeper.get("params") or {}
     overrides = [*(f"{key}={value}" for key, value in in_yaml.items()), *command.overrides]
     # As in Hydra, the last mention of a key counts and the first fixes its place.
     axes = {each.partition("=")[0]: composer.choices(each) for each in overrides}
     search = tuning.Search.of(command, composed, axes)
+    if not search and (size := math.prod(map(len, axes.values()))) > MOST_JOBS:
+        raise InputError(f"This sweep has {size:,} jobs, and the limit is {MOST_JOBS:,}. Split it.")
     combinations = _corners(axes) if search else itertools.product(*axes.values())
     jobs = _checked_jobs(folder, composer, [list(each) for each in combinations], bool(search))
     record = SweepRecord(
@@ -61,18 +72,22 @@ def plan(command: HydraCommand, composer: Composer, composed: DictConfig) -> Pla
         parallel=min(_parallel(composed), composed.hydra.sweeper.n_jobs if search else len(jobs)),
         jobs=[] if search else jobs,
     )
-    return Plan(folder, record, search)
+    added = [each for each in jobs[0].overrides if each.startswith(("env=", "env.name="))]
+    shared = [each for each in added if all(each in job.overrides for job in jobs)]
+    is_env_swept = len(axes.get("env", [])) > 1
+    corrections = [] if is_env_swept else [each for each in shared if each not in overrides]
+    return Plan(folder, record, search, corrections)
 
 
 def run(command: HydraCommand, plan: Plan) -> int:
     """Run a planned sweep, and return the exit code."""
     claim(plan.folder)
     write_sweep(plan.folder, plan.record)
-    pinned = folder_override("hydra.sweep.dir", plan.folder.path)
+    pinned = [*plan.corrections, *folder_overrides("hydra.sweep.dir", plan.folder.path)]
     if plan.search is None:
-        return conduct(plan.folder, lambda: command.run(_task, pinned))
+        return conduct(plan.folder, lambda: command.run(_task, *pinned))
     search = plan.search
-    code = conduct(plan.folder, lambda: search.run(_task, pinned))
+    code = conduct(plan.folder, lambda: search.run(_task, *pinned))
     search.announce_best(plan.folder)
     return code
 
@@ -97,6 +112,7 @@ def _checked_jobs(
             with flag_override(composed.hydra.job, "readonly", False):
                 composed.hydra.job.id = composed.hydra.job.num = number
             subfolder = str(folder_of(composed.hydra.sweep, "subdir"))
+            refuse_if_taken(RunFolder(folder.path / subfolder))
             if (any_seed := dataclasses.replace(config, seed=0)) not in checked:
                 check_new_run(RunFolder(folder.path / subfolder), config, overrides)
                 checked.append(any_seed)
@@ -127,7 +143,7 @@ def _task(composed: DictConfig) -> float:
     log_to_console()
     hydra = HydraConfig.get()
     sweep = SweepFolder(Path(hydra.sweep.dir))
-    run, record = RunFolder(Path(hydra.runtime.output_dir)), read_sweep(sweep)
+    run, record = RunFolder(sweep.path / str(hydra.sweep.subdir)), read_sweep(sweep)
     if "Joblib" in hydra.launcher._target_ and record.parallel > 1:
         ignore_stop_signals()  # the sweep's own process stops the jobs
     elif "submitit" in hydra.launcher._target_:
@@ -135,8 +151,12 @@ def _task(composed: DictConfig) -> float:
     try:
         # It exists already when SLURM has requeued this job.
         if not run.exists() and not sweep.stop_marker.exists():
-            config, overrides = to_train_config(composed), list(hydra.overrides.task)
-            config = with_init_normalizer(config, overrides, record.working_dir)
+            if record.jobs:
+                job = record.jobs[hydra.job.num]
+                config, overrides = parse_config(job.config), job.overrides
+            else:
+                config, overrides = to_train_config(composed), list(hydra.overrides.task)
+                config = with_init_normalizer(config, overrides, record.working_dir)
             create_run(run, config, record.command, overrides, record.working_dir)
         run_job(sweep, run, record.parallel, [])
         result = read_record(run) if run.exists() else None

@@ -9,6 +9,8 @@ from pathlib import Path
 JOB_LABEL_VARIABLE = "RLX_JOB_LABEL"
 NOTEBOOK_COLUMNS = 100
 
+_warned: set[str] = set()
+
 
 class _ConsoleHandler(logging.Handler):
     def __init__(self, label: str) -> None:
@@ -33,6 +35,7 @@ def in_notebook() -> bool:
 
 def log_to_console(label: str = "", level: int = logging.INFO) -> None:
     """Send rlx's log to standard error, each line after `label`."""
+    _warned.clear()
     logger = logging.getLogger("rlx")
     logger.setLevel(logging.INFO)
     logger.propagate = False
@@ -42,6 +45,13 @@ def log_to_console(label: str = "", level: int = logging.INFO) -> None:
     handler.setLevel(level)
     handler.addFilter(lambda record: not getattr(record, "file_only", False))
     logger.addHandler(handler)
+
+
+def warn_once(message: str) -> None:
+    """Log a warning, unless this command has logged it already, as for another job of a sweep."""
+    if message not in _warned:
+        _warned.add(message)
+        logging.getLogger("rlx").warning("%s", message)
 
 
 def announce(text: str) -> None:

@@ -1,5 +1,6 @@
 """Locks that end with the process that holds them."""
 
+import errno
 import fcntl
 from pathlib import Path
 
@@ -7,9 +8,12 @@ from filelock import FileLock, Timeout
 
 from rlx.errors import InputError
 
+REMEDY = "Put runs on a writable file system with flock (Lustre: mount with -o flock)."
+
 
 def acquire(lock_path: Path, busy_message: str, patience: float = 0.0) -> FileLock:
     """Take a lock, or raise `busy_message` if it is still held after `patience` seconds."""
+    check_locking(lock_path)
     # The lock file is never deleted: that would let a second holder in beside the first.
     lock = FileLock(lock_path, thread_local=False)
     try:
@@ -17,6 +21,18 @@ def acquire(lock_path: Path, busy_message: str, patience: float = 0.0) -> FileLo
     except Timeout:
         raise InputError(busy_message) from None
     return lock
+
+
+def check_locking(lock_path: Path) -> None:
+    """Raise if the file system cannot lock this file. filelock would take it for one in use."""
+    try:
+        with open(lock_path, "ab") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise InputError(
+                f"Files in {lock_path.parent} cannot be locked ({error.strerror}). {REMEDY}"
+            ) from None
 
 
 def is_held(lock_path: Path) -> bool:

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 _SNAPSHOT_TIME_FRACTION = 0.001
 _LONGEST_SNAPSHOT_GAP = 10.0
+# A snapshot that takes longer than this, as of a buffer that is copied whole, gets only a share.
+_SLOW_SNAPSHOT_SECONDS, _SLOW_SNAPSHOT_FRACTION = 0.2, 0.02
 # Replay rows go to disk in pieces of about this size, so that little is left to write at a stop.
 _SEGMENT_BYTES = 32 << 20
 
@@ -35,6 +37,7 @@ class _Snapshot:
     weights: dict[str, Any]
     state: dict[str, Any]
     log_sizes: dict[Path, int]
+    env_state: bytes | None
 
 
 class Checkpointer:
@@ -44,7 +47,12 @@ class Checkpointer:
         self._trainer, self._context, self._strategy = trainer, trainer.context, trainer.strategy
         context, resumed = trainer.context, trainer.resumed
         manifest = resumed.manifest() if resumed else {"logs": {}, "replay": {}}
-        self._earlier_logs: dict[str, int] = manifest["logs"]
+        # What has been lost of them was reported by the resume, and is not to be reported again.
+        self._earlier_logs: dict[str, int] = {
+            name: min(size, path.stat().st_size)
+            for name, size in manifest["logs"].items()
+            if (path := context.run.path / name).exists()
+        }
         self._segments: dict[str, int] = manifest["replay"]
         self._buffer = getattr(trainer.model, "replay_buffer", None)
         self._unwritten_rows: list[replay.Rows] = []
@@ -52,7 +60,7 @@ class Checkpointer:
         if not trainer.replay_rows:
             self._segments = {}
         self._snapshot: _Snapshot | None = None
-        self._next_snapshot = 0.0
+        self._next_snapshot, self._is_slow = 0.0, False
         self._saved_step = resumed.step if resumed else None
         self._saved_at = context.elapsed
         self._first_step = trainer.steps
@@ -60,6 +68,8 @@ class Checkpointer:
     @property
     def next_snapshot_step(self) -> int:
         """Where the progress has doubled. Early on, time alone would leave most of it out."""
+        if self._is_slow:
+            return self._context.config.total_timesteps
         return 2 * self._snapshot.step - self._first_step + 1 if self._snapshot else 0
 
     @property
@@ -100,9 +110,14 @@ class Checkpointer:
                 state["replay_rows"] = self._copied_rows
                 if trainer.has_user_code:
                     state["replay_checksum"] = replay.checksum(self._buffer)
-            self._snapshot = _Snapshot(trainer.steps, weights, state, trainer.log_sizes())
+            self._snapshot = _Snapshot(
+                trainer.steps, weights, state, trainer.log_sizes(), trainer.env_state()
+            )
             trainer.has_learnt |= trainer.model._n_updates > 0
-            gap = min((time.monotonic() - start) / _SNAPSHOT_TIME_FRACTION, _LONGEST_SNAPSHOT_GAP)
+            seconds = time.monotonic() - start
+            self._is_slow = seconds > _SLOW_SNAPSHOT_SECONDS
+            gap = min(seconds / _SNAPSHOT_TIME_FRACTION, _LONGEST_SNAPSHOT_GAP)
+            gap = max(gap, seconds / _SLOW_SNAPSHOT_FRACTION)
             self._next_snapshot = time.monotonic() + gap
             unwritten = (rows for piece in self._unwritten_rows for rows in piece.arrays.values())
             if sum(rows.nbytes for rows in unwritten) > _SEGMENT_BYTES:
@@ -140,7 +155,7 @@ class Checkpointer:
         staging.state(rank).write_bytes(state.getbuffer())
         files = [staging.state(rank)]
         if rank == 0:
-            save_policy(self._trainer.model, staging)
+            save_policy(self._trainer.model, staging, snapshot.env_state)
             files += staging.policy_files()
         for path in snapshot.log_sizes:
             sync(path)
@@ -153,6 +168,8 @@ class Checkpointer:
             elapsed=snapshot.state["elapsed"],
             logs=self._earlier_logs | logs,
             replay=self._segments,
+            evaluations=[vars(e) for e in self._trainer.evaluations if e.step <= snapshot.step],
+            finish_reason=self._trainer.finish_reason,
         )
         self._saved_step, self._saved_at = snapshot.step, self._context.elapsed
 

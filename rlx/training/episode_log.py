@@ -6,12 +6,24 @@ import statistics
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from rlx.config.schema import TrainConfig
 from rlx.envs.tracker import Episode
 from rlx.monitor.writer import MonitorWriter
 from rlx.runs.folder import RunFolder
 from rlx.runs.recent import WINDOW, Recent, Result
+
+
+def monitor_layout(config: TrainConfig, started: float) -> tuple[dict[str, Any], list[str]]:
+    """The header of a run's Monitor files, and their columns after r, l and t."""
+    header = {
+        "t_start": started,
+        "env_id": config.env.env_id,
+        "rlx": 1,
+        "frame_skip": config.env.frames_per_step,
+    }
+    return header, ["step", *config.env.info_keys]
 
 
 class EpisodeLog:
@@ -21,13 +33,7 @@ class EpisodeLog:
         self._limit = contextlib.ExitStack()
         self._limit.enter_context(_many_open_files())
         run.monitors.mkdir(exist_ok=True)
-        header = {
-            "t_start": started,
-            "env_id": config.env.env_id,
-            "rlx": 1,
-            "frame_skip": config.env.frames_per_step,
-        }
-        columns = ["step", *config.env.info_keys]
+        header, columns = monitor_layout(config, started)
         self._writers = [
             MonitorWriter(run.monitor(rank, env), header, columns) for env in range(config.n_envs)
         ]

@@ -1,6 +1,5 @@
 """The background thread that shows a rank to be alive, however long its main thread is busy."""
 
-import contextlib
 import logging
 import os
 import socket
@@ -12,6 +11,7 @@ from rlx.errors import RlxError
 from rlx.runs.folder import RunFolder
 from rlx.runs.ranks import Heartbeat, write_heartbeat
 from rlx.system.clock import AwakeClock
+from rlx.system.stalls import StallWatch
 
 _TICK_SECONDS = 0.5
 # Only `rlx status` reads the heartbeat of a run's sole process.
@@ -27,7 +27,8 @@ class HeartbeatThread:
         self.message = Heartbeat(
             rank=rank, attempt=attempt, host=socket.gethostname(), pid=os.getpid()
         )
-        self.clock = AwakeClock()
+        self.clock, self.stalls = AwakeClock(), StallWatch()
+        self._reported: set[type] = set()
         self._run = run
         self._beat_gap = 0.0 if is_watched else _UNWATCHED_BEAT_SECONDS
         self._next_beat = 0.0
@@ -52,7 +53,7 @@ class HeartbeatThread:
         with self._ticking:
             self._tick()
             self._tasks = []
-            self.message.waiting = self.message.stuck = 0.0
+            self.message.waiting = 0.0
 
     def close(self) -> None:
         """End the thread, with a last heartbeat."""
@@ -68,11 +69,20 @@ class HeartbeatThread:
 
     def _tick(self) -> None:
         with self._ticking:
-            for task in self._tasks:
-                # The main thread meets a full disk too, and knows what to do about it.
-                with contextlib.suppress(OSError, RlxError):
+            for task in self._time_stall, *self._tasks:
+                try:
                     task()
+                except (OSError, RlxError):
+                    # The main thread meets a full disk too, and knows what to do about it.
+                    pass
+                except Exception as error:
+                    if type(error) not in self._reported:
+                        self._reported.add(type(error))
+                        log.warning("Reporting progress failed; training goes on.", exc_info=True)
             if time.monotonic() >= self._next_beat:
                 self._next_beat = time.monotonic() + self._beat_gap
                 self.message.time = time.time()
                 write_heartbeat(self._run, self.message)
+
+    def _time_stall(self) -> None:
+        self.message.stuck, self.message.stuck_in = self.stalls.poll()

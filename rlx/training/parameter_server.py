@@ -51,6 +51,7 @@ class ServerTrainer(Trainer):
         self._iterations = Iterations(self.model, config.total_timesteps)
         self._received = self._dropped = self._total_staleness = 0
         self._log_sizes: dict[Path, int] = {}
+        self._env_state: bytes | None = None
         self._links = ServerLinks(context.store, workers)
         self._unheard = [Unchanged(AwakeClock()) for _ in range(workers)]
         context.heartbeat.message.device = "cpu"
@@ -61,6 +62,7 @@ class ServerTrainer(Trainer):
             state = load_model(self, self.resumed, 0)
             self.load_state_dict(state)
             context.set_elapsed(state["elapsed"])
+            self._env_state = PolicyFiles.in_folder(self.resumed).read_env_state()
             warn_inexact(context, self.resumed, "a parameter server's workers keep no fixed order")
         context.heartbeat.set_stage("serving")
         self.start_reporting()
@@ -68,10 +70,16 @@ class ServerTrainer(Trainer):
     def scalars(self) -> dict[str, float]:
         return self._scalars
 
+    def env_state(self) -> bytes | None:
+        return self._env_state
+
     def advance(self, next_due: int) -> None:
         pushes: dict[int, Push] = {}
         while len(pushes) < self._needed:
-            with self.context.stopwatch.timing("waiting for gradients"):
+            with (
+                self.context.stopwatch.timing("waiting for gradients"),
+                self.context.heartbeat.stalls.paused(),
+            ):
                 worker, push = self._links.inbox.get()
             if push is not None and self._accept(push):
                 pushes[worker] = push
@@ -83,6 +91,8 @@ class ServerTrainer(Trainer):
             self._iterations.set_steps(self.steps)
             self.model._update_learning_rate(self.model.policy.optimizer)
             gradients.apply_gradient(self.model, mean, self.model.max_grad_norm)
+            buffers = np.mean([push.buffers for push in pushes.values()], axis=0)
+            gradients.set_flat_buffers(self.model, buffers)
             self.model._n_updates += 1
             pull = self._pull() if self.steps < self.context.config.total_timesteps else None
         for worker in pushes:
@@ -112,6 +122,7 @@ class ServerTrainer(Trainer):
     def _accept(self, push: Push) -> bool:
         # Its steps were taken and logged, whether or not its gradient is used.
         self.steps += push.steps
+        self._env_state = push.env_state
         run, normalizer = self.context.run, self.model.get_vec_normalize_env()
         self._log_sizes |= {run.path / name: size for name, size in push.log_sizes.items()}
         merged = statistics.merged(statistics.moments(normalizer), push.base, push.seen)
@@ -129,6 +140,7 @@ class ServerTrainer(Trainer):
             self.steps,
             self.context.elapsed,
             statistics.moments(self.model.get_vec_normalize_env()),
+            gradients.flat_buffers(self.model),
         )
 
     def _fill_heartbeat(self) -> None:
@@ -154,6 +166,8 @@ class WorkerTrainer(RolloutTrainer):
         context.heartbeat.set_stage("connected")
         self.steps = first.steps
         context.set_elapsed(first.elapsed)
+        if self.resumed:
+            self.tracker.load_env_state(PolicyFiles.in_folder(self.resumed).read_env_state())
         self.start_episodes()
         self.start_logging()
 
@@ -173,6 +187,7 @@ class WorkerTrainer(RolloutTrainer):
     def _compute_gradient(self, pull: Pull) -> Push:
         model, normalizer, run = self.model, self.model.get_vec_normalize_env(), self.context.run
         gradients.set_flat_weights(model, torch.from_numpy(pull.weights))
+        gradients.set_flat_buffers(model, pull.buffers)
         statistics.set_moments(normalizer, pull.moments)
         self.steps = pull.steps
         self.collect()
@@ -189,4 +204,6 @@ class WorkerTrainer(RolloutTrainer):
             seen=statistics.seen_since(pull.moments, statistics.moments(normalizer)),
             losses={name: value for name, value in self.scalars().items() if name.endswith("loss")},
             log_sizes={log_name(run, path): size for path, size in self.log_sizes().items()},
+            buffers=gradients.flat_buffers(model),
+            env_state=self.env_state(),
         )

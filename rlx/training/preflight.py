@@ -14,6 +14,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from rlx.algorithms.arguments import explain_unknown_argument
 from rlx.algorithms.building import build_model
 from rlx.algorithms.device import check_device
+from rlx.algorithms.memory import check_buffers, refusing_huge_networks
 from rlx.algorithms.rng import preserved_rng
 from rlx.algorithms.user_code.callbacks import build_callbacks
 from rlx.config.algorithms import algorithm_of
@@ -39,6 +40,8 @@ def trial_model(
         with warnings.catch_warnings(action="ignore"):
             model = _build(config, env)
             build_callbacks(config.callbacks, callbacks)
+        if on_this_machine:
+            check_buffers(model, config.total_timesteps, config.hardware.ranks)
         if algorithm_of(config.algo).masked and not env.has_attr("action_masks"):
             raise InputError(
                 f"{config.algo.name} needs masks, and {config.env.name} has none. Give it a method "
@@ -66,8 +69,14 @@ def _trial_env(config: TrainConfig) -> VecEnv:
 
 def _build(config: TrainConfig, env: VecEnv) -> BaseAlgorithm:
     try:
-        return build_model(config, env, torch.device("cpu"))
-    except (AssertionError, TypeError, ValueError, NotImplementedError, MemoryError) as error:
+        with refusing_huge_networks():
+            return build_model(config, env, torch.device("cpu"))
+    except MemoryError as error:
+        size = (
+            "algo.buffer_size" if hasattr(config.algo, "buffer_size") else "algo.n_steps or n_envs"
+        )
+        raise InputError(f"The buffer does not fit in memory: {error}. Lower {size}.") from None
+    except (AssertionError, TypeError, ValueError, NotImplementedError) as error:
         if isinstance(error, TypeError) and (known := explain_unknown_argument(config.algo, error)):
             raise known from None
         if config.algo._target_ and _comes_from_users_code(error):

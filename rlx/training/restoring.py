@@ -10,14 +10,18 @@ from rlx.algorithms.rng import set_rng_state
 from rlx.algorithms.state import read_weights, restore_weights, under_own_settings
 from rlx.errors import RunError
 from rlx.runs.checkpoints import Checkpoint
-from rlx.runs.record import note_incident, read_record
+from rlx.runs.policy_files import PolicyFiles
+from rlx.runs.record import INEXACT_RESUME, note_incident, read_record
 from rlx.runs.segments import read_segments
 from rlx.system.cores import available_cores
+from rlx.system.sources import edited_sources
 from rlx.training.context import RankContext
 
 if TYPE_CHECKING:
     from rlx.training.rollout_trainer import RolloutTrainer
     from rlx.training.trainer import Trainer
+
+_SAVE_IT = "give the class state_dict and load_state_dict"
 
 log = logging.getLogger(__name__)
 
@@ -43,25 +47,27 @@ def resume_rollouts(trainer: "RolloutTrainer", checkpoint: Checkpoint) -> float:
     state = load_model(trainer, checkpoint, context.rank if same_ranks else 0)
     forked = _forked_keys(context, checkpoint)
     reasons: list[str | None] = []
-    replayed = False
-    if not same_ranks or "games" not in state:
+    replayed, has_episodes = False, same_ranks and "games" in state
+    if has_episodes:
+        replayed = _restore_episodes(trainer, state, forked, reasons)
+    else:
         trainer.load_state_dict({key: state[key] for key in ("steps", "progress")})
+        trainer.tracker.load_env_state(PolicyFiles.in_folder(checkpoint).read_env_state())
         trainer.start_episodes()
         trainer.start_user_code()
         reasons += ["the ranks have changed, so they start fresh episodes"] * (context.rank == 0)
-    else:
-        replayed = _restore_episodes(trainer, state, forked, reasons)
     reasons += trainer.restore_user_code(state)
     if replayed:
         # The environments and users' code may have drawn from the generators just now.
         set_rng_state(trainer.model, state["generators"])
-    elif same_ranks and "games" in state:
+    elif has_episodes:
         trainer.start_episodes()
-    if same_ranks and "games" in state and "fast" not in forked:
+    if has_episodes and "fast" not in forked:
         now = trainer.setup
-        changes = {key: was for key, was in state["setup"].items() if now[key] != was}
+        changes = {key: was for key, was in state["setup"].items() if now.get(key, was) != was}
         reasons += [f"{key} changed from {was} to {now[key]}" for key, was in changes.items()]
-    for reason in filter(None, reasons):
+        reasons += edited_sources(state.get("sources", {}), trainer.sources)
+    for reason in dict.fromkeys(filter(None, reasons)):
         # A fork that changes anything has no run to be the same as.
         if not forked:
             warn_inexact(context, checkpoint, reason)
@@ -74,7 +80,7 @@ def warn_inexact(context: RankContext, checkpoint: Checkpoint, reason: str) -> N
     """Say, on the console and in the run's incidents, why a resume is not exact."""
     message = f"This resume is not exact: {reason}."
     log.warning("%s", message)
-    note_incident(context.run, "inexact resume", checkpoint.step, message)
+    note_incident(context.run, INEXACT_RESUME, checkpoint.step, message)
 
 
 def _restore_episodes(
@@ -84,24 +90,34 @@ def _restore_episodes(
     context, threads = trainer.context, state["setup"]["threads"]
     if context.config.hardware.threads == "auto" and threads <= available_cores():
         trainer.threads = threads
+    tracker, games = trainer.tracker, state["games"]
     if any(key in ("seed", "n_envs") or key.startswith("env.") for key in forked):
         trainer.load_state_dict({key: state[key] for key in ("steps", "progress")})
-        trainer.restore_env_changes(state)
+        tracker.restore_changes(games, trainer.start_user_code)
         return False
     if any(key.startswith("algo.action_noise") for key in forked):
         state["episodes"]["model"].pop("action_noise", None)
     trainer.load_state_dict(state)
     context.heartbeat.set_stage("replaying episodes")
-    if state.get("mid_rollout"):
-        trainer.restore_env_changes(state)
-        reasons.append("training had ended within a rollout, so fresh episodes start")
+    if state.get("mid_rollout") or not context.config.env.replay:
+        tracker.restore_changes(games, trainer.start_user_code)
+        cause = "training had ended within a rollout" if state.get("mid_rollout") else None
+        reasons.append(f"{cause or 'env.replay is false'}, so fresh episodes start")
         return False
-    replayed = trainer.replay_episodes(state)
-    reasons.append(trainer.gap_in_calls())
+    replayed = tracker.load_state_dict(games, trainer.start_user_code)
+    reasons += tracker.doubts()
+    lost = f"{', '.join(tracker.lost_attributes)} did not come back with the replay"
     if not replayed:
         reasons.append(
-            "the environments did not replay to the same state, so they start fresh episodes"
+            "the environments did not replay to the same observations and rewards, so they start "
+            "fresh episodes" + f". {lost}; {_SAVE_IT}" * bool(tracker.lost_attributes)
         )
+    elif tracker.lost_attributes:
+        message = (
+            f"{lost}. The replayed steps were the same. If it can change later ones, {_SAVE_IT}."
+        )
+        log.warning("%s", message)
+        note_incident(context.run, "unsaved state", state["steps"], message)
     return replayed
 
 
@@ -115,6 +131,10 @@ def _load_replay_buffer(trainer: "Trainer", checkpoint: Checkpoint, saved: dict[
         rest = {key: value for key, value in rest.items() if key not in ("gamma", "n_steps")}
     if "algo.buffer_size" in forked:
         replay.restore_resized(buffer, rest, pieces, rows)
+        return
+    if not saved["replay_layout"]:
+        # It was saved whole, so none of its rows is in replay/.
+        replay.restore(buffer, rest, [])
         return
     if replay.layout(buffer) != saved["replay_layout"]:
         raise RunError(

@@ -1,10 +1,13 @@
 """A trainer that learns from environments of its own."""
 
+import inspect
 import logging
 import math
 import time
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from rlx.algorithms import state as agent_state
 from rlx.algorithms.acceleration import is_accelerated
@@ -15,17 +18,20 @@ from rlx.algorithms.rng import rng_state, seed_rng
 from rlx.algorithms.saved_model import SavedModel
 from rlx.algorithms.threads import best_threads, use_threads
 from rlx.config.algorithms import algorithm_of
+from rlx.config.hyperparameters import SCHEDULE_KEYS, split_schedule
 from rlx.config.schema import TrainConfig
 from rlx.distributed import statistics
 from rlx.envs.tracker import Episode, EpisodeTracker
 from rlx.envs.vec_env import TrainingVecEnv
 from rlx.envs.vector.backend_choice import choose_backend
 from rlx.errors import DivergedError
+from rlx.runs.creation import library_versions
 from rlx.runs.policy_files import PolicyFiles
 from rlx.runs.recent import Recent, pooled
 from rlx.runs.record import note_incident, read_record
-from rlx.system.clock import AwakeClock, Unchanged
 from rlx.system.cores import available_cores
+from rlx.system.imports import import_object
+from rlx.system.sources import source_checksums, users_classes
 from rlx.training.episode_log import EpisodeLog
 from rlx.training.loggers.base import Logger
 from rlx.training.loggers.metrics import MetricsLogger, open_loggers, rollout_scalars
@@ -71,13 +77,14 @@ class RolloutTrainer(Trainer):
         self._has_fresh_episodes = False
         self._stride = config.n_envs * self.strategy.size
         cores = available_cores()
-        # A trial's random actions could be illegal, and users' code may expect to find its
-        # environments in this process, as it does in SB3.
+        # A trial's random actions could be illegal or have effects outside, and users' code may
+        # expect to find its environments in this process, as it does in SB3.
         may_time = not (self.has_user_code or algorithm_of(config.algo).masked)
+        may_time &= config.env.replay
         self._backend = choose_backend(
             config.env, config.n_envs, config.hardware, cores, may_time=may_time
         )
-        self._tracker = EpisodeTracker(
+        self.tracker = EpisodeTracker(
             config.env,
             config.n_envs,
             self._backend,
@@ -86,8 +93,8 @@ class RolloutTrainer(Trainer):
             ranks=config.hardware.world_size,
             on_replacement=lambda message: note_incident(run, "worker", self.steps, message),
         )
-        self._env = TrainingVecEnv(self._tracker, self._log_episodes, lambda: context.elapsed)
-        self._tracker.with_infos = self.has_user_code or _stores_infos(config)
+        self._env = TrainingVecEnv(self.tracker, self._log_episodes, lambda: context.elapsed)
+        self.tracker.with_infos = self.has_user_code or _stores_infos(config)
         self.resources.callback(self._env.close)
         self._loggers = self._open_loggers()
         self.episodes = EpisodeLog(run, config, context.rank, read_record(run).started)
@@ -99,10 +106,12 @@ class RolloutTrainer(Trainer):
         threads = config.hardware.threads
         self.threads = best_threads(self.model, cores) if threads == "auto" else threads
         if config.init and not self.resumed:
-            SavedModel.read(PolicyFiles.in_folder(run.init)).initialize(self.model)
+            files = PolicyFiles.in_folder(run.init)
+            SavedModel.read(files).initialize(self.model)
+            self.tracker.load_env_state(files.read_env_state(), only_wrappers=True)
         self._iterations = self.make_iterations()
+        self.sources = source_checksums(self.users_definitions())
         self._pooled = statistics.moments(self.model.get_vec_normalize_env())
-        self._in_step = Unchanged(AwakeClock())
         context.heartbeat.message.device = describe_device(device)
         context.heartbeat.each_tick(self._fill_heartbeat)
 
@@ -110,9 +119,19 @@ class RolloutTrainer(Trainer):
         """What steps the model that has just been built."""
         return Iterations(self.model, self.context.config.total_timesteps)
 
+    def users_definitions(self) -> list[Any]:
+        """The user's own classes and functions that go into learning, but for the environment's."""
+        model, algo = self.model, self.context.config.algo
+        buffers = [getattr(model, name, None) for name in ("rollout_buffer", "replay_buffer")]
+        schedules = [getattr(algo, key, None) for key in SCHEDULE_KEYS]
+        paths = [each for each in schedules if each and not split_schedule(each)]
+        functions = [import_object(path, "algo") for path in paths]
+        classes = users_classes([model, *buffers, *model.policy.modules()])
+        return classes + [each for each in functions if inspect.isfunction(each)]
+
     def start_user_code(self) -> None:
         """Called right after the environments' first reset, at a start and at a resume alike."""
-        self._tracker.journal.calls.is_opening = False
+        self.tracker.journal.calls.is_opening = False
 
     def restore_user_code(self, state: dict[str, Any]) -> list[str]:
         """Put back the state of users' code, and return each reason why that may not be all."""
@@ -121,11 +140,11 @@ class RolloutTrainer(Trainer):
     @property
     def steps(self) -> int:
         """Those of the whole run."""
-        return self._steps_offset + self._tracker.steps * self._stride
+        return self._steps_offset + self.tracker.steps * self._stride
 
     @steps.setter
     def steps(self, steps: int) -> None:
-        self._steps_offset = steps - self._tracker.steps * self._stride
+        self._steps_offset = steps - self.tracker.steps * self._stride
 
     def scalars(self) -> dict[str, float]:
         return dict(self.model.logger.name_to_value)
@@ -138,28 +157,21 @@ class RolloutTrainer(Trainer):
             "threads": self.threads,
             "ranks": self.strategy.size,
             "the use of the fast paths": is_accelerated(self.model),
+            "the processor's instruction set": torch.backends.cpu.get_cpu_capability(),
+            **{name: version for name, version in library_versions().items() if name != "rlx"},
         }
 
     def start_episodes(self) -> None:
         """Begin afresh at the current step, with seeds that no earlier episode has had."""
-        self._tracker.journal.skip_seeds(self.steps)
+        self.tracker.journal.skip_seeds(self.steps)
         if self.context.rank or self.steps:
             seed_rng(self.model, self.context.config.seed, self.context.rank, self.steps)
         self._pooled = statistics.moments(self.model.get_vec_normalize_env())
         self._iterations.start_episodes()
         self._has_fresh_episodes = True
 
-    def replay_episodes(self, state: dict[str, Any]) -> bool:
-        """Bring the environments back to where they were, and say whether that worked."""
-        return self._tracker.load_state_dict(state["games"], self.start_user_code)
-
-    def restore_env_changes(self, state: dict[str, Any]) -> None:
-        """Repeat what users' code did to the environments, for a start with fresh episodes."""
-        self._tracker.restore_changes(state["games"], self.start_user_code)
-
-    def gap_in_calls(self) -> str | None:
-        """Why not all that users' code did to the environments can be repeated."""
-        return self._tracker.gap_in_calls()
+    def env_state(self) -> bytes | None:
+        return self.tracker.env_state()
 
     def start_logging(self) -> None:
         """Take up the chosen threads, and start this rank's own metrics."""
@@ -220,14 +232,15 @@ class RolloutTrainer(Trainer):
         return {
             "steps": self.steps,
             "setup": self.setup,
+            "sources": self.sources,
             "progress": agent_state.copy_progress(self.model),
             "episodes": agent_state.copy_episodes(self.model),
             "generators": rng_state(self.model),
-            "games": self._tracker.state_dict(),
+            "games": self.tracker.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Restores the model's side; `replay_episodes` restores the environments'."""
+        """Restores the model's side; the tracker restores the environments'."""
         self.steps = state["steps"]
         agent_state.restore_attributes(self.model, state["progress"])
         self._pooled = statistics.moments(self.model.get_vec_normalize_env())
@@ -245,8 +258,9 @@ class RolloutTrainer(Trainer):
 
     def _open_loggers(self) -> list[Logger]:
         run, alone = self.context.run, self.context.config.hardware.world_size == 1
+        step = self.resumed.step if self.resumed else 0
         loggers: list[Logger] = (
-            open_loggers(run) if alone else [TensorBoardLogger(run, self.context.rank)]
+            open_loggers(run, step) if alone else [TensorBoardLogger(run, step, self.context.rank)]
         )
         for logger in loggers:
             self.resources.callback(logger.close)
@@ -287,21 +301,9 @@ class RolloutTrainer(Trainer):
             self.own_metrics.write()
 
     def _fill_heartbeat(self) -> None:
-        heartbeat, timeout = self.context.heartbeat.message, self._backend.timeout
-        heartbeat.steps, heartbeat.own_steps = self.steps, self._tracker.steps * self._env.num_envs
+        heartbeat = self.context.heartbeat.message
+        heartbeat.steps, heartbeat.own_steps = self.steps, self.tracker.steps * self._env.num_envs
         heartbeat.episodes, heartbeat.recent = self.episodes.recent()
-        # Workers have a time limit of their own.
-        if self._backend.kind != "process":
-            before, heartbeat.stuck = (
-                heartbeat.stuck,
-                self._in_step.seconds(self._env.stepping_since),
-            )
-            if before <= timeout < heartbeat.stuck:
-                log.warning(
-                    "One step of the environments has taken over %g s (hardware.timeout). "
-                    "With hardware.vec=process, rlx replaces an environment that hangs.",
-                    timeout,
-                )
 
 
 def _stores_infos(config: TrainConfig) -> bool:

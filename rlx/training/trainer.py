@@ -144,6 +144,10 @@ class Trainer(ABC):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Put back the model's side of what `state_dict` took."""
 
+    @abstractmethod
+    def env_state(self) -> bytes | None:
+        """The state of an environment and its wrappers, on which the policy's actions depend."""
+
     def end_training(self) -> None:  # noqa: B027
         """Called once the last iteration is over, before the final evaluation and checkpoint."""
 
@@ -168,7 +172,7 @@ class Trainer(ABC):
         config, heartbeat = self.context.config, self.context.heartbeat
         if metrics is None:
             metrics = MetricsLogger(
-                open_loggers(self.context.run),
+                open_loggers(self.context.run, self.resumed.step if self.resumed else 0),
                 lambda: self.steps,
                 lambda: rollout_scalars(self.pooled_recent()) | self.scalars(),
                 config.total_timesteps,

@@ -8,9 +8,10 @@ from rlx.algorithms.arguments import stock_class
 from rlx.algorithms.cpu.fallback import StockFallback
 from rlx.algorithms.iteration import Iterations
 from rlx.algorithms.rng import preserved_rng
-from rlx.algorithms.user_code.callbacks import build_callbacks
+from rlx.algorithms.user_code.callbacks import build_callbacks, with_children
 from rlx.algorithms.user_code.state import copy_user_state, restore_user_state
 from rlx.distributed.strategy import Strategy
+from rlx.system.sources import users_classes
 from rlx.training.context import RankContext
 from rlx.training.loggers.user_logger import UserLogger
 from rlx.training.rollout_trainer import RolloutTrainer
@@ -46,6 +47,9 @@ class UserCodeTrainer(RolloutTrainer):
         with preserved_rng():
             self._callbacks = build_callbacks(config.callbacks, self.context.callbacks)
         return Iterations(model, config.total_timesteps, user_code=True, fresh=not self.resumed)
+
+    def users_definitions(self) -> list[Any]:
+        return super().users_definitions() + users_classes(with_children(self._callbacks))
 
     def start_user_code(self) -> None:
         self._iterations.start_callbacks(self._callbacks)

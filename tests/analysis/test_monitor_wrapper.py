@@ -57,6 +57,7 @@ def test_atari_frames_are_right_on_either_side_of_the_frame_skip(tmp_path, skips
     assert (logged.frames[0], logged.timesteps[0]) == (40, 10)
 
 
+@pytest.mark.long
 def test_sb3_trains_with_it_and_reads_its_log(tmp_path):
     from stable_baselines3 import A2C
     from stable_baselines3.common.monitor import load_results

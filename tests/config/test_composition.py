@@ -61,6 +61,7 @@ def test_users_files_inherit_tuned_values_and_beat_them(tmp_path):
     assert (bare.env.id, bare.env.action_repeat) == ("my_module:Mine-v0", 2)
 
 
+@pytest.mark.long
 def test_every_tuned_file_is_reached_and_valid():
     tuned = Path(rlx.conf.__file__).parent / "tuned"
     examples = {"atari": "pong", "mujoco": "mujoco env.id=Swimmer-v5"}
@@ -98,3 +99,53 @@ def test_cfg_job_shows_what_will_be_used(start, tmp_path):
     assert parse_config(shown) == configured("env=hopper", "algo=ppo")
     assert shown["algo"]["policy_kwargs"]["net_arch"] == [256, 256]
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("typed", "same_as"),
+    [
+        ("env.id=Acrobot-v1", "env=gym env.id=Acrobot-v1"),
+        ("env=pendulum env.id=Acrobot-v1", "env=gym env.id=Acrobot-v1"),
+        ("env=hopper env.id=Swimmer-v5", "env=mujoco env.id=Swimmer-v5"),
+        ("env=pacman env.game=qbert", "env=atari env.game=qbert"),
+        ("env.id=CartPole-v1", "env=cartpole"),
+    ],
+)
+def test_nothing_of_one_environments_preset_reaches_another(typed, same_as):
+    assert configured(*typed.split()) == configured(*same_as.split())
+
+
+def test_a_file_that_inherits_from_a_preset_does_not_take_its_name(tmp_path):
+    (tmp_path / "env").mkdir()
+    (tmp_path / "env/mine.yaml").write_text("defaults: [hopper, _self_]\nid: Swimmer-v5\n")
+    config = configured("env=mine", config_dir=str(tmp_path))
+    assert (config.env.name, config.algo.gamma) == ("Swimmer-v5", 0.99)
+
+
+@pytest.mark.parametrize(
+    ("words", "study"),
+    [("env.id=Acrobot-v1", "Acrobot-v1-ppo"), ("env=atari env.game=qbert", "qbert-ppo")],
+)
+def test_each_task_has_a_study_of_its_own(words, study):
+    pytest.importorskip("optuna")
+    with composing("config", None) as composer:
+        composed = composer.compose(["+search=ppo", *words.split()])
+    assert composed.hydra.sweeper.study_name == study
+
+
+@pytest.mark.parametrize(
+    ("words", "warning"),
+    [
+        ("normalize.clip_obs=5", "normalize.clip_obs has no effect without normalize.obs=true"),
+        ("normalize.clip_reward=5", "normalize.clip_reward has no effect"),
+        ("algo.sde_sample_freq=4", "algo.sde_sample_freq has no effect without algo.use_sde"),
+        ("env=pendulum algo=sac algo.ent_coef=0.1 algo.target_entropy=-3", "a fixed algo.ent_coef"),
+        ("hardware=gpu hardware=slurm", "write hardware=slurm hardware.device=cuda"),
+        ("checkpoint.every=0 checkpoint.minutes=1", "checkpoint.minutes has no effect"),
+        ("env=pendulum normalize.obs=true normalize.clip_obs=5", None),
+    ],
+)
+def test_a_key_without_effect_is_warned_of(start, words, warning):
+    said = start("train", *words.split(), "--cfg", "job").wait().stderr
+    assert said.count("warning") == bool(warning)
+    assert (warning or "") in said

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from commands import FORKS
 from stable_baselines3.common.running_mean_std import RunningMeanStd
-from two_ranks import CASES, ENVS, ROLLOUT, STEPS, be_rank, build
+from two_ranks import CASES, ENVS, ROLLOUT, STEPS, be_rank, build, shuffle_alike
 
 from rlx.distributed import statistics
 from rlx.distributed.gradients import flat_weights
@@ -19,7 +19,8 @@ def test_two_ranks_update_like_one_process(tmp_path, case):
     alone.collect_rollouts(alone.env, callback, alone.rollout_buffer, STEPS)
     rollout = copy.deepcopy({name: getattr(alone.rollout_buffer, name) for name in ROLLOUT})
     before = flat_weights(alone).numpy()
-    alone.train()
+    with shuffle_alike(ENVS, 0):
+        alone.train()
 
     results = FORKS.Queue()
     for rank in 0, 1:

@@ -89,6 +89,7 @@ def test_no_ops_vary_the_start_and_actions_stick_only_on_request():
     assert len(last_frames(noop_max=0, sticky_actions=0.5)) > 1
 
 
+@pytest.mark.long
 def test_games_replay_across_reseeding_and_on_another_back_end(monkeypatch):
     monkeypatch.setitem(FAMILIES, "atari", dataclasses.replace(FAMILIES["atari"], reseed_after=150))
     config, generator = atari("breakout", sticky_actions=0.25), np.random.default_rng(0)

@@ -31,6 +31,7 @@ def test_eval_repeats_the_final_evaluation_from_the_saved_files(train, start, ru
     assert contents(run) == before
 
 
+@pytest.mark.long
 def test_an_episode_that_never_ends_is_capped_and_stays_out_of_the_curve(train, start, run):
     train(
         *toy(length=0), "algo=a2c", "total_timesteps=20", "eval.episodes=3", "eval.max_steps=40"

@@ -23,12 +23,14 @@ def decoded(path):
     ("env", "name", "steps", "seconds"),
     [
         ("breakout", "film.gif", 30, 2.0),
-        ("pendulum", "film.mp4", 30, 1.0),
+        ("pendulum", "film.mp4", 30, 1.5),
+        ("gym env.id=ALE/Breakout-v5", "film.mp4", 30, 2.0),
+        ("gym env.id=habits:HabitsBase-v0 env.wrappers=[habits.Skipping]", "film.mp4", 5, 1.0),
         pytest.param("hopper", "film.mp4", 12, 0.096, marks=needs_gl),
     ],
 )
 def test_record_gives_moving_frames_at_true_speed(train, start, run, env, name, steps, seconds):
-    train(f"env={env}", *UNTRAINED).wait()
+    train(*f"env={env}".split(), *UNTRAINED).wait()
     start("record", run, f"out={name}", f"max_steps={steps}", "deterministic=false", PATH="").wait()
     facts, frames = decoded(run.parent / name)
     assert facts["duration"] == pytest.approx(seconds, abs=0.04)

@@ -120,6 +120,7 @@ def test_it_trains_from_another_thread_and_inside_a_hydra_program(tmp_path):
     assert run.state == "finished"
 
 
+@pytest.mark.long
 def test_a_local_class_reaches_workers_videos_and_later_commands(start):
     length = 7
 

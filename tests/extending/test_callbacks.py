@@ -38,6 +38,7 @@ def test_a_callback_gets_every_event_and_reaches_each_environment(train, run, tm
     assert seen["gradient"] > 0
 
 
+@pytest.mark.long
 def test_on_atari_an_episode_is_a_whole_game(train, run, tmp_path):
     train("env=breakout", *A2C, *callback("Spy"), "total_timesteps=500").wait()
     seen = spied(tmp_path)
@@ -91,6 +92,7 @@ def test_a_curriculum_resumes_exactly(train, start, run, tmp_path, backend):
     assert max(score / length for score, length, _ in all_rows(run)) > 15
 
 
+@pytest.mark.long
 def test_an_environments_own_state_resumes_exactly(train, start, run, tmp_path):
     overrides = *toy("SelfPromoting"), *A2C
     train(*overrides, "total_timesteps=4000", into=tmp_path / "reference").wait()
@@ -123,6 +125,7 @@ def test_what_rlx_cannot_know_is_named(train, start, run, name, reason):
 
 
 @pytest.mark.parametrize("algo", ["algo=a2c", DQN])
+@pytest.mark.long
 def test_returning_false_finishes_the_run(train, start, run, tmp_path, algo):
     overrides = *toy("Levels"), *algo.split(), *callback("StopsAt", step=123), *callback("Spy")
     command = train(*overrides, "algo.learning_rate=1e-3", "eval.episodes=1", "n_envs=3").wait()
@@ -146,6 +149,7 @@ def test_a_buffer_that_missed_a_step_still_resumes_exactly(train, start, run, tm
     assert_same_run(run, tmp_path / "reference")
 
 
+@pytest.mark.long
 def test_sb3s_own_callbacks_work_from_a_config_group_and_resume_exactly(
     start, train, run, tmp_path
 ):

@@ -33,6 +33,7 @@ def test_the_extra_loss_falls_and_resumes_exactly(train, start, run, tmp_path):
     assert PPO.load(run / "model.zip").num_timesteps == 2048
 
 
+@pytest.mark.long
 def test_the_curriculum_climbs_and_resumes_exactly(train, start, run, tmp_path):
     words = documented_words(tmp_path, "curriculum.py")
     train(*words, "checkpoint.every=500", "checkpoint.keep=10", into=tmp_path / "parent").wait()

@@ -25,6 +25,7 @@ def test_a_subclass_that_adds_nothing_trains_as_stock_sb3_does(train, start, run
     assert "not exact: rlx cannot know the state of Plain" in said
 
 
+@pytest.mark.long
 def test_its_methods_run_and_its_state_resumes_exactly(train, start, run, tmp_path):
     overrides = *A2C, f"+{target('Decaying')}", "algo.kwargs.decay=0.9"
     train(*overrides, "total_timesteps=600", into=tmp_path / "reference").wait()
@@ -60,6 +61,7 @@ def test_its_own_learn_runs_around_rlxs_checkpoints(train, start, run, tmp_path)
     assert scalars(run / "tensorboard")["own/after"] == [(200, 200), (400, 400)]
 
 
+@pytest.mark.long
 def test_a_loop_of_its_own_is_followed_and_resumes_exactly(train, start, run, tmp_path):
     overrides = *A2C, target("OwnLoop")
     train(*overrides, "total_timesteps=400", into=tmp_path / "reference").wait()
@@ -70,6 +72,7 @@ def test_a_loop_of_its_own_is_followed_and_resumes_exactly(train, start, run, tm
     assert memoryview(steps).cast("f")[0] == 2 * 40
 
 
+@pytest.mark.long
 def test_extra_rows_in_the_replay_buffer_resume_exactly(train, start, run, tmp_path):
     overrides = *SAC.split(), target("Doubling"), "checkpoint.every=30"
     train(*overrides, "total_timesteps=220", into=tmp_path / "reference").wait()

@@ -53,6 +53,7 @@ def test_both_sides_have_equal_hyperparameters_and_rlx_is_on_a_fast_path(name, s
     assert case.window % (case.n_envs * theirs.n_steps) == 0
 
 
+@pytest.mark.long
 def test_a_contestant_runs_window_by_window(speed):
     contestant = speed("contestant").Contestant(
         "ceiling", sys.executable, "environment_alone", "a2c-cartpole"

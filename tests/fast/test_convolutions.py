@@ -148,6 +148,7 @@ def test_repeats_take_no_memory_and_finished_batches_give_theirs_back():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="limits the address space")
+@pytest.mark.long
 def test_too_little_memory_is_an_error_and_no_crash():
     script = """
 import resource, psutil, pytest

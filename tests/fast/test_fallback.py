@@ -17,6 +17,7 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 from rlx.algorithms.acceleration import accelerate
 from rlx.algorithms.buffers.frame_buffer import FrameBuffer
 from rlx.algorithms.buffers.pinned import PinnedReplayBuffer, PinnedRolloutBuffer
+from rlx.algorithms.cpu import coverage
 from rlx.algorithms.cpu.networks import kernels
 from rlx.config.algorithms import algorithm_of
 from rlx.config.hyperparameters import A3CConfig
@@ -130,3 +131,17 @@ def test_images_need_the_c_code_and_vectors_do_not(age, reason, tmp_path, monkey
         assert ppo(IMAGES).accelerated(ppo(IMAGES).env())[0] is PPO
     assert reason in caplog.text
     assert ppo().accelerated(ppo().env())[0] is not PPO
+
+
+@pytest.mark.parametrize("change", ["gone", "other arguments", "other result"])
+def test_a_private_torch_function_that_has_changed_means_stock_sb3(change, monkeypatch, caplog):
+    if change == "gone":
+        monkeypatch.delattr(torch, "_fused_adam_")
+    else:
+        changed = (lambda: None) if change == "other arguments" else lambda *_, **__: None
+        monkeypatch.setattr(torch, "_fused_adam_", changed)
+    monkeypatch.setattr(coverage, "fused_adam_works", coverage.fused_adam_works.__wrapped__)
+    case = ppo()
+    with caplog.at_level(logging.INFO, logger="rlx.algorithms.acceleration"):
+        assert case.accelerated(case.env())[0] is PPO
+    assert "private kernels have changed" in caplog.text

@@ -56,6 +56,33 @@ def test_threads_wake_again_after_an_error_and_none_is_replaced():
         torch.set_num_threads(before)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.long
+def test_threads_really_sleep_inside_the_block():
+    """Told to spin for ever between operations, they can be asleep only if they were put to it."""
+    script = """
+import os, time, torch
+from rlx.algorithms.threads import threads_asleep
+
+def running():
+    time.sleep(0.2)
+    states = [open(f"/proc/self/task/{each}/stat").read() for each in os.listdir("/proc/self/task")]
+    return sum(each.rpartition(")")[2].split()[0] == "R" for each in states) - 1
+
+torch.set_num_threads(2)
+torch.ones(200_000).add_(1)
+before = running()
+with threads_asleep():
+    inside = running()
+print(before, inside, running())
+"""
+    if len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("OpenMP does not spin on one core")
+    variables = os.environ | {"GOMP_SPINCOUNT": "infinite", "OPENBLAS_NUM_THREADS": "1"}
+    shown = subprocess.run([sys.executable, "-c", script], env=variables, capture_output=True)
+    assert shown.stdout.split() == [b"1", b"0", b"1"], shown.stderr
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="the setting is GNU OpenMP's")
 @pytest.mark.long
 def test_threads_spin_only_briefly_beside_a_busy_program(tmp_path):

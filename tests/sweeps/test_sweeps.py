@@ -3,6 +3,7 @@ import re
 import shlex
 import signal
 import sqlite3
+import time
 
 import pytest
 from commands import QUICK, all_end, all_rows, assert_same_run, contents, has_episodes, record, toy
@@ -15,6 +16,7 @@ def sweep(tmp_path):
     return tmp_path / "sweep"
 
 
+@pytest.mark.long
 def test_a_failed_job_stops_no_other_and_a_job_equals_the_same_run_alone(start, train, run, sweep):
     overrides = *toy(at=25), "algo=a2c", "total_timesteps=100", "hardware.vec=inline"
     faults = "env.kwargs.fault=segfault,null"
@@ -71,3 +73,29 @@ def test_a_search_survives_a_restart_and_ends_with_the_best_command(start, tmp_p
     pasted = shlex.split(command.stdout.splitlines()[-1])
     start(*pasted[1:], "hydra.run.dir=best").wait()
     assert record(tmp_path / "best")["evaluation"] == max(trials)
+
+
+@pytest.mark.long
+def test_each_environment_of_a_sweep_gets_only_its_own_tuned_values(start, sweep):
+    overrides = "algo=a2c", "total_timesteps=5", "env.id=CartPole-v1,Acrobot-v1"
+    start("train", "-m", *QUICK, *overrides, f"hydra.sweep.dir={sweep}").wait()
+    configs = [record(sweep / job)["config"] for job in "01"]
+    found = [(each["env"]["name"], each["n_envs"]) for each in configs]
+    assert found == [("cartpole", 8), ("Acrobot-v1", 1)]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("moment", ["starting", "training"])
+def test_ctrl_c_ends_parallel_jobs_cleanly(start, sweep, moment):
+    overrides = *toy(delay=0.005), "algo=a2c", "seed=0,1,2", f"hydra.sweep.dir={sweep}"
+    command = start("train", "-m", *JOBLIB, *QUICK, *overrides)
+    if moment == "starting":
+        command.until(lambda: command.descendants("popen_loky"))
+        time.sleep(0.2)
+    else:
+        command.until(lambda: has_episodes(sweep / "0") and has_episodes(sweep / "1"))
+    children = command.descendants()
+    command.signal_group(signal.SIGINT).wait(130)
+    assert all_end(children)
+    assert "Traceback" not in command.stderr
+    assert "Warning" not in command.stderr

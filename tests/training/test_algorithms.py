@@ -58,6 +58,7 @@ def test_an_algorithm_has_all_that_the_first_five_have(train, start, run, tmp_pa
 
 
 @pytest.mark.parametrize("backend", ["auto", "process"])
+@pytest.mark.long
 def test_no_illegal_action_is_ever_taken(train, start, run, tmp_path, backend):
     overrides = "algo=maskable_ppo", *CASES["maskable_ppo"].split(), f"hardware.vec={backend}"
     train(*overrides, "total_timesteps=2300", "eval.episodes=12").wait()

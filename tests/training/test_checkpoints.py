@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 from commands import (
+    advice,
     all_rows,
     assert_same_run,
     checkpoint_steps,
@@ -145,7 +146,9 @@ def test_a_checkpoint_is_never_taken_for_a_run(train, start, run, tmp_path):
     (run / "run.json").unlink()
     _, row = start("status", tmp_path).wait().stdout.splitlines()
     assert row.split()[:2] == ["run", "unreadable"]
-    assert "has a copy" in start("resume", run, "total_timesteps=3000").wait(2).stderr
+    said = start(*advice(row), "total_timesteps=3000").wait().stderr
+    assert "run.json was missing. It is restored" in said
+    assert "Resuming from the checkpoint at 2,000 steps" in said
 
 
 def test_runs_may_lie_in_a_folder_named_checkpoints(train, start, tmp_path):

@@ -16,8 +16,10 @@ from commands import (
     toy,
 )
 
+from rlx.system.cores import available_cores
+
 SMALL = "algo.policy_kwargs.net_arch=[32] algo.batch_size=32 algo.learning_starts=100"
-ATARI = "env=breakout n_envs=2 env.sticky_actions=0.25 total_timesteps=600"
+ATARI = "env=breakout n_envs=2 env.sticky_actions=0.25 total_timesteps=600 hardware.threads=auto"
 # Each replay buffer is small enough to wrap round.
 CASES = {
     "a2c atari": f"{ATARI} algo=a2c",
@@ -46,7 +48,7 @@ CASES = {
 }
 
 
-IN_MAKE_TEST = "ppo classic", "sac mujoco"
+IN_MAKE_TEST = ["ppo classic"]
 
 
 @pytest.mark.parametrize(
@@ -67,6 +69,8 @@ def test_a_signal_then_a_kill_change_nothing(train, start, run, tmp_path, case):
     third = start("resume", run).wait()
 
     assert "not exact" not in second.stderr + third.stderr
+    if "atari" in case:
+        assert f"cpu, {available_cores()} thread" in third.stderr
     assert_same_run(run, reference)
 
 
@@ -81,6 +85,7 @@ def test_evaluation_and_video_do_not_alter_training(train, run, tmp_path):
     assert sorted(path.name for path in run.glob("videos/*")) == ["1536.mp4", "2048.mp4"]
 
 
+@pytest.mark.long
 def test_a_moved_run_goes_on_to_a_larger_budget_as_one_curve(train, start, run, tmp_path):
     train("algo=a2c", "total_timesteps=4000", into=tmp_path / "reference").wait()
     train("algo=a2c", "total_timesteps=2000", into=tmp_path / "before").wait()

@@ -43,6 +43,7 @@ def fork(start, run, child):
     [([*A2C, *callback("Curriculum", every=30)], 200), (SAC, 400), (A2C, 0)],
     ids=["curriculum", "replay buffer", "from the start"],
 )
+@pytest.mark.long
 def test_a_fork_with_no_change_equals_its_parent(train, fork, run, child, overrides, step):
     train(*overrides, "eval.episodes=1", "eval.every=200", "hardware.vec=inline").wait()
     before = contents(run)
@@ -57,6 +58,7 @@ def test_a_fork_with_no_change_equals_its_parent(train, fork, run, child, overri
     assert contents(run) == before
 
 
+@pytest.mark.long
 def test_changed_hyperparameters_win_over_those_in_the_checkpoint(train, fork, run, child):
     train(*SAC, "algo.ent_coef=0.5", "algo.n_steps=2", "algo.action_noise=normal").wait()
     changes = (
@@ -117,6 +119,7 @@ def test_fresh_episodes_keep_their_place_in_a_curriculum(train, fork, child):
     assert {level for level, step in all_rows(child, ("level", "step")) if step > 400} == {4}
 
 
+@pytest.mark.long
 def test_the_best_checkpoint_keeps_its_replay_buffer(train, fork, run, child):
     overrides = *toy("Fading"), "algo=dqn", "algo.buffer_size=50", "total_timesteps=800"
     keys = "eval.episodes=1", "eval.every=100", "checkpoint.every=100", "checkpoint.keep=1"
@@ -129,6 +132,7 @@ def test_the_best_checkpoint_keeps_its_replay_buffer(train, fork, run, child):
 @pytest.mark.parametrize(
     ("key", "step"), [("algo.gamma=0.5", 600), ("algo.policy_kwargs.net_arch=[8, 8]", 0)]
 )
+@pytest.mark.long
 def test_a_key_that_a_resume_refuses_comes_with_a_fork_that_works(
     train, start, run, tmp_path, key, step
 ):
@@ -139,12 +143,14 @@ def test_a_key_that_a_resume_refuses_comes_with_a_fork_that_works(
     assert record(child)["parent"]["changed"] == [key.partition("=")[0]]
 
 
+@pytest.mark.long
 def test_a_divergence_comes_with_a_fork_that_works(train, start, run, tmp_path):
     diverged = train(*SAC, "algo.learning_rate=1e20").wait(1)
     assert "diverged" in diverged.stderr
     assert "Finished 600 steps" in start(*advice(diverged.stdout)).wait().stdout
 
 
+@pytest.mark.long
 def test_a_run_without_checkpoints_comes_with_a_fork_from_its_weights(train, start, run, tmp_path):
     train(*A2C).wait()
     shutil.rmtree(run / "checkpoints")

@@ -34,6 +34,7 @@ def plain(tmp_path):
     return tmp_path / "plain"
 
 
+@pytest.mark.long
 def test_a_run_starts_at_step_0_from_a_run_or_a_checkpoint(train, start, run, tmp_path):
     source = tmp_path / "source"
     train(
@@ -76,6 +77,7 @@ def test_the_algorithm_of_a_plain_model_is_recognised(start, tmp_path, cls):
     assert (tmp_path / "mine-0.mp4").stat().st_size
 
 
+@pytest.mark.long
 def test_what_does_not_fit_is_refused_by_name(train, start, run, plain, tmp_path):
     sb3.PPO("MlpPolicy", "CartPole-v1").save(tmp_path / "raw.zip")
     (tmp_path / "notes.zip").write_text("no archive")

@@ -52,6 +52,7 @@ def test_a_stop_does_not_wait_for_a_rollout_that_never_ends(train, start, run, t
     assert_same_run(run, tmp_path / "reference")
 
 
+@pytest.mark.long
 def test_a_second_ctrl_c_stops_at_once_and_damages_nothing(train, start, run, tmp_path):
     once = tmp_path / "once"
     once.touch()

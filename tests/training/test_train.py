@@ -118,6 +118,7 @@ def test_an_environment_beside_the_user_trains_in_workers_with_extra_columns(tra
     assert episodes["won"].tolist() == [True] * 4
 
 
+@pytest.mark.long
 def test_a_folder_in_use_or_used_is_refused_untouched(train, start, run):
     first = train(*toy(delay=0.01), "algo=a2c").until(lambda: has_episodes(run))
     hydra_record = contents(run / ".hydra")

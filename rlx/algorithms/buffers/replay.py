@@ -6,11 +6,14 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
+from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 
 from rlx.algorithms.buffers.frame_buffer import FrameBuffer
 
 _REBUILT = ("observation_space", "action_space", "device", "env")
+# HER rewrites these in old rows, as episodes end and are overwritten.
+_EPISODE_BOUNDS = ("ep_start", "ep_length")
 
 
 class Rows(NamedTuple):
@@ -58,9 +61,11 @@ def copy_rows(buffer: ReplayBuffer, first: int, last: int) -> Rows:
 
 
 def copy_rest(buffer: ReplayBuffer) -> dict[str, Any]:
-    """All but the rows. For a buffer that rewrites old rows, as HER does, that is everything."""
+    """All but the rows. For a buffer that may rewrite old rows, that is everything."""
     in_rings = {name.partition("/")[0] for name in _rings(buffer)}
     kept = {name: value for name, value in vars(buffer).items() if name not in in_rings}
+    if type(buffer) is HerReplayBuffer:
+        kept |= {name: kept[name][: buffer.size()] for name in _EPISODE_BOUNDS}
     return copy.deepcopy({name: value for name, value in kept.items() if name not in _REBUILT})
 
 
@@ -71,6 +76,10 @@ def layout(buffer: ReplayBuffer) -> dict[str, tuple[int, ...]]:
 
 def restore(buffer: ReplayBuffer, rest: dict[str, Any], pieces: Iterable[Rows]) -> None:
     """`pieces` come oldest first, so that later rows overwrite earlier ones as they first did."""
+    rest = dict(rest)
+    for name in _EPISODE_BOUNDS if type(buffer) is HerReplayBuffer else ():
+        filled = rest.pop(name)
+        getattr(buffer, name)[: len(filled)] = filled
     vars(buffer).update(rest)
     rings = _rings(buffer)
     for last, arrays in pieces:
@@ -92,7 +101,7 @@ def restore_resized(
 
 
 def _rings(buffer: ReplayBuffer) -> dict[str, np.ndarray]:
-    stock = type(buffer) in (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)
+    stock = type(buffer) in (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer, HerReplayBuffer)
     if not (stock or getattr(buffer, "append_only", False)):
         return {}
     candidates = dict(vars(buffer))
@@ -102,5 +111,5 @@ def _rings(buffer: ReplayBuffer) -> dict[str, np.ndarray]:
     return {
         name: value
         for name, value in candidates.items()
-        if isinstance(value, np.ndarray) and value.ndim >= 2
+        if isinstance(value, np.ndarray) and value.ndim >= 2 and name not in _EPISODE_BOUNDS
     }

@@ -11,8 +11,8 @@ from stable_baselines3.common.torch_layers import FlattenExtractor, NatureCNN
 from stable_baselines3.common.vec_env import VecEnv
 
 from rlx.algorithms.cpu.networks import kernels
-from rlx.algorithms.cpu.networks.dense import ACTIVATIONS
-from rlx.algorithms.cpu.networks.optimizer import covers_optimizer
+from rlx.algorithms.cpu.networks.dense import ACTIVATIONS, backward_kernels_work
+from rlx.algorithms.cpu.networks.optimizer import covers_optimizer, fused_adam_works
 
 # Policy options that only size or initialise layers, or that `unsupported_reason` looks at.
 _KNOWN_OPTIONS = {
@@ -48,6 +48,9 @@ def unsupported_reason(
         f"policy_kwargs {', '.join(sorted(unknown))}": not unknown,
         "this activation": options.get("activation_fn", torch.nn.ReLU) in ACTIVATIONS,
         "this optimiser": covers_optimizer(optimizer, options.get("optimizer_kwargs") or {}),
+        f"torch {torch.__version__}, whose private kernels have changed": (
+            fused_adam_works() and backward_kernels_work()
+        ),
     }
     if arguments["policy"] == "CnnPolicy" and (problem := kernels.problem()):
         checks[f"images here, since {problem}"] = False

@@ -9,8 +9,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rlx.analysis.data.environments import task_name, units_of
+import numpy as np
+
+from rlx.analysis.data.environments import Assumption, task_name, units_of
 from rlx.analysis.data.episodes import Episodes, Part, is_shuffled, merge, part_of
+from rlx.analysis.options import ReadingOptions
 from rlx.analysis.text import counted, printable
 from rlx.config.validation import flatten
 from rlx.errors import InputError
@@ -18,10 +21,13 @@ from rlx.monitor.reader.file import read_monitor
 from rlx.monitor.reader.layout import Header
 from rlx.monitor.reader.text import UnreadableLog
 from rlx.runs.discovery import LogFolder, find_logs
-from rlx.runs.record import true_state
+from rlx.runs.evaluations import read_evaluations
+from rlx.runs.folder import MONITOR_SUFFIX
+from rlx.runs.record import LOST_LOG, RunRecord, true_state
 
 _PROBLEMS_SHOWN = 10
-_UNSET: dict[str, Any] = {"algo.kwargs": {}, "callbacks": {}} | dict.fromkeys(
+_FIRST_EPISODES = 10
+_UNSET: dict[str, Any] = {"algo.kwargs": {}, "callbacks": {}, "env.replay": True} | dict.fromkeys(
     ["algo._target_", "init", "stop.score", "stop.patience", "stop.minutes"]
 )
 
@@ -38,6 +44,7 @@ class Run:
     state: str | None  # None for another tool's run
     episodes: Episodes
     problems: list[str]
+    assumption: Assumption | None = None
 
     @property
     def has_logs(self) -> bool:
@@ -54,19 +61,19 @@ class Run:
         return recorded | {key: value for key, value in _UNSET.items() if key not in recorded}
 
 
-def load_runs(
-    paths: Sequence[Path], *, strict: bool = False, frame_skip: int | None = None
-) -> list[Run]:
+def load_runs(paths: Sequence[Path], options: ReadingOptions | None = None) -> list[Run]:
     """The runs under the paths, of which at least one has an episode. Damage is logged."""
-    runs = read_runs(find_logs(paths), frame_skip)
-    report_problems(problems_of(runs), strict)
+    options = options or ReadingOptions()
+    runs = read_runs(find_logs(paths), options)
+    report_problems(problems_of(runs), options.strict)
     require_episodes(runs, paths)
+    report_assumptions(runs)
     return [run for run in runs if run.has_logs]
 
 
-def read_runs(folders: Sequence[LogFolder], frame_skip: int | None = None) -> list[Run]:
+def read_runs(folders: Sequence[LogFolder], options: ReadingOptions | None = None) -> list[Run]:
     """Read the runs in some folders, and give each a short name."""
-    runs = [run for folder in folders for run in _read_folder(folder, frame_skip)]
+    runs = [run for folder in folders for run in _read_folder(folder, options or ReadingOptions())]
     # Names start below the folder that all runs share.
     paths = [Path(os.path.abspath(run.folder.path)) for run in runs if run.has_logs]
     shared = Path(os.path.commonpath(paths or [Path(os.sep)]))
@@ -92,6 +99,12 @@ def report_problems(problems: Sequence[str], strict: bool) -> None:
         raise InputError("\n".join([*lines, remedy]))
     for line in lines:
         log.warning("%s", line)
+
+
+def report_assumptions(runs: Sequence[Run]) -> None:
+    """Say what the lengths in other tools' logs were taken to count."""
+    for message, is_guess in dict.fromkeys(run.assumption for run in runs if run.assumption):
+        log.log(logging.WARNING if is_guess else logging.INFO, "%s", message)
 
 
 def require_episodes(runs: Sequence[Run], paths: Sequence[Path]) -> None:
@@ -123,28 +136,52 @@ def why_empty(run: Run) -> str:
     return f"the run stopped ({run.state}) after {steps}, before any episode ended; see its log"
 
 
-def _read_folder(folder: LogFolder, frame_skip: int | None) -> list[Run]:
+def _read_folder(folder: LogFolder, options: ReadingOptions) -> list[Run]:
     """A folder's runs, named only by what tells them from each other."""
     state = true_state(folder.run, folder.record) if folder.record else None
     problems = list(folder.problems)
     live = state == "running"
     parts = [part for file in folder.files for part in _read_file(file, live, problems)]
+    if folder.record:
+        problems += _losses(folder, folder.record, sum(part.size for part in parts), problems)
     by_environment = _split_environments(parts)
     runs = []
     for environment, found in by_environment.items():
         headers = [part.header for part in found]
         header = next((each for each in headers if each.env_id or each.frame_skip), Header())
+        first = [part.arrays["l"][:_FIRST_EPISODES] for part in found]
+        units, assumption = units_of(header, np.concatenate([np.empty(0), *first]), options)
         runs.append(
             Run(
                 name="" if len(by_environment) == 1 else f" ({environment or 'unknown'})",
                 folder=folder,
                 environment=environment or _configured_environment(folder),
                 state=state,
-                episodes=merge(found, units_of(header, frame_skip)),
+                episodes=merge(found, units),
+                assumption=assumption,
                 problems=[printable(problem) for problem in problems],
             )
         )
     return runs
+
+
+def _losses(folder: LogFolder, record: RunRecord, rows: int, known: list[str]) -> list[str]:
+    """What one of rlx's runs once logged, and no longer holds."""
+    run = folder.run
+    found = [f"{run.path}: {each.message}" for each in record.incidents if each.kind == LOST_LOG]
+    on_disk = list(run.monitors.glob(f"*{MONITOR_SUFFIX}"))
+    if record.state == "running" or len(folder.files) < len(on_disk):
+        return found
+    if rows < record.episodes and not known:
+        found.append(
+            f"{run.monitors}: it holds {rows:,} of the run's {record.episodes:,} episodes, so a "
+            "file was deleted or cut"
+        )
+    if record.evaluation is not None and record.evaluation not in (
+        each.mean for each in read_evaluations(run)
+    ):
+        found.append(f"{run.evaluations}: it lacks the last evaluation; `rlx resume` restores it")
+    return found
 
 
 def _read_file(file: Path, live: bool, problems: list[str]) -> list[Part]:

@@ -35,6 +35,7 @@ def load_episodes(
     smooth: Method = "mean",
     strict: bool = False,
     frame_skip: int | None = None,
+    lengths: str | None = None,
 ) -> "pd.DataFrame":
     """The episodes of every run under the paths, one row each.
 
@@ -43,12 +44,11 @@ def load_episodes(
     Damage is logged as warnings. Raises `rlx.errors.InputError` for a missing path, for logs with
     no episode, and for damage when `strict` is set.
     """
-    options = validate(
-        PlotOptions, {"window": window, "y": y, "smooth": smooth, "frame_skip": frame_skip}
-    )
+    reading = {"strict": bool(strict), "frame_skip": frame_skip, "lengths": lengths}
+    options = validate(PlotOptions, {"window": window, "y": y, "smooth": smooth} | reading)
     named = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     found = [Path(path).expanduser() for path in (*named, *more_paths)]
-    runs = load_runs(found, strict=strict, frame_skip=options.frame_skip)
+    runs = load_runs(found, options)
     return _with_settings(episode_table(runs, options).to_pandas(), runs)
 
 

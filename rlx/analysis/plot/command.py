@@ -21,10 +21,7 @@ def plot(paths: Sequence[Path], options: PlotOptions) -> None:
     """Draw the runs under the paths, to a file or to the terminal."""
     out = None if options.out is None else output_path("out", options.out, _FORMATS)
     csv = None if options.csv is None else output_path("csv", options.csv)
-    if options.follow:
-        updates = follow(paths, options)
-    else:
-        updates = iter([load_runs(paths, strict=options.strict, frame_skip=options.frame_skip)])
+    updates = follow(paths, options) if options.follow else iter([load_runs(paths, options)])
     for number, runs in enumerate(updates):
         if out is None and not options.terminal:
             out = _default_out(paths, runs)

@@ -6,7 +6,14 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from rlx.analysis.data.loading import Run, problems_of, read_runs, report_problems, require_episodes
+from rlx.analysis.data.loading import (
+    Run,
+    problems_of,
+    read_runs,
+    report_assumptions,
+    report_problems,
+    require_episodes,
+)
 from rlx.analysis.options import PlotOptions
 from rlx.runs.discovery import LogFolder, find_logs
 from rlx.runs.sweep import find_sweeps
@@ -19,20 +26,22 @@ def follow(paths: Sequence[Path], options: PlotOptions) -> Iterator[list[Run]]:
 
     Other tools do not say when they are done, so their logs are followed until Ctrl-C.
     """
-    shown_sizes, reported, waiting = None, set(), False
+    shown_sizes, reported, waiting, has_shown = None, set(), False, False
     while True:
         # Asked before the logs are looked at, so that the last picture has the last episode.
         done = _is_over(paths, find_logs(paths))
         folders = find_logs(paths)
         if (sizes := _sizes(folders)) != shown_sizes or (done and waiting):
             shown_sizes = sizes
-            runs = read_runs(folders, options.frame_skip)
+            runs = read_runs(folders, options)
             problems = problems_of(runs)
             report_problems([each for each in problems if each not in reported], options.strict)
             reported.update(problems)
             if done or any(len(run.episodes) for run in runs):
                 require_episodes(runs, paths)
-                waiting = False
+                if not has_shown:
+                    report_assumptions(runs)
+                waiting, has_shown = False, True
                 yield runs
             elif not waiting:
                 log.info("Waiting for the first episode. Ctrl-C stops.")

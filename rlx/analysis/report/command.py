@@ -11,7 +11,6 @@ from rlx.analysis.outputs import output_path, refuse_overwriting, writing
 from rlx.analysis.report.comparison import build_report
 from rlx.analysis.report.text import as_json, as_markdown, as_text
 from rlx.analysis.text import counted, printable
-from rlx.errors import InputError
 from rlx.runs.sweep import find_sweeps, unstarted_jobs
 
 _PRINTED = {"text": as_text, "json": as_json, "markdown": as_markdown}
@@ -23,7 +22,7 @@ log = logging.getLogger(__name__)
 def report(paths: Sequence[Path], options: ReportOptions) -> None:
     """Compare the runs under the paths, and print or write the result."""
     out = None if options.out is None else output_path("out", options.out, [".html", *_WRITTEN])
-    runs = load_runs(paths, strict=options.strict, frame_skip=options.frame_skip)
+    runs = load_runs(paths, options)
     _warn_of_unstarted_jobs(paths)
     findings = build_report(runs, options)
     if out:
@@ -49,9 +48,6 @@ def report(paths: Sequence[Path], options: ReportOptions) -> None:
 def _warn_of_unstarted_jobs(paths: Sequence[Path]) -> None:
     """They have no folder, so nothing else shows that they are missing."""
     for sweep in dict.fromkeys(sweep for path in paths for sweep in find_sweeps(path)):
-        try:
-            if jobs := list(unstarted_jobs(sweep)):
-                missing = counted(len(jobs), "job")
-                log.warning("%s: the report lacks %s not yet started", sweep.path, missing)
-        except InputError as error:
-            log.warning("%s", error)
+        if jobs := list(unstarted_jobs(sweep)):
+            missing = counted(len(jobs), "job")
+            log.warning("%s: the report lacks %s not yet started", sweep.path, missing)

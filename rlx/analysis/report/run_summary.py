@@ -7,6 +7,7 @@ import numpy as np
 from rlx.analysis.data.loading import Run, why_empty
 from rlx.analysis.data.smoothing import smooth
 from rlx.analysis.text import printable, score, short_number
+from rlx.runs.record import INEXACT_RESUME
 
 _COLLAPSE_SHARE = 0.5
 _COLLAPSE_STANDARD_ERRORS = 6
@@ -27,7 +28,7 @@ class RunSummary:
     steps_per_second: float | None
     steps_to_target: int | None
     seconds_to_target: float | None
-    flags: dict[str, str]  # by kind: unfinished, collapsed, no_episodes, few_episodes, damaged
+    flags: dict[str, str]  # by kind, such as unfinished, collapsed or damaged
     incidents: list[str]
     command: str | None = None
     versions: dict[str, str] = field(default_factory=dict)
@@ -103,5 +104,14 @@ def _flags(run: Run, timesteps: int, window: int) -> dict[str, str]:
     if fall := collapse(run.episodes.reward, window):
         flags["collapsed"] = f"collapsed from a peak of {score(fall[0])} to {score(fall[1])}"
     if run.problems:
-        flags["damaged"] = "part of its logs could not be read"
+        flags["damaged"] = "part of its logs is lost or could not be read"
+    inexact = [each for each in (record.incidents if record else []) if each.kind == INEXACT_RESUME]
+    if inexact:
+        why = inexact[0].message.removeprefix("This resume is ").rstrip(".")
+        more = f" (and {len(inexact) - 1} more in its run.json)" * (len(inexact) > 1)
+        flags["inexact_resume"] = printable(
+            f"the resume at step {inexact[0].step:,} was {why}{more}"
+        )
+    if run.assumption and run.assumption.is_guess:
+        flags["assumed_units"] = printable(run.assumption.message.rstrip("."))
     return flags

@@ -7,6 +7,7 @@ from pathlib import Path
 from rlx.cli.arguments import exit_on_help, split_arguments
 from rlx.config.composition import new_run_folder
 from rlx.config.overrides import parse_value
+from rlx.config.rules import warn_of_idle_keys
 from rlx.config.validation import section, setting, validate
 from rlx.errors import InputError
 from rlx.evaluation.saved_policy import WHICH_HELP, Which
@@ -56,6 +57,7 @@ def main(arguments: list[str]) -> int:
     record = read_record(fork.parent)
     look_for_modules_in(record.working_dir)
     look_for_modules_in(os.getcwd())
+    warn_of_idle_keys(fork.config)
     tune_process(fork.config)
     fork.check_fit(check_startable(run, fork.config))
     caller = Caller(new_folders=folders_to_make(run))

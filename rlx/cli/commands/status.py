@@ -1,5 +1,6 @@
 """`rlx status`."""
 
+import contextlib
 import time
 from pathlib import Path
 
@@ -42,7 +43,9 @@ def main(arguments: list[str]) -> int:
         return 0
     print(run_table(runs, unstarted))
     if len(runs) == 1 and not unstarted and runs[0].exists():
-        _show_details(runs[0])
+        # The table has named any damage to the record.
+        with contextlib.suppress(InputError):
+            _show_details(runs[0])
     return 0
 
 

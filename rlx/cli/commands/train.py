@@ -11,7 +11,7 @@ from rlx.cli.arguments import exit_on_help
 from rlx.cli.main import exit_code_of
 from rlx.cli.train_help import train_help
 from rlx.config.composition import composing, to_train_config
-from rlx.config.hydra_command import HydraCommand, folder_of, folder_override
+from rlx.config.hydra_command import HydraCommand, folder_of, folder_overrides
 from rlx.config.schema import TrainConfig
 from rlx.errors import InputError
 from rlx.system.children import START_SECONDS
@@ -99,7 +99,9 @@ def _train_one(command: HydraCommand, composed: DictConfig, config: TrainConfig)
     def task(_: DictConfig) -> None:
         exit_codes.append(exit_code_of(lambda: start(run, config, caller)))
 
-    command.run(task, folder_override("hydra.run.dir", run.path))
+    corrections = [each for each in overrides if each.startswith(("env=", "env.name="))]
+    corrections = [each for each in corrections if each not in command.overrides]
+    command.run(task, *corrections, *folder_overrides("hydra.run.dir", run.path))
     return exit_codes[0]
 
 

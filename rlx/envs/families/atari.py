@@ -15,12 +15,12 @@ _HALF_AN_HOUR = 108_000
 _INFO_KEYS = ("episode_frame_number",)
 
 
-def make_vector_env(config: AtariConfig, count: int, threads: int) -> VectorEnv:
-    """Build `count` emulators that step on `threads` threads."""
-    return AtariVectorEnv(config, count, threads)
+def make_vector_env(config: AtariConfig, seeds: Sequence[int], threads: int) -> VectorEnv:
+    """Build an emulator for each seed. They step on `threads` threads."""
+    return AtariVectorEnv(config, len(seeds), threads)
 
 
-def make_renderer(config: AtariConfig) -> Renderer:
+def make_renderer(config: AtariConfig, seed: int) -> Renderer:
     """Build one game that can be watched."""
     return _AtariRenderer(config)
 
@@ -157,8 +157,6 @@ class AtariVectorEnv:
 class _AtariRenderer(AtariVectorEnv):
     """ALE's vector environment cannot render, so a twin plays the same game in colour."""
 
-    frames_per_second = 60.0
-
     def __init__(self, config: AtariConfig) -> None:
         super().__init__(config, 1, 1)
         self._twin = AtariVectorEnv(config, 1, 1, in_colour=True)
@@ -172,6 +170,9 @@ class _AtariRenderer(AtariVectorEnv):
     ) -> Step:
         self._screen = self._twin.step(actions, reseeds).observations[0, -1]
         return super().step(actions, reseeds, with_infos)
+
+    def steps_per_second(self) -> float:
+        return 60 / self._config.frame_skip
 
     def frame(self) -> np.ndarray:
         return self._screen

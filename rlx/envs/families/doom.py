@@ -3,6 +3,7 @@
 import contextlib
 import os
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +20,14 @@ from rlx.errors import InputError, suggest
 _SIDE = 84
 
 
-def make_vector_env(config: DoomConfig, count: int, threads: int) -> VectorEnv:
-    """Build `count` engines that step one after another."""
-    return GymVectorEnv([_make_env(config, None) for _ in range(count)], config.info_keys)
+def make_vector_env(config: DoomConfig, seeds: Sequence[int], threads: int) -> VectorEnv:
+    """Build an engine for each seed. They step one after another."""
+    return GymVectorEnv(lambda: _make_env(config, None), seeds, config.info_keys)
 
 
-def make_renderer(config: DoomConfig) -> Renderer:
+def make_renderer(config: DoomConfig, seed: int) -> Renderer:
     """Build one game that can be watched."""
-    return GymRenderer(lambda render_mode: _make_env(config, render_mode))
+    return GymRenderer(lambda mode: _make_env(config, mode), seed, config.frames_per_step)
 
 
 def _make_env(config: DoomConfig, render_mode: str | None) -> gym.Env[Any, Any]:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import pickle
 from collections.abc import Callable
 from typing import Any
 
@@ -56,7 +57,13 @@ def call_factory(config: PythonConfig, render_mode: str | None) -> gym.Env[Any, 
             f"The environment {config.id} was given from Python, and the run's env.pkl is gone. "
             "Give it again: rlx.resume(path, env=...)."
         )
-    factory = _originals.get(config.pickled) or cloudpickle.loads(config.pickled)
+    try:
+        factory = _originals.get(config.pickled) or cloudpickle.loads(config.pickled)
+    except (pickle.UnpicklingError, EOFError):
+        raise InputError(
+            f"The run's env.pkl, its copy of {config.id}, is damaged. "
+            "Give the environment again: rlx.resume(path, env=...)."
+        ) from None
     keywords, signature = dict(config.kwargs), inspect.signature(factory)
     try:
         signature.bind(**keywords)

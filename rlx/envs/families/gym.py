@@ -1,12 +1,15 @@
 """Gymnasium environments, from its registry or from Python, under the user's wrappers."""
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
 
 from rlx.config.environments import GymConfig, PythonConfig
 from rlx.envs.families.factory import call_factory
+from rlx.envs.gl import prepare_headless_rendering
+from rlx.envs.global_rng import seeded_global_rng
 from rlx.envs.vector.base import Renderer, VectorEnv
 from rlx.envs.vector.gym import GymRenderer, GymVectorEnv
 from rlx.envs.wrappers import ActionRepeat, RawScore, with_step_limit
@@ -14,14 +17,23 @@ from rlx.errors import InputError, suggest
 from rlx.system.imports import import_module, import_object
 
 
-def make_vector_env(config: GymConfig, count: int, threads: int) -> VectorEnv:
-    """Build `count` environments that step one after another."""
-    return GymVectorEnv([make_env(config) for _ in range(count)], config.info_keys)
+def make_vector_env(config: GymConfig, seeds: Sequence[int], threads: int) -> VectorEnv:
+    """Build an environment for each seed. They step one after another."""
+    _import_module_of(config)
+    is_users = isinstance(config, PythonConfig)
+    return GymVectorEnv(lambda: make_env(config), seeds, config.info_keys, is_users=is_users)
 
 
-def make_renderer(config: GymConfig) -> Renderer:
+def make_renderer(config: GymConfig, seed: int) -> Renderer:
     """Build one environment that can be watched."""
-    return GymRenderer(lambda render_mode: make_env(config, render_mode))
+    prepare_headless_rendering()
+    _import_module_of(config)
+    return GymRenderer(
+        lambda render_mode: make_env(config, render_mode),
+        seed,
+        config.frames_per_step,
+        is_users=isinstance(config, PythonConfig),
+    )
 
 
 def make_env(config: GymConfig, render_mode: str | None = None) -> gym.Env[Any, Any]:
@@ -33,12 +45,19 @@ def make_env(config: GymConfig, render_mode: str | None = None) -> gym.Env[Any, 
     return with_step_limit(env, config.max_episode_steps)
 
 
-def _make_registered(config: GymConfig, render_mode: str | None) -> gym.Env[Any, Any]:
+def _import_module_of(config: GymConfig) -> None:
     module, _, env_id = config.id.rpartition(":")
-    if module:
-        import_module(module, "env.id")
-    elif env_id.startswith("ALE/") or "NoFrameskip" in env_id:
-        import_module("ale_py", "env.id")
+    if not module and (env_id.startswith("ALE/") or "NoFrameskip" in env_id):
+        module = "ale_py"
+    if module and not isinstance(config, PythonConfig):
+        # What a module draws as it is imported must be the same in every process.
+        with seeded_global_rng(0):
+            import_module(module, "env.id")
+
+
+def _make_registered(config: GymConfig, render_mode: str | None) -> gym.Env[Any, Any]:
+    _import_module_of(config)
+    env_id = config.id.rpartition(":")[2]
     keywords = dict(config.kwargs)
     if render_mode:
         keywords["render_mode"] = render_mode

@@ -36,14 +36,27 @@ class Call(NamedTuple):
     """Something to do to an environment between steps.
 
     The first five kinds are SB3's get_attr, set_attr, has_attr, env_method and env_is_wrapped.
-    "pause" spares it all steps until its next reset. "state" gives what its `state_dict` was
-    just before its last seeded reset, or None if it has none, and "load_state" puts that back.
+    "pause" spares it all steps until its next reset. "state" and "load_state" are those of
+    `rlx.envs.state`, and "snapshot" gives an EnvSnapshot, or None if there is nothing to keep.
     """
 
-    kind: Literal["get", "set", "has", "method", "is_wrapped", "pause", "state", "load_state"]
+    kind: Literal[
+        "get", "set", "has", "method", "is_wrapped", "pause", "state", "load_state", "snapshot"
+    ]
     name: str = ""
     arguments: tuple[Any, ...] = ()
     keywords: dict[str, Any] | None = None
+
+
+class EnvSnapshot(NamedTuple):
+    """What a checkpoint keeps of one environment, besides its seed and actions."""
+
+    state_at_seed: bytes | None = None  # from just before its last seeded reset
+    state: bytes | None = None
+    history: int | None = None  # a checksum of its observations and rewards since that reset
+    sources: dict[str, int] = {}  # noqa: RUF012
+    attributes: dict[str, int] = {}  # noqa: RUF012
+    changed_attributes: list[str] = []  # noqa: RUF012
 
 
 class VectorEnv(Protocol):
@@ -70,7 +83,8 @@ class VectorEnv(Protocol):
 class Renderer(VectorEnv, Protocol):
     """One environment that can be watched, with no display."""
 
-    frames_per_second: float  # of the simulator, before any frame skip
+    def steps_per_second(self) -> float:
+        """How many of the agent's steps make a second at true speed. Ask after the first step."""
 
     def frame(self) -> np.ndarray:
         """The current picture."""

@@ -1,6 +1,9 @@
 """Gymnasium environments, stepped one after another."""
 
-import pickle
+import contextlib
+import copy
+import functools
+import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,33 +11,59 @@ import gymnasium as gym
 import numpy as np
 
 from rlx.envs.gl import naming_gl_packages, prepare_headless_rendering
+from rlx.envs.global_rng import preserved_global_rng, seeded_global_rng
 from rlx.envs.vector.base import Call, End, Observation, Step, row, stack
-from rlx.envs.wrappers import RawScore, StepResult, layers
+from rlx.envs.vector.instance import Instance, UsersInstance
+from rlx.envs.wrappers import layers
 from rlx.errors import InputError
+from rlx.system.sources import users_classes
 
 
 class GymVectorEnv:
-    """Steps Gymnasium environments in turn, and resets each when its episode ends."""
+    """Steps Gymnasium environments in turn, and resets each when its episode ends.
 
-    def __init__(self, envs: list[gym.Env[Any, Any]], info_keys: list[str]) -> None:
-        self.envs = envs
-        self._stepped: list[Any] = list(envs)
+    One is made for each of `seeds`, which fix what its constructor draws. `is_users` says that
+    `make` may have put users' functions into libraries' wrappers.
+    """
+
+    def __init__(
+        self,
+        make: Callable[[], gym.Env[Any, Any]],
+        seeds: Sequence[int],
+        info_keys: list[str],
+        *,
+        is_users: bool = False,
+    ) -> None:
+        self._instances: list[Instance] = []
+        self._preserving_rng: Callable[[], Any] = contextlib.nullcontext
+        for seed in seeds:
+            with seeded_global_rng(seed):
+                env = make()
+            if is_users or users_classes(layers(env)):
+                self._instances.append(instance := UsersInstance(env, seed))
+                self._preserving_rng = functools.partial(
+                    preserved_global_rng, with_torch=instance.with_torch
+                )
+            else:
+                self._instances.append(Instance(env))
+        self.envs = [each.env for each in self._instances]
+        self._steps = [each.step for each in self._instances]
         self._info_keys = info_keys
-        self._observation_space = envs[0].observation_space
-        self._raw_scores = [score for env in envs if (score := RawScore.inside(env))]
-        self._stateful = [[each for each in layers(env) if _has_state(each)] for env in envs]
-        self._state_at_seed: dict[int, bytes | None] = {}
+        self._observation_space = self.envs[0].observation_space
+        self._raw_scores = [each.raw_score for each in self._instances if each.raw_score]
 
     def spaces(self) -> tuple[gym.Space[Any], gym.Space[Any]]:
-        return self._observation_space, self.envs[0].action_space
+        # Copies, since the agent and the environment may both sample from them.
+        return copy.deepcopy((self._observation_space, self.envs[0].action_space))
 
     def reset(self, seeds: Mapping[int, int]) -> dict[int, Observation]:
         observations = {}
-        for index, seed in seeds.items():
-            env = self._stepped[index] = self.envs[index]
-            self._state_at_seed[index] = self._state(index)
-            self._any_observation = self._own_copy(env.reset(seed=seed)[0])
-            observations[index] = self._any_observation
+        with self._preserving_rng():
+            for index, seed in seeds.items():
+                instance = self._instances[index]
+                self._steps[index] = instance.step
+                self._any_observation = self._own_copy(instance.reset(seed, after_end=False)[0])
+                observations[index] = self._any_observation
         return observations
 
     def step(
@@ -42,99 +71,68 @@ class GymVectorEnv:
     ) -> Step:
         observations, rewards, ends = [], [], []
         infos: list[dict[str, Any]] | None = [] if with_infos else None
-        for index, env in enumerate(self._stepped):
-            observation, reward, terminated, truncated, info = env.step(actions[index])
-            if infos is not None:
-                infos.append(dict(info))
-            if terminated or truncated:
-                extras = tuple(info.get(key) for key in self._info_keys)
-                final = self._own_copy(observation)
-                observation, game_over = self._reset_after_end(index, reseeds.get(index))
-                ends.append(End(index, final, not terminated, game_over, extras))
-            observations.append(observation)
-            rewards.append(reward)
+        with self._preserving_rng():
+            for index, step in enumerate(self._steps):
+                observation, reward, terminated, truncated, info = step(actions[index])
+                if infos is not None:
+                    infos.append(dict(info))
+                if terminated or truncated:
+                    extras = tuple(info.get(key) for key in self._info_keys)
+                    final, instance = self._own_copy(observation), self._instances[index]
+                    observation, game_over = instance.reset(reseeds.get(index), after_end=True)
+                    ends.append(End(index, final, not terminated, game_over, extras))
+                observations.append(observation)
+                rewards.append(reward)
         learnt = np.array(rewards, dtype=np.float64).reshape(len(rewards))
         raw = np.array([each.take() for each in self._raw_scores]) if self._raw_scores else learnt
         return Step(stack(observations, self._observation_space), learnt, raw, ends, infos)
 
     def call(self, envs: Sequence[int], call: Call) -> list[Any]:
-        return [self._call(index, call) for index in envs]
+        if call.kind == "pause":
+            for index in envs:
+                self._steps[index] = lambda action: (self._any_observation, 0.0, False, False, {})
+        with self._preserving_rng():
+            return [self._instances[index].call(call) for index in envs]
 
     def close(self) -> None:
         for env in self.envs:
             env.close()
-
-    def _reset_after_end(self, index: int, seed: int | None) -> tuple[Observation, bool]:
-        """Returns the first observation, and whether the game itself has started anew."""
-        env, state = self.envs[index], None if seed is None else self._state(index)
-        if self._raw_scores:
-            observation, game_over = self._raw_scores[index].reset_outer(env, seed)
-        else:
-            observation, game_over = env.reset(seed=seed)[0], True
-        if seed is not None and game_over:
-            self._state_at_seed[index] = state
-        return observation, game_over
-
-    def _call(self, index: int, call: Call) -> Any:
-        env = self.envs[index]
-        match call.kind:
-            case "get":
-                return env.get_wrapper_attr(call.name)
-            case "set":
-                # A plain setattr would leave the value on the outermost wrapper, unread.
-                owners = [each for each in layers(env) if hasattr(each, call.name)]
-                setattr(next(iter(owners), env.unwrapped), call.name, *call.arguments)
-            case "has":
-                return env.has_wrapper_attr(call.name)
-            case "method":
-                return env.get_wrapper_attr(call.name)(*call.arguments, **call.keywords or {})
-            case "is_wrapped":
-                return any(call.name in _class_names(type(each)) for each in layers(env))
-            case "pause":
-                self._stepped[index] = _Paused(self._any_observation)
-            case "state":
-                return self._state_at_seed.get(index)
-            case "load_state":
-                saved = pickle.loads(*call.arguments)
-                for layer, (name, state) in zip(self._stateful[index], saved, strict=False):
-                    if type(layer).__name__ == name:
-                        layer.load_state_dict(state)
-        return None
-
-    def _state(self, index: int) -> bytes | None:
-        states = [(type(each).__name__, each.state_dict()) for each in self._stateful[index]]
-        return pickle.dumps(states) if states else None
 
     def _own_copy(self, observation: Observation) -> Observation:
         # An environment may write its next observation into the array that it just returned.
         return row(stack([observation], self._observation_space), 0)
 
 
-class _Paused:
-    def __init__(self, observation: Observation) -> None:
-        self._observation = observation
-
-    def step(self, action: Any) -> StepResult:
-        return self._observation, 0.0, False, False, {}
-
-
-def _has_state(layer: object) -> bool:
-    return hasattr(type(layer), "state_dict") and hasattr(type(layer), "load_state_dict")
-
-
-def _class_names(cls: type) -> list[str]:
-    # Names, because sending SB3's own class to a worker would load torch there.
-    return [f"{each.__module__}.{each.__qualname__}" for each in cls.__mro__]
-
-
 class GymRenderer(GymVectorEnv):
-    """One Gymnasium environment that draws its frames. `make` takes the render mode."""
+    """One Gymnasium environment that draws its frames. `make` takes the render mode.
 
-    def __init__(self, make: Callable[[str], gym.Env[Any, Any]]) -> None:
+    One of its steps is `frames_per_step` of the simulator's, times those that its wrappers skip.
+    """
+
+    def __init__(
+        self,
+        make: Callable[[str], gym.Env[Any, Any]],
+        seed: int,
+        frames_per_step: int,
+        *,
+        is_users: bool = False,
+    ) -> None:
         prepare_headless_rendering()
         with naming_gl_packages():
-            super().__init__([make("rgb_array")], [])
-        self.frames_per_second: float = self.envs[0].metadata.get("render_fps") or 30
+            super().__init__(lambda: make("rgb_array"), [seed], [], is_users=is_users)
+        self._rate = _frames_per_second(self.envs[0]) / frames_per_step
+        self._inner_steps = 1
+
+    def step(
+        self, actions: np.ndarray, reseeds: Mapping[int, int], with_infos: bool = False
+    ) -> Step:
+        step = super().step(actions, reseeds, with_infos)
+        for score in self._raw_scores:
+            self._inner_steps = max(self._inner_steps, score.steps_taken)
+        return step
+
+    def steps_per_second(self) -> float:
+        return self._rate / self._inner_steps
 
     def frame(self) -> np.ndarray:
         with naming_gl_packages():
@@ -142,3 +140,15 @@ class GymRenderer(GymVectorEnv):
         if np.ndim(frame) not in (2, 3):
             raise InputError("This environment's render() gives no picture. It needs rgb_array.")
         return np.asarray(frame)
+
+
+def _frames_per_second(env: gym.Env[Any, Any]) -> float:
+    """Of the environment's own steps. Gymnasium's render_fps is only a rate for watching."""
+    inner: Any = env.unwrapped
+    packages = {each.__module__ for each in type(inner).__mro__}
+    if "ale_py.env" in packages:
+        skip = inner._frameskip
+        return 60 / (skip if isinstance(skip, int) else statistics.mean(range(*skip)))
+    if any(each.startswith("gymnasium.envs.") for each in packages) and hasattr(inner, "dt"):
+        return 1 / float(inner.dt)
+    return float(env.metadata.get("render_fps") or 30)

@@ -14,7 +14,7 @@ from rlx.envs.vector.workers import InlineWorker, ProcessWorker, Worker, WorkerF
 from rlx.errors import RunError
 
 # Failures further apart than this many steps are not "repeated": a week's run may see several.
-_FAILURE_MEMORY_STEPS = 10_000
+FAILURE_MEMORY_STEPS = 10_000
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +34,8 @@ class _Shard:
 class EnvPool:
     """Environments spread over workers, which step like one VectorEnv.
 
-    An environment whose worker was replaced is sent `earlier_calls(env)` again, and then seeded
-    with `fresh_seed(env)`.
+    `seed` fixes what their constructors draw. An environment whose worker was replaced is
+    sent `earlier_calls(env)` again, and then seeded with `fresh_seed(env)`.
     """
 
     def __init__(
@@ -131,11 +131,11 @@ class EnvPool:
         self._shards = []
 
     def _start_worker(self, envs: range) -> Worker:
+        seed = self._seed + envs.start
         # The first worker is asked for its answer first, by when the workers are under way.
         if self._backend.kind == "process" and not (self._backend.trainer_helps and 0 in envs):
-            seed = (self._seed + envs.start + self._steps) % 2**32
             return ProcessWorker(self._config, len(envs), seed, self._backend.timeout)
-        return InlineWorker(self._config, len(envs), self._backend.workers)
+        return InlineWorker(self._config, len(envs), self._backend.workers, seed)
 
     def _insist(self, shard: _Shard) -> Any:
         try:
@@ -160,7 +160,7 @@ class EnvPool:
         while True:
             shard.worker.close(patience=0.0)
             shard.failed_at = [
-                step for step in shard.failed_at if self._steps - step < _FAILURE_MEMORY_STEPS
+                step for step in shard.failed_at if self._steps - step < FAILURE_MEMORY_STEPS
             ] + [self._steps]
             message = self._describe(shard, failure)
             if len(shard.failed_at) > self._backend.max_restarts:

@@ -3,26 +3,21 @@
 import contextlib
 import faulthandler
 import pickle
-import random
 import socket
 import sys
 import traceback
-
-import numpy as np
 
 from rlx.envs.registry import make_vector_env
 from rlx.envs.vector.channel import Channel
 from rlx.errors import InputError
 from rlx.system.signals import ignore_stop_signals
+from rlx.system.streams import outlive_readers
 
 
 def serve(channel: Channel) -> None:
     """Build the environments that the trainer asks for, and answer it until it says stop."""
     config, count, seed = channel.receive()
-    # For environments that draw from the global generators.
-    random.seed(seed)
-    np.random.seed(seed)
-    with contextlib.closing(make_vector_env(config, count)) as envs:
+    with contextlib.closing(make_vector_env(config, count, seed=seed)) as envs:
         channel.send(("done", envs.spaces()))
         while (request := channel.receive()) is not None:
             method, arguments, keywords = request
@@ -48,6 +43,7 @@ def _portable(error: Exception) -> Exception:
 def main() -> None:
     """Serve on the socket that the command line names, and report any failure through it."""
     ignore_stop_signals()
+    outlive_readers()
     faulthandler.enable()
     channel = Channel(socket.socket(fileno=int(sys.argv[1])))
     # If the trainer has gone, there is nobody to tell.

@@ -43,8 +43,8 @@ class Worker(Protocol):
 class InlineWorker:
     """A worker in this process, which does the work when it is asked for the answer."""
 
-    def __init__(self, config: EnvConfig, count: int, threads: int) -> None:
-        self._recipe = config, count, threads
+    def __init__(self, config: EnvConfig, count: int, threads: int, seed: int) -> None:
+        self._recipe = config, count, threads, seed
         self._envs: VectorEnv | None = None
         self.request("spaces")
 

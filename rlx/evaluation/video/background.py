@@ -31,7 +31,7 @@ class VideoQueue:
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
 
-    def add(self, model: BaseAlgorithm, step: int, *, final: bool) -> None:
+    def add(self, model: BaseAlgorithm, env_state: bytes | None, step: int, *, final: bool) -> None:
         """Save the policy, and queue a video of it. Only a `final` one is never dropped."""
         video = self._run.video(step, self._config.video.format)
         if self._waiting.qsize() >= _MOST_WAITING and not final:
@@ -40,7 +40,7 @@ class VideoQueue:
         policy = PolicyFolder(partial_path(self._run.videos / "policy"))
         try:
             policy.path.mkdir(parents=True)
-            save_policy(model, policy)
+            save_policy(model, policy, env_state)
         except OSError as error:
             log.warning("No video at step %s: %s", step, error)
             shutil.rmtree(policy.path, ignore_errors=True)

@@ -40,30 +40,36 @@ def record_episode(
     on_step: Callable[[], None] = lambda: None,
 ) -> Recording:
     """Play one episode, and write its video to `path`."""
-    recording = Recording()
+    recording, first_seed = Recording(), evaluation_seed(seed, 0)
     with (
-        seeded_rng(policy.model, evaluation_seed(seed, 0)),
-        contextlib.closing(make_renderer(env)) as renderer,
+        seeded_rng(policy.model, first_seed),
+        contextlib.closing(make_renderer(env, first_seed)) as renderer,
     ):
-        steps_per_second = renderer.frames_per_second / env.frames_per_step
+        first = policy.begin(renderer, renderer.spaces(), {0: first_seed})[0]
+        observations, starts = stack([first], renderer.spaces()[0]), np.ones(1, dtype=bool)
+
+        def take_step() -> bool:
+            """Returns whether the video goes on."""
+            nonlocal observations
+            step = renderer.step(policy.act(renderer, observations, starts, deterministic), {})
+            observations, starts[0] = step.observations, bool(step.ends)
+            recording.score += float(step.scores[0])
+            recording.steps += 1
+            on_step()
+            return recording.steps < max_steps and not any(end.game_over for end in step.ends)
+
+        # Only a step shows how many frames the wrappers skip.
+        opening, goes_on = renderer.frame().copy(), take_step()
+        steps_per_second = renderer.steps_per_second()
         stride = math.ceil(steps_per_second / _MOST_FRAMES_PER_SECOND)
 
-        def frames() -> Iterator[np.ndarray]:
-            first = renderer.reset({0: evaluation_seed(seed, 0)})[0]
-            observations = stack([first], renderer.spaces()[0])
-            starts = np.ones(1, dtype=bool)
-            policy.begin(1)
-            while recording.steps < max_steps:
+        def frames(goes_on: bool) -> Iterator[np.ndarray]:
+            yield opening
+            while goes_on:
                 if recording.steps % stride == 0:
                     yield renderer.frame()
-                step = renderer.step(policy.act(renderer, observations, starts, deterministic), {})
-                observations, starts[0] = step.observations, bool(step.ends)
-                recording.score += float(step.scores[0])
-                recording.steps += 1
-                on_step()
-                if any(end.game_over for end in step.ends):
-                    return
+                goes_on = take_step()
 
-        encode(frames(), steps_per_second / stride, path)
+        encode(frames(goes_on), steps_per_second / stride, path)
         recording.seconds = recording.steps / steps_per_second
     return recording

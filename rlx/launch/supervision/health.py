@@ -35,6 +35,11 @@ class HealthMonitor:
         """The ranks that have neither exited nor failed."""
         return [rank for rank in self.ranks if rank not in self.exits and rank not in self.faults]
 
+    @property
+    def connection_error(self) -> str:
+        """The error with which the first rank that has one lost the others."""
+        return next(filter(None, (each.lost_touch for each in self._heartbeats.values())), "")
+
     def poll(self) -> dict[int, str]:
         """Read the heartbeats and exit notices, and return the faults that are new."""
         found = read_heartbeats(self._run).items()
@@ -66,7 +71,7 @@ class HealthMonitor:
         if silent > self._timeout:
             return f"has been frozen or unreachable for {limit}"
         if heartbeat.stuck > self._timeout:
-            return f"has been stuck in one step of its environments for {limit}"
+            return f"has been stuck in {heartbeat.stuck_in} for {limit}"
         return None
 
     def _cut_links(self) -> Iterator[tuple[int, str]]:

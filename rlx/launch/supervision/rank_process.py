@@ -12,6 +12,7 @@ from rlx.system.children import guarding_descendants
 from rlx.system.console import log_to_console
 from rlx.system.log_file import logging_to
 from rlx.system.signals import StopRequest
+from rlx.system.streams import outlive_readers
 from rlx.training.heartbeat import HeartbeatThread
 
 
@@ -20,6 +21,7 @@ def main(
 ) -> int:
     """Train as one rank, and return the exit code."""
     keep_freed_memory()
+    outlive_readers()
     if role == "rank" and rank > 0:
         log_to_console(f"rank {rank}: ", logging.WARNING)
     else:

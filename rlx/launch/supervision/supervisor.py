@@ -38,6 +38,7 @@ class Supervisor:
         self._run, self._config, self._stop = run, config, stop
         self._group = WorkerGroup(run, config, node, owns_terminal)
         self._directive = Directive("", "halt")
+        self._has_reported = False
 
     def attempt(self) -> int | None:
         """Run all ranks once. Returns the exit code, or None if they should be restarted."""
@@ -95,6 +96,16 @@ class Supervisor:
         if stopped := [code for code in codes if code > 128]:
             # Ranks that only heard of a stop from the others report SIGTERM.
             return min(stopped, key=lambda code: code == 128 + signal.SIGTERM)
+        are_cut_off = all(code == PEER_LOST for code in codes) and not health.faults
+        workers = self._config.hardware.world_size
+        if codes and are_cut_off and len(codes) >= workers and not self._has_reported:
+            # No rank is at fault, so the connections are.
+            self._has_reported = True
+            message = f"The ranks could not reach each other: {health.connection_error}"
+            log.error("%s", message)
+            note_incident(self._run, "failure", health.steps, message)
+            if not health.steps:
+                return 1
         if health.server is None:
             # The rank that the others lost is named once its own exit is seen.
             lost = PEER_LOST in codes and not health.running

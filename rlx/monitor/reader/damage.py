@@ -11,6 +11,7 @@ class Fault(enum.Enum):
 
     GLUED = "rows run together, likely from several writers on one file"
     TORN = "cut short, likely by a writer killed mid-row"
+    ON_COLUMN_LINE = "episodes run on after the column names, likely because line ends were lost"
     HOLE = "NUL bytes, likely from a crash or a second run that truncated the file under a writer"
     MISSING = "a value is missing, likely from several writers on one file or an edit"
     NOT_FINITE = "a value is NaN, infinite or out of range, likely from the environment"

@@ -17,6 +17,8 @@ from rlx.monitor.reader.layout import (
     fault_of_stray_row,
     infer_layout,
     layout_of,
+    missing_column,
+    names_before_numbers,
     names_columns,
     parse_header,
     parse_json_row,
@@ -82,7 +84,10 @@ class _Parser:
         while self._position < len(self._data) and not self._started:
             self._take_line()
             if len(self._preamble) > _MAX_PREAMBLE_LINES:
+                self._refuse_incomplete_columns()
                 raise UnreadableLog(_NOT_A_LOG)
+        if not self._started:
+            self._refuse_incomplete_columns()
         if self._preamble and not (self._started or self._header):
             raise UnreadableLog(_NOT_A_LOG)
         self._judge_preamble()
@@ -179,7 +184,12 @@ class _Parser:
     def _take_other(self, record: str) -> bool:
         """Take a column line, the first row of another layout, a comment or a title."""
         if named := column_names(record):
-            self._layout = layout_of(*named, self._sample(_SAMPLE_LINES))
+            (delimiter, names), sample = named, self._sample(_SAMPLE_LINES)
+            self._layout = layout_of(delimiter, names, sample)
+            own = names_before_numbers(names)
+            if own != names and not any(map(self._layout.fits, sample)):
+                self._drop(Fault.ON_COLUMN_LINE, record)
+                self._layout = layout_of(delimiter, own, sample)
             self._has_rows = False
             return True
         if layout := self._layout_starting_at(record):
@@ -192,6 +202,15 @@ class _Parser:
         self._preamble[self._line_number] = record
         return True
 
+    def _refuse_incomplete_columns(self) -> None:
+        for number, line in self._preamble.items():
+            is_torn = self._position > len(self._data) and number == self._line_number
+            if (missing := missing_column(line)) and not is_torn:
+                raise UnreadableLog(
+                    f"its columns (line {number}: {line[:50]!r}) have no {missing}. A Monitor log "
+                    "needs r, l and t: add the column, or rename the one that holds it"
+                )
+
     def _judge_preamble(self) -> None:
         """Titles are passed over. What looks like a row, or part of one, is damage."""
         for number, line in self._preamble.items():
@@ -203,6 +222,8 @@ class _Parser:
         """SB3 writes no column line when it appends, even to a new file or with other columns."""
         if not self._layout:
             layout = infer_layout([record, *self._sample(_SAMPLE_LINES)])
+            if layout:
+                self._refuse_incomplete_columns()
             if layout and any(names_columns(title, layout) for title in self._preamble.values()):
                 raise UnreadableLog(_NOT_A_LOG)
             return layout

@@ -195,6 +195,25 @@ def column_names(line: str) -> tuple[str, tuple[str, ...]] | None:
     return None
 
 
+def missing_column(line: str) -> str | None:
+    """Which of r, l and t a line lacks, if it names the other two."""
+    meanings = "r (the return)", "l (the length)", "t (the time in seconds)"
+    for delimiter in _DELIMITERS:
+        cells = {cell.strip().lower() for cell in split_cells(line.lstrip("# "), delimiter) or []}
+        pairs = zip(meanings, _CORE_NAMES, strict=True)
+        missing = [meaning for meaning, spellings in pairs if cells.isdisjoint(spellings)]
+        if len(missing) == 1:
+            return missing[0]
+    return None
+
+
+def names_before_numbers(names: tuple[str, ...]) -> tuple[str, ...]:
+    """A column line's names, up to where a row's worth of numbers follows them."""
+    numbers = [at for at, name in enumerate(names) if parse_number(name, None) is not None]
+    has_row = len(numbers) >= 2 and {*"rlt"} <= {*names[: numbers[0]]}
+    return names[: numbers[0]] if has_row else names
+
+
 def names_columns(line: str, layout: Layout) -> bool:
     """Whether a line above some rows is a column line of any kind, and not just a title."""
     names = [cell for cell in split_cells(line, layout.delimiter) or [] if cell.strip()]

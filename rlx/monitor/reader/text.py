@@ -73,7 +73,8 @@ def _check_opening(opening: bytes) -> None:
 
 def _encoding(data: bytes) -> str:
     # Holes would pass for binary data. Taking out whole fours keeps wide characters aligned.
-    whole = re.sub(rb"\0\0\0\0(?:\0{4})*", b"", data)
+    # A row that was cut may end within a character, which says nothing about the others.
+    whole = re.sub(rb"\0\0\0\0(?:\0{4})*|[\xc0-\xff][\x80-\xbf]{0,2}(?=<cut>)", b"", data)
     # Stopping short of the end tells chardet that the last character may be cut.
     found = chardet.detect(whole, include_encodings=_ENCODINGS, max_bytes=max(len(whole) - 1, 1))
     return found["encoding"] or "utf-8"

@@ -51,6 +51,7 @@ class EvaluationHook(Hook):
 
     def _evaluate(self) -> Evaluation:
         config, model = self.context.config, self.trainer.model
-        policy = Policy(model, model.get_vec_normalize_env(), algorithm_of(config.algo))
+        algorithm, env_state = algorithm_of(config.algo), self.trainer.env_state()
+        policy = Policy(model, model.get_vec_normalize_env(), algorithm, env_state)
         played = play_episodes(policy, config.env, config.eval, config.hardware, config.seed)
         return summarize(self.trainer.steps, played)

@@ -30,11 +30,13 @@ class VideoHook(Hook):
     def run(self) -> None:
         self._last = self._queued = self.trainer.steps
         with self.context.stopwatch.timing("saving"):
-            self._queue.add(self.trainer.model, self._last, final=self.trainer.finished)
+            trainer = self.trainer
+            self._queue.add(trainer.model, trainer.env_state(), self._last, final=trainer.finished)
 
     def on_finish(self) -> None:
         log.info("Recording a video of the final policy.")
-        self._queue.wait()
+        with self.context.heartbeat.stalls.paused():
+            self._queue.wait()
 
     def close(self) -> None:
         self._queue.cancel()

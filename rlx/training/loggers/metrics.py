@@ -17,9 +17,9 @@ _SHORTEST_SECONDS = 0.05, 0.5
 _FRACTION_OF_AGE = 0.1
 
 
-def open_loggers(run: RunFolder) -> list[Logger]:
-    """The trackers that get a run's pooled metrics."""
-    return [TensorBoardLogger(run)]
+def open_loggers(run: RunFolder, step: int) -> list[Logger]:
+    """The trackers that get a run's pooled metrics, which it has rewound to `step`."""
+    return [TensorBoardLogger(run, step)]
 
 
 class MetricsLogger(Logger):

@@ -10,7 +10,7 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
@@ -22,7 +22,7 @@ from rlx.training.loggers.base import Logger
 class TensorBoardLogger(Logger):
     """Writes to the run's pooled curves, or with `rank` to that rank's own."""
 
-    def __init__(self, run: RunFolder, rank: int | None = None) -> None:
+    def __init__(self, run: RunFolder, step: int, rank: int | None = None) -> None:
         folder = run.tensorboard if rank is None else run.tensorboard / f"rank{rank}"
         self.folder = folder
         folder.mkdir(parents=True, exist_ok=True)
@@ -30,6 +30,11 @@ class TensorBoardLogger(Logger):
         self._records = RecordWriter(self._file)
         self._lock = threading.Lock()
         self.add_event(Event(wall_time=time.time(), file_version="brain.Event:2"))
+        # A TensorBoard that is open drops the points from this step on. It passes over the first
+        # such mark that it reads, and the earlier files may have none.
+        start = SessionLog(status=SessionLog.START)
+        for _ in range(2):
+            self.add_event(Event(wall_time=time.time(), step=step and step + 1, session_log=start))
 
     def log_sizes(self) -> dict[Path, int]:
         return {self._file.path: self._file.size}

@@ -4,6 +4,7 @@ On a small network, autograd and module dispatch cost ten times the arithmetic. 
 are computed by NumPy, which has the cheaper calls; large ones by torch, which has threads.
 """
 
+import functools
 from collections.abc import Iterable
 
 import numpy as np
@@ -159,3 +160,17 @@ class Mlp:
             if index or inputs:
                 gradient = layer.input_gradient(gradient)
         return gradient
+
+
+@functools.cache
+def backward_kernels_work() -> bool:
+    """Whether torch still has the unlisted kernels that large batches use, with these arguments."""
+    through_tanh, through_relu, outputs = torch.ones(2), torch.ones(2), torch.tensor([0.5, 0.0])
+    try:
+        torch.ops.aten.tanh_backward.grad_input(through_tanh, outputs, grad_input=through_tanh)
+        torch.ops.aten.threshold_backward.grad_input(
+            through_relu, outputs, 0, grad_input=through_relu
+        )
+    except Exception:
+        return False
+    return [*through_tanh.tolist(), *through_relu.tolist()] == [0.75, 1.0, 1.0, 0.0]

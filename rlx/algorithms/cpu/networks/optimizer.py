@@ -1,5 +1,6 @@
 """Clipping and the optimiser's step, each over all parameters at once."""
 
+import functools
 import math
 from typing import Any
 
@@ -22,6 +23,20 @@ def covers_optimizer(optimizer: type[torch.optim.Optimizer], options: dict[str, 
     switched_on = {name for name, value in options.items() if value}
     decays = 0 < options.get("alpha", 0.99) < 1
     return optimizer in _STATE and switched_on <= {"alpha", "betas", "eps"} and decays
+
+
+@functools.cache
+def fused_adam_works() -> bool:
+    """Whether torch's private kernel is still there, and still takes Adam's step."""
+    values, gradient, average, square_average = (torch.full((3,), x) for x in (1.0, 2.0, 0.0, 0.0))
+    try:
+        _fused_adam(
+            values, gradient, average, square_average, torch.tensor(1.0), 0.25, (0.5, 0.75), 2.0
+        )
+    except Exception:
+        return False
+    found = torch.stack([values, average, square_average])
+    return torch.allclose(found, torch.tensor([[0.875], [1.0], [1.0]]))
 
 
 class FlatOptimizer:
@@ -81,19 +96,33 @@ class FlatOptimizer:
         betas: tuple[float, float],
         eps: float,
     ) -> None:
-        # The kernel behind Adam(fused=True), whose Python wrapper outweighs a small network.
-        torch._fused_adam_(
-            [self.flat.values],
-            [self.flat.gradient],
-            [average],
-            [square_average],
-            [],
-            [age],
-            lr=self._optimizer.param_groups[0]["lr"],
-            beta1=betas[0],
-            beta2=betas[1],
-            weight_decay=0.0,
-            eps=eps,
-            amsgrad=False,
-            maximize=False,
-        )
+        flat, rate = self.flat, self._optimizer.param_groups[0]["lr"]
+        _fused_adam(flat.values, flat.gradient, average, square_average, age, rate, betas, eps)
+
+
+def _fused_adam(
+    values: torch.Tensor,
+    gradient: torch.Tensor,
+    average: torch.Tensor,
+    square_average: torch.Tensor,
+    age: torch.Tensor,
+    rate: float,
+    betas: tuple[float, float],
+    eps: float,
+) -> None:
+    """The kernel behind Adam(fused=True), whose Python wrapper outweighs a small network."""
+    torch._fused_adam_(
+        [values],
+        [gradient],
+        [average],
+        [square_average],
+        [],
+        [age],
+        lr=rate,
+        beta1=betas[0],
+        beta2=betas[1],
+        weight_decay=0.0,
+        eps=eps,
+        amsgrad=False,
+        maximize=False,
+    )

@@ -1,0 +1,40 @@
+"""Working out a run's record from the rest of its folder."""
+
+import contextlib
+import dataclasses
+from typing import Any
+
+from rlx.runs.checkpoints import list_checkpoints
+from rlx.runs.evaluations import read_evaluations
+from rlx.runs.folder import RunFolder
+from rlx.runs.recent import read_recent
+from rlx.runs.record import DamagedRecord, RunRecord, noted_incidents, read_record
+
+
+def progress_on_disk(run: RunFolder) -> dict[str, Any]:
+    """The fields of run.json that say how far the checkpoints and the logs have got."""
+    recent, saved = read_recent(run), list_checkpoints(run)[-1:]
+    return {
+        "timesteps": saved[0].step if saved else 0,
+        "elapsed": saved[0].facts().get("elapsed", 0.0) if saved else 0.0,
+        "episodes": recent.episodes,
+        "score": recent.score,
+        "evaluation": next((each.mean for each in reversed(read_evaluations(run))), None),
+    }
+
+
+def spare_record(run: RunFolder) -> RunRecord | None:
+    """The newest copy of run.json that a checkpoint has, brought up to date."""
+    for checkpoint in reversed(list_checkpoints(run)):
+        with contextlib.suppress(DamagedRecord):
+            record = read_record(RunFolder(checkpoint.path))
+            reason = checkpoint.facts().get("finish_reason")
+            is_done = run.model.exists() and (reason or checkpoint.step >= record.total_timesteps)
+            return dataclasses.replace(
+                record,
+                state="finished" if is_done else "interrupted",
+                finish_reason=reason,
+                incidents=noted_incidents(run) or record.incidents,
+                **progress_on_disk(run),
+            )
+    return None

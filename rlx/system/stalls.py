@@ -1,0 +1,61 @@
+"""Noticing from another thread that a thread has stopped getting anywhere."""
+
+import contextlib
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+
+from rlx.system.clock import AwakeClock, Unchanged
+
+# The loops of training. However long one takes, each call that it makes is short.
+_LOOPS = ("rlx.", "stable_baselines3.", "sb3_contrib.")
+# These lie inside an environment, where a loop of the user's may call them for ever.
+_WRAPPERS = ("rlx.envs.wrappers", "stable_baselines3.common.atari_wrappers")
+_WAITS_WITH_A_LIMIT = "rlx.envs.vector.channel"
+
+
+class StallWatch:
+    """Times how long the thread that made it has been in one call, whatever that call is."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+        self._in_call = Unchanged(AwakeClock())
+        self._pauses = 0
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """The block waits for something that is watched in another way."""
+        self._pauses += 1
+        try:
+            yield
+        finally:
+            self._pauses -= 1
+
+    def poll(self) -> tuple[float, str]:
+        """The seconds spent in the current call, and where in the code it is."""
+        top = sys._current_frames().get(self._thread)
+        frames = [frame for frame, _ in traceback.walk_stack(top)] if top else []
+        depth = next((at for at, frame in enumerate(frames) if _is_loop(frame)), None)
+        if depth is None or self._pauses or _module(frames[depth]) == _WAITS_WITH_A_LIMIT:
+            return self._in_call.seconds(None), ""
+        # Each call has a frame of its own. A slow import is getting somewhere while modules come.
+        call = frames[max(depth - 1, 0)], frames[depth].f_lasti, len(sys.modules)
+        own = (each for each in frames[: depth + 1] if not _is_standard(each))
+        frame = next(own, frames[0])
+        place = f"{os.path.basename(frame.f_code.co_filename)}, line {frame.f_lineno}"
+        return self._in_call.seconds(call), f"{frame.f_code.co_name} ({place})"
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _is_loop(frame: FrameType) -> bool:
+    return _module(frame).startswith(_LOOPS) and _module(frame) not in _WRAPPERS
+
+
+def _is_standard(frame: FrameType) -> bool:
+    return _module(frame).partition(".")[0] in sys.stdlib_module_names
