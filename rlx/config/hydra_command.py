@@ -1,5 +1,7 @@
 """The arguments of `rlx train`, and handing them to Hydra."""
 
+import argparse
+import contextlib
 import os
 import shlex
 import sys
@@ -89,7 +91,17 @@ class HydraCommand:
         sys.argv = ["rlx train", *self.overrides, *more_overrides, *spelled]
         # Without this Hydra prints errors its own way and exits with 1.
         os.environ["HYDRA_FULL_ERROR"] = "1"
-        hydra.main(f"pkg://{CONFIG_MODULE}", CONFIG_NAME, VERSION_BASE)(task)()
+        with _unchecked_help_texts():
+            hydra.main(f"pkg://{CONFIG_MODULE}", CONFIG_NAME, VERSION_BASE)(task)()
+
+
+def _unchecked_help_texts() -> contextlib.AbstractContextManager[Any]:
+    """From Python 3.14, argparse refuses one of Hydra's, which is an object and no string."""
+    if not hasattr(argparse.ArgumentParser, "_check_help"):
+        return contextlib.nullcontext()
+    from unittest import mock
+
+    return mock.patch.object(argparse.ArgumentParser, "_check_help")
 
 
 def compose_one_run(arguments: list[str]) -> tuple[DictConfig, TrainConfig, Path]:

@@ -1,5 +1,6 @@
 """`rlx train -m`: Hydra's multirun, with every job checked before the first one trains."""
 
+import contextlib
 import dataclasses
 import itertools
 import logging
@@ -30,7 +31,7 @@ from rlx.sweeps import tuning
 from rlx.sweeps.jobs import conduct, run_job, save_running_jobs
 from rlx.system.console import log_to_console
 from rlx.system.cores import available_cores
-from rlx.system.signals import STOP_SIGNALS, ignore_stop_signals
+from rlx.system.signals import STOP_SIGNALS, ignore_stop_signals, shielding_children
 from rlx.system.streams import outlive_readers
 
 log = logging.getLogger(__name__)
@@ -44,6 +45,7 @@ class Plan:
     record: SweepRecord
     search: tuning.Search | None
     corrections: list[str]  # the overrides that composing added to every job
+    has_pool: bool  # joblib starts processes of its own
 
 
 def plan(command: HydraCommand, composer: Composer, composed: DictConfig) -> Plan:
@@ -76,7 +78,7 @@ def plan(command: HydraCommand, composer: Composer, composed: DictConfig) -> Pla
     shared = [each for each in added if all(each in job.overrides for job in jobs)]
     is_env_swept = len(axes.get("env", [])) > 1
     corrections = [] if is_env_swept else [each for each in shared if each not in overrides]
-    return Plan(folder, record, search, corrections)
+    return Plan(folder, record, search, corrections, _parallel(composed) > 1)
 
 
 def run(command: HydraCommand, plan: Plan) -> int:
@@ -84,12 +86,27 @@ def run(command: HydraCommand, plan: Plan) -> int:
     claim(plan.folder)
     write_sweep(plan.folder, plan.record)
     pinned = [*plan.corrections, *folder_overrides("hydra.sweep.dir", plan.folder.path)]
-    if plan.search is None:
-        return conduct(plan.folder, lambda: command.run(_task, *pinned))
-    search = plan.search
-    code = conduct(plan.folder, lambda: search.run(_task, *pinned))
-    search.announce_best(plan.folder)
+    if plan.has_pool:
+        _start_resource_trackers()
+
+    def work() -> None:
+        with shielding_children() if plan.has_pool else contextlib.nullcontext():
+            (plan.search or command).run(_task, *pinned)
+
+    code = conduct(plan.folder, work)
+    if plan.search:
+        plan.search.announce_best(plan.folder)
     return code
+
+
+def _start_resource_trackers() -> None:
+    """joblib's pool needs them until this process exits, so the sweep's guard must not end them."""
+    from multiprocessing import resource_tracker
+
+    from joblib.externals.loky.backend import resource_tracker as lokys
+
+    resource_tracker.ensure_running()
+    lokys.ensure_running()
 
 
 def _corners(axes: dict[str, list[str]]) -> list[tuple[str, ...]]:

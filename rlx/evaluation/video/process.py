@@ -1,5 +1,6 @@
 """A process that records one saved policy of a run, so that no fault in it can reach training."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -37,4 +38,6 @@ if __name__ == "__main__":
         with use_threads(1):
             main(RunFolder(Path(sys.argv[1])), PolicyFolder(Path(sys.argv[2])), Path(sys.argv[3]))
     except RlxError as error:
-        sys.exit(str(error))
+        print(error, file=sys.stderr, flush=True)
+        # Unloading torch can take seconds, which the trainer would take for a hang.
+        os._exit(1)
