@@ -112,11 +112,11 @@ class Chatty(Base):
 
 
 class Hanging(Base):
-    """Hangs once, in rank 1: in its constructor or at its third reset, asleep or busy."""
+    """Hangs once, in rank 1 or `anywhere`: as it is built or at its third reset, asleep or busy."""
 
-    def __init__(self, place, busy=False):
+    def __init__(self, place, busy=False, anywhere=False):
         super().__init__()
-        self.place, self.busy, self.resets = place, busy, 0
+        self.place, self.busy, self.anywhere, self.resets = place, busy, anywhere, 0
         self.hang_in("__init__")
 
     def reset(self, **keywords):
@@ -126,8 +126,8 @@ class Hanging(Base):
         return super().reset(**keywords)
 
     def hang_in(self, place):
-        is_rank_1 = "rank_process" in sys.argv[0] and sys.argv[2] == "1"
-        if place == self.place and is_rank_1 and not Path("has hung").exists():
+        is_here = self.anywhere or ("rank_process" in sys.argv[0] and sys.argv[2] == "1")
+        if place == self.place and is_here and not Path("has hung").exists():
             Path("has hung").touch()
             while True:
                 self.observe() if self.busy else time.sleep(1000)

@@ -8,6 +8,7 @@ import contextlib
 import random
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
@@ -20,38 +21,51 @@ class GlobalRng:
     """
 
     def __init__(self, seed: int, *, with_torch: bool) -> None:
-        self._python = random.Random(seed).getstate()
+        self._python = random.Random(seed)
+        self._note_python_state()
         self._numpy = np.random.MT19937(seed)
         self._torch = sys.modules.get("torch") if with_torch else None
         if self._torch:
             self._torch_state = self._torch.Generator().manual_seed(seed).get_state()
 
     def __enter__(self) -> None:
-        random.setstate(self._python)
+        random.setstate(self._python_state)
         set_bit_generator(self._numpy)
         if self._torch:
             self._torch.set_rng_state(self._torch_state)
 
     def __exit__(self, *_: object) -> None:
-        self._python = random.getstate()
+        # Reading the state is slow, and one draw tells whether anything else has drawn.
+        if random.getrandbits(64) != self._next_draw:
+            self._python.seed(random.getrandbits(64))
+            self._note_python_state()
         if self._torch:
             self._torch_state = self._torch.get_rng_state()
 
+    def _note_python_state(self) -> None:
+        self._python_state = self._python.getstate()
+        self._next_draw = self._python.getrandbits(64)
+
 
 @contextlib.contextmanager
-def preserved_global_rng(*, with_torch: bool) -> Iterator[None]:
-    """Put the global generators back after the block."""
-    python, numpy = random.getstate(), get_bit_generator()
-    numpy_state = np.random.get_state(legacy=False)
+def preserved_global_rng(*, with_torch: bool, in_full: bool = True) -> Iterator[None]:
+    """Put the global generators back after the block.
+
+    Unless `in_full`, this leaves out what is slow to read and what SB3's algorithms do not use
+    without action noise: Python's generator, and the spare one of NumPy's last two normal draws.
+    """
+    python = random.getstate() if in_full else None
+    numpy = get_bit_generator()
+    numpy_state: Any = np.random.get_state(legacy=False) if in_full else {}
     torch = sys.modules.get("torch") if with_torch else None
     torch_state = torch and torch.get_rng_state()
     try:
         yield
     finally:
-        random.setstate(python)
+        if python:
+            random.setstate(python)
         set_bit_generator(numpy)
-        # Normal draws come in pairs, and a change of generator drops the one that was left over.
-        if numpy_state["has_gauss"]:
+        if numpy_state.get("has_gauss"):
             np.random.set_state(numpy_state)
         if torch:
             torch.set_rng_state(torch_state)

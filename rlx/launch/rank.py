@@ -14,6 +14,7 @@ from rlx.runs.folder import RunFolder
 from rlx.runs.record import note_incident, read_config
 from rlx.system.clock import AwakeClock, Unchanged
 from rlx.system.signals import StopRequest
+from rlx.system.stalls import warning_of_stalls
 from rlx.training.context import RankContext
 from rlx.training.heartbeat import HeartbeatThread
 from rlx.training.parameter_server import ServerTrainer, WorkerTrainer
@@ -35,7 +36,7 @@ def run_rank(
     run: RunFolder, stop: StopRequest, heartbeat: HeartbeatThread, caller: Caller
 ) -> Outcome:
     """Train as the rank that `heartbeat` names."""
-    with contextlib.closing(heartbeat):
+    with contextlib.closing(heartbeat), contextlib.ExitStack() as stack:
         config = read_config(run)
         waits = PeerWaits(heartbeat.stalls)
         context = RankContext(
@@ -47,7 +48,7 @@ def run_rank(
             lambda: setattr(message, "waiting", waiting.seconds(context.waits.since))
         )
         if config.hardware.world_size == 1:
-            _warn_of_stalls(heartbeat, config.hardware.timeout)
+            stack.enter_context(warning_of_stalls(heartbeat.stalls, config.hardware.timeout))
         trainer = _make_trainer(context)
         try:
             return Outcome(0 if trainer.train() else stop.exit_code)
@@ -68,23 +69,6 @@ def run_rank(
             )
             code = error.exit_code if isinstance(error, RlxError) else 1
             return Outcome(code, error, in_users_code and not trainer.has_learnt)
-
-
-def _warn_of_stalls(heartbeat: HeartbeatThread, timeout: float) -> None:
-    """A run's sole process has no supervisor to name a hang."""
-    message, has_warned = heartbeat.message, False
-
-    def check() -> None:
-        nonlocal has_warned
-        if message.stuck > timeout and not has_warned:
-            log.warning(
-                "Training has been stuck in %s for %g s (hardware.timeout). "
-                "With hardware.vec=process, rlx replaces an environment that hangs.",
-                *(message.stuck_in, timeout),
-            )
-        has_warned = message.stuck > timeout
-
-    heartbeat.each_tick(check)
 
 
 def _make_trainer(context: RankContext) -> Trainer:

@@ -21,6 +21,7 @@ from rlx.system.allocator import keep_freed_memory
 from rlx.system.children import guarding_descendants
 from rlx.system.console import JOB_LABEL_VARIABLE, announce
 from rlx.system.cores import cores_are_busy, spin_briefly
+from rlx.system.stalls import StallWatch, warning_of_stalls
 from rlx.system.streams import outlive_readers
 
 
@@ -86,7 +87,7 @@ def check_startable(run: RunFolder, config: TrainConfig, callbacks: Sequence[Any
             check_interface()
     from rlx.training.preflight import trial_model
 
-    with guarding_descendants():
+    with guarding_descendants(), warning_of_stalls(StallWatch(), hardware.timeout):
         return trial_model(config, on_this_machine=not on_slurm, callbacks=callbacks)
 
 

@@ -1,6 +1,7 @@
 """Noticing from another thread that a thread has stopped getting anywhere."""
 
 import contextlib
+import logging
 import os
 import sys
 import threading
@@ -15,6 +16,9 @@ _LOOPS = ("rlx.", "stable_baselines3.", "sb3_contrib.")
 # These lie inside an environment, where a loop of the user's may call them for ever.
 _WRAPPERS = ("rlx.envs.wrappers", "stable_baselines3.common.atari_wrappers")
 _WAITS_WITH_A_LIMIT = "rlx.envs.vector.channel"
+_POLL_SECONDS = 0.5
+
+log = logging.getLogger(__name__)
 
 
 class StallWatch:
@@ -47,6 +51,32 @@ class StallWatch:
         frame = next(own, frames[0])
         place = f"{os.path.basename(frame.f_code.co_filename)}, line {frame.f_lineno}"
         return self._in_call.seconds(call), f"{frame.f_code.co_name} ({place})"
+
+
+@contextlib.contextmanager
+def warning_of_stalls(watch: StallWatch, timeout: float) -> Iterator[None]:
+    """Warn of each call in the block that outlasts `timeout`, where no supervisor would."""
+    ended = threading.Event()
+
+    def poll() -> None:
+        has_warned = False
+        while not ended.wait(_POLL_SECONDS):
+            seconds, place = watch.poll()
+            if seconds > timeout and not has_warned:
+                log.warning(
+                    "Training has been stuck in %s for %g s (hardware.timeout). "
+                    "With hardware.vec=process, rlx replaces an environment that hangs.",
+                    *(place, timeout),
+                )
+            has_warned = seconds > timeout
+
+    thread = threading.Thread(target=poll, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
 
 
 def _module(frame: FrameType) -> str:

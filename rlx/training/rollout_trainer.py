@@ -24,6 +24,7 @@ from rlx.distributed import statistics
 from rlx.envs.tracker import Episode, EpisodeTracker
 from rlx.envs.vec_env import TrainingVecEnv
 from rlx.envs.vector.backend_choice import choose_backend
+from rlx.envs.vector.base import Call
 from rlx.errors import DivergedError
 from rlx.runs.creation import library_versions
 from rlx.runs.policy_files import PolicyFiles
@@ -110,7 +111,10 @@ class RolloutTrainer(Trainer):
             SavedModel.read(files).initialize(self.model)
             self.tracker.load_env_state(files.read_env_state(), only_wrappers=True)
         self._iterations = self.make_iterations()
-        self.sources = source_checksums(self.users_definitions())
+        own = self.users_definitions()
+        self.sources = source_checksums(own)
+        if not (own or self.has_user_code or getattr(self.model, "action_noise", None)):
+            self.tracker.pool.call([0], Call("light_rng"))
         self._pooled = statistics.moments(self.model.get_vec_normalize_env())
         context.heartbeat.message.device = describe_device(device)
         context.heartbeat.each_tick(self._fill_heartbeat)

@@ -30,6 +30,14 @@ def test_a_rank_that_hangs_anywhere_is_named(train, run, place, busy, more):
     assert more or record(run)["timesteps"] == 200
 
 
+@pytest.mark.parametrize("place", ["__init__", "reset"])
+def test_a_hang_in_a_runs_only_process_is_named(train, place):
+    env = habit("Hanging", place=place, anywhere=True)
+    command = train(*env, "algo=a2c", "hardware.vec=inline", "hardware.timeout=1")
+    command.until(lambda: "stuck in hang_in (habits.py, line " in command.stderr)
+    command.signal(signal.SIGTERM).wait(143)
+
+
 def test_a_long_loop_of_short_calls_is_no_stall():
     """The loop stands for one of rlx's own; `work` is short, and then it is not."""
     scope = {"__name__": "rlx.some_loop"}
@@ -58,8 +66,10 @@ def test_an_interface_that_does_not_exist_is_refused(train, run):
 
 
 @pytest.mark.cluster
-def test_ranks_that_cannot_connect_give_the_cause_once(train):
-    said = train(*TWO, GLOO_DEVICE_TRANSPORT="nonsense").wait(1).stderr
+@pytest.mark.parametrize("gradients", ["all", "2"])
+def test_ranks_that_cannot_connect_give_the_cause_once(train, gradients):
+    command = train(*TWO, f"gradients_per_update={gradients}", GLOO_DEVICE_TRANSPORT="nonsense")
+    said = command.wait(1).stderr
     assert said.count("The ranks could not reach each other: ") == 1
     assert "Restarting" not in said
 

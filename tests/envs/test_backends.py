@@ -1,4 +1,5 @@
 import contextlib
+import random
 
 import numpy as np
 import psutil
@@ -104,3 +105,22 @@ def test_a_worker_hosts_several_environments_in_little_memory_and_no_torch():
         for worker in workers:
             assert worker.memory_info().rss < 100e6
             assert not any("torch" in each.path for each in worker.memory_maps())
+
+
+@pytest.mark.parametrize("backend", BACKENDS[:2], ids=str)
+def test_the_agents_draws_are_as_if_the_environments_made_none(backend):
+    def draws():
+        return random.random(), np.random.normal()
+
+    random.seed(0), np.random.seed(0)
+    expected = [draws() for _ in range(30)]
+    random.seed(0), np.random.seed(0)
+    config, found, rewards = gym_config("habits:HabitsGlobal-v0"), [], set()
+    tracker = EpisodeTracker(config, 2, backend, seed=1)
+    with contextlib.closing(tracker.pool):
+        tracker.reset()
+        for _ in expected:
+            found.append(draws())
+            rewards.update(tracker.step(np.zeros(2, int))[0].rewards)
+    assert found == expected
+    assert len(rewards) == 60

@@ -9,6 +9,10 @@ from gymnasium import Space, spaces
 
 # An array, or a dict of arrays.
 Observation = Any
+CallKind = (
+    Literal["get", "set", "has", "method", "is_wrapped"]
+    | Literal["pause", "state", "load_state", "snapshot", "light_rng"]
+)
 
 
 class End(NamedTuple):
@@ -38,11 +42,10 @@ class Call(NamedTuple):
     The first five kinds are SB3's get_attr, set_attr, has_attr, env_method and env_is_wrapped.
     "pause" spares it all steps until its next reset. "state" and "load_state" are those of
     `rlx.envs.state`, and "snapshot" gives an EnvSnapshot, or None if there is nothing to keep.
+    "light_rng" says that the caller needs its global generators preserved, but not in full.
     """
 
-    kind: Literal[
-        "get", "set", "has", "method", "is_wrapped", "pause", "state", "load_state", "snapshot"
-    ]
+    kind: CallKind
     name: str = ""
     arguments: tuple[Any, ...] = ()
     keywords: dict[str, Any] | None = None

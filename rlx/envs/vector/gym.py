@@ -88,6 +88,8 @@ class GymVectorEnv:
         return Step(stack(observations, self._observation_space), learnt, raw, ends, infos)
 
     def call(self, envs: Sequence[int], call: Call) -> list[Any]:
+        if call.kind == "light_rng" and isinstance(self._preserving_rng, functools.partial):
+            self._preserving_rng = functools.partial(self._preserving_rng, in_full=False)
         if call.kind == "pause":
             for index in envs:
                 self._steps[index] = lambda action: (self._any_observation, 0.0, False, False, {})

@@ -8,6 +8,7 @@ import sys
 import traceback
 
 from rlx.envs.registry import make_vector_env
+from rlx.envs.vector.base import Call
 from rlx.envs.vector.channel import Channel
 from rlx.errors import InputError
 from rlx.system.signals import ignore_stop_signals
@@ -18,6 +19,7 @@ def serve(channel: Channel) -> None:
     """Build the environments that the trainer asks for, and answer it until it says stop."""
     config, count, seed = channel.receive()
     with contextlib.closing(make_vector_env(config, count, seed=seed)) as envs:
+        envs.call([0], Call("light_rng"))
         channel.send(("done", envs.spaces()))
         while (request := channel.receive()) is not None:
             method, arguments, keywords = request

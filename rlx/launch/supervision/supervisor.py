@@ -96,9 +96,10 @@ class Supervisor:
         if stopped := [code for code in codes if code > 128]:
             # Ranks that only heard of a stop from the others report SIGTERM.
             return min(stopped, key=lambda code: code == 128 + signal.SIGTERM)
-        are_cut_off = all(code == PEER_LOST for code in codes) and not health.faults
-        workers = self._config.hardware.world_size
-        if codes and are_cut_off and len(codes) >= workers and not self._has_reported:
+        only_lost = set(codes) == {PEER_LOST} and not health.faults
+        # Ranks that lose a dying one may exit before its own death is seen.
+        is_settled = not health.running if health.server is None else not health.steps
+        if only_lost and is_settled and not self._has_reported:
             # No rank is at fault, so the connections are.
             self._has_reported = True
             message = f"The ranks could not reach each other: {health.connection_error}"
