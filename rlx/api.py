@@ -142,8 +142,8 @@ def train(*words: str, env: Factory | None = None, callbacks: Any = None) -> Run
     from rlx.config.composition import write_hydra_record
     from rlx.config.hydra_command import compose_one_run
     from rlx.launch.caller import Caller
-    from rlx.launch.starting import check_new_run, folders_to_make
-    from rlx.runs.creation import create_run, refuse_if_taken
+    from rlx.launch.starting import check_new_run
+    from rlx.runs.creation import create_run, folders_to_make, refuse_if_taken
 
     given, arguments = _as_list(callbacks), _as_words(words)
     with _leaving_process_unchanged():

@@ -285,3 +285,8 @@ class ARSConfig(AlgoConfig):
     zero_policy: bool = setting(True, "Start from weights of zero.")
     alive_bonus_offset: Number = setting(0.0, "Added to the reward of each step.")
     n_eval_episodes: PositiveCount = setting(1, "Episodes that score one perturbation.")
+
+
+def uses_her(algo: AlgoConfig) -> bool:
+    """Whether the replay buffer is that of hindsight experience replay."""
+    return str(getattr(algo, "replay_buffer_class", "")).endswith("HerReplayBuffer")

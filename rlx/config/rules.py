@@ -11,6 +11,7 @@ from rlx.config.hyperparameters import (
     ARSConfig,
     ContinuousConfig,
     OffPolicyConfig,
+    uses_her,
 )
 from rlx.config.limits import broken_limits
 from rlx.config.schema import TrainConfig
@@ -52,7 +53,7 @@ def _idle_keys(config: TrainConfig) -> Iterator[str]:
     if not config.checkpoint.every and config.checkpoint.minutes:
         for key in _changed(config.checkpoint, "minutes"):
             yield f"checkpoint.{key} has no effect with checkpoint.every=0. Make that large."
-    if str(getattr(algo, "replay_buffer_class", "")).endswith("HerReplayBuffer"):
+    if uses_her(algo):
         wrappers = str(getattr(config.env, "wrappers", ""))
         if config.env.frames_per_step > 1 or "Reward" in wrappers:
             yield (

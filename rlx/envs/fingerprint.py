@@ -41,7 +41,7 @@ def attribute_checksums(layers: list[Any]) -> dict[str, int]:
 
 @functools.cache
 def _attributes_read_by(cls: type) -> set[str]:
-    """A count that is only raised, or a list that is only added to, cannot change an episode."""
+    """The attributes that a class's methods read, other than to raise a count or add to a list."""
     names = set()
     for code in code_of(cls):
         steps = list(dis.get_instructions(code))

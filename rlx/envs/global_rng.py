@@ -15,7 +15,7 @@ from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 
 class GlobalRng:
-    """Inside a `with` block, the global generators go on from where its last block left them.
+    """One environment's state of the global generators, which a `with` block swaps in.
 
     It does not put back what they were before: `preserved_global_rng` does, for many at once.
     """
@@ -49,7 +49,7 @@ class GlobalRng:
 
 @contextlib.contextmanager
 def preserved_global_rng(*, with_torch: bool, in_full: bool = True) -> Iterator[None]:
-    """Put the global generators back after the block.
+    """Give the caller its own global generators back after a block that enters GlobalRngs.
 
     Unless `in_full`, this leaves out what is slow to read and what SB3's algorithms do not use
     without action noise: Python's generator, and the spare one of NumPy's last two normal draws.

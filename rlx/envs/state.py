@@ -33,16 +33,16 @@ def has_state_dict(layer: object) -> bool:
 
 def copy_state(env: gym.Env[Any, Any]) -> bytes | None:
     """The name and state of each layer that has any, pickled. None if there is no such layer."""
-    states, has_last_word = [], True
+    states, is_outermost = [], True
     for layer in layers(env):
         if has_state_dict(layer):
             states.append((type(layer).__name__, layer.state_dict()))
         elif names := _attributes_of(layer):
             state = {name: getattr(layer, name) for name in names}
             if "obs_rms" in state:
-                state |= {"epsilon": layer.epsilon, "has_last_word": has_last_word}
+                state |= {"epsilon": layer.epsilon, "is_outermost": is_outermost}
             states.append((type(layer).__name__, state))
-        has_last_word &= isinstance(layer, _LEAVE_OBSERVATIONS)
+        is_outermost &= isinstance(layer, _LEAVE_OBSERVATIONS)
     return pickle.dumps(states) if states else None
 
 
@@ -80,8 +80,8 @@ def observation_normalizer(state: bytes | None) -> Callable[[Any], Any] | None:
     Raises LookupError if another wrapper changed the observations after it.
     """
     for _, own in pickle.loads(state) if state else []:
-        if isinstance(own, dict) and "has_last_word" in own:
-            if not own["has_last_word"]:
+        if isinstance(own, dict) and "is_outermost" in own:
+            if not own["is_outermost"]:
                 raise LookupError
             mean, spread = own["obs_rms"].mean, np.sqrt(own["obs_rms"].var + own["epsilon"])
             return lambda observation, m=mean, s=spread: np.float32((observation - m) / s)  # type: ignore[misc]

@@ -165,7 +165,7 @@ class EpisodeTracker:
         for env, saved in enumerate(self._snapshots):
             self._send(env, self.journal.calls.later_calls(env) + _loading(saved.state))
 
-    def doubts(self) -> list[str]:
+    def inexact_reasons(self) -> list[str]:
         """Why the environments that were just restored may not go on as they would have."""
         calls, saved, now = self.journal.calls, self._snapshots, self._take_snapshots()[0]
         reasons = edited_sources(saved[0].sources, now.sources)

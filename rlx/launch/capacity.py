@@ -3,6 +3,7 @@
 import resource
 
 from rlx.config.environments import family_of
+from rlx.config.hyperparameters import uses_her
 from rlx.config.schema import TrainConfig
 from rlx.errors import InputError
 from rlx.system.memory import require_memory
@@ -29,7 +30,7 @@ def check_capacity(config: TrainConfig) -> None:
         f"n_envs={config.n_envs:,}",
         "Use fewer environments.",
     )
-    if str(getattr(config.algo, "replay_buffer_class", "")).endswith("HerReplayBuffer"):
+    if uses_her(config.algo):
         # It makes a dict for each row as it is built.
         rows = getattr(config.algo, "buffer_size", 0)
         require_memory(rows * _HER_ROW_BYTES, "HER's buffer", "Lower algo.buffer_size.")

@@ -54,7 +54,7 @@ def run_rank(
             return Outcome(0 if trainer.train() else stop.exit_code)
         except PeerLost as error:
             log.info("Lost touch with another rank: %s", error, extra={"file_only": True})
-            message.lost_touch = str(error).strip().partition("\n")[0]
+            message.connection_error = str(error).strip().partition("\n")[0]
             return Outcome(stop.exit_code if stop.signal else PEER_LOST)
         except Exception as error:
             is_expected = isinstance(error, RlxError) or is_disk_full(error)

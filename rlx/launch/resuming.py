@@ -12,7 +12,7 @@ from rlx.errors import InputError
 from rlx.launch.node import this_node
 from rlx.launch.slurm import is_queued
 from rlx.launch.starting import check_startable, torchrun_overrides
-from rlx.runs.checkpoints import check_has_checkpoint, list_checkpoints
+from rlx.runs.checkpoints import check_has_checkpoint, list_checkpoints, newest_whole_policy
 from rlx.runs.folder import RunFolder
 from rlx.runs.policy_files import PolicyFiles
 from rlx.runs.record import RunRecord, read_config, read_record
@@ -76,8 +76,7 @@ def check_resumable(run: RunFolder, config: TrainConfig, callbacks: Sequence[Any
 def _check_fit(run: RunFolder, model: Any) -> None:
     from rlx.algorithms.saved_model import SavedModel
 
-    whole = (each for each in reversed(list_checkpoints(run)) if not each.damage(with_replay=False))
-    if checkpoint := next(whole, None):
+    if checkpoint := newest_whole_policy(run):
         saved = SavedModel.read(PolicyFiles.in_folder(checkpoint))
         if misfits := saved.misfits(model, by_activation=False):
             folder = shlex.quote(short_path(run.path))

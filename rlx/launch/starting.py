@@ -3,7 +3,6 @@
 import dataclasses
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from rlx.config.rules import CALLBACKS_NEED_ONE_RANK
@@ -48,11 +47,6 @@ def check_new_run(
     if config.init:
         check_init(config, find_init(config.init, os.getcwd()), model)
     return config
-
-
-def folders_to_make(run: RunFolder) -> list[Path]:
-    """The run's folder and those of its parents that do not exist yet, innermost first."""
-    return [path for path in (run.path, *run.path.parents) if not os.path.lexists(path)]
 
 
 def check_startable(run: RunFolder, config: TrainConfig, callbacks: Sequence[Any] = ()) -> Any:

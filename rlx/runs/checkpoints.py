@@ -109,6 +109,12 @@ def newest_valid(run: RunFolder, *, with_replay: bool) -> Checkpoint | None:
     return None
 
 
+def newest_whole_policy(run: RunFolder) -> Checkpoint | None:
+    """The newest checkpoint whose own files are undamaged. Unlike `newest_valid`, it is silent."""
+    whole = (each for each in reversed(list_checkpoints(run)) if not each.damage(with_replay=False))
+    return next(whole, None)
+
+
 def check_has_checkpoint(run: RunFolder) -> None:
     """Refuse to start a run over whose checkpoints were deleted after it had trained."""
     staging = any(_staged_manifest(path) for path in run.checkpoints.glob(f"{PARTIAL_PREFIX}*"))
@@ -169,7 +175,7 @@ def commit_staged(run: RunFolder) -> None:
     for path in run.checkpoints.glob(f"{PARTIAL_PREFIX}*"):
         step = path.name.removeprefix(PARTIAL_PREFIX)
         # Any other is a pruned checkpoint that was half deleted, or a second copy of one.
-        if step.isdecimal() and not path.suffix and not (run.checkpoints / step).exists():
+        if step.isdecimal() and not (run.checkpoints / step).exists():
             staging = Checkpoint(path, int(step))
             if manifest := _staged_manifest(path):
                 _commit(run, staging, manifest)
@@ -202,7 +208,7 @@ def _staged_manifest(path: Path) -> dict[str, Any] | None:
 
 
 def _commit(run: RunFolder, staging: Checkpoint, manifest: dict[str, Any]) -> None:
-    """If this fails, as on a full disk, the staged folder stays for a later try."""
+    """Rename a staged checkpoint into place. If that fails, it stays staged for a later try."""
     with contextlib.suppress(FileNotFoundError):
         shutil.copyfile(run.record, staging.path / run.record.name)
     staging.manifest_file.write_text(json.dumps(manifest, indent=1))
@@ -235,8 +241,7 @@ def prune(run: RunFolder, keep: int, replay_in_use: Iterable[str]) -> None:
 
 def publish_policy(run: RunFolder) -> None:
     """Copy the newest undamaged policy to the top of the run folder."""
-    whole = (each for each in reversed(list_checkpoints(run)) if not each.damage(with_replay=False))
-    if newest := next(whole, None):
+    if newest := newest_whole_policy(run):
         for source in newest.policy_files():
             with replacing(run.path / source.name) as partial:
                 shutil.copyfile(source, partial)

@@ -89,10 +89,15 @@ def save_env_factory(run: RunFolder, config: TrainConfig) -> None:
             partial.write_bytes(config.env.pickled)
 
 
+def folders_to_make(folder: RunFolder | SweepFolder) -> list[Path]:
+    """The folder and those of its parents that do not exist yet, innermost first."""
+    return [path for path in (folder.path, *folder.path.parents) if not os.path.lexists(path)]
+
+
 def claim(folder: RunFolder | SweepFolder) -> None:
     """Make the folder, or refuse without changing a byte of it."""
     refuse_if_taken(folder)
-    made = [each for each in (folder.path, *folder.path.parents) if not os.path.lexists(each)]
+    made = folders_to_make(folder)
     try:
         folder.path.mkdir(parents=True, exist_ok=True)
         if not os.access(folder.path, os.W_OK | os.X_OK):

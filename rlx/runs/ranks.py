@@ -30,7 +30,7 @@ class Heartbeat:
     waiting: float = 0.0  # seconds spent in the current wait for other ranks
     stuck: float = 0.0  # seconds spent in the current call, unless that is a wait
     stuck_in: str = ""
-    lost_touch: str = ""  # the error with which it lost the others
+    connection_error: str = ""  # with which it lost the others
     unheard: dict[str, float] = field(default_factory=dict)  # server: seconds, for each worker
     episodes: int = 0
     recent: list[tuple[int, float, int]] = field(default_factory=list)  # step, score, length

@@ -105,7 +105,7 @@ def _restore_episodes(
         reasons.append(f"{cause or 'env.replay is false'}, so fresh episodes start")
         return False
     replayed = tracker.load_state_dict(games, trainer.start_user_code)
-    reasons += tracker.doubts()
+    reasons += tracker.inexact_reasons()
     lost = f"{', '.join(tracker.lost_attributes)} did not come back with the replay"
     if not replayed:
         reasons.append(

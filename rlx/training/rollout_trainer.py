@@ -18,7 +18,7 @@ from rlx.algorithms.rng import rng_state, seed_rng
 from rlx.algorithms.saved_model import SavedModel
 from rlx.algorithms.threads import best_threads, use_threads
 from rlx.config.algorithms import algorithm_of
-from rlx.config.hyperparameters import SCHEDULE_KEYS, split_schedule
+from rlx.config.hyperparameters import SCHEDULE_KEYS, split_schedule, uses_her
 from rlx.config.schema import TrainConfig
 from rlx.distributed import statistics
 from rlx.envs.tracker import Episode, EpisodeTracker
@@ -312,7 +312,6 @@ class RolloutTrainer(Trainer):
 
 def _stores_infos(config: TrainConfig) -> bool:
     """Whether the replay buffer may read more from `infos` than why an episode ended."""
-    buffer = getattr(config.algo, "replay_buffer_class", None)
-    if buffer and buffer.endswith("HerReplayBuffer"):
+    if uses_her(config.algo):
         return bool(getattr(config.algo, "replay_buffer_kwargs", {}).get("copy_info_dict"))
-    return bool(buffer)
+    return bool(getattr(config.algo, "replay_buffer_class", None))

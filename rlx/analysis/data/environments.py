@@ -64,7 +64,7 @@ def units_of(
 
 
 def _look_like_frames(game: str, first_lengths: np.ndarray) -> bool | None:
-    """Training starts about as well as random play, so the two units lie a factor of 4 apart."""
+    """Whether a log's first games fit random play in frames, in agent steps, or (None) neither."""
     typical = _random_game_frames().get(game)
     if typical is None or len(first_lengths) < _FEWEST_EPISODES:
         return None

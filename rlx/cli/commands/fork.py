@@ -14,8 +14,8 @@ from rlx.evaluation.saved_policy import WHICH_HELP, Which
 from rlx.launch.caller import Caller
 from rlx.launch.ending import python_resume_call
 from rlx.launch.forking import Fork
-from rlx.launch.starting import check_startable, folders_to_make, start, tune_process
-from rlx.runs.creation import refuse_if_taken
+from rlx.launch.starting import check_startable, start, tune_process
+from rlx.runs.creation import folders_to_make, refuse_if_taken
 from rlx.runs.folder import RunFolder, one_run, run_of_checkpoint
 from rlx.runs.record import read_record
 from rlx.system.console import announce

@@ -71,8 +71,8 @@ def _train_one(command: HydraCommand, composed: DictConfig, config: TrainConfig)
     from rlx.launch import torchrun
     from rlx.launch.caller import Caller
     from rlx.launch.node import this_node, torchrun_shape
-    from rlx.launch.starting import check_new_run, folders_to_make, start, tune_process
-    from rlx.runs.creation import create_run, refuse_if_taken
+    from rlx.launch.starting import check_new_run, start, tune_process
+    from rlx.runs.creation import create_run, folders_to_make, refuse_if_taken
     from rlx.runs.folder import RunFolder
 
     run = RunFolder(folder_of(composed.hydra.run, "dir").absolute())

@@ -145,7 +145,7 @@ class GymRenderer(GymVectorEnv):
 
 
 def _frames_per_second(env: gym.Env[Any, Any]) -> float:
-    """Of the environment's own steps. Gymnasium's render_fps is only a rate for watching."""
+    """The environment's steps in a second of its own time. render_fps is a rate for watching."""
     inner: Any = env.unwrapped
     packages = {each.__module__ for each in type(inner).__mro__}
     if "ale_py.env" in packages:

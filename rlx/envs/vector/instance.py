@@ -123,7 +123,7 @@ class UsersInstance(Instance):
 
 
 def _uses_torch(classes: list[type]) -> bool:
-    """Swapping torch's generator takes time, so only code that names torch gets one."""
+    """Whether the classes' code names torch. Swapping its generator is too slow to do for all."""
     in_scope = [each for module in users_modules(classes) for each in vars(module).values()]
     names = {each.__name__ for each in in_scope if isinstance(each, ModuleType)}
     names |= {name for cls in classes for code in code_of(cls) for name in code.co_names}

@@ -38,7 +38,7 @@ class HealthMonitor:
     @property
     def connection_error(self) -> str:
         """The error with which the first rank that has one lost the others."""
-        return next(filter(None, (each.lost_touch for each in self._heartbeats.values())), "")
+        return next(filter(None, (each.connection_error for each in self._heartbeats.values())), "")
 
     def poll(self) -> dict[int, str]:
         """Read the heartbeats and exit notices, and return the faults that are new."""
