@@ -5,7 +5,7 @@ set -euo pipefail
 folder=${1:-outputs/learning}
 names=("${@:2}")
 [ ${#names[@]} -gt 0 ] || names=(a2c-pacman ppo-breakout ppo-hopper sac-pendulum td3-pendulum
-    ddpg-pendulum tqc-pendulum trpo-pendulum qrdqn-cartpole ars-cartpole dqn-cartpole a3c-doom)
+    ars-cartpole dqn-cartpole a3c-doom)
 
 for name in "${names[@]}"; do
     case $name in
@@ -13,7 +13,7 @@ for name in "${names[@]}"; do
         ppo-breakout) keys="total_timesteps=300_000 seed=0" ;;
         ppo-hopper) keys="total_timesteps=200_000 seed=0,1" ;;
         sac-pendulum | td3-pendulum) keys="total_timesteps=20_000 seed=0" ;;
-        ddpg-pendulum | tqc-pendulum | trpo-pendulum | qrdqn-cartpole | ars-cartpole) keys="seed=0" ;;
+        ars-cartpole) keys="seed=0" ;;
         dqn-cartpole) keys="total_timesteps=50_000 seed=0,1,2" ;;
         a3c-doom) keys="hardware.ranks=2 total_timesteps=40_000 seed=0" ;;
         *) echo "No run is called $name." >&2; exit 2 ;;

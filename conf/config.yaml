@@ -5,9 +5,8 @@ defaults:
   - schema
   - family@env: gym
   - algorithm@algo: unknown
-  - optional tuned/algorithm: ${algorithm@algo}
-  - optional tuned/family: ${algorithm@algo}/${family@env}
-  - optional tuned/env: ${algorithm@algo}/${env}
+  - optional tuned/values: ${algorithm@algo}/${family@env}/${env} # from tuned/ALGO.yaml
+  - optional tuned/env: ${algorithm@algo}/${env} # from a --config-dir
   - env: cartpole
   - algo: ppo
   - hardware: auto

@@ -107,22 +107,22 @@ class Run:
         deterministic: bool | None = None,
         max_steps: int | None = None,
         seed: int | None = None,
+        env_kwargs: dict[str, Any] | None = None,
     ) -> EvaluationResult:
-        """Score a checkpoint's policy as `rlx eval` does. What is left out is the run's own."""
-        from rlx.evaluation.scoring import play_episodes, summarize
+        """Score a checkpoint's policy as `rlx eval` does. What is left out is the run's own.
 
+        `env_kwargs` change those of the environment, to score the policy on a variant.
+        """
         chosen = {"episodes": episodes, "deterministic": deterministic, "max_steps": max_steps}
         options = validate(_PolicyOptions, chosen | {"checkpoint": checkpoint, "seed": seed})
         saved = SavedPolicy.of_run([self.path], options.checkpoint)
-        config = saved.config
-        settings = saved.eval_settings(**{key: getattr(options, key) for key in chosen})
-        seed = config.seed if options.seed is None else options.seed
-        with _leaving_process_unchanged(), saved.playing() as policy:
-            played = play_episodes(policy, config.env, settings, config.hardware, seed)
+        saved = saved.under({"env.kwargs": env_kwargs} if env_kwargs else {})
+        with _leaving_process_unchanged():
+            result = saved.evaluate(options.seed, **{key: getattr(options, key) for key in chosen})
         return EvaluationResult(
-            **vars(summarize(policy.model.num_timesteps, played)),
-            returns=[each.score for each in played],
-            lengths=[each.length for each in played],
+            **vars(result.summary),
+            returns=[each.score for each in result.episodes],
+            lengths=[each.length for each in result.episodes],
         )
 
 
@@ -232,6 +232,8 @@ def _leaving_process_unchanged() -> Iterator[None]:
     finally:
         sys.path[:], logger.handlers[:], logger.propagate = search_path, handlers, propagates
         logger.setLevel(level)
+        if checks := sys.modules.get("rlx.envs.checks.quick"):
+            checks.forget_findings()
 
 
 def _words_for(env: Factory | None, arguments: list[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import difflib
 import errno
+import traceback
 from collections.abc import Iterable
 
 
@@ -17,8 +18,18 @@ class InputError(RlxError):
     exit_code = 2
 
 
+class BrokenEnvironment(InputError):
+    """An environment does not keep to Gymnasium's API or to its own spaces."""
+
+
 class RunError(RlxError):
     """The work was started and failed."""
+
+
+class EnvironmentFault(RunError):
+    """An environment cannot be built, or raises the same error again and again."""
+
+    REMEDY = "Mend the environment"
 
 
 class DivergedError(RunError):
@@ -53,3 +64,13 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     by_lower_case = {choice.lower(): choice for choice in choices}
     nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
     return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
+
+
+def users_traceback(error: BaseException) -> str:
+    """An error's traceback, without the frames of rlx that led to the user's code."""
+    trace = error.__traceback__
+    while (
+        trace and trace.tb_next and f"{trace.tb_frame.f_globals.get('__package__')}"[:4] == "rlx."
+    ):
+        trace = trace.tb_next
+    return "".join(traceback.format_exception(type(error), error, trace)).rstrip()

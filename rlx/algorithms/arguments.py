@@ -15,6 +15,7 @@ from rlx.algorithms.user_code.schedules import make_schedule
 from rlx.config.algorithms import ALGORITHMS, Algorithm, algorithm_of
 from rlx.config.hyperparameters import SCHEDULE_KEYS, AlgoConfig
 from rlx.config.validation import defaults
+from rlx.envs.spaces.observations import SMALLEST_IMAGE, is_large_image
 from rlx.errors import InputError, suggest
 from rlx.system.imports import import_object
 
@@ -32,8 +33,6 @@ _ACTION_WORDS = {
     "MultiDiscrete": "several discrete actions",
     "MultiBinary": "several binary actions",
 }
-# SB3's convolutions need this many pixels a side.
-_SMALLEST_IMAGE = 36
 
 
 def stock_class(algo: AlgoConfig) -> type[Any]:
@@ -125,16 +124,14 @@ def _check_spaces(algo: AlgoConfig, observations: Space[Any], actions: Space[Any
     if not _takes(algorithm_of(algo), actions):
         needed = " or ".join(_ACTION_WORDS[each] for each in algorithm_of(algo).actions)
         others = [name for name, entry in ALGORITHMS.items() if _takes(entry, actions)]
-        remedy = f"Use algo={', '.join(others)}." if others else "No algorithm takes those."
+        remedy = f"Use algo={', '.join(others)}." if others else "Leave out env.adapt=false."
         raise InputError(
             f"{algo.name} needs {needed}, and this environment takes {actions}. {remedy}"
         )
     flat = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
     parts = observations.values() if isinstance(observations, spaces.Dict) else [observations]
     if not all(isinstance(part, flat) for part in parts):
-        raise InputError(
-            f"SB3 cannot observe {observations}. Add env.wrappers=[FlattenObservation]."
-        )
+        raise InputError(f"SB3 cannot observe {observations}. Leave out env.adapt=false.")
 
 
 def _takes(algorithm: Algorithm, actions: Space[Any]) -> bool:
@@ -156,11 +153,31 @@ def _policy(algo: AlgoConfig, observations: Space[Any]) -> Any:
         return import_object(algo.policy, "algo.policy") if is_path else algo.policy
     if isinstance(observations, spaces.Dict):
         kind = "MultiInput"
-    elif is_image_space(observations) and sorted(observations.shape or ())[1] >= _SMALLEST_IMAGE:
+    elif is_image_space(observations) and sorted(observations.shape or ())[1] >= SMALLEST_IMAGE:
         kind = "Cnn"
     else:
         kind = "Mlp"
     return f"{kind}LstmPolicy" if algorithm_of(algo).recurrent else f"{kind}Policy"
+
+
+def explain_policy(algo: AlgoConfig, observations: Space[Any]) -> str | None:
+    """Why an observation that looks like an image gets no convolutions, if it gets none."""
+    if algo.policy != "auto" or "features_extractor_class" in algo.policy_kwargs:
+        return None
+    parts = observations.items() if isinstance(observations, spaces.Dict) else [("", observations)]
+    for key, part in parts:
+        name = f"observation {key}" if key else "the observation"
+        if is_image_space(part) and sorted(part.shape or ())[1] < SMALLEST_IMAGE:
+            reason = f"convolutions need {SMALLEST_IMAGE} pixels a side"
+        elif is_large_image(part) and not is_image_space(part):
+            reason = (
+                "convolutions take bytes from 0 to 255. rlx converts floats that have bounds such "
+                "as 0 and 1, unless normalize.obs=true"
+            )
+        else:
+            continue
+        return f"An MLP reads the pixels of {name}, of shape {part.shape}, since {reason}."
+    return None
 
 
 def _noise(kind: str | None, std: float, actions: Space[Any]) -> Any:

@@ -1,6 +1,9 @@
 """Building an SB3 model from a configuration."""
 
+from typing import Any
+
 import torch
+from gymnasium import Space, spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
@@ -10,10 +13,12 @@ from rlx.algorithms.arguments import algorithm_class, constructor_arguments
 from rlx.algorithms.threads import torch_threads
 from rlx.config.algorithms import algorithm_of
 from rlx.config.schema import TrainConfig
+from rlx.envs.spaces.adaptation import RECIPE_ATTRIBUTE
 
 
 def build_model(config: TrainConfig, env: VecEnv, device: torch.device) -> BaseAlgorithm:
     """Build the model that a configuration describes, under a normaliser if it asks for one."""
+    recipe = getattr(env, "adaptation_recipe", None)
     algorithm, arguments = algorithm_class(config.algo), constructor_arguments(config.algo, env)
     normalize = config.normalize
     if normalize.obs or normalize.reward:
@@ -24,6 +29,7 @@ def build_model(config: TrainConfig, env: VecEnv, device: torch.device) -> BaseA
             clip_obs=normalize.clip_obs,
             clip_reward=normalize.clip_reward,
             gamma=getattr(config.algo, "gamma", 0.99),
+            norm_obs_keys=_box_keys(env.observation_space),
         )
     # A fast path would take the place of methods that a subclass overrides or calls.
     if config.fast and not config.algo._target_:
@@ -32,4 +38,13 @@ def build_model(config: TrainConfig, env: VecEnv, device: torch.device) -> BaseA
     with torch_threads(1):
         model = algorithm(env=env, seed=config.seed, device=device, **arguments)
     model.set_logger(Logger(folder=None, output_formats=[]))
+    if recipe:
+        setattr(model, RECIPE_ATTRIBUTE, recipe)
     return model
+
+
+def _box_keys(observations: Space[Any]) -> list[str] | None:
+    """VecNormalize refuses a Dict with discrete parts, unless it is told to leave those out."""
+    if not isinstance(observations, spaces.Dict):
+        return None
+    return [key for key, part in observations.items() if isinstance(part, spaces.Box)]

@@ -20,6 +20,7 @@ from rlx.algorithms.saved_model import SavedModel, space_misfits
 from rlx.algorithms.state import restore_weights
 from rlx.config.algorithms import Algorithm, algorithm_of
 from rlx.config.hyperparameters import AlgoConfig
+from rlx.envs.spaces.adaptation import RECIPE_ATTRIBUTE, Adaptation
 from rlx.envs.state import observation_normalizer
 from rlx.envs.vec_env import SpacesVecEnv
 from rlx.envs.vector.base import Call, Observation
@@ -58,6 +59,8 @@ class Policy:
         self._env_state = env_state
         self._wrapper_normalizer: Callable[[Any], Any] | None = None
         self._state: Any = None
+        recipe = getattr(model, RECIPE_ATTRIBUTE, None)
+        self._adaptation = Adaptation(**recipe) if recipe else None
 
     @classmethod
     def load(cls, saved: SavedModel, algo: AlgoConfig | None) -> "Policy":
@@ -91,7 +94,7 @@ class Policy:
         episode_start: np.ndarray | None = None,
         deterministic: bool = False,
         action_masks: np.ndarray | None = None,
-    ) -> tuple[np.ndarray, Any]:
+    ) -> tuple[Any, Any]:
         """The action for a raw observation, or for a stack of them, and a recurrent state.
 
         The arguments are those of SB3's `predict`. Only a maskable policy takes `action_masks`.
@@ -103,21 +106,35 @@ class Policy:
             )
         if self._wrapper_normalizer is not None:
             observation = self._wrapper_normalizer(observation)
+        if self._adaptation is None:
+            return self._predict(observation, state, episode_start, deterministic, action_masks)
+        adapted = self._adaptation.observation(observation)
+        action, state = self._predict(adapted, state, episode_start, deterministic, action_masks)
+        return self._adaptation.action(action), state
+
+    def _predict(
+        self, observation: Observation, state: Any, starts: Any, deterministic: bool, masks: Any
+    ) -> tuple[np.ndarray, Any]:
+        """In the model's own spaces."""
         if self._normalizer is not None:
             observation = self._normalizer.normalize_obs(observation)
-        masks = {} if action_masks is None else {"action_masks": action_masks}
+        keywords = {} if masks is None else {"action_masks": masks}
         return self.model.predict(
-            observation,
-            state=state,
-            episode_start=episode_start,
-            deterministic=deterministic,
-            **masks,
+            observation, state=state, episode_start=starts, deterministic=deterministic, **keywords
         )
 
     def begin(
-        self, envs: _Environments, spaces: Sequence[Space[Any]], seeds: dict[int, int]
+        self,
+        envs: _Environments,
+        spaces: Sequence[Space[Any]],
+        seeds: dict[int, int],
+        *,
+        is_variant: bool = False,
     ) -> dict[int, Observation]:
-        """Put fresh environments in the state that training left, and start their episodes."""
+        """Put environments in the state that training left, and start their episodes.
+
+        A variant gets only the wrappers' state, since the environment's own could undo its change.
+        """
         trained_on = self.model.observation_space, self.model.action_space
         if misfits := space_misfits(trained_on, spaces):
             raise InputError(
@@ -130,7 +147,9 @@ class Policy:
         if self._env_state:
             # As in a resume, since load_state_dict may need what a reset sets up.
             envs.reset(seeds)
-        loading = Call("load_state", "", (self._env_state,), {"frozen": True})
+        loading = Call(
+            "load_state", "", (self._env_state,), {"frozen": True, "only_wrappers": is_variant}
+        )
         for name in envs.call(range(len(seeds)), loading)[0] or []:
             log.warning(
                 "The policy was saved without the statistics of %s, so it sees other "
@@ -150,7 +169,9 @@ class Policy:
         masks = None
         if self._is_masked:
             masks = np.stack(envs.call(range(len(starts)), Call("method", "action_masks")))
-        actions, self._state = self.predict(observations, self._state, starts, deterministic, masks)
+        actions, self._state = self._predict(
+            observations, self._state, starts, deterministic, masks
+        )
         return actions
 
 

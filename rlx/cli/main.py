@@ -22,6 +22,7 @@ COMMANDS = {
     "record": "Record a video: rlx record RUN [out=FILE.mp4|FILE.gif]",
     "status": "List runs with their state, progress, speed and score: rlx status [PATH]",
     "report": "Compare configurations over seeds: rlx report PATH... [out=FILE.html]",
+    "check": "Test an environment before training on it: rlx check env=module:Id",
     "doctor": "Check this machine and say how to mend what does not work",
 }
 USAGE = "\n".join(

@@ -4,16 +4,17 @@ import os
 import re
 from pathlib import Path
 
+from rlx.config.overrides import parse_value
 from rlx.errors import InputError
 from rlx.evaluation.saved_policy import SavedPolicy
 from rlx.runs.folder import RunFolder, is_checkpoint
 from rlx.system.imports import look_for_modules_in
 
-_ENV_WORD = re.compile(r"\+{0,2}env(\.[\w.-]+)?=")
+_ENV_WORD = re.compile(r"\+{0,2}(env(\.[\w.-]+)?|eval\.kwargs(\.[\w.-]+)?|eval\.n_envs|zoo|algo)=")
 
 
 def split_env_words(arguments: list[str]) -> tuple[list[str], list[str]]:
-    """The `env=` and `env.*=` words, which a plain model.zip needs, and the other arguments."""
+    """The words that say which environment, or which variant of it, and the other arguments."""
     words = [each for each in arguments if _ENV_WORD.match(each) and not os.path.exists(each)]
     return words, [each for each in arguments if each not in words]
 
@@ -21,15 +22,15 @@ def split_env_words(arguments: list[str]) -> tuple[list[str], list[str]]:
 def find_policy(paths: list[Path], which: str | int, env_words: list[str]) -> SavedPolicy:
     """The policy of a run, of a checkpoint, or of an archive with its environment."""
     if len(paths) != 1 or not paths[0].is_file():
-        if env_words:
-            raise InputError(
-                f"{env_words[0]} is for a model.zip: a run has an environment of its own. "
-                "To try its policy in another, name its model.zip."
-            )
-        return SavedPolicy.of_run(paths, which)
+        texts = dict(word.lstrip("+").split("=", 1) for word in env_words)
+        changes = {key: parse_value(key, text) for key, text in texts.items()}
+        return SavedPolicy.of_run(paths, which).under(changes)
     (model,), folder = paths, RunFolder(paths[0].parent)
     if which != "latest":
         raise InputError(f"checkpoint={which} is for a run. Leave it out, or name the run.")
+    is_runs = model == folder.model and (folder.exists() or is_checkpoint(folder.path))
+    if is_runs and not any(re.match(r"\+*env(\.id)?=", word) for word in env_words):
+        return find_policy([folder.path], which, env_words)
     if env_words:
         from rlx.config.composition import composing, lenient, to_train_config
 
@@ -37,8 +38,4 @@ def find_policy(paths: list[Path], which: str | int, env_words: list[str]) -> Sa
         with composing("config", None) as composer:
             config = to_train_config(composer.compose([lenient(word) for word in env_words]))
         return SavedPolicy.of_archive(model, config)
-    if model == folder.model and (folder.exists() or is_checkpoint(folder.path)):
-        return SavedPolicy.of_run([folder.path], which)
-    raise InputError(
-        f"{model} does not say what it was trained on. Add env=NAME, or env=gym env.id=ID."
-    )
+    raise InputError(f"{model} does not say what it was trained on. Add env=NAME, or env=ID.")

@@ -24,6 +24,7 @@ def train_help() -> str:
         lines.append(
             f"  {group}: " + ", ".join(sorted(f.name.removesuffix(".yaml") for f in files))
         )
+    lines.append("  env also takes any Gymnasium id, as LunarLander-v3 or module:Id.")
     lines += ["", "Keys, with the defaults that tuned values start from:", *describe(TrainConfig)]
     for name, section in SECTIONS.items():
         lines += describe(section, f"{name}.")

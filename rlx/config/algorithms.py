@@ -21,6 +21,7 @@ class Algorithm:
     fast_class: str | None = None
     recurrent: bool = False
     masked: bool = False  # it asks its environments for action_masks()
+    samples: bool = True  # its saved policy can act at random, and not only deterministically
     shares_frames: bool = False  # its replay buffer can be a FrameBuffer
 
 
@@ -57,18 +58,20 @@ ALGORITHMS = {
         "stable_baselines3.TD3",
         _CONTINUOUS,
         fast_class="rlx.algorithms.cpu.td3.FastTD3",
+        samples=False,
     ),
     "ddpg": Algorithm(
         keys.DDPGConfig,
         "stable_baselines3.DDPG",
         _CONTINUOUS,
         fast_class="rlx.algorithms.cpu.td3.FastDDPG",
+        samples=False,
     ),
     "tqc": Algorithm(keys.TQCConfig, "sb3_contrib.TQC", _CONTINUOUS),
     "crossq": Algorithm(keys.CrossQConfig, "sb3_contrib.CrossQ", _CONTINUOUS),
     "qrdqn": Algorithm(keys.QRDQNConfig, "sb3_contrib.QRDQN", _DISCRETE, shares_frames=True),
     "trpo": Algorithm(keys.TRPOConfig, "sb3_contrib.TRPO"),
-    "ars": Algorithm(keys.ARSConfig, "sb3_contrib.ARS", ("Box", "Discrete")),
+    "ars": Algorithm(keys.ARSConfig, "sb3_contrib.ARS", ("Box", "Discrete"), samples=False),
     "recurrent_ppo": Algorithm(
         keys.RecurrentPPOConfig,
         "sb3_contrib.RecurrentPPO",

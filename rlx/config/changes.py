@@ -29,7 +29,8 @@ _DEVICES = {"auto": "auto", "cpu": "cpu", "gpu": "cuda"}
 # With another value, a checkpoint's networks, statistics, buffer or logs would not fit.
 _FIXED_BY_CHECKPOINT = re.compile(
     r"init|normalize\.(obs|reward)"
-    r"|env\.(id|game|scenario|info_keys|action_repeat|frame_skip|frame_stack|full_action_space)"
+    r"|env\.(id|game|scenario|info_keys|info_sums|adapt|action_repeat|frame_skip|frame_stack"
+    r"|full_action_space)"
     r"|algo\.(policy|use_sde|lstm|optimize_memory_usage|replay_buffer_\w+(\..*)?)"
     r"|algo\.policy_kwargs\.(?!optimizer_).*"
 )
@@ -50,8 +51,10 @@ def changed_config(saved: TrainConfig, overrides: Mapping[str, Any]) -> TrainCon
                 f"{group} cannot change in a run that goes on. Start one with `rlx train "
                 f"{group}={value}`; init=RUN takes over the weights, if they fit."
             )
+        if key == "zoo":
+            raise InputError(f"zoo= is read when a run is made. Start one: rlx train zoo={value}")
         if key not in known and not key.startswith(
-            ("hardware.sbatch", "env.", "algo.", "callbacks.")
+            ("hardware.sbatch", "eval.kwargs", "env.", "algo.", "callbacks.")
         ):
             raise InputError(f"Unknown key {key}.{suggest(key, known)}")
         *sections, name = key.split(".")

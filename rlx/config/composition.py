@@ -21,7 +21,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.plugins import Plugins
 from hydra.core.singleton import Singleton
 from hydra.core.utils import JobRuntime
-from hydra.errors import HydraException
+from hydra.errors import HydraException, MissingConfigException
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 from hydra.version import VersionBase
 from omegaconf import DictConfig, OmegaConf
@@ -31,9 +31,10 @@ from rlx.config.algorithms import ALGORITHM_CONFIGS
 from rlx.config.environments import FAMILY_CONFIGS, TASK_KEYS
 from rlx.config.hydra_errors import explain
 from rlx.config.limits import MOST_JOBS
-from rlx.config.presets import without_other_tasks_preset
+from rlx.config.presets import offer_id, offer_tuned_values, without_other_tasks_preset
 from rlx.config.rules import check_rules, warn_of_idle_keys
 from rlx.config.schema import SECTIONS, TrainConfig, parse_config
+from rlx.config.suites import is_id
 from rlx.config.validation import defaults
 from rlx.errors import InputError
 
@@ -43,7 +44,7 @@ VERSION_BASE = "1.3"
 
 # These hold whatever the user's classes take, so a new key in them needs no "+".
 _FREE_FORM_KEY = re.compile(
-    r"(env\.kwargs|algo\.(\w+_)?kwargs|hardware\.sbatch)(\.[\w.-]+)?=|callbacks(\.[\w.-]+=|=\{)"
+    r"((env|eval)\.kwargs|algo\.(\w+_)?kwargs|hardware\.sbatch)(\.[\w.-]+)?=|callbacks(\.[\w.-]+=|=\{)"
 )
 
 
@@ -116,16 +117,39 @@ class Composer:
     def __init__(self, config_name: str) -> None:
         self._config_name = config_name
         self._parser = OverridesParser.create(GlobalHydra.instance().config_loader())
+        self._outlines: dict[tuple[str, ...], DictConfig] = {}
 
     def compose(self, overrides: list[str]) -> DictConfig:
         """The configuration under some overrides, with Hydra's own keys."""
         try:
-            composed = hydra.compose(self._config_name, overrides, return_hydra_config=True)
-            if (corrected := without_other_tasks_preset(composed, overrides)) != overrides:
-                return hydra.compose(self._config_name, corrected, return_hydra_config=True)
-            return composed
+            overrides = without_other_tasks_preset(self._outline(overrides), overrides)
+            offer_tuned_values(self._outline(overrides))
+            return self._compose(overrides)
         except (HydraException, OmegaConfBaseException, ValueError, yaml.YAMLError) as error:
             raise explain(error, self._known_keys(overrides)) from None
+
+    def _outline(self, overrides: list[str]) -> DictConfig:
+        """The configuration under only the overrides that decide which tuned values it gets."""
+        plain = defaults(TrainConfig).keys() - {"zoo"}
+        deciding = tuple(
+            each
+            for each in overrides
+            if (key := each.lstrip("+~").partition("=")[0]) in (*TASK_KEYS, "hydra.searchpath")
+            or not ("." in key or key in plain)
+        )
+        if deciding not in self._outlines:
+            self._outlines[deciding] = self._compose(list(deciding))
+        return self._outlines[deciding]
+
+    def _compose(self, overrides: list[str]) -> DictConfig:
+        try:
+            return hydra.compose(self._config_name, overrides, return_hydra_config=True)
+        except MissingConfigException as error:
+            group, _, choice = str(error.missing_cfg_file).partition("/")
+            if group != "env" or not is_id(choice):
+                raise
+            offer_id(choice)
+        return hydra.compose(self._config_name, overrides, return_hydra_config=True)
 
     def choices(self, override: str) -> list[str]:
         """The overrides that a sweep stands for; for a tuner's interval, its two ends."""
@@ -209,7 +233,15 @@ def to_train_config(composed: DictConfig) -> TrainConfig:
         raise InputError(f"{key} has no value. Add {key}=VALUE.") from None
     except OmegaConfBaseException as error:
         raise explain(error, None) from None
-    config = parse_config(values)
+    try:
+        config = parse_config(values)
+    except InputError as error:
+        if not values.get("zoo"):
+            raise
+        raise InputError(
+            f"{error}\nIf that comes from zoo={values['zoo']}, mend it there, or name the algo= "
+            "that the file is for."
+        ) from None
     check_rules(config)
     warn_of_idle_keys(config)
     return config

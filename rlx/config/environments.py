@@ -9,6 +9,8 @@ from rlx.config.validation import Count, Fraction, Positive, PositiveCount, sect
 
 # The keys that say which task it is, one for each family.
 TASK_KEYS = ("env.id", "env.game", "env.scenario")
+# The key of an episode's last `info` that says whether it succeeded, as in SB3.
+SUCCESS_KEY = "is_success"
 
 
 def _check_columns(keys: list[str]) -> list[str]:
@@ -31,12 +33,20 @@ class EnvConfig:
     info_keys: Annotated[list[str], AfterValidator(_check_columns)] = setting(
         [], "Keys of an episode's last `info` to log as extra columns."
     )
+    info_sums: Annotated[list[str], AfterValidator(_check_columns)] = setting(
+        [], "Keys of `info` to sum over each episode, such as the terms of a reward."
+    )
     replay: bool = setting(True, "false: a resume sends no old actions, and is then not exact.")
 
     @property
     def env_id(self) -> str:
         """The id in the headers of Monitor files."""
         raise NotImplementedError
+
+    @property
+    def info_columns(self) -> list[str]:
+        """The extra columns of Monitor files."""
+        return [*self.info_keys, *self.info_sums]
 
     @property
     def default_name(self) -> str:
@@ -59,6 +69,10 @@ class GymConfig(EnvConfig):
         [], "Import paths, innermost first; {path: {key: value}} passes arguments."
     )
     action_repeat: PositiveCount = setting(1, "Environment steps in one agent step.")
+    frame_stack: PositiveCount = setting(1, "Observations joined into one, as VecFrameStack does.")
+    adapt: bool = setting(True, "false: leave spaces that SB3 cannot take as they are.")
+    # It is no key: it follows from whether the `algo` keys leave the network to rlx.
+    adapt_images: bool = dataclasses.field(default=True, repr=False)
 
     @property
     def env_id(self) -> str:
@@ -131,13 +145,14 @@ class Family:
     reseed_after: int = 1_000  # steps between seeds, which is about what a resume replays
     evaluation_envs: int = 10
     stacks_frames: bool = False
+    is_gymnasium: bool = False  # it is any environment with Gymnasium's API, which rlx checks
     bytes_each: float = 0  # the least memory that one environment takes
 
 
 FAMILIES = {
-    "gym": Family(GymConfig, "rlx.envs.families.gym"),
-    "mujoco": Family(GymConfig, "rlx.envs.families.gym", trusted=True),
-    "python": Family(PythonConfig, "rlx.envs.families.gym"),
+    "gym": Family(GymConfig, "rlx.envs.families.gym", is_gymnasium=True),
+    "mujoco": Family(GymConfig, "rlx.envs.families.gym", trusted=True, is_gymnasium=True),
+    "python": Family(PythonConfig, "rlx.envs.families.gym", is_gymnasium=True),
     "atari": Family(
         AtariConfig,
         "rlx.envs.families.atari",

@@ -9,6 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from rlx.config.algorithms import ALGORITHM_CONFIGS
 from rlx.config.environments import FAMILY_CONFIGS
+from rlx.config.tuned import tuned_ids
 from rlx.config.validation import defaults, flatten
 from rlx.errors import InputError, suggest
 
@@ -26,9 +27,11 @@ def explain(error: Exception, composed: DictConfig | None) -> InputError:
     text = str(error)
     if isinstance(error, MissingConfigException) and error.options:
         group, _, word = str(error.missing_cfg_file).rpartition("/")
+        ids = tuned_ids() if group == "env" else []
+        others = ", and any Gymnasium id, as Id-v0 or module:Id" if ids else ""
         return InputError(
-            f"Unknown {group}={word}.{suggest(word, error.options)}\n"
-            f"The choices are {', '.join(error.options)}; --config-dir adds your own."
+            f"Unknown {group}={word}.{suggest(word, [*error.options, *ids])}\n"
+            f"The choices are {', '.join(error.options)}{others}; --config-dir adds your own."
         )
     unknown = re.match(r"Could not override '([^']+)'", text)
     if unknown and composed is not None:

@@ -28,6 +28,7 @@ CALLBACKS_NEED_ONE_RANK = (
 def check_rules(config: TrainConfig) -> None:
     """Raise one error that names every pair of keys that do not go together."""
     problems = [*_hardware(config), *_ranks(config), *_algorithm(config), *_stopping(config)]
+    problems += _environment(config)
     if problems := [*broken_limits(config), *problems]:
         raise InputError("\n".join(problems))
 
@@ -50,6 +51,8 @@ def _idle_keys(config: TrainConfig) -> Iterator[str]:
     if not isinstance(getattr(algo, "ent_coef", ""), str):
         for key in _changed(algo, "target_entropy"):
             yield f"algo.{key} has no effect with a fixed algo.ent_coef. Set algo.ent_coef=auto."
+    if config.eval.kwargs and not (config.eval.episodes or config.video.every):
+        yield "eval.kwargs has no effect on training with eval.episodes=0. Raise that."
     if not config.checkpoint.every and config.checkpoint.minutes:
         for key in _changed(config.checkpoint, "minutes"):
             yield f"checkpoint.{key} has no effect with checkpoint.every=0. Make that large."
@@ -60,6 +63,15 @@ def _idle_keys(config: TrainConfig) -> Iterator[str]:
                 "env.action_repeat and reward wrappers have no effect on the rewards that HER "
                 "relabels, which come from compute_reward. env.reward_scale changes both kinds."
             )
+
+
+def _environment(config: TrainConfig) -> Iterator[str]:
+    env = config.env
+    for key in [key for key in env.info_sums if key in env.info_keys]:
+        yield f"{key} is in both env.info_keys and env.info_sums, and names one column. Drop one."
+    for key, value in ("env.info_sums", env.info_sums), ("eval.kwargs", config.eval.kwargs):
+        if value and not family_of(env).is_gymnasium:
+            yield f"{key} is for Gymnasium environments, and not for {env.name}. Leave it out."
 
 
 def _hardware(config: TrainConfig) -> Iterator[str]:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, InstanceOf
 
 from rlx.config.algorithms import ALGORITHM_CONFIGS
-from rlx.config.environments import FAMILY_CONFIGS, EnvConfig
+from rlx.config.environments import FAMILY_CONFIGS, EnvConfig, GymConfig
 from rlx.config.hyperparameters import AlgoConfig
 from rlx.config.validation import (
     Count,
@@ -101,6 +101,10 @@ class EvalConfig:
     episodes: Count = setting(10, "Episodes in one evaluation; 0 turns evaluation off.")
     deterministic: bool = setting(True, "Take the likeliest action in place of sampling.")
     max_steps: PositiveCount = setting(10_000, "An episode is cut here and counted as capped.")
+    kwargs: dict[str, Any] = setting({}, "Changes to env.kwargs, to evaluate on a variant.")
+    n_envs: PositiveCount | Literal["auto"] = setting(
+        "auto", "Copies that play the episodes; auto is 1 for an environment of your own."
+    )
 
 
 @section
@@ -142,6 +146,8 @@ class TrainConfig:
     init: str | None = setting(
         None, "Start from the weights of a run, a checkpoint or a model.zip."
     )
+    zoo: str | None = setting(None, "An RL Zoo YAML file, in place of rlx's tuned values.")
+    tuned_by: str | None = setting(None, "Whose tuned values these are. They set it themselves.")
     callbacks: Callbacks = setting({}, "SB3 callbacks: callbacks.NAME._target_=module.Class.")
     normalize: NormalizeConfig
     hardware: HardwareConfig
@@ -159,7 +165,8 @@ class TrainConfig:
     def to_dict(self) -> dict[str, Any]:
         """The settings as plain values, as run.json holds them."""
         values = dataclasses.asdict(self)
-        values["env"].pop("pickled", None)
+        for derived in "pickled", "adapt_images":
+            values["env"].pop(derived, None)
         return json.loads(json.dumps(values))
 
 
@@ -183,8 +190,20 @@ def parse_config(values: Mapping[str, Any]) -> TrainConfig:
         name: validate(cls, _keys_of(values, name), f"{name}.") for name, cls in classes.items()
     }
     env = parts["env"]
-    parts["env"] = dataclasses.replace(env, name=env.name or env.default_name)
+    parts["env"] = env = dataclasses.replace(env, name=env.name or env.default_name)
+    if isinstance(env, GymConfig):
+        # Composing always sets env.adapt, so only a run from before that key lacks it.
+        adapt = env.adapt and "adapt" in values["env"]
+        images = _leaves_images_to_rlx(parts["algo"], parts["normalize"])
+        parts["env"] = dataclasses.replace(env, adapt=adapt, adapt_images=images)
     return validate(TrainConfig, {**values, **parts})
+
+
+def _leaves_images_to_rlx(algo: AlgoConfig, normalize: NormalizeConfig) -> bool:
+    """A network of the user's expects images as they are, and VecNormalize makes floats of them."""
+    chosen = {"features_extractor_class", "normalize_images"} & algo.policy_kwargs.keys()
+    is_standard = algo.policy == "auto" or algo.policy.startswith("MultiInput")
+    return is_standard and not (chosen or normalize.obs)
 
 
 def _keys_of(values: Mapping[str, Any], name: str) -> Mapping[str, Any]:

@@ -122,3 +122,10 @@ def describe(cls: type, prefix: str = "") -> Iterator[str]:
         shown = str(default).lower() if isinstance(default, bool) else default
         key = f"{prefix}{name}={'' if default is None else shown}"
         yield f"  {key:<30} {helps[name]}"
+
+
+def merged(base: Any, over: Any) -> Any:
+    """Nested settings, with those of `over` in place of the same ones in `base`."""
+    if not (isinstance(base, dict) and isinstance(over, dict)):
+        return over
+    return base | {key: merged(base.get(key), value) for key, value in over.items()}

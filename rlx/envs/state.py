@@ -7,6 +7,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from rlx.envs.spaces.adaptation import Adapted
 from rlx.envs.wrappers import layers
 
 # By class name, what lasts across a reset in Gymnasium's and SB3's own wrappers.
@@ -23,6 +24,7 @@ _LEAVE_OBSERVATIONS = (
     gym.wrappers.NormalizeReward,
     gym.wrappers.RecordEpisodeStatistics,
     gym.wrappers.TimeLimit,
+    Adapted,  # a policy adapts observations itself
 )
 
 

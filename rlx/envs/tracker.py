@@ -10,7 +10,7 @@ import numpy as np
 
 from rlx.config.environments import EnvConfig, family_of
 from rlx.envs.call_log import MOST_CALLS
-from rlx.envs.checking import check_finite, check_step
+from rlx.envs.checks.finite import check_finite, check_step
 from rlx.envs.journal import Journal
 from rlx.envs.seeds import training_seed
 from rlx.envs.vector.backend import Backend
@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 
 class Episode(NamedTuple):
-    """A whole episode's raw return and length, and its values of `env.info_keys`."""
+    """A whole episode's raw return and length, and its `env.info_keys` and `env.info_sums`."""
 
     env: int
     score: float
@@ -76,6 +76,7 @@ class EpisodeTracker:
         self.steps = 0  # of all environments at once, not counting a replay
         self._began_at = [0] * count
         self._observations: Observation = None
+        self._last_states: tuple[dict[str, Any], bytes | None] | None = None
 
     def reset(self) -> Observation:
         """Start a new episode, with a new seed, in every environment."""
@@ -105,7 +106,14 @@ class EpisodeTracker:
 
     def env_state(self) -> bytes | None:
         """The state of the first environment and its wrappers, which goes with the policy."""
+        if self._last_states:
+            return self._last_states[1]
         return self.pool.call([0], Call("state"))[0] if self._has_snapshots else None
+
+    def close_early(self) -> None:
+        """Close the environments for good, and keep their state for the checkpoints to come."""
+        self._last_states = self.state_dict(), self.env_state()
+        self.pool.close()
 
     def load_env_state(self, state: bytes | None, *, only_wrappers: bool = False) -> None:
         """Give every environment the state that `env_state` gave."""
@@ -115,6 +123,8 @@ class EpisodeTracker:
 
     def state_dict(self) -> dict[str, Any]:
         """All that it takes to bring new environments to this point."""
+        if self._last_states:
+            return self._last_states[0]
         self._snapshots, self._calls_at_snapshot = self._take_snapshots(), self.journal.calls.mark
         return {
             "journal": self.journal.state_dict(),

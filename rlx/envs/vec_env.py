@@ -30,7 +30,9 @@ class SpacesVecEnv(VecEnv):
         observation_space: Space[Any],
         action_space: Space[Any],
         stacks_frames: bool = False,
+        adaptation_recipe: dict[str, Any] | None = None,
     ) -> None:
+        self.adaptation_recipe = adaptation_recipe
         self._attributes = {"render_mode": None, "stacks_frames": stacks_frames}
         super().__init__(count, observation_space, action_space)
 
@@ -76,7 +78,8 @@ class TrainingVecEnv(SpacesVecEnv):
         elapsed: Callable[[], float] = lambda: 0.0,
     ) -> None:
         pool, stacks_frames = tracker.pool, family_of(tracker.config).stacks_frames
-        super().__init__(pool.count, pool.observation_space, pool.action_space, stacks_frames)
+        spaces = pool.observation_space, pool.action_space
+        super().__init__(pool.count, *spaces, stacks_frames, pool.call([0], Call("recipe"))[0])
         self.seconds_stepping = 0.0
         self._tracker, self._on_episodes, self._elapsed = tracker, on_episodes, elapsed
         self._reward_scale = tracker.config.reward_scale
@@ -152,7 +155,7 @@ class TrainingVecEnv(SpacesVecEnv):
         infos = [info | {"TimeLimit.truncated": False} for info in step.infos or []]
         for env, score, length, extras in episodes:
             result = {"r": round(score, 6), "l": length, "t": round(self._elapsed(), 6)}
-            keys = self._tracker.config.info_keys
+            keys = self._tracker.config.info_columns
             infos[env]["episode"] = result | dict(zip(keys, extras, strict=True))
         return infos
 

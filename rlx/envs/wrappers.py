@@ -1,8 +1,13 @@
 """The Gymnasium wrappers that rlx adds itself."""
 
+from collections import deque
+from collections.abc import Mapping, Sequence
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
+import numpy as np
+
+from rlx.errors import InputError
 
 StepResult = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
 
@@ -17,21 +22,93 @@ def with_step_limit(env: gym.Env[Any, Any], limit: int | None) -> gym.Env[Any, A
     return gym.wrappers.TimeLimit(env, limit) if limit else env
 
 
-class ActionRepeat(gym.Wrapper[Any, Any, Any, Any]):
-    """Takes each action several times, and adds up the rewards."""
+def as_number(value: Any) -> float:
+    """A reward as a float, even if it came as an array of one."""
+    return float(value if isinstance(value, int | float | np.generic) else np.asarray(value).item())
 
-    def __init__(self, env: gym.Env[Any, Any], times: int) -> None:
+
+def info_term(info: Mapping[str, Any], key: str) -> float:
+    """A number in `info`, or in a dict there under `outer.inner`. It is 0 where it is absent."""
+    outer, _, inner = key.partition(".")
+    try:
+        value = info[key] if key in info or not inner else info[outer][inner]
+        return 0.0 if value is None else as_number(value)
+    except KeyError:
+        return 0.0
+    except (TypeError, ValueError, IndexError):
+        raise InputError(
+            f"env.info_sums: {key} is no number in {info!r:.200}. Name one, as outer.inner if it "
+            "lies in a dict, or log it with env.info_keys."
+        ) from None
+
+
+class ActionRepeat(gym.Wrapper[Any, Any, Any, Any]):
+    """Takes each action several times, and adds up the rewards and the `summed` keys of `info`."""
+
+    def __init__(self, env: gym.Env[Any, Any], times: int, summed: Sequence[str] = ()) -> None:
         super().__init__(env)
-        self._times = times
+        self._times, self._summed = times, summed
 
     def step(self, action: Any) -> StepResult:
-        total = 0.0
+        total, sums = 0.0, dict[str, float]()
         for _ in range(self._times):
             observation, reward, terminated, truncated, info = self.env.step(action)
-            total += float(reward)
+            total += as_number(reward)
+            for key in self._summed:
+                sums[key] = sums.get(key, 0.0) + info_term(info, key)
             if terminated or truncated:
                 break
-        return observation, total, terminated, truncated, info
+        return observation, total, terminated, truncated, info | sums if sums else info
+
+
+class FrameStack(gym.Wrapper[Any, Any, Any, Any]):
+    """Joins the latest observations as SB3's VecFrameStack does, with zeros before the first."""
+
+    def __init__(self, env: gym.Env[Any, Any], size: int) -> None:
+        super().__init__(env)
+        space: Any = env.observation_space
+        is_dict = isinstance(space, gym.spaces.Dict)
+        self._parts: dict[Any, Any] = dict(space) if is_dict else {None: space}
+        if not all(isinstance(each, gym.spaces.Box) for each in self._parts.values()):
+            raise InputError(
+                f"env.frame_stack needs a Box or a Dict of them, and got {space}. "
+                "Add env.wrappers=[FlattenObservation]."
+            )
+        self._frames = {key: deque[np.ndarray](maxlen=size) for key in self._parts}
+        self._axes = {key: _channel_axis(part) for key, part in self._parts.items()}
+        stacked = {
+            key: gym.spaces.Box(
+                np.concatenate([np.minimum(part.low, 0)] * size, self._axes[key]),
+                np.concatenate([np.maximum(part.high, 0)] * size, self._axes[key]),
+                dtype=part.dtype,
+            )
+            for key, part in self._parts.items()
+        }
+        self.observation_space = (
+            stacked[None] if None in stacked else gym.spaces.Dict(list(stacked.items()))
+        )
+
+    def reset(self, **keywords: Any) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(**keywords)
+        for key, frames in self._frames.items():
+            frames.extend([np.zeros_like(self._parts[key].low)] * (frames.maxlen or 0))
+        return self._stacked(observation), info
+
+    def step(self, action: Any) -> Any:
+        observation, *outcome = self.env.step(action)
+        return self._stacked(observation), *outcome
+
+    def _stacked(self, observation: Any) -> Any:
+        joined = {}
+        for key, frames in self._frames.items():
+            frames.append(np.array(observation if key is None else observation[key]))
+            joined[key] = np.concatenate(frames, self._axes[key])
+        return joined.get(None, joined)
+
+
+def _channel_axis(space: gym.spaces.Box) -> int:
+    is_image = len(space.shape) == 3 and space.dtype == np.uint8
+    return 0 if is_image and space.shape[0] == min(space.shape) else -1
 
 
 class RawScore(gym.Wrapper[Any, Any, Any, Any]):
@@ -54,7 +131,7 @@ class RawScore(gym.Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> StepResult:
         result = self.env.step(action)
-        self._untaken += float(result[1])
+        self._untaken += as_number(result[1])
         self._steps += not self._is_resetting
         return result
 

@@ -4,23 +4,29 @@ import contextlib
 import dataclasses
 import logging
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from rlx.config.changes import changed_config
+from rlx.config.environments import GymConfig
 from rlx.config.schema import EvalConfig, TrainConfig
-from rlx.config.validation import Count
+from rlx.config.validation import Count, merged
 from rlx.errors import InputError
 from rlx.runs.checkpoints import choose_checkpoint, list_checkpoints
+from rlx.runs.evaluations import Evaluation
 from rlx.runs.folder import PolicyFolder, RunFolder, is_checkpoint, one_run, run_of_checkpoint
 from rlx.runs.policy_files import PolicyFiles
+from rlx.runs.recent import read_recent
 from rlx.runs.record import read_config, read_record
 from rlx.system.children import guarding_descendants
 from rlx.system.imports import look_for_modules_in
 
 if TYPE_CHECKING:
     from rlx.algorithms.policy import Policy
+    from rlx.evaluation.scoring import EvaluatedEpisode
 
 Which = Literal["latest", "best"] | Count
 WHICH_HELP = "latest, best (by evaluation), or a checkpoint's step."
@@ -63,6 +69,14 @@ class SavedPolicy:
         files = PolicyFiles.beside(model)
         if files.normalizer:
             log.info("Normalising with %s.", files.normalizer)
+        if isinstance(config.env, GymConfig):
+            from rlx.algorithms.saved_model import SavedModel
+            from rlx.envs.spaces.adaptation import RECIPE_ATTRIBUTE
+
+            # The spaces are adapted exactly as they were in training, which is mostly not at all.
+            recipe = SavedModel.read(files).data.get(RECIPE_ATTRIBUTE, {})
+            as_trained = {"adapt": bool(recipe), "adapt_images": recipe.get("images", False)}
+            config = dataclasses.replace(config, env=dataclasses.replace(config.env, **as_trained))
         return cls(files, config, os.getcwd(), is_plain=True)
 
     def load(self) -> "Policy":
@@ -74,9 +88,10 @@ class SavedPolicy:
 
         saved = SavedModel.read(self.files)
         if self.is_plain:
-            from rlx.envs.vector.backend_choice import read_spaces
+            from rlx.envs.checks.quick import quick_check
 
-            if misfits := saved.space_misfits(*read_spaces(self.config.env, self.config.hardware)):
+            observations, actions, _ = quick_check(self.config.env, self.config.hardware)
+            if misfits := saved.space_misfits(observations, actions):
                 raise InputError(
                     f"{self.files.model} does not fit {self.config.env.name}: "
                     f"{'; '.join(misfits)}. Give env= and the env.* keys that it was trained with."
@@ -93,9 +108,52 @@ class SavedPolicy:
             with use_threads(1):
                 yield policy
 
-    def eval_settings(self, **chosen: object) -> EvalConfig:
-        """The run's `eval` keys, under those of `chosen` that are not None."""
-        saved = self.config.eval
-        changes = {"episodes": saved.episodes or EvalConfig().episodes}
-        given = {key: value for key, value in chosen.items() if value is not None}
-        return dataclasses.replace(saved, **changes | given)  # type: ignore[arg-type]
+    def under(self, changes: Mapping[str, Any]) -> "SavedPolicy":
+        """The same policy, under other `env.*` and `eval.*` keys."""
+        if not changes:
+            return self
+        for key in changes.keys() & {"env", "algo", "zoo"}:
+            raise InputError(
+                f"{key}={changes[key]} is for a model.zip: a run has settings of its own. "
+                "Change its env.* keys, or name its model.zip."
+            )
+        # As eval.kwargs, they win over the run's own, and mark the environment as a variant.
+        keys = {re.sub(r"^env\.kwargs", "eval.kwargs", key): each for key, each in changes.items()}
+        if "eval.kwargs" in keys:
+            keys["eval.kwargs"] = merged(self.config.eval.kwargs, keys["eval.kwargs"])
+        return dataclasses.replace(self, config=changed_config(self.config, keys))
+
+    def evaluate(self, seed: int | None, **chosen: object) -> "Result":
+        """Score the policy under the run's `eval` keys, and those of `chosen` that are not None."""
+        from rlx.evaluation.sampling import score_sampling_too
+        from rlx.evaluation.scoring import Evaluator, summarize
+
+        given: Any = {"episodes": self.config.eval.episodes or EvalConfig().episodes}
+        given |= {key: value for key, value in chosen.items() if value is not None}
+        settings = dataclasses.replace(self.config.eval, **given)
+        seed = self.config.seed if seed is None else seed
+        evaluator = Evaluator(dataclasses.replace(self.config, eval=settings, seed=seed))
+        with self.playing() as policy, contextlib.closing(evaluator):
+            played = evaluator.play(policy, deterministic=settings.deterministic)
+            summary = summarize(policy.model.num_timesteps, played)
+            sampling = score_sampling_too(evaluator, policy, summary, self._returns(summary.step))
+        if sampling:
+            log.warning("%s", sampling[1])
+        return Result(summary, played, settings.deterministic, sampling[0] if sampling else None)
+
+    def _returns(self, step: int) -> list[float]:
+        """The latest training returns, if they are this policy's in this environment."""
+        if self.run is None or read_record(self.run).timesteps != step:
+            return []
+        if read_config(self.run).env != self.config.env:
+            return []
+        return [each[1] for each in read_recent(self.run).latest]
+
+
+class Result(NamedTuple):
+    """An evaluation of a saved policy. `sampled` is there if it scored far below training."""
+
+    summary: Evaluation
+    episodes: list["EvaluatedEpisode"]
+    deterministic: bool
+    sampled: Evaluation | None

@@ -1,21 +1,25 @@
 """Scoring a policy on whole episodes with seeds of their own."""
 
-import contextlib
+import dataclasses
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from rlx.algorithms.policy import Policy
 from rlx.algorithms.rng import seeded_rng
-from rlx.config.environments import EnvConfig, family_of
-from rlx.config.schema import EvalConfig, HardwareConfig
+from rlx.config.environments import SUCCESS_KEY, EnvConfig, family_of
+from rlx.config.schema import TrainConfig
+from rlx.config.suites import is_users_own
+from rlx.config.validation import merged
 from rlx.envs.seeds import evaluation_seed
 from rlx.envs.vector.backend import Backend
-from rlx.envs.vector.base import set_row, stack
+from rlx.envs.vector.base import Call, set_row, stack
 from rlx.envs.vector.pool import EnvPool
 from rlx.errors import RunError
 from rlx.runs.evaluations import Evaluation
+from rlx.runs.recent import succeeded
 from rlx.system.cores import available_cores
 
 
@@ -26,19 +30,102 @@ class EvaluatedEpisode:
     score: float
     length: int
     capped: bool
+    success: bool | None = None  # None if the environment does not say
 
 
-def play_episodes(
-    policy: Policy, env: EnvConfig, settings: EvalConfig, hardware: HardwareConfig, seed: int
-) -> list[EvaluatedEpisode]:
-    """Play an evaluation's episodes in fresh environments."""
-    count = min(settings.episodes, family_of(env).evaluation_envs)
-    first_seed = evaluation_seed(seed, 0)
-    with (
-        seeded_rng(policy.model, first_seed),
-        contextlib.closing(EnvPool(env, count, _backend(env, hardware), seed=first_seed)) as pool,
-    ):
-        return _play(policy, pool, settings, seed)
+class Evaluator:
+    """Plays the episodes that a configuration's `eval` keys ask for, and keeps its environments."""
+
+    def __init__(self, config: TrainConfig) -> None:
+        self.config = config
+        self._env = evaluation_env(config)
+        self._pool: EnvPool | None = None
+        self._reports_success = SUCCESS_KEY in config.env.info_keys
+
+    def play(self, policy: Policy, *, deterministic: bool) -> list[EvaluatedEpisode]:
+        """Play the episodes, each from a seed of its own."""
+        first_seed = evaluation_seed(self.config.seed, 0)
+        try:
+            with seeded_rng(policy.model, first_seed):
+                self._pool = pool = self._pool or self._build_pool(first_seed)
+                return self._play(policy, pool, deterministic)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        """Close the environments. The next `play` builds new ones."""
+        if self._pool is not None:
+            self._pool.close()
+            self._pool = None
+
+    def _build_pool(self, seed: int) -> EnvPool:
+        env, settings, hardware = self._env, self.config.eval, self.config.hardware
+        family = family_of(env)
+        usual = 1 if is_users_own(env) else family.evaluation_envs
+        count = min(settings.episodes, usual if settings.n_envs == "auto" else settings.n_envs)
+        if family.preferred_backend == "native":
+            backend = Backend("native", available_cores())
+        else:
+            # In a worker, an environment that crashes or hangs cannot take training with it.
+            kind: Any = (
+                "inline" if hardware.vec == "inline" and hardware.world_size == 1 else "process"
+            )
+            backend = Backend(kind, 1, hardware.timeout, may_isolate=True)
+        keys = [SUCCESS_KEY] * family.is_gymnasium
+        return EnvPool(
+            dataclasses.replace(env, info_keys=keys, info_sums=[]), count, backend, seed=seed
+        )
+
+    def _play(self, policy: Policy, pool: EnvPool, deterministic: bool) -> list[EvaluatedEpisode]:
+        settings, count = self.config.eval, pool.count
+        seeds = [evaluation_seed(self.config.seed, each) for each in range(settings.episodes)]
+        # Each copy has its own episodes to finish: taking the first to end would favour short ones.
+        playing = {env: env for env in range(count)}
+        played: dict[int, EvaluatedEpisode] = {}
+        spaces, is_variant = (pool.observation_space, pool.action_space), bool(settings.kwargs)
+        first = policy.begin(pool, spaces, dict(enumerate(seeds[:count])), is_variant=is_variant)
+        observations = stack([first[env] for env in playing], pool.observation_space)
+        scores, lengths = np.zeros(count), np.zeros(count, dtype=int)
+        starts = np.ones(count, dtype=bool)
+        while playing:
+            upcoming = {
+                env: seeds[at + count] for env, at in playing.items() if at + count < len(seeds)
+            }
+            step = pool.step(policy.act(pool, observations, starts, deterministic), upcoming)
+            observations = step.observations
+            scores += step.scores
+            lengths += 1
+            starts[:] = False
+            starts[[end.env for end in step.ends]] = True
+            over = {end.env: end.extras for end in step.ends if end.game_over}
+            for env in [
+                env for env in playing if env in over or lengths[env] >= settings.max_steps
+            ]:
+                episode = playing.pop(env)
+                played[episode] = self._result(scores[env], lengths[env], over.get(env))
+                if env not in upcoming:
+                    pool.call([env], Call("pause"))
+                    continue
+                playing[env], scores[env], lengths[env], starts[env] = episode + count, 0, 0, True
+                if env not in over:
+                    set_row(observations, env, pool.reset({env: upcoming[env]})[env])
+        return [played[episode] for episode in sorted(played)]
+
+    def _result(self, score: float, length: int, extras: Any) -> EvaluatedEpisode:
+        if not math.isfinite(score):
+            raise RunError(f"An evaluation episode scored {score}. Mend the environment.")
+        value = extras[0] if extras else None
+        success = succeeded(value) if self._reports_success or value is not None else None
+        return EvaluatedEpisode(float(score), int(length), extras is None, success)
+
+
+def evaluation_env(config: TrainConfig) -> EnvConfig:
+    """The environment of evaluations and videos: that of training, under `eval.kwargs`."""
+    env: Any = config.env
+    if not config.eval.kwargs:
+        return env
+    return dataclasses.replace(env, kwargs=merged(env.kwargs, config.eval.kwargs))
 
 
 def summarize(step: int, played: list[EvaluatedEpisode]) -> Evaluation:
@@ -50,7 +137,11 @@ def summarize(step: int, played: list[EvaluatedEpisode]) -> Evaluation:
     std = float(scores.std(ddof=1)) if count > 1 else 0.0
     margin = float(stdtrit(count - 1, 0.975)) * std / math.sqrt(count) if count > 1 else math.nan
     capped = sum(each.capped for each in played)
-    return Evaluation(step, mean, std, mean - margin, mean + margin, count, capped)
+    says = any(each.success is not None for each in played)
+    rate = sum(bool(each.success) for each in played) / count if says else None
+    return Evaluation(
+        step, mean, std, mean - margin, mean + margin, count, capped, success_rate=rate
+    )
 
 
 def describe(evaluation: Evaluation) -> str:
@@ -59,43 +150,6 @@ def describe(evaluation: Evaluation) -> str:
     text = f"{evaluation.mean:.2f} ± {evaluation.std:.2f} over {count} episode{'s' * (count > 1)}"
     if count > 1:
         text += f" (95% interval {evaluation.ci_low:.2f} to {evaluation.ci_high:.2f})"
+    if evaluation.success_rate is not None:
+        text += f", success {evaluation.success_rate:.0%}"
     return text + (f", {evaluation.capped} cut at the step cap" if evaluation.capped else "")
-
-
-def _backend(env: EnvConfig, hardware: HardwareConfig) -> Backend:
-    if family_of(env).preferred_backend == "native":
-        return Backend("native", available_cores())
-    if hardware.vec == "inline" and hardware.world_size == 1:
-        return Backend("inline")
-    # In a worker, an environment that crashes or hangs cannot take training with it.
-    return Backend("process", 1, hardware.timeout)
-
-
-def _play(policy: Policy, pool: EnvPool, settings: EvalConfig, seed: int) -> list[EvaluatedEpisode]:
-    # Every episode that is begun is finished: taking the first to end would favour short ones.
-    playing = {env: env for env in range(pool.count)}
-    unplayed = iter(range(pool.count, settings.episodes))
-    played: dict[int, EvaluatedEpisode] = {}
-    seeds = {env: evaluation_seed(seed, episode) for env, episode in playing.items()}
-    first = policy.begin(pool, (pool.observation_space, pool.action_space), seeds)
-    observations = stack([first[env] for env in playing], pool.observation_space)
-    scores, lengths = np.zeros(pool.count), np.zeros(pool.count, dtype=int)
-    starts = np.ones(pool.count, dtype=bool)
-    while playing:
-        step = pool.step(policy.act(pool, observations, starts, settings.deterministic), {})
-        observations = step.observations
-        scores += step.scores
-        lengths += 1
-        starts[:] = False
-        starts[[end.env for end in step.ends]] = True
-        over = {end.env for end in step.ends if end.game_over}
-        for env in [env for env in playing if env in over or lengths[env] >= settings.max_steps]:
-            if not math.isfinite(scores[env]):
-                raise RunError(f"An evaluation episode scored {scores[env]}. Mend the environment.")
-            played[playing.pop(env)] = EvaluatedEpisode(
-                float(scores[env]), int(lengths[env]), env not in over
-            )
-            if (episode := next(unplayed, None)) is not None:
-                playing[env], scores[env], lengths[env], starts[env] = episode, 0, 0, True
-                set_row(observations, env, pool.reset({env: evaluation_seed(seed, episode)})[env])
-    return [played[episode] for episode in sorted(played)]

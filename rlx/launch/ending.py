@@ -8,7 +8,7 @@ from tqdm import tqdm
 from rlx.config.hyperparameters import split_schedule
 from rlx.config.schema import TrainConfig, parse_config
 from rlx.config.validation import defaults
-from rlx.errors import DivergedError
+from rlx.errors import DivergedError, EnvironmentFault
 from rlx.launch.repair import restore_record
 from rlx.runs.checkpoints import (
     best_checkpoint,
@@ -82,6 +82,9 @@ def _summary(run: RunFolder, record: RunRecord) -> str:
         score = f"{record.score:.2f} (mean of the last {min(record.episodes, WINDOW)} episodes)"
     if record.evaluation is not None:
         score += f"; evaluation {record.evaluation:.2f}"
+    rates = {"training": record.success_rate, "evaluation": record.evaluation_success_rate}
+    success = ", ".join(f"{rate:.0%} in {name}" for name, rate in rates.items() if rate is not None)
+    score += f"\nSuccess: {success}" if success else ""
     reason = f", because {record.finish_reason}" if record.finish_reason else ""
     took = f"{tqdm.format_interval(record.elapsed)} ({record.steps_per_second or 0:,.0f} steps/s)"
     return "\n".join(
@@ -100,9 +103,9 @@ def _way_forward(run: RunFolder, record: RunRecord) -> str:
     if record.state == "failed" and failures and failures[-1].startswith(DivergedError.OPENING):
         # A resume is exact, so it would diverge again at the same step.
         return f"Try a lower learning rate: {_fork_after_divergence(run, record)}"
-    if record.python_callbacks:
-        return f"Continue with: {python_resume_call(run, record)}"
-    return f"Continue with: {resume_command(run)}"
+    will_repeat = record.state == "failed" and failures and EnvironmentFault.REMEDY in failures[-1]
+    command = python_resume_call(run, record) if record.python_callbacks else resume_command(run)
+    return f"{'Once it is mended, continue' if will_repeat else 'Continue'} with: {command}"
 
 
 def python_resume_call(run: RunFolder, record: RunRecord) -> str:

@@ -9,11 +9,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rlx.config.schema import TrainConfig
+from rlx.envs.checks.quick import with_success_column
 from rlx.envs.vector.pool import FAILURE_MEMORY_STEPS
 from rlx.errors import RlxError
 from rlx.launch.caller import Caller
 from rlx.launch.ending import end_run
 from rlx.launch.node import Node
+from rlx.launch.opening import log_opening
 from rlx.launch.repair import mend_logs
 from rlx.launch.supervision.supervisor import Supervisor
 from rlx.launch.supervision.worker_group import follow_leader
@@ -58,6 +60,9 @@ def launch(run: RunFolder, node: Node, config: TrainConfig, caller: Caller) -> i
 def _lead(
     run: RunFolder, config: TrainConfig, node: Node, stop: StopRequest, caller: Caller
 ) -> int:
+    if not run.monitors.exists() and not list_checkpoints(run):
+        log_opening(config)
+        config = with_success_column(config)
     _go_back_to_checkpoint(run, config)
     update_record(
         run,

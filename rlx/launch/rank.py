@@ -7,10 +7,11 @@ from typing import NamedTuple
 from rlx.algorithms.arguments import stock_class
 from rlx.distributed.all_reduce import AllReduce
 from rlx.distributed.strategy import PeerLost, PeerWaits, Strategy
-from rlx.errors import InputError, RlxError, explain, is_disk_full
+from rlx.errors import EnvironmentFault, InputError, RlxError, explain, is_disk_full
 from rlx.launch.caller import Caller
 from rlx.launch.supervision.worker_group import PEER_LOST
 from rlx.runs.folder import RunFolder
+from rlx.runs.recent import read_recent
 from rlx.runs.record import note_incident, read_config
 from rlx.system.clock import AwakeClock, Unchanged
 from rlx.system.signals import StopRequest
@@ -67,6 +68,8 @@ def run_rank(
             in_users_code = trainer.has_user_code and (
                 isinstance(error, InputError) or not is_expected
             )
+            # Episodes that were logged are results, even if nothing was learnt from them.
+            in_users_code |= isinstance(error, EnvironmentFault) and not read_recent(run).episodes
             code = error.exit_code if isinstance(error, RlxError) else 1
             return Outcome(code, error, in_users_code and not trainer.has_learnt)
 

@@ -9,16 +9,18 @@ from rlx.runs.record import read_record, true_state
 from rlx.runs.sweep import Job
 from rlx.system.console import short_path
 
-_HEADER = ("run", "state", "steps", "done", "steps/s", "score", "eval", "settings")
+_HEADER = ("run", "state", "steps", "done", "steps/s", "score", "eval", "success", "settings")
 
 
 def run_table(runs: Sequence[RunFolder], unstarted: Sequence[tuple[RunFolder, Job]] = ()) -> str:
     """A table of runs, and of the jobs of a sweep that have not started."""
     waiting = [
-        (short_path(run.path), "not started", *"-----", " ".join(job.overrides))
+        (short_path(run.path), "not started", *"------", " ".join(job.overrides))
         for run, job in unstarted
     ]
-    return aligned([_HEADER, *map(_row, runs), *waiting])
+    rows, at = [_HEADER, *map(_row, runs), *waiting], _HEADER.index("success")
+    has_success = any(row[at] != "-" for row in rows[1:])
+    return aligned(rows if has_success else [row[:at] + row[at + 1 :] for row in rows])
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> str:
@@ -31,7 +33,7 @@ def _row(run: RunFolder) -> tuple[str, ...]:
     try:
         record = read_record(run)
     except InputError as error:
-        return short_path(run.path), "unreadable", *"-----", str(error)
+        return short_path(run.path), "unreadable", *"------", str(error)
     state = true_state(run, record)
     if state in ("interrupted", "killed") and is_queued(record.slurm_job):
         state = "queued"
@@ -43,6 +45,7 @@ def _row(run: RunFolder) -> tuple[str, ...]:
         _number(record.steps_per_second, ",.0f"),
         _number(record.score, ".2f"),
         _number(record.evaluation, ".2f"),
+        _number(record.success_rate, ".0%"),
         " ".join(record.overrides),
     )
 

@@ -19,28 +19,36 @@ class Evaluation:
     ci_high: float
     episodes: int
     capped: int  # episodes that were cut at the step cap
+    success_rate: float | None = dataclasses.field(default=None, kw_only=True)
 
 
-_FIELDS = dataclasses.fields(Evaluation)
+# The file has a last column for the success rate only if its first evaluation had one.
+*_FIELDS, _SUCCESS = dataclasses.fields(Evaluation)
 
 
 def append_evaluation(run: RunFolder, evaluation: Evaluation) -> None:
     """Add a row to the run's evaluations.csv."""
     with contextlib.closing(AppendOnlyFile(run.evaluations)) as file:
-        header = "" if file.size else ",".join(field.name for field in _FIELDS) + "\n"
-        row = ",".join(map(str, dataclasses.astuple(evaluation)))
+        has_success = evaluation.success_rate is not None
+        if file.size:
+            has_success = _SUCCESS.name.encode() in run.evaluations.read_bytes()
+        names = [field.name for field in _FIELDS] + [_SUCCESS.name] * has_success
+        cells = [getattr(evaluation, name) for name in names]
+        header = "" if file.size else ",".join(names) + "\n"
+        row = ",".join("" if cell is None else str(cell) for cell in cells)
         file.write(f"{header}{row}\n".encode())
 
 
 def read_evaluations(run: RunFolder) -> list[Evaluation]:
     """The whole rows of the run's evaluations.csv."""
     try:
-        lines = run.evaluations.read_text(errors="replace").splitlines()
+        header, *lines = run.evaluations.read_text(errors="replace").splitlines() or [""]
     except FileNotFoundError:
         return []
     evaluations = []
-    for line in lines[1:]:
+    for cells in (line.split(",") for line in lines):
         with contextlib.suppress(ValueError):
-            cells = zip(_FIELDS, line.split(","), strict=True)
-            evaluations.append(Evaluation(*(field.type(cell) for field, cell in cells)))  # type: ignore[operator]
+            rate = cells.pop() if _SUCCESS.name in header else ""
+            values = [field.type(cell) for field, cell in zip(_FIELDS, cells, strict=True)]  # type: ignore[operator]
+            evaluations.append(Evaluation(*values, success_rate=float(rate) if rate else None))
     return evaluations

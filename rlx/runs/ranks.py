@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from rlx.runs.folder import RunFolder
+from rlx.runs.recent import Result
 from rlx.system.atomic import replacing
 
 T = TypeVar("T")
@@ -33,7 +34,7 @@ class Heartbeat:
     connection_error: str = ""  # with which it lost the others
     unheard: dict[str, float] = field(default_factory=dict)  # server: seconds, for each worker
     episodes: int = 0
-    recent: list[tuple[int, float, int]] = field(default_factory=list)  # step, score, length
+    recent: list[Result] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,8 @@ class RunRecord:
     episodes: int = 0
     score: float | None = None  # the mean return of the last 100 episodes
     evaluation: float | None = None  # the mean return of the last evaluation
+    success_rate: float | None = None  # of the last 100 episodes, if `info` has is_success
+    evaluation_success_rate: float | None = None
     started: float = 0.0  # seconds since the epoch
     elapsed: float = 0.0  # seconds of training, without the time spent stopped
     time_spent: dict[str, float] = field(default_factory=dict)

@@ -14,12 +14,15 @@ from rlx.runs.record import DamagedRecord, RunRecord, noted_incidents, read_reco
 def progress_on_disk(run: RunFolder) -> dict[str, Any]:
     """The fields of run.json that say how far the checkpoints and the logs have got."""
     recent, saved = read_recent(run), list_checkpoints(run)[-1:]
+    last = read_evaluations(run)[-1:]
     return {
         "timesteps": saved[0].step if saved else 0,
         "elapsed": saved[0].facts().get("elapsed", 0.0) if saved else 0.0,
         "episodes": recent.episodes,
         "score": recent.score,
-        "evaluation": next((each.mean for each in reversed(read_evaluations(run))), None),
+        "evaluation": last[0].mean if last else None,
+        "success_rate": recent.success_rate,
+        "evaluation_success_rate": last[0].success_rate if last else None,
     }
 
 

@@ -111,7 +111,12 @@ def _start_resource_trackers() -> None:
 
 def _corners(axes: dict[str, list[str]]) -> list[tuple[str, ...]]:
     """A search space is too large to check whole; its lowest and highest settings stand for it."""
-    return [tuple(values[end] for values in axes.values()) for end in (0, -1)]
+    # Each choice of a group has tuned values of its own, which composing offers to Hydra.
+    corners = [
+        [values if key in ("env", "algo") else [values[end]] for key, values in axes.items()]
+        for end in (0, -1)
+    ]
+    return [each for corner in corners for each in itertools.product(*corner)]
 
 
 def _checked_jobs(

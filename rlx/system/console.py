@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 # Set for a job of a sweep that shares the terminal with others.
@@ -52,6 +53,18 @@ def warn_once(message: str) -> None:
     if message not in _warned:
         _warned.add(message)
         logging.getLogger("rlx").warning("%s", message)
+
+
+@contextlib.contextmanager
+def without_notices() -> Iterator[None]:
+    """Log only warnings and errors inside the block."""
+    logger = logging.getLogger("rlx")
+    level = logger.level
+    logger.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def announce(text: str) -> None:

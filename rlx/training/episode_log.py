@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from rlx.config.environments import SUCCESS_KEY
 from rlx.config.schema import TrainConfig
 from rlx.envs.tracker import Episode
 from rlx.monitor.writer import MonitorWriter
 from rlx.runs.folder import RunFolder
-from rlx.runs.recent import WINDOW, Recent, Result
+from rlx.runs.recent import WINDOW, Recent, Result, succeeded
 
 
 def monitor_layout(config: TrainConfig, started: float) -> tuple[dict[str, Any], list[str]]:
@@ -23,7 +24,7 @@ def monitor_layout(config: TrainConfig, started: float) -> tuple[dict[str, Any],
         "rlx": 1,
         "frame_skip": config.env.frames_per_step,
     }
-    return header, ["step", *config.env.info_keys]
+    return header, ["step", *config.env.info_columns]
 
 
 class EpisodeLog:
@@ -37,7 +38,7 @@ class EpisodeLog:
         self._writers = [
             MonitorWriter(run.monitor(rank, env), header, columns) for env in range(config.n_envs)
         ]
-        self._rank = rank
+        self._rank, self._columns, self._sums = rank, config.env.info_columns, config.env.info_sums
         self.count = 0
         self._latest: deque[Result] = deque(maxlen=WINDOW)
         self._unlogged: deque[Episode] = deque()
@@ -47,7 +48,10 @@ class EpisodeLog:
         for env, score, length, extras in episodes:
             self._writers[env].write(score, length, seconds, (step, *extras))
             self.count += 1
-            self._latest.append((step, score, length))
+            success = None
+            if SUCCESS_KEY in self._columns:
+                success = succeeded(extras[self._columns.index(SUCCESS_KEY)])
+            self._latest.append((step, score, length, success))
         self._unlogged += episodes
 
     def recent(self) -> Recent:
@@ -55,12 +59,14 @@ class EpisodeLog:
         return Recent(self.count, list(self._latest))
 
     def take_scalars(self) -> dict[str, float]:
-        """Each environment's mean return since the last call."""
-        scores: dict[int, list[float]] = {}
+        """The means since the last call: each environment's return, and `env.info_sums`."""
+        values: dict[str, list[float]] = {}
         while self._unlogged:
-            episode = self._unlogged.popleft()
-            scores.setdefault(episode.env, []).append(episode.score)
-        return {f"env/{self._rank}.{env}": statistics.fmean(each) for env, each in scores.items()}
+            env, score, _, extras = self._unlogged.popleft()
+            values.setdefault(f"env/{self._rank}.{env}", []).append(score)
+            for key in self._sums:
+                values.setdefault(f"info_sums/{key}", []).append(extras[self._columns.index(key)])
+        return {name: statistics.fmean(each) for name, each in values.items()}
 
     def sizes(self) -> dict[Path, int]:
         """The size of each file."""

@@ -16,14 +16,19 @@ from rlx.algorithms.building import build_model
 from rlx.algorithms.device import check_device
 from rlx.algorithms.memory import check_buffers, refusing_huge_networks
 from rlx.algorithms.rng import preserved_rng
+from rlx.algorithms.saved_model import space_misfits
 from rlx.algorithms.user_code.callbacks import build_callbacks
 from rlx.config.algorithms import algorithm_of
 from rlx.config.environments import family_of
+from rlx.config.hyperparameters import uses_her
 from rlx.config.schema import TrainConfig
+from rlx.envs.checks.quick import quick_check, trial_backend
+from rlx.envs.spaces.adaptation import Adaptation
 from rlx.envs.tracker import EpisodeTracker
 from rlx.envs.vec_env import SpacesVecEnv, TrainingVecEnv
-from rlx.envs.vector.backend_choice import read_spaces, trial_backend
 from rlx.errors import InputError
+from rlx.evaluation.scoring import evaluation_env
+from rlx.system.console import without_notices
 
 _ALGORITHM_PACKAGES = ("rlx", "stable_baselines3", "sb3_contrib")
 _NUMERICAL_PACKAGES = ("torch", "numpy")
@@ -35,18 +40,14 @@ def trial_model(
     """Build a throwaway model and callbacks, to raise whatever is wrong with a configuration."""
     if on_this_machine:
         check_device(config.hardware.device, config.hardware.ranks)
+    _check_environment(config)
     with preserved_rng(), contextlib.closing(_trial_env(config)) as env:
-        # The real ones repeat any warning.
-        with warnings.catch_warnings(action="ignore"):
+        # The real ones repeat any warning or notice.
+        with warnings.catch_warnings(action="ignore"), without_notices():
             model = _build(config, env)
             build_callbacks(config.callbacks, callbacks)
         if on_this_machine:
             check_buffers(model, config.total_timesteps, config.hardware.ranks)
-        if algorithm_of(config.algo).masked and not env.has_attr("action_masks"):
-            raise InputError(
-                f"{config.algo.name} needs masks, and {config.env.name} has none. Give it a method "
-                "action_masks() that returns True for each legal action, or use algo=ppo."
-            )
         if config.algo._target_:
             _check_saving(model)
         return model
@@ -54,12 +55,40 @@ def trial_model(
 
 def spaces_only(config: TrainConfig) -> SpacesVecEnv:
     """A stand-in for the training environments that has only their spaces."""
-    spaces = read_spaces(config.env, config.hardware)
-    return SpacesVecEnv(config.n_envs, *spaces, family_of(config.env).stacks_frames)
+    observations, actions, trial = quick_check(config.env, config.hardware)
+    stacks_frames = family_of(config.env).stacks_frames
+    return SpacesVecEnv(config.n_envs, observations, actions, stacks_frames, trial.recipe)
+
+
+def _check_environment(config: TrainConfig) -> None:
+    env, algo = config.env, config.algo
+    trial = quick_check(env, config.hardware).trial
+    if algorithm_of(algo).masked and not trial.has_masks:
+        raise InputError(
+            f"{algo.name} needs masks, and {env.name} has none. Give it a method "
+            "action_masks() that returns True for each legal action, or use algo=ppo."
+        )
+    if uses_her(algo) and trial.recipe:
+        adapter = Adaptation(**trial.recipe).observation
+        if any(map(adapter.changes, ("achieved_goal", "desired_goal"))):
+            raise InputError(
+                "HER hands the goals to compute_reward as the policy sees them, so they cannot be "
+                f"adapted: {'; '.join(adapter.notes)}. Declare each goal as a Box of numbers."
+            )
+    if config.eval.kwargs:
+        try:
+            variant = quick_check(evaluation_env(config), config.hardware)
+        except InputError as error:
+            raise InputError(f"With eval.kwargs={config.eval.kwargs}: {error}") from None
+        if misfits := space_misfits(quick_check(env, config.hardware)[:2], variant[:2]):
+            raise InputError(
+                f"The policy would not fit the variant of eval.kwargs: {'; '.join(misfits)}. "
+                "Change only what leaves the spaces as they are."
+            )
 
 
 def _trial_env(config: TrainConfig) -> VecEnv:
-    if not (config.algo._target_ or algorithm_of(config.algo).masked):
+    if not config.algo._target_:
         return spaces_only(config)
     # A subclass may ask anything of its environments as it is built.
     backend = trial_backend(config.env, config.hardware)

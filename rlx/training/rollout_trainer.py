@@ -78,22 +78,26 @@ class RolloutTrainer(Trainer):
         self._has_fresh_episodes = False
         self._stride = config.n_envs * self.strategy.size
         cores = available_cores()
-        # A trial's random actions could be illegal or have effects outside, and users' code may
-        # expect to find its environments in this process, as it does in SB3.
+        # Users' code may expect to find its environments in this process, as it does in SB3, and
+        # masks would cost a second exchange with the workers at each step.
         may_time = not (self.has_user_code or algorithm_of(config.algo).masked)
         may_time &= config.env.replay
-        self._backend = choose_backend(
+        backend = choose_backend(
             config.env, config.n_envs, config.hardware, cores, may_time=may_time
         )
         self.tracker = EpisodeTracker(
             config.env,
             config.n_envs,
-            self._backend,
+            backend,
             seed=config.seed,
             rank=context.rank,
             ranks=config.hardware.world_size,
             on_replacement=lambda message: note_incident(run, "worker", self.steps, message),
         )
+        if self.tracker.pool.backend != backend:
+            log.info(
+                "The environment cannot be built twice in one process, so each copy has its own."
+            )
         self._env = TrainingVecEnv(self.tracker, self._log_episodes, lambda: context.elapsed)
         self.tracker.with_infos = self.has_user_code or _stores_infos(config)
         self.resources.callback(self._env.close)
@@ -177,6 +181,14 @@ class RolloutTrainer(Trainer):
     def env_state(self) -> bytes | None:
         return self.tracker.env_state()
 
+    def close_environments(self) -> bool:
+        self.tracker.close_early()
+        return True
+
+    def pooled_recent(self) -> Recent:
+        self._fill_heartbeat()  # a hook must not see episodes that are half a second old
+        return super().pooled_recent()
+
     def start_logging(self) -> None:
         """Take up the chosen threads, and start this rank's own metrics."""
         context, config = self.context, self.context.config
@@ -197,7 +209,7 @@ class RolloutTrainer(Trainer):
             describe_device(self.model.device),
             *(self.threads, "s" * (self.threads > 1)),
             *(config.n_envs, "s" * (config.n_envs > 1)),
-            self._backend,
+            self.tracker.pool.backend,
         )
 
     def advance(self, next_due: int) -> None:

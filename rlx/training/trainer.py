@@ -151,6 +151,10 @@ class Trainer(ABC):
     def end_training(self) -> None:  # noqa: B027
         """Called once the last iteration is over, before the final evaluation and checkpoint."""
 
+    def close_environments(self) -> bool:
+        """Close the environments of a run that has finished. Returns whether there were any."""
+        return False
+
     def log_sizes(self) -> dict[Path, int]:
         """The size that each of this process's logs has reached."""
         return self.metrics.log_sizes() if self.leads else {}

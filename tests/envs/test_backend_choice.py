@@ -37,5 +37,5 @@ def test_an_environment_that_fails_its_trial_goes_to_workers():
     ids=["cheap", "dearer", "many workers", "dear"],
 )
 def test_workers_must_save_more_than_they_cost(monkeypatch, step, count, cores, kind):
-    monkeypatch.setattr(backend_choice, "_step_seconds", lambda env: step)
+    monkeypatch.setattr(backend_choice, "_step_seconds", lambda env, hardware: step)
     assert choose_backend(toy(), count, AUTO, cores).kind == kind

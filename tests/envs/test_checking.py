@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from rlx.envs.checking import check_step
+from rlx.envs.checks.finite import check_step
 from rlx.envs.vector.base import End, Step
 from rlx.errors import RunError
 

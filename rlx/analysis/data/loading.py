@@ -15,6 +15,7 @@ from rlx.analysis.data.environments import Assumption, task_name, units_of
 from rlx.analysis.data.episodes import Episodes, Part, is_shuffled, merge, part_of
 from rlx.analysis.options import ReadingOptions
 from rlx.analysis.text import counted, printable
+from rlx.config.environments import SUCCESS_KEY
 from rlx.config.validation import flatten
 from rlx.errors import InputError
 from rlx.monitor.reader.file import read_monitor
@@ -27,9 +28,18 @@ from rlx.runs.record import LOST_LOG, RunRecord, true_state
 
 _PROBLEMS_SHOWN = 10
 _FIRST_EPISODES = 10
-_UNSET: dict[str, Any] = {"algo.kwargs": {}, "callbacks": {}, "env.replay": True} | dict.fromkeys(
-    ["algo._target_", "init", "stop.score", "stop.patience", "stop.minutes"]
-)
+_UNSET: dict[str, Any] = {
+    "algo.kwargs": {},
+    "callbacks": {},
+    "eval.kwargs": {},
+    "eval.n_envs": "auto",
+    "env.replay": True,
+    "env.info_sums": [],
+    "env.frame_stack": 1,
+    **dict.fromkeys(
+        ["algo._target_", "init", "zoo", "stop.score", "stop.patience", "stop.minutes"]
+    ),
+}
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +68,12 @@ class Run:
             return {}
         # A run from before a key existed must not seem to differ from one that leaves it unset.
         recorded = flatten(self.folder.record.config)
+        # What rlx sets by itself tells no two runs apart.
+        recorded.pop("tuned_by", None)
+        if not any("env.adapt=" in word for word in self.folder.record.overrides):
+            recorded["env.adapt"] = True
+        if keys := recorded.get("env.info_keys"):
+            recorded["env.info_keys"] = [key for key in keys if key != SUCCESS_KEY]
         return recorded | {key: value for key, value in _UNSET.items() if key not in recorded}
 
 

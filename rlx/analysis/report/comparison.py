@@ -49,6 +49,7 @@ class GroupSummary:
     target: TargetSummary | None
     too_few_seeds: bool
     runs: list[RunSummary]
+    success_rate: float | None = None  # the mean over its runs
 
     @property
     def scores(self) -> list[float]:
@@ -115,6 +116,7 @@ def _summarise_group(group: Group, keys: list[str], options: ReportOptions) -> G
     runs = [summarise_run(run, options.window, options.target) for run in group.runs]
     scores = [run.final_score for run in runs if run.final_score is not None]
     speeds = [run.steps_per_second for run in runs if run.steps_per_second]
+    rates = [run.success_rate for run in runs if run.success_rate is not None]
     return GroupSummary(
         label=group.label,
         settings=_settings(group, keys),
@@ -125,6 +127,7 @@ def _summarise_group(group: Group, keys: list[str], options: ReportOptions) -> G
         target=None if options.target is None else _summarise_target(runs),
         too_few_seeds=len(scores) < ENOUGH_SEEDS,
         runs=runs,
+        success_rate=statistics.mean(rates) if rates else None,
     )
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from rlx.analysis.data.loading import Run, why_empty
 from rlx.analysis.data.smoothing import smooth
 from rlx.analysis.text import printable, score, short_number
+from rlx.config.environments import SUCCESS_KEY
 from rlx.runs.record import INEXACT_RESUME
 
 _COLLAPSE_SHARE = 0.5
@@ -33,6 +34,7 @@ class RunSummary:
     command: str | None = None
     versions: dict[str, str] = field(default_factory=dict)
     git_commit: str | None = None
+    success_rate: float | None = None  # over the same episodes as the score
 
 
 def summarise_run(run: Run, window: int, target: float | None) -> RunSummary:
@@ -64,7 +66,15 @@ def summarise_run(run: Run, window: int, target: float | None) -> RunSummary:
         command=record.command if record else None,
         versions=record.versions if record else {},
         git_commit=record.git_commit if record else None,
+        success_rate=_success_rate(run, window),
     )
+
+
+def _success_rate(run: Run, window: int) -> float | None:
+    if SUCCESS_KEY not in run.episodes.extras or not len(run.episodes):
+        return None
+    # An episode without the key has not succeeded.
+    return float(np.mean(np.nan_to_num(run.episodes.extra_numbers(SUCCESS_KEY)[-window:]) != 0))
 
 
 def first_reaching(scores: np.ndarray, target: float, window: int) -> int | None:

@@ -42,7 +42,12 @@ def score_table(section: EnvironmentReport, target: float | None) -> Table:
     header = ["Configuration", "Runs", "Final score", "IQM [95% CI]", "Steps/s"]
     if target is not None:
         header += [f"Reached {target:g}", "Steps", "Time"]
-    return Table(header, [_score_row(group) for group in section.groups], range(1, len(header)))
+    rows = [_score_row(group) for group in section.groups]
+    if any(group.success_rate is not None for group in section.groups):
+        header.insert(at := header.index("Steps/s"), "Success")
+        for row, group in zip(rows, section.groups, strict=True):
+            row.insert(at, "-" if group.success_rate is None else f"{group.success_rate:.0%}")
+    return Table(header, rows, range(1, len(header)))
 
 
 def comparison_table(section: EnvironmentReport) -> Table:

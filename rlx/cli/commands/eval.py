@@ -1,7 +1,6 @@
 """`rlx eval`."""
 
 import contextlib
-import dataclasses
 import json
 import math
 import sys
@@ -15,7 +14,8 @@ USAGE = """\
 usage: rlx eval RUN [key=value...]
        rlx eval MODEL.zip env=NAME [key=value...]
 
-Scores a policy on whole episodes. What is left out is taken from the run."""
+Scores a policy on whole episodes. What is left out is taken from the run.
+env.kwargs.KEY=VALUE and other env.* keys score it on a variant, and eval.n_envs on more copies."""
 
 
 @section
@@ -35,32 +35,28 @@ def main(arguments: list[str]) -> int:
     env_words, arguments = split_env_words(arguments)
     paths, options = parse_arguments(EvalOptions, arguments, USAGE)
     saved = find_policy(paths, options.checkpoint, env_words)
-    from rlx.evaluation.scoring import describe, play_episodes, summarize
+    from rlx.evaluation.scoring import describe
 
-    config = saved.config
-    settings = saved.eval_settings(
-        episodes=options.episodes, deterministic=options.deterministic, max_steps=options.max_steps
-    )
-    seed = config.seed if options.seed is None else options.seed
-    with contextlib.redirect_stdout(sys.stderr), saved.playing() as policy:
-        played = play_episodes(policy, config.env, settings, config.hardware, seed)
-    step = policy.model.num_timesteps
-    evaluation = summarize(step, played)
-    if not options.json:
-        print(f"{config.env.name} at {step:,} steps: {describe(evaluation)}")
-        return 0
-    # JSON has no NaN.
-    summary = {
-        key: None if math.isnan(x) else x for key, x in dataclasses.asdict(evaluation).items()
-    }
-    details = {
-        "deterministic": settings.deterministic,
-        "returns": [each.score for each in played],
-        "lengths": [each.length for each in played],
-    }
-    print(
-        json.dumps(
-            {"run": str(saved.run.path if saved.run else paths[0])} | summary | details, indent=2
+    with contextlib.redirect_stdout(sys.stderr):
+        result = saved.evaluate(
+            options.seed,
+            episodes=options.episodes,
+            deterministic=options.deterministic,
+            max_steps=options.max_steps,
         )
-    )
+    summary, config = result.summary, saved.config
+    if not options.json:
+        variant = "".join(f" {key}={value}" for key, value in config.eval.kwargs.items())
+        print(f"{config.env.name}{variant} at {summary.step:,} steps: {describe(summary)}")
+        return 0
+    fields = {
+        "run": str(saved.run.path if saved.run else paths[0]),
+        # JSON has no NaN.
+        **{key: None if x is None or math.isnan(x) else x for key, x in vars(summary).items()},
+        "deterministic": result.deterministic,
+        "sampled_mean": result.sampled.mean if result.sampled else None,
+        "returns": [each.score for each in result.episodes],
+        "lengths": [each.length for each in result.episodes],
+    }
+    print(json.dumps(fields, indent=2))
     return 0

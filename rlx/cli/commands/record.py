@@ -49,7 +49,7 @@ def main(arguments: list[str]) -> int:
         _make_room_for(out)
         video = record_episode(
             policy,
-            config.env,
+            config,
             out,
             seed=config.seed if options.seed is None else options.seed,
             deterministic=config.eval.deterministic if chosen is None else chosen,

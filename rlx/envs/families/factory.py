@@ -10,7 +10,8 @@ import cloudpickle
 import gymnasium as gym
 
 from rlx.config.environments import PythonConfig
-from rlx.errors import InputError
+from rlx.envs.checks.contract import OLD_GYM_REMEDY
+from rlx.errors import BrokenEnvironment, InputError
 
 Factory = Callable[..., gym.Env[Any, Any]]
 
@@ -74,6 +75,8 @@ def call_factory(config: PythonConfig, render_mode: str | None) -> gym.Env[Any, 
         keywords["render_mode"] = render_mode
     env = factory(**keywords)
     if not isinstance(env, gym.Env):
+        if any(each.__module__ == "gym.core" for each in type(env).__mro__):
+            raise BrokenEnvironment(f"It is written for the old gym. {OLD_GYM_REMEDY}")
         raise InputError(f"{config.id} returned {env!r}. It must return one gymnasium.Env.")
     if render_mode:
         env.unwrapped.render_mode = env.unwrapped.render_mode or render_mode

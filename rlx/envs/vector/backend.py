@@ -13,6 +13,7 @@ class Backend:
     timeout: float = 120.0
     max_restarts: int = 0
     trainer_helps: bool = False  # the trainer takes one worker's place, in place of waiting
+    may_isolate: bool = False  # copies that cannot be built so get a fresh process each
 
     def __str__(self) -> str:
         if self.trainer_helps:

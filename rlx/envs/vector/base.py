@@ -7,11 +7,13 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 from gymnasium import Space, spaces
 
+from rlx.envs.checks.contract import fits_shape
+
 # An array, or a dict of arrays.
 Observation = Any
 CallKind = (
     Literal["get", "set", "has", "method", "is_wrapped"]
-    | Literal["pause", "state", "load_state", "snapshot", "light_rng"]
+    | Literal["pause", "state", "load_state", "snapshot", "light_rng", "recipe", "try_out"]
 )
 
 
@@ -22,7 +24,7 @@ class End(NamedTuple):
     final_observation: Observation
     truncated: bool  # cut short, so that its value is to be bootstrapped
     game_over: bool = True  # false for a lost life
-    extras: tuple[Any, ...] = ()  # the values of env.info_keys
+    extras: tuple[Any, ...] = ()  # the values of env.info_keys, then the sums of env.info_sums
     broken: bool = False  # its worker failed, so it is no result
 
 
@@ -43,6 +45,8 @@ class Call(NamedTuple):
     "pause" spares it all steps until its next reset. "state" and "load_state" are those of
     `rlx.envs.state`, and "snapshot" gives an EnvSnapshot, or None if there is nothing to keep.
     "light_rng" says that the caller needs its global generators preserved, but not in full.
+    "recipe" gives that of its Adaptation, if it has one. "try_out" gives a Trial, and leaves the
+    environment unfit for anything else.
     """
 
     kind: CallKind
@@ -97,7 +101,14 @@ def stack(observations: Sequence[Observation], space: Space[Any]) -> Observation
     """Single observations as one array with a row for each, or a dict of such arrays."""
     if isinstance(space, spaces.Dict):
         return {key: stack([each[key] for each in observations], space[key]) for key in space}
-    return np.array(observations, dtype=space.dtype)
+    stacked = np.array(observations, dtype=space.dtype)
+    if stacked.shape[1:] == space.shape:
+        return stacked
+    if not fits_shape(stacked.shape[1:], space.shape or ()):
+        raise ValueError(
+            f"an observation has the shape {stacked.shape[1:]}, and not that of {space}"
+        )
+    return stacked.reshape(len(stacked), *space.shape or ())
 
 
 def concatenate(parts: Sequence[Observation]) -> Observation:

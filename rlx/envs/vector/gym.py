@@ -14,7 +14,7 @@ from rlx.envs.gl import naming_gl_packages, prepare_headless_rendering
 from rlx.envs.global_rng import preserved_global_rng, seeded_global_rng
 from rlx.envs.vector.base import Call, End, Observation, Step, row, stack
 from rlx.envs.vector.instance import Instance, UsersInstance
-from rlx.envs.wrappers import layers
+from rlx.envs.wrappers import info_term, layers
 from rlx.errors import InputError
 from rlx.system.sources import users_classes
 
@@ -30,25 +30,30 @@ class GymVectorEnv:
         self,
         make: Callable[[], gym.Env[Any, Any]],
         seeds: Sequence[int],
-        info_keys: list[str],
+        info_keys: Sequence[str],
+        info_sums: Sequence[str] = (),
         *,
         is_users: bool = False,
     ) -> None:
         self._instances: list[Instance] = []
         self._preserving_rng: Callable[[], Any] = contextlib.nullcontext
-        for seed in seeds:
-            with seeded_global_rng(seed):
-                env = make()
-            if is_users or users_classes(layers(env)):
-                self._instances.append(instance := UsersInstance(env, seed))
-                self._preserving_rng = functools.partial(
-                    preserved_global_rng, with_torch=instance.with_torch
-                )
-            else:
-                self._instances.append(Instance(env))
+        with contextlib.ExitStack() as built:
+            for seed in seeds:
+                with seeded_global_rng(seed):
+                    env = make()
+                built.callback(env.close)
+                if is_users or users_classes(layers(env)):
+                    self._instances.append(instance := UsersInstance(env, seed))
+                    self._preserving_rng = functools.partial(
+                        preserved_global_rng, with_torch=instance.with_torch
+                    )
+                else:
+                    self._instances.append(Instance(env))
+            built.pop_all()
         self.envs = [each.env for each in self._instances]
         self._steps = [each.step for each in self._instances]
-        self._info_keys = info_keys
+        self._info_keys, self._summed = info_keys, info_sums
+        self._sums = np.zeros((len(seeds), len(info_sums)))
         self._observation_space = self.envs[0].observation_space
         self._raw_scores = [each.raw_score for each in self._instances if each.raw_score]
 
@@ -61,7 +66,7 @@ class GymVectorEnv:
         with self._preserving_rng():
             for index, seed in seeds.items():
                 instance = self._instances[index]
-                self._steps[index] = instance.step
+                self._steps[index], self._sums[index] = instance.step, 0
                 self._any_observation = self._own_copy(instance.reset(seed, after_end=False)[0])
                 observations[index] = self._any_observation
         return observations
@@ -76,11 +81,15 @@ class GymVectorEnv:
                 observation, reward, terminated, truncated, info = step(actions[index])
                 if infos is not None:
                     infos.append(dict(info))
+                if self._summed:
+                    self._sums[index] += [info_term(info, key) for key in self._summed]
                 if terminated or truncated:
-                    extras = tuple(info.get(key) for key in self._info_keys)
+                    extras = *map(info.get, self._info_keys), *self._sums[index].round(6).tolist()
                     final, instance = self._own_copy(observation), self._instances[index]
                     observation, game_over = instance.reset(reseeds.get(index), after_end=True)
                     ends.append(End(index, final, not terminated, game_over, extras))
+                    if game_over:
+                        self._sums[index] = 0
                 observations.append(observation)
                 rewards.append(reward)
         learnt = np.array(rewards, dtype=np.float64).reshape(len(rewards))

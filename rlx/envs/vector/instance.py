@@ -6,11 +6,13 @@ from typing import Any
 
 import gymnasium as gym
 
+from rlx.envs.checks.trial import try_out
 from rlx.envs.fingerprint import add_to_checksum, attribute_checksums
 from rlx.envs.global_rng import GlobalRng
+from rlx.envs.spaces.adaptation import Adapted
 from rlx.envs.state import copy_state, load_state
 from rlx.envs.vector.base import Call, EnvSnapshot, Observation
-from rlx.envs.wrappers import RawScore, StepResult, layers
+from rlx.envs.wrappers import RawScore, as_number, layers
 from rlx.system.sources import code_of, source_checksums, users_classes, users_modules
 
 _SPACES = "observation_space", "action_space"
@@ -57,6 +59,10 @@ class Instance:
                 return load_state(env, *call.arguments, **call.keywords or {})
             case "snapshot":
                 return self.snapshot()
+            case "recipe":
+                return env.adaptation.recipe if isinstance(env, Adapted) else None
+            case "try_out":
+                return try_out(env, *call.arguments)
         return None
 
     def snapshot(self) -> EnvSnapshot | None:
@@ -115,11 +121,13 @@ class UsersInstance(Instance):
             [name for name in attributes if attributes[name] != first.get(name)],
         )
 
-    def _step(self, action: Any) -> StepResult:
+    def _step(self, action: Any) -> Any:
         with self._rng:
             result = self.env.step(action)
         self._history = add_to_checksum(result[1], add_to_checksum(result[0], self._history))
-        return result
+        return (
+            result if type(result[1]) is float else (result[0], as_number(result[1]), *result[2:])
+        )
 
 
 def _uses_torch(classes: list[type]) -> bool:

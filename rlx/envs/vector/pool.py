@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from rlx.config.environments import EnvConfig
 from rlx.envs.vector.backend import Backend
 from rlx.envs.vector.base import Call, End, Observation, Step, concatenate, stack
 from rlx.envs.vector.workers import InlineWorker, ProcessWorker, Worker, WorkerFailure
-from rlx.errors import RunError
+from rlx.errors import EnvironmentFault
 
 # Failures further apart than this many steps are not "repeated": a week's run may see several.
 FAILURE_MEMORY_STEPS = 10_000
@@ -24,6 +24,8 @@ class _Shard:
     envs: range
     worker: Worker
     failed_at: list[int] = field(default_factory=list)
+    # Where the last worker raised, until the new one shows that it can finish an episode.
+    raised_in: list[str] = field(default_factory=list)
     # The first observations of a worker that was replaced between two steps.
     restarted: dict[int, Observation] | None = None
 
@@ -50,18 +52,14 @@ class EnvPool:
         on_replacement: Callable[[str], None] = lambda message: None,
     ) -> None:
         self.count = count
-        self._config, self._backend, self._seed = config, backend, seed
+        self.backend, self._config, self._seed = backend, config, seed
         self._fresh_seed, self._on_replacement = fresh_seed, on_replacement
         self._earlier_calls = earlier_calls
         self._steps = 0
         self._shards: list[_Shard] = []
-        workers = min(count, backend.workers) if backend.kind == "process" else 1
+        self._shown: list[list[str]] = []  # the places of the errors whose traceback was logged
         try:
-            for index in range(workers):
-                envs = range(count * index // workers, count * (index + 1) // workers)
-                self._shards.append(_Shard(envs, self._start_worker(envs)))
-            for shard in self._shards:
-                self.observation_space, self.action_space = self._insist(shard)
+            self._start()
         except BaseException:
             self.close()
             raise
@@ -130,26 +128,66 @@ class EnvPool:
             shard.worker.close(patience=2.0 / len(self._shards))
         self._shards = []
 
+    def _start(self) -> None:
+        if not (failures := self._start_workers()):
+            return
+        shard, failure = failures[0]
+        message, backend = self._describe(shard, failure), self.backend
+        if backend.may_isolate and not self._is_isolated() and "silent" not in failure.text:
+            # Many simulators can be loaded only once in a process.
+            self.close()
+            self.backend = replace(backend, kind="process", workers=self.count, trainer_helps=False)
+            if not (failures := self._start_workers()):
+                return
+        if len(failures) < len(self._shards):
+            message = self._describe(*failures[0]) + (
+                f"\nOnly {len(self._shards) - len(failures)} of {self.count} copies could be "
+                "built. If this machine can run only one at a time, use n_envs=1."
+                * self._is_isolated()
+            )
+        if self.count > 1 and not self._is_isolated():
+            message += (
+                "\nIf it can be built only once in a process, leave hardware.vec and "
+                "hardware.workers at auto."
+            )
+        raise EnvironmentFault(message)
+
+    def _start_workers(self) -> list[tuple[_Shard, WorkerFailure]]:
+        """Returns those that could not build their environments."""
+        count, failures = self.count, []
+        workers = min(count, self.backend.workers) if self.backend.kind == "process" else 1
+        for index in range(workers):
+            envs = range(count * index // workers, count * (index + 1) // workers)
+            self._shards.append(_Shard(envs, self._start_worker(envs)))
+        for shard in self._shards:
+            try:
+                self.observation_space, self.action_space = shard.worker.answer()
+            except WorkerFailure as failure:
+                failures.append((shard, failure))
+        return failures
+
+    def _is_isolated(self) -> bool:
+        workers = [shard.worker for shard in self._shards]
+        return sum(isinstance(each, ProcessWorker) for each in workers) == self.count
+
     def _start_worker(self, envs: range) -> Worker:
         seed = self._seed + envs.start
         # The first worker is asked for its answer first, by when the workers are under way.
-        if self._backend.kind == "process" and not (self._backend.trainer_helps and 0 in envs):
-            return ProcessWorker(self._config, len(envs), seed, self._backend.timeout)
-        return InlineWorker(self._config, len(envs), self._backend.workers, seed)
-
-    def _insist(self, shard: _Shard) -> Any:
-        try:
-            return shard.worker.answer()
-        except WorkerFailure as failure:
-            raise RunError(self._describe(shard, failure)) from None
+        if self.backend.kind == "process" and not (self.backend.trainer_helps and 0 in envs):
+            return ProcessWorker(self._config, len(envs), seed, self.backend.timeout)
+        return InlineWorker(self._config, len(envs), self.backend.workers, seed)
 
     def _step_answer(self, shard: _Shard) -> Step:
         fresh = shard.restarted
         if fresh is None:
             try:
-                return shard.worker.answer()
+                step = shard.worker.answer()
             except WorkerFailure as failure:
                 fresh = self._replace(shard, failure)
+            else:
+                if step.ends:
+                    shard.raised_in = []
+                return step
         shard.restarted = None
         observations = stack(list(fresh.values()), self.observation_space)
         nothing = np.zeros(len(fresh))
@@ -163,13 +201,17 @@ class EnvPool:
                 step for step in shard.failed_at if self._steps - step < FAILURE_MEMORY_STEPS
             ] + [self._steps]
             message = self._describe(shard, failure)
-            if len(shard.failed_at) > self._backend.max_restarts:
-                if len(shard.failed_at) > 1:
-                    message += (
-                        f"\nIt has failed {len(shard.failed_at)} times (hardware.max_restarts)."
-                    )
-                raise RunError(message)
-            log.warning("%s\nReplacing it; its unfinished episodes are not logged.", message)
+            shown = self._describe(shard, failure, once=True)
+            if failure.place and failure.place == shard.raised_in:
+                raise EnvironmentFault(
+                    f"{shown}\nA new worker met the same error before any episode ended, so it is "
+                    f"no passing fault. {EnvironmentFault.REMEDY}."
+                )
+            if (count := len(shard.failed_at)) > self.backend.max_restarts:
+                again = f"\nIt has failed {count} times (hardware.max_restarts)." * (count > 1)
+                raise EnvironmentFault(shown + again)
+            shard.raised_in = failure.place
+            log.warning("%s\nReplacing it; its unfinished episodes are not logged.", shown)
             self._on_replacement(message)
             shard.worker = self._start_worker(shard.envs)
             try:
@@ -191,8 +233,14 @@ class EnvPool:
                 shard.worker.request("call", [index], call)
                 shard.worker.answer()
 
-    def _describe(self, shard: _Shard, failure: WorkerFailure) -> str:
+    def _describe(self, shard: _Shard, failure: WorkerFailure, *, once: bool = False) -> str:
+        """With `once`, a traceback that was given before is cut to its last line."""
         worker = "worker" if isinstance(shard.worker, ProcessWorker) else "inline worker"
         first, last = shard.envs[0], shard.envs[-1]
         envs = f"environment {first}" if first == last else f"environments {first}-{last}"
+        if once and failure.place:
+            if failure.place in self._shown:
+                error = failure.trace.splitlines()[-1]
+                return f"The {worker} of {envs} {failure.text}, as above: {error}"
+            self._shown.append(failure.place)
         return f"The {worker} of {envs} {failure}"

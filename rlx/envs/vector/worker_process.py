@@ -10,7 +10,7 @@ import traceback
 from rlx.envs.registry import make_vector_env
 from rlx.envs.vector.base import Call
 from rlx.envs.vector.channel import Channel
-from rlx.errors import InputError
+from rlx.errors import InputError, users_traceback
 from rlx.system.signals import ignore_stop_signals
 from rlx.system.streams import outlive_readers
 
@@ -53,9 +53,9 @@ def main() -> None:
         try:
             serve(channel)
         except InputError as error:
-            channel.send(("refused", str(error)))
-        except Exception:
-            channel.send(("raised", traceback.format_exc()))
+            channel.send(("refused", error))
+        except Exception as error:
+            channel.send(("raised", users_traceback(error)))
 
 
 if __name__ == "__main__":

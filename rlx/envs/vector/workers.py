@@ -1,16 +1,16 @@
 """Workers, which hold environments: in this process, or in one of their own."""
 
 import contextlib
+import re
 import socket
 import subprocess
-import traceback
 from typing import Any, Protocol
 
 from rlx.config.environments import EnvConfig
 from rlx.envs.registry import make_vector_env
 from rlx.envs.vector.base import VectorEnv
 from rlx.envs.vector.channel import Channel
-from rlx.errors import InputError
+from rlx.errors import InputError, users_traceback
 from rlx.system.children import START_SECONDS, describe_exit, end_group, start_module
 
 # What environments print must not mix with results such as JSON.
@@ -19,7 +19,19 @@ _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THR
 
 
 class WorkerFailure(Exception):
-    """A worker has died, hung or raised. The text completes the sentence "The worker ..."."""
+    """A worker has died, hung or raised. The text completes the sentence "The worker ...".
+
+    `trace` is the traceback of what it raised.
+    """
+
+    def __init__(self, text: str, trace: str = "") -> None:
+        super().__init__(f"{text}:\n{trace}" if trace else text)
+        self.text, self.trace = text, trace
+
+    @property
+    def place(self) -> list[str]:
+        """Where it was raised, which stays the same when the values in its message do not."""
+        return re.findall(r"(?m)^  File .*", self.trace)[-1:]
 
 
 class Worker(Protocol):
@@ -58,11 +70,11 @@ class InlineWorker:
             return getattr(self._envs, method)(*arguments, **keywords)
         except InputError:
             raise
-        except (Exception, SystemExit):
+        except (Exception, SystemExit) as error:
             # Whoever makes a call may expect it to fail, as with a missing attribute.
             if method == "call":
                 raise
-            raise WorkerFailure(f"raised:\n{traceback.format_exc().rstrip()}") from None
+            raise WorkerFailure("raised", users_traceback(error)) from None
 
     @property
     def envs(self) -> Any:
@@ -115,12 +127,10 @@ class ProcessWorker:
         if outcome == "gone":
             self.close(patience=2.0)
             raise WorkerFailure(f"{pid} {describe_exit(self._process.returncode)}")
-        if outcome == "call failed":
+        if outcome in ("call failed", "refused"):
             raise value
-        if outcome == "refused":
-            raise InputError(value)
         if outcome == "raised":
-            raise WorkerFailure(f"{pid} raised:\n{value.rstrip()}")
+            raise WorkerFailure(f"{pid} raised", value)
         return value
 
     def close(self, patience: float) -> None:

@@ -23,7 +23,7 @@ def main(run: RunFolder, folder: PolicyFolder, video: Path) -> None:
     folder.path.touch()
     record_episode(
         policy,
-        config.env,
+        config,
         video,
         seed=config.seed,
         deterministic=config.eval.deterministic,

@@ -10,10 +10,11 @@ import numpy as np
 
 from rlx.algorithms.policy import Policy
 from rlx.algorithms.rng import seeded_rng
-from rlx.config.environments import EnvConfig
+from rlx.config.schema import TrainConfig
 from rlx.envs.registry import make_renderer
 from rlx.envs.seeds import evaluation_seed
 from rlx.envs.vector.base import stack
+from rlx.evaluation.scoring import evaluation_env
 from rlx.evaluation.video.encoder import encode
 
 # Browsers slow a faster GIF down, and MuJoCo renders slowly without a GPU.
@@ -31,7 +32,7 @@ class Recording:
 
 def record_episode(
     policy: Policy,
-    env: EnvConfig,
+    config: TrainConfig,
     path: Path,
     *,
     seed: int,
@@ -43,9 +44,10 @@ def record_episode(
     recording, first_seed = Recording(), evaluation_seed(seed, 0)
     with (
         seeded_rng(policy.model, first_seed),
-        contextlib.closing(make_renderer(env, first_seed)) as renderer,
+        contextlib.closing(make_renderer(evaluation_env(config), first_seed)) as renderer,
     ):
-        first = policy.begin(renderer, renderer.spaces(), {0: first_seed})[0]
+        is_variant = bool(config.eval.kwargs)
+        first = policy.begin(renderer, renderer.spaces(), {0: first_seed}, is_variant=is_variant)[0]
         observations, starts = stack([first], renderer.spaces()[0]), np.ones(1, dtype=bool)
 
         def take_step() -> bool:

@@ -51,6 +51,7 @@ class ProgressHook(Hook):
                 elapsed=elapsed,
                 episodes=recent.episodes,
                 score=recent.score,
+                success_rate=recent.success_rate,
             )
 
     def close(self) -> None:
@@ -82,6 +83,8 @@ class _Display:
         rate = self.steps_per_second
         left = tqdm.format_interval(max(self._total - steps, 0) / rate) if rate else "?"
         score = "no episode yet" if recent.score is None else f"score {recent.score:.2f}"
+        if recent.success_rate is not None:
+            score += f", success {recent.success_rate:.0%}"
         text = f"{steps:,}/{self._total:,} steps, {rate:,.0f} steps/s, ETA {left}, {score}"
         if self._bar is not None:
             self._bar.n = min(steps, self._total)

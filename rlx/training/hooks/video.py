@@ -31,6 +31,8 @@ class VideoHook(Hook):
         self._last = self._queued = self.trainer.steps
         with self.context.stopwatch.timing("saving"):
             trainer = self.trainer
+            if trainer.finished and not trainer.has_user_code:
+                trainer.close_environments()  # the simulator may allow one copy at a time
             self._queue.add(trainer.model, trainer.env_state(), self._last, final=trainer.finished)
 
     def on_finish(self) -> None:

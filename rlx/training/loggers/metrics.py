@@ -70,7 +70,10 @@ class MetricsLogger(Logger):
 
 
 def rollout_scalars(recent: Recent) -> dict[str, float]:
-    """The mean return and length of the latest episodes, under SB3's names."""
-    if recent.score is None or recent.length is None:
-        return {}
-    return {"rollout/ep_rew_mean": recent.score, "rollout/ep_len_mean": recent.length}
+    """The mean return, length and success of the latest episodes, under SB3's names."""
+    means = {
+        "rollout/ep_rew_mean": recent.score,
+        "rollout/ep_len_mean": recent.length,
+        "rollout/success_rate": recent.success_rate,
+    }
+    return {name: mean for name, mean in means.items() if mean is not None}

@@ -1,0 +1,109 @@
+"""Trains with no setting but env and algo, and compares the scores with RL Zoo's published ones.
+
+    python benchmarks/zoo_scores.py [FOLDER] [--rows ppo-Acrobot-v1 ...] [--stock]
+
+It takes about two hours on one core, and goes on where it was stopped. It needs Box2D, minigrid and
+panda-gym. With --stock, a plain SB3 script trains on the same values and seeds in place of rlx.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+EPISODES = 100
+
+
+class Row(NamedTuple):
+    """A task, with the mean and the standard deviation in the Zoo's benchmark.md."""
+
+    algo: str
+    env: str
+    mean: float | None
+    std: float = 0.0
+    seeds: int = 3
+
+    @property
+    def name(self) -> str:
+        return f"{self.algo}-{self.env}"
+
+    @property
+    def target(self) -> float | None:
+        """The mean less one deviation, or less a tenth of its size where that is lower."""
+        return None if self.mean is None else self.mean - max(self.std, abs(self.mean) / 10)
+
+
+ROWS = [
+    Row("ppo", "Acrobot-v1", -73.5, 18.2),
+    Row("ppo", "LunarLander-v3", 242.1, 31.8),
+    Row("ppo", "MiniGrid-DoorKey-5x5-v0", 0.964, 0.006),
+    Row("ppo", "Hopper-v5", 2410, 10, seeds=1),
+    Row("a2c", "CartPole-v1", 500),
+    Row("dqn", "MountainCar-v0", -100.8, 9.9),
+    Row("qrdqn", "CartPole-v1", 500),
+    Row("trpo", "Pendulum-v1", -174.6, 127.6),
+    Row("tqc", "Pendulum-v1", -151.3, 87.9),
+    Row("ddpg", "Pendulum-v1", -152.1, 94.3),
+    Row("sac", "MountainCarContinuous-v0", 94.7, 1.1),
+    Row("recurrent_ppo", "CartPoleNoVel-v1", 500),
+    Row("tqc", "PandaReach-v3", None, seeds=1),  # with HER
+]
+
+
+def rlx(*words: object) -> str:
+    """Run a command, and return what it printed."""
+    command = [sys.executable, "-m", "rlx", *map(str, words)]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def score(row: Row, seed: int, folder: Path, stock: bool) -> dict:
+    """The final policy's evaluation, which is kept beside its run."""
+    run = folder / row.name / f"{'stock-' * stock}{seed}"
+    result, keys = run.with_suffix(".json"), (f"env={row.env}", f"algo={row.algo}")
+    if not result.exists():
+        if stock:
+            script = Path(__file__).with_name("zoo_stock.py")
+            subprocess.run([sys.executable, script, run, *keys, f"seed={seed}"], check=True)
+            policy = [run / "model.zip", keys[0], keys[1], f"seed={seed}"]
+        else:
+            start = ["train", *keys, f"seed={seed}", f"hydra.run.dir={run}"]
+            rlx(*(["resume", run] if run.exists() else start))
+            policy = [run]
+        result.write_text(rlx("eval", *policy, f"episodes={EPISODES}", "json=true"))
+    return json.loads(result.read_text())
+
+
+def line(row: Row, results: list[dict]) -> str:
+    """A row of the Markdown table."""
+    digits = 3 if row.mean is not None and abs(row.mean) < 1 else 1
+    median = statistics.median(each["mean"] for each in results)
+    each_seed = ", ".join(
+        f"{each['mean']:.{digits}f}"
+        + ("" if each["success_rate"] is None else f" ({each['success_rate']:.0%} success)")
+        for each in results
+    )
+    zoo = ["", "", ""]
+    if row.target is not None:
+        verdict = "met" if median >= row.target else "**missed**"
+        zoo = [f"{row.mean:g} ± {row.std:g}", f"{row.target:.{digits}f}", verdict]
+    return f"| {' | '.join([row.algo, row.env, each_seed, f'{median:.{digits}f}', *zoo])} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", nargs="?", type=Path, default=Path("outputs/zoo-scores"))
+    parser.add_argument("--rows", nargs="+", choices=[row.name for row in ROWS])
+    parser.add_argument("--stock", action="store_true")
+    options = parser.parse_args()
+    print("| Algorithm | Task | Each seed | Median | RL Zoo | Target | |")
+    print("|---|---|---|--:|--:|--:|---|")
+    for row in [row for row in ROWS if row.name in (options.rows or [row.name])]:
+        results = [score(row, seed, options.folder, options.stock) for seed in range(row.seeds)]
+        print(line(row, results), flush=True)
+
+
+if __name__ == "__main__":
+    main()

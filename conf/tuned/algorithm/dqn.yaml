@@ -1,6 +1,0 @@
-# @package _global_
-# A step costs a gradient step here, so save and evaluate sooner.
-checkpoint:
-  every: 25_000
-eval:
-  every: 50_000

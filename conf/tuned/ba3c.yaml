@@ -1,0 +1,18 @@
+always:
+  n_envs: 8
+  algo:
+    n_steps: 4
+    learning_rate: 0.001
+    ent_coef: 0.01
+    policy_kwargs: {optimizer_class: Adam, optimizer_kwargs: {betas: [0.8, 0.75], eps: 1.0e-08}}
+
+atari:
+  tuned_by: Distributed BA3C (arXiv 1801.02852)
+  total_timesteps: 10_000_000
+  algo:
+    policy_kwargs:
+      features_extractor_kwargs: {features_dim: 128}
+
+mujoco:
+  tuned_by: RL Zoo 2.9.2, A2C's entry Ant-v4
+  normalize: {obs: true, reward: true}

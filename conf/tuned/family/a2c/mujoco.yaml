@@ -1,5 +1,0 @@
-# @package _global_
-# From RL Baselines3 Zoo 2.9.2 (MIT licence), entry Ant-v4.
-normalize:
-  obs: true
-  reward: true
