@@ -216,3 +216,9 @@ def heartbeats(run):
 def is_training(run, ranks=2):
     stages = [each.stage for each in heartbeats(run).values() if not each.is_server]
     return stages == ["first update done"] * ranks
+
+
+def odd(name="Spaces", **kwargs):
+    """The overrides for one of the environments in odd_envs.py."""
+    settings = [f"env.kwargs.{key}={value}" for key, value in kwargs.items()]
+    return [f"env=odd_envs:Odd{name}-v0", *settings]

@@ -4,6 +4,16 @@ always:
   gradients_per_update: 1 # the server applies every gradient as it arrives
   n_envs: 8
 
+# Returns that are larger than Atari's need scaling, and longer rollouts to be valued in time.
+default:
+  normalize: {reward: true}
+  algo: {n_steps: 16, ent_coef: 0.01}
+
+CartPole-v1, Acrobot-v1:
+  tuned_by: rlx
+  normalize: {obs: true, reward: true}
+  algo: {n_steps: 16, ent_coef: 0.01}
+
 atari:
   tuned_by: RL Zoo 2.9.2, A2C's entry atari
   total_timesteps: 10_000_000

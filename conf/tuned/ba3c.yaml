@@ -1,3 +1,6 @@
+# docs/environments.md has the format.
+
+# The optimiser and the 32 samples a worker of Distributed BA3C (arXiv 1801.02852).
 always:
   n_envs: 8
   algo:
@@ -6,12 +9,23 @@ always:
     ent_coef: 0.01
     policy_kwargs: {optimizer_class: Adam, optimizer_kwargs: {betas: [0.8, 0.75], eps: 1.0e-08}}
 
+# The paper's values expect Atari's small returns. Larger ones leave the value function behind.
+default:
+  normalize: {reward: true}
+
+CartPole-v1, Acrobot-v1:
+  tuned_by: rlx
+  normalize: {obs: true, reward: true}
+  algo: {n_steps: 16}
+
 atari:
   tuned_by: Distributed BA3C (arXiv 1801.02852)
   total_timesteps: 10_000_000
   algo:
-    policy_kwargs:
-      features_extractor_kwargs: {features_dim: 128}
+    policy_kwargs: {features_extractor_kwargs: {features_dim: 128}}
+
+doom:
+  tuned_by: Distributed BA3C (arXiv 1801.02852)
 
 mujoco:
   tuned_by: RL Zoo 2.9.2, A2C's entry Ant-v4

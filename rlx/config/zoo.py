@@ -11,7 +11,6 @@ from rlx.config.hyperparameters import SCHEDULE_KEYS
 from rlx.errors import InputError
 
 _RENAMED = {"noise_type": "action_noise", "noise_std": "action_noise_std"}
-_NORMALIZE_KEYS = {"norm_obs": "obs", "norm_reward": "reward"}
 _ATARI_KEYS = {"action_repeat_probability": "sticky_actions"}
 # The Zoo's own names for what other libraries have.
 _WRAPPERS = {
@@ -111,8 +110,8 @@ def _normalize(value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
         return {"obs": bool(value), "reward": bool(value)}
     # The Zoo replaces this gamma with the algorithm's, as rlx does.
-    own = {_NORMALIZE_KEYS.get(key, key): each for key, each in value.items() if key != "gamma"}
-    return {"obs": True, "reward": True} | own
+    own: dict[str, Any] = {key: each for key, each in value.items() if key != "gamma"}
+    return {"obs": own.pop("norm_obs", True), "reward": own.pop("norm_reward", True)} | own
 
 
 def _named(value: Any) -> list[tuple[str, dict[str, Any]]]:
@@ -138,7 +137,7 @@ def _atari_keys(named: list[tuple[str, dict[str, Any]]]) -> dict[str, Any]:
             "rlx's Atari has AtariWrapper built in, and takes no other wrapper. "
             "For Gymnasium's own, write env=gym env.id=ID"
         )
-    return {str(_ATARI_KEYS.get(key, key)): value for key, value in named[0][1].items()}
+    return {_ATARI_KEYS.get(key, key): value for key, value in named[0][1].items()}
 
 
 def _callbacks(named: list[tuple[str, dict[str, Any]]]) -> dict[str, Any]:

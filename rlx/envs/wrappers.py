@@ -55,7 +55,8 @@ class ActionRepeat(gym.Wrapper[Any, Any, Any, Any]):
             observation, reward, terminated, truncated, info = self.env.step(action)
             total += as_number(reward)
             for key in self._summed:
-                sums[key] = sums.get(key, 0.0) + info_term(info, key)
+                if term := info_term(info, key):
+                    sums[key] = sums.get(key, 0.0) + term
             if terminated or truncated:
                 break
         return observation, total, terminated, truncated, info | sums if sums else info

@@ -27,8 +27,9 @@ from rlx.errors import BrokenEnvironment, EnvironmentFault, RunError
 _SECONDS = 10.0  # for each part that steps
 _EPISODES, _MOST_STEPS = 5, 10_000
 _REPEATED_STEPS = 100
-# A network that starts with weights near 1 learns slowly from values far beyond these.
-_LARGE_OBSERVATION, _LARGE_REWARD, _TINY_REWARD = 50.0, 100.0, 1e-3
+# A network that starts with weights near 1 learns slowly from values far outside these.
+_TINY_OBSERVATION, _LARGE_OBSERVATION = 0.05, 50.0
+_TINY_REWARD, _LARGE_REWARD = 1e-3, 200.0
 _SEED = 0
 
 
@@ -231,7 +232,8 @@ def _largest(observations: Observation, space: spaces.Space[Any]) -> float:
 
 def _observation_scale(play: _Play, config: TrainConfig) -> Finding:
     text = f"the policy gets values up to {play.largest_observation:.3g}"
-    if play.largest_observation > _LARGE_OBSERVATION and not config.normalize.obs:
+    is_usual = _TINY_OBSERVATION <= play.largest_observation <= _LARGE_OBSERVATION
+    if not is_usual and not config.normalize.obs:
         return Finding("warning", "observations", f"{text}. Add normalize.obs=true.")
     return Finding("ok", "observations", text)
 
@@ -272,9 +274,7 @@ def _rendering(config: TrainConfig) -> Finding:
             height, width = renderer.frame().shape[:2]
     except Exception as error:
         cause = _one_line(str(error) or repr(error))
-        remedy = (
-            "Videos need __init__ to take render_mode='rgb_array', and render() to give an array."
-        )
+        remedy = "For videos, have render() return an array of height x width x 3 bytes."
         return Finding("warning", "render", f"no picture ({cause}). {remedy}")
     return Finding("ok", "render", f"{width}x{height} pixels")
 

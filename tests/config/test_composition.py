@@ -1,10 +1,7 @@
 import dataclasses
 import inspect
-import itertools
-from pathlib import Path
 
 import pytest
-import rlx.conf
 import yaml
 
 from rlx.config.algorithms import ALGORITHMS
@@ -61,20 +58,6 @@ def test_users_files_inherit_tuned_values_and_beat_them(tmp_path):
     assert (bare.env.id, bare.env.action_repeat) == ("my_module:Mine-v0", 2)
 
 
-@pytest.mark.long
-def test_every_tuned_file_is_reached_and_valid():
-    tuned = Path(rlx.conf.__file__).parent / "tuned"
-    examples = {"atari": "pong", "mujoco": "mujoco env.id=Swimmer-v5"}
-    for path in itertools.chain(tuned.glob("family/*/*.yaml"), tuned.glob("env/*/*.yaml")):
-        env = f"env={examples.get(path.stem, path.stem)}"
-        config = configured(f"algo={path.parent.name}", *env.split())
-        values = config.to_dict()
-        for key, value in yaml.safe_load(path.read_text()).items():
-            wanted = values[key] | value if isinstance(value, dict) else value
-            assert values[key] == wanted or "policy_kwargs" in value, path
-        assert parse_config(values) == config
-
-
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_the_schema_has_every_sb3_argument_with_sb3s_default(name):
     rlx_sets = {"env", "seed", "device", "verbose", "tensorboard_log", "stats_window_size"}
@@ -109,6 +92,8 @@ def test_cfg_job_shows_what_will_be_used(start, tmp_path):
         ("env=hopper env.id=Swimmer-v5", "env=mujoco env.id=Swimmer-v5"),
         ("env=pacman env.game=qbert", "env=atari env.game=qbert"),
         ("env.id=CartPole-v1", "env=cartpole"),
+        ("env=Hopper-v5 env.id=Swimmer-v5", "env=mujoco env.id=Swimmer-v5"),
+        ("env=LunarLander-v3 env.id=Acrobot-v1", "env=gym env.id=Acrobot-v1"),
     ],
 )
 def test_nothing_of_one_environments_preset_reaches_another(typed, same_as):

@@ -2,6 +2,7 @@
 
 import importlib.util
 import inspect
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -95,6 +96,10 @@ def _make_registered(config: GymConfig, render_mode: str | None) -> gym.Env[Any,
     except TypeError as error:
         if "inherit from the gymnasium.Env" in str(error) or "team maintaining Gym" in str(error):
             raise BrokenEnvironment(f"It is no gymnasium.Env. {OLD_GYM_REMEDY}") from None
+        if render_mode and re.search(r"argument 'render_mode'|takes no arguments", str(error)):
+            env = _make_registered(config, None)
+            env.unwrapped.render_mode = render_mode
+            return env
         if not any(f"unexpected keyword argument '{key}'" in str(error) for key in keywords):
             raise
         raise InputError(f"env.kwargs do not fit {config.id}: {error}") from None

@@ -66,8 +66,8 @@ class ObservationAdapter:
             return observation
         converted = {}
         for key, (path, leaf) in self._parts.items():
-            value = np.asarray(pick(observation, path))
-            converted[key] = leaf.convert(value) if leaf.convert else value
+            value = pick(observation, path)
+            converted[key] = leaf.convert(np.asarray(value)) if leaf.convert else value
         return converted if self._is_dict else converted[""]
 
     def changes(self, key: str) -> bool:

@@ -146,8 +146,9 @@ class GymRenderer(GymVectorEnv):
         return self._rate / self._inner_steps
 
     def frame(self) -> np.ndarray:
-        with naming_gl_packages():
-            frame: Any = self.envs[0].render()
+        frame: Any = None
+        with naming_gl_packages(), contextlib.suppress(NotImplementedError):
+            frame = self.envs[0].render()
         if np.ndim(frame) not in (2, 3):
             raise InputError("This environment's render() gives no picture. It needs rgb_array.")
         return np.asarray(frame)

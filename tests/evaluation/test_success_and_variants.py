@@ -1,0 +1,76 @@
+import json
+
+import pytest
+from commands import all_rows, odd, record, scalars
+from stable_baselines3.common.monitor import load_results
+
+import rlx
+
+SHORT = "algo=a2c", "total_timesteps=400"
+
+
+def test_the_success_rate_appears_everywhere_unasked(train, start, run):
+    command = train(*odd("Success"), *SHORT, "eval.episodes=8").wait()
+    assert "Success: 25% in training, 25% in evaluation" in command.stdout
+    assert load_results(str(run / "monitor"))["is_success"].sum() == 10
+    logged = scalars(run / "tensorboard")
+    assert logged["rollout/success_rate"][-1] == logged["eval/success_rate"][-1] == (400, 0.25)
+    assert (run / "evaluations.csv").read_text().endswith(",0.25\n")
+    for name in "status", "report":
+        assert " 25% " in start(name, run).wait().stdout
+    assert json.loads(start("eval", run, "json=true").wait().stdout)["success_rate"] == 0.25
+    start("resume", run, "total_timesteps=420").wait()
+    assert record(run)["success_rate"] == 10 / 42
+
+
+def test_an_environment_without_success_shows_none(train, start, run):
+    command = train(*odd(), *SHORT, "eval.episodes=2").wait()
+    files = [run / "evaluations.csv", *run.glob("monitor/*.csv")]
+    texts = [command.stdout, command.stderr, start("status", run).wait().stdout]
+    texts += [each.read_text() for each in files]
+    assert not any("success" in text.lower().replace(str(run).lower(), "") for text in texts)
+
+
+@pytest.mark.long
+def test_ranks_and_sweeps_pool_their_success(start, tmp_path):
+    words = *odd("Success"), *SHORT, "hardware.ranks=2", "eval.episodes=0"
+    start("train", "-m", *words, "hydra.sweep.dir=sweep").wait()
+    assert scalars(tmp_path / "sweep/0/tensorboard")["rollout/success_rate"][-1][0] == 400
+    assert record(tmp_path / "sweep/0")["success_rate"] == 0.25
+
+
+def test_the_terms_of_a_reward_are_summed_over_each_episode(train, start, run):
+    keys = "env.info_sums=[fuel,terms.speed,feul]", "env.action_repeat=2", "algo.n_steps=4"
+    said = train(*odd("Success"), "algo=a2c", "total_timesteps=12", *keys).wait().stderr
+    assert "info had no feul" in said
+    start("resume", run, "total_timesteps=20").wait()
+    assert all_rows(run, ("fuel", "terms.speed", "feul")) == [(5, 55, 0)] * 4
+    assert scalars(run / "tensorboard")["info_sums/fuel"][-1] == (20, 5)
+
+
+def test_evaluation_runs_on_a_variant(train, start, run):
+    train(*odd("Success"), *SHORT, "eval.episodes=2", "eval.kwargs.prize=3").wait()
+    assert (record(run)["score"], record(run)["evaluation"]) == (10, 30)
+    assert "prize=7 at 400 steps: 70.00" in start("eval", run, "env.kwargs.prize=7").wait().stdout
+    assert "12.00" in start("eval", run, "env.max_episode_steps=4").wait().stdout
+    assert rlx.load(run).evaluate(env_kwargs={"prize": 2}).mean == 20
+    assert "do not fit" in start("eval", run, "env.kwargs.price=7").wait(2).stderr
+
+
+@pytest.mark.parametrize(
+    ("key", "said"), [("price=3", "do not fit"), ("acts=grid", "would not fit the variant")]
+)
+def test_a_bad_variant_is_refused_before_training(train, run, key, said):
+    assert said in train(*odd(), *SHORT, "eval.episodes=1", f"eval.kwargs.{key}").wait(2).stderr
+    assert not run.exists()
+
+
+def test_a_policy_that_needs_its_randomness_is_scored_sampling_too(train, start, run):
+    said = train(*odd("Alternating"), *SHORT, "eval.episodes=10").wait().stderr
+    assert "warning: The deterministic policy scores 0.00, far below training's" in said
+    assert "It relies on its randomness" in said
+    result = json.loads(start("eval", run, "json=true").wait().stdout)
+    sampled = json.loads(start("eval", run, "json=true", "deterministic=false").wait().stdout)
+    assert result["mean"] == 0
+    assert result["sampled_mean"] == sampled["mean"] > 3
+    assert sampled["sampled_mean"] is None
