@@ -1,9 +1,9 @@
 """Trains with no setting but env and algo, and compares the scores with RL Zoo's published ones.
 
-    python benchmarks/zoo_scores.py [FOLDER] [--rows ppo-Acrobot-v1 ...] [--stock]
+    python benchmarks/zoo_scores.py [FOLDER] [--rows ppo-Acrobot-v1 ...] [--seeds 0 ...] [--stock]
 
-It takes about two hours on one core, and goes on where it was stopped. It needs Box2D, minigrid and
-panda-gym. With --stock, a plain SB3 script trains on the same values and seeds in place of rlx.
+It takes about four hours on one core, and goes on where it was stopped. It needs Box2D, minigrid
+and panda-gym. With --stock, a plain SB3 script trains on the same values and seeds instead.
 """
 
 import argparse
@@ -96,13 +96,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", nargs="?", type=Path, default=Path("outputs/zoo-scores"))
     parser.add_argument("--rows", nargs="+", choices=[row.name for row in ROWS])
+    parser.add_argument("--seeds", nargs="+", type=int, choices=range(3), default=range(3))
     parser.add_argument("--stock", action="store_true")
     options = parser.parse_args()
+    rows = [row for row in ROWS if row.name in (options.rows or [row.name])]
+    results: dict[Row, list[dict]] = {row: [] for row in rows}
+    # One seed of every row comes first, so that a fault shows early.
+    for seed in options.seeds:
+        for row in [row for row in rows if seed < row.seeds]:
+            results[row].append(score(row, seed, options.folder, options.stock))
     print("| Algorithm | Task | Each seed | Median | RL Zoo | Target | |")
     print("|---|---|---|--:|--:|--:|---|")
-    for row in [row for row in ROWS if row.name in (options.rows or [row.name])]:
-        results = [score(row, seed, options.folder, options.stock) for seed in range(row.seeds)]
-        print(line(row, results), flush=True)
+    for row in filter(results.get, rows):
+        print(line(row, results[row]))
 
 
 if __name__ == "__main__":

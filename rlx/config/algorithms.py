@@ -22,6 +22,7 @@ class Algorithm:
     recurrent: bool = False
     masked: bool = False  # it asks its environments for action_masks()
     samples: bool = True  # its saved policy can act at random, and not only deterministically
+    has_convolutions: bool = True
     shares_frames: bool = False  # its replay buffer can be a FrameBuffer
 
 
@@ -68,10 +69,18 @@ ALGORITHMS = {
         samples=False,
     ),
     "tqc": Algorithm(keys.TQCConfig, "sb3_contrib.TQC", _CONTINUOUS),
-    "crossq": Algorithm(keys.CrossQConfig, "sb3_contrib.CrossQ", _CONTINUOUS),
+    "crossq": Algorithm(
+        keys.CrossQConfig, "sb3_contrib.CrossQ", _CONTINUOUS, has_convolutions=False
+    ),
     "qrdqn": Algorithm(keys.QRDQNConfig, "sb3_contrib.QRDQN", _DISCRETE, shares_frames=True),
     "trpo": Algorithm(keys.TRPOConfig, "sb3_contrib.TRPO"),
-    "ars": Algorithm(keys.ARSConfig, "sb3_contrib.ARS", ("Box", "Discrete"), samples=False),
+    "ars": Algorithm(
+        keys.ARSConfig,
+        "sb3_contrib.ARS",
+        ("Box", "Discrete"),
+        samples=False,
+        has_convolutions=False,
+    ),
     "recurrent_ppo": Algorithm(
         keys.RecurrentPPOConfig,
         "sb3_contrib.RecurrentPPO",

@@ -70,7 +70,7 @@ class GymConfig(EnvConfig):
     )
     action_repeat: PositiveCount = setting(1, "Environment steps in one agent step.")
     frame_stack: PositiveCount = setting(1, "Observations joined into one, as VecFrameStack does.")
-    adapt: bool = setting(True, "false: leave spaces that SB3 cannot take as they are.")
+    adapt: bool = setting(True, "false: adapt no space, and refuse no environment for its values.")
     # It is no key: it follows from whether the `algo` keys leave the network to rlx.
     adapt_images: bool = dataclasses.field(default=True, repr=False)
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, InstanceOf
 
-from rlx.config.algorithms import ALGORITHM_CONFIGS
+from rlx.config.algorithms import ALGORITHM_CONFIGS, algorithm_of
 from rlx.config.environments import FAMILY_CONFIGS, EnvConfig, GymConfig
 from rlx.config.hyperparameters import AlgoConfig
 from rlx.config.validation import (
@@ -202,8 +202,8 @@ def parse_config(values: Mapping[str, Any]) -> TrainConfig:
 def _leaves_images_to_rlx(algo: AlgoConfig, normalize: NormalizeConfig) -> bool:
     """A network of the user's expects images as they are, and VecNormalize makes floats of them."""
     chosen = {"features_extractor_class", "normalize_images"} & algo.policy_kwargs.keys()
-    is_standard = algo.policy == "auto" or algo.policy.startswith("MultiInput")
-    return is_standard and not (chosen or normalize.obs)
+    is_standard = algo.policy == "auto" or algo.policy.startswith(("Cnn", "MultiInput"))
+    return is_standard and algorithm_of(algo).has_convolutions and not (chosen or normalize.obs)
 
 
 def _keys_of(values: Mapping[str, Any], name: str) -> Mapping[str, Any]:

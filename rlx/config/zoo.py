@@ -46,6 +46,11 @@ def translate(entry: Mapping[str, Any], *, is_atari: bool = False) -> dict[str, 
     env, algo = values["env"], values["algo"]
     for key, value in entry.items():
         match key:
+            case "policy_kwargs" | "env_kwargs" | "monitor_kwargs" | "replay_buffer_kwargs" if (
+                not isinstance(_parsed(value), dict)
+            ):
+                if value:
+                    raise ValueError(f"{key} is {value!r}. Write it as dict(name=value)")
             case "n_timesteps":
                 values["total_timesteps"] = value
             case "n_envs":
@@ -62,10 +67,9 @@ def translate(entry: Mapping[str, Any], *, is_atari: bool = False) -> dict[str, 
                 env["info_keys"] = _parsed(value).get("info_keywords", [])
             case "callback":
                 values["callbacks"] = _callbacks(_named(value))
-            case "vec_env_wrapper" if value:
-                raise ValueError(
-                    "rlx has no vector wrappers. Use frame_stack or normalize, or an env_wrapper"
-                )
+            case "vec_env_wrapper":
+                if value:
+                    raise ValueError("rlx has no vector wrappers. Use an env_wrapper")
             case "policy_kwargs" | "replay_buffer_kwargs" | "replay_buffer_class":
                 algo[key] = _parsed(value)
             case _ if key in SCHEDULE_KEYS and isinstance(value, int | float) and value < 0:
@@ -108,7 +112,7 @@ def _plain(node: ast.expr) -> Any:
 
 def _normalize(value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
-        return {"obs": bool(value), "reward": bool(value)}
+        return dict.fromkeys(["obs", "reward"], value or False)
     # The Zoo replaces this gamma with the algorithm's, as rlx does.
     own: dict[str, Any] = {key: each for key, each in value.items() if key != "gamma"}
     return {"obs": own.pop("norm_obs", True), "reward": own.pop("norm_reward", True)} | own

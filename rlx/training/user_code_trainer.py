@@ -10,6 +10,7 @@ from rlx.algorithms.iteration import Iterations
 from rlx.algorithms.rng import preserved_rng
 from rlx.algorithms.user_code.callbacks import build_callbacks, with_children
 from rlx.algorithms.user_code.state import copy_user_state, restore_user_state
+from rlx.config.environments import SUCCESS_KEY
 from rlx.distributed.strategy import Strategy
 from rlx.system.sources import users_classes
 from rlx.training.context import RankContext
@@ -30,7 +31,11 @@ class UserCodeTrainer(RolloutTrainer):
     def make_iterations(self) -> Iterations:
         config, model = self.context.config, self.model
         # An EvalCallback's scores must not mix with those of rlx's own evaluations.
-        renamed = {"eval/mean_reward": "eval/callback_mean_reward"} if config.eval.episodes else {}
+        names = ["mean_reward", "success_rate"] if config.eval.episodes else []
+        renamed = {f"eval/{name}": f"eval/callback_{name}" for name in names}
+        if SUCCESS_KEY in config.env.info_keys:
+            # SB3 leaves out the episodes that lack the key, and counts lost lives.
+            renamed["rollout/success_rate"] = "rollout/sb3_success_rate"
         self._logger = UserLogger(
             self.context.run.path,
             self._loggers,

@@ -183,9 +183,12 @@ def test_a_zoo_file_takes_the_place_of_the_shipped_values(zoo):
 
 
 def test_a_zoo_file_has_entries_for_the_users_own_ids(tmp_path):
-    (tmp_path / "own.yml").write_text("Mine-v0: {n_timesteps: 7}\nMine-v1: {n_timesteps: 8}")
+    (tmp_path / "own.yml").write_text(
+        "Mine-v0: {n_timesteps: 7, normalize: 'false'}\nMine-v1: {n_timesteps: 8}"
+    )
     for words in "env=lab:Mine-v0", "env=gym env.id=lab:Mine-v0":
-        assert configured(*words.split(), f"zoo={tmp_path}/own.yml").total_timesteps == 7
+        config = configured(*words.split(), f"zoo={tmp_path}/own.yml")
+        assert (config.total_timesteps, config.normalize.obs) == (7, False)
 
 
 @pytest.mark.long
@@ -207,6 +210,7 @@ def test_a_run_from_a_zoo_file_trains_and_outlives_the_file(train, start, run, t
         ),
         ("default: {policy_kwargs: 'dict(net_arch=[64]'}", "cannot read"),
         ("default: {vec_env_wrapper: some.Wrapper}", "no vector wrappers"),
+        ("default: {monitor_kwargs: is_success}", "Write it as dict"),
         ("default: {buffer_size: 5}", "name the algo= that the file is for"),
         ("default:\n  env_wrapper:\n    - a.B:\n      size: 2", "Indent them further"),
         ("Acrobot-v1: {n_timesteps: 5}", "no entry for CartPole-v1"),

@@ -181,7 +181,8 @@ def test_an_adapted_run_resumes_exactly(train, start, run, tmp_path):
 
 @pytest.mark.long
 def test_a_run_from_before_adaptation_goes_on_without_it(train, start, run, tmp_path):
-    words = *odd(acts="start"), "algo=a2c", "env.adapt=false"
+    env = odd("Mistaken", mistake="fractions", observes="bytes", acts="start")
+    words = *env, "algo=a2c", "env.adapt=false"
     train(*words, "total_timesteps=200", into=tmp_path / "whole").wait()
     train(*words, "total_timesteps=70").wait()
     old = record(run)

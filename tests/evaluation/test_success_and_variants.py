@@ -74,3 +74,14 @@ def test_a_policy_that_needs_its_randomness_is_scored_sampling_too(train, start,
     assert result["mean"] == 0
     assert result["sampled_mean"] == sampled["mean"] > 3
     assert sampled["sampled_mean"] is None
+
+
+@pytest.mark.long
+def test_sb3s_own_success_rate_stays_out_of_the_curve(train, run):
+    idle = "callbacks.idle._target_=stable_baselines3.common.callbacks.StopTrainingOnMaxEpisodes"
+    train(
+        *odd("Success"), "algo=a2c", "total_timesteps=600", idle, "callbacks.idle.max_episodes=99"
+    ).wait()
+    logged = scalars(run / "tensorboard")
+    assert max(rate for _, rate in logged["rollout/success_rate"]) == 0.25
+    assert logged["rollout/sb3_success_rate"][-1][1] == 1

@@ -33,7 +33,13 @@ def quick_check(env: EnvConfig, hardware: HardwareConfig) -> Findings:
     """Raise if an environment cannot train. Under `env.replay=false` it takes no step."""
     key = repr(vars(env) | {"info_keys": None})
     if key not in _found:
-        _found[key] = examine(env, hardware, _QUICK_STEPS if env.replay else 0, _QUICK_SECONDS)
+        try:
+            _found[key] = examine(env, hardware, _QUICK_STEPS * env.replay, _QUICK_SECONDS)
+        except BrokenEnvironment:
+            # An environment that is taken as it is, as in runs from before this check, may go on.
+            if getattr(env, "adapt", True):
+                raise
+            _found[key] = examine(env, hardware, 0, 0.0)
     return _found[key]
 
 

@@ -10,6 +10,7 @@ import cloudpickle
 import gymnasium as gym
 
 from rlx.config.environments import PythonConfig
+from rlx.config.suites import suite_of
 from rlx.envs.checks.contract import OLD_GYM_REMEDY
 from rlx.errors import BrokenEnvironment, InputError
 
@@ -43,10 +44,18 @@ def factory_name(factory: Any) -> str:
     return getattr(inner, "__name__", type(inner).__name__).strip("<>")
 
 
+def is_registered_by_user(env_id: str) -> bool:
+    """Whether this process knows an id from neither Gymnasium nor the suite that it looks like."""
+    spec, suite = gym.registry.get(env_id), suite_of(env_id)
+    entry_point = spec.entry_point if spec else ""
+    home = str(getattr(entry_point, "__module__", entry_point))
+    return bool(spec) and not home.startswith(("gymnasium.", suite.module if suite else "ale_py."))
+
+
 def registered_in_main(env_id: str) -> Factory | None:
     """A factory for an id that the running script or notebook registered, which no worker knows."""
     spec = gym.registry.get(env_id)
-    if spec is None or str(spec.entry_point).startswith(("gymnasium.", "ale_py.")):
+    if spec is None or not is_registered_by_user(env_id):
         return None
     return functools.partial(gym.make, spec)
 

@@ -13,7 +13,7 @@ from rlx.config.environments import GymConfig, PythonConfig
 from rlx.config.suites import is_well_known, suite_of
 from rlx.config.tuned import tuned_ids
 from rlx.envs.checks.contract import OLD_GYM_REMEDY
-from rlx.envs.families.factory import call_factory
+from rlx.envs.families.factory import call_factory, is_registered_by_user
 from rlx.envs.gl import prepare_headless_rendering
 from rlx.envs.global_rng import seeded_global_rng
 from rlx.envs.spaces.adaptation import adapt
@@ -59,7 +59,9 @@ def _import_module_of(config: GymConfig) -> None:
     if isinstance(config, PythonConfig):
         return
     module, _, env_id = config.id.rpartition(":")
-    suite = suite_of(env_id) if is_well_known(config.id) else None
+    suite = (
+        suite_of(env_id) if is_well_known(config.id) and not is_registered_by_user(env_id) else None
+    )
     # What a module draws as it is imported must be the same in every process.
     with seeded_global_rng(0):
         if suite and not importlib.util.find_spec(suite.module):

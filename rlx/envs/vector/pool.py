@@ -12,9 +12,11 @@ from rlx.envs.vector.backend import Backend
 from rlx.envs.vector.base import Call, End, Observation, Step, concatenate, stack
 from rlx.envs.vector.workers import InlineWorker, ProcessWorker, Worker, WorkerFailure
 from rlx.errors import EnvironmentFault
+from rlx.system.memory import require_memory
 
 # Failures further apart than this many steps are not "repeated": a week's run may see several.
 FAILURE_MEMORY_STEPS = 10_000
+_WORKER_BYTES = 50e6
 
 log = logging.getLogger(__name__)
 
@@ -136,6 +138,9 @@ class EnvPool:
         if backend.may_isolate and not self._is_isolated() and "silent" not in failure.text:
             # Many simulators can be loaded only once in a process.
             self.close()
+            require_memory(
+                self.count * _WORKER_BYTES, f"{message}\nA process for each copy", "Lower n_envs."
+            )
             self.backend = replace(backend, kind="process", workers=self.count, trainer_helps=False)
             if not (failures := self._start_workers()):
                 return
