@@ -68,9 +68,9 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 def users_traceback(error: BaseException) -> str:
     """An error's traceback, without the frames of rlx that led to the user's code."""
-    trace = error.__traceback__
-    while (
-        trace and trace.tb_next and f"{trace.tb_frame.f_globals.get('__package__')}"[:4] == "rlx."
-    ):
+    start = trace = error.__traceback__
+    while trace and trace.tb_next:
+        if str(trace.tb_frame.f_globals.get("__package__")).startswith("rlx."):
+            start = trace.tb_next
         trace = trace.tb_next
-    return "".join(traceback.format_exception(type(error), error, trace)).rstrip()
+    return "".join(traceback.format_exception(type(error), error, start)).rstrip()

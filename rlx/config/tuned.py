@@ -14,6 +14,8 @@ from rlx.config.validation import merged
 from rlx.config.zoo import read_zoo_file, translate
 from rlx.errors import InputError, suggest
 
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # ten times as quick
+
 
 def shipped_values(algo: str, family: str, env_id: str | None, choice: str) -> dict[str, Any]:
     """The entry for an id or a preset; or else that of its family; or else the default one."""
@@ -47,7 +49,7 @@ def zoo_values(file: str, algo: str, family: str, env_id: str) -> dict[str, Any]
 def shipped_table(algo: str) -> dict[str, Any]:
     """An algorithm's entries, by each of the names that they have."""
     file = importlib.resources.files("rlx.conf").joinpath("tuned", f"{algo}.yaml")
-    entries = yaml.safe_load(file.read_bytes()) if file.is_file() else {}
+    entries = yaml.load(file.read_bytes(), _LOADER) if file.is_file() else {}
     return {name: entry for names, entry in entries.items() for name in names.split(", ")}
 
 

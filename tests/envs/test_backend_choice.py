@@ -7,6 +7,7 @@ from rlx.config.schema import HardwareConfig
 from rlx.envs.vector import backend_choice
 from rlx.envs.vector.backend import Backend
 from rlx.envs.vector.backend_choice import choose_backend
+from rlx.errors import BrokenEnvironment
 
 AUTO = HardwareConfig()
 
@@ -17,13 +18,15 @@ def toy(**kwargs):
 
 def test_a_slow_environment_goes_to_workers_if_there_is_work_to_share():
     slow = toy(delay=0.005, length=4)
-    assert choose_backend(slow, 8, AUTO, cores=4) == Backend("process", 4, 120, AUTO.max_restarts)
+    shared = Backend("process", 4, 120, AUTO.max_restarts, may_isolate=True)
+    assert choose_backend(slow, 8, AUTO, cores=4) == shared
     assert choose_backend(slow, 1, AUTO, cores=4).kind == "inline"
     assert choose_backend(slow, 8, AUTO, cores=1).kind == "inline"
 
 
-def test_an_environment_that_fails_its_trial_goes_to_workers():
-    assert choose_backend(toy(fault="raise", at=3), 2, AUTO, cores=2).kind == "process"
+def test_an_environment_that_fails_its_trial_is_refused():
+    with pytest.raises(BrokenEnvironment, match="the toy broke"):
+        choose_backend(toy(fault="raise", at=3), 2, AUTO, cores=2)
 
 
 @pytest.mark.parametrize(

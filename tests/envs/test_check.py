@@ -76,6 +76,7 @@ def test_an_error_that_repeats_is_tried_once_more_and_shown_once(train, run):
     assert [each["kind"] for each in record(run)["incidents"]] == ["worker", "worker", "failure"]
 
 
+@pytest.mark.long
 def test_a_mask_that_the_algorithm_ignores_is_warned_of(train):
     words = "env=toy_envs:Masked-v0", "algo=a2c", "total_timesteps=5", "hardware.max_restarts=9"
     command = train(*words)

@@ -162,6 +162,7 @@ def test_one_adaptation_serves_training_evaluation_video_and_the_policy(train, s
     assert "10.00 ± 0.00" in start("eval", run / "model.zip", *env, "episodes=2").wait().stdout
 
 
+@pytest.mark.long
 def test_an_adapted_model_opens_without_rlx(train, run):
     train(*odd(observes="nested", acts="mixed"), *SHORT).wait()
     saved = json.loads(zipfile.ZipFile(run / "model.zip").read("data"))["declared_spaces"]

@@ -23,6 +23,7 @@ def test_the_success_rate_appears_everywhere_unasked(train, start, run):
     assert record(run)["success_rate"] == 10 / 42
 
 
+@pytest.mark.long
 def test_an_environment_without_success_shows_none(train, start, run):
     command = train(*odd(), *SHORT, "eval.episodes=2").wait()
     files = [run / "evaluations.csv", *run.glob("monitor/*.csv")]
@@ -48,6 +49,7 @@ def test_the_terms_of_a_reward_are_summed_over_each_episode(train, start, run):
     assert scalars(run / "tensorboard")["info_sums/fuel"][-1] == (20, 5)
 
 
+@pytest.mark.long
 def test_evaluation_runs_on_a_variant(train, start, run):
     train(*odd("Success"), *SHORT, "eval.episodes=2", "eval.kwargs.prize=3").wait()
     assert (record(run)["score"], record(run)["evaluation"]) == (10, 30)
@@ -65,6 +67,7 @@ def test_a_bad_variant_is_refused_before_training(train, run, key, said):
     assert not run.exists()
 
 
+@pytest.mark.long
 def test_a_policy_that_needs_its_randomness_is_scored_sampling_too(train, start, run):
     said = train(*odd("Alternating"), *SHORT, "eval.episodes=10").wait().stderr
     assert "warning: The deterministic policy scores 0.00, far below training's" in said

@@ -43,7 +43,8 @@ def test_a_worker_killed_or_frozen_from_outside_is_replaced(train, run, action, 
 def test_repeated_failures_end_the_run_with_a_checkpoint_and_the_users_traceback(train, run, vec):
     command = train(*toy(fault="raise", at=35), "algo=a2c", f"hardware.vec={vec}").wait(1)
     last_error = command.stderr.split("error: ")[-1]
-    assert 'raise ZeroDivisionError("the toy broke")' in last_error
+    assert command.stderr.count('raise ZeroDivisionError("the toy broke")') == 1
+    assert "as above: ZeroDivisionError: the toy broke" in last_error
     assert "failed 4 times" in last_error
     assert record(run)["state"] == "failed"
     assert checkpoint_steps(run)[-1] > 35

@@ -90,7 +90,7 @@ def test_a_pause_is_neither_a_stall_nor_training_time(train, run):
 
 
 def test_nothing_outlives_a_killed_trainer(train, run):
-    command = train(*toy(engine=True, fault="hang", at=15), *WORKERS)
+    command = train(*toy(engine=True, fault="hang", at=25), *WORKERS)
     command.until(lambda: has_episodes(run, 2))
     children = command.descendants()
     assert len(command.descendants("toy engine")) == 2
