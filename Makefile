@@ -17,7 +17,7 @@ $(RUNNABLE): $(SOURCES)
 
 $(INSTALLED): $(SOURCES)
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable ".[dev,doom,tune]"
+	$(BIN)/pip install --constraint constraints.txt --editable ".[dev,doom,export,mlflow,tune,wandb]"
 	touch $@ $(RUNNABLE)
 
 demo: $(RUNNABLE)

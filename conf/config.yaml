@@ -10,6 +10,7 @@ defaults:
   - env: cartpole
   - algo: ppo
   - hardware: auto
+  - logger: tensorboard
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
   - _self_

@@ -16,7 +16,7 @@ from rlx.config.validation import defaults
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-EXTRAS = {"env=doom": "vizdoom", "+search": "optuna"}
+EXTRAS = {"env=doom": "vizdoom", "+search": "optuna", "export": "onnxruntime", "mlflow": "mlflow"}
 
 
 def documented_commands():

@@ -65,6 +65,12 @@ class AlwaysLeft(DQN):
         self.has_trained = state["has_trained"]
 
 
+class Contrary(Stateless, DQN):
+    def predict(self, *arguments, **keywords):
+        action, state = super().predict(*arguments, **keywords)
+        return 1 - action, state
+
+
 class Narrow(PPO):
     def __init__(self, policy, env, n_steps=8, seed=None, device="auto"):
         super().__init__(policy, env, n_steps=n_steps, batch_size=n_steps, seed=seed, device=device)

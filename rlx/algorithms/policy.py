@@ -4,8 +4,8 @@ import dataclasses
 import logging
 import pickle
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ from rlx.algorithms.state import restore_weights
 from rlx.config.algorithms import Algorithm, algorithm_of
 from rlx.config.hyperparameters import AlgoConfig
 from rlx.envs.spaces.adaptation import RECIPE_ATTRIBUTE, Adaptation
-from rlx.envs.state import observation_normalizer
+from rlx.envs.state import observation_statistics
 from rlx.envs.vec_env import SpacesVecEnv
 from rlx.envs.vector.base import Call, Observation
 from rlx.errors import InputError
@@ -44,6 +44,15 @@ class _Environments(Protocol):
     def reset(self, seeds: dict[int, int]) -> dict[int, Observation]: ...
 
 
+class Stages(NamedTuple):
+    """What `predict` does around the network, in order. None is a stage that it does not have."""
+
+    wrapper_statistics: tuple[np.ndarray, np.ndarray] | None
+    adaptation: Adaptation | None
+    normalizer: VecNormalize | None
+    algorithm: Algorithm
+
+
 class Policy:
     """A trained model that acts on raw observations. `model` is the SB3 model itself."""
 
@@ -55,9 +64,9 @@ class Policy:
         env_state: bytes | None,
     ) -> None:
         self.model: Any = model
-        self._normalizer, self._is_masked = normalizer, algorithm.masked
+        self._normalizer, self._algorithm = normalizer, algorithm
         self._env_state = env_state
-        self._wrapper_normalizer: Callable[[Any], Any] | None = None
+        self._wrapper_statistics: tuple[np.ndarray, np.ndarray] | None = None
         self._state: Any = None
         recipe = getattr(model, RECIPE_ATTRIBUTE, None)
         self._adaptation = Adaptation(**recipe) if recipe else None
@@ -79,13 +88,17 @@ class Policy:
     def take_over_normalization(self) -> None:
         """Have `predict` do what NormalizeObservation did, for a caller without its statistics."""
         try:
-            self._wrapper_normalizer = observation_normalizer(self._env_state)
+            self._wrapper_statistics = observation_statistics(self._env_state)
         except LookupError:
             warnings.warn(
                 "This policy was trained under NormalizeObservation and further wrappers, and "
                 "expects their output. The statistics are in the run's env_state.pkl.",
                 stacklevel=3,
             )
+
+    def stages(self) -> Stages:
+        """For an export, which has to do the same."""
+        return Stages(self._wrapper_statistics, self._adaptation, self._normalizer, self._algorithm)
 
     def predict(
         self,
@@ -99,13 +112,14 @@ class Policy:
 
         The arguments are those of SB3's `predict`. Only a maskable policy takes `action_masks`.
         """
-        if self._is_masked and action_masks is None:
+        if self._algorithm.masked and action_masks is None:
             warnings.warn(
                 "Without action_masks=, a maskable policy may choose an illegal action.",
                 stacklevel=2,
             )
-        if self._wrapper_normalizer is not None:
-            observation = self._wrapper_normalizer(observation)
+        if self._wrapper_statistics is not None:
+            mean, spread = self._wrapper_statistics
+            observation = np.asarray((observation - mean) / spread, np.float32)
         if self._adaptation is None:
             return self._predict(observation, state, episode_start, deterministic, action_masks)
         adapted = self._adaptation.observation(observation)
@@ -167,7 +181,7 @@ class Policy:
     ) -> np.ndarray:
         """The next actions in `envs`. `starts` marks new episodes, for a recurrent policy."""
         masks = None
-        if self._is_masked:
+        if self._algorithm.masked:
             masks = np.stack(envs.call(range(len(starts)), Call("method", "action_masks")))
         actions, self._state = self._predict(
             observations, self._state, starts, deterministic, masks

@@ -10,13 +10,15 @@ Inches = Annotated[Number, Field(ge=2, le=50)]
 FrameSkip = Annotated[Integer, Field(ge=1, le=1000)]
 Method = Literal["mean", "median", "exponential"]
 Band = Literal["ci", "std", "range", "none"]
+Score = Literal["train", "eval", "success", "eval_success"]
+X_AXES = ("timesteps", "frames", "episodes", "walltime")
+WINDOW = 100
 
 
 @section
 class ReadingOptions:
     """The keys that every command that reads logs has."""
 
-    window: PositiveCount = setting(100, "Episodes to smooth over.")
     strict: bool = setting(False, "Make damage in a log an error.")
     frame_skip: FrameSkip | None = setting(
         None, "Frames in an agent step, for other tools' logs. Default: 4 on Atari, else 1."
@@ -30,10 +32,16 @@ class ReadingOptions:
 class PlotOptions(ReadingOptions):
     """The keys of `rlx plot`."""
 
-    x: Literal["timesteps", "frames", "episodes", "walltime"] | None = setting(
-        None, "timesteps, frames, episodes or walltime. Default: what the logs count."
+    x: str | None = setting(
+        None,
+        "timesteps, frames, episodes or walltime; or a swept key, for final values against it.",
     )
-    y: str = setting("reward", "reward, length, or any extra column.")
+    y: str = setting(
+        "reward", "reward, eval, success, length, or anything logged (train/value_loss); or a,b,c."
+    )
+    window: PositiveCount | None = setting(
+        None, "Points to smooth over. Default: 100 episodes; other quantities are not smoothed."
+    )
     smooth: Method = setting("mean", "mean, median or exponential.")
     by: str | None = setting(
         None, "Pool by config keys (algo,n_envs), run or parent; or split by rank, env or file."
@@ -61,7 +69,21 @@ class PlotOptions(ReadingOptions):
 class ReportOptions(ReadingOptions):
     """The keys of `rlx report`."""
 
+    score: Score = setting("train", "What is ranked: train, eval, success or eval_success.")
+    window: PositiveCount = setting(WINDOW, "Training episodes that a score is the mean of.")
     target: Number | None = setting(None, "Also give the steps and the time to reach this score.")
     by: str | None = setting(None, "Pool by these config keys (algo,n_envs), run or parent.")
-    format: Literal["text", "json", "markdown"] = setting("text", "text, json or markdown.")
-    out: str | None = setting(None, "Also write the report to a .html, .md or .json file.")
+    reference: str | None = setting(
+        None, "A CSV file of env,low,high: the scores that become 0 and 1 across environments."
+    )
+    format: Literal["text", "json", "markdown", "latex", "csv"] = setting(
+        "text", "text, json, markdown, latex or csv."
+    )
+    out: str | None = setting(
+        None, "Also write a .html, .md, .json, .tex or .csv file; or a figure: .png, .svg or .pdf."
+    )
+    figure: Literal["metrics", "profile", "efficiency"] = setting(
+        "metrics", "The figure across environments that out= gets: metrics, profile or efficiency."
+    )
+    width: Inches | None = setting(None, "Of that figure, in inches.")
+    height: Inches | None = setting(None, "Of that figure, in inches.")

@@ -10,6 +10,7 @@ from rlx.errors import InputError
 from rlx.runs.folder import owner_of
 from rlx.system.atomic import replacing
 
+FIGURE_FORMATS = (".png", ".svg", ".pdf")
 _RESULTS = (".zip", ".pkl", ".pt", ".pth", ".npz", ".db")
 
 

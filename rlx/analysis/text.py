@@ -1,7 +1,11 @@
 """Numbers and names as people read them."""
 
 import math
+import re
 from collections.abc import Sequence
+
+# Five digits or more, and no part of a longer word, such as a version or a file's name.
+_LONG_DECIMAL = re.compile(r"(?<![^\W_])(?<![./])(?=[\d.]{6})\d+\.\d+(?:e[-+]?\d+)?(?![\w./])")
 
 
 def short_number(value: float, digits: int = 3) -> str:
@@ -20,6 +24,26 @@ def score(value: float | None) -> str:
     if 1000 <= abs(value) < 1e12:
         return f"{value:,.0f}"
     return f"{value:.1f}" if 10 <= abs(value) < 1000 else f"{value:.3g}"
+
+
+def rounded_numbers(texts: Sequence[str]) -> dict[str, str]:
+    """Each text with its long decimals cut to 3 digits, or to as many as keep the texts apart."""
+
+    def rounded(text: str, digits: int) -> str:
+        def shorten(number: re.Match[str]) -> str:
+            value = float(number[0])
+            # A discount of 0.99995 is not 1.
+            nines = len(re.match(r"0\.(9*)|", number[0])[1] or "")  # type: ignore[index]
+            short = f"{float(f'{value:.{max(digits, nines + 2)}g}'):.15g}"
+            return short if len(short) < len(number[0]) else number[0]
+
+        return _LONG_DECIMAL.sub(shorten, text)
+
+    for digits in range(3, 16):
+        short = {text: rounded(text, digits) for text in texts}
+        if len(set(short.values())) == len(short):
+            return short
+    return {text: text for text in texts}
 
 
 def duration(seconds: float) -> str:
@@ -46,11 +70,14 @@ def printable(name: object) -> str:
     )
 
 
-def tick_labels(values: Sequence[float]) -> list[str]:
-    """Short labels for round ticks, with the digits it takes to keep them exact."""
+def tick_labels(values: Sequence[float], abbreviate: bool = False) -> list[str]:
+    """Short labels for round ticks, with the digits it takes to keep them exact.
+
+    Thousands become k on an axis that reaches 10,000, or if asked.
+    """
     largest = max(map(abs, values), default=0.0)
     # Rounding error can leave the tick at zero a hair beside it.
     values = [0.0 if abs(value) < largest * 1e-12 else value for value in values]
-    if largest < 1e4:
+    if largest < 1e4 and not abbreviate:
         return [f"{value:.10g}" for value in values]
     return [short_number(value, digits=10) for value in values]

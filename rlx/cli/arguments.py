@@ -1,6 +1,6 @@
 """Positional paths and key=value options, for every command but train."""
 
-import dataclasses
+import difflib
 import os
 import re
 import typing
@@ -9,12 +9,17 @@ from pathlib import Path
 from typing import TypeVar
 
 from rlx.config.overrides import flag_error, parse_value, warn_of_repeated_groups
-from rlx.config.validation import describe, validate
+from rlx.config.schema import TrainConfig
+from rlx.config.validation import defaults, describe, validate
 from rlx.errors import InputError
+from rlx.runs.filters import Filter
 
 T = TypeVar("T")
 
 _OVERRIDE = re.compile(r"\+{0,2}([A-Za-z_][\w.]*)=(.*)", re.DOTALL)
+_FILTER_HELP = (
+    "Any other key chooses runs: algo=ppo tags=paper seed=0,1 'name=base*' state=finished."
+)
 
 
 def parse_arguments(options: type[T], arguments: list[str], usage: str) -> tuple[list[Path], T]:
@@ -24,13 +29,35 @@ def parse_arguments(options: type[T], arguments: list[str], usage: str) -> tuple
     """
     exit_on_help(arguments, "\n".join([usage.strip(), "", "Options:", *describe(options)]))
     types = typing.get_type_hints(options)
-    keys = [field.name for field in dataclasses.fields(options)]  # type: ignore[arg-type]
-    paths, texts = split_arguments(arguments, keys)
+    paths, texts = split_arguments(arguments, defaults(options))
     values = {
         key: _unquoted(text) if types.get(key) in (str, str | None) else parse_value(key, text)
         for key, text in texts.items()
     }
     return paths, validate(options, values)
+
+
+def parse_filtered_arguments(
+    options: type[T], arguments: list[str], usage: str
+) -> tuple[list[Path], T, list[Filter]]:
+    """As `parse_arguments`, for a command that takes any other key as a filter on runs."""
+    keys, filters, rest = defaults(options), [], []
+    for argument in arguments:
+        word = _OVERRIDE.fullmatch(argument)
+        if word and not os.path.exists(argument) and _is_filter(word[1], keys):
+            key, text = word[1], word[2]
+            choices = [text] if text.startswith(("[", "{", "'", '"')) else text.split(",")
+            filters.append(Filter(key, text, [parse_value(key, each) for each in choices]))
+        else:
+            rest.append(argument)
+    return *parse_arguments(options, rest, f"{usage.strip()}\n\n{_FILTER_HELP}"), filters
+
+
+def _is_filter(key: str, options: Collection[str]) -> bool:
+    if key in options:
+        return False
+    is_setting = key.partition(".")[0] in ("state", *typing.get_type_hints(TrainConfig))
+    return is_setting or not difflib.get_close_matches(key, options, cutoff=0.7)
 
 
 def exit_on_help(arguments: list[str], text: str) -> None:

@@ -20,16 +20,19 @@ COMMANDS = {
     "plot": "Draw curves from Monitor logs, rlx's or anyone's: rlx plot PATH...",
     "eval": "Score a policy: rlx eval RUN [episodes=N] [checkpoint=latest|best|STEP]",
     "record": "Record a video: rlx record RUN [out=FILE.mp4|FILE.gif]",
+    "export": "Write a policy as one ONNX file, and check it: rlx export RUN [out=FILE.onnx]",
     "status": "List runs with their state, progress, speed and score: rlx status [PATH]",
     "report": "Compare configurations over seeds: rlx report PATH... [out=FILE.html]",
+    "sync": "Send runs to W&B or MLflow afterwards: rlx sync PATH... [logger=wandb]",
     "check": "Test an environment before training on it: rlx check env=module:Id",
     "doctor": "Check this machine and say how to mend what does not work",
+    "completion": 'Set up Tab completion: eval "$(rlx completion bash)", or zsh',
 }
 USAGE = "\n".join(
     [
         "usage: rlx COMMAND [PATH...] [key=value...]",
         "",
-        *(f"  {name:<8}{summary}" for name, summary in COMMANDS.items()),
+        *(f"  {name:<12}{summary}" for name, summary in COMMANDS.items()),
         "",
         "rlx COMMAND --help lists a command's keys.",
     ]

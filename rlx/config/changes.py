@@ -9,6 +9,7 @@ from rlx.config.environments import TASK_KEYS, PythonConfig, family_of
 from rlx.config.hyperparameters import OffPolicyConfig
 from rlx.config.rules import SLURM_KEYS, check_rules
 from rlx.config.schema import HardwareConfig, TrainConfig, parse_config
+from rlx.config.trackers import chosen_trackers
 from rlx.config.validation import defaults, flatten
 from rlx.errors import InputError, suggest
 
@@ -22,6 +23,9 @@ SAFE = (
     "stop",
     "hardware",
     "env.replay",
+    "name",
+    "tags",
+    "logger",
 )
 _DEVICES = {"auto": "auto", "cpu": "cpu", "gpu": "cuda"}
 
@@ -34,6 +38,10 @@ _FIXED_BY_CHECKPOINT = re.compile(
     r"|algo\.(policy|use_sde|lstm|optimize_memory_usage|replay_buffer_\w+(\..*)?)"
     r"|algo\.policy_kwargs\.(?!optimizer_).*"
 )
+_LEAVES_SCORES_ALONE = re.compile(
+    r"name|tags|env\.(replay|info_keys|info_sums)|eval\.(every|episodes|n_envs)"
+    r"|(logger|checkpoint|video)\b.*|hardware\.(?!ranks|nodes).*"
+)
 
 
 def changed_config(saved: TrainConfig, overrides: Mapping[str, Any]) -> TrainConfig:
@@ -42,8 +50,11 @@ def changed_config(saved: TrainConfig, overrides: Mapping[str, Any]) -> TrainCon
     known = flatten(values) | {"env": saved.env.name, "algo": saved.algo.name}
     if "hardware" in overrides:
         values["hardware"] |= _hardware_group(str(overrides["hardware"]))
+    if "logger" in overrides:
+        chosen = chosen_trackers(overrides["logger"])
+        values["logger"] = {name: values["logger"].get(name, {}) | chosen[name] for name in chosen}
     for key, value in overrides.items():
-        if key == "hardware" or (key in known and known[key] == value):
+        if key in ("hardware", "logger") or (key in known and known[key] == value):
             continue
         if key in ("env", "algo", "env.family", "algo.name"):
             group = key.partition(".")[0]
@@ -54,7 +65,7 @@ def changed_config(saved: TrainConfig, overrides: Mapping[str, Any]) -> TrainCon
         if key == "zoo":
             raise InputError(f"zoo= is read when a run is made. Start one: rlx train zoo={value}")
         if key not in known and not key.startswith(
-            ("hardware.sbatch", "eval.kwargs", "env.", "algo.", "callbacks.")
+            ("hardware.sbatch", "eval.kwargs", "env.", "algo.", "callbacks.", "logger.")
         ):
             raise InputError(f"Unknown key {key}.{suggest(key, known)}")
         *sections, name = key.split(".")
@@ -85,6 +96,11 @@ def changed_keys(before: TrainConfig, after: TrainConfig) -> list[str]:
     old, new = flatten(before.to_dict()), flatten(after.to_dict())
     keys = [key for key in old | new if old.get(key, {}) != new.get(key, {})]
     return [key for key in keys if {key, key.partition(".")[0]}.isdisjoint([*SAFE, "env.name"])]
+
+
+def alters_scores(key: str) -> bool:
+    """Whether runs that differ in a key are different experiments."""
+    return not _LEAVES_SCORES_ALONE.fullmatch(key)
 
 
 def keys_fixed_by_checkpoint(before: TrainConfig, after: TrainConfig) -> list[str]:

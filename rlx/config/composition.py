@@ -35,6 +35,7 @@ from rlx.config.presets import offer_id, offer_tuned_values, without_other_tasks
 from rlx.config.rules import check_rules, warn_of_idle_keys
 from rlx.config.schema import SECTIONS, TrainConfig, parse_config
 from rlx.config.suites import is_id
+from rlx.config.trackers import TENSORBOARD, TRACKERS
 from rlx.config.validation import defaults
 from rlx.errors import InputError
 
@@ -61,6 +62,9 @@ def _register_schema() -> None:
     for name, algo in ALGORITHM_CONFIGS.items():
         store.store(name, {"name": name} | defaults(algo), group="algorithm")
     store.store("unknown", {}, group="algorithm")
+    for name, tracker in TRACKERS.items():
+        store.store(name, {name: defaults(tracker.config)}, group="logger")
+    store.store(TENSORBOARD, {}, group="logger")
 
 
 @contextlib.contextmanager
@@ -171,7 +175,9 @@ class Composer:
         return [f"{parsed.get_key_element()}={value}" for value in values]
 
     def _known_keys(self, overrides: list[str]) -> DictConfig | None:
-        groups = [each for each in overrides if re.match(r"(env|algo|hardware|hydra/\w+)=", each)]
+        groups = [
+            each for each in overrides if re.match(r"(env|algo|hardware|logger|hydra/\w+)=", each)
+        ]
         with contextlib.suppress(Exception):
             return hydra.compose(self._config_name, groups, return_hydra_config=True)
         return None

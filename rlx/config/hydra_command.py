@@ -84,6 +84,19 @@ class HydraCommand:
         shows = ("--cfg", "--info", "--hydra-help", "--shell-completion", "--version")
         return any(flag in self.flags for flag in shows)
 
+    def repeating(self, overrides: list[str]) -> str:
+        """The command that makes one job of this sweep alone."""
+        files = [
+            word
+            for flag in ("--config-dir", "--config-name")
+            if (value := self.flags.get(flag))
+            for word in (flag, value)
+        ]
+        # A YAML file can make a sweep too, and its other settings are still needed.
+        by_file = "--multirun" not in self.flags or any("search=" in each for each in overrides)
+        single = ["hydra.mode=RUN"] * by_file
+        return shlex.join(["rlx", "train", *files, *overrides, *single])
+
     def run(self, task: Callable[[DictConfig], Any], *more_overrides: str) -> None:
         """Have Hydra run `task`, as its own command line would."""
         flags = self.flags

@@ -9,6 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from rlx.config.algorithms import ALGORITHM_CONFIGS
 from rlx.config.environments import FAMILY_CONFIGS
+from rlx.config.trackers import TRACKERS
 from rlx.config.tuned import tuned_ids
 from rlx.config.validation import defaults, flatten
 from rlx.errors import InputError, suggest
@@ -44,6 +45,9 @@ def explain(error: Exception, composed: DictConfig | None) -> InputError:
 def _remedy(key: str, composed: DictConfig) -> str:
     if key in _SET_ELSEWHERE:
         return f" Set {_SET_ELSEWHERE[key]}."
+    tracker = re.match(r"logger\.(\w+)\.", key)
+    if tracker and tracker[1] in TRACKERS and tracker[1] not in composed.logger:
+        return f" Add logger={tracker[1]}."
     values: Any = OmegaConf.to_container(composed)
     known = [each for each in flatten(values) if each.startswith("hydra.") == ("hydra." in key)]
     same_name = [each for each in known if each.endswith("." + key.rpartition(".")[2])]

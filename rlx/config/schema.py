@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, InstanceOf
 from rlx.config.algorithms import ALGORITHM_CONFIGS, algorithm_of
 from rlx.config.environments import FAMILY_CONFIGS, EnvConfig, GymConfig
 from rlx.config.hyperparameters import AlgoConfig
+from rlx.config.trackers import Trackers
 from rlx.config.validation import (
     Count,
     NonNegative,
@@ -41,6 +42,9 @@ def _named_callbacks(value: Any) -> Any:
 
 
 Callbacks = Annotated[dict[str, dict[str, Any]], BeforeValidator(_named_callbacks)]
+Tags = Annotated[
+    list[str], BeforeValidator(lambda tags: tags if isinstance(tags, list) else [tags])
+]
 
 
 @section
@@ -149,6 +153,9 @@ class TrainConfig:
     zoo: str | None = setting(None, "An RL Zoo YAML file, in place of rlx's tuned values.")
     tuned_by: str | None = setting(None, "Whose tuned values these are. They set it themselves.")
     callbacks: Callbacks = setting({}, "SB3 callbacks: callbacks.NAME._target_=module.Class.")
+    name: str | None = setting(None, "A name by which to find the run again.")
+    tags: Tags = setting([], "Words by which to find it: tags=[paper,baseline].")
+    logger: Trackers = setting({}, "Trackers besides TensorBoard: wandb, mlflow or [wandb,mlflow].")
     normalize: NormalizeConfig
     hardware: HardwareConfig
     checkpoint: CheckpointConfig

@@ -1,7 +1,6 @@
 """What an environment and its wrappers carry from one episode to the next."""
 
 import pickle
-from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
@@ -76,8 +75,8 @@ def load_state(
     return lacking
 
 
-def observation_normalizer(state: bytes | None) -> Callable[[Any], Any] | None:
-    """What NormalizeObservation did in a saved state, if it was there.
+def observation_statistics(state: bytes | None) -> tuple[np.ndarray, np.ndarray] | None:
+    """The mean and the spread that NormalizeObservation had in a saved state, if it was there.
 
     Raises LookupError if another wrapper changed the observations after it.
     """
@@ -85,8 +84,7 @@ def observation_normalizer(state: bytes | None) -> Callable[[Any], Any] | None:
         if isinstance(own, dict) and "is_outermost" in own:
             if not own["is_outermost"]:
                 raise LookupError
-            mean, spread = own["obs_rms"].mean, np.sqrt(own["obs_rms"].var + own["epsilon"])
-            return lambda observation, m=mean, s=spread: np.float32((observation - m) / s)  # type: ignore[misc]
+            return own["obs_rms"].mean, np.sqrt(own["obs_rms"].var + own["epsilon"])
     return None
 
 

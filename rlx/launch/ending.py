@@ -2,6 +2,7 @@
 
 import logging
 import shlex
+import textwrap
 
 from tqdm import tqdm
 
@@ -91,6 +92,16 @@ def _summary(run: RunFolder, record: RunRecord) -> str:
         [
             f"Finished {steps} steps in {took}{reason}.",
             f"Score:  {score}",
+            *(
+                textwrap.fill(
+                    str(each),
+                    100,
+                    initial_indent="Check:  ",
+                    subsequent_indent=" " * 8,
+                    break_on_hyphens=False,
+                )
+                for each in record.diagnoses
+            ),
             f"Time:   {describe_time_spent(record.time_spent, record.elapsed)}",
             f"Folder: {short_path(run.path)}",
             f"Next:   rlx plot {folder}",

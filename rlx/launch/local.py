@@ -29,6 +29,7 @@ from rlx.system.children import guarding_descendants
 from rlx.system.imports import look_for_modules_in
 from rlx.system.log_file import logging_to
 from rlx.system.signals import StopRequest
+from rlx.trackers.background import mirroring
 from rlx.training.heartbeat import HeartbeatThread
 
 # A new run that fails in users' code within this time, before any update, leaves no folder.
@@ -69,9 +70,21 @@ def _lead(
         state="running",
         config=config.to_dict(),
         total_timesteps=config.total_timesteps,
+        diagnoses=[],
         **progress_on_disk(run),
     )
+    run.start_marker.unlink(missing_ok=True)
     stop.on_second_interrupt = lambda: update_record(run, state="interrupted")
+    with mirroring(run, config, stop):
+        code, error = _train(run, config, node, stop, caller)
+    if error and caller.is_library:
+        raise error
+    return code
+
+
+def _train(
+    run: RunFolder, config: TrainConfig, node: Node, stop: StopRequest, caller: Caller
+) -> tuple[int, BaseException | None]:
     if config.hardware.world_size == 1:
         from rlx.launch.rank import run_rank
 
@@ -82,15 +95,13 @@ def _lead(
             _remove(caller.new_folders)
         else:
             code = end_run(run, config, outcome.exit_code)
-        if outcome.error and caller.is_library:
-            raise outcome.error
-        return code
+        return code, outcome.error
     supervisor, code = Supervisor(run, config, node, stop, caller.owns_terminal), 1
     try:
         code = _supervise(run, config, supervisor)
     finally:
         supervisor.dismiss(code)
-    return end_run(run, config, code)
+    return end_run(run, config, code), None
 
 
 def _remove(new_folders: Sequence[Path]) -> None:

@@ -22,6 +22,7 @@ from rlx.system.console import JOB_LABEL_VARIABLE, announce
 from rlx.system.cores import cores_are_busy, spin_briefly
 from rlx.system.stalls import StallWatch, warning_of_stalls
 from rlx.system.streams import outlive_readers
+from rlx.trackers.mirror import check_installed
 
 
 def torchrun_overrides() -> dict[str, int]:
@@ -42,6 +43,7 @@ def check_new_run(
     run: RunFolder, config: TrainConfig, overrides: Sequence[str], callbacks: Sequence[Any] = ()
 ) -> TrainConfig:
     """Raise unless a new run can start. Returns its configuration, completed by `init=`."""
+    check_installed(config.logger)
     config = with_init_normalizer(config, overrides, os.getcwd())
     model = check_startable(run, config, callbacks)
     if config.init:

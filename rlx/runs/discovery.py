@@ -2,11 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from rlx.errors import InputError
+from rlx.runs.filters import Filter, searchable_of, select
 from rlx.runs.folder import RunFolder
 from rlx.runs.record import RunRecord, read_record
 from rlx.runs.recovery import spare_record
@@ -38,7 +39,7 @@ class LogFolder:
         return [path for path in videos if path.suffix in (".mp4", ".gif") and path.name[0] != "."]
 
 
-def find_logs(paths: Iterable[Path]) -> list[LogFolder]:
+def find_logs(paths: Iterable[Path], filters: Sequence[Filter] = ()) -> list[LogFolder]:
     """Each run at or under the paths, once. Files that are named count whatever their names."""
     folders: dict[str, LogFolder] = {}
     seen_files: set[str] = set()
@@ -52,7 +53,8 @@ def find_logs(paths: Iterable[Path]) -> list[LogFolder]:
                 if (real := os.path.realpath(file)) not in seen_files:
                     seen_files.add(real)
                     folder.files.append(file)
-    return [each for each in folders.values() if each.files or each.record or each.problems]
+    logs = [each for each in folders.values() if each.files or each.record or each.problems]
+    return select(logs, lambda each: searchable_of(each.run, each.record), filters)
 
 
 def rank_of(file_name: str) -> str:

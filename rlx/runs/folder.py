@@ -1,5 +1,6 @@
 """Where everything in a run lies."""
 
+import contextlib
 import itertools
 import os
 from collections.abc import Iterator
@@ -87,6 +88,23 @@ class RunFolder(PolicyFolder, _Claimable):
         """Whether this was a run until its run.json was deleted."""
         return not os.path.exists(self.record) and any(self.checkpoints.glob("*/state.0.pt"))
 
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        """Show the run as starting, until the block ends or its process deletes the marker."""
+        with contextlib.ExitStack() as held:
+            with contextlib.suppress(OSError):
+                held.enter_context(FileLock(self.start_marker, timeout=1))
+                held.callback(self.start_marker.unlink, missing_ok=True)
+            yield
+
+    def is_starting(self) -> bool:
+        """Whether a process is about to train it."""
+        return locks.is_held(self.start_marker)
+
+    @property
+    def start_marker(self) -> Path:
+        return self.path / ".starting"
+
     @property
     def record(self) -> Path:
         return self.path / "run.json"
@@ -149,6 +167,16 @@ class RunFolder(PolicyFolder, _Claimable):
     @property
     def curve(self) -> Path:
         return self.path / "curve.png"
+
+    @property
+    def trackers(self) -> Path:
+        """The trackers' own logs and files."""
+        return self.path / "trackers"
+
+    def finished_videos(self) -> list[Path]:
+        """The videos that are named after a step, oldest first."""
+        videos = [path for path in self.videos.glob("*") if path.stem.isdecimal()]
+        return sorted(videos, key=lambda path: int(path.stem))
 
     def monitor(self, rank: int, env: int) -> Path:
         """The Monitor file of one environment."""

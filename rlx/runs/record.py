@@ -44,6 +44,18 @@ class Parent:
     changed: list[str]
 
 
+@dataclass(frozen=True)
+class Diagnosis:
+    """A sign of why a run did not learn: the evidence, and the keys to try."""
+
+    kind: str
+    evidence: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.evidence} {self.remedy}".strip()
+
+
 @dataclass(kw_only=True)
 class RunRecord:
     """The contents of run.json."""
@@ -60,7 +72,8 @@ class RunRecord:
     started: float = 0.0  # seconds since the epoch
     elapsed: float = 0.0  # seconds of training, without the time spent stopped
     time_spent: dict[str, float] = field(default_factory=dict)
-    command: str = ""
+    command: str = ""  # for a job of a sweep, the one that makes it alone
+    sweep: str | None = None  # the name of the sweep that it is a job of
     overrides: list[str] = field(default_factory=list)
     working_dir: str = ""
     versions: dict[str, str] = field(default_factory=dict)
@@ -70,6 +83,7 @@ class RunRecord:
     parent: Parent | None = None
     python_callbacks: list[str] = field(default_factory=list)  # the classes given to rlx.train
     incidents: list[Incident] = field(default_factory=list)
+    diagnoses: list[Diagnosis] = field(default_factory=list)
     config: dict[str, Any]
 
     @property
@@ -98,6 +112,7 @@ def read_record(run: RunFolder) -> RunRecord:
         # Either file may have lost some.
         values["incidents"] = [each for each in recorded if each not in noted] + noted
         values["parent"] = values.get("parent") and Parent(**values["parent"])
+        values["diagnoses"] = [Diagnosis(**each) for each in values.get("diagnoses", [])]
         known = {each.name for each in dataclasses.fields(RunRecord)}
         return RunRecord(**{key: value for key, value in values.items() if key in known})
     except (OSError, ValueError, KeyError, TypeError) as error:
@@ -119,7 +134,9 @@ def read_config(run: RunFolder) -> TrainConfig:
 
 
 def true_state(run: RunFolder, record: RunRecord) -> str:
-    """The recorded state, or "killed" for a run that had no chance to record its end."""
+    """The recorded state, or "starting", or "killed" for a run that could not record its end."""
+    if run.is_starting():
+        return "starting"
     return "killed" if record.state == "running" and not run.is_live() else record.state
 
 

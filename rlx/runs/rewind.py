@@ -27,8 +27,8 @@ def rewind(run: RunFolder, checkpoint: Checkpoint | None, mended: dict[str, int]
     for later in list_checkpoints(run):
         if later.step > step:
             _move(later.path, aside / log_name(run, later.path))
-    for video in run.videos.glob("*"):
-        if video.stem.isdecimal() and int(video.stem) > step:
+    for video in run.finished_videos():
+        if int(video.stem) > step:
             _move(video, aside / log_name(run, video))
     logs = [*run.monitors.glob(f"*{MONITOR_SUFFIX}"), *run.tensorboard.rglob("events.*")]
     for path in logs:

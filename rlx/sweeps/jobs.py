@@ -2,21 +2,24 @@
 
 import contextlib
 import logging
+import re
 import shlex
 import signal
 import time
 from collections.abc import Callable, Iterator
 from types import FrameType
+from typing import Any
 
 import psutil
 
+from rlx.config.hydra_command import HydraCommand
 from rlx.errors import InputError
 from rlx.launch.ending import resume_command
-from rlx.launch.run_table import run_table
+from rlx.launch.run_table import run_rows, run_table
 from rlx.launch.slurm import is_queued
 from rlx.runs.folder import RunFolder, SweepFolder, find_runs
 from rlx.runs.record import read_record, update_record
-from rlx.runs.sweep import unstarted_jobs
+from rlx.runs.sweep import SweepRecord, unstarted_jobs
 from rlx.system.children import describe_exit, guarding_descendants, start_module
 from rlx.system.console import JOB_LABEL_VARIABLE, announce, short_path
 from rlx.system.cores import cores_for_children
@@ -34,6 +37,16 @@ class SweepStopped(BaseException):
         self.exit_code = 128 + number
 
 
+def origin_of_job(sweep: SweepFolder, record: SweepRecord, overrides: list[str]) -> dict[str, Any]:
+    """The fields of a job's record that say where it comes from."""
+    command = HydraCommand.parse(shlex.split(record.command)[2:]).repeating(overrides)
+    # Folders are named by the time of day, so the day's belongs to the name.
+    is_dated = re.fullmatch(r"\d{4}-\d\d-\d\d", sweep.path.parent.name)
+    name = "/".join(sweep.path.parts[-2 if is_dated else -1 :])
+    origin = {"command": command, "overrides": overrides, "working_dir": record.working_dir}
+    return origin | {"sweep": name}
+
+
 def run_job(sweep: SweepFolder, run: RunFolder, parallel: int, overrides: list[str]) -> int:
     """Train one prepared run in a process of its own, and return that one's exit code."""
     if sweep.stop_marker.exists():
@@ -42,7 +55,8 @@ def run_job(sweep: SweepFolder, run: RunFolder, parallel: int, overrides: list[s
     variables = cores_for_children(parallel)
     if parallel > 1:
         variables[JOB_LABEL_VARIABLE] = f"[job {run.path.name}] "
-    code = start_module("rlx", ["resume", run.path, *overrides], variables).wait()
+    with run.starting():
+        code = start_module("rlx", ["resume", run.path, *overrides], variables).wait()
     if code != 0 and code < 128 and not sweep.stop_marker.exists():
         log.error("Job %s %s. The others go on.", run.path.name, describe_exit(code))
         with contextlib.suppress(InputError):
@@ -74,7 +88,7 @@ def conduct(sweep: SweepFolder, work: Callable[[], None]) -> int:
         sweep.stop_marker.unlink(missing_ok=True)
         lock.release()
     runs, unstarted = list(find_runs(sweep.path)), list(unstarted_jobs(sweep))
-    announce(run_table(runs, unstarted))
+    announce(run_table(run_rows(runs, unstarted)))
     if unstarted or not all(map(_is_finished_or_queued, runs)):
         announce(f"Continue with: {resume_command(sweep)}")
         return stopped or 1

@@ -20,6 +20,7 @@ from rlx.config.hydra_command import HydraCommand, folder_of, folder_overrides
 from rlx.config.limits import MOST_JOBS
 from rlx.config.schema import parse_config
 from rlx.errors import InputError, RlxError
+from rlx.launch.ending import resume_command
 from rlx.launch.node import torchrun_shape
 from rlx.launch.starting import check_new_run
 from rlx.launch.warm_start import with_init_normalizer
@@ -28,7 +29,7 @@ from rlx.runs.folder import RunFolder, SweepFolder, find_runs
 from rlx.runs.record import read_record
 from rlx.runs.sweep import Job, SweepRecord, read_sweep, write_sweep
 from rlx.sweeps import tuning
-from rlx.sweeps.jobs import conduct, run_job, save_running_jobs
+from rlx.sweeps.jobs import conduct, origin_of_job, run_job, save_running_jobs
 from rlx.system.console import log_to_console
 from rlx.system.cores import available_cores
 from rlx.system.signals import STOP_SIGNALS, ignore_stop_signals, shielding_children
@@ -54,6 +55,11 @@ def plan(command: HydraCommand, composer: Composer, composed: DictConfig) -> Pla
     if torchrun_shape():
         raise InputError("torchrun starts one run. Leave out -m, or sweep with hardware.ranks=N.")
     folder = SweepFolder(folder_of(composed.hydra.sweep, "dir").absolute())
+    if folder.exists() and not folder.is_live():
+        raise InputError(
+            f"{folder.path} holds a run already. Choose another folder, or add seeds to that "
+            f"sweep: {resume_command(folder)} seed=3,4"
+        )
     refuse_if_taken(folder)
     for earlier in (each for each in find_runs(folder.path) if each.path.parent == folder.path):
         raise InputError(
@@ -179,7 +185,7 @@ def _task(composed: DictConfig) -> float:
             else:
                 config, overrides = to_train_config(composed), list(hydra.overrides.task)
                 config = with_init_normalizer(config, overrides, record.working_dir)
-            create_run(run, config, record.command, overrides, record.working_dir)
+            create_run(run, config, **origin_of_job(sweep, record, overrides))
         run_job(sweep, run, record.parallel, [])
         result = read_record(run) if run.exists() else None
     except RlxError as error:

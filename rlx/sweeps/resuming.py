@@ -14,19 +14,27 @@ from rlx.launch.slurm import is_queued
 from rlx.runs.creation import create_run, new_record
 from rlx.runs.folder import RunFolder, SweepFolder, find_runs
 from rlx.runs.record import DamagedRecord, read_record
-from rlx.runs.sweep import SweepRecord, read_sweep
-from rlx.sweeps.jobs import conduct, run_job
+from rlx.runs.sweep import SweepRecord, read_sweep, write_sweep
+from rlx.sweeps.jobs import conduct, origin_of_job, run_job
+from rlx.sweeps.seeds import with_more_seeds
 
 log = logging.getLogger(__name__)
 
 
 def resume_sweep(sweep: SweepFolder, texts: Mapping[str, str]) -> int:
-    """Train the jobs that have not finished or not started, and return the exit code."""
+    """Train the jobs that have not finished or not started, and return the exit code.
+
+    `seed=` among the keys adds jobs first.
+    """
+    texts = dict(texts)
+    seeds = texts.pop("seed", None)
     try:
         record = read_sweep(sweep)
     except InputError:
         # The table at the end names the damage.
         record = SweepRecord(command="", working_dir="", parallel=1, jobs=[])
+    if seeds is not None:
+        record = with_more_seeds(sweep, record, seeds)
     planned = {RunFolder(sweep.path / job.folder): job for job in record.jobs}
     runs = list(dict.fromkeys([*find_runs(sweep.path), *planned]))
     overrides = {key: parse_value(key, text) for key, text in texts.items()}
@@ -38,14 +46,14 @@ def resume_sweep(sweep: SweepFolder, texts: Mapping[str, str]) -> int:
         if not (job := planned.get(run)):
             restore_record(run)
             return
-        origin = parse_config(job.config), record.command, job.overrides, record.working_dir
+        config, origin = parse_config(job.config), origin_of_job(sweep, record, job.overrides)
         if not run.exists() and not run.monitors.exists() and not run.checkpoints.exists():
-            create_run(run, *origin)
+            create_run(run, config, **origin)
             return
         try:
             read_record(run)
         except DamagedRecord:
-            restore_record(run, new_record(*origin))
+            restore_record(run, new_record(config, **origin))
 
     def is_unfinished(run: RunFolder) -> bool:
         saved, config = read_record(run), resumed_config(run, texts)
@@ -57,6 +65,8 @@ def resume_sweep(sweep: SweepFolder, texts: Mapping[str, str]) -> int:
     exit_codes = []
 
     def work() -> None:
+        if seeds is not None:
+            write_sweep(sweep, record)
         readable = []
         for run in runs:
             try:

@@ -23,6 +23,7 @@ from rlx.system.signals import Abandoned
 from rlx.training.checkpointer import Checkpointer
 from rlx.training.context import RankContext
 from rlx.training.hooks.base import Hook
+from rlx.training.hooks.diagnosis import DiagnosisHook
 from rlx.training.hooks.evaluation import EvaluationHook
 from rlx.training.hooks.progress import ProgressHook
 from rlx.training.hooks.stopping import StoppingHook
@@ -187,7 +188,7 @@ class Trainer(ABC):
         self.hooks = [ProgressHook(self), EvaluationHook(self)]
         if config.video.every:
             self.hooks.append(VideoHook(self))
-        self.hooks.append(StoppingHook(self))
+        self.hooks += [StoppingHook(self), DiagnosisHook(self)]
         for hook in self.hooks:
             self.resources.callback(hook.close)
             heartbeat.each_tick(hook.on_tick)

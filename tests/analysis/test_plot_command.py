@@ -101,7 +101,7 @@ def test_degenerate_curves_are_drawn(rlx, tmp_path, rewards):
         ("run --window 50", "window=50"),
         ("run windw=5", "Did you mean window?"),
         ("run window=0", "window=0 is not valid"),
-        ("run x=steps", "'timesteps'"),
+        ("run x=steps", "Did you mean timesteps?"),
         ("run y=rewrd out=new/a.png", "Did you mean reward?"),
         ("text y=note", "holds no numbers"),
         ("run by=algo.learning_rat", "Did you mean algo.learning_rate?"),

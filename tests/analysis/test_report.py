@@ -100,7 +100,7 @@ def test_markdown_escapes_users_text(rlx, tmp_path):
 
 @pytest.mark.parametrize(
     ("option", "message"),
-    [("out=r.pdf", ".html"), ("target=high", "target=high"), ("out=a0/run.json", "being read")],
+    [("out=r.docx", ".html"), ("target=high", "target=high"), ("out=a0/run.json", "being read")],
 )
 def test_bad_input_is_refused(rlx, sweep, option, message):
     outcome = rlx("report", ".", option)

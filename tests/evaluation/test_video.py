@@ -88,3 +88,12 @@ def test_doctor_fails_only_for_what_training_needs(start, tmp_path):
     assert verdicts["video encoder"] == "absent"
     assert any("pip install --force-reinstall imageio-ffmpeg" in line for line in lines)
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.long
+def test_an_episode_is_shown_live_or_the_missing_display_is_named(train, start, run):
+    train(*toy(), "algo=a2c", "total_timesteps=5").wait()
+    shown = start("record", run, "live=true", SDL_VIDEODRIVER="dummy").wait()
+    assert "0.5 s, 10 steps, score 10.00" in shown.stdout and not (run / "videos").exists()
+    refused = start("record", run, "live=true", DISPLAY="", WAYLAND_DISPLAY="").wait(2)
+    assert "needs a display" in refused.stderr

@@ -8,6 +8,8 @@ import time
 import pytest
 from commands import QUICK, all_end, all_rows, assert_same_run, contents, has_episodes, record, toy
 
+import rlx
+
 JOBLIB = "hydra/launcher=joblib", "hydra.launcher.n_jobs=2"
 
 
@@ -73,6 +75,8 @@ def test_a_search_survives_a_restart_and_ends_with_the_best_command(start, tmp_p
     pasted = shlex.split(command.stdout.splitlines()[-1])
     start(*pasted[1:], "hydra.run.dir=best").wait()
     assert record(tmp_path / "best")["evaluation"] == max(trials)
+    start(*shlex.split(trials[min(trials)]["command"])[1:], "hydra.run.dir=worst").wait()
+    assert record(tmp_path / "worst")["evaluation"] == min(trials)
 
 
 @pytest.mark.long
@@ -99,3 +103,20 @@ def test_ctrl_c_ends_parallel_jobs_cleanly(start, sweep, moment):
     assert all_end(children)
     assert "Traceback" not in command.stderr
     assert "Warning" not in command.stderr
+
+
+@pytest.mark.long
+def test_seeds_join_a_sweep_and_each_job_records_its_own_command(start, sweep, run):
+    overrides = *toy(), "algo=a2c", "total_timesteps=50", "name=it's #1", "seed=0"
+    command = start("train", "-m", *QUICK, *overrides, f"hydra.sweep.dir={sweep}")
+    command.until(lambda: command.descendants("rlx resume"))
+    assert rlx.load(sweep / "0").state == "starting"
+    command.wait()
+    before = contents(sweep / "0")
+    start("resume", sweep, "seed=0,7").wait()
+    assert contents(sweep / "0") == before and not (sweep / "2").exists()
+    assert record(sweep / "1")["config"] == record(sweep / "0")["config"] | {"seed": 7}
+
+    start(*shlex.split(record(sweep / "1")["command"])[1:], f"hydra.run.dir={run}").wait()
+    assert_same_run(run, sweep / "1")
+    assert record(run)["config"]["name"] == "it's #1"

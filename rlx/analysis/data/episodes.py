@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from rlx.config.environments import SUCCESS_KEY
 from rlx.monitor.reader.columns import as_numbers, join_extras
 from rlx.monitor.reader.file import Section
 from rlx.monitor.reader.layout import Header
@@ -50,6 +51,12 @@ class Episodes:
         if self.units.lengths_are_frames:
             return self.progress
         return self.progress * self.units.frame_skip
+
+    @property
+    def successes(self) -> np.ndarray:
+        """1 or 0 for each episode, or all NaN in a log that does not say. No value is a failure."""
+        values = self.extra_numbers(SUCCESS_KEY)
+        return (np.nan_to_num(values) != 0) * 1.0 if SUCCESS_KEY in self.extras else values
 
     def extra_numbers(self, name: str) -> np.ndarray:
         """An extra column as floats, with NaN where it has no number."""

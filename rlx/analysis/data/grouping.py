@@ -9,8 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlx.analysis.data.loading import Run
-from rlx.analysis.text import printable
+from rlx.analysis.options import X_AXES
+from rlx.analysis.text import printable, rounded_numbers
+from rlx.config.changes import alters_scores
 from rlx.errors import InputError, suggest
+from rlx.runs.filters import resolve_key
 
 _ALIASES = {"algo": "algo.name", "env": "env.name"}
 _FOLDER_KEYS = ("run", "parent")
@@ -27,14 +30,18 @@ class Group:
     runs: list[Run]
 
 
-def group_runs(runs: Sequence[Run], by: str | None = None) -> list[Group]:
-    """Group by the comma-separated keys, or else by all settings but the seed.
+def group_runs(runs: Sequence[Run], by: str | None = None, but: str | None = None) -> list[Group]:
+    """Group by the comma-separated keys, or else by all that alters scores, `but` one key.
 
     Runs of different environments never share a group.
     """
-    labels = _labels_by(runs, by) if by else _default_labels(runs)
+    labels = _labels_by(runs, by) if by else _default_labels(runs, but)
+    short = rounded_numbers([labels[run] for run in runs if run.settings])
     found = _partition(runs, lambda run: (run.environment, labels[run]))
-    return [Group(labels[each[0]], each[0].environment, each) for each in found]
+    return [
+        Group(short.get(labels[each[0]], labels[each[0]]), each[0].environment, each)
+        for each in found
+    ]
 
 
 def differing_settings(runs: Sequence[Run]) -> list[str]:
@@ -44,9 +51,9 @@ def differing_settings(runs: Sequence[Run]) -> list[str]:
     return [key for key in keys if len({setting_text(run, key) for run in ours}) > 1]
 
 
-def setting_text(run: Run, key: str) -> str:
+def setting_text(run: Run, key: str | None) -> str:
     """A run's value of a key as text; "-" if it has no such key."""
-    if key not in run.settings:
+    if key is None or key not in run.settings:
         return "-"
     value: Any = run.settings[key]
     if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
@@ -61,16 +68,31 @@ def _partition(runs: Iterable[Run], key: Callable[[Run], Hashable]) -> list[list
     return list(parts.values())
 
 
-def _default_labels(runs: Sequence[Run]) -> dict[Run, str]:
+def _default_labels(runs: Sequence[Run], but: str | None) -> dict[Run, str]:
     ours = [run for run in runs if run.settings]
-    keys = _telling_keys(ours) or ["algo.name"]
-    labels = {run: _label(run, keys) for run in ours}
+    keys = _telling_keys(ours, but) or ["algo.name"]
+    labels = _with_names({run: _label(run, keys) for run in ours}, but)
     theirs = _folder_labels([run for run in runs if not run.settings])
     taken = set(labels.values())
     return labels | {run: f"{name}/" if name in taken else name for run, name in theirs.items()}
 
 
-def _telling_keys(runs: Sequence[Run]) -> list[str]:
+def _with_names(labels: dict[Run, str], but: str | None) -> dict[Run, str]:
+    """Names label the groups where each has one, and part runs that would otherwise be twins."""
+    names = {run: printable(run.settings["name"] or "") for run in labels}
+    pairs = {(labels[run], names[run]) for run in labels}
+    if all(names.values()) and len(pairs) == len({*labels.values()}) == len({*names.values()}):
+        return names
+    twins = _partition(
+        labels,
+        lambda run: (run.environment, labels[run], *(setting_text(run, k) for k in ("seed", but))),
+    )
+    if any(len({names[run] for run in each}) > 1 for each in twins):
+        return {run: ", ".join(filter(None, [names[run], labels[run]])) for run in labels}
+    return labels
+
+
+def _telling_keys(runs: Sequence[Run], but: str | None) -> list[str]:
     """Few keys that tell all configurations apart.
 
     Choosing an algorithm changes a dozen tuned values too, so what the user typed comes first
@@ -78,6 +100,7 @@ def _telling_keys(runs: Sequence[Run]) -> list[str]:
     """
     panels = _partition(runs, lambda run: run.environment)
     differing = list(dict.fromkeys(key for panel in panels for key in differing_settings(panel)))
+    differing = [key for key in differing if alters_scores(key) and key != but]
     typed = {
         override.lstrip("+~").partition("=")[0]
         for run in runs
@@ -85,11 +108,12 @@ def _telling_keys(runs: Sequence[Run]) -> list[str]:
         for override in run.folder.record.overrides
     }
     keys = [key for key in differing if key in typed]
-    if "algo.name" in differing_settings(runs) and "algo.name" not in keys:
+    if "algo.name" in differing_settings(runs) and "algo.name" not in (*keys, but):
         keys.insert(0, "algo.name")
 
     def count(keys: list[str]) -> int:
-        return len({(run.environment, *(setting_text(run, key) for key in keys)) for run in runs})
+        values = ([setting_text(run, key) for key in (*keys, but)] for run in runs)
+        return len({(run.environment, *each) for run, each in zip(runs, values, strict=True)})
 
     # A preset's name says more than any one of its values.
     for key in sorted(differing, key=lambda key: not key.endswith(".name")):
@@ -108,7 +132,7 @@ def _label(run: Run, keys: Sequence[str]) -> str:
         elif key in run.settings:
             value = setting_text(run, key)
             name = printable(key.removeprefix("algo."))
-            words.append(value if key in _ALIASES.values() else f"{name}={value}")
+            words.append(value if key in (*_ALIASES.values(), "name") else f"{name}={value}")
     return ", ".join(words) or "default"
 
 
@@ -148,6 +172,17 @@ def _labels_by(runs: Sequence[Run], by: str) -> dict[Run, str]:
     needs_settings = any(key not in _FOLDER_KEYS for key in keys)
     fallback = _folder_labels([run for run in runs if needs_settings and not run.settings])
     return {run: fallback.get(run) or _label(run, keys) for run in runs}
+
+
+def swept_key(word: str, runs: Sequence[Run]) -> str:
+    """The setting that `x=` names."""
+    known = list(dict.fromkeys(key for run in runs for key in run.settings))
+    try:
+        return resolve_key(word, known)[0]
+    except InputError:
+        choices = [*X_AXES, *differing_settings(runs)]
+        hint = suggest(word, choices) or f" Choose from {', '.join(choices)}."
+        raise InputError(f"x={word} is no axis, and no setting of these runs.{hint}") from None
 
 
 def _resolve(word: str, known: list[str], runs: Sequence[Run]) -> list[str]:

@@ -13,6 +13,7 @@ import numpy as np
 
 from rlx.analysis.data.environments import Assumption, task_name, units_of
 from rlx.analysis.data.episodes import Episodes, Part, is_shuffled, merge, part_of
+from rlx.analysis.data.step_logs import Evaluations, evaluations_of, scalars_of
 from rlx.analysis.options import ReadingOptions
 from rlx.analysis.text import counted, printable
 from rlx.config.environments import SUCCESS_KEY
@@ -23,6 +24,7 @@ from rlx.monitor.reader.layout import Header
 from rlx.monitor.reader.text import UnreadableLog
 from rlx.runs.discovery import LogFolder, find_logs
 from rlx.runs.evaluations import read_evaluations
+from rlx.runs.filters import Filter
 from rlx.runs.folder import MONITOR_SUFFIX
 from rlx.runs.record import LOST_LOG, RunRecord, true_state
 
@@ -31,13 +33,14 @@ _FIRST_EPISODES = 10
 _UNSET: dict[str, Any] = {
     "algo.kwargs": {},
     "callbacks": {},
+    "tags": [],
     "eval.kwargs": {},
     "eval.n_envs": "auto",
     "env.replay": True,
     "env.info_sums": [],
     "env.frame_stack": 1,
     **dict.fromkeys(
-        ["algo._target_", "init", "zoo", "stop.score", "stop.patience", "stop.minutes"]
+        ["algo._target_", "init", "zoo", "name", "stop.score", "stop.patience", "stop.minutes"]
     ),
 }
 
@@ -62,6 +65,16 @@ class Run:
         return bool(self.episodes.sources or self.state)
 
     @cached_property
+    def evaluations(self) -> Evaluations:
+        """The evaluations during training."""
+        return evaluations_of(self.folder)
+
+    @cached_property
+    def logged(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """The steps and values of what went to TensorBoard, by its name there."""
+        return scalars_of(self.folder)
+
+    @cached_property
     def settings(self) -> dict[str, Any]:
         """The run's dotted keys and their values; empty for another tool's run."""
         if self.folder.record is None:
@@ -77,10 +90,12 @@ class Run:
         return recorded | {key: value for key, value in _UNSET.items() if key not in recorded}
 
 
-def load_runs(paths: Sequence[Path], options: ReadingOptions | None = None) -> list[Run]:
+def load_runs(
+    paths: Sequence[Path], options: ReadingOptions | None = None, filters: Sequence[Filter] = ()
+) -> list[Run]:
     """The runs under the paths, of which at least one has an episode. Damage is logged."""
     options = options or ReadingOptions()
-    runs = read_runs(find_logs(paths), options)
+    runs = read_runs(find_logs(paths, filters), options)
     report_problems(problems_of(runs), options.strict)
     require_episodes(runs, paths)
     report_assumptions(runs)
@@ -145,7 +160,7 @@ def why_empty(run: Run) -> str:
     if record is None:
         return "no episode has ended yet, and a Monitor log gets a row only when one does"
     steps = counted(record.timesteps, "step")
-    if run.state == "running":
+    if run.state in ("starting", "running"):
         return f"the run is at {steps} and no episode has ended yet; wait, or use follow=true"
     if run.state == "finished":
         return f"the run finished after {steps}, before any episode ended; raise total_timesteps"

@@ -1,22 +1,13 @@
 """The scalars that a run sent to TensorBoard, as a table."""
 
-from collections import defaultdict
-
 import pandas as pd
-from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from rlx.runs.folder import RunFolder
+from rlx.runs.scalars import read_points
 
 
 def read_metrics(run: RunFolder) -> pd.DataFrame:
     """A row for each step at which anything was logged, with NaN for what was not."""
-    by_step: dict[int, dict[str, float]] = defaultdict(dict)
-    for path in sorted(run.tensorboard.glob("events.out.tfevents.*")):
-        for event in LegacyEventFileLoader(str(path)).Load():
-            for value in event.summary.value:
-                if value.WhichOneof("value") == "simple_value":
-                    by_step[event.step][value.tag] = value.simple_value
-    rows = [{"step": step} | by_step[step] for step in sorted(by_step)]
-    return pd.DataFrame(
-        rows, columns=["step", *sorted({tag for r in rows for tag in r} - {"step"})]
-    )
+    rows = [{"step": point.step} | point.scalars for point in read_points(run)]
+    tags = sorted({tag for row in rows for tag in row} - {"step"})
+    return pd.DataFrame(rows, columns=["step", *tags])

@@ -1,7 +1,9 @@
 """The merged episodes as a table: a DataFrame for notebooks, or a CSV file."""
 
 import csv
+import dataclasses
 import io
+import itertools
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -14,10 +16,11 @@ import pyarrow.csv
 
 from rlx.analysis.data.grouping import differing_settings, setting_text
 from rlx.analysis.data.loading import Run, load_runs
-from rlx.analysis.data.quantities import Quantities, choose_quantities
+from rlx.analysis.data.quantities import Quantities, choose_quantities, split_y
 from rlx.analysis.data.smoothing import smooth
-from rlx.analysis.options import Method, PlotOptions
+from rlx.analysis.options import WINDOW, Method, PlotOptions
 from rlx.config.validation import validate
+from rlx.errors import InputError
 from rlx.monitor.reader.columns import as_numbers, cell_number
 
 if TYPE_CHECKING:
@@ -78,11 +81,15 @@ def _with_settings(episodes: "pd.DataFrame", runs: Sequence[Run]) -> "pd.DataFra
 
 
 def write_csv(runs: Sequence[Run], options: PlotOptions, file: BinaryIO) -> None:
-    """Write the episodes of all runs as CSV.
+    """Write the episodes of all runs as CSV; or if `y` asks for more, a row for each value."""
+    each = [dataclasses.replace(options, y=y) for y in split_y(runs, options.y)]
+    chosen = [choose_quantities(runs, one) for one in each]
+    is_of_episodes = len(chosen) == 1 and chosen[0].is_per_episode
+    write_table(episode_table(runs, each[0]) if is_of_episodes else _long_table(runs, chosen), file)
 
-    Text that a spreadsheet would run as a formula gets a leading apostrophe.
-    """
-    table = episode_table(runs, options)
+
+def write_table(table: pa.Table, file: BinaryIO) -> None:
+    """Write CSV. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     header = io.StringIO()
     names = _as_text(pa.chunked_array([table.column_names])).to_pylist()
     csv.writer(header, lineterminator="\n").writerow(names)
@@ -91,9 +98,23 @@ def write_csv(runs: Sequence[Run], options: PlotOptions, file: BinaryIO) -> None
     pyarrow.csv.write_csv(safe, file, pyarrow.csv.WriteOptions(include_header=False))
 
 
+def _long_table(runs: Sequence[Run], chosen: Sequence[Quantities]) -> pa.Table:
+    tables = []
+    for run, quantities in itertools.product(runs, chosen):
+        x, y = quantities.values(run)
+        kept = np.isfinite(y) & (np.arange(len(x)) < quantities.count_shown(x))
+        names = {"run": run.name, "quantity": quantities.y}
+        texts = {key: pa.repeat(name, int(kept.sum())) for key, name in names.items()}
+        numbers = {quantities.x: x[kept].astype(float), "value": y[kept].astype(float)}
+        tables.append(pa.table(texts | numbers))
+    return pa.concat_tables(tables)
+
+
 def episode_table(runs: Sequence[Run], options: PlotOptions) -> pa.Table:
     """The episodes of all runs as one Arrow table."""
     quantities = choose_quantities(runs, options)
+    if not quantities.is_per_episode:
+        raise InputError(f"y={options.y} is logged by step, not by episode. See Run.metrics().")
     tables = [_run_table(run, quantities, options) for run in runs if len(run.episodes)]
     table = pa.concat_tables(tables, promote_options="default")
     for place in range(len(_COLUMNS), table.num_columns):
@@ -103,7 +124,7 @@ def episode_table(runs: Sequence[Run], options: PlotOptions) -> pa.Table:
 
 def _run_table(run: Run, quantities: Quantities, options: PlotOptions) -> pa.Table:
     episodes = run.episodes
-    smoothed = smooth(quantities.y_values(episodes), options.window, options.smooth)
+    smoothed = smooth(quantities.y_values(episodes), options.window or WINDOW, options.smooth)
     values = [
         pa.DictionaryArray.from_arrays(np.zeros(len(episodes), np.int32), [run.name]),
         pa.DictionaryArray.from_arrays(episodes.source, episodes.sources),

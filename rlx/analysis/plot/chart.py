@@ -1,19 +1,20 @@
-"""What a plot shows, apart from how it is drawn."""
+"""From runs to the panels and lines of a plot."""
 
 import dataclasses
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 
-from rlx.analysis.data.grouping import Group, group_runs
+from rlx.analysis.data.grouping import Group, group_runs, swept_key
 from rlx.analysis.data.loading import Run
-from rlx.analysis.data.quantities import Quantities, choose_quantities
+from rlx.analysis.data.quantities import Quantities, choose_quantities, split_y
 from rlx.analysis.data.smoothing import smooth
-from rlx.analysis.options import PlotOptions
-from rlx.analysis.plot.curves import Points, Pooled, pool, thin_curve, thin_scatter
-from rlx.analysis.plot.evaluation_scores import evaluation_points
+from rlx.analysis.options import WINDOW, X_AXES, PlotOptions
+from rlx.analysis.plot.content import Chart, Line, Panel
+from rlx.analysis.plot.curves import Points, Pooled, one_for_each_x, pool, thin_curve, thin_scatter
+from rlx.analysis.plot.sensitivity import sensitivity_panels
 from rlx.analysis.text import duration, printable, short_number, time_unit
 from rlx.errors import InputError
 from rlx.runs.discovery import natural_order, rank_of, worker_of
@@ -27,80 +28,80 @@ _SMOOTHINGS = {"mean": "mean", "median": "median", "exponential": "exp. mean"}
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, eq=False)
-class Line:
-    """One labelled curve, with its raw points and its band."""
-
-    label: str
-    curve: Points
-    raw: list[Points] = field(default_factory=list)
-    runs: int = 1
-    pooled: Pooled | None = None
-    evaluations: Points | None = None
-    remark: str = ""
-    went_silent: bool = False
-
-
-@dataclass(frozen=True)
-class Panel:
-    """The lines of one environment."""
-
-    title: str
-    lines: list[Line]
-    x_label: str
-    x_unit: int  # x is divided by this: seconds in the unit of a time axis, else 1
-
-
-@dataclass(frozen=True)
-class Chart:
-    """All that a plot shows, before it is drawn."""
-
-    title: str
-    y_label: str
-    band_label: str
-    panels: list[Panel]
-
-
 def build_chart(runs: Sequence[Run], options: PlotOptions) -> Chart:
-    """The chart of some runs, grouped as the options say."""
-    started = [run for run in runs if len(run.episodes)]
-    by = options.by
-    if by == "env" and len(started) == 1:
-        by = "file"
-    if by not in ("rank", "file"):
-        return chart_of_groups(group_runs(runs, by), options)
-    quantities = choose_quantities(started, options)
-    word, part_of = ("rank", rank_of) if by == "rank" else ("env", worker_of)
-    lines = []
-    for run in started:
-        prefix = f"{run.name}: {word}" if len(started) > 1 else word
-        for line in _worker_lines(run, part_of, quantities, options):
-            lines.append(
-                (run.environment, dataclasses.replace(line, label=f"{prefix} {line.label}"))
-            )
-    return _assemble(lines, quantities, options)
+    """The chart of some runs: a panel for each quantity and environment."""
+    if options.by == "env" and sum(len(run.episodes) > 0 for run in runs) == 1:
+        options = dataclasses.replace(options, by="file")
+    swept = None if options.x in (None, *X_AXES) else swept_key(str(options.x), runs)
+    if options.by in ("rank", "file") and not swept:
+        return _chart(runs, options, lambda *how: _curve_panels(_worker_lines(runs, *how), *how))
+    if swept is None:
+        return chart_of_groups(group_runs(runs, options.by), options)
+    options = dataclasses.replace(options, band=options.band or "range")
+
+    def panels(quantities: Quantities, options: PlotOptions) -> list[Panel]:
+        curves = {
+            run: _curve(_points(*quantities.values(run), quantities), options) for run in runs
+        }
+        finals = {run: float(curve.y[-1]) for run, curve in curves.items() if curve}
+        return sensitivity_panels(finals, swept, options)
+
+    return _chart(runs, options, panels)
 
 
 def chart_of_groups(groups: Sequence[Group], options: PlotOptions) -> Chart:
     """The chart with one line for each group."""
-    quantities = choose_quantities([run for group in groups for run in group.runs], options)
     if options.band is None:
         # The confidence interval of two runs is 13 times their range, and fills the panel.
         pairs = any(sum(len(run.episodes) > 0 for run in group.runs) == 2 for group in groups)
         options = dataclasses.replace(options, band="range" if pairs else "ci")
-    lines = [
-        (group.environment, _group_line(group, quantities, options))
-        for group in groups
-        if any(len(run.episodes) or run.state for run in group.runs)
-    ]
-    return _assemble(lines, quantities, options)
+    shown = [group for group in groups if any(len(run.episodes) or run.state for run in group.runs)]
+
+    def panels(quantities: Quantities, options: PlotOptions) -> list[Panel]:
+        lines = [(each.environment, _group_line(each, quantities, options)) for each in shown]
+        return _curve_panels(lines, quantities, options)
+
+    return _chart([run for group in groups for run in group.runs], options, panels)
 
 
-def _assemble(
-    lines: Sequence[tuple[str | None, Line]], quantities: Quantities, options: PlotOptions
+def _chart(
+    runs: Sequence[Run],
+    options: PlotOptions,
+    panels_of: Callable[[Quantities, PlotOptions], list[Panel]],
 ) -> Chart:
-    if options.eval and quantities.y != "reward":
+    rows, has_returns = [], False
+    for y in split_y(runs, options.y):
+        quantities = choose_quantities(runs, dataclasses.replace(options, y=y))
+        has_returns |= quantities.y == "reward"
+        window = options.window or (WINDOW if quantities.is_per_episode else 1)
+        overlays = options.eval and quantities.y == "reward"
+        panels = panels_of(quantities, dataclasses.replace(options, window=window, eval=overlays))
+        if not panels:
+            raise InputError(
+                f"No episode ends by x_max={options.x_max:g} {quantities.x}. Raise it."
+                if quantities.is_per_episode
+                else f"y={y} has no value by x_max={options.x_max:g} {quantities.x}. Raise it."
+            )
+        label = quantities.y_label + f", {_SMOOTHINGS[options.smooth]} of {window:,}" * (window > 1)
+        labels = {"y_label": label if options.ylabel is None else printable(options.ylabel)}
+        labels |= {} if options.xlabel is None else {"x_label": printable(options.xlabel)}
+        rows.append([dataclasses.replace(panel, **labels) for panel in panels])  # type: ignore[arg-type]
+    if options.eval and not has_returns:
         raise InputError("eval=true overlays scores, so it needs y=reward.")
+    panels, title = [panel for row in rows for panel in row], printable(options.title or "")
+    if options.eval and not any(line.evaluations for each in panels for line in each.lines):
+        log.warning("eval=true: these runs have no evaluation scores to overlay")
+    if len(panels) == 1 and options.title is not None:
+        title, panels = "", [dataclasses.replace(panels[0], title=title)]
+    is_grid = len(rows) > 1 and len({*map(len, rows)}) == 1 and 1 < len(rows[0]) <= 6
+    return Chart(
+        title, _BANDS.get(options.band or "", ""), panels, len(rows[0]) if is_grid else None
+    )
+
+
+def _curve_panels(
+    lines: Sequence[tuple[str | None, Line]], quantities: Quantities, options: PlotOptions
+) -> list[Panel]:
     by_environment: dict[str | None, list[Line]] = {}
     for environment, line in lines:
         by_environment.setdefault(environment, []).append(line)
@@ -108,36 +109,24 @@ def _assemble(
         # VecMonitor names no environment; beside one that is named, it is meant as an overlay.
         unnamed = by_environment.pop(None)
         next(iter(by_environment.values())).extend(unnamed)
-    panels = [
+    return [
         _panel(environment or "", lines, quantities, options)
         for environment, lines in by_environment.items()
         if any(len(line.curve) for line in lines)
     ]
-    if not panels:
-        raise InputError(f"No episode ends by x_max={options.x_max:g} {quantities.x}. Raise it.")
-    if options.eval and not any(line.evaluations for each in panels for line in each.lines):
-        log.warning("eval=true: these runs have no evaluation scores to overlay")
-    title = printable(options.title or "")
-    if len(panels) == 1 and options.title is not None:
-        title, panels = "", [dataclasses.replace(panels[0], title=title)]
-    y_label = quantities.y_label
-    if options.ylabel is not None:
-        y_label = printable(options.ylabel)
-    elif options.window > 1:
-        y_label += f", {_SMOOTHINGS[options.smooth]} of {options.window:,}"
-    return Chart(title, y_label, _BANDS.get(options.band or "none", ""), panels)
 
 
 def _panel(title: str, lines: list[Line], quantities: Quantities, options: PlotOptions) -> Panel:
     crowded = len(lines) > _MOST_LINES_WITH_RAW or any(line.pooled for line in lines)
-    if options.raw is False or (options.raw is None and crowded):
+    says_nothing = quantities.y == "success" or not (
+        quantities.is_per_episode or options.window != 1
+    )
+    if options.raw is False or (options.raw is None and (crowded or says_nothing)):
         lines = [dataclasses.replace(line, raw=[]) for line in lines]
     x_label, x_unit = quantities.x_label, 1
     if quantities.x == "walltime":
         unit, x_unit = time_unit(max(line.curve.x[-1] for line in lines if len(line.curve)))
         x_label += f" ({unit})"
-    if options.xlabel is not None:
-        x_label = printable(options.xlabel)
     return Panel(title, lines, x_label, x_unit)
 
 
@@ -152,30 +141,69 @@ def _points(x: np.ndarray, y: np.ndarray, quantities: Quantities) -> Points:
 
 
 def _curve(points: Points, options: PlotOptions) -> Points:
-    return thin_curve(Points(points.x, smooth(points.y, options.window, options.smooth)))
+    window = options.window or 1
+    return thin_curve(one_for_each_x(points, smooth(points.y, window, options.smooth), window))
 
 
 def _group_line(group: Group, quantities: Quantities, options: PlotOptions) -> Line:
-    curves, raw = [], []
-    for run in group.runs:
-        x, y = quantities.x_values(run.episodes), quantities.y_values(run.episodes)
-        if points := _points(x, y, quantities):
-            curves.append(_curve(points, options))
-            raw.append(thin_scatter(points, max(100, _SCATTER_POINTS // len(group.runs))))
-    if not curves:
-        return Line(group.label, Points(np.empty(0), np.empty(0)), remark="no episodes")
-    pooled = pool(curves, options.band or "none") if len(curves) > 1 else None
-    return Line(
+    found = {run: _points(*quantities.values(run), quantities) for run in group.runs}
+    found = {run: points for run, points in found.items() if points}
+    if not found:
+        remark = "no episodes" if quantities.is_per_episode else "not logged"
+        return Line(group.label, Points(np.empty(0), np.empty(0)), remark=remark)
+    curves = [_curve(points, options) for points in found.values()]
+    dots = max(100, _SCATTER_POINTS // len(group.runs))
+    line = Line(
         label=group.label,
-        curve=pooled.mean if pooled else curves[0],
-        raw=raw,
+        curve=curves[0],
+        raw=[thin_scatter(points, dots) for points in found.values()],
         runs=len(curves),
-        pooled=pooled,
-        evaluations=evaluation_points(group.runs, quantities) if options.eval else None,
+        evaluations=_evaluation_points(group.runs, quantities) if options.eval else None,
     )
+    if len(curves) > 1:
+        at_points = quantities.source == "evaluations"
+        pooled = pool(curves, options.band or "none", at_points=at_points)
+        return dataclasses.replace(line, curve=pooled.mean, pooled=pooled)
+    scores, count = (
+        next(iter(found)).evaluations if quantities.y == "eval" else None,
+        len(curves[0]),
+    )
+    if scores and options.band != "none" and options.window == 1 and count == len(line.raw[0]):
+        band = Pooled(line.curve, scores.low[:count], scores.high[:count], np.ones(count))
+        return dataclasses.replace(line, pooled=band, band_label="95% interval over episodes")
+    return line
+
+
+def _evaluation_points(runs: Sequence[Run], quantities: Quantities) -> Points:
+    """At each step that was evaluated, the mean over the runs that were evaluated there."""
+    found = defaultdict(list)
+    for run in runs:
+        steps, scores = run.evaluations.steps, run.evaluations.mean
+        for step, *point in zip(
+            steps, quantities.x_of_steps(run.episodes, steps), scores, strict=True
+        ):
+            found[step].append(point)
+    x, y = np.array([np.mean(found[step], axis=0) for step in sorted(found)]).reshape(-1, 2).T
+    shown = x <= (quantities.x_max or np.inf)
+    return Points(x[shown], y[shown])
 
 
 def _worker_lines(
+    runs: Sequence[Run], quantities: Quantities, options: PlotOptions
+) -> list[tuple[str | None, Line]]:
+    if not quantities.is_per_episode:
+        raise InputError(f"y={quantities.y} is logged for a whole run. Leave out by={options.by}.")
+    word, part_of = ("rank", rank_of) if options.by == "rank" else ("env", worker_of)
+    started = [run for run in runs if len(run.episodes)]
+    return [
+        (run.environment, dataclasses.replace(line, label=f"{prefix} {line.label}"))
+        for run in started
+        for prefix in [f"{run.name}: {word}" if len(started) > 1 else word]
+        for line in _lines_of_parts(run, part_of, quantities, options)
+    ]
+
+
+def _lines_of_parts(
     run: Run, part_of: Callable[[str], str], quantities: Quantities, options: PlotOptions
 ) -> Iterator[Line]:
     x, y = quantities.x_values(run.episodes), quantities.y_values(run.episodes)
@@ -198,7 +226,7 @@ def _worker_lines(
             label=name,
             curve=_curve(points, options),
             raw=[thin_scatter(points, max(100, _SCATTER_POINTS // len(names)))],
-            evaluations=evaluation_points([run], quantities) if with_scores else None,
+            evaluations=_evaluation_points([run], quantities) if with_scores else None,
             remark=remark,
             went_silent=silent,
         )

@@ -8,20 +8,22 @@ from pathlib import Path
 
 from rlx.analysis.data.loading import Run, load_runs
 from rlx.analysis.options import PlotOptions
-from rlx.analysis.outputs import output_path, refuse_overwriting, writing
-from rlx.analysis.plot.chart import Chart, build_chart
+from rlx.analysis.outputs import FIGURE_FORMATS, output_path, refuse_overwriting, writing
+from rlx.analysis.plot.chart import build_chart
+from rlx.analysis.plot.content import Chart
 from rlx.analysis.plot.follow import follow
 from rlx.analysis.text import printable
+from rlx.runs.filters import Filter
 
 _DEFAULT_NAME = "plot.png"
-_FORMATS = (".png", ".svg", ".pdf")
 
 
-def plot(paths: Sequence[Path], options: PlotOptions) -> None:
+def plot(paths: Sequence[Path], options: PlotOptions, filters: Sequence[Filter] = ()) -> None:
     """Draw the runs under the paths, to a file or to the terminal."""
-    out = None if options.out is None else output_path("out", options.out, _FORMATS)
+    out = None if options.out is None else output_path("out", options.out, FIGURE_FORMATS)
     csv = None if options.csv is None else output_path("csv", options.csv)
-    updates = follow(paths, options) if options.follow else iter([load_runs(paths, options)])
+    asked = paths, options, filters
+    updates = follow(*asked) if options.follow else iter([load_runs(*asked)])
     for number, runs in enumerate(updates):
         if out is None and not options.terminal:
             out = _default_out(paths, runs)

@@ -33,6 +33,20 @@ class Pooled:
     runs: np.ndarray  # how many reach each point
 
 
+def one_for_each_x(points: Points, smoothed: np.ndarray, window: int) -> Points:
+    """A smoothed curve with one value for the episodes that end together, which have no order.
+
+    It is the value after the last of them, or their mean if they do not all fit in the window.
+    """
+    is_last = points.x[1:] != points.x[:-1]
+    if is_last.all():
+        return Points(points.x, smoothed)
+    last = np.append(np.flatnonzero(is_last), len(points) - 1)
+    sizes = np.diff(last, prepend=-1)
+    means = np.add.reduceat(points.y, last - sizes + 1) / sizes
+    return Points(points.x[last], np.where(sizes > window, means, smoothed[last]))
+
+
 def thin_curve(curve: Points) -> Points:
     """Average a long curve within narrow slices of x; its last point stays as it is."""
     if len(curve) <= 2 * CURVE_POINTS:
@@ -62,8 +76,8 @@ def _slice_starts(x: np.ndarray, slices: int) -> np.ndarray:
     return np.union1d([0], np.searchsorted(x, edges))
 
 
-def pool(curves: Sequence[Points], band: Band) -> Pooled:
-    """The mean on a common grid. A run counts only between its first and last episode."""
+def pool(curves: Sequence[Points], band: Band, *, at_points: bool = False) -> Pooled:
+    """The mean on a common grid, or `at_points` of the curves. No curve is extended."""
     start = max(curve.x[0] for curve in curves)
     ends = [curve.x[-1] for curve in curves]
     together = start < min(ends)
@@ -71,7 +85,15 @@ def pool(curves: Sequence[Points], band: Band) -> Pooled:
     if not together:
         start = min(curve.x[0] for curve in curves)
     grid = np.union1d(np.linspace(start, end, _GRID_POINTS), [at for at in ends if at <= end])
+    if at_points:
+        grid = np.unique(np.concatenate([curve.x for curve in curves]))
+        grid = grid[(grid >= start) & (grid <= end)]
     values = np.array([np.interp(grid, c.x, c.y, left=np.nan, right=np.nan) for c in curves])
+    return pool_values(grid, values, band)
+
+
+def pool_values(grid: np.ndarray, values: np.ndarray, band: Band) -> Pooled:
+    """The mean of a row for each run, in which NaN is a point that the run lacks."""
     runs = np.isfinite(values).sum(axis=0)
     grid, values, runs = grid[runs > 0], values[:, runs > 0], runs[runs > 0]
     mean = np.nanmean(values, axis=0)

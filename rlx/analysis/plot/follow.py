@@ -16,12 +16,16 @@ from rlx.analysis.data.loading import (
 )
 from rlx.analysis.options import PlotOptions
 from rlx.runs.discovery import LogFolder, find_logs
+from rlx.runs.filters import Filter
+from rlx.runs.scalars import event_files
 from rlx.runs.sweep import find_sweeps
 
 log = logging.getLogger(__name__)
 
 
-def follow(paths: Sequence[Path], options: PlotOptions) -> Iterator[list[Run]]:
+def follow(
+    paths: Sequence[Path], options: PlotOptions, filters: Sequence[Filter] = ()
+) -> Iterator[list[Run]]:
     """Yield the runs whenever their logs change, until none of them is training.
 
     Other tools do not say when they are done, so their logs are followed until Ctrl-C.
@@ -29,8 +33,8 @@ def follow(paths: Sequence[Path], options: PlotOptions) -> Iterator[list[Run]]:
     shown_sizes, reported, waiting, has_shown = None, set(), False, False
     while True:
         # Asked before the logs are looked at, so that the last picture has the last episode.
-        done = _is_over(paths, find_logs(paths))
-        folders = find_logs(paths)
+        done = _is_over(paths, find_logs(paths, filters))
+        folders = find_logs(paths, filters)
         if (sizes := _sizes(folders)) != shown_sizes or (done and waiting):
             shown_sizes = sizes
             runs = read_runs(folders, options)
@@ -52,7 +56,9 @@ def follow(paths: Sequence[Path], options: PlotOptions) -> Iterator[list[Run]]:
 
 
 def _is_over(paths: Sequence[Path], folders: Sequence[LogFolder]) -> bool:
-    if not folders or any(not folder.record or folder.run.is_live() for folder in folders):
+    if not folders or not all(folder.record for folder in folders):
+        return False
+    if any(folder.run.is_starting() or folder.run.is_live() for folder in folders):
         return False
     # Between two jobs of a sweep no run is live.
     return not any(sweep.is_live() for path in paths for sweep in find_sweeps(path))
@@ -61,7 +67,8 @@ def _is_over(paths: Sequence[Path], folders: Sequence[LogFolder]) -> bool:
 def _sizes(folders: Sequence[LogFolder]) -> dict[Path, int]:
     sizes = {}
     for folder in folders:
-        for file in (*folder.files, folder.run.evaluations, folder.sb3_evaluations):
+        scores = folder.run.evaluations, folder.sb3_evaluations
+        for file in (*folder.files, *scores, *event_files(folder.run)):
             with contextlib.suppress(OSError):
                 sizes[file] = file.stat().st_size
     return sizes

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rlx.analysis.plot.chart import Chart, Line
+from rlx.analysis.plot.content import Chart, Line
 
 # Okabe and Ito's colour-blind-safe palette, with Paul Tol's wine for its faint yellow.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#882255", "#000000")
@@ -30,7 +30,8 @@ def legend_entries(chart: Chart) -> dict[str, Entry]:
 
 
 def _text(lines: list[Line]) -> str:
-    fewest, most = min(line.runs for line in lines), max(line.runs for line in lines)
+    counts = [line.runs for line in lines if len(line.curve)] or [0]
+    fewest, most = min(counts), max(counts)
     remarks = [lines[0].remark] if all(line.remark for line in lines) else []
     if most > 1:
         remarks.append(f"{most} runs" if fewest == most else f"{fewest} to {most} runs")

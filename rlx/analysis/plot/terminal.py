@@ -5,7 +5,7 @@ import math
 import numpy as np
 import plotext
 
-from rlx.analysis.plot.chart import Chart, Panel
+from rlx.analysis.plot.content import Chart, Panel
 from rlx.analysis.plot.legend import Entry, legend_entries
 from rlx.analysis.text import score, tick_labels
 
@@ -21,7 +21,7 @@ def render_text(chart: Chart, columns: int, rows: int, *, colour: bool, unicode:
     parts = [chart.title] if chart.title else []
     for panel in chart.panels:
         height = min(24, max(14, rows // len(chart.panels) - len(panel.lines) - 3))
-        parts.append(": ".join(filter(None, [panel.title, chart.y_label])))
+        parts.append(": ".join(filter(None, [panel.title, panel.y_label])))
         markers = {
             label: "braille" if fine and not entry.lap else symbols[label]
             for label, entry in entries.items()
@@ -46,21 +46,25 @@ def _draw_panel(
     plotext.terminal.limit(False, False)
     figure.plot_size(*size)
     figure.theme("colorless")
+    along = np.log10 if panel.x_scale == "log" else lambda x: x / panel.x_unit
     drawn = [line for line in panel.lines if len(line.curve)]
     shown = [line.curve for line in drawn] + [
         line.evaluations for line in drawn if line.evaluations
     ]
     for line in drawn:
         pixel = _pixel(entries[line.label])
-        x, y = (line.curve.x / panel.x_unit).tolist(), line.curve.y.tolist()
+        x, y = along(line.curve.x).tolist(), line.curve.y.tolist()
         figure.draw(figure.signal(x, y, marker=plotext.marker(markers[line.label], pixel)).lines())
         if line.evaluations:
-            x, y = (line.evaluations.x / panel.x_unit).tolist(), line.evaluations.y.tolist()
+            x, y = along(line.evaluations.x).tolist(), line.evaluations.y.tolist()
             figure.draw(figure.signal(x, y, marker=plotext.marker("E", pixel)))
-    _set_ruler("x", 0.0, max(points.x.max() for points in shown) / panel.x_unit, size[0] // 12)
+    x = along(np.concatenate([points.x for points in shown]))
+    _set_ruler("x", 0.0 if panel.x_scale == "count" else x.min(), x.max(), size[0] // 12)
+    if panel.x_names:
+        figure.ruler("x").ticks(list(range(len(panel.x_names))), list(panel.x_names))
     low, high = min(each.y.min() for each in shown), max(each.y.max() for each in shown)
     _set_ruler("y", low, high, size[1] // 3)
-    figure.label(panel.x_label, "x")
+    figure.label("log10 " * (panel.x_scale == "log") + panel.x_label, "x")
     return figure.build()
 
 

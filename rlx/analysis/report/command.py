@@ -5,44 +5,68 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from rlx.analysis.data.loading import load_runs
-from rlx.analysis.options import ReportOptions
-from rlx.analysis.outputs import output_path, refuse_overwriting, writing
-from rlx.analysis.report.comparison import build_report
-from rlx.analysis.report.text import as_json, as_markdown, as_text
+from rlx.analysis.data.loading import Run, load_runs
+from rlx.analysis.options import PlotOptions, ReportOptions
+from rlx.analysis.outputs import FIGURE_FORMATS, output_path, refuse_overwriting, writing
+from rlx.analysis.report.comparison import Report, build_report
+from rlx.analysis.report.latex import as_latex
+from rlx.analysis.report.text import as_csv, as_json, as_markdown, as_text
 from rlx.analysis.text import counted, printable
+from rlx.errors import InputError
+from rlx.runs.filters import Filter
 from rlx.runs.sweep import find_sweeps, unstarted_jobs
 
-_PRINTED = {"text": as_text, "json": as_json, "markdown": as_markdown}
-_WRITTEN = {".json": as_json, ".md": as_markdown}
+_PRINTED = {
+    "text": as_text,
+    "json": as_json,
+    "markdown": as_markdown,
+    "latex": as_latex,
+    "csv": as_csv,
+}
+_WRITTEN = {".json": as_json, ".md": as_markdown, ".tex": as_latex, ".csv": as_csv}
 
 log = logging.getLogger(__name__)
 
 
-def report(paths: Sequence[Path], options: ReportOptions) -> None:
+def report(paths: Sequence[Path], options: ReportOptions, filters: Sequence[Filter] = ()) -> None:
     """Compare the runs under the paths, and print or write the result."""
-    out = None if options.out is None else output_path("out", options.out, [".html", *_WRITTEN])
-    runs = load_runs(paths, options)
+    suffixes = [".html", *_WRITTEN, *FIGURE_FORMATS]
+    out = None if options.out is None else output_path("out", options.out, suffixes)
+    runs = load_runs(paths, options, filters)
     _warn_of_unstarted_jobs(paths)
     findings = build_report(runs, options)
     if out:
         inputs = [file for run in runs for file in (*run.folder.files, run.folder.run.record)]
+        inputs += [Path(options.reference).expanduser()] if options.reference else []
         refuse_overwriting("out", out, inputs)
-        if out.suffix.lower() in _WRITTEN:
-            content = _WRITTEN[out.suffix.lower()](findings) + "\n"
-        else:
-            from rlx.analysis.report.html import as_html
-
-            content = as_html(findings, runs, options)
+        content = _content(findings, runs, options, out.suffix.lower())
         with writing(out) as file:
-            file.write(content.encode(errors="backslashreplace"))
+            file.write(content)
     encoding = sys.stdout.encoding or "utf-8"
     print(_PRINTED[options.format](findings).encode(encoding, "replace").decode(encoding))
     if out and options.format == "text":
         print(f"\nWrote {printable(out)}")
     elif out:
-        # JSON and Markdown are read by programs, so nothing may follow them.
+        # The other formats are read by programs, so nothing may follow them.
         log.info("Wrote %s", printable(out))
+
+
+def _content(findings: Report, runs: Sequence[Run], options: ReportOptions, suffix: str) -> bytes:
+    if suffix in _WRITTEN:
+        return (_WRITTEN[suffix](findings) + "\n").encode(errors="backslashreplace")
+    if suffix == ".html":
+        from rlx.analysis.report.html import as_html
+
+        return as_html(findings, runs, options).encode(errors="backslashreplace")
+    if not findings.aggregate:
+        raise InputError(
+            f"out={options.out} is for the figures across environments, and no configuration here "
+            "has scores in two. rlx plot draws each environment's curves."
+        )
+    from rlx.analysis.report.figures import render_aggregate
+
+    size = PlotOptions(width=options.width, height=options.height)
+    return render_aggregate(findings.aggregate, options.figure, size, suffix)
 
 
 def _warn_of_unstarted_jobs(paths: Sequence[Path]) -> None:

@@ -9,9 +9,12 @@ from typing import Any
 
 from rlx.analysis.data.grouping import Group, differing_settings, group_runs, setting_text
 from rlx.analysis.data.loading import Run
-from rlx.analysis.options import ReportOptions
-from rlx.analysis.report.run_summary import RunSummary, summarise_run
+from rlx.analysis.data.quantities import why_missing
+from rlx.analysis.options import ReportOptions, Score
+from rlx.analysis.report.aggregate import Aggregate, aggregate
+from rlx.analysis.report.run_summary import RunSummary, score_curve, summarise_run
 from rlx.analysis.report.statistics import (
+    ENOUGH_SEEDS,
     SIGNIFICANCE,
     Estimate,
     can_tell_apart,
@@ -19,10 +22,12 @@ from rlx.analysis.report.statistics import (
     interquartile_mean,
     p_value,
     probability_of_improvement,
+    trimmed_mean,
 )
 from rlx.analysis.text import counted, short_number
+from rlx.config.changes import alters_scores
+from rlx.errors import InputError
 
-ENOUGH_SEEDS = 5
 _MOST_GROUPS_PAIRED = 5
 
 
@@ -44,17 +49,22 @@ class GroupSummary:
     settings: dict[str, Any]  # those that differ within the environment
     final_score: float | None
     final_score_std: float | None
-    iqm: Estimate | None
+    iqm: Estimate | None  # of the score that is ranked
     steps_per_second: float | None
     target: TargetSummary | None
     too_few_seeds: bool
     runs: list[RunSummary]
-    success_rate: float | None = None  # the mean over its runs
+    success_rate: float | None = None  # the mean over its runs, as are those below
+    evaluation: float | None = None
+    evaluation_std: float | None = None
+    evaluation_success_rate: float | None = None
+    score: float | None = None  # the one that is ranked
+    score_std: float | None = None
 
     @property
     def scores(self) -> list[float]:
-        """The final score of each run that has one."""
-        return [run.final_score for run in self.runs if run.final_score is not None]
+        """The ranked score of each run that has one."""
+        return _present(self.runs, "score")
 
 
 @dataclass(frozen=True)
@@ -85,15 +95,23 @@ class Report:
     window: int
     target: float | None
     environments: list[EnvironmentReport]
+    score: Score = "train"
+    aggregate: Aggregate | None = None  # across environments
 
 
 def build_report(runs: Sequence[Run], options: ReportOptions) -> Report:
     """Summarise and compare the runs, environment by environment."""
+    has_scores = any(len(score_curve(run, options.score, options.window)[0]) for run in runs)
+    if not has_scores and options.score != "train":
+        raise InputError(f"score={options.score}: {why_missing(options.score, '')}")
+    groups = group_runs(runs, options.by)
     by_environment: dict[str | None, list[Group]] = {}
-    for group in group_runs(runs, options.by):
+    for group in groups:
         by_environment.setdefault(group.environment, []).append(group)
-    reports = [_environment_report(groups, options) for groups in by_environment.values()]
-    return Report(options.window, options.target, reports)
+    reports = [_environment_report(each, options) for each in by_environment.values()]
+    return Report(
+        options.window, options.target, reports, options.score, aggregate(groups, options)
+    )
 
 
 def _environment_report(groups: list[Group], options: ReportOptions) -> EnvironmentReport:
@@ -105,7 +123,7 @@ def _environment_report(groups: list[Group], options: ReportOptions) -> Environm
     pairs = list(itertools.combinations(scored, 2))
     if len(scored) > _MOST_GROUPS_PAIRED:
         pairs = pairs[: len(scored) - 1]
-    notes = _study_notes(scored) + notes
+    notes = _disagreement(scored, options.score) + _study_notes(scored) + notes
     if groups[0].environment is None and sum(len(group.runs) for group in groups) > 1:
         notes.insert(0, "These logs name no environment; they are taken to share one.")
     comparisons = [_compare(*pair) for pair in pairs]
@@ -113,22 +131,56 @@ def _environment_report(groups: list[Group], options: ReportOptions) -> Environm
 
 
 def _summarise_group(group: Group, keys: list[str], options: ReportOptions) -> GroupSummary:
-    runs = [summarise_run(run, options.window, options.target) for run in group.runs]
-    scores = [run.final_score for run in runs if run.final_score is not None]
+    runs = [summarise_run(run, options) for run in group.runs]
+    scores = _present(runs, "score")
     speeds = [run.steps_per_second for run in runs if run.steps_per_second]
-    rates = [run.success_rate for run in runs if run.success_rate is not None]
+
+    def mean(name: str) -> float | None:
+        return statistics.mean(values) if (values := _present(runs, name)) else None
+
+    def std(name: str) -> float | None:
+        return statistics.stdev(values) if len(values := _present(runs, name)) > 1 else None
+
     return GroupSummary(
         label=group.label,
         settings=_settings(group, keys),
-        final_score=statistics.mean(scores) if scores else None,
-        final_score_std=statistics.stdev(scores) if len(scores) > 1 else None,
+        final_score=mean("final_score"),
+        final_score_std=std("final_score"),
         iqm=interquartile_mean(scores) if scores else None,
         steps_per_second=statistics.median(speeds) if speeds else None,
         target=None if options.target is None else _summarise_target(runs),
         too_few_seeds=len(scores) < ENOUGH_SEEDS,
         runs=runs,
-        success_rate=statistics.mean(rates) if rates else None,
+        success_rate=mean("success_rate"),
+        evaluation=mean("evaluation"),
+        evaluation_std=std("evaluation"),
+        evaluation_success_rate=mean("evaluation_success_rate"),
+        score=mean("score"),
+        score_std=std("score"),
     )
+
+
+def _present(runs: list[RunSummary], name: str) -> list[float]:
+    return [value for run in runs if (value := getattr(run, name)) is not None]
+
+
+def _disagreement(ranked: list[GroupSummary], score: Score) -> list[str]:
+    """A note if training and evaluation put different groups first."""
+    others = {
+        "train": ("evaluation", "Evaluation", "eval"),
+        "eval": ("final_score", "Training", "train"),
+    }
+    if score not in others or len(ranked) < 2:
+        return []
+    name, title, other = others[score]
+    scores = [_present(group.runs, name) for group in ranked]
+    if not all(scores):
+        return []
+    means = [trimmed_mean(each) for each in scores]
+    if means[0] >= max(means):
+        return []
+    best = ranked[means.index(max(means))].label
+    return [f"{title} puts {best} first, not {ranked[0].label}. score={other} ranks by it."]
 
 
 def _settings(group: Group, keys: list[str]) -> dict[str, Any]:
@@ -182,12 +234,12 @@ def _study_notes(groups: list[GroupSummary]) -> list[str]:
 def _group_notes(group: Group, summary: GroupSummary) -> list[str]:
     notes = []
     seeds = [str(run.seed) for run in summary.runs if run.seed is not None]
-    if len(set(seeds)) < len(seeds) and not differing_settings(group.runs):
+    if len(set(seeds)) < len(seeds) and not any(map(alters_scores, differing_settings(group.runs))):
         shared = f"{counted(len(seeds), 'run')} share {counted(len(set(seeds)), 'seed')}"
         notes.append(f"{group.label}: {shared}, so they are not independent.")
     flagged: dict[str, list[str]] = {}
     for run in summary.runs:
-        for flag in run.flags.values():
+        for flag in *run.flags.values(), *(str(each).rstrip(".") for each in run.diagnoses):
             flagged.setdefault(flag, []).append(run.name)
     for flag, names in flagged.items():
         runs = f"run{'s' * (len(names) > 1)} {', '.join(names)}"

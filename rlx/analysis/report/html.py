@@ -16,9 +16,12 @@ from rlx.analysis.plot.chart import chart_of_groups
 from rlx.analysis.plot.figure import render
 from rlx.analysis.report import tables as report_tables
 from rlx.analysis.report.comparison import Report
+from rlx.analysis.report.figures import render_aggregate
+from rlx.analysis.report.run_summary import score_curve
 
 MAX_VIDEO_BYTES = 50 << 20
 
+_SVG = "image/svg+xml"
 _VIDEO_TYPES = {".mp4": "video/mp4", ".gif": "image/gif"}
 
 log = logging.getLogger(__name__)
@@ -41,6 +44,7 @@ def as_html(report: Report, runs: Sequence[Run], options: ReportOptions) -> str:
     return templates.from_string(source).render(
         report=report,
         curves=_curves(runs, options),
+        figures=_figures(report),
         videos=_videos(runs),
         tables=report_tables,
         text=text,
@@ -48,13 +52,29 @@ def as_html(report: Report, runs: Sequence[Run], options: ReportOptions) -> str:
 
 
 def _curves(runs: Sequence[Run], options: ReportOptions) -> dict[str | None, str]:
-    plot = PlotOptions(window=options.window, width=8, dpi=150)
-    groups = group_runs(runs, options.by)
-    curves = {}
+    groups, curves = group_runs(runs, options.by), {}
     for environment in dict.fromkeys(run.environment for run in runs if len(run.episodes)):
-        chart = chart_of_groups([each for each in groups if each.environment == environment], plot)
-        curves[environment] = _data_address("image/svg+xml", render(chart, plot, ".svg"))
+        own = [each for each in groups if each.environment == environment]
+        its = [run for group in own for run in group.runs]
+        has_scores = any(len(score_curve(run, options.score, options.window)[0]) for run in its)
+        y = options.score if has_scores and options.score != "train" else "reward"
+        window = None if y.startswith("eval") else options.window
+        plot = PlotOptions(y=y, window=window, width=8, dpi=150)
+        curves[environment] = _data_address(_SVG, render(chart_of_groups(own, plot), plot, ".svg"))
     return curves
+
+
+def _figures(report: Report) -> dict[str, str]:
+    """The figures across environments, by their titles."""
+    if not (overall := report.aggregate):
+        return {}
+    titles = {"metrics": "Aggregate metrics", "profile": "Performance profiles"}
+    if any(group.efficiency for group in overall.groups):
+        titles["efficiency"] = "Sample efficiency"
+    return {
+        title: _data_address(_SVG, render_aggregate(overall, kind, PlotOptions(width=8), ".svg"))
+        for kind, title in titles.items()
+    }
 
 
 def _videos(runs: Sequence[Run]) -> dict[str, Video]:

@@ -1,14 +1,16 @@
 """What one run achieved, and what a reader should know before trusting it."""
 
+import typing
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from rlx.analysis.data.loading import Run, why_empty
+from rlx.analysis.data.quantities import Quantities
 from rlx.analysis.data.smoothing import smooth
+from rlx.analysis.options import ReportOptions, Score
 from rlx.analysis.text import printable, score, short_number
-from rlx.config.environments import SUCCESS_KEY
-from rlx.runs.record import INEXACT_RESUME
+from rlx.runs.record import INEXACT_RESUME, Diagnosis
 
 _COLLAPSE_SHARE = 0.5
 _COLLAPSE_STANDARD_ERRORS = 6
@@ -35,17 +37,36 @@ class RunSummary:
     versions: dict[str, str] = field(default_factory=dict)
     git_commit: str | None = None
     success_rate: float | None = None  # over the same episodes as the score
+    evaluation: float | None = None  # the last one
+    evaluation_success_rate: float | None = None
+    score: float | None = None  # the one of these four that is ranked
+    diagnoses: list[Diagnosis] = field(default_factory=list)
 
 
-def summarise_run(run: Run, window: int, target: float | None) -> RunSummary:
-    """A run's final score, speed and time to the target."""
-    episodes, record = run.episodes, run.folder.record
+def score_curve(run: Run, kind: Score, window: int) -> tuple[np.ndarray, np.ndarray]:
+    """The steps at which a run had a score of this kind, and those scores."""
+    episodes, evaluations = run.episodes, run.evaluations
+    if kind in ("train", "success"):
+        values = episodes.reward if kind == "train" else episodes.successes
+        steps, values = episodes.timesteps, smooth(values, window)
+    else:
+        steps, values = (
+            evaluations.steps,
+            evaluations.mean if kind == "eval" else evaluations.success,
+        )
+    return (steps, values) if len(values) and np.isfinite(values[-1]) else (steps[:0], values[:0])
+
+
+def summarise_run(run: Run, options: ReportOptions) -> RunSummary:
+    """A run's final scores, speed and time to the target."""
+    episodes, record, window = run.episodes, run.folder.record, options.window
     timesteps = int(episodes.timesteps[-1]) if len(episodes) else 0
     seconds = float(episodes.walltime.max(initial=0))
     if record and record.timesteps >= timesteps:
         timesteps, seconds = record.timesteps, record.elapsed or seconds
-    scores = smooth(episodes.reward, window)
-    reached = None if target is None else first_reaching(scores, target, window)
+    curves = {kind: score_curve(run, kind, window) for kind in typing.get_args(Score)}
+    finals = {kind: float(each[-1]) if len(each) else None for kind, (_, each) in curves.items()}
+    to_target = _to_target(run, *curves[options.score], options)
     incidents = [
         printable(f"{each.kind} at step {each.step}: {each.message}")
         for each in (record.incidents if record else [])
@@ -57,24 +78,35 @@ def summarise_run(run: Run, window: int, target: float | None) -> RunSummary:
         state=run.state,
         episodes=len(episodes),
         timesteps=timesteps,
-        final_score=float(scores[-1]) if len(scores) and np.isfinite(scores[-1]) else None,
+        final_score=finals["train"],
         steps_per_second=timesteps / seconds if seconds > 1e-6 else None,
-        steps_to_target=None if reached is None else int(episodes.timesteps[reached]),
-        seconds_to_target=None if reached is None else float(episodes.walltime[reached]),
+        steps_to_target=to_target[0],
+        seconds_to_target=to_target[1],
         flags=_flags(run, timesteps, window),
         incidents=incidents + run.problems,
         command=record.command if record else None,
         versions=record.versions if record else {},
         git_commit=record.git_commit if record else None,
-        success_rate=_success_rate(run, window),
+        success_rate=finals["success"],
+        evaluation=finals["eval"],
+        evaluation_success_rate=finals["eval_success"],
+        score=finals[options.score],
+        diagnoses=record.diagnoses if record else [],
     )
 
 
-def _success_rate(run: Run, window: int) -> float | None:
-    if SUCCESS_KEY not in run.episodes.extras or not len(run.episodes):
-        return None
-    # An episode without the key has not succeeded.
-    return float(np.mean(np.nan_to_num(run.episodes.extra_numbers(SUCCESS_KEY)[-window:]) != 0))
+def _to_target(
+    run: Run, steps: np.ndarray, scores: np.ndarray, options: ReportOptions
+) -> tuple[int | None, float | None]:
+    """The steps and the seconds that a run took to reach the target."""
+    episodes, is_evaluated = run.episodes, options.score.startswith("eval")
+    window = 1 if is_evaluated else options.window
+    at = None if options.target is None else first_reaching(scores, options.target, window)
+    if at is None:
+        return None, None
+    if is_evaluated:
+        return int(steps[at]), float(Quantities("walltime").x_of_steps(episodes, steps[at]))
+    return int(steps[at]), float(episodes.walltime[at])
 
 
 def first_reaching(scores: np.ndarray, target: float, window: int) -> int | None:

@@ -1,7 +1,7 @@
 """Statistics over the few seeds that a study can afford.
 
-The interquartile mean and the probability of improvement follow Agarwal et al., "Deep
-Reinforcement Learning at the Edge of the Statistical Precipice" (2021).
+The interquartile mean, the probability of improvement and the stratified bootstrap follow Agarwal
+et al., "Deep Reinforcement Learning at the Edge of the Statistical Precipice" (2021).
 """
 
 import math
@@ -12,6 +12,7 @@ import numpy as np
 from scipy import stats
 
 SIGNIFICANCE = 0.05
+ENOUGH_SEEDS = 5
 _RESAMPLES = 10_000
 
 
@@ -22,6 +23,11 @@ class Estimate:
     value: float
     low: float | None = None
     high: float | None = None
+
+
+def trimmed_mean(scores: Sequence[float]) -> float:
+    """The interquartile mean, with no interval."""
+    return float(stats.trim_mean(scores, 0.25))
 
 
 def interquartile_mean(scores: Sequence[float]) -> Estimate:
@@ -74,3 +80,47 @@ def _bootstrap(statistic: Callable[..., np.ndarray], *samples: Sequence[float]) 
         rng=np.random.default_rng(0),
     ).confidence_interval
     return Estimate(value, float(low), float(high))
+
+
+# Scores across environments come as an array for each, whose last axis counts its runs. Every
+# environment weighs the same, however many runs it has.
+Strata = Sequence[np.ndarray]
+
+
+def mean_over(strata: Strata) -> np.ndarray:
+    """The mean of the environments' means."""
+    return np.mean([each.mean(axis=-1) for each in strata], axis=0)
+
+
+def median_over(strata: Strata) -> np.ndarray:
+    """The median of the environments' means."""
+    return np.median([each.mean(axis=-1) for each in strata], axis=0)
+
+
+def optimality_gap(strata: Strata) -> np.ndarray:
+    """How far the runs fall short of 1, on average."""
+    return 1 - mean_over([np.minimum(each, 1) for each in strata])
+
+
+def iqm_over(strata: Strata) -> np.ndarray:
+    """The mean of the middle half of all runs."""
+    scores = np.concatenate(strata, axis=-1)
+    weights = np.concatenate([np.full(each.shape[-1], 1 / each.shape[-1]) for each in strata])
+    order = np.argsort(scores, axis=-1)
+    ranked, ends = np.take_along_axis(scores, order, -1), np.cumsum(weights[order], axis=-1)
+    # As in SciPy, the quarter that is cut is a whole number of runs.
+    cut = len(weights) // 4 / len(weights) * len(strata)
+    kept = np.diff(ends.clip(cut, len(strata) - cut), prepend=cut, axis=-1)
+    return (ranked * kept).sum(axis=-1) / kept.sum(axis=-1)
+
+
+def stratified_bootstrap(
+    statistic: Callable[[Strata], np.ndarray], strata: Strata, resamples: int = _RESAMPLES
+) -> Estimate:
+    """A statistic, with its interval from resampling the runs within each environment."""
+    strata = [np.sort(each) for each in strata]
+    value, rng = float(statistic(strata)), np.random.default_rng(0)
+    if min(map(len, strata)) < 2:
+        return Estimate(value)
+    drawn = [rng.choice(each, (resamples, len(each))) for each in strata]
+    return Estimate(value, *map(float, np.percentile(statistic(drawn), [2.5, 97.5])))

@@ -4,9 +4,19 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from rlx.analysis.report.aggregate import METRICS, Aggregate
 from rlx.analysis.report.comparison import EnvironmentReport, GroupSummary, Report
 from rlx.analysis.report.statistics import Estimate
 from rlx.analysis.text import duration, printable, score, short_number
+
+ACROSS = "Across environments"
+# The heading of each kind of score, and its field in a GroupSummary.
+_SCORES = {
+    "train": ("Train", "final_score"),
+    "eval": ("Eval", "evaluation"),
+    "success": ("Success", "success_rate"),
+    "eval_success": ("Eval success", "evaluation_success_rate"),
+}
 
 
 @dataclass(frozen=True)
@@ -25,29 +35,75 @@ def heading(section: EnvironmentReport) -> str:
 
 def explanation(report: Report) -> str:
     """The note that says what the tables' numbers mean."""
-    text = (
-        f"A run's score is the mean return of its last {report.window} training episodes. "
-        "Final score: mean ± standard deviation over runs. IQM: interquartile mean. "
-        "Brackets: 95% bootstrap interval."
+    text = f"Train: the mean return of a run's last {report.window} training episodes"
+    groups = [group for section in report.environments for group in section.groups]
+    if any(group.evaluation is not None for group in groups):
+        text += ". Eval: that of its last evaluation"
+    text += (
+        f". Each is the mean ± standard deviation over runs. IQM: the interquartile mean of "
+        f"{_SCORES[report.score][0]}, by which runs are ranked. Brackets: 95% bootstrap interval."
     )
     if any(section.comparisons for section in report.environments):
         text += " A verdict needs p < 0.05 in the Mann-Whitney U test."
     if report.target is not None:
         text += " Steps and time to the target are medians over all runs, reached or not."
+    if report.aggregate:
+        text += " Across environments, a score is scaled so that Low is 0 and High is 1."
     return text
 
 
-def score_table(section: EnvironmentReport, target: float | None) -> Table:
+def sections(report: Report) -> list[tuple[str, list[Table], list[str]]]:
+    """The heading, the tables and the notes of each part of a printed report."""
+    found = [
+        (heading(each), [score_table(each, report), comparison_table(each)], each.notes)
+        for each in report.environments
+    ]
+    if overall := report.aggregate:
+        found.append((ACROSS, [aggregate_table(overall), reference_table(overall)], overall.notes))
+    return [
+        (title, [each for each in tables if each.rows], notes) for title, tables, notes in found
+    ]
+
+
+def score_table(section: EnvironmentReport, report: Report) -> Table:
     """One row of scores for each configuration."""
-    header = ["Configuration", "Runs", "Final score", "IQM [95% CI]", "Steps/s"]
-    if target is not None:
-        header += [f"Reached {target:g}", "Steps", "Time"]
-    rows = [_score_row(group) for group in section.groups]
-    if any(group.success_rate is not None for group in section.groups):
-        header.insert(at := header.index("Steps/s"), "Success")
-        for row, group in zip(rows, section.groups, strict=True):
-            row.insert(at, "-" if group.success_rate is None else f"{group.success_rate:.0%}")
+    kinds = [kind for kind in _SCORES if any(cell(g, kind) != "-" for g in section.groups)]
+    header = ["Configuration", "Runs", *(_SCORES[kind][0] for kind in kinds)]
+    header += ["IQM [95% CI]", "Steps/s"]
+    if report.target is not None:
+        header += [f"Reached {report.target:g}", "Steps", "Time"]
+    rows = [_score_row(group, kinds) for group in section.groups]
     return Table(header, rows, range(1, len(header)))
+
+
+def cell(group: GroupSummary, kind: str) -> str:
+    """One kind of a group's scores, with its spread."""
+    name = _SCORES[kind][1]
+    mean, std = getattr(group, name), getattr(group, f"{name}_std", None)
+    if kind.endswith("success"):
+        return "-" if mean is None else f"{mean:.0%}"
+    return score(mean) + ("" if std is None else f" ± {score(std)}")
+
+
+def aggregate_table(aggregate: Aggregate) -> Table:
+    """One row of normalised scores for each configuration."""
+    rows = [
+        [
+            group.label,
+            str(group.runs),
+            *(_estimate(getattr(group, name), "{:.2f}".format) for name in METRICS),
+        ]
+        for group in aggregate.groups
+    ]
+    return Table(
+        ["Configuration", "Runs", *(title for title, _ in METRICS.values())], rows, range(1, 6)
+    )
+
+
+def reference_table(aggregate: Aggregate) -> Table:
+    """The scale of each environment."""
+    rows = [[r.environment, score(r.low), score(r.high), r.rule] for r in aggregate.references]
+    return Table(["Environment", "Low", "High", "From"], rows, range(1, 3))
 
 
 def comparison_table(section: EnvironmentReport) -> Table:
@@ -77,13 +133,12 @@ def settings_table(section: EnvironmentReport) -> Table:
     return Table(grid[0], grid[1:] if keys else [])
 
 
-def _score_row(group: GroupSummary) -> list[str]:
-    spread = "" if group.final_score_std is None else f" ± {score(group.final_score_std)}"
+def _score_row(group: GroupSummary, kinds: list[str]) -> list[str]:
     scored, runs = len(group.scores), len(group.runs)
     row = [
         group.label,
         str(runs) if scored == runs else f"{scored} of {runs}",
-        score(group.final_score) + spread,
+        *(cell(group, kind) for kind in kinds),
         _estimate(group.iqm, score) if group.iqm else "-",
         short_number(group.steps_per_second) if group.steps_per_second else "-",
     ]

@@ -1,44 +1,84 @@
-"""A report as plain text, Markdown or JSON."""
+"""A report as plain text, Markdown, CSV or JSON."""
 
 import dataclasses
+import io
 import json
 import re
 import textwrap
 from collections.abc import Callable
+from typing import Any
 
+import pyarrow as pa
+
+from rlx.analysis.data.table import write_table
+from rlx.analysis.report.aggregate import METRICS
 from rlx.analysis.report.comparison import Report
-from rlx.analysis.report.tables import Table, comparison_table, explanation, heading, score_table
+from rlx.analysis.report.statistics import Estimate
+from rlx.analysis.report.tables import Table, explanation, heading, sections
+
+_CSV_COLUMNS = {
+    "train": "final_score",
+    "train_std": "final_score_std",
+    "eval": "evaluation",
+    "eval_std": "evaluation_std",
+    "success": "success_rate",
+    "eval_success": "evaluation_success_rate",
+    "steps_per_second": "steps_per_second",
+}
 
 
 def as_text(report: Report) -> str:
     """The report as aligned plain text."""
     blocks = []
-    for section in report.environments:
-        blocks.append(heading(section))
-        for table in (score_table(section, report.target), comparison_table(section)):
-            if table.rows:
-                blocks.append("\n".join("  ".join(row).rstrip() for row in _aligned(table)))
-        if section.notes:
-            blocks.append("\n".join(f"! {note}" for note in section.notes))
+    for title, tables, notes in sections(report):
+        blocks.append(title)
+        for table in tables:
+            blocks.append("\n".join("  ".join(row).rstrip() for row in _aligned(table)))
+        if notes:
+            blocks.append("\n".join(f"! {note}" for note in notes))
     return "\n\n".join([*blocks, textwrap.fill(explanation(report), 80)])
 
 
 def as_markdown(report: Report) -> str:
     """The report as Markdown."""
     blocks = []
-    for section in report.environments:
-        blocks.append(f"## {_escaped(heading(section))}")
-        for table in (score_table(section, report.target), comparison_table(section)):
-            if table.rows:
-                header, *rows = _aligned(table, _escaped)
-                rule = [
-                    "-" * (len(cell) - 1) + (":" if at in table.numeric else "-")
-                    for at, cell in enumerate(header)
-                ]
-                blocks.append("\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *rows]))
-        if section.notes:
-            blocks.append("\n".join(f"- {_escaped(note)}" for note in section.notes))
+    for title, tables, notes in sections(report):
+        blocks.append(f"## {_escaped(title)}")
+        for table in tables:
+            header, *rows = _aligned(table, _escaped)
+            rule = [
+                "-" * (len(cell) - 1) + (":" if at in table.numeric else "-")
+                for at, cell in enumerate(header)
+            ]
+            blocks.append("\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *rows]))
+        if notes:
+            blocks.append("\n".join(f"- {_escaped(note)}" for note in notes))
     return "\n\n".join([*blocks, explanation(report)])
+
+
+def as_csv(report: Report) -> str:
+    """A row for each configuration in each environment, and then across them, unrounded."""
+    rows = [
+        {"environment": heading(section), "configuration": group.label, "runs": len(group.scores)}
+        | {column: getattr(group, name) for column, name in _CSV_COLUMNS.items()}
+        | _with_interval("iqm", group.iqm)
+        | (vars(group.target) if group.target else {})
+        for section in report.environments
+        for group in section.groups
+    ]
+    for each in report.aggregate.groups if report.aggregate else []:
+        row = {"environment": "all, normalised", "configuration": each.label, "runs": each.runs}
+        for name in METRICS:
+            row |= _with_interval(name, getattr(each, name))
+        rows.append(row)
+    columns, file = dict.fromkeys(column for row in rows for column in row), io.BytesIO()
+    write_table(pa.table({column: [row.get(column) for row in rows] for column in columns}), file)
+    return file.getvalue().decode().removesuffix("\n")
+
+
+def _with_interval(name: str, estimate: Estimate | None) -> dict[str, Any]:
+    values = dataclasses.astuple(estimate) if estimate else (None,) * 3
+    return dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))
 
 
 def as_json(report: Report) -> str:

@@ -1,7 +1,7 @@
 """rlx plot: curves from Monitor logs, rlx's or anyone's."""
 
 from rlx.analysis.options import PlotOptions
-from rlx.cli.arguments import parse_arguments
+from rlx.cli.arguments import parse_filtered_arguments
 from rlx.errors import InputError
 
 USAGE = """
@@ -14,11 +14,11 @@ merges each run's files, pools seeds and draws one panel per environment.
 
 def main(arguments: list[str]) -> int:
     """Draw the curves under the paths."""
-    paths, options = parse_arguments(PlotOptions, arguments, USAGE)
+    paths, options, filters = parse_filtered_arguments(PlotOptions, arguments, USAGE)
     if not paths:
         raise InputError("Name a folder or a Monitor file to plot: rlx plot outputs")
     # Imported late, so that --help and typos are answered at once.
     from rlx.analysis.plot.command import plot
 
-    plot(paths, options)
+    plot(paths, options, filters)
     return 0

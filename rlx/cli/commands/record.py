@@ -26,6 +26,7 @@ class RecordOptions:
     deterministic: bool | None = setting(None, "Take the likeliest action in place of sampling.")
     max_steps: PositiveCount | None = setting(None, "The longest video, in agent steps.")
     seed: Count | None = setting(None, "Chooses the episode.")
+    live: bool = setting(False, "Show the episode in a window; writes a video only with out=.")
 
 
 def main(arguments: list[str]) -> int:
@@ -35,29 +36,37 @@ def main(arguments: list[str]) -> int:
     if options.out is not None and not options.out.lower().endswith((".mp4", ".gif")):
         raise InputError(f"out={options.out} is not a video. End it in .mp4 or .gif.")
     saved = find_policy(paths, options.checkpoint, env_words)
+    if options.live:
+        from rlx.evaluation.video.window import open_display
+
+        open_display()
     from rlx.evaluation.video.recording import record_episode
 
     config, chosen = saved.config, options.deterministic
     with saved.playing() as policy:
         step, file_format = policy.model.num_timesteps, config.video.format
+        out: Path | None
         if options.out:
             out = Path(options.out).expanduser()
+        elif options.live:
+            out = None
         elif saved.run:
             out = saved.run.video(step, file_format)
         else:
             out = Path(f"{saved.files.model.stem}-{step}.{file_format}")
-        _make_room_for(out)
+        if out:
+            _make_room_for(out)
         video = record_episode(
             policy,
             config,
             out,
             seed=config.seed if options.seed is None else options.seed,
             deterministic=config.eval.deterministic if chosen is None else chosen,
-            max_steps=options.max_steps or config.video.max_steps,
+            max_steps=options.max_steps or (config.video if out else config.eval).max_steps,
+            live=options.live,
         )
-    print(
-        f"{short_path(out)}: {video.seconds:.1f} s, {video.steps:,} steps, score {video.score:.2f}"
-    )
+    name = short_path(out) if out else config.env.name
+    print(f"{name}: {video.seconds:.1f} s, {video.steps:,} steps, score {video.score:.2f}")
     return 0
 
 

@@ -1,7 +1,7 @@
 """rlx report: configurations compared over seeds."""
 
 from rlx.analysis.options import ReportOptions
-from rlx.cli.arguments import parse_arguments
+from rlx.cli.arguments import parse_filtered_arguments
 from rlx.errors import InputError
 
 USAGE = """
@@ -14,11 +14,11 @@ configuration is better, how sure that is, and how soon it reaches target=.
 
 def main(arguments: list[str]) -> int:
     """Compare the runs under the paths."""
-    paths, options = parse_arguments(ReportOptions, arguments, USAGE)
+    paths, options, filters = parse_filtered_arguments(ReportOptions, arguments, USAGE)
     if not paths:
         raise InputError("Name a sweep or some runs to compare: rlx report outputs")
     # Imported late, so that --help and typos are answered at once.
     from rlx.analysis.report.command import report
 
-    report(paths, options)
+    report(paths, options, filters)
     return 0

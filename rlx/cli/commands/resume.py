@@ -18,6 +18,7 @@ USAGE = f"""\
 usage: rlx resume RUN|SWEEP [total_timesteps=N] [key=value...]
 
 Continues a run in its own folder, or every unfinished job of a sweep.
+seed=3,4 adds those seeds to each configuration of a sweep.
 These keys may change: {", ".join(SAFE)}. For any other, see rlx fork."""
 
 

@@ -21,7 +21,7 @@ from rlx.system.signals import exit_on_stop_signals
 
 def main(arguments: list[str]) -> int:
     """Train one run or a sweep, or show a configuration."""
-    exit_on_help(arguments, train_help())
+    exit_on_help(arguments, train_help(arguments))
     exit_on_stop_signals()
     from rlx.launch.starting import torchrun_overrides
     from rlx.sweeps import planning
@@ -63,7 +63,7 @@ def _check_mode(
         of_a_sweep = ("hydra.sweep", "hydra.launcher", "hydra/sweeper", "hydra/launcher")
         if misplaced := [key for key in keys if key.startswith(of_a_sweep)]:
             raise InputError(f"{misplaced[0]} is for a sweep. Add -m.")
-        if "OptunaSweeper" in composed.hydra.sweeper._target_:
+        if "OptunaSweeper" in composed.hydra.sweeper._target_ and "hydra.mode" not in keys:
             raise InputError("A search is a sweep. Add -m.")
 
 
@@ -101,7 +101,8 @@ def _train_one(command: HydraCommand, composed: DictConfig, config: TrainConfig)
 
     corrections = [each for each in overrides if each.startswith(("env=", "env.name="))]
     corrections = [each for each in corrections if each not in command.overrides]
-    command.run(task, *corrections, *folder_overrides("hydra.run.dir", run.path))
+    with run.starting():
+        command.run(task, *corrections, *folder_overrides("hydra.run.dir", run.path))
     return exit_codes[0]
 
 

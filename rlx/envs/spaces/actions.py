@@ -21,13 +21,13 @@ class ActionAdapter:
         parts = [_checked(space, name_of(path)) for path, space in leaves(declared)]
         if not parts:
             raise InputError(f"The action space {declared} is empty. Give it an action.")
-        self._is_mixed = any(isinstance(each, spaces.Box) for each in parts)
+        self.is_mixed = any(isinstance(each, spaces.Box) for each in parts)
         self.space, self.notes = declared, list[str]()
         self.is_needed = not _is_exact_in_sb3(declared)
         if _is_taken_by_sb3(declared):
             return
-        if self._is_mixed:
-            self.space = spaces.Box(-1, 1, (sum(map(_width, parts)),))
+        if self.is_mixed:
+            self.space = spaces.Box(-1, 1, (sum(map(width, parts)),))
         elif isinstance(declared, spaces.MultiBinary):
             self.space = spaces.MultiBinary(int(np.prod(declared.shape)))
         else:
@@ -47,11 +47,11 @@ class ActionAdapter:
 
         def take(part: Any) -> Any:
             nonlocal rest
-            count = _width(part) if self._is_mixed else len(choice_counts(part))
+            count = width(part) if self.is_mixed else len(choice_counts(part))
             own, rest = rest[..., :count], rest[..., count:]
             if isinstance(part, spaces.Box):
                 return _rescaled(own.reshape((*own.shape[:-1], *part.shape)), part)
-            if self._is_mixed:
+            if self.is_mixed:
                 scores = np.split(own, np.cumsum(choice_counts(part))[:-1], axis=-1)
                 own = np.stack([each.argmax(-1) for each in scores], axis=-1)
             choices = own.reshape((*own.shape[:-1], *part.shape)) + getattr(part, "start", 0)
@@ -105,7 +105,8 @@ def choice_counts(space: Any) -> np.ndarray:
     return np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).astype(np.int64)
 
 
-def _width(space: Any) -> int:
+def width(space: Any) -> int:
+    """How many numbers of a mixed action belong to one part."""
     return space.low.size if isinstance(space, spaces.Box) else int(choice_counts(space).sum())
 
 

@@ -20,7 +20,9 @@ _RESERVED_KEYS = frozenset(
 )
 
 
-class _Leaf(NamedTuple):
+class Leaf(NamedTuple):
+    """One array of an adapted observation: its space, and how it is made."""
+
     space: Space[Any]
     convert: Callable[[Any], Any] | None = None
     note: str = ""
@@ -35,7 +37,7 @@ class ObservationAdapter:
     def __init__(self, declared: Space[Any], *, images: bool) -> None:
         self.notes: list[str] = []
         self._is_dict = isinstance(declared, spaces.Dict | spaces.Tuple)
-        self._parts: dict[str, tuple[Path, _Leaf]] = {}
+        self.parts: dict[str, tuple[Path, Leaf]] = {}
         if isinstance(declared, spaces.Tuple) or any(len(path) > 1 for path, _ in leaves(declared)):
             self.notes.append("the observation becomes one flat Dict")
         for path, space in leaves(declared):
@@ -45,18 +47,18 @@ class ObservationAdapter:
                 continue
             leaf = _adapted(space, name, images, self._is_dict)
             key = name_of(path).replace(".", "_")
-            while path and (key in _RESERVED_KEYS or key in self._parts):
+            while path and (key in _RESERVED_KEYS or key in self.parts):
                 key += "_"
             if len(path) == 1 and key != path[0] and isinstance(declared, spaces.Dict):
                 self.notes.append(f"{name} is called {key!r}")
             self.notes += [f"{name} {leaf.note}"] if leaf.note else []
-            self._parts[key] = path, leaf
-        if not self._parts:
+            self.parts[key] = path, leaf
+        if not self.parts:
             raise InputError(
                 f"The observation space {declared} has no numbers to learn from. "
                 "Encode the text as an array, in a Box."
             )
-        own = [(key, leaf.space) for key, (_, leaf) in self._parts.items()]
+        own = [(key, leaf.space) for key, (_, leaf) in self.parts.items()]
         self.space = declared
         if self.notes:
             self.space = spaces.Dict(own) if self._is_dict else own[0][1]
@@ -65,14 +67,14 @@ class ObservationAdapter:
         if not self.notes:
             return observation
         converted = {}
-        for key, (path, leaf) in self._parts.items():
+        for key, (path, leaf) in self.parts.items():
             value = pick(observation, path)
             converted[key] = leaf.convert(np.asarray(value)) if leaf.convert else value
         return converted if self._is_dict else converted[""]
 
     def changes(self, key: str) -> bool:
         """Whether the values under a key of a Dict observation are converted or moved."""
-        path, leaf = self._parts.get(key, ((), None))
+        path, leaf = self.parts.get(key, ((), None))
         return path != (key,) or bool(leaf and leaf.convert)
 
 
@@ -96,18 +98,18 @@ def becomes_bytes(space: Space[Any]) -> bool:
     )
 
 
-def _adapted(space: Space[Any], name: str, images: bool, in_dict: bool) -> _Leaf:
+def _adapted(space: Space[Any], name: str, images: bool, in_dict: bool) -> Leaf:
     if isinstance(space, spaces.Discrete):
         start = int(space.start)
-        counted = _Leaf(spaces.Discrete(space.n), lambda value: value - start, "counts from 0")
-        return counted if start else _Leaf(space)
+        counted = Leaf(spaces.Discrete(space.n), lambda value: value - start, "counts from 0")
+        return counted if start else Leaf(space)
     if isinstance(space, spaces.MultiDiscrete):
         if space.nvec.ndim == 1 and not space.start.any():
-            return _Leaf(space)
+            return Leaf(space)
         flat, starts = spaces.MultiDiscrete(space.nvec.ravel()), space.start
-        return _Leaf(flat, lambda v: _flat(v - starts, space), "becomes a row that counts from 0")
+        return Leaf(flat, lambda v: _flat(v - starts, space), "becomes a row that counts from 0")
     if isinstance(space, spaces.MultiBinary):
-        return _Leaf(space)
+        return Leaf(space)
     if not isinstance(space, spaces.Box):
         raise InputError(
             f"SB3 cannot observe {name}, {space}, which has no fixed size. Have the environment, "
@@ -115,11 +117,11 @@ def _adapted(space: Space[Any], name: str, images: bool, in_dict: bool) -> _Leaf
         )
     if not space.shape:
         row = spaces.Box(space.low[None], space.high[None], dtype=space.low.dtype.type)
-        return _Leaf(row, lambda value: value[..., None], "becomes a row of one number")
-    return (_image(space, in_dict) if images else None) or _Leaf(space)
+        return Leaf(row, lambda value: value[..., None], "becomes a row of one number")
+    return (_image(space, in_dict) if images else None) or Leaf(space)
 
 
-def _image(space: spaces.Box, in_dict: bool) -> _Leaf | None:
+def _image(space: spaces.Box, in_dict: bool) -> Leaf | None:
     shape = space.shape
     if becomes_bytes(space):
         low, high = float(space.low.min()), float(space.high.max())
@@ -128,17 +130,17 @@ def _image(space: spaces.Box, in_dict: bool) -> _Leaf | None:
             return np.rint(np.clip((value - low) * (255 / (high - low)), 0, 255)).astype(np.uint8)
 
         note = f"is an image from {low:g} to {high:g}, and is rounded to bytes for convolutions"
-        return _Leaf(spaces.Box(0, 255, shape, np.uint8), to_bytes, note)
+        return Leaf(spaces.Box(0, 255, shape, np.uint8), to_bytes, note)
     if space.dtype != np.uint8 or space.low.any() or (space.high != 255).any():
         return None
     if len(shape) == 2 and min(shape) >= SMALLEST_IMAGE:
         grey = spaces.Box(0, 255, (1, *shape), np.uint8)
-        return _Leaf(grey, lambda value: value[..., None, :, :], "is an image, and gets a channel")
+        return Leaf(grey, lambda value: value[..., None, :, :], "is an image, and gets a channel")
     # SB3 would give convolutions to every image in a Dict.
     if in_dict and len(shape) == 3 and sorted(shape)[1] < SMALLEST_IMAGE:
         row = spaces.Box(0, 1, (space.low.size,))
         note = "is too small an image for convolutions, and becomes a row from 0 to 1"
-        return _Leaf(row, lambda value: _flat(value, space).astype(np.float32) / 255, note)
+        return Leaf(row, lambda value: _flat(value, space).astype(np.float32) / 255, note)
     return None
 
 

@@ -42,7 +42,7 @@ def encode(frames: Iterator[np.ndarray], frames_per_second: float, path: Path) -
         try:
             with contextlib.suppress(BrokenPipeError), ffmpeg.stdin:
                 for frame in itertools.chain([first], frames):
-                    ffmpeg.stdin.write(_rgb(frame, (height, width)).tobytes())
+                    ffmpeg.stdin.write(as_rgb(frame, (height, width)).tobytes())
             ffmpeg.wait()
         finally:
             ffmpeg.kill()
@@ -53,7 +53,8 @@ def encode(frames: Iterator[np.ndarray], frames_per_second: float, path: Path) -
             raise RunError(f"The encoder failed on {path} (code {ffmpeg.returncode}): {reason}")
 
 
-def _rgb(frame: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+def as_rgb(frame: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """A frame as three channels of bytes. Raises unless it has this height and width."""
     if frame.shape[:2] != size:
         raise RunError(
             f"render() changed its size from {size} to {frame.shape[:2]}. Keep one size."

@@ -1,5 +1,6 @@
 """Recording a video of a policy at true speed."""
 
+import collections
 import contextlib
 import math
 from collections.abc import Callable, Iterator
@@ -33,14 +34,15 @@ class Recording:
 def record_episode(
     policy: Policy,
     config: TrainConfig,
-    path: Path,
+    path: Path | None,
     *,
     seed: int,
     deterministic: bool,
     max_steps: int,
     on_step: Callable[[], None] = lambda: None,
+    live: bool = False,
 ) -> Recording:
-    """Play one episode, and write its video to `path`."""
+    """Play one episode, and write its video to `path`, or show it `live`, or both."""
     recording, first_seed = Recording(), evaluation_seed(seed, 0)
     with (
         seeded_rng(policy.model, first_seed),
@@ -72,6 +74,14 @@ def record_episode(
                     yield renderer.frame()
                 goes_on = take_step()
 
-        encode(frames(goes_on), steps_per_second / stride, path)
+        video, rate = frames(goes_on), steps_per_second / stride
+        if live:
+            from rlx.evaluation.video.window import shown
+
+            video = shown(video, rate, config.env.name)
+        if path:
+            encode(video, rate, path)
+        else:
+            collections.deque(video, maxlen=0)
         recording.seconds = recording.steps / steps_per_second
     return recording

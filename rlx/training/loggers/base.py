@@ -1,4 +1,4 @@
-"""What a tracker implements."""
+"""What a destination of metrics implements."""
 
 from collections.abc import Mapping
 from pathlib import Path

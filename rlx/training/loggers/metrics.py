@@ -18,7 +18,7 @@ _FRACTION_OF_AGE = 0.1
 
 
 def open_loggers(run: RunFolder, step: int) -> list[Logger]:
-    """The trackers that get a run's pooled metrics, which it has rewound to `step`."""
+    """The loggers that get a run's pooled metrics, which it has rewound to `step`."""
     return [TensorBoardLogger(run, step)]
 
 

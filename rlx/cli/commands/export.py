@@ -1,0 +1,65 @@
+"""`rlx export`."""
+
+import contextlib
+import importlib.util
+import sys
+from pathlib import Path
+
+from rlx.analysis.outputs import output_path, writing
+from rlx.analysis.text import counted
+from rlx.cli.arguments import parse_arguments
+from rlx.cli.policy import find_policy, split_env_words
+from rlx.config.validation import PositiveCount, section, setting
+from rlx.errors import InputError
+from rlx.evaluation.saved_policy import WHICH_HELP, Which
+from rlx.system.console import short_path
+
+USAGE = """\
+usage: rlx export RUN [key=value...]
+       rlx export MODEL.zip env=NAME [key=value...]
+
+Writes the deterministic policy as one ONNX file, from raw observations to the environment's
+actions. It first plays episodes through onnxruntime, and compares each step with the policy."""
+_DEFAULT_NAME = "policy.onnx"
+
+
+@section
+class ExportOptions:
+    """The keys of `rlx export`."""
+
+    out: str | None = setting(None, "FILE.onnx; by default, policy.onnx in the run's folder.")
+    checkpoint: Which = setting("latest", WHICH_HELP)
+    episodes: PositiveCount = setting(3, "How many the check plays.")
+    max_steps: PositiveCount = setting(1_000, "The check cuts an episode here.")
+
+
+def main(arguments: list[str]) -> int:
+    """Export a saved policy."""
+    env_words, arguments = split_env_words(arguments)
+    paths, options = parse_arguments(ExportOptions, arguments, USAGE)
+    if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
+        raise InputError("rlx export needs other packages: pip install 'rlx[export]'")
+    saved = find_policy(paths, options.checkpoint, env_words)
+    default = (saved.run.path if saved.run else Path()) / _DEFAULT_NAME
+    out = output_path("out", options.out or str(default), [".onnx"])
+    from rlx.evaluation.export.onnx_file import export
+
+    with contextlib.redirect_stdout(sys.stderr):
+        exported = export(saved, options.episodes, options.max_steps)
+    with writing(out) as file:
+        file.write(exported.content)
+    agreement = exported.agreement
+    how = f"within {agreement.largest_difference:.1g} of their range"
+    if not agreement.largest_difference:
+        how = "exactly"
+    if agreement.ties:
+        how += f", but for {counted(agreement.ties, 'near tie')}"
+    played = f"{counted(agreement.steps, 'step')} of {counted(agreement.episodes, 'episode')}"
+    print(f"Wrote {short_path(out)}: the deterministic policy at {exported.step:,} steps.")
+    print(f"Inputs:  {', '.join(exported.inputs)}")
+    print(f"Outputs: {', '.join(exported.outputs)}")
+    print(f"Outside: {'; '.join(exported.outside) or 'nothing'}")
+    print(f"Checked: in {played}, its actions were the policy's {how}.")
+    if not saved.config.eval.deterministic:
+        print("This run was evaluated sampling. Score the file with: rlx eval deterministic=true")
+    return 0

@@ -1,0 +1,52 @@
+"""`rlx sync`."""
+
+import logging
+from typing import Any
+
+from rlx.cli.arguments import exit_on_help, split_arguments
+from rlx.config.changes import changed_config
+from rlx.config.overrides import parse_value
+from rlx.errors import InputError
+from rlx.runs.folder import RunFolder, find_runs, refuse_checkpoints
+from rlx.runs.record import read_config, read_record, true_state
+from rlx.system.console import announce, short_path
+from rlx.trackers.mirror import Mirror, brief, check_installed
+
+USAGE = """\
+usage: rlx sync PATH... [logger=wandb|mlflow] [logger.NAME.KEY=value...]
+
+Sends the runs under each PATH to their trackers, or to those that are named. A tracker gets only
+what it lacks, so this can be repeated. `rlx train --help` lists the keys."""
+
+log = logging.getLogger(__name__)
+
+
+def main(arguments: list[str]) -> int:
+    """Send runs to trackers."""
+    exit_on_help(arguments, USAGE)
+    paths, texts = split_arguments(arguments, ["logger"])
+    for key in texts:
+        if key.partition(".")[0] != "logger":
+            raise InputError(f"Unknown key {key}. rlx sync takes logger= and logger.NAME.KEY=.")
+    refuse_checkpoints(paths)
+    runs = [RunFolder(run.path.absolute()) for path in paths for run in find_runs(path)]
+    if not runs:
+        raise InputError("Name a run, or a folder of them. `rlx status` lists the runs.")
+    overrides = {key: parse_value(key, text) for key, text in texts.items()}
+    trackers = {run: changed_config(read_config(run), overrides).logger for run in runs}
+    if not any(trackers.values()):
+        raise InputError("No tracker was chosen in training. Add logger=wandb or logger=mlflow.")
+    check_installed({name for chosen in trackers.values() for name in chosen})
+    sent = [_send(run, name, keys) for run in runs for name, keys in trackers[run].items()]
+    return int(not all(sent))
+
+
+def _send(run: RunFolder, name: str, keys: dict[str, Any]) -> bool:
+    try:
+        with Mirror(run, name, keys) as mirror:
+            place = mirror.finish(true_state(run, read_record(run)))
+    except Exception as error:
+        log.error("%s was not sent to %s: %s.", short_path(run.path), name, brief(error))
+        return False
+    announce(f"{short_path(run.path)}: {place}")
+    return True

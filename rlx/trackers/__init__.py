@@ -1,0 +1,1 @@
+"""Copying a run's folder to W&B or MLflow."""

@@ -1,0 +1,81 @@
+"""Sending a run's folder to a tracker. Only what no resume will take back is sent."""
+
+import contextlib
+import importlib.util
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from rlx.config.trackers import TRACKERS
+from rlx.errors import InputError
+from rlx.runs.checkpoints import list_checkpoints
+from rlx.runs.folder import RunFolder
+from rlx.runs.record import read_record
+from rlx.runs.rewind import log_name
+from rlx.runs.scalars import Point, event_files, merged, read_events
+from rlx.system import locks
+from rlx.system.imports import import_object
+from rlx.trackers.base import Tracker
+
+
+def check_installed(names: Iterable[str]) -> None:
+    """Raise unless the trackers' packages are there."""
+    for name in names:
+        if not importlib.util.find_spec(name):
+            raise InputError(f"logger={name} needs another package: pip install 'rlx[{name}]'")
+
+
+class Mirror(contextlib.AbstractContextManager["Mirror"]):
+    """Keeps one tracker up with one run. After an error, a new one goes on where it left off."""
+
+    def __init__(self, run: RunFolder, name: str, keys: dict[str, Any]) -> None:
+        check_installed([name])
+        entry, self._run = TRACKERS[name], run
+        tracker_class = import_object(entry.tracker_class, "logger")
+        self.tracker: Tracker = tracker_class(run, read_record(run), entry.config(**keys))
+        self._offsets: dict[Path, int] = {}
+        self._held_back: list[Point] = []
+        self._videos: set[Path] = set()
+        self._is_connected = False
+        run.trackers.mkdir(exist_ok=True)
+        busy = f"{run.path} is being sent to {name} already, by its training or by rlx sync."
+        self._lock = locks.acquire(run.trackers / f".{name}.lock", busy, patience=2)
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+    def update(self, *, is_whole: bool = False) -> None:
+        """Send what the newest checkpoint covers, or with `is_whole` all that there is."""
+        if not self._is_connected:
+            self.tracker.connect()
+            self._is_connected = True
+        saved = list_checkpoints(self._run)[-1:]
+        sizes = saved[0].facts().get("logs", {}) if saved else {}
+        # A resume may still evaluate at the checkpoint's own step, and W&B takes a step only once.
+        limit = float("inf") if is_whole else saved[0].step if sizes else 0
+        points = self._held_back
+        for path in event_files(self._run):
+            end = None if is_whole else sizes.get(log_name(self._run, path), 0)
+            for point, offset in read_events(path, self._offsets.get(path, 0), end):
+                points.append(point)
+                self._offsets[path] = offset
+        points = merged(points)
+        self._held_back = [point for point in points if point.step >= limit]
+        self.tracker.send_points([point for point in points if point.step < limit])
+        for video in self._run.finished_videos():
+            if int(video.stem) <= limit and video not in self._videos:
+                self.tracker.send_video(video)
+                self._videos.add(video)
+
+    def finish(self, state: str) -> str:
+        """Send the rest of a run that is not training, and return where the tracker has it."""
+        self.update(is_whole=state == "finished")
+        if state == "finished":
+            self.tracker.send_model([*self._run.policy_files(), self._run.record])
+        return self.tracker.close(state)
+
+
+def brief(error: BaseException) -> str:
+    """A library's error in one line."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return (text if len(text) <= 300 else f"{text[:300]} ...").rstrip(".")

@@ -1,0 +1,57 @@
+"""Each diagnosis on a run that really has the fault, and none on runs that do well."""
+
+import shlex
+
+import pytest
+from commands import record
+
+pytestmark = pytest.mark.long
+
+PPO = "algo=ppo n_envs=4 algo.n_steps=64 algo.batch_size=128 total_timesteps=12000"
+FAULTS = {
+    "entropy_collapsed": "env=gym env.id=CartPole-v1 algo=a2c algo.learning_rate=0.5 n_envs=8 "
+    "total_timesteps=20000",
+    "large_updates": f"env=faulty:Reach-v0 {PPO} algo.learning_rate=0.05",
+    "unscaled_observations": f"env=faulty:Reach-v0 env.kwargs.offset=5e4 {PPO}",
+    "unscaled_rewards": f"env=faulty:Reach-v0 env.kwargs.pay=1e6 {PPO}",
+    "saturated_actions": f"env=faulty:Reach-v0 env.kwargs.bound=0.005 {PPO}",
+    "useless_value_function": f"env=faulty:Reach-v0 env.kwargs.is_blind=true {PPO}",
+}
+HEALTHY = [
+    f"env=faulty:Reach-v0 {PPO}",
+    "env=cartpole algo=ppo total_timesteps=20000",
+    "env=cartpole algo=a2c total_timesteps=30000",
+    "env=faulty:Reach-v0 algo=sac algo.policy_kwargs.net_arch=[32] algo.batch_size=32 "
+    "total_timesteps=2500",
+]
+
+
+def kinds(run):
+    return [each["kind"] for each in record(run)["diagnoses"]]
+
+
+@pytest.mark.parametrize("kind", FAULTS)
+def test_a_fault_is_named_and_the_key_to_try_is_taken(train, start, run, tmp_path, kind):
+    said = " ".join(train(*FAULTS[kind].split()).wait().stdout.split())
+    assert kind in kinds(run), said
+    assert len({*kinds(run)} - {"no_better_than_random"}) <= 2, said
+    diagnosis = record(run)["diagnoses"][kinds(run).index(kind)]
+    assert f"Check: {diagnosis['evidence']} {diagnosis['remedy']}" in said
+    assert diagnosis["evidence"] in start("report", run).wait().stdout
+    if kind != "useless_value_function":
+        key = next(word for word in shlex.split(diagnosis["remedy"]) if "=" in word).rstrip(".,")
+        train(*FAULTS[kind].split(), key, into=tmp_path / "mended").wait()
+        assert kinds(tmp_path / "mended") == []
+
+
+def test_a_reward_that_never_varies_is_named(train, run):
+    words = "env=gym env.id=MountainCar-v0 algo=a2c n_envs=8 total_timesteps=10000"
+    said = " ".join(train(*words.split()).wait().stdout.split())
+    assert kinds(run) == ["no_better_than_random"]
+    assert "score -200.0, and its first 20 scored -200.0. Every episode scored the same" in said
+
+
+@pytest.mark.parametrize("words", HEALTHY)
+def test_a_run_that_learns_gets_none(train, run, words):
+    assert "Check:" not in train(*words.split()).wait().stdout
+    assert kinds(run) == []
