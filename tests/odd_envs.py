@@ -34,6 +34,7 @@ OBSERVATIONS = {
     "float_image": spaces.Box(0, 1, (36, 36, 3)),
     "unbounded_image": spaces.Box(-np.inf, np.inf, (36, 36, 3)),
     "bytes": spaces.Box(0, 255, (3,), np.uint8),
+    "counts": spaces.Dict(stock=spaces.Box(-5, 5, (2,), np.int64), day=spaces.Discrete(3)),
     "sequence": spaces.Sequence(spaces.Discrete(2)),
 }
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium import Space, spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -38,9 +39,21 @@ def build_model(config: TrainConfig, env: VecEnv, device: torch.device) -> BaseA
     with torch_threads(1):
         model = algorithm(env=env, seed=config.seed, device=device, **arguments)
     model.set_logger(Logger(folder=None, output_formats=[]))
+    if normalize.obs and (buffer := getattr(model, "rollout_buffer", None)) is not None:
+        # SB3 would store normalised observations in the declared type, so -0.5 as the byte 0.
+        buffer.observation_space = _with_floats(buffer.observation_space)
+        buffer.reset()
     if recipe:
         setattr(model, RECIPE_ATTRIBUTE, recipe)
     return model
+
+
+def _with_floats(space: Space[Any]) -> Space[Any]:
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, _with_floats(part)) for key, part in space.items()])
+    if isinstance(space, spaces.Box) and space.low.dtype.kind != "f":
+        return spaces.Box(-np.inf, np.inf, space.shape)
+    return space
 
 
 def _box_keys(observations: Space[Any]) -> list[str] | None:

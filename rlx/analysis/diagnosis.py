@@ -28,6 +28,7 @@ _OBSERVATION, _REWARD = (100.0, 1e4), (100.0, 1e4)
 _TINY_OBSERVATION, _TINY_RETURN = 1e-2, 1e-3
 _COLLAPSED_ENTROPY, _COLLAPSED_STD = 0.05, 0.1  # as fractions of the initial ones
 _EXPLAINS_NOTHING, _SATURATED = 0.05, 0.85
+_NOISE_OVER_RANGE = 3.0
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Sample:
     saturated_actions: float | None = None  # the fraction that lay at a bound
     largest_entropy: float | None = None  # that of a uniform choice
     initial_std: float | None = None
+    action_range: float | None = None  # the narrowest
 
 
 def diagnose(run: Run, config: TrainConfig, sample: Sample) -> list[Diagnosis]:
@@ -52,14 +54,15 @@ def diagnose(run: Run, config: TrainConfig, sample: Sample) -> list[Diagnosis]:
         *_reward_scale(run, config, is_poor),
         *_large_updates(run, config, is_poor),
     ]
+    causes += _saturation(config, sample, is_poor)
     if is_poor:
-        causes += [*_collapsed_entropy(run, config, sample), *_saturation(sample)]
+        causes += _collapsed_entropy(run, config, sample)
+    remedy = "" if causes else _general_remedy(run, config)
     # Any other cause leads to this sign too, and so do returns that are all the same.
     if symptom and not causes and np.ptp(episodes.reward[-_LAST_EPISODES:]):
         causes += _useless_critic(run, config)
     if symptom is None:
         return causes
-    remedy = "" if causes else _general_remedy(run, config)
     return [Diagnosis("no_better_than_random", symptom, remedy), *causes]
 
 
@@ -149,14 +152,18 @@ def _collapsed_entropy(run: Run, config: TrainConfig, sample: Sample) -> Iterato
         yield Diagnosis("entropy_collapsed", evidence, remedy)
 
 
-def _saturation(sample: Sample) -> Iterator[Diagnosis]:
-    if (sample.saturated_actions or 0) > _SATURATED:
-        evidence = f"Actions are saturated: {sample.saturated_actions:.0%} of them lie at a bound."
-        remedy = "Try a lower algo.learning_rate, and normalize.obs=true."
-        if sample.initial_std:
-            wrapper = "{RescaleAction:{min_action:-1.0,max_action:1.0}}"
-            remedy = f"Unless they run from -1 to 1 already, try 'env.wrappers=[{wrapper}]'."
-        yield Diagnosis("saturated_actions", evidence, remedy)
+def _saturation(config: TrainConfig, sample: Sample, is_poor: bool) -> Iterator[Diagnosis]:
+    std, span = sample.initial_std or 0.0, sample.action_range or math.inf
+    is_too_narrow = std > _NOISE_OVER_RANGE * span
+    if (sample.saturated_actions or 0) <= _SATURATED or not (is_poor or is_too_narrow):
+        return
+    evidence = f"Actions are saturated: {sample.saturated_actions:.0%} of them lie at a bound."
+    remedy = f"Try {_lower_learning_rate(config)}."
+    if is_too_narrow:
+        evidence += f" They span {span:.3g}, and the policy's noise starts at {std:.3g}."
+        wrappers = "[{RescaleAction:{min_action:-1.0,max_action:1.0}}]"
+        remedy = f"Try 'env.wrappers={wrappers}', after any wrappers that you have."
+    yield Diagnosis("saturated_actions", evidence, remedy)
 
 
 def _useless_critic(run: Run, config: TrainConfig) -> Iterator[Diagnosis]:

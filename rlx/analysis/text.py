@@ -70,14 +70,9 @@ def printable(name: object) -> str:
     )
 
 
-def tick_labels(values: Sequence[float], abbreviate: bool = False) -> list[str]:
-    """Short labels for round ticks, with the digits it takes to keep them exact.
-
-    Thousands become k on an axis that reaches 10,000, or if asked.
-    """
+def tick_labels(values: Sequence[float]) -> list[str]:
+    """Short labels for round ticks, with the digits it takes to keep them exact."""
     largest = max(map(abs, values), default=0.0)
     # Rounding error can leave the tick at zero a hair beside it.
     values = [0.0 if abs(value) < largest * 1e-12 else value for value in values]
-    if largest < 1e4 and not abbreviate:
-        return [f"{value:.10g}" for value in values]
     return [short_number(value, digits=10) for value in values]

@@ -15,7 +15,7 @@ from rlx.runs.sweep import Job
 from rlx.system.console import short_path
 
 COLUMNS = 100
-_NARROWEST_SETTINGS = 24
+_NARROWEST_SETTINGS = 32
 _STYLES = {"steps": ",", "done": ".0%", "steps/s": ",.0f", "score": ".2f", "eval": ".2f"}
 _STYLES |= {"success": ".0%"}
 
@@ -100,7 +100,7 @@ def run_table(rows: Sequence[RunRow]) -> str:
         label = "All have:" if len(rows) > 1 else "Settings:"
         notes += _wrapped(f"{label} ", printable(" ".join(shared)))
     notes += [row.problem for row in rows if row.problem]
-    texts = ["settings" * any(settings), *settings]
+    texts = ["settings" * (any(settings) and len(lines[0]) + len("settings") <= COLUMNS), *settings]
     table = [each for line, text in zip(lines, texts, strict=True) for each in _wrapped(line, text)]
     return "\n".join([*table, *notes])
 
@@ -136,9 +136,9 @@ def _padded(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def _wrapped(start: str, text: str) -> list[str]:
-    """`text` after `start`, and on further lines where it does not fit."""
-    indent = min(len(start), COLUMNS - _NARROWEST_SETTINGS)
-    lines = textwrap.wrap(text, COLUMNS - indent, break_on_hyphens=False)
-    if lines and len(start) + len(lines[0]) <= COLUMNS:
-        start += lines.pop(0)
-    return [start.rstrip(), *(" " * indent + line for line in lines)]
+    """`text` after `start`, wrapped; or below it, if little room is left."""
+    is_beside = len(start) + min(len(text), _NARROWEST_SETTINGS) <= COLUMNS
+    indent = " " * (len(start) if is_beside else 4)
+    lines = textwrap.wrap(text, max(1, COLUMNS - len(indent)), break_on_hyphens=False)
+    first = start + lines.pop(0) if is_beside and lines else start
+    return [first.rstrip(), *(indent + line for line in lines)]

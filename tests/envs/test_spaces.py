@@ -5,7 +5,7 @@ import zipfile
 
 import numpy as np
 import pytest
-from commands import all_rows, assert_same_run, odd, record
+from commands import all_rows, assert_same_run, odd, record, scalars
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 from hypothesis import assume, given, settings
@@ -214,3 +214,14 @@ def test_a_float_image_gets_convolutions_or_the_reason_why_not(
 def test_well_known_environments_with_odd_spaces_train(train, run, env):
     train(f"env={env}", "algo=a2c", "total_timesteps=110").wait()
     assert all_rows(run)
+
+
+@pytest.mark.parametrize(
+    ("observes", "algo"), [("bytes", "ppo"), ("counts", "ppo"), ("bytes", "recurrent_ppo")]
+)
+def test_normalised_integers_are_learnt_from_as_they_were_acted_on(train, run, observes, algo):
+    """With nothing learnt, the policy can differ from the one that acted only by its inputs."""
+    keys = "normalize.obs=true algo.learning_rate=0 algo.n_steps=64 algo.n_epochs=1"
+    keys += " algo.policy_kwargs.ortho_init=false total_timesteps=64"
+    train(*odd(observes=observes), f"algo={algo}", *keys.split()).wait()
+    assert scalars(run / "tensorboard")["train/approx_kl"][-1][1] == pytest.approx(0, abs=1e-7)

@@ -8,10 +8,11 @@ from commands import record
 pytestmark = pytest.mark.long
 
 PPO = "algo=ppo n_envs=4 algo.n_steps=64 algo.batch_size=128 total_timesteps=12000"
+PPO += " algo.gamma=0.5 algo.learning_rate=0.003"
 FAULTS = {
     "entropy_collapsed": "env=gym env.id=CartPole-v1 algo=a2c algo.learning_rate=0.5 n_envs=8 "
     "total_timesteps=20000",
-    "large_updates": f"env=faulty:Reach-v0 {PPO} algo.learning_rate=0.05",
+    "large_updates": f"env=faulty:Reach-v0 {PPO} algo.learning_rate=0.2",
     "unscaled_observations": f"env=faulty:Reach-v0 env.kwargs.offset=5e4 {PPO}",
     "unscaled_rewards": f"env=faulty:Reach-v0 env.kwargs.pay=1e6 {PPO}",
     "saturated_actions": f"env=faulty:Reach-v0 env.kwargs.bound=0.005 {PPO}",

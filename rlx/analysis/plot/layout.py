@@ -91,7 +91,7 @@ def new_figure(size: tuple[float, float]) -> Figure:
 
 def grid_columns(count: int, width: float | None, height: float | None) -> int:
     """The number of columns that makes the panels largest, or the figure about square."""
-    if width and height:
+    if width and height and (count > 3 or height > width):
 
         def panel_size(columns: int) -> float:
             return min(width / columns / _PANEL_SHAPE, height / math.ceil(count / columns))
@@ -108,8 +108,10 @@ def wrapped(text: str, inches: float) -> str:
 
 def fit_text(figure: Figure) -> None:
     """Give each panel the ticks that it has room for, and break its labels where they are long."""
-    _shorten_numbers([axes.xaxis for axes in figure.axes])
-    _shorten_numbers([axes.yaxis for axes in figure.axes])
+    for axis in (each for axes in figure.axes for each in (axes.xaxis, axes.yaxis)):
+        if isinstance(axis.get_major_locator(), AutoLocator | LogLocator):
+            axis.set_major_formatter(_ShortTicks())
+            axis.set_minor_formatter(NullFormatter())
     # A long label would squeeze the panel that it is to be measured against.
     labels = {
         label: (label.get_text(), axes, side)
@@ -124,15 +126,6 @@ def fit_text(figure: Figure) -> None:
     for axes in figure.axes:
         _thin_ticks(axes.xaxis, 0)
         _thin_ticks(axes.yaxis, 1)
-
-
-def _shorten_numbers(axes: list[Axis]) -> None:
-    """Neighbours write their numbers alike: 2k beside 20k."""
-    abbreviate = any(max(map(abs, axis.get_view_interval())) >= 1e4 for axis in axes)
-    for axis in axes:
-        if isinstance(axis.get_major_locator(), AutoLocator | LogLocator):
-            axis.set_major_formatter(_ShortTicks(abbreviate, axis.get_scale() == "log"))
-            axis.set_minor_formatter(NullFormatter())
 
 
 def _break_lines(label: Text, text: str, pixels: float, side: int) -> None:
@@ -176,12 +169,11 @@ def _is_crowded(axis: Axis, side: int) -> bool:
 
 
 class _ShortTicks(Formatter):
-    def __init__(self, abbreviate: bool, is_log: bool) -> None:
-        self._abbreviate, self._is_log = abbreviate, is_log
-
     def __call__(self, x: float, pos: int | None = None) -> str:
-        return tick_labels([x], self._abbreviate)[0]
+        return tick_labels([x])[0]
 
     def format_ticks(self, values: list[float]) -> list[str]:
-        labels = map(self, values) if self._is_log else tick_labels(values, self._abbreviate)
+        # Only on a linear axis is a tiny tick a rounding error.
+        is_log = isinstance(self.axis, Axis) and self.axis.get_scale() == "log"
+        labels = map(self, values) if is_log else tick_labels(values)
         return [label.replace("-", "\u2212") for label in labels]

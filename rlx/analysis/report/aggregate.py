@@ -127,13 +127,12 @@ def _end(run: Run) -> int:
 
 
 def _at(run: Run, steps: np.ndarray, scores: np.ndarray, step: float | None) -> float:
-    """A run's latest score by a step. NaN before its first, or well past its end."""
+    """A run's score at a step, or at its end. NaN well before its first score, or past its end."""
     if step is None:
         return float(scores[-1])
-    known = int(np.searchsorted(steps, step, "right"))
-    if step >= _SAME_BUDGET * _end(run) and not known:
-        known = 1  # an update can carry the only evaluation a little past the budget
-    return float(scores[known - 1]) if known and _SAME_BUDGET * step <= _end(run) else np.nan
+    # An update can carry a run, and so its evaluations, a little past the step that was due.
+    is_known = _SAME_BUDGET * steps[0] <= step <= _end(run) / _SAME_BUDGET
+    return float(np.interp(step, steps, scores)) if is_known else np.nan
 
 
 def _fraction_above(strata: Strata, threshold: float) -> Estimate:

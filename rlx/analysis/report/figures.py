@@ -47,6 +47,7 @@ def _draw_metrics(aggregate: Aggregate, unit: str, options: PlotOptions) -> Figu
         figure = new_figure((width, height))
         panels = figure.subplots(rows, columns, sharey=True, squeeze=False).flat
         for axes, (name, (title, _)) in zip(panels, METRICS.items(), strict=True):
+            axes.use_sticky_edges = False
             for at, group in enumerate(groups):
                 estimate, colour = getattr(group, name), COLOURS[at % len(COLOURS)]
                 if estimate.low is not None:
@@ -55,7 +56,6 @@ def _draw_metrics(aggregate: Aggregate, unit: str, options: PlotOptions) -> Figu
                     )
                 axes.vlines(estimate.value, at - 0.3, at + 0.3, color=colour)
             axes.set_yticks(range(len(groups)), [wrapped(g.label, width / 4) for g in groups])
-            axes.use_sticky_edges = False
             axes.set(title=title, ylim=(len(groups) - 0.5, -0.5))
             axes.yaxis.grid(False)
         figure.supxlabel(unit)

@@ -3,6 +3,7 @@
 import re
 import textwrap
 import unicodedata
+from collections import defaultdict
 
 from rlx.analysis.report import tables
 from rlx.analysis.report.comparison import Report
@@ -10,8 +11,6 @@ from rlx.analysis.report.tables import Table
 
 _SPECIAL = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
-    # After \\, a bracket or a star would be read as its argument.
-    **{character: f"{{{character}}}" for character in "[]*"},
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",
@@ -43,7 +42,11 @@ def as_latex(report: Report) -> str:
         remarks.append(f"The first table has score={report.score}.")
     if report.aggregate:
         blocks.append(_tabular(tables.aggregate_table(report.aggregate)))
-    remarks += [f"{title}: {note}" for title, _, notes in tables.sections(report) for note in notes]
+    places = defaultdict(list)
+    for title, _, notes in tables.sections(report):
+        for note in notes:
+            places[note].append(title)
+    remarks += [f"{', '.join(titles)}: {note}" for note, titles in places.items()]
     comments = [f"% {line}" for remark in remarks for line in textwrap.wrap(remark, 98)]
     return "\n".join([*comments, "\n\n".join(blocks)])
 
@@ -73,7 +76,9 @@ def _tabular(table: Table) -> str:
 
 def escaped(text: str) -> str:
     """Text that pdfLaTeX sets as it stands. A character that it lacks is given by its number."""
-    return re.sub("-(?=-)", "-{}", "".join(map(_character, unicodedata.normalize("NFC", text))))
+    text = "".join(map(_character, unicodedata.normalize("NFC", text)))
+    # Two hyphens would join, and a row's opening [ or * would be read as an argument of \\.
+    return re.sub(r"(?<=-)(?=-)|^(?=[\[*])", "{}", text)
 
 
 def _character(character: str) -> str:

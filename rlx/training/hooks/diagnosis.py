@@ -49,6 +49,7 @@ def _sample(model: Any, is_masked: bool) -> dict[str, Any]:
     facts: dict[str, Any] = {}
     if is_on_policy and is_continuous and not model.use_sde:
         facts["initial_std"] = math.exp(model.policy.log_std_init)
+        facts["action_range"] = float((actions.high - actions.low).min())
     if is_on_policy and not is_continuous and not is_masked:
         facts["largest_entropy"] = float(np.log(choice_counts(actions)).sum())
     if buffer is None or not buffer.size():
