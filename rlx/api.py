@@ -177,7 +177,7 @@ def resume(path: PathLike, *words: str, env: Factory | None = None, callbacks: A
         repair.restore_record(run)
         record, config = read_record(run), resuming.resumed_config(run, typed)
         if resuming.is_complete(record, config):
-            repair.check_finished_run(run, config)
+            resuming.resume_finished(run, config)
             announce(resuming.describe_completion(run, record))
             return Run(run.path)
         if record.python_callbacks and callbacks is None:

@@ -1,5 +1,6 @@
 """Continuing a run in its own folder: what may change, and what must hold."""
 
+import logging
 import os
 import shlex
 from collections.abc import Mapping, Sequence
@@ -10,14 +11,17 @@ from rlx.config.overrides import parse_value
 from rlx.config.schema import TrainConfig
 from rlx.errors import InputError
 from rlx.launch.node import this_node
+from rlx.launch.repair import check_finished_run
 from rlx.launch.slurm import is_queued
 from rlx.launch.starting import check_startable, torchrun_overrides
 from rlx.runs.checkpoints import check_has_checkpoint, list_checkpoints, newest_whole_policy
 from rlx.runs.folder import RunFolder
 from rlx.runs.policy_files import PolicyFiles
-from rlx.runs.record import RunRecord, read_config, read_record
+from rlx.runs.record import RunRecord, read_config, read_record, update_record
 from rlx.system.console import short_path
 from rlx.system.imports import look_for_modules_in
+
+log = logging.getLogger(__name__)
 
 
 def resumed_config(run: RunFolder, typed: Mapping[str, str]) -> TrainConfig:
@@ -48,6 +52,21 @@ def is_complete(record: RunRecord, config: TrainConfig) -> bool:
         same_rules = config.to_dict()["stop"] == record.config["stop"]
         return same_rules and config.total_timesteps == record.total_timesteps
     return record.total_timesteps <= config.total_timesteps <= record.timesteps
+
+
+def resume_finished(run: RunFolder, config: TrainConfig) -> None:
+    """All that a resume does to a run that is complete: mend it, and take a new name or tags."""
+    check_finished_run(run, config)
+    saved = read_config(run)
+    if (config.name, config.tags) != (saved.name, saved.tags):
+        lock, labels = run.lock(), {"name": config.name, "tags": config.tags}
+        try:
+            update_record(run, config=read_record(run).config | labels)
+        finally:
+            lock.release()
+        log.info("%s has its new name and tags.", short_path(run.path))
+    if config.logger != saved.logger:
+        log.warning("logger= has no effect on a finished run. rlx sync takes the same keys.")
 
 
 def describe_completion(run: RunFolder, record: RunRecord) -> str:

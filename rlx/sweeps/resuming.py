@@ -8,8 +8,8 @@ from rlx.config.changes import changed_config, changed_keys
 from rlx.config.overrides import parse_value
 from rlx.config.schema import parse_config
 from rlx.errors import InputError, RlxError
-from rlx.launch.repair import check_finished_run, restore_record
-from rlx.launch.resuming import is_complete, resumed_config
+from rlx.launch.repair import restore_record
+from rlx.launch.resuming import is_complete, resume_finished, resumed_config
 from rlx.launch.slurm import is_queued
 from rlx.runs.creation import create_run, new_record
 from rlx.runs.folder import RunFolder, SweepFolder, find_runs
@@ -58,7 +58,7 @@ def resume_sweep(sweep: SweepFolder, texts: Mapping[str, str]) -> int:
     def is_unfinished(run: RunFolder) -> bool:
         saved, config = read_record(run), resumed_config(run, texts)
         if is_complete(saved, config):
-            check_finished_run(run, config)
+            resume_finished(run, config)
             return False
         return not run.is_live() and not is_queued(saved.slurm_job)
 

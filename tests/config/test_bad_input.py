@@ -8,6 +8,8 @@ from commands import QUICK, toy
 
 BAD_TRAINING = [
     ("env=pacmn", "Did you mean pacman?"),
+    ("logger=wand", "Did you mean wandb?"),
+    ("logger.mlflow.tracking_uri=a", "Add logger=mlflow."),
     ("algo.learning_rat=0.1", "Did you mean algo.learning_rate?"),
     ("+algo.learning_rat=0.1", "Did you mean algo.learning_rate?"),
     ("algo.buffer_size=5", "It belongs to algo=dqn"),

@@ -21,6 +21,7 @@ def test_the_success_rate_appears_everywhere_unasked(train, start, run):
     assert json.loads(start("eval", run, "json=true").wait().stdout)["success_rate"] == 0.25
     start("resume", run, "total_timesteps=420").wait()
     assert record(run)["success_rate"] == 10 / 42
+    assert "a2c: 0.238" in start("plot", run, "y=success", "terminal=true").wait().stdout
 
 
 @pytest.mark.long

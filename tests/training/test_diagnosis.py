@@ -11,7 +11,7 @@ PPO = "algo=ppo n_envs=4 algo.n_steps=64 algo.batch_size=128 total_timesteps=120
 PPO += " algo.gamma=0.5 algo.learning_rate=0.003"
 FAULTS = {
     "entropy_collapsed": "env=gym env.id=CartPole-v1 algo=a2c algo.learning_rate=0.5 n_envs=8 "
-    "total_timesteps=20000",
+    "total_timesteps=80000",  # long enough for the logs to have a point before half-way
     "large_updates": f"env=faulty:Reach-v0 {PPO} algo.learning_rate=0.2",
     "unscaled_observations": f"env=faulty:Reach-v0 env.kwargs.offset=5e4 {PPO}",
     "unscaled_rewards": f"env=faulty:Reach-v0 env.kwargs.pay=1e6 {PPO}",

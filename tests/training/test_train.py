@@ -164,3 +164,10 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
     subprocess.run(command, cwd=tmp_path, stderr=theirs, env=variables, check=True)
     shown = os.read(ours, 100_000).decode()
     assert re.search(r"\r *\d+%\|.*\| \d+/300 steps, \d+ steps/s, ETA [\d:]+, score 10.00", shown)
+
+
+def test_a_finished_run_can_be_named_and_tagged(train, start, run):
+    train(*toy(), "algo=a2c", "total_timesteps=10", "tags=draft").wait()
+    assert record(run)["config"]["tags"] == ["draft"]
+    start("resume", run, "name=the best", "tags=[paper,2]").wait()
+    assert "name=the best tags=[paper,2]" in start("status", ".", "tags=2").wait().stdout

@@ -34,6 +34,7 @@ _UNSET: dict[str, Any] = {
     "algo.kwargs": {},
     "callbacks": {},
     "tags": [],
+    "logger": {},
     "eval.kwargs": {},
     "eval.n_envs": "auto",
     "env.replay": True,

@@ -8,14 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import chardet
-
 from rlx.analysis.data.environments import task_name
 from rlx.analysis.data.loading import Run
 from rlx.analysis.options import ReportOptions
 from rlx.analysis.report.run_summary import score_curve
 from rlx.analysis.text import printable
 from rlx.errors import InputError, suggest
+from rlx.monitor.reader.text import UnreadableLog, read_text
 
 _FIRST_EPISODES = 10
 _FORM = "Each line is an environment, a low score and a high one: Hopper-v5,20,3200."
@@ -56,11 +55,9 @@ def choose_references(runs: Sequence[Run], options: ReportOptions) -> dict[str, 
 def read_references(path: Path) -> dict[str, tuple[float, float]]:
     """A CSV file of environment, low and high, with or without a header."""
     try:
-        data = path.read_bytes()
-        lines = data.decode(chardet.detect(data)["encoding"] or "utf-8").splitlines()
-    except (OSError, UnicodeError) as error:
-        cause = error.strerror if isinstance(error, OSError) else "it is not text"
-        raise InputError(f"Cannot read reference={path}: {cause}. {_FORM}") from None
+        lines = read_text(path).decode().splitlines()
+    except UnreadableLog as reason:
+        raise InputError(f"reference={path} is of no use, because {reason}. {_FORM}") from None
     # Spreadsheets that write a decimal comma part their cells by semicolons or tabs.
     delimiter = next((each for each in ";\t" if any(each in line for line in lines)), ",")
     found: dict[str, tuple[float, float]] = {}

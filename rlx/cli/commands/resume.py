@@ -5,8 +5,14 @@ from rlx.config.changes import SAFE
 from rlx.errors import InputError
 from rlx.launch.caller import Caller
 from rlx.launch.ending import python_resume_call
-from rlx.launch.repair import check_finished_run, restore_record
-from rlx.launch.resuming import check_resumable, describe_completion, is_complete, resumed_config
+from rlx.launch.repair import restore_record
+from rlx.launch.resuming import (
+    check_resumable,
+    describe_completion,
+    is_complete,
+    resume_finished,
+    resumed_config,
+)
 from rlx.launch.starting import start, tune_process
 from rlx.runs.folder import RunFolder, SweepFolder, one_run
 from rlx.runs.record import read_record
@@ -35,7 +41,7 @@ def main(arguments: list[str]) -> int:
     restore_record(run)
     record, config = read_record(run), resumed_config(run, texts)
     if is_complete(record, config):
-        check_finished_run(run, config)
+        resume_finished(run, config)
         announce(describe_completion(run, record))
         return 0
     if record.python_callbacks:
