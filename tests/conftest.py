@@ -1,5 +1,11 @@
+import os
+
 import pytest
 from commands import QUICK, Command
+
+# The trackers' libraries would report on themselves to their makers.
+os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", WANDB_ERROR_REPORTING="false")
+os.environ.pop("MLFLOW_TRACKING_URI", None)
 
 
 @pytest.fixture

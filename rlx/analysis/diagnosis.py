@@ -20,7 +20,7 @@ from rlx.runs.evaluations import read_evaluations
 from rlx.runs.record import Diagnosis
 
 _FEWEST_STEPS, _FEWEST_EPISODES = 2_000, 20
-_FIRST_EPISODES, _LAST_EPISODES = 20, 100
+_FIRST_EPISODES, _LAST_EPISODES = (20, 100, 500), 100
 _STANDARD_ERRORS = 2.0
 # Each pair: what counts when the scores are poor, and what counts by itself.
 _KL, _CLIP_FRACTION = (0.1, 1.0), (0.5, 0.75)
@@ -48,7 +48,8 @@ def diagnose(run: Run, config: TrainConfig, sample: Sample) -> list[Diagnosis]:
     if len(episodes) < _FEWEST_EPISODES or episodes.timesteps[-1] < _FEWEST_STEPS:
         return []
     symptom = _no_progress(run, config)
-    is_poor = symptom is not None or collapse(episodes.reward, _LAST_EPISODES) is not None
+    fall = collapse(episodes.reward, _LAST_EPISODES)
+    is_poor = bool(symptom or fall)
     causes = [
         *_observation_scale(config, sample, is_poor),
         *_reward_scale(run, config, is_poor),
@@ -57,7 +58,7 @@ def diagnose(run: Run, config: TrainConfig, sample: Sample) -> list[Diagnosis]:
     causes += _saturation(config, sample, is_poor)
     if is_poor:
         causes += _collapsed_entropy(run, config, sample)
-    remedy = "" if causes else _general_remedy(run, config)
+    remedy = "" if causes else _general_remedy(run, config, fall[0] if fall else None)
     # Any other cause leads to this sign too, and so do returns that are all the same.
     if symptom and not causes and np.ptp(episodes.reward[-_LAST_EPISODES:]):
         causes += _useless_critic(run, config)
@@ -69,23 +70,32 @@ def diagnose(run: Run, config: TrainConfig, sample: Sample) -> list[Diagnosis]:
 def _no_progress(run: Run, config: TrainConfig) -> str | None:
     """The first episodes stand for a random policy, so no environment has to be built for one."""
     returns = run.episodes.reward
-    if config.init or len(returns) < 2 * _FIRST_EPISODES:
+    if config.init or len(returns) < 2 * _FIRST_EPISODES[0]:
         return None
-    first, last = returns[:_FIRST_EPISODES], returns[-min(_LAST_EPISODES, len(returns) // 2) :]
+    last = returns[-min(max(_LAST_EPISODES, len(returns) // 10), len(returns) // 2) :]
+    # A few first episodes show a quick gain, and many show one that is small beside the noise.
+    starts = [returns[:count] for count in _FIRST_EPISODES if count <= len(returns) // 2]
     with np.errstate(over="ignore", invalid="ignore"):
-        error = math.sqrt(first.var(ddof=1) / len(first) + last.var(ddof=1) / len(last))
-        bar = first.mean() + _STANDARD_ERRORS * error + 1e-9 * abs(first.mean())
+        bar = min(
+            first.mean()
+            + _STANDARD_ERRORS * math.sqrt(sum(x.var(ddof=1) / len(x) for x in (first, last)))
+            + 1e-9 * abs(first.mean())
+            for first in starts
+        )
     evaluations = read_evaluations(run.folder.run)[-1:] if not config.eval.kwargs else []
     # Exploration can hide what the policy has learnt.
     if not last.mean() <= bar or any(each.ci_low > bar for each in evaluations):
         return None
+    verdict = "no better" if last.mean() <= starts[0].mean() else "not clearly better"
     return (
-        f"It is no better than a random policy: its last {len(last)} episodes score "
-        f"{score(last.mean())}, and its first {len(first)} scored {score(first.mean())}."
+        f"It is {verdict} than a random policy: its last {len(last):,} episodes score "
+        f"{score(last.mean())}, and its first {len(starts[0])} scored {score(starts[0].mean())}."
     )
 
 
-def _general_remedy(run: Run, config: TrainConfig) -> str:
+def _general_remedy(run: Run, config: TrainConfig, peak: float | None) -> str:
+    if peak is not None:
+        return f"It had reached {score(peak)}. Try {_lower_learning_rate(config)}."
     longer = f"total_timesteps={10 * config.total_timesteps:_}"
     if np.ptp(run.episodes.reward):
         return f"Try {longer}, and `rlx check` on the environment."

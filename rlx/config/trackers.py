@@ -16,7 +16,7 @@ TENSORBOARD = "tensorboard"
 class TrackerConfig:
     """What every tracker has."""
 
-    timeout: Positive = setting(120.0, "Seconds that a finished run waits for the tracker.")
+    timeout: Positive = setting(60.0, "Seconds that a finished run waits for the tracker.")
 
 
 @section

@@ -69,6 +69,9 @@ class _Sender:
 
     def wait(self, since: float, stop: StopRequest) -> None:
         """Give it a limited time to send the rest, and say how that went."""
+        self._listener.join(1.0)
+        if self._listener.is_alive() and stop.signal is None:
+            log.info("The run is saved. Waiting up to %g s for %s.", self._timeout, self._name)
         while self._listener.is_alive():
             limit = self._timeout if stop.signal is None else _SECONDS_AFTER_A_STOP
             if time.monotonic() - since > min(limit, self._timeout):

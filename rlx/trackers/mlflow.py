@@ -25,6 +25,8 @@ class MlflowTracker(Tracker):
     """One MLflow run, found by its tag `rlx.id`. The jobs of a sweep have a parent run."""
 
     def connect(self) -> None:
+        # MLflow would try a server that is down for minutes, in silence.
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
         uri = self.settings.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
         self._uri: str = uri or f"{_SQLITE}mlflow.db"
         with self._opening() as artifacts:

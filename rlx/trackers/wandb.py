@@ -34,9 +34,13 @@ class WandbTracker(Tracker):
             name=self.name,
             tags=[tag[:64] for tag in self.tags if tag],
             dir=folder,
-            # These would describe this process, and not the one that trains.
+            # The console, the statistics and the metadata would be this process's, not training's.
             settings=wandb.Settings(
-                console="off", silent=True, x_disable_stats=True, x_disable_meta=True
+                console="off",
+                silent=True,
+                x_disable_stats=True,
+                x_disable_meta=True,
+                init_timeout=30,
             ),
         )
         self._run.config.update(self.config, allow_val_change=True)

@@ -20,6 +20,7 @@ FAULTS = {
 }
 HEALTHY = [
     f"env=faulty:Reach-v0 {PPO}",
+    f"env=Blackjack-v1 {PPO}",  # the gain is small beside the luck of the cards
     "env=cartpole algo=ppo total_timesteps=20000",
     "env=cartpole algo=a2c total_timesteps=30000",
     "env=faulty:Reach-v0 algo=sac algo.policy_kwargs.net_arch=[32] algo.batch_size=32 "

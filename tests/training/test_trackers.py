@@ -19,9 +19,8 @@ SHORT = *toy(), "algo=a2c", "total_timesteps=50"
 @pytest.fixture
 def start(start, tmp_path):
     private = {f"WANDB_{name}_DIR": str(tmp_path / "home") for name in ("CACHE", "CONFIG", "DATA")}
-    private |= {"WANDB_ERROR_REPORTING": "false", "WANDB_MODE": "offline", "WANDB_API_KEY": ""}
+    private |= {"WANDB_MODE": "offline", "WANDB_API_KEY": ""}
     private |= {"WANDB_BASE_URL": "http://127.0.0.1:9", "NETRC": str(tmp_path / "netrc")}
-    private |= {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_TRACKING_URI": ""}
     return lambda *words, **variables: start(*words, **private | variables)
 
 
@@ -76,6 +75,7 @@ def test_both_trackers_curves_stay_right_through_a_kill_and_a_resume(train, star
         "total_timesteps=3000 checkpoint.every=200 eval.every=600 eval.episodes=1 video.every=3000"
     )
     keys += " logger=[wandb,mlflow] name=first tags=[paper] logger.mlflow.experiment=lab"
+    keys += " logger.wandb.timeout=200 logger.mlflow.timeout=200"
     first = train(*toy(delay=0.02), "algo=a2c", *keys.split())
     first.until(lambda: has_saved_past(run, 600) and mlflow_curves(tmp_path), 150)
     first.until(
@@ -128,7 +128,7 @@ def test_a_sweep_is_sent_afterwards_as_one_group_and_only_once(start, tmp_path):
 def test_a_tracker_that_hangs_or_is_not_logged_in_costs_a_warning(train, run):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         uri = f"logger.mlflow.tracking_uri=http://127.0.0.1:{silent.getsockname()[1]}"
-        keys = "logger=[wandb,mlflow]", uri, "logger.mlflow.timeout=3"
+        keys = "logger=[wandb,mlflow]", uri, "logger.mlflow.timeout=3", "logger.wandb.timeout=150"
         said = train(*SHORT, *keys, WANDB_MODE="online").wait().stderr
     assert record(run)["state"] == "finished" and "Traceback" not in said
     assert "warning: wandb: " in said and "login" in said

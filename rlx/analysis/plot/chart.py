@@ -164,13 +164,17 @@ def _group_line(group: Group, quantities: Quantities, options: PlotOptions) -> L
         at_points = quantities.source == "evaluations"
         pooled = pool(curves, options.band or "none", at_points=at_points)
         return dataclasses.replace(line, curve=pooled.mean, pooled=pooled)
-    scores, count = (
-        next(iter(found)).evaluations if quantities.y == "eval" else None,
-        len(curves[0]),
-    )
-    if scores and options.band != "none" and options.window == 1 and count == len(line.raw[0]):
-        band = Pooled(line.curve, scores.low[:count], scores.high[:count], np.ones(count))
-        return dataclasses.replace(line, pooled=band, band_label="95% interval over episodes")
+    if (
+        (quantities.source, quantities.y) == ("evaluations", "eval")
+        and options.band != "none"
+        and options.window == 1
+    ):
+        ((run, points),) = found.items()
+        low, high = run.evaluations.low[: len(points)], run.evaluations.high[: len(points)]
+        band = Pooled(points, low, high, np.ones(len(points)))
+        return dataclasses.replace(
+            line, curve=points, pooled=band, band_label="95% interval over episodes"
+        )
     return line
 
 

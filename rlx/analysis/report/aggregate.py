@@ -1,6 +1,5 @@
 """Configurations compared across environments, on normalised scores, as in Agarwal et al. 2021."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -20,7 +19,7 @@ METRICS = {
     "mean": ("Mean", statistics.mean_over),
     "optimality_gap": ("Optimality gap", statistics.optimality_gap),
 }
-_THRESHOLDS, _STAGES = 81, 25
+_THRESHOLDS, _STAGES = 81, np.arange(1, 26) / 25
 _CURVE_RESAMPLES = 2_000
 _SAME_BUDGET = 0.95
 
@@ -54,71 +53,63 @@ class Aggregate:
 
 def aggregate(groups: Sequence[Group], options: ReportOptions) -> Aggregate | None:
     """None unless some configuration has scores in several environments."""
-    curves = {
-        run: score_curve(run, options.score, options.window) for g in groups for run in g.runs
-    }
-    scored = [run for run, (steps, _) in curves.items() if len(steps) and run.environment]
-    references = choose_references(scored, options)
-    cells: dict[str, dict[str, list[Run]]] = {}
+    runs = [run for group in groups for run in group.runs if run.environment]
+    curves = {run: score_curve(run, options.score, options.window) for run in runs}
+    curves = {run: curve for run, curve in curves.items() if len(curve[0])}
+    references = choose_references(list(curves), options)
+    table: dict[str, dict[str, list[Run]]] = {}
     for group in groups:
-        runs = [run for run in group.runs if run in scored]
-        if runs and group.environment in references:
-            cells.setdefault(group.label, {})[str(group.environment)] = runs
-    # The configurations that cover most environments decide which environments count.
-    names = max((list(cell) for cell in cells.values()), key=len) if cells else []
+        scored = [run for run in group.runs if run in curves]
+        if scored and group.environment in references:
+            table.setdefault(group.label, {})[group.environment] = scored
+    # The configuration that covers most environments decides which of them count.
+    names = max((list(row) for row in table.values()), key=len) if table else []
     if len(names) < 2:
         return None
-    complete = {
-        label: [cell[name] for name in names]
-        for label, cell in cells.items()
-        if cell.keys() >= {*names}
-    }
-    scales = [references[name] for name in names]
-    ends = [
-        max(_end(run) for each in complete.values() for run in each[at]) for at in range(len(names))
-    ]
-    budget = min(ends) if min(ends) >= _SAME_BUDGET * max(ends) else None
+    table = {label: row for label, row in table.items() if row.keys() >= {*names}}
+    ends = {name: max(_end(run) for row in table.values() for run in row[name]) for name in names}
+    budget = min(ends.values()) if min(ends.values()) >= _SAME_BUDGET * max(ends.values()) else None
 
-    def scores(strata: list[list[Run]], stage: float | None) -> list[np.ndarray]:
-        """Normalised, at the end or at a fraction of the budget."""
-        return [
-            (
-                np.array(
-                    [_at(run, *curves[run], stage and stage * (budget or end)) for run in runs]
-                )
-                - scale.low
+    def normalised(label: str, stage: float | None = None) -> list[np.ndarray]:
+        """A configuration's scores in each environment: at the end, or at a part of the budget."""
+        strata = []
+        for name in names:
+            step, scale = stage and stage * (budget or ends[name]), references[name]
+            scores = np.array([_at(run, *curves[run], step) for run in table[label][name]])
+            strata.append((scores - scale.low) / (scale.high - scale.low))
+        return strata
+
+    finals = {label: normalised(label) for label in table}
+    thresholds = _thresholds(np.concatenate([each for row in finals.values() for each in row]))
+    found = []
+    for label, strata in finals.items():
+        stages = {float(stage * (budget or 1)): normalised(label, stage) for stage in _STAGES}
+        found.append(
+            AggregateGroup(
+                label=label,
+                runs=sum(map(len, strata)),
+                **{
+                    key: stratified_bootstrap(metric, strata)
+                    for key, (_, metric) in METRICS.items()
+                },
+                scores={name: each.tolist() for name, each in zip(names, strata, strict=True)},
+                profile=[(tau, _fraction_above(strata, tau)) for tau in thresholds],
+                efficiency=_efficiency(stages),
             )
-            / (scale.high - scale.low)
-            for runs, scale, end in zip(strata, scales, ends, strict=True)
-        ]
-
-    finals = {label: scores(strata, None) for label, strata in complete.items()}
-    every = np.concatenate([each for strata in finals.values() for each in strata])
-    # A few Atari games end at many times the human score, and would squeeze the rest.
-    top = min(every.max(), max(2.0, 2 * np.quantile(every, 0.9)))
-    thresholds = np.linspace(min(0.0, every.min()), max(1.0, top), _THRESHOLDS)
-    stages = np.arange(1, _STAGES + 1) / _STAGES
-    found = [
-        AggregateGroup(
-            label=label,
-            runs=sum(map(len, strata)),
-            **{name: stratified_bootstrap(metric, strata) for name, (_, metric) in METRICS.items()},
-            scores={name: each.tolist() for name, each in zip(names, strata, strict=True)},
-            profile=[(float(tau), _fraction_above(strata, tau)) for tau in thresholds],
-            efficiency=[
-                (float(stage * (budget or 1)), _iqm(so_far))
-                for stage in stages
-                if np.isfinite(np.concatenate(so_far := scores(complete[label], stage))).all()
-            ],
         )
-        for label, strata in finals.items()
-    ]
     found.sort(key=lambda group: -group.iqm.value)
-    left_out = (
-        [*(g.label for g in groups if g.label not in complete)],
-        [str(g.environment) for g in groups if g.environment not in names],
+    notes = _notes(
+        finals,
+        [group.label for group in groups if group.label not in table],
+        [group.environment or "unknown" for group in groups if group.environment not in names],
     )
-    return Aggregate(scales, found, budget, _notes(finals, *left_out))
+    return Aggregate([references[name] for name in names], found, budget, notes)
+
+
+def _thresholds(scores: np.ndarray) -> list[float]:
+    # A few Atari games end at many times the human score, and would squeeze the rest.
+    top = min(scores.max(), max(2.0, 2 * np.quantile(scores, 0.9)))
+    return np.linspace(min(0.0, scores.min()), max(1.0, top), _THRESHOLDS).tolist()
 
 
 def _end(run: Run) -> int:
@@ -140,7 +131,12 @@ def _fraction_above(strata: Strata, threshold: float) -> Estimate:
     return stratified_bootstrap(statistics.mean_over, above, _CURVE_RESAMPLES)
 
 
-_iqm = functools.partial(stratified_bootstrap, statistics.iqm_over, resamples=_CURVE_RESAMPLES)
+def _efficiency(stages: dict[float, list[np.ndarray]]) -> Curve:
+    return [
+        (stage, stratified_bootstrap(statistics.iqm_over, strata, _CURVE_RESAMPLES))
+        for stage, strata in stages.items()
+        if np.isfinite(np.concatenate(strata)).all()
+    ]
 
 
 def _notes(finals: dict[str, list[np.ndarray]], labels: list[str], names: list[str]) -> list[str]:

@@ -48,7 +48,7 @@ def as_latex(report: Report) -> str:
             places[note].append(title)
     remarks += [f"{', '.join(titles)}: {note}" for note, titles in places.items()]
     comments = [f"% {line}" for remark in remarks for line in textwrap.wrap(remark, 98)]
-    return "\n".join([*comments, "\n\n".join(blocks)])
+    return "\n".join([*comments, "\n\n\\bigskip\n".join(blocks)])
 
 
 def _by_environment(report: Report) -> Table:
