@@ -38,6 +38,10 @@ def build_chart(runs: Sequence[Run], options: PlotOptions) -> Chart:
     if swept is None:
         return chart_of_groups(group_runs(runs, options.by), options)
     options = dataclasses.replace(options, band=options.band or "range")
+    if unfinished := sum(run.state not in (None, "finished") for run in runs):
+        log.warning(
+            "%s of these runs had not finished. state=finished leaves them out.", unfinished
+        )
 
     def panels(quantities: Quantities, options: PlotOptions) -> list[Panel]:
         curves = {
@@ -118,9 +122,8 @@ def _curve_panels(
 
 def _panel(title: str, lines: list[Line], quantities: Quantities, options: PlotOptions) -> Panel:
     crowded = len(lines) > _MOST_LINES_WITH_RAW or any(line.pooled for line in lines)
-    says_nothing = quantities.y == "success" or not (
-        quantities.is_per_episode or options.window != 1
-    )
+    is_raw_already = options.window == 1 and not quantities.is_per_episode
+    says_nothing = is_raw_already or quantities.y == "success"
     if options.raw is False or (options.raw is None and (crowded or says_nothing)):
         lines = [dataclasses.replace(line, raw=[]) for line in lines]
     x_label, x_unit = quantities.x_label, 1
