@@ -72,7 +72,10 @@ def test_scores_are_normalised_by_the_published_table_or_by_the_runs(rlx, study)
     threshold, above = ppo["profile"][55]
     assert 0 < above["value"] == pytest.approx(np.mean(matrix > threshold)) != 1
     assert ppo["efficiency"][-1] == [400, pytest.approx(ppo["iqm"], abs=0.01)]
-    assert ppo["efficiency"][0][0] >= 100 and ppo["efficiency"][0][1]["value"] < 0.2
+    # The first episode ends at step 100 with a return of 0, and a stage may lie 5% before it.
+    starts = np.repeat([-low / (high - low) for low, high in scales.values()], 4)
+    stage, iqm = ppo["efficiency"][0]
+    assert (stage, iqm["value"]) == pytest.approx((96, stats.trim_mean(starts, 0.25)))
 
 
 def test_the_intervals_are_rliables():
@@ -158,6 +161,7 @@ def test_latex_has_a_row_for_each_environment(rlx, study):
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX")
 @pytest.mark.parametrize("environments", [[ODD], [ODD, "*b"]])
+@pytest.mark.long
 def test_latex_compiles_whatever_users_write(rlx, tmp_path, environments):
     every_letter = "".join(map(chr, [*range(33, 127), *range(0xA1, 0x180), *range(0x3B1, 0x3CA)]))
     for at, env_id in enumerate(environments):

@@ -31,6 +31,7 @@ def test_a_rank_that_hangs_anywhere_is_named(train, run, place, busy, more):
 
 
 @pytest.mark.parametrize("place", ["__init__", "reset"])
+@pytest.mark.long
 def test_a_hang_in_a_runs_only_process_is_named(train, place):
     env = habit("Hanging", place=place, anywhere=True)
     command = train(*env, "algo=a2c", "hardware.vec=inline", "hardware.timeout=1")

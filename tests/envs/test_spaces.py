@@ -219,6 +219,7 @@ def test_well_known_environments_with_odd_spaces_train(train, run, env):
 @pytest.mark.parametrize(
     ("observes", "algo"), [("bytes", "ppo"), ("counts", "ppo"), ("bytes", "recurrent_ppo")]
 )
+@pytest.mark.long
 def test_normalised_integers_are_learnt_from_as_they_were_acted_on(train, run, observes, algo):
     """With nothing learnt, the policy can differ from the one that acted only by its inputs."""
     keys = "normalize.obs=true algo.learning_rate=0 algo.n_steps=64 algo.n_epochs=1"

@@ -17,7 +17,7 @@ def test_the_success_rate_appears_everywhere_unasked(train, start, run):
     assert logged["rollout/success_rate"][-1] == logged["eval/success_rate"][-1] == (400, 0.25)
     assert (run / "evaluations.csv").read_text().endswith(",0.25\n")
     for name in "status", "report":
-        assert " 25% " in start(name, run).wait().stdout
+        assert "25%" in start(name, run).wait().stdout.split()
     assert json.loads(start("eval", run, "json=true").wait().stdout)["success_rate"] == 0.25
     start("resume", run, "total_timesteps=420").wait()
     assert record(run)["success_rate"] == 10 / 42

@@ -126,6 +126,7 @@ def test_a_full_disk_leaves_a_run_that_resumes_exactly(train, start, small_disk,
     assert_same_run(run, tmp_path / "reference")
 
 
+@pytest.mark.long
 def test_a_checkpoint_is_never_taken_for_a_run(train, start, run, tmp_path):
     train(*A2C, "total_timesteps=2000").wait()
     checkpoint, copy = run / "checkpoints/1000", tmp_path / "copy"
@@ -144,9 +145,9 @@ def test_a_checkpoint_is_never_taken_for_a_run(train, start, run, tmp_path):
     assert contents(tmp_path) == before
 
     (run / "run.json").unlink()
-    _, row = start("status", tmp_path).wait().stdout.splitlines()
+    _, row, problem = start("status", tmp_path).wait().stdout.splitlines()
     assert row.split()[:2] == ["run", "unreadable"]
-    said = start(*advice(row), "total_timesteps=3000").wait().stderr
+    said = start(*advice(problem), "total_timesteps=3000").wait().stderr
     assert "run.json was missing. It is restored" in said
     assert "Resuming from the checkpoint at 2,000 steps" in said
 

@@ -71,6 +71,7 @@ def test_eight_workers_ending_on_the_same_step_write_eight_clean_files(train, ru
     assert subprocess.check_output([sys.executable, "-c", script], cwd=run) == b"(2,) 2008\n"
 
 
+@pytest.mark.long
 def test_the_seed_alone_fixes_a_run(train, run, tmp_path):
     overrides = "algo=ppo", "total_timesteps=1000"
     train(*overrides, "hardware.vec=inline").wait()
