@@ -14,8 +14,8 @@ def test_a_run_of_format_1_is_plotted_scored_and_resumed(start, run):
 
     start("plot", run, "csv=episodes.csv").wait()
     assert len((run.parent / "episodes.csv").read_text().splitlines()) == 1 + len(all_rows(run))
-    start("plot", run, "y=train/value_loss", "csv=losses.csv", "tags=[]").wait()
-    assert '"train/value_loss",200,' in (run.parent / "losses.csv").read_text()
+    start("plot", run, "y=train/loss", "csv=losses.csv", "tags=[]").wait()
+    assert '"train/loss",200,' in (run.parent / "losses.csv").read_text()
     assert json.loads(start("eval", run, "json=true").wait().stdout)["step"] == 200
 
     assert "not exact" not in start("resume", run, "total_timesteps=400").wait().stderr
