@@ -36,7 +36,7 @@ def test_two_ranks_learn_cartpole_and_each_shows_its_own_curve(train, start, run
     assert set(listening) == {"127.0.0.1"}
     status = start("status", run).wait().stdout
     assert status.count("first update done") == 2
-    command.wait()
+    command.wait(seconds=600)  # two ranks and another test share two cores
 
     assert (
         sum(score for score, *_ in sorted(all_rows(run), key=lambda row: row[2])[-20:]) > 20 * 400
