@@ -2,7 +2,7 @@
 
     python benchmarks/zoo_scores.py [FOLDER] [--rows ppo-Acrobot-v1 ...] [--seeds 0 ...] [--stock]
 
-It takes about four hours on one core, and goes on where it was stopped. It needs Box2D, minigrid
+It takes several hours on one core, and goes on where it was stopped. It needs Box2D, minigrid
 and panda-gym. With --stock, a plain SB3 script trains on the same values and seeds instead.
 """
 
