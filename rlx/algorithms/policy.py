@@ -97,7 +97,7 @@ class Policy:
             )
 
     def stages(self) -> Stages:
-        """For an export, which has to do the same."""
+        """What `predict` does around the network, which an export has to do too."""
         return Stages(self._wrapper_statistics, self._adaptation, self._normalizer, self._algorithm)
 
     def predict(

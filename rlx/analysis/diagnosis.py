@@ -16,7 +16,6 @@ from rlx.analysis.report.run_summary import collapse
 from rlx.analysis.text import score, short_number
 from rlx.config.hyperparameters import split_schedule
 from rlx.config.schema import TrainConfig
-from rlx.runs.evaluations import read_evaluations
 from rlx.runs.record import Diagnosis
 
 _FEWEST_STEPS, _FEWEST_EPISODES = 2_000, 20
@@ -82,9 +81,8 @@ def _no_progress(run: Run, config: TrainConfig) -> str | None:
             + 1e-9 * abs(first.mean())
             for first in starts
         )
-    evaluations = read_evaluations(run.folder.run)[-1:] if not config.eval.kwargs else []
     # Exploration can hide what the policy has learnt.
-    if not last.mean() <= bar or any(each.ci_low > bar for each in evaluations):
+    if not last.mean() <= bar or (not config.eval.kwargs and any(run.evaluations.low[-1:] > bar)):
         return None
     verdict = "no better" if last.mean() <= starts[0].mean() else "not clearly better"
     return (

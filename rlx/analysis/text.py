@@ -1,5 +1,6 @@
 """Numbers and names as people read them."""
 
+import json
 import math
 import re
 from collections.abc import Sequence
@@ -68,6 +69,11 @@ def printable(name: object) -> str:
         character if character.isprintable() else character.encode("unicode_escape").decode()
         for character in str(name)
     )
+
+
+def strict_json(value: object) -> str:
+    """Dataclasses and plain values as JSON. NaN and Infinity, which it lacks, become text."""
+    return json.dumps(json.loads(json.dumps(value, default=vars), parse_constant=str), indent=2)
 
 
 def tick_labels(values: Sequence[float]) -> list[str]:

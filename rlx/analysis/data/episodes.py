@@ -54,7 +54,7 @@ class Episodes:
 
     @property
     def successes(self) -> np.ndarray:
-        """1 or 0 for each episode, or all NaN in a log that does not say. No value is a failure."""
+        """1 or 0 for each episode, 0 for an empty cell; all NaN in a log without the column."""
         values = self.extra_numbers(SUCCESS_KEY)
         return (np.nan_to_num(values) != 0) * 1.0 if SUCCESS_KEY in self.extras else values
 

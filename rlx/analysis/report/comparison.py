@@ -12,7 +12,7 @@ from rlx.analysis.data.loading import Run
 from rlx.analysis.data.quantities import why_missing
 from rlx.analysis.options import ReportOptions, Score
 from rlx.analysis.report.aggregate import Aggregate, aggregate
-from rlx.analysis.report.run_summary import RunSummary, score_curve, summarise_run
+from rlx.analysis.report.run_summary import RunSummary, has_scores, summarise_run
 from rlx.analysis.report.statistics import (
     ENOUGH_SEEDS,
     SIGNIFICANCE,
@@ -101,8 +101,7 @@ class Report:
 
 def build_report(runs: Sequence[Run], options: ReportOptions) -> Report:
     """Summarise and compare the runs, environment by environment."""
-    has_scores = any(len(score_curve(run, options.score, options.window)[0]) for run in runs)
-    if not has_scores and options.score != "train":
+    if options.score != "train" and not has_scores(runs, options):
         raise InputError(f"score={options.score}: {why_missing(options.score, '')}")
     groups = group_runs(runs, options.by)
     by_environment: dict[str | None, list[Group]] = {}

@@ -17,7 +17,7 @@ from rlx.analysis.plot.figure import render
 from rlx.analysis.report import tables as report_tables
 from rlx.analysis.report.comparison import Report
 from rlx.analysis.report.figures import render_aggregate
-from rlx.analysis.report.run_summary import score_curve
+from rlx.analysis.report.run_summary import has_scores
 
 MAX_VIDEO_BYTES = 50 << 20
 
@@ -56,8 +56,7 @@ def _curves(runs: Sequence[Run], options: ReportOptions) -> dict[str | None, str
     for environment in dict.fromkeys(run.environment for run in runs if len(run.episodes)):
         own = [each for each in groups if each.environment == environment]
         its = [run for group in own for run in group.runs]
-        has_scores = any(len(score_curve(run, options.score, options.window)[0]) for run in its)
-        y = options.score if has_scores and options.score != "train" else "reward"
+        y = options.score if options.score != "train" and has_scores(its, options) else "reward"
         window = None if y.startswith("eval") else options.window
         plot = PlotOptions(y=y, window=window, width=8, dpi=150)
         curves[environment] = _data_address(_SVG, render(chart_of_groups(own, plot), plot, ".svg"))

@@ -1,6 +1,7 @@
 """What one run achieved, and what a reader should know before trusting it."""
 
 import typing
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -55,6 +56,11 @@ def score_curve(run: Run, kind: Score, window: int) -> tuple[np.ndarray, np.ndar
             evaluations.mean if kind == "eval" else evaluations.success,
         )
     return (steps, values) if len(values) and np.isfinite(values[-1]) else (steps[:0], values[:0])
+
+
+def has_scores(runs: Sequence[Run], options: ReportOptions) -> bool:
+    """Whether any of the runs has a score of the kind that is ranked."""
+    return any(len(score_curve(run, options.score, options.window)[0]) for run in runs)
 
 
 def summarise_run(run: Run, options: ReportOptions) -> RunSummary:

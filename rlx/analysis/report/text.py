@@ -2,7 +2,6 @@
 
 import dataclasses
 import io
-import json
 import re
 import textwrap
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from rlx.analysis.report.aggregate import METRICS
 from rlx.analysis.report.comparison import Report
 from rlx.analysis.report.statistics import Estimate
 from rlx.analysis.report.tables import Table, explanation, heading, sections
+from rlx.analysis.text import strict_json
 
 _CSV_COLUMNS = {
     "train": "final_score",
@@ -83,9 +83,7 @@ def _with_interval(name: str, estimate: Estimate | None) -> dict[str, Any]:
 
 def as_json(report: Report) -> str:
     """The report as JSON."""
-    # Strict JSON has no NaN or Infinity, which a setting may hold.
-    values = json.loads(json.dumps(dataclasses.asdict(report)), parse_constant=str)
-    return json.dumps(values, indent=2)
+    return strict_json(report)
 
 
 def _aligned(table: Table, escape: Callable[[str], str] = str) -> list[list[str]]:

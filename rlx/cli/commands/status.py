@@ -1,13 +1,13 @@
 """`rlx status`."""
 
 import contextlib
-import json
 import time
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
+from rlx.analysis.text import strict_json
 from rlx.cli.arguments import parse_filtered_arguments
 from rlx.config.validation import section, setting
 from rlx.errors import InputError
@@ -54,8 +54,7 @@ def main(arguments: list[str]) -> int:
     if options.sort:
         rows = _sorted(rows, options.sort)
     if options.json:
-        # Strict JSON has no NaN or Infinity, which a setting may hold.
-        print(json.dumps(json.loads(json.dumps(rows, default=vars), parse_constant=str), indent=2))
+        print(strict_json(rows))
         return 0
     print(run_table(rows))
     if len(rows) == 1 and (run := RunFolder(Path(rows[0].path))).exists():

@@ -45,7 +45,7 @@ def stays_outside(config: EnvConfig, *, normalizes: bool) -> list[str]:
             "frames made grey and resized to 84x84"
             + (f", the last {stack} stacked" if stack else ""),
         ]
-    wrappers = [entry if isinstance(entry, str) else str(entry) for entry in config.wrappers]
+    wrappers = map(str, config.wrappers)
     return [
         *[f"each action repeated {config.action_repeat} times"] * (config.action_repeat > 1),
         *(each for each in wrappers if not (normalizes and "NormalizeObservation" in each)),
