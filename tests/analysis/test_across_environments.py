@@ -185,3 +185,10 @@ def test_latex_compiles_whatever_users_write(rlx, tmp_path, environments):
 def test_each_figure_across_environments_can_be_written(rlx, study, figure, text):
     assert rlx("report", ".", "out=f.svg", f"figure={figure}", "width=3.3").code == 0
     assert {text, "ppo", "a2c"} <= {*svg_texts(study / "f.svg")}
+
+
+def test_only_the_published_table_makes_scores_human_normalised(rlx, study):
+    write(study / "humanoid.csv", "Pong,0,9\nBreakout,0,9\n")
+    for words, unit in ([], "Human-normalised"), (["reference=humanoid.csv"], "Normalised"):
+        assert rlx("report", ".", "env=ALE/*", "out=f.svg", *words).code == 0
+        assert f"{unit} score" in svg_texts(study / "f.svg")

@@ -12,6 +12,7 @@ from rlx.analysis.plot.figure import render
 from rlx.analysis.plot.layout import fit_text, new_figure, saved, styled, wrapped
 from rlx.analysis.plot.legend import COLOURS
 from rlx.analysis.report.aggregate import METRICS, Aggregate, Curve
+from rlx.analysis.report.references import HUMAN_RULE
 from rlx.errors import InputError
 
 _BAND = "95% bootstrap interval"
@@ -19,7 +20,7 @@ _BAND = "95% bootstrap interval"
 
 def render_aggregate(aggregate: Aggregate, kind: str, options: PlotOptions, suffix: str) -> bytes:
     """One of the three figures, as the contents of a file with this suffix."""
-    is_atari = all("human" in each.rule for each in aggregate.references)
+    is_atari = all(each.rule == HUMAN_RULE for each in aggregate.references)
     unit = "Human-normalised score" if is_atari else "Normalised score"
     if kind == "metrics":
         return saved(lambda: _draw_metrics(aggregate, unit, options), options.dpi, suffix)

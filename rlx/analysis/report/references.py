@@ -16,6 +16,7 @@ from rlx.analysis.text import printable
 from rlx.errors import InputError, suggest
 from rlx.monitor.reader.text import UnreadableLog, read_text
 
+HUMAN_RULE = "random and human play"
 _FIRST_EPISODES = 10
 _FORM = "Each line is an environment, a low score and a high one: Hopper-v5,20,3200."
 
@@ -42,7 +43,7 @@ def choose_references(runs: Sequence[Run], options: ReportOptions) -> dict[str, 
         elif options.score.endswith("success"):
             found[name] = Reference(name, 0.0, 1.0, "a success rate")
         elif name in _atari_scores():
-            found[name] = Reference(name, *_atari_scores()[name], "random and human play")
+            found[name] = Reference(name, *_atari_scores()[name], HUMAN_RULE)
         elif own is not None:
             raise InputError(
                 f"reference={options.reference} has no line for {name}.{suggest(name, own)} {_FORM}"
@@ -94,7 +95,7 @@ def _number(cell: str) -> float:
 
 @functools.cache
 def _atari_scores() -> dict[str, tuple[float, float]]:
-    """Random and human scores with no-op starts: Wang et al. 2016, as in DeepMind's DQN Zoo."""
+    """Random and human scores with no-op starts, from DeepMind's published Atari-57 table."""
     return read_references(Path(__file__).with_name("atari_scores.csv"))
 
 

@@ -61,5 +61,7 @@ def main(arguments: list[str]) -> int:
     print(f"Outside: {'; '.join(exported.outside) or 'nothing'}")
     print(f"Checked: in {played}, its actions were the policy's {how}.")
     if not saved.config.eval.deterministic:
-        print("This run was evaluated sampling. Score the file with: rlx eval deterministic=true")
+        print(
+            "This run was evaluated sampling. To score the file, give rlx eval deterministic=true."
+        )
     return 0
