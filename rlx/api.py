@@ -76,7 +76,7 @@ class Run:
 
     @property
     def state(self) -> str:
-        """starting, running, finished, interrupted, failed or killed."""
+        """starting, running, finished, paused, interrupted, failed or killed."""
         return true_state(RunFolder(self.path), read_record(RunFolder(self.path)))
 
     def episodes(self, **options: Any) -> "pd.DataFrame":

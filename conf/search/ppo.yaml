@@ -1,5 +1,5 @@
 # @package _global_
-# An example search, for the [tune] extra: rlx train -m +search=ppo env=cartpole
+# A search in the form of Hydra's Optuna sweeper: rlx train -m +search=ppo env=cartpole
 defaults:
   - override /algo: ppo
   - override /hydra/sweeper: optuna

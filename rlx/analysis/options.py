@@ -69,7 +69,9 @@ class PlotOptions(ReadingOptions):
 class ReportOptions(ReadingOptions):
     """The keys of `rlx report`."""
 
-    score: Score = setting("train", "What is ranked: train, eval, success or eval_success.")
+    score: Score = setting(
+        "train", "What is ranked: train, eval, success or eval_success. For a search, its own."
+    )
     window: PositiveCount = setting(WINDOW, "Training episodes that a score is the mean of.")
     target: Number | None = setting(None, "Also give the steps and the time to reach this score.")
     by: str | None = setting(None, "Pool by these config keys (algo,n_envs), run or parent.")

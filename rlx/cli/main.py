@@ -15,7 +15,8 @@ from rlx.system.streams import open_closed_streams
 # Only the chosen command is imported, which keeps --help instant and torch out of `rlx plot`.
 COMMANDS = {
     "train": "Train an agent: rlx train env=pacman algo=a2c n_envs=8 (-m sweeps)",
-    "resume": "Continue a run or a sweep: rlx resume RUN [total_timesteps=N]",
+    "tune": "Find settings that hold on new seeds: rlx tune env=Acrobot-v1 algo=ppo",
+    "resume": "Continue a run, sweep or search: rlx resume RUN [total_timesteps=N]",
     "fork": "Go on from a checkpoint in a new folder: rlx fork RUN [key=value...]",
     "plot": "Draw curves from Monitor logs, rlx's or anyone's: rlx plot PATH...",
     "eval": "Score a policy: rlx eval RUN [episodes=N] [checkpoint=latest|best|STEP]",

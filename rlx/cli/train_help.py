@@ -13,6 +13,7 @@ _USAGE = """\
 usage: rlx train [env=NAME] [algo=NAME] [key=value...] [-m] [--cfg job] [--config-dir FOLDER]
 
   -m              Sweep over lists: rlx train -m algo=a2c,ppo seed=0,1,2
+                  parallel=4 runs four jobs at a time, and parallel=auto one on each core.
   --cfg job       Show every value that would be used, tuned values included.
   --config-dir    A folder with env/, algo/ or hardware/ files of your own.
   --hydra-help    Hydra's other flags.

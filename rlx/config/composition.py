@@ -4,6 +4,7 @@ import contextlib
 import copy
 import itertools
 import os
+import pickle
 import re
 import secrets
 import string
@@ -14,6 +15,7 @@ from typing import Any
 
 import hydra
 import yaml
+from hydra._internal.config_loader_impl import ConfigLoaderImpl, get_overrides_dirname
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
@@ -31,10 +33,12 @@ from rlx.config.algorithms import ALGORITHM_CONFIGS
 from rlx.config.environments import FAMILY_CONFIGS, TASK_KEYS
 from rlx.config.hydra_errors import explain
 from rlx.config.limits import MOST_JOBS
+from rlx.config.overrides import key_of
 from rlx.config.presets import offer_id, offer_tuned_values, without_other_tasks_preset
 from rlx.config.rules import check_rules, warn_of_idle_keys
 from rlx.config.schema import SECTIONS, TrainConfig, parse_config
 from rlx.config.suites import is_id
+from rlx.config.sweeps import SAMPLERS, SweepConfig, SweeperConfig
 from rlx.config.trackers import TENSORBOARD, TRACKERS
 from rlx.config.validation import defaults
 from rlx.errors import InputError
@@ -53,7 +57,8 @@ def _register_schema() -> None:
     """Offer the schema's defaults to Hydra, so that they are written in one place only."""
     store = ConfigStore.instance()
     sections = {name: defaults(cls) for name, cls in SECTIONS.items()}
-    store.store("schema", {"env": {}, "algo": {}} | defaults(TrainConfig) | sections)
+    keys = defaults(TrainConfig) | defaults(SweepConfig)
+    store.store("schema", {"env": {}, "algo": {}} | keys | sections)
     for name, family in FAMILY_CONFIGS.items():
         # A search's study is named after the environment, so the name must not be empty.
         task = next(key for key in TASK_KEYS if key[4:] in defaults(family))
@@ -65,6 +70,11 @@ def _register_schema() -> None:
     for name, tracker in TRACKERS.items():
         store.store(name, {name: defaults(tracker.config)}, group="logger")
     store.store(TENSORBOARD, {}, group="logger")
+    Plugins.instance()  # Hydra's Optuna plugin, if it is installed, stores the same names
+    sweeper = defaults(SweeperConfig) | {"defaults": ["_self_", {"sampler": "tpe"}]}
+    store.store("optuna", sweeper, group="hydra/sweeper")
+    for name, sampler in SAMPLERS.items():
+        store.store(name, sampler, group="hydra/sweeper/sampler")
 
 
 @contextlib.contextmanager
@@ -122,13 +132,53 @@ class Composer:
         self._config_name = config_name
         self._parser = OverridesParser.create(GlobalHydra.instance().config_loader())
         self._outlines: dict[tuple[str, ...], DictConfig] = {}
+        self._bases: dict[tuple[str, ...], bytes] = {}
+        self._groups: dict[str, bool] = {}
 
     def compose(self, overrides: list[str]) -> DictConfig:
         """The configuration under some overrides, with Hydra's own keys."""
-        try:
+        with self._explaining(overrides):
             overrides = without_other_tasks_preset(self._outline(overrides), overrides)
             offer_tuned_values(self._outline(overrides))
             return self._compose(overrides)
+
+    def compose_job(self, overrides: list[str], number: int) -> DictConfig:
+        """As `compose`, for one of many jobs: files are read once for each choice of groups.
+
+        That is fifty times as quick, and a file that is edited meanwhile changes no job.
+        """
+        with self._explaining(overrides):
+            overrides = without_other_tasks_preset(self._outline(overrides), overrides)
+            base = tuple(filter(self.chooses_files, overrides))
+            if base not in self._bases:
+                self._bases[base] = pickle.dumps(self.compose(list(base)))
+            composed: DictConfig = pickle.loads(self._bases[base])
+            own = [each for each in overrides if not key_of(each).startswith(("hydra.", "hydra/"))]
+            task = self._parser.parse_overrides(own)
+            values = [each for each in task if each.input_line not in base]
+            ConfigLoaderImpl._apply_overrides_to_config(values, composed)
+        job = composed.hydra.job
+        composed.hydra.overrides.task, job.id, job.num = own, number, number
+        job.override_dirname = get_overrides_dirname(task, **job.config.override_dirname)
+        return composed
+
+    def chooses_files(self, override: str) -> bool:
+        """Whether an override has a say in which files and tuned values are composed."""
+        key = key_of(override)
+        if key in (*TASK_KEYS, "env.name", "zoo") or key.startswith("hydra") or "@" in key:
+            return True
+        return self.is_group(key)
+
+    def is_group(self, key: str) -> bool:
+        """Whether a key is the name of a config group."""
+        if key not in self._groups:
+            self._groups[key] = bool(GlobalHydra.instance().config_loader().get_group_options(key))
+        return self._groups[key]
+
+    @contextlib.contextmanager
+    def _explaining(self, overrides: list[str]) -> Iterator[None]:
+        try:
+            yield
         except (HydraException, OmegaConfBaseException, ValueError, yaml.YAMLError) as error:
             raise explain(error, self._known_keys(overrides)) from None
 
@@ -138,7 +188,7 @@ class Composer:
         deciding = tuple(
             each
             for each in overrides
-            if (key := each.lstrip("+~").partition("=")[0]) in (*TASK_KEYS, "hydra.searchpath")
+            if (key := key_of(each)) in (*TASK_KEYS, "hydra.searchpath")
             or not ("." in key or key in plain)
         )
         if deciding not in self._outlines:
@@ -155,7 +205,7 @@ class Composer:
             offer_id(choice)
         return hydra.compose(self._config_name, overrides, return_hydra_config=True)
 
-    def choices(self, override: str) -> list[str]:
+    def choices(self, override: str, *, intervals: bool = True) -> list[str]:
         """The overrides that a sweep stands for; for a tuner's interval, its two ends."""
         try:
             (parsed,) = self._parser.parse_overrides([override])
@@ -163,6 +213,8 @@ class Composer:
                 return [override]
             sweep: Any = parsed.value()
             ends = parsed.is_interval_sweep()
+            if ends and not intervals:
+                raise InputError(f"{override} is for rlx tune. A sweep takes a list of values.")
             every = [sweep.start, sweep.end] if ends else parsed.sweep_string_iterator()
             values = list(itertools.islice(every, MOST_JOBS + 1))
         except HydraException as error:
@@ -172,6 +224,8 @@ class Composer:
             ) from None
         if len(values) > MOST_JOBS:
             raise InputError(f"{override} is more than the limit of {MOST_JOBS:,} jobs. Split it.")
+        if parsed.is_hydra_override() or parsed.key_or_group == "parallel":
+            raise InputError(f"{override}: all jobs share this key. Give it one value.")
         return [f"{parsed.get_key_element()}={value}" for value in values]
 
     def _known_keys(self, overrides: list[str]) -> DictConfig | None:
@@ -231,9 +285,12 @@ def lenient(override: str) -> str:
 
 def to_train_config(composed: DictConfig) -> TrainConfig:
     """Resolve and check what Hydra has composed."""
-    task = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
     try:
-        values: Any = OmegaConf.to_container(task, resolve=True, throw_on_missing=True)
+        values: dict[Any, Any] = {
+            key: _plain(composed[key])
+            for key in composed
+            if key not in ("hydra", *defaults(SweepConfig))
+        }
     except MissingMandatoryValue as error:
         key = error.full_key
         raise InputError(f"{key} has no value. Add {key}=VALUE.") from None
@@ -251,3 +308,9 @@ def to_train_config(composed: DictConfig) -> TrainConfig:
     check_rules(config)
     warn_of_idle_keys(config)
     return config
+
+
+def _plain(node: Any) -> Any:
+    if not OmegaConf.is_config(node):
+        return node
+    return OmegaConf.to_container(node, resolve=True, throw_on_missing=True)

@@ -44,7 +44,7 @@ class HydraCommand:
     overrides: list[str]
 
     @classmethod
-    def parse(cls, arguments: list[str]) -> "HydraCommand":
+    def parse(cls, arguments: list[str], command: str = "train") -> "HydraCommand":
         """Unlike Hydra's own parser, this takes flags between overrides."""
         flags: dict[str, str | None] = {}
         overrides, rest = [], list(arguments)
@@ -71,7 +71,13 @@ class HydraCommand:
         if "--resolve" in flags and "--cfg" not in flags:
             raise InputError("--resolve goes with --cfg. Add --cfg job.")
         warn_of_repeated_groups(overrides)
-        return cls(shlex.join(["rlx", "train", *arguments]), flags, overrides)
+        return cls(shlex.join(["rlx", command, *arguments]), flags, overrides)
+
+    @classmethod
+    def of_line(cls, typed: str) -> "HydraCommand":
+        """The command that a sweep has recorded."""
+        _, command, *arguments = shlex.split(typed)
+        return cls.parse(arguments, command)
 
     @property
     def config_name(self) -> str:
@@ -93,7 +99,8 @@ class HydraCommand:
             for word in (flag, value)
         ]
         # A YAML file can make a sweep too, and its other settings are still needed.
-        by_file = "--multirun" not in self.flags or any("search=" in each for each in overrides)
+        by_file = "--multirun" not in self.flags and self.typed.startswith("rlx train")
+        by_file |= any("search=" in each for each in overrides)
         single = ["hydra.mode=RUN"] * by_file
         return shlex.join(["rlx", "train", *files, *overrides, *single])
 

@@ -1,5 +1,6 @@
 """Reading one key=value word."""
 
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -28,6 +29,26 @@ def warn_of_repeated_groups(words: list[str]) -> None:
             remedy = "For both, write hardware=slurm hardware.device=cuda." if both else "Drop one."
             if word != last:
                 warn_once(f"{word} has no effect, since {last} comes after it. {remedy}")
+
+
+def key_of(override: str) -> str:
+    """The key of a key=value word, without Hydra's + or ~."""
+    return override.lstrip("+~").partition("=")[0]
+
+
+def as_word(value: Any) -> str:
+    """Write a plain value in Hydra's grammar."""
+    if isinstance(value, list):
+        return f"[{','.join(map(as_word, value))}]"
+    if isinstance(value, dict):
+        return f"{{{','.join(f'{key}:{as_word(each)}' for key, each in value.items())}}}"
+    if not isinstance(value, str):
+        return "null" if value is None else repr(value).lower()
+    if re.fullmatch(r"[\w.-]+", value) and parse_value("key", value) == value:
+        return value
+    from hydra.core.override_parser.types import Quote, QuotedString
+
+    return QuotedString(value, Quote.single).with_quotes()
 
 
 def parse_value(key: str, text: str) -> Any:

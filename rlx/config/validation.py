@@ -1,6 +1,7 @@
 """Declaring typed settings, and turning plain values into them with readable errors."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, TypeVar, dataclass_transform
@@ -73,9 +74,14 @@ def validate(cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
             hint = suggest(key, known) or f" The keys are {', '.join(known)}."
             raise InputError(f"Unknown key {key}.{hint}")
     try:
-        return pydantic.TypeAdapter(cls).validate_python(dict(values))
+        return _validator(cls).validate_python(dict(values))  # type: ignore[arg-type]
     except pydantic.ValidationError as error:
         raise InputError("\n".join(_explain(error, values, prefix))) from None
+
+
+@functools.cache
+def _validator(cls: type) -> pydantic.TypeAdapter[Any]:
+    return pydantic.TypeAdapter(cls)
 
 
 def _explain(

@@ -20,7 +20,7 @@ from rlx.runs.checkpoints import (
 )
 from rlx.runs.folder import RunFolder, SweepFolder
 from rlx.runs.recent import WINDOW
-from rlx.runs.record import RunRecord, State, update_record
+from rlx.runs.record import RunRecord, State, read_record, update_record
 from rlx.runs.recovery import progress_on_disk
 from rlx.system.console import announce, short_path
 from rlx.training.stopwatch import describe_time_spent
@@ -45,7 +45,8 @@ def end_run(run: RunFolder, config: TrainConfig, code: int) -> int:
         return code or 1
     message = _summary(run, record)
     log.info("%s", message, extra={"file_only": True})
-    _draw_curve(run)
+    if record.state != "paused":
+        _draw_curve(run)
     announce(message)
     return code
 
@@ -58,7 +59,11 @@ def resume_command(folder: RunFolder | SweepFolder) -> str:
 def _record_end(run: RunFolder, code: int) -> RunRecord:
     state: State = "finished" if code == 0 else "interrupted" if code > 128 else "failed"
     restore_record(run)
-    return update_record(run, state=state, **progress_on_disk(run))
+    record, progress = read_record(run), progress_on_disk(run)
+    is_short = progress["timesteps"] < record.total_timesteps and not record.finish_reason
+    if code == 0 and record.pause_at and is_short:
+        state = "paused"
+    return update_record(run, state=state, pause_at=record.pause_at if code else None, **progress)
 
 
 def _draw_curve(run: RunFolder) -> None:

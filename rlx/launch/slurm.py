@@ -18,6 +18,7 @@ from rlx.launch.node import slurm_node
 from rlx.runs.folder import RunFolder
 from rlx.runs.record import read_config, read_record, update_record
 from rlx.system.allocator import keep_freed_memory
+from rlx.system.children import without_own_variables
 from rlx.system.console import log_to_console, short_path
 
 # submitit has SLURM send this ahead of the time limit.
@@ -56,7 +57,8 @@ def submit(run: RunFolder, config: TrainConfig) -> str:
     lock = run.lock()
     try:
         update_record(run, config=config.to_dict(), total_timesteps=config.total_timesteps)
-        job = _executor(run, config).submit(_work_in_job, run.path.resolve())
+        with without_own_variables():
+            job = _executor(run, config).submit(_work_in_job, run.path.resolve())
         update_record(run, slurm_job=str(job.job_id))
     except FailedJobError as error:
         raise InputError(f"SLURM refuses this job: {error}") from None
@@ -66,14 +68,16 @@ def submit(run: RunFolder, config: TrainConfig) -> str:
     return f"Submitted SLURM job {job.job_id}.\nFollow it with: rlx status {folder}"
 
 
-def is_queued(job: str | None) -> bool:
-    """Whether SLURM has this job waiting or running."""
+def is_queued(job: str | None, *, if_unknown: bool = False) -> bool:
+    """Whether SLURM has this job waiting or running; `if_unknown` when it does not answer."""
     if job is None or not shutil.which("squeue"):
         return False
     try:
         listing = subprocess.run(["squeue", "-h", "-j", job], capture_output=True, timeout=20)
     except subprocess.TimeoutExpired:
-        return False
+        return if_unknown
+    if listing.returncode and b"Invalid job id" not in listing.stderr:
+        return if_unknown
     return bool(listing.stdout.strip())
 
 

@@ -19,7 +19,7 @@ from rlx.runs.policy_files import find_init
 from rlx.system.allocator import keep_freed_memory
 from rlx.system.children import guarding_descendants
 from rlx.system.console import JOB_LABEL_VARIABLE, announce
-from rlx.system.cores import cores_are_busy, spin_briefly
+from rlx.system.cores import brief_spinning, cores_are_busy
 from rlx.system.stalls import StallWatch, warning_of_stalls
 from rlx.system.streams import outlive_readers
 from rlx.trackers.mirror import check_installed
@@ -35,8 +35,14 @@ def tune_process(config: TrainConfig) -> None:
     """Set this process up for training, for good. Call it before torch is imported."""
     keep_freed_memory()
     outlive_readers()
-    if config.hardware.launcher != "slurm" and (config.video.every or cores_are_busy()):
-        spin_briefly()
+    os.environ.update(thread_variables(config))
+
+
+def thread_variables(config: TrainConfig, parallel: int = 1) -> dict[str, str]:
+    """The environment in which to import torch, for `parallel` such runs at a time."""
+    if config.hardware.launcher == "slurm":
+        return {}
+    return brief_spinning() if parallel > 1 or config.video.every or cores_are_busy() else {}
 
 
 def check_new_run(

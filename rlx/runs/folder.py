@@ -165,6 +165,11 @@ class RunFolder(PolicyFolder, _Claimable):
         return self.path / "videos"
 
     @property
+    def console_log(self) -> Path:
+        """What a job printed while its sweep had the terminal."""
+        return self.path / "console.log"
+
+    @property
     def curve(self) -> Path:
         return self.path / "curve.png"
 
@@ -200,7 +205,7 @@ class SweepFolder(_Claimable):
 
     def has_lost_record(self) -> bool:
         """Whether this was a sweep until its sweep.json was deleted."""
-        was_one = os.path.isfile(self.path / "multirun.yaml") and os.path.exists(self.lock_file)
+        was_one = os.path.isfile(self.hydra_record) and os.path.exists(self.lock_file)
         return was_one and not os.path.exists(self.record)
 
     @property
@@ -208,8 +213,12 @@ class SweepFolder(_Claimable):
         return self.path / "optimization_results.yaml"
 
     @property
-    def stop_marker(self) -> Path:
-        return self.path / ".stopping"
+    def winner(self) -> Path:
+        return self.path / "best.yaml"
+
+    @property
+    def hydra_record(self) -> Path:
+        return self.path / "multirun.yaml"
 
 
 def is_checkpoint(path: Path) -> bool:

@@ -19,7 +19,7 @@ FORMAT = 1
 # Kinds of incident that reports repeat.
 INEXACT_RESUME, LOST_LOG = "inexact resume", "lost episodes"
 
-State = Literal["running", "finished", "interrupted", "failed"]
+State = Literal["running", "finished", "interrupted", "failed", "paused"]
 
 
 class DamagedRecord(InputError):
@@ -79,6 +79,7 @@ class RunRecord:
     versions: dict[str, str] = field(default_factory=dict)
     git_commit: str | None = None
     slurm_job: str | None = None
+    pause_at: int | None = None  # the step of the rung at which a search wants it evaluated
     finish_reason: str | None = None  # why it finished before its budget
     parent: Parent | None = None
     python_callbacks: list[str] = field(default_factory=list)  # the classes given to rlx.train

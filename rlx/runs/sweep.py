@@ -1,6 +1,5 @@
 """sweep.json: every job of a sweep, so that those that never started can be started later."""
 
-import dataclasses
 import json
 import logging
 import os
@@ -12,6 +11,7 @@ from typing import Any
 from rlx.errors import InputError
 from rlx.runs.folder import RunFolder, SweepFolder
 from rlx.runs.record import FORMAT
+from rlx.runs.search import SearchRecord
 from rlx.system.atomic import replacing
 
 log = logging.getLogger(__name__)
@@ -34,20 +34,23 @@ class SweepRecord:
     command: str
     working_dir: str
     parallel: int  # jobs at a time on one machine
-    jobs: list[Job]  # empty when a tuner chooses them as it goes
+    jobs: list[Job]  # a search adds to them as it goes
+    search: SearchRecord | None = None
 
 
 def write_sweep(sweep: SweepFolder, record: SweepRecord) -> None:
     """Replace sweep.json at one stroke."""
     with replacing(sweep.record) as partial:
-        partial.write_text(json.dumps(dataclasses.asdict(record), indent=2) + "\n")
+        partial.write_text(json.dumps(record, default=vars, indent=2) + "\n")
 
 
 def read_sweep(sweep: SweepFolder) -> SweepRecord:
     """Read sweep.json."""
     try:
         values = json.loads(sweep.record.read_bytes())
-        return SweepRecord(**values | {"jobs": [Job(**job) for job in values["jobs"]]})
+        jobs = [Job(**job) for job in values["jobs"]]
+        search = values.get("search") and SearchRecord.from_dict(values["search"])
+        return SweepRecord(**values | {"jobs": jobs, "search": search})
     except (OSError, ValueError, KeyError, TypeError) as error:
         cause = "missing" if isinstance(error, FileNotFoundError) else f"damaged ({error})"
         raise InputError(

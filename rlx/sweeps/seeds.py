@@ -9,7 +9,7 @@ from typing import Any
 
 from rlx.config.composition import CONFIG_NAME, composing
 from rlx.config.limits import MOST_JOBS
-from rlx.config.overrides import parse_value
+from rlx.config.overrides import key_of, parse_value
 from rlx.config.schema import parse_config
 from rlx.errors import InputError
 from rlx.runs.folder import RunFolder, SweepFolder
@@ -22,9 +22,9 @@ def with_more_seeds(sweep: SweepFolder, record: SweepRecord, text: str) -> Sweep
 
     A new job copies the settings of an old one, whatever the YAML files say by now.
     """
-    if not record.jobs:
+    if record.search or not record.jobs:
         raise InputError(
-            f"{sweep.path} has no list of jobs: it is a search, or its sweep.json is lost. "
+            f"{sweep.path} is a search, or its sweep.json is lost. "
             "Train the seeds with the command that `rlx status RUN` shows."
         )
     if any("${seed}" in word for job in record.jobs for word in job.overrides):
@@ -63,5 +63,5 @@ def _budget(sweep: SweepFolder, job: Job) -> int:
 
 def _overrides(sibling: Job, config: dict[str, Any]) -> list[str]:
     changed = [key for key in ("total_timesteps", "seed") if config[key] != sibling.config[key]]
-    kept = [word for word in sibling.overrides if word.lstrip("+").partition("=")[0] not in changed]
+    kept = [word for word in sibling.overrides if key_of(word) not in changed]
     return [*kept, *(f"{key}={config[key]}" for key in changed)]

@@ -10,6 +10,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from rlx.system.console import JOB_LABEL_VARIABLE
+from rlx.system.cores import CORES_VARIABLE
 from rlx.system.signals import STOP_SIGNALS
 
 # Imports from a cluster's shared disk can take far longer than any step.
@@ -37,6 +39,17 @@ def guarding_descendants() -> Iterator[None]:
     finally:
         del os.environ[mark]
         guard.communicate()
+
+
+@contextlib.contextmanager
+def without_own_variables() -> Iterator[None]:
+    """What is started inside the block outlives this process, and has none of its limits."""
+    own = (_MARK_PREFIX, CORES_VARIABLE, JOB_LABEL_VARIABLE)
+    hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith(own)}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
 
 
 def start_module(

@@ -31,14 +31,13 @@ def cores_are_busy() -> bool:
     return bool(sum(load for core, load in enumerate(loads) if core in own) >= 50)
 
 
-def spin_briefly() -> None:
-    """Have torch's idle threads give up their cores soon.
+def brief_spinning() -> dict[str, str]:
+    """The environment under which torch's idle threads give up their cores soon.
 
-    Call before importing torch, whose idle threads otherwise spin for milliseconds.
-
-    That is a tenth faster on free cores, but many times slower on shared ones.
+    It counts when torch is imported. Spinning for milliseconds, as they otherwise do, is a tenth
+    faster on free cores, but many times slower on shared ones.
     """
-    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+    return {"GOMP_SPINCOUNT": os.environ.get("GOMP_SPINCOUNT", "2000")}
 
 
 def cores_for_children(processes: int) -> dict[str, str]:

@@ -97,22 +97,6 @@ class StopRequest:
             raise Abandoned
 
 
-@contextlib.contextmanager
-def shielding_children() -> Iterator[None]:
-    """Processes that a library starts inside the block do not get the terminal's Ctrl-C.
-
-    They inherit a blocked signal. Here another thread receives it, so the handler still runs.
-    """
-    ended = threading.Event()
-    threading.Thread(target=ended.wait, daemon=True).start()
-    previous = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
-        ended.set()
-
-
 def exit_on_stop_signals() -> None:
     """Exit at once on a stop signal: for start-up, when there is nothing to save."""
     handle_stop_signals(lambda number, frame: os._exit(128 + number))

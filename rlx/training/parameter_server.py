@@ -94,7 +94,7 @@ class ServerTrainer(Trainer):
             buffers = np.mean([push.buffers for push in pushes.values()], axis=0)
             gradients.set_flat_buffers(self.model, buffers)
             self.model._n_updates += 1
-            pull = self._pull() if self.steps < self.context.config.total_timesteps else None
+            pull = None if self.is_ending else self._pull()
         for worker in pushes:
             self._links.answer(worker, pull)
         self._scalars = pushes[worker].losses | {

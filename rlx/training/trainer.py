@@ -18,7 +18,7 @@ from rlx.runs.checkpoints import Checkpoint, list_checkpoints
 from rlx.runs.evaluations import read_evaluations
 from rlx.runs.ranks import read_heartbeats
 from rlx.runs.recent import Recent, pooled, read_recent
-from rlx.runs.record import update_record
+from rlx.runs.record import read_record, update_record
 from rlx.system.signals import Abandoned
 from rlx.training.checkpointer import Checkpointer
 from rlx.training.context import RankContext
@@ -60,6 +60,7 @@ class Trainer(ABC):
         self.earlier = read_recent(context.run) if self.leads else Recent(0, [])
         self.finish_reason: str | None = None  # set, it finishes the run before its budget
         self.is_stopped = False
+        self.end_step = read_record(context.run).pause_at or context.config.total_timesteps
         self.has_user_code = False
         self.has_learnt = self.resumed is not None
         self.replay_rows: int | None = None  # how many of the buffer's rows are on disk already
@@ -69,12 +70,17 @@ class Trainer(ABC):
         """Whether there is nothing left to train."""
         return self.steps >= self.context.config.total_timesteps or bool(self.finish_reason)
 
-    def train(self) -> bool:
-        """Train, and return whether the run finished and was not stopped. Faults are raised.
+    @property
+    def is_ending(self) -> bool:
+        """Whether the run has finished, or has come to the step at which it is to pause."""
+        return self.finished or self.steps >= self.end_step
 
-        However it ends, the last snapshot is left for the run's leader to commit.
+    def train(self) -> bool:
+        """Train, and return whether the run finished or paused, and was not stopped.
+
+        Faults are raised. However it ends, the last snapshot is left for the leader to commit.
         """
-        stop, finished = self.context.stop, False
+        stop, has_ended = self.context.stop, False
         with preserved_rng(), self.resources:
             with (
                 self._saving_last_snapshot(),
@@ -82,14 +88,14 @@ class Trainer(ABC):
                 stop.abandon_after(_GRACE_SECONDS),
             ):
                 self.set_up()
-                finished = self.run_loop()
+                has_ended = self.run_loop()
             with contextlib.suppress(Abandoned), stop.abandon_after(0.0):
-                for hook in self.hooks if finished else []:
+                for hook in self.hooks if has_ended and self.finished else []:
                     hook.on_finish()
-        return finished
+        return has_ended
 
     def run_loop(self) -> bool:
-        """Alternate iterations with hooks and checkpoints. Returns whether the run finished."""
+        """Alternate iterations with hooks and checkpoints. Returns whether no stop came."""
         while self.between_iterations():
             self.advance(min(self._next_milestone(), self.checkpointer.next_snapshot_step))
         return not self.is_stopped
@@ -109,7 +115,7 @@ class Trainer(ABC):
             self.end_training()
             self.flush_metrics()
             self._run_hooks()
-        ending = self.finished or self.is_stopped
+        ending = self.is_ending or self.is_stopped
         if ending:
             self.flush_metrics()
         if ending or saving or copying:
@@ -215,7 +221,7 @@ class Trainer(ABC):
         config = self.context.config
         intervals = config.checkpoint.every, *(hook.every for hook in self.hooks)
         ends = [(self.steps // every + 1) * every for every in intervals if every]
-        return min([config.total_timesteps, *ends])
+        return min([config.total_timesteps, self.end_step, *ends])
 
     @contextlib.contextmanager
     def _saving_last_snapshot(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """A report from start to end: read the logs, compare, print and write."""
 
+import dataclasses
 import logging
 import sys
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from rlx.analysis.options import PlotOptions, ReportOptions
 from rlx.analysis.outputs import FIGURE_FORMATS, output_path, refuse_overwriting, writing
 from rlx.analysis.report.comparison import Report, build_report
 from rlx.analysis.report.latex import as_latex
+from rlx.analysis.report.search import find_searches, summarise_search
 from rlx.analysis.report.text import as_csv, as_json, as_markdown, as_text
 from rlx.analysis.text import counted, printable
 from rlx.errors import InputError
@@ -28,22 +30,47 @@ _WRITTEN = {".json": as_json, ".md": as_markdown, ".tex": as_latex, ".csv": as_c
 log = logging.getLogger(__name__)
 
 
-def report(paths: Sequence[Path], options: ReportOptions, filters: Sequence[Filter] = ()) -> None:
-    """Compare the runs under the paths, and print or write the result."""
+def report(
+    paths: Sequence[Path],
+    options: ReportOptions,
+    filters: Sequence[Filter] = (),
+    *,
+    has_score: bool = False,
+) -> None:
+    """Compare the runs under the paths, and print or write the result.
+
+    Searches are ranked by what they tune, unless the user `has_score` in mind.
+    """
     suffixes = [".html", *_WRITTEN, *FIGURE_FORMATS]
     out = None if options.out is None else output_path("out", options.out, suffixes)
     runs = load_runs(paths, options, filters)
     _warn_of_unstarted_jobs(paths)
-    findings = build_report(runs, options)
+    found = {} if filters or has_score else find_searches(paths)
+    searches = [summarise_search(sweep, search) for sweep, search in found.items()]
+    is_searches_only = all(
+        any(run.folder.path.is_relative_to(sweep.path) for sweep in found) for run in runs
+    )
+    if is_searches_only and any(rung.trials for each in searches for rung in each.rungs):
+        by_success = all(each.is_success for each in searches)
+        options = dataclasses.replace(options, score="eval_success" if by_success else "eval")
+    findings = dataclasses.replace(build_report(runs, options), searches=searches)
+
+    def shown(kind: str) -> Report:
+        # A table of configurations would rank paused trials beside finished ones.
+        is_brief = is_searches_only and options.target is None and options.by is None
+        is_brief &= kind in ("text", "markdown", ".md", ".html")
+        return dataclasses.replace(findings, environments=[]) if is_brief else findings
+
     if out:
         inputs = [file for run in runs for file in (*run.folder.files, run.folder.run.record)]
         inputs += [Path(options.reference).expanduser()] if options.reference else []
         refuse_overwriting("out", out, inputs)
-        content = _content(findings, runs, options, out.suffix.lower())
+        content = _content(shown(out.suffix.lower()), runs, options, out.suffix.lower())
         with writing(out) as file:
             file.write(content)
     encoding = sys.stdout.encoding or "utf-8"
-    print(_PRINTED[options.format](findings).encode(encoding, "replace").decode(encoding))
+    text = _PRINTED[options.format](shown(options.format))
+    print(text.encode(encoding, "replace").decode(encoding))
     if out and options.format == "text":
         print(f"\nWrote {printable(out)}")
     elif out:

@@ -4,8 +4,8 @@ import dataclasses
 import itertools
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from rlx.analysis.data.grouping import Group, differing_settings, group_runs, setting_text
 from rlx.analysis.data.loading import Run
@@ -27,6 +27,9 @@ from rlx.analysis.report.statistics import (
 from rlx.analysis.text import counted, short_number
 from rlx.config.changes import alters_scores
 from rlx.errors import InputError
+
+if TYPE_CHECKING:
+    from rlx.analysis.report.search import SearchSummary
 
 _MOST_GROUPS_PAIRED = 5
 
@@ -97,6 +100,7 @@ class Report:
     environments: list[EnvironmentReport]
     score: Score = "train"
     aggregate: Aggregate | None = None  # across environments
+    searches: list["SearchSummary"] = field(default_factory=list)
 
 
 def build_report(runs: Sequence[Run], options: ReportOptions) -> Report:

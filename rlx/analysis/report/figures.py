@@ -1,4 +1,4 @@
-"""The figures across environments: aggregate metrics, performance profiles, sample efficiency."""
+"""A report's own figures: those across environments, and the progress of a search."""
 
 import dataclasses
 
@@ -13,6 +13,7 @@ from rlx.analysis.plot.layout import fit_text, new_figure, saved, styled, wrappe
 from rlx.analysis.plot.legend import COLOURS
 from rlx.analysis.report.aggregate import METRICS, Aggregate, Curve
 from rlx.analysis.report.references import HUMAN_RULE
+from rlx.analysis.report.search import SearchSummary
 from rlx.errors import InputError
 
 _BAND = "95% bootstrap interval"
@@ -32,6 +33,30 @@ def render_aggregate(aggregate: Aggregate, kind: str, options: PlotOptions, suff
         x_label = "Timesteps" if aggregate.budget else "Fraction of each environment's budget"
         panel = dataclasses.replace(panel, x_label=x_label, y_label=f"{unit}, IQM", x_scale="count")
     return render(Chart("", _BAND, [panel]), options, suffix)
+
+
+def render_progress(search: SearchSummary, options: PlotOptions, suffix: str) -> bytes:
+    """Each trial's last score in the order in which they were tried, under the best so far."""
+
+    def draw() -> Figure:
+        width = options.width or 8.0
+        with styled(width, width):
+            figure = new_figure((width, options.height or 3.6))
+            axes = figure.subplots()
+            for state, colour in ("paused", "0.7"), ("finished", COLOURS[0]):
+                if own := [each for each in search.trials if each.state == state]:
+                    points = [each.order for each in own], [each.score or 0.0 for each in own]
+                    axes.scatter(*points, s=16, color=colour, label=f"{state} trials")
+            orders = [*(each.order for each in search.progress), len(search.trials)]
+            best = [each.score or 0.0 for each in (*search.progress, search.progress[-1])]
+            axes.step(orders, best, where="post", color=COLOURS[1], label="best so far")
+            axes.set(xlabel="Trials", ylabel="Success rate" if search.is_success else "Evaluation")
+            axes.locator_params("x", integer=True)
+            figure.legend(loc="outside lower center", ncols=3, frameon=False)
+            fit_text(figure)
+        return figure
+
+    return saved(draw, options.dpi, suffix)
 
 
 def _line(label: str, curve: Curve) -> Line:

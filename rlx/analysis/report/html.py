@@ -16,8 +16,10 @@ from rlx.analysis.plot.chart import chart_of_groups
 from rlx.analysis.plot.figure import render
 from rlx.analysis.report import tables as report_tables
 from rlx.analysis.report.comparison import Report
-from rlx.analysis.report.figures import render_aggregate
+from rlx.analysis.report.figures import render_aggregate, render_progress
 from rlx.analysis.report.run_summary import has_scores
+from rlx.analysis.report.search import SearchSummary
+from rlx.analysis.report.search_tables import EXPLANATION, search_section
 
 MAX_VIDEO_BYTES = 50 << 20
 
@@ -43,7 +45,9 @@ def as_html(report: Report, runs: Sequence[Run], options: ReportOptions) -> str:
     source = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     return templates.from_string(source).render(
         report=report,
-        curves=_curves(runs, options),
+        curves=_curves(runs, options) if report.environments else {},
+        searches=[(search_section(each, None), _progress(each)) for each in report.searches],
+        search_explanation=EXPLANATION,
         figures=_figures(report),
         videos=_videos(runs),
         tables=report_tables,
@@ -61,6 +65,12 @@ def _curves(runs: Sequence[Run], options: ReportOptions) -> dict[str | None, str
         plot = PlotOptions(y=y, window=window, width=8, dpi=150)
         curves[environment] = _data_address(_SVG, render(chart_of_groups(own, plot), plot, ".svg"))
     return curves
+
+
+def _progress(search: SearchSummary) -> str | None:
+    if not search.progress:
+        return None
+    return _data_address(_SVG, render_progress(search, PlotOptions(width=8), ".svg"))
 
 
 def _figures(report: Report) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from rlx.analysis.report.aggregate import METRICS, Aggregate
 from rlx.analysis.report.comparison import EnvironmentReport, GroupSummary, Report
@@ -26,6 +27,14 @@ class Table:
     header: list[str]
     rows: list[list[str]]
     numeric: range = range(0)  # the columns that are set flush right
+
+
+class Section(NamedTuple):
+    """One part of a printed report."""
+
+    title: str
+    tables: list[Table]
+    notes: list[str]
 
 
 def heading(section: EnvironmentReport) -> str:
@@ -52,17 +61,15 @@ def explanation(report: Report) -> str:
     return text
 
 
-def sections(report: Report) -> list[tuple[str, list[Table], list[str]]]:
-    """The heading, the tables and the notes of each part of a printed report."""
+def sections(report: Report) -> list[Section]:
+    """The parts that compare configurations: one for each environment, and one across them."""
     found = [
         (heading(each), [score_table(each, report), comparison_table(each)], each.notes)
         for each in report.environments
     ]
     if overall := report.aggregate:
         found.append((ACROSS, [aggregate_table(overall), reference_table(overall)], overall.notes))
-    return [
-        (title, [each for each in tables if each.rows], notes) for title, tables, notes in found
-    ]
+    return [Section(title, [t for t in tables if t.rows], notes) for title, tables, notes in found]
 
 
 def score_table(section: EnvironmentReport, report: Report) -> Table:

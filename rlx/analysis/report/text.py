@@ -12,8 +12,9 @@ import pyarrow as pa
 from rlx.analysis.data.table import write_table
 from rlx.analysis.report.aggregate import METRICS
 from rlx.analysis.report.comparison import Report
+from rlx.analysis.report.search_tables import EXPLANATION, search_section
 from rlx.analysis.report.statistics import Estimate
-from rlx.analysis.report.tables import Table, explanation, heading, sections
+from rlx.analysis.report.tables import Section, Table, explanation, heading, sections
 from rlx.analysis.text import strict_json
 
 _CSV_COLUMNS = {
@@ -30,19 +31,22 @@ _CSV_COLUMNS = {
 def as_text(report: Report) -> str:
     """The report as aligned plain text."""
     blocks = []
-    for title, tables, notes in sections(report):
-        blocks.append(title)
-        for table in tables:
-            blocks.append("\n".join("  ".join(row).rstrip() for row in _aligned(table)))
+    for title, tables, notes in _sections(report):
+        blocks += [title, *map(as_columns, tables)]
         if notes:
             blocks.append("\n".join(f"! {note}" for note in notes))
-    return "\n\n".join([*blocks, textwrap.fill(explanation(report), 80)])
+    return "\n\n".join([*blocks, textwrap.fill(_explanation(report), 80)])
+
+
+def as_columns(table: Table) -> str:
+    """One table as aligned plain text."""
+    return "\n".join("  ".join(row).rstrip() for row in _aligned(table))
 
 
 def as_markdown(report: Report) -> str:
     """The report as Markdown."""
     blocks = []
-    for title, tables, notes in sections(report):
+    for title, tables, notes in _sections(report):
         blocks.append(f"## {_escaped(title)}")
         for table in tables:
             header, *rows = _aligned(table, _escaped)
@@ -53,7 +57,7 @@ def as_markdown(report: Report) -> str:
             blocks.append("\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *rows]))
         if notes:
             blocks.append("\n".join(f"- {_escaped(note)}" for note in notes))
-    return "\n\n".join([*blocks, explanation(report)])
+    return "\n\n".join([*blocks, _explanation(report)])
 
 
 def as_csv(report: Report) -> str:
@@ -84,6 +88,17 @@ def _with_interval(name: str, estimate: Estimate | None) -> dict[str, Any]:
 def as_json(report: Report) -> str:
     """The report as JSON."""
     return strict_json(report)
+
+
+def _sections(report: Report) -> list[Section]:
+    return [*map(search_section, report.searches), *sections(report)]
+
+
+def _explanation(report: Report) -> str:
+    parts = [EXPLANATION] * bool(report.searches) + [explanation(report)] * bool(
+        report.environments
+    )
+    return " ".join(parts)
 
 
 def _aligned(table: Table, escape: Callable[[str], str] = str) -> list[list[str]]:

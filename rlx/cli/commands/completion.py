@@ -8,6 +8,7 @@ from rlx.cli.arguments import exit_on_help
 from rlx.cli.main import COMMANDS
 from rlx.cli.train_help import group_choices, key_groups
 from rlx.config.changes import SAFE
+from rlx.config.sweeps import TuneConfig
 from rlx.config.validation import defaults
 from rlx.errors import InputError
 
@@ -50,7 +51,7 @@ compdef _rlx rlx""",
 }
 # The keys of `rlx train` that a command takes besides its own options, by how they begin.
 _TRAIN_KEYS = {
-    **dict.fromkeys(["train", "fork", "status", "plot", "report"], ("",)),
+    **dict.fromkeys(["train", "tune", "fork", "status", "plot", "report"], ("",)),
     **dict.fromkeys(["check", "eval", "record", "export"], ("env",)),
     "resume": SAFE,
     "sync": ("logger",),
@@ -98,7 +99,12 @@ def _keys(command: str, words: list[str]) -> dict[str, list[str]]:
     flags = {key: ["true", "false"] * (typical[key] in ("true", "false")) for key in typical}
     starts = _TRAIN_KEYS.get(command, ())
     keys = {key: each for key, each in (flags | group_choices()).items() if key.startswith(starts)}
-    if command not in ("train", "resume"):
+    if command == "tune":
+        types = typing.get_type_hints(TuneConfig)
+        keys |= {f"tune.{key}": _values(types[key]) for key in defaults(TuneConfig)}
+    if command in ("train", "tune", "resume"):
+        keys["parallel"] = ["auto"]
+    else:
         module = importlib.import_module(f"rlx.cli.commands.{command}")
         if options := getattr(module, f"{command.capitalize()}Options", None):
             types = typing.get_type_hints(options)

@@ -2,13 +2,15 @@
 
 from rlx.analysis.options import ReportOptions
 from rlx.cli.arguments import parse_filtered_arguments
+from rlx.config.overrides import key_of
 from rlx.errors import InputError
 
 USAGE = """
 usage: rlx report PATH... [key=value...]
 
 Groups the runs under each PATH by the settings that differ, pools their seeds, and says which
-configuration is better, how sure that is, and how soon it reaches target=.
+configuration is better, how sure that is, and how soon it reaches target=. Of a search it shows
+the trials by their tuned score, the progress, and which settings mattered.
 """
 
 
@@ -20,5 +22,5 @@ def main(arguments: list[str]) -> int:
     # Imported late, so that --help and typos are answered at once.
     from rlx.analysis.report.command import report
 
-    report(paths, options, filters)
+    report(paths, options, filters, has_score=any(key_of(each) == "score" for each in arguments))
     return 0

@@ -2,6 +2,7 @@
 
 from rlx.cli.arguments import exit_on_help, split_arguments
 from rlx.config.changes import SAFE
+from rlx.config.sweeps import RESUME_KEYS
 from rlx.errors import InputError
 from rlx.launch.caller import Caller
 from rlx.launch.ending import python_resume_call
@@ -19,12 +20,14 @@ from rlx.runs.record import read_record
 from rlx.sweeps.resuming import resume_sweep
 from rlx.system.console import announce
 from rlx.system.signals import exit_on_stop_signals
+from rlx.system.streams import outlive_readers
 
 USAGE = f"""\
-usage: rlx resume RUN|SWEEP [total_timesteps=N] [key=value...]
+usage: rlx resume RUN|SWEEP|SEARCH [total_timesteps=N] [key=value...]
 
 Continues a run in its own folder, or every unfinished job of a sweep.
-seed=3,4 adds those seeds to each configuration of a sweep.
+seed=3,4 adds those seeds to each configuration of a sweep, and parallel=N runs N jobs at a time.
+A search takes {", ".join(RESUME_KEYS)} and hardware.
 These keys may change: {", ".join(SAFE)}. For any other, see rlx fork."""
 
 
@@ -32,10 +35,11 @@ def main(arguments: list[str]) -> int:
     """Continue a run or a sweep."""
     exit_on_help(arguments, USAGE)
     exit_on_stop_signals()
-    paths, texts = split_arguments(arguments, SAFE)
+    paths, texts = split_arguments(arguments, [*SAFE, *RESUME_KEYS])
     if len(paths) == 1:
         sweep = SweepFolder(paths[0].absolute())
         if sweep.exists() or sweep.has_lost_record():
+            outlive_readers()
             return resume_sweep(sweep, texts)
     run = RunFolder(one_run(paths).path.absolute())
     restore_record(run)

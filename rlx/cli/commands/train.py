@@ -10,13 +10,16 @@ from omegaconf import DictConfig
 from rlx.cli.arguments import exit_on_help
 from rlx.cli.main import exit_code_of
 from rlx.cli.train_help import train_help
-from rlx.config.composition import composing, to_train_config
+from rlx.config.composition import Composer, composing, to_train_config
 from rlx.config.hydra_command import HydraCommand, folder_of, folder_overrides
+from rlx.config.overrides import key_of
 from rlx.config.schema import TrainConfig
+from rlx.config.sweeps import asks_for_search
 from rlx.errors import InputError
 from rlx.system.children import START_SECONDS
 from rlx.system.imports import look_for_modules_in
 from rlx.system.signals import exit_on_stop_signals
+from rlx.system.streams import outlive_readers
 
 
 def main(arguments: list[str]) -> int:
@@ -24,10 +27,11 @@ def main(arguments: list[str]) -> int:
     exit_on_help(arguments, train_help(arguments))
     exit_on_stop_signals()
     from rlx.launch.starting import torchrun_overrides
-    from rlx.sweeps import planning
 
     look_for_modules_in(os.getcwd())
     command = HydraCommand.parse(arguments)
+    if tuning := [word for word in command.overrides if key_of(word).startswith("tune.")]:
+        raise InputError(f"{tuning[0]} is for rlx tune. Write that in place of rlx train.")
     shape = [f"{key}={value}" for key, value in torchrun_overrides().items()]
     command = dataclasses.replace(command, overrides=[*shape, *command.overrides])
     with composing(command.config_name, command.flags.get("--config-dir")) as composer:
@@ -36,10 +40,8 @@ def main(arguments: list[str]) -> int:
         composed = composer.compose(first_job)
         sweeping = "--multirun" in command.flags or str(composed.hydra.mode).endswith("MULTIRUN")
         _check_mode(command, composed, choices, sweeping)
-        is_planned = sweeping and not command.only_shows
-        plan = planning.plan(command, composer, composed) if is_planned else None
-    if plan:
-        return planning.run(command, plan)
+        if sweeping and not command.only_shows:
+            return _sweep(command, composer, composed)
     if not command.only_shows:
         return _train_one(command, composed, to_train_config(composed))
     if command.flags.get("--cfg") == "job":
@@ -60,11 +62,26 @@ def _check_mode(
     elif swept := [each for each in choices if len(each) != 1]:
         raise InputError(f"{', '.join(swept[0])} are several runs. Add -m to sweep over them.")
     elif not command.only_shows:
-        of_a_sweep = ("hydra.sweep", "hydra.launcher", "hydra/sweeper", "hydra/launcher")
+        of_a_sweep = (
+            "hydra.sweep",
+            "hydra.launcher",
+            "hydra/sweeper",
+            "hydra/launcher",
+            "parallel",
+        )
         if misplaced := [key for key in keys if key.startswith(of_a_sweep)]:
             raise InputError(f"{misplaced[0]} is for a sweep. Add -m.")
-        if "OptunaSweeper" in composed.hydra.sweeper._target_ and "hydra.mode" not in keys:
+        if asks_for_search(composed) and composed.hydra.mode is None:
             raise InputError("A search is a sweep. Add -m.")
+
+
+def _sweep(command: HydraCommand, composer: Composer, composed: DictConfig) -> int:
+    from rlx.sweeps.grid import run_grid
+    from rlx.sweeps.tuning.starting import start_search
+
+    outlive_readers()
+    start = start_search if asks_for_search(composed) else run_grid
+    return start(command, composer, composed)
 
 
 def _train_one(command: HydraCommand, composed: DictConfig, config: TrainConfig) -> int:

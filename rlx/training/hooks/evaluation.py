@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class EvaluationHook(Hook):
-    """Scores the policy every `eval.every` steps and at the end, and has the best one saved."""
+    """Scores the policy every `eval.every` steps, at a pause and at the end, and saves the best."""
 
     def __init__(self, trainer: "Trainer") -> None:
         super().__init__(trainer)
@@ -32,7 +32,7 @@ class EvaluationHook(Hook):
     def is_due(self) -> bool:
         if not self.context.config.eval.episodes or self.trainer.steps <= self._last:
             return False
-        return self.trainer.finished or self.has_passed_interval(self._last)
+        return self.trainer.is_ending or self.has_passed_interval(self._last)
 
     def run(self) -> None:
         trainer, run = self.trainer, self.context.run
@@ -73,7 +73,7 @@ class EvaluationHook(Hook):
             played = self._evaluator.play(policy, deterministic=deterministic)
         except EnvironmentFault:
             # The simulator may allow one copy at a time, and training no longer needs its own.
-            if not (trainer.finished and trainer.close_environments()):
+            if not (trainer.is_ending and trainer.close_environments()):
                 raise
             played = self._evaluator.play(policy, deterministic=deterministic)
         evaluation = summarize(trainer.steps, played)
@@ -84,7 +84,7 @@ class EvaluationHook(Hook):
         step, cause = self.trainer.steps, str(error)
         if self._has_failed and "Traceback" in cause:
             cause = cause.splitlines()[-1]
-        elif isinstance(error, EnvironmentFault) and not self.trainer.finished:
+        elif isinstance(error, EnvironmentFault) and not self.trainer.is_ending:
             cause += (
                 "\nIf only one copy can run at a time, set eval.every=0: the final evaluation "
                 "takes the place of training's copy."

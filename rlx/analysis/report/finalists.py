@@ -1,0 +1,118 @@
+"""A search's finalists against the defaults, on seeds that played no part in finding them."""
+
+import math
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rlx.analysis.report.statistics import SIGNIFICANCE, p_value, probability_of_improvement
+from rlx.analysis.report.tables import Table
+from rlx.analysis.text import counted, score
+from rlx.runs.search import FreshRun, SearchRecord, Trial
+
+_MOST_SEEDS_SHOWN = 6
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A finalist, or the defaults, with its scores on the fresh seeds."""
+
+    trial: str | None  # None for the defaults
+    search_score: float | None  # on the seed that chose it, so it tends to be too high
+    seeds: list[int]
+    scores: list[float | None]  # None where the run failed
+    mean: float | None
+    std: float | None
+
+
+@dataclass(frozen=True)
+class Finals:
+    """Which finalist is best, and whether it beats the defaults."""
+
+    is_success: bool
+    candidates: list[Candidate]  # best first
+    winner: str | None
+    beats_defaults: bool | None  # None if the seeds cannot tell
+    p_value: float | None  # multiplied by the number of finalists
+    verdict: str
+
+
+def score_format(is_success: bool) -> Callable[[float | None], str]:
+    """How a search's scores are written."""
+    return lambda value: f"{value:.0%}" if is_success and value is not None else score(value)
+
+
+def compare_finalists(search: SearchRecord, resume: str) -> Finals:
+    """Rank the finalists of a search that has some. `resume` is the command that continues it."""
+    ended = [run for run in search.fresh if not run.is_due]
+    entrants: list[Trial | None] = [None, *search.finalists()]
+    runs = {(name := t and t.folder): [r for r in ended if r.trial == name] for t in entrants}
+    candidates = [_candidate(trial, runs[trial and trial.folder]) for trial in entrants]
+    candidates.sort(key=lambda each: _merit(runs[each.trial]), reverse=True)
+    winner = next(each for each in candidates if each.trial)
+    defaults = next(each for each in candidates if not each.trial)
+    is_success = search.tune["score"] == "success"
+    more = f"More seeds may tell: {resume} tune.seeds={max(2 * search.tune['seeds'], 5)}"
+    if not (winner.scores and defaults.scores):
+        verdict = (
+            f"Trial {winner.trial} is best on the search's one seed, which may be luck. {more}"
+        )
+        shown = [each for each in candidates if each.trial]
+        return Finals(is_success, shown, winner.trial, None, None, verdict)
+    ours, theirs = ([_or_worst(x) for x in each.scores] for each in (winner, defaults))
+    # The winner was picked on these seeds, so each finalist that was tried is a chance to be lucky.
+    tried = len({run.trial for run in ended if run.trial})
+    p = min(1.0, tried * p_value(ours, theirs))
+    beats = probability_of_improvement(ours, theirs).value > 0.5 if p < SIGNIFICANCE else None
+    show, name = score_format(is_success), f"trial {winner.trial}"
+    evidence = f"{show(winner.mean)} against {show(defaults.mean)}"
+    evidence += f" on {counted(len(ours), 'fresh seed')} (p = {p:.2g})"
+    verdict = {
+        True: f"{name.capitalize()} beats the defaults: {evidence}.",
+        False: f"The best finalist, {name}, is worse than the defaults: {evidence}. Keep them.",
+        None: f"Cannot tell whether {name} beats the defaults: {evidence}.\n{more}",
+    }[beats]
+    if failed := [each for each in ended if each.failure and each.trial in runs]:
+        verdict += (
+            f"\n{counted(len(failed), 'failed run')} count as worse than any score, and are not in "
+            f"the means. {resume} tries them again."
+        )
+    return Finals(is_success, candidates, winner.trial, beats, p, verdict)
+
+
+def finalists_table(finals: Finals) -> Table:
+    """One row for each candidate."""
+    show, rows = score_format(finals.is_success), []
+    for each in finals.candidates:
+        spread = "" if each.std is None else f" ± {show(each.std)}"
+        seeds = ["failed" if value is None else show(value) for value in each.scores]
+        seeds[_MOST_SEEDS_SHOWN:] = ["..."] * (len(seeds) > _MOST_SEEDS_SHOWN)
+        name = f"trial {each.trial}" if each.trial else "defaults"
+        rows.append([name, show(each.search_score), show(each.mean) + spread, " / ".join(seeds)])
+    return Table(["Settings", "In the search", "On fresh seeds", "Each seed"], rows, range(1, 3))
+
+
+def _candidate(trial: Trial | None, runs: list[FreshRun]) -> Candidate:
+    scores = [run.scores[0].value if run.scores else None for run in runs]
+    known = [each for each in scores if each is not None]
+    return Candidate(
+        trial=trial.folder if trial else None,
+        search_score=trial.scores[-1].value if trial else None,
+        seeds=[run.seed for run in runs],
+        scores=scores,
+        mean=statistics.mean(known) if known else None,
+        std=statistics.stdev(known) if len(known) > 1 else None,
+    )
+
+
+def _merit(runs: list[FreshRun]) -> tuple[float, ...]:
+    """Fewer failures come first, then the higher score, then the higher return."""
+    scores = [run.scores[0] for run in runs if run.scores]
+    if not scores:
+        return (0.0,)
+    values, returns = [each.value for each in scores], [each.mean_return for each in scores]
+    return len(scores) / len(runs), statistics.mean(values), statistics.mean(returns)
+
+
+def _or_worst(value: float | None) -> float:
+    return -math.inf if value is None else value

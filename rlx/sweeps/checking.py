@@ -1,0 +1,86 @@
+"""Building each configuration's environment and model, before a sweep starts.
+
+That happens in a child, so that the sweep's own process loads neither torch nor users' code.
+"""
+
+import json
+import logging
+import pickle
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from rlx.config.environments import SUCCESS_KEY
+from rlx.config.schema import parse_config
+from rlx.config.validation import flatten
+from rlx.envs.checks.quick import with_success_column
+from rlx.errors import InputError, RunError
+from rlx.launch.starting import check_new_run
+from rlx.runs.folder import RunFolder, SweepFolder
+from rlx.runs.sweep import Job
+from rlx.system.children import describe_exit
+from rlx.system.console import log_to_console
+from rlx.system.fork_server import ForkServer
+
+_MOST_PROBLEMS = 5
+_MANY = 50
+
+log = logging.getLogger(__name__)
+
+
+def refuse(problems: Sequence[str]) -> None:
+    """Raise if there are any."""
+    if problems:
+        more = len(problems) - _MOST_PROBLEMS
+        lines = [*problems[:_MOST_PROBLEMS], *[f"... and {more} more."] * (more > 0)]
+        raise InputError("\n".join(["Nothing was started.", *lines]))
+
+
+def check_jobs(
+    server: ForkServer, sweep: SweepFolder, jobs: Mapping[str, Job], *, needs_success: bool = False
+) -> None:
+    """Raise unless all the jobs can start. Each is given under what a message calls it."""
+    distinct: dict[str, tuple[str, Job]] = {}
+    for label, job in jobs.items():
+        distinct.setdefault(_structure(job), (label, job))
+    if len(distinct) >= _MANY:
+        log.info("Checking %s configurations.", f"{len(distinct):,}")
+    with tempfile.TemporaryDirectory() as scratch:
+        exchange = Path(scratch, "jobs")
+        exchange.write_bytes(pickle.dumps((dict(distinct.values()), needs_success)))
+        if code := server.start_module(__name__, [sweep.path, exchange]).wait():
+            raise RunError(f"Nothing was started: the check of the jobs {describe_exit(code)}.")
+        refuse(pickle.loads(exchange.read_bytes()))
+
+
+def _structure(job: Job) -> str:
+    """The settings that could fail a check. The schema alone judges SB3's rates and weights."""
+    values = flatten(job.config) | dict.fromkeys(["seed", "name", "tags"])
+    if not job.config["algo"]["_target_"]:
+        rates = [key for key, value in job.config["algo"].items() if isinstance(value, float)]
+        values |= {f"algo.{key}": 0.0 for key in rates}
+    return json.dumps(values)
+
+
+def main() -> None:
+    """Replace the jobs in the file that the command line names with their problems."""
+    log_to_console()
+    sweep, exchange = map(Path, sys.argv[1:])
+    (jobs, needs_success), problems = pickle.loads(exchange.read_bytes()), []
+    for label, job in jobs.items():
+        config = parse_config(job.config)
+        try:
+            check_new_run(RunFolder(sweep / job.folder), config, job.overrides)
+            if needs_success and SUCCESS_KEY not in with_success_column(config).env.info_keys:
+                raise InputError(
+                    f"tune.score=success needs {SUCCESS_KEY} in info, and {config.env.name} gave "
+                    f"none in a short trial. If it comes later, add env.info_keys=[{SUCCESS_KEY}]."
+                )
+        except InputError as error:
+            problems.append(f"{label}: {error}")
+    exchange.write_bytes(pickle.dumps(problems))
+
+
+if __name__ == "__main__":
+    main()

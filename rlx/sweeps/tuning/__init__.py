@@ -1,0 +1,1 @@
+"""Searches: `rlx tune`, and a sweep under `hydra/sweeper=optuna`."""

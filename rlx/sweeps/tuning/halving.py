@@ -1,0 +1,52 @@
+"""Successive halving without waiting for a rung to fill (ASHA; Li et al., 2020)."""
+
+import math
+
+from rlx.runs.search import SearchRecord, Trial
+
+
+def rung_steps(total: int, rungs: int, reduction: int) -> list[int]:
+    """The steps at which trials are compared, each `reduction` times as far as the one before."""
+    return sorted({math.ceil(total / reduction**power) for power in range(rungs)})
+
+
+def next_promotion(search: SearchRecord, is_closed: bool) -> Trial | None:
+    """A paused trial that is among the best at its rung, if there is one.
+
+    Once the search `is_closed` to new trials, enough go on to fill the places of the finalists.
+    """
+    rungs, reduction = range(len(search.rungs) - 1), search.tune["reduction"]
+    for rung in reversed(rungs):
+        if trial := _best_paused(search, rung, _arrivals(search, rung) // reduction):
+            return trial
+    for rung in rungs if is_closed else []:
+        if any(each.is_due and each.rung <= rung for each in search.trials):
+            return None  # it may yet be one of them
+        if trial := _best_paused(search, rung, search.tune["finalists"]):
+            return trial
+    return None
+
+
+def expected_steps(search: SearchRecord, trials: int) -> float:
+    """The steps that are still to come if the search ends with this many trials."""
+    steps, reduction, finalists = 0.0, search.tune["reduction"], search.tune["finalists"]
+    for rung, (start, end) in enumerate(zip([0, *search.rungs], search.rungs, strict=False)):
+        sent = sum(each.rung >= rung for each in search.trials)
+        expected = max(trials // reduction**rung, min(finalists, trials), sent)
+        steps += (expected - _arrivals(search, rung)) * (end - start)
+    return steps
+
+
+def _arrivals(search: SearchRecord, rung: int) -> int:
+    """The trials that have reached a rung, or failed on their way to it."""
+    return sum(
+        len(each.scores) > rung or (each.rung == rung and bool(each.failure))
+        for each in search.trials
+    )
+
+
+def _best_paused(search: SearchRecord, rung: int, places: int) -> Trial | None:
+    # One that fails later gives up its place.
+    scored = [each for each in search.trials if len(each.scores) > rung and not each.failure]
+    scored.sort(key=lambda each: search.merit(each.scores[rung]), reverse=True)
+    return next((each for each in scored[:places] if each.rung == rung), None)

@@ -1,0 +1,171 @@
+"""Starting a search, and going on with one."""
+
+import contextlib
+import dataclasses
+import importlib.util
+import itertools
+import logging
+import os
+from collections.abc import Iterable, Mapping
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+from omegaconf import DictConfig
+
+from rlx.config.changes import changed_config
+from rlx.config.composition import Composer, composing, lenient
+from rlx.config.hydra_command import HydraCommand
+from rlx.config.overrides import as_word, parse_value
+from rlx.config.schema import parse_config
+from rlx.config.sweeps import RESUME_KEYS, TuneConfig
+from rlx.config.validation import flatten, validate
+from rlx.errors import InputError
+from rlx.runs.creation import claim
+from rlx.runs.folder import SweepFolder
+from rlx.runs.search import SearchRecord
+from rlx.runs.sweep import Job, SweepRecord
+from rlx.sweeps import planning
+from rlx.sweeps.checking import check_jobs
+from rlx.sweeps.hydra_sweep import HydraSweep
+from rlx.sweeps.jobs import JobRunner, holding, job_server
+from rlx.sweeps.tuning import plans
+from rlx.system.fork_server import ForkServer
+from rlx.system.imports import look_for_modules_in
+from rlx.system.signals import StopRequest
+
+if TYPE_CHECKING:
+    from rlx.sweeps.tuning.schedule import SearchSchedule
+
+log = logging.getLogger(__name__)
+
+
+def start_search(
+    command: HydraCommand, composer: Composer, composed: DictConfig, tune: TuneConfig | None = None
+) -> int:
+    """Run a new search, and return the exit code. Without `tune`, it is Hydra's sweeper's."""
+    _require_optuna()
+    sweep = planning.free_folder(composed)
+    if tune:
+        record = plans.plan_tuning(command, composer, composed, tune)
+    else:
+        record = plans.plan_sweepers_search(command, composer, composed)
+    assert record.search is not None
+    with job_server(parse_config(record.search.config), record.parallel) as server:
+        samples = planning.plan_jobs(composer, sweep, plans.samples(composer, record.search))
+        plans.check_samples(record.search, samples.values())
+        hydra = HydraSweep(composer, composed, sweep, record)
+        check_jobs(server, sweep, samples, needs_success=bool(tune and tune.score == "success"))
+        plans.log_plan(sweep, record)
+        return _run(sweep, record, composer, composed, server, hydra)
+
+
+def is_for_search(search: SearchRecord, keys: Iterable[str]) -> bool:
+    """Whether a resume with these keys goes on with the search, and not just with its runs."""
+    return search.sweeper is None or all(map(_may_change, keys))
+
+
+def resume_search(sweep: SweepFolder, record: SweepRecord, texts: Mapping[str, str]) -> int:
+    """Go on with a search, and return the exit code."""
+    _require_optuna()
+    search = record.search
+    assert search is not None
+    for key in itertools.filterfalse(_may_change, texts):
+        raise InputError(
+            f"{key} cannot change in a search, whose trials must be alike; only "
+            f"{', '.join(RESUME_KEYS)} and hardware can. Start another with rlx tune."
+        )
+    values = {key: parse_value(key, text) for key, text in texts.items()}
+    hardware = {key: value for key, value in values.items() if key.startswith("hardware")}
+    config = changed_config(parse_config(search.config), hardware)
+    if "parallel" in values:
+        parallel = planning.jobs_at_a_time(values["parallel"], config)
+        record = dataclasses.replace(record, parallel=parallel)
+    _change_budget(search, {key[5:]: values[key] for key in values if key.startswith("tune.")})
+    for run in search.fresh:
+        run.failure = None  # its cause may have been mended, and the verdict rests on it
+    command = HydraCommand.of_line(record.command)
+    # The search's paths and modules are relative to where it began.
+    folder = record.working_dir if os.path.isdir(record.working_dir) else os.getcwd()
+    look_for_modules_in(folder)
+    with (
+        contextlib.chdir(folder),
+        composing(command.config_name, command.flags.get("--config-dir")) as composer,
+        job_server(config, record.parallel) as server,
+    ):
+        _keep_settings(composer, search)
+        composed = composer.compose(plans.reference_words(composer, search))
+        words = [f"{key}={texts[key]}" for key in hardware]
+        return _run(sweep, record, composer, composed, server, None, words)
+
+
+def _run(
+    sweep: SweepFolder,
+    record: SweepRecord,
+    composer: Composer,
+    composed: DictConfig,
+    server: ForkServer,
+    hydra: HydraSweep | None,
+    words: Iterable[str] = (),
+) -> int:
+    from rlx.sweeps.tuning.conclusion import conclude
+    from rlx.sweeps.tuning.schedule import SearchSchedule
+    from rlx.sweeps.tuning.study import StoredStudy, Study
+
+    def plan_job(overrides: list[str], number: int) -> Job:
+        return planning.plan_job(composer, list(map(lenient, overrides)), number)
+
+    search = record.search
+    assert search is not None
+    study = StoredStudy(search, composed, sweep) if search.sweeper else Study(search)
+    if hydra:
+        claim(sweep)
+    has_launcher = hydra is not None and hydra.has_launcher
+    schedule = SearchSchedule(sweep, record, study, plan_job, retries=not has_launcher)
+    with holding(sweep) as stop, hydra.multirun() if hydra else contextlib.nullcontext():
+        try:
+            if hydra and has_launcher:
+                server.close()
+                _launch_in_batches(schedule, record.parallel, hydra, stop)
+            else:
+                JobRunner(sweep, record, server, list(words), hydra).run(schedule, stop)
+        finally:
+            schedule.save()
+    return conclude(sweep, record, study, composer, stop.signal, schedule.has_given_up)
+
+
+def _launch_in_batches(
+    schedule: "SearchSchedule", size: int, hydra: HydraSweep, stop: StopRequest
+) -> None:
+    while not stop.signal and (runs := list(itertools.islice(iter(schedule.next_run, None), size))):
+        first = hydra.number_of(runs[0])
+        hydra.launch(range(first, first + len(runs)), stop)
+        for run in [] if stop.signal else runs:
+            log.info("%s", schedule.on_end(run, None))
+
+
+def _require_optuna() -> None:
+    if not importlib.util.find_spec("optuna") or int(version("optuna").split(".")[0]) < 5:
+        raise InputError('A search needs Optuna 5. In the rlx folder: pip install ".[tune]"')
+
+
+def _may_change(key: str) -> bool:
+    return key in RESUME_KEYS or key.partition(".")[0] == "hardware"
+
+
+def _change_budget(search: SearchRecord, changes: dict[str, Any]) -> None:
+    if changes.keys() & {"trials", "minutes"}:
+        changes = {"trials": None, "minutes": None} | changes
+    if search.sweeper and changes.keys() & {"seeds", "finalists"}:
+        raise InputError("Only a search of rlx tune trains on fresh seeds. Leave that key out.")
+    search.tune = vars(validate(TuneConfig, search.tune | changes, "tune."))
+
+
+def _keep_settings(composer: Composer, search: SearchRecord) -> None:
+    """Fix each setting that the YAML files have changed since the search began."""
+    before = flatten(parse_config(search.config).to_dict())
+    now = flatten(planning.plan_job(composer, plans.reference_words(composer, search), 0).config)
+    keys = [key for key in before | now if before.get(key, {}) != now.get(key, {})]
+    if keys:
+        log.warning("%s has changed in the YAML files. The search keeps its own.", ", ".join(keys))
+        words = [f"++{key}={as_word(before[key])}" if key in before else f"~{key}" for key in keys]
+        search.fixed += [word for word in words if not word.endswith("={}")]
