@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 import os
 import pickle
@@ -130,7 +131,8 @@ class Composer:
 
     def __init__(self, config_name: str) -> None:
         self._config_name = config_name
-        self._parser = OverridesParser.create(GlobalHydra.instance().config_loader())
+        parser = OverridesParser.create(GlobalHydra.instance().config_loader())
+        self._parsed = functools.cache(lambda override: parser.parse_overrides([override])[0])
         self._outlines: dict[tuple[str, ...], DictConfig] = {}
         self._bases: dict[tuple[str, ...], bytes] = {}
         self._groups: dict[str, bool] = {}
@@ -145,7 +147,7 @@ class Composer:
     def compose_job(self, overrides: list[str], number: int) -> DictConfig:
         """As `compose`, for one of many jobs: files are read once for each choice of groups.
 
-        That is fifty times as quick, and a file that is edited meanwhile changes no job.
+        That is far quicker, and a file that is edited meanwhile changes no job.
         """
         with self._explaining(overrides):
             overrides = without_other_tasks_preset(self._outline(overrides), overrides)
@@ -154,7 +156,7 @@ class Composer:
                 self._bases[base] = pickle.dumps(self.compose(list(base)))
             composed: DictConfig = pickle.loads(self._bases[base])
             own = [each for each in overrides if not key_of(each).startswith(("hydra.", "hydra/"))]
-            task = self._parser.parse_overrides(own)
+            task = list(map(self._parsed, own))
             values = [each for each in task if each.input_line not in base]
             ConfigLoaderImpl._apply_overrides_to_config(values, composed)
         job = composed.hydra.job
@@ -208,7 +210,7 @@ class Composer:
     def choices(self, override: str, *, intervals: bool = True) -> list[str]:
         """The overrides that a sweep stands for; for a tuner's interval, its two ends."""
         try:
-            (parsed,) = self._parser.parse_overrides([override])
+            parsed = self._parsed(override)
             if not parsed.is_sweep_override():
                 return [override]
             sweep: Any = parsed.value()

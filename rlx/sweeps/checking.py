@@ -19,7 +19,7 @@ from rlx.errors import InputError, RunError
 from rlx.launch.starting import check_new_run
 from rlx.runs.folder import RunFolder, SweepFolder
 from rlx.runs.sweep import Job
-from rlx.system.children import describe_exit
+from rlx.system.children import describe_exit, guarding_descendants
 from rlx.system.console import log_to_console
 from rlx.system.fork_server import ForkServer
 
@@ -63,22 +63,28 @@ def _structure(job: Job) -> str:
     return json.dumps(values)
 
 
+def _check(run: RunFolder, job: Job, needs_success: bool) -> None:
+    config = check_new_run(run, parse_config(job.config), job.overrides)
+    if needs_success and SUCCESS_KEY not in with_success_column(config).env.info_keys:
+        raise InputError(
+            f"tune.score=success needs {SUCCESS_KEY} in info, and {config.env.name} gave none in "
+            f"a short trial. If it comes later, add env.info_keys=[{SUCCESS_KEY}]."
+        )
+
+
 def main() -> None:
     """Replace the jobs in the file that the command line names with their problems."""
+    from rlx.algorithms.threads import use_threads
+
     log_to_console()
     sweep, exchange = map(Path, sys.argv[1:])
     (jobs, needs_success), problems = pickle.loads(exchange.read_bytes()), []
-    for label, job in jobs.items():
-        config = parse_config(job.config)
-        try:
-            check_new_run(RunFolder(sweep / job.folder), config, job.overrides)
-            if needs_success and SUCCESS_KEY not in with_success_column(config).env.info_keys:
-                raise InputError(
-                    f"tune.score=success needs {SUCCESS_KEY} in info, and {config.env.name} gave "
-                    f"none in a short trial. If it comes later, add env.info_keys=[{SUCCESS_KEY}]."
-                )
-        except InputError as error:
-            problems.append(f"{label}: {error}")
+    with guarding_descendants(), use_threads(1):
+        for label, job in jobs.items():
+            try:
+                _check(RunFolder(sweep / job.folder), job, needs_success)
+            except InputError as error:
+                problems.append(f"{label}: {error}")
     exchange.write_bytes(pickle.dumps(problems))
 
 

@@ -28,6 +28,8 @@ from rlx.sweeps.jobs import JobRunner, holding, job_server, prepare_run, readabl
 from rlx.sweeps.view import Progress
 from rlx.system.console import announce, short_path
 
+_MOST_UNSTARTED_SHOWN = 10
+
 log = logging.getLogger(__name__)
 
 
@@ -113,7 +115,9 @@ class Grid:
 def conclude(sweep: SweepFolder, signal: int | None) -> int:
     """Show how a sweep's jobs ended, and return the exit code."""
     runs, unstarted = list(find_runs(sweep.path)), list(unstarted_jobs(sweep))
-    announce(run_table(run_rows(runs, unstarted)))
+    announce(run_table(run_rows(runs, unstarted[:_MOST_UNSTARTED_SHOWN])))
+    if len(unstarted) > _MOST_UNSTARTED_SHOWN:
+        announce(f"{len(unstarted) - _MOST_UNSTARTED_SHOWN:,} more jobs have not started.")
     stopped = 128 + signal if signal else 0
     if unstarted or not all(map(_is_finished_or_queued, runs)):
         announce(f"Continue with: {resume_command(sweep)}")

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,18 @@ START_SECONDS = 60.0
 _MARK_PREFIX = "RLX_STARTED_BY_"
 
 
+_is_guarded: ContextVar[bool] = ContextVar("is_guarded", default=False)
+
+
 @contextlib.contextmanager
 def guarding_descendants() -> Iterator[None]:
-    """Whatever is started inside the block ends with it, even if this process is killed."""
+    """Whatever is started inside the block ends with it, even if this process is killed.
+
+    Inside another such block, it ends with that one.
+    """
+    if _is_guarded.get():
+        yield
+        return
     mark = _MARK_PREFIX + secrets.token_hex(8)
     script = Path(__file__).with_name("guard.py")
     # The guard inherits blocked signals and keeps them so.
@@ -34,9 +44,11 @@ def guarding_descendants() -> Iterator[None]:
             start_new_session=True,
         )
     os.environ[mark] = "1"
+    token = _is_guarded.set(True)
     try:
         yield
     finally:
+        _is_guarded.reset(token)
         del os.environ[mark]
         guard.communicate()
 

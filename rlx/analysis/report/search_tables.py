@@ -74,7 +74,9 @@ def _importances(search: SearchSummary) -> Table:
     rows = []
     for each in search.importances:
         values = each.best_values
-        if all(type(value) in (int, float) for value in values) and len(set(values)) > 3:
+        if all(type(value) in (int, float) for value in values) and len(set(values)) > min(
+            3, len(values) - 1
+        ):
             said = " to ".join(_texts([min(values), max(values)]))
         else:
             counts = Counter(_texts(values)).most_common(3)
