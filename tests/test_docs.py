@@ -12,11 +12,18 @@ from commands import QUICK, Command
 from rlx.config.algorithms import ALGORITHM_CONFIGS
 from rlx.config.environments import FAMILY_CONFIGS
 from rlx.config.schema import SECTIONS, TrainConfig
+from rlx.config.sweeps import TuneConfig
 from rlx.config.validation import defaults
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-EXTRAS = {"env=doom": "vizdoom", "+search": "optuna", "export": "onnxruntime", "mlflow": "mlflow"}
+EXTRAS = {
+    "env=doom": "vizdoom",
+    "+search": "optuna",
+    "rlx tune": "optuna",
+    "export": "onnxruntime",
+    "mlflow": "mlflow",
+}
 
 
 def documented_commands():
@@ -40,6 +47,16 @@ def write_documented_files(folder):
 def on_a_small_budget(words):
     if words[0] in ("resume", "fork"):
         return [re.sub(r"^total_timesteps=.*", "total_timesteps=1500", word) for word in words]
+    if words[0] == "tune":
+        once = (
+            "tune.trials=1",
+            "tune.rungs=1",
+            "tune.seeds=0",
+            "eval.episodes=1",
+            "eval.max_steps=2",
+        )
+        here = [word for word in words if not word.startswith("hardware")]
+        return [*here, *once, "total_timesteps=1", "n_envs=2", "algo.n_steps=16"]
     if words[0] != "train":
         return [*words, "max_steps=20"] if words[0] in ("eval", "record") else words
     line = " ".join(words)
@@ -85,7 +102,11 @@ def test_a_documented_command_works(start, tmp_path, finished_run, line):
 
 def test_every_key_but_sb3s_own_is_in_the_manual():
     manual = "".join(page.read_text() for page in PAGES)
-    groups = [*SECTIONS.items(), *(("env", family) for family in FAMILY_CONFIGS.values())]
+    groups = [
+        *SECTIONS.items(),
+        ("tune", TuneConfig),
+        *(("env", family) for family in FAMILY_CONFIGS.values()),
+    ]
     keys = [
         *defaults(TrainConfig),
         *(f"{name}.{key}" for name, cls in groups for key in defaults(cls)),

@@ -1,5 +1,6 @@
 import os
 import re
+import signal
 import subprocess
 import time
 
@@ -100,3 +101,24 @@ def test_a_sweep_runs_as_an_array_with_workers_inside(start, tmp_path):
     launcher = "hydra/launcher=submitit_slurm", "hydra.sweep.dir=sweep"
     start("train", "-m", *QUICK, *overrides, *launcher, PYTHONPATH=str(TESTS)).wait()
     assert [len(all_rows(tmp_path / f"sweep/{job}")) for job in (0, 1)] == [5, 5]
+
+
+@pytest.mark.cluster
+@needs_slurm
+def test_a_search_runs_as_jobs_and_takes_them_up_again_after_a_stop(start, tmp_path):
+    search = tmp_path / "search"
+    words = *toy(delay=0.02), "algo=a2c", "total_timesteps=300", "eval.episodes=1", "hardware=slurm"
+    space = "tune.space=[]", "env.kwargs.length=range(5,9)", "tune.trials=2", "tune.rungs=2"
+    keys = "tune.finalists=1", "tune.seeds=0", f"hydra.sweep.dir={search}"
+    command = start("tune", *words, *space, *keys, PYTHONPATH=str(TESTS))
+    command.until(lambda: has_episodes(search / "0"), 150).signal(signal.SIGINT).wait(130)
+    job = record(search / "0")["slurm_job"]
+    command = start("resume", search, PYTHONPATH=str(TESTS)).wait(seconds=300)
+    runs = [record(search / trial) for trial in "01"]
+    runs.sort(key=lambda run: run["state"])
+    assert [(run["state"], run["timesteps"]) for run in runs] == [
+        ("finished", 300),
+        ("paused", 100),
+    ]
+    assert [len(run["incidents"]) for run in runs] == [1, 0]
+    assert runs[0]["evaluation"] >= runs[1]["evaluation"] and runs[0]["slurm_job"] != job

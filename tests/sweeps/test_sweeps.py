@@ -1,14 +1,30 @@
-import importlib.util
+import contextlib
+import fcntl
+import os
+import pty
 import re
 import shlex
 import signal
-import sqlite3
-import time
+import struct
+import subprocess
+import termios
 
 import pytest
-from commands import QUICK, all_end, all_rows, assert_same_run, contents, has_episodes, record, toy
+from commands import (
+    QUICK,
+    RLX,
+    TESTS,
+    all_end,
+    all_rows,
+    assert_same_run,
+    contents,
+    has_episodes,
+    record,
+    toy,
+)
 
 import rlx
+from rlx.config.composition import composing, lenient, to_train_config
 
 JOBLIB = "hydra/launcher=joblib", "hydra.launcher.n_jobs=2"
 
@@ -62,23 +78,6 @@ def test_parallel_jobs_share_the_cores_run_workers_and_save_on_a_signal(start, s
     assert all_end(children)
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("optuna"), reason="needs [tune]")
-@pytest.mark.long
-def test_a_search_survives_a_restart_and_ends_with_the_best_command(start, tmp_path):
-    search = "+search=ppo", "total_timesteps=500", "eval.episodes=2", "hydra.sweeper.n_trials=1"
-    for _ in range(2):
-        command = start("train", "-m", *search).wait()
-    trials = {record(run)["evaluation"]: record(run) for run in tmp_path.glob("outputs/*/*/0")}
-    with sqlite3.connect(tmp_path / "tuning.db") as study:
-        assert study.execute("select count(*) from trials").fetchone() == (2,)
-
-    pasted = shlex.split(command.stdout.splitlines()[-1])
-    start(*pasted[1:], "hydra.run.dir=best").wait()
-    assert record(tmp_path / "best")["evaluation"] == max(trials)
-    start(*shlex.split(trials[min(trials)]["command"])[1:], "hydra.run.dir=worst").wait()
-    assert record(tmp_path / "worst")["evaluation"] == min(trials)
-
-
 @pytest.mark.long
 def test_each_environment_of_a_sweep_gets_only_its_own_tuned_values(start, sweep):
     overrides = "algo=a2c", "total_timesteps=5", "env.id=CartPole-v1,Acrobot-v1"
@@ -92,10 +91,9 @@ def test_each_environment_of_a_sweep_gets_only_its_own_tuned_values(start, sweep
 @pytest.mark.parametrize("moment", ["starting", "training"])
 def test_ctrl_c_ends_parallel_jobs_cleanly(start, sweep, moment):
     overrides = *toy(delay=0.005), "algo=a2c", "seed=0,1,2", f"hydra.sweep.dir={sweep}"
-    command = start("train", "-m", *JOBLIB, *QUICK, *overrides)
+    command = start("train", "-m", "parallel=2", *QUICK, *overrides)
     if moment == "starting":
-        command.until(lambda: command.descendants("popen_loky"))
-        time.sleep(0.2)
+        command.until(lambda: (sweep / "1/.starting").exists())
     else:
         command.until(lambda: has_episodes(sweep / "0") and has_episodes(sweep / "1"))
     children = command.descendants()
@@ -109,7 +107,7 @@ def test_ctrl_c_ends_parallel_jobs_cleanly(start, sweep, moment):
 def test_seeds_join_a_sweep_and_each_job_records_its_own_command(start, sweep, run):
     overrides = *toy(), "algo=a2c", "total_timesteps=50", "name=it's #1", "seed=0"
     command = start("train", "-m", *QUICK, *overrides, f"hydra.sweep.dir={sweep}")
-    command.until(lambda: command.descendants("rlx resume"))
+    command.until(lambda: (sweep / "0/.starting").exists())
     assert rlx.load(sweep / "0").state == "starting"
     command.wait()
     before = contents(sweep / "0")
@@ -120,3 +118,120 @@ def test_seeds_join_a_sweep_and_each_job_records_its_own_command(start, sweep, r
     start(*shlex.split(record(sweep / "1")["command"])[1:], f"hydra.run.dir={run}").wait()
     assert_same_run(run, sweep / "1")
     assert record(run)["config"]["name"] == "it's #1"
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "env=hopper algo.policy_kwargs.net_arch={pi:[3],vf:[4]} seed=3 name=${algo.gamma}",
+        "env=pong algo=dqn env.game=qbert logger=wandb algo.gamma=0.5 hardware=cpu",
+        "env=Acrobot-v1 env.kwargs.a.b=[1,2] hydra.sweep.subdir=x ~algo.kwargs n_envs=3",
+    ],
+)
+def test_a_job_is_composed_as_hydra_composes_the_same_words(words):
+    words = [lenient(word) for word in words.split()]
+    with composing("config", None) as composer:
+        composer.compose_job([*words, "algo.learning_rate=0.25"], 0)
+        ours, hydras = composer.compose_job(words, 1), composer.compose(words)
+    assert to_train_config(ours) == to_train_config(hydras)
+    assert ours.hydra.overrides == hydras.hydra.overrides
+    assert ours.hydra.job.override_dirname == hydras.hydra.job.override_dirname
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("-m seed=range(40) algo.gamma=0.9,0.99,2", "Job 2 (seed=0 algo.gamma=2): algo.gamma=2 is"),
+        ("-m algo.gamma=interval(0.9,1)", "is for rlx tune"),
+        ("-m seed=0,1 parallel=0", "parallel=0 is not valid"),
+        ("-m parallel=1,2", "all jobs share this key"),
+        ("parallel=2", "parallel is for a sweep. Add -m."),
+        ("tune.trials=2", "is for rlx tune"),
+        (
+            "-m algo=a2c,ppo seed=range(100) n_envs=1 algo.n_steps=8,1",
+            "Job 201 (algo=ppo seed=0 n_envs=1 algo.n_steps=1): SB3 refuses",
+        ),
+    ],
+)
+@pytest.mark.long
+def test_an_invalid_sweep_is_refused_before_it_starts(start, tmp_path, words, message):
+    assert message in start("train", *words.split()).wait(2).stderr
+    assert list(tmp_path.iterdir()) == []
+
+
+HABITS = """
+import os
+from hydra.experimental.callback import Callback
+from stable_baselines3.common.callbacks import BaseCallback
+
+log, jobs = open(f"{os.getpid()}.txt", "w"), []
+
+class NeverFlushes(BaseCallback):
+    def _on_training_start(self):
+        jobs.append(self)
+        log.write(f"{len(jobs)} {os.environ.get('CARD')}")
+
+    def _on_step(self):
+        return True
+
+class Listener(Callback):
+    def on_job_end(self, config, job_return, **kwargs):
+        print("Heard", config.hydra.job.num, job_return.cfg.seed, job_return.return_value)
+"""
+
+
+@pytest.mark.long
+def test_jobs_share_no_state_and_exit_as_python_does_even_if_their_server_dies(start, tmp_path):
+    (tmp_path / "lab.py").write_text(HABITS)
+    words = (
+        *toy(delay=0.01),
+        "algo=a2c",
+        "total_timesteps=200",
+        "callbacks.a._target_=lab.NeverFlushes",
+    )
+    command = start("train", "-m", *QUICK, *words, "seed=0,1,2", "hydra.sweep.dir=sweep")
+    command.until(lambda: has_episodes(tmp_path / "sweep/1"))
+    (server,) = (each for each in command.descendants("fork_server") if each.ppid() == command.pid)
+    server.kill()
+    command.wait()
+    assert [len(all_rows(tmp_path / f"sweep/{job}")) for job in "012"] == [20] * 3
+    assert (
+        list(filter(None, (each.read_text() for each in tmp_path.glob("*.txt")))) == ["1 None"] * 3
+    )
+
+
+@pytest.mark.long
+def test_hydras_callbacks_variables_and_folder_names_work(start, tmp_path):
+    (tmp_path / "lab.py").write_text(HABITS)
+    words = *toy(), "algo=a2c", "total_timesteps=5", "callbacks.a._target_=lab.NeverFlushes"
+    hydras = "+hydra.callbacks.a._target_=lab.Listener", "+hydra.job.env_set.CARD=${hydra.job.num}"
+    folders = "hydra.sweep.dir=sweep", "hydra.sweep.subdir=s${seed}"
+    said = start("train", "-m", *words, "seed=4,5", *hydras, *folders).wait().stdout
+    assert re.findall("Heard.*", said) == ["Heard 0 4 10.0", "Heard 1 5 10.0"]
+    assert {each.read_text() for each in tmp_path.glob("*.txt")} == {"", "1 0", "1 1"}
+    assert "- seed=5" in (tmp_path / "sweep/s5/.hydra/overrides.yaml").read_text()
+
+
+@pytest.mark.long
+def test_a_terminal_gets_one_view_of_the_whole_sweep(tmp_path):
+    ours, theirs = pty.openpty()
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 120, 0, 0))
+    words = *toy(delay=0.01, at=25), "algo=a2c", "total_timesteps=400", "hardware.vec=inline"
+    swept = "env.kwargs.fault=segfault,null,null", "parallel=2", "hydra.sweep.dir=sweep"
+    variables = os.environ | {"PYTHONPATH": str(TESTS)}
+    command = [*RLX, "train", "-m", *QUICK, *words, *swept]
+    with subprocess.Popen(
+        command, cwd=tmp_path, stdout=theirs, stderr=theirs, env=variables
+    ) as process:
+        os.close(theirs)
+        shown = b""
+        with contextlib.suppress(OSError):
+            while part := os.read(ours, 4096):
+                shown += part
+    assert process.returncode == 1
+    line = r"\r *\d+%\|.{12}\| 0 done, 2 running, 1 failed, 0 waiting; [\d:]+ left; job 1 at \d+%"
+    assert re.search(line, shown.decode())
+    assert b"Job 0 was killed by SIGSEGV" in shown and b"Job 2 finished, score 10.00." in shown
+    assert (
+        b"Hardware:" not in shown and "Hardware:" in (tmp_path / "sweep/1/console.log").read_text()
+    )

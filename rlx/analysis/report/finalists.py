@@ -74,8 +74,8 @@ def compare_finalists(search: SearchRecord, resume: str) -> Finals:
     }[beats]
     if failed := [each for each in ended if each.failure and each.trial in runs]:
         verdict += (
-            f"\n{counted(len(failed), 'failed run')} count as worse than any score, and are not in "
-            f"the means. {resume} tries them again."
+            f"\n{len(failed)} failed: such a run counts as worse than any score, and is not in the "
+            f"mean. {resume} tries again."
         )
     return Finals(is_success, candidates, winner.trial, beats, p, verdict)
 

@@ -1,0 +1,221 @@
+"""Halving, spaces, the verdict and the importances, without any training."""
+
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rlx.analysis.report.finalists import compare_finalists
+from rlx.analysis.report.search import summarise_search
+from rlx.config.algorithms import ALGORITHMS
+from rlx.config.composition import composing
+from rlx.config.overrides import as_word, parse_value
+from rlx.config.sweeps import TuneConfig
+from rlx.errors import InputError
+from rlx.runs.folder import SweepFolder
+from rlx.runs.search import FreshRun, Score, SearchRecord, Trial
+from rlx.sweeps.planning import plan_job
+from rlx.sweeps.tuning.halving import next_promotion, rung_steps
+from rlx.sweeps.tuning.space import distribution, rounded, space_words, sweepers_words
+
+pytest.importorskip("optuna")
+SEEDED = {"derandomize": True, "deadline": None, "database": None}
+
+
+def new_search(rungs=(10, 30, 90), space=None, **tune):
+    config = {"seed": 0, "algo": {"name": "ppo"}, "env": {"name": "toy"}}
+    tune = vars(TuneConfig(**tune))
+    return SearchRecord(fixed=[], config=config, space=space or {}, rungs=list(rungs), tune=tune)
+
+
+def simulate(search, trials, parallel, ask, score, rng):
+    """Trials end in a random order. `score` gives None for a failure."""
+    running = []
+    while True:
+        while len(running) < parallel:
+            if trial := next_promotion(search, len(search.trials) >= trials):
+                trial.rung += 1
+            elif len(search.trials) < trials:
+                search.trials.append(trial := ask())
+                trial.folder = str(len(search.trials) - 1)
+            else:
+                break
+            running.append(trial)
+        if not running:
+            return search
+        trial = running.pop(rng.randrange(len(running)))
+        if (value := score(trial)) is None:
+            trial.failure = "it broke"
+        else:
+            trial.scores.append(Score(search.rungs[trial.rung], value, value))
+
+
+@settings(max_examples=60, **SEEDED)
+@given(st.integers(1, 60), st.integers(1, 8), st.integers(1, 4), st.integers(0, 999))
+def test_halving_brings_the_best_trials_that_do_not_fail_to_the_end(trials, parallel, kept, seed):
+    rng = random.Random(seed)
+    search = simulate(
+        new_search(finalists=kept),
+        trials,
+        parallel,
+        lambda: Trial(params={"worth": rng.random(), "fails_at": rng.randrange(10)}),
+        lambda trial: None if trial.params["fails_at"] == trial.rung else trial.params["worth"],
+        rng,
+    )
+    sound = [each for each in search.trials if each.params["fails_at"] > 2]
+    sound.sort(key=lambda each: -each.params["worth"])
+    assert search.finalists() == sound[:kept]
+    assert not any(each.is_due for each in search.trials)
+
+
+def test_one_trial_in_three_goes_on_from_each_rung():
+    worse_and_worse = (Trial(params={"x": 1 + at}) for at in range(81))
+    search = simulate(new_search(), 81, 1, worse_and_worse.__next__, worth, random.Random(0))
+    assert [each.scores[-1].step for each in search.trials] == [90] * 9 + [30] * 18 + [10] * 54
+    assert rung_steps(100, 3, 3) == [12, 34, 100] and rung_steps(2, 3, 3) == [1, 2]
+
+
+def worth(trial):
+    return -abs(trial.params["x"] - 0.7)
+
+
+def test_the_sampler_learns_from_paused_trials_and_the_report_finds_what_mattered(tmp_path):
+    from rlx.sweeps.tuning.study import Study
+
+    space = {"idle": "interval(0,1)", "x": "interval(0,1)", "++shape": "[1,2],'a b',null"}
+    search = new_search(space=space)
+    simulate(search, 36, 1, Study(search).ask, worth, random.Random(0))
+    misses = [-worth(each) for each in search.trials]
+    assert sum(misses[-10:]) < sum(misses[:10]) / 2
+    summary = summarise_search(SweepFolder(tmp_path), search)
+    assert summary.importances[0].key == "x" and summary.importances[0].share > 0.5
+    assert summary.trials[0].score == summary.progress[-1].score == -min(misses)
+
+
+@pytest.mark.parametrize(
+    ("defaults", "finalists", "winner", "beats", "words"),
+    [
+        ([1, 2, 3, 4, 5], [[6, 7, 8, 9, 10], [1] * 5, [1] * 5], "0", True, "(p = 0.024)"),
+        # The search's own favourite was a lucky seed.
+        ([1, 2, 3, 4, 5], [[1] * 5, [6, 7, 8, 9, 10]], "1", True, "8 against 3 on 5 fresh"),
+        # This would be significant for one finalist, and is not for the best of three.
+        ([1, 2, 3, 4, 7.5], [[6, 7, 8, 9, 10]], "0", True, "(p = 0.032)"),
+        ([1, 2, 3, 4, 7.5], [[6, 7, 8, 9, 10], [1] * 5, [1] * 5], "0", None, "tune.seeds=10"),
+        ([6, 7, 8, 9, 10], [[1, 2, 3, 4, 5]], "0", False, "is worse than the defaults"),
+        ([5] * 5, [[5] * 5], "0", None, "Cannot tell"),
+        ([1, 2, 3, 4, 5], [[9, 9, 9, None, None], [6, 7, 8, 9, 8]], "1", True, "2 failed"),
+        ([1, 2, 3, 4, 5], [[9, 9, 9, None, None]], "0", None, "worse than any score"),
+        ([], [[], []], "0", None, "may be luck"),
+    ],
+)
+def test_the_verdict(defaults, finalists, winner, beats, words):
+    search = new_search(rungs=[90])
+    for at in range(len(finalists)):
+        search.trials.append(Trial(params={"x": at}, folder=str(at), scores=[Score(90, -at, -at)]))
+    for trial, values in (None, defaults), *((str(at), each) for at, each in enumerate(finalists)):
+        for seed, value in enumerate(values):
+            outcome = {"scores": [Score(90, value, value)]} if value else {"failure": "diverged"}
+            search.fresh.append(FreshRun(trial=trial, seed=seed, folder="", **outcome))
+    finals = compare_finalists(search, "rlx resume x")
+    assert (finals.winner, finals.beats_defaults) == (winner, beats)
+    assert words in finals.verdict
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_every_value_of_a_shipped_space_is_valid_and_sb3_takes_both_ends(algo, tmp_path):
+    from rlx.config.schema import parse_config
+    from rlx.training.preflight import trial_model
+
+    env = "cartpole" if "Discrete" in ALGORITHMS[algo].actions else "pendulum"
+    with composing("config", None) as composer:
+        choices = [composer.choices(word) for word in space_words(["shipped"], algo)]
+        assert len(choices) >= 5
+        for at in range(max(map(len, choices))):
+            words = [each[min(at, len(each) - 1)] for each in choices]
+            config = parse_config(
+                plan_job(composer, [f"env={env}", f"algo={algo}", *words], 0).config
+            )
+            if not ALGORITHMS[algo].masked:
+                assert trial_model(config, on_this_machine=True).learning_rate
+
+
+SPACE = """\
+algo:
+  learning_rate: [1e-4, 1.0e-3]  # taux d'apprentissage, à essayer
+  policy_kwargs.net_arch: [[8], {pi: [4], vf: [4]}]
+algo.gamma: interval(0.9, 1)
+n_envs: 4
+env.kwargs.mode: [a b, "3", null]
+"""
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_space_file_reads_as_people_write_it(tmp_path, encoding):
+    (tmp_path / "mine.yaml").write_text(SPACE, encoding, newline="\r\n")
+    assert space_words([str(tmp_path / "mine.yaml")], "ppo") == [
+        "algo.learning_rate=choice(0.0001,0.001)",
+        "++algo.policy_kwargs.net_arch=choice([8],{pi:[4],vf:[4]})",
+        "algo.gamma=interval(0.9, 1)",
+        "n_envs=4",
+        "++env.kwargs.mode=choice('a b','3',null)",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "has no keys"),
+        ("n_envs: [1, 2]\nn_envs: [3]", "duplicate key"),
+        ("n_envs: []", "empty list"),
+        ("hydra: {sweeper: {}}", "write \\+search=mine"),
+    ],
+)
+def test_a_space_file_that_is_wrong_is_named(tmp_path, text, message):
+    (tmp_path / "mine.yaml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        space_words([str(tmp_path / "mine.yaml")], "ppo")
+
+
+def test_the_sweepers_older_form_of_a_space_means_what_it_did():
+    from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
+
+    older = {
+        "a": {"type": "float", "low": 1e-5, "high": 1, "log": True},
+        "b": {"type": "int", "low": 2, "high": 8, "step": 2},
+        "c": {"type": "int", "low": 2, "high": 8},
+        "d": {"type": "categorical", "choices": ["x", 0.5]},
+    }
+    assert [distribution(*w.split("=")) for w in sweepers_words({"search_space": older})] == [
+        FloatDistribution(1e-5, 1, log=True),
+        IntDistribution(2, 8, step=2),
+        IntDistribution(2, 8),
+        CategoricalDistribution(["x", 0.5]),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("values", "sampled", "kept"),
+    [
+        ("tag(log,interval(1e-5,1))", 0.000123456, 0.000123),
+        ("interval(0.999,0.9999)", 0.99951234, 0.999512),
+        ("interval(0.12345,0.9)", 0.12346, 0.12345),
+    ],
+)
+def test_a_sampled_number_keeps_the_digits_that_matter(values, sampled, kept):
+    assert rounded(sampled, distribution("key", values)) == kept
+
+
+texts = st.text("ab 1.,'\"\\=[é-", max_size=6) | st.sampled_from(["null", "True", "1e3", "inf"])
+plain = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | texts
+
+
+@settings(max_examples=80, **SEEDED)
+@given(
+    st.recursive(
+        plain, lambda each: st.lists(each) | st.dictionaries(st.just("k"), each), max_leaves=5
+    )
+)
+def test_a_value_survives_being_written_as_a_word(value):
+    assert repr(parse_value("key", as_word(value))) == repr(value)
