@@ -239,6 +239,12 @@ class Composer:
         return None
 
 
+def typed_words(overrides: Any) -> list[str]:
+    """One of the lists in `hydra.overrides`, with its interpolations as they were typed."""
+    words: Any = OmegaConf.to_container(overrides)
+    return list(words)
+
+
 def new_run_folder() -> Path:
     """The folder that `hydra.run.dir` names by default."""
     return Path("outputs", time.strftime("%Y-%m-%d"), f"{time.strftime('%H-%M-%S')}-{_tag()}")

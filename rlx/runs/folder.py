@@ -213,6 +213,11 @@ class SweepFolder(_Claimable):
         return self.path / "optimization_results.yaml"
 
     @property
+    def study(self) -> Path:
+        """The database of a search under Hydra's sweeper that names none."""
+        return self.path / "tuning.db"
+
+    @property
     def winner(self) -> Path:
         return self.path / "best.yaml"
 

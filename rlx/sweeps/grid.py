@@ -134,6 +134,8 @@ def _is_finished_or_queued(run: RunFolder) -> bool:
 def _combinations(
     command: HydraCommand, composer: Composer, composed: DictConfig
 ) -> dict[str, list[str]]:
+    if not (sweeper := composed.hydra.sweeper._target_).endswith("BasicSweeper"):
+        raise InputError(f"rlx cannot sweep with {sweeper}. Leave it out, or search with rlx tune.")
     in_yaml = composed.hydra.sweeper.get("params") or {}
     overrides = [*(f"{key}={value}" for key, value in in_yaml.items()), *command.overrides]
     # As in Hydra, the last mention of a key counts and the first fixes its place.

@@ -23,9 +23,10 @@ from hydra.core.utils import JobReturn, JobStatus
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from rlx.config.composition import Composer, write_hydra_record
+from rlx.config.composition import Composer, typed_words, write_hydra_record
 from rlx.config.hydra_command import folder_overrides
-from rlx.errors import RlxError
+from rlx.errors import RlxError, RunError
+from rlx.launch.ending import resume_command
 from rlx.runs.folder import RunFolder, SweepFolder
 from rlx.runs.sweep import SweepRecord, read_sweep
 from rlx.sweeps.jobs import failure_of, prepare_run, readable_record
@@ -51,8 +52,8 @@ class HydraSweep:
     ) -> None:
         self._composer, self._sweep, self._record = composer, sweep, record
         pinned = folder_overrides("hydra.sweep.dir", sweep.path)
-        self._words = [*composed.hydra.overrides.hydra, *pinned]
-        self._config = composer.compose([*composed.hydra.overrides.task, *self._words])
+        self._words = [*typed_words(composed.hydra.overrides.hydra), *pinned]
+        self._config = composer.compose([*typed_words(composed.hydra.overrides.task), *self._words])
         self._config.hydra.mode = RunMode.MULTIRUN
         self._callbacks = Callbacks(self._config)
         self._task = functools.partial(_task, sweep.path)
@@ -68,8 +69,8 @@ class HydraSweep:
         yield
         self._callbacks.on_multirun_end(config=self._config, config_name=name)
 
-    def on_job_start(self, run: RunFolder) -> dict[str, str]:
-        """Write the job's .hydra/, and return the variables of its `hydra.job.env_set`."""
+    def on_job_start(self, run: RunFolder) -> tuple[dict[str, str], Path | None]:
+        """Write the job's .hydra/. Returns its `hydra.job.env_set`, and the folder of `chdir`."""
         number = self.number_of(run)
         overrides = [*self._record.jobs[number].overrides, *self._words]
         self._jobs[run] = composed = self._composer.compose_job(overrides, number)
@@ -79,14 +80,15 @@ class HydraSweep:
         write_hydra_record(composed, run.path)
         HydraConfig.instance().set_config(composed)
         self._callbacks.on_job_start(config=composed, task_function=self._task)
-        return {str(name): str(value) for name, value in composed.hydra.job.env_set.items()}
+        variables = {str(name): str(value) for name, value in composed.hydra.job.env_set.items()}
+        return variables, run.path if composed.hydra.job.chdir else None
 
     def on_job_end(self, run: RunFolder) -> None:
         """Give the user's Hydra callbacks the job's evaluation score."""
         if (composed := self._jobs.pop(run, None)) is None or not self._callbacks.callbacks:
             return
         result = JobReturn(
-            overrides=list(composed.hydra.overrides.task),
+            overrides=typed_words(composed.hydra.overrides.task),
             cfg=OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"]),
             hydra_cfg=OmegaConf.masked_copy(composed, "hydra"),
             working_dir=self._record.working_dir,
@@ -108,13 +110,19 @@ class HydraSweep:
             self._task,
             self._config,
         )
+        size = self._config.hydra.sweeper.get("max_batch_size") or len(numbers)
         try:
             with stop.abandon_after(0.0):
-                launcher.launch([self._record.jobs[each].overrides for each in numbers], numbers[0])
+                for first in numbers[::size]:
+                    jobs = self._record.jobs[first : min(first + size, numbers.stop)]
+                    launcher.launch([job.overrides for job in jobs], first)
         except Abandoned:
             _save_running_jobs()
         except Exception as error:
-            log.error("The launcher failed: %s", error)
+            raise RunError(
+                f"The launcher failed: {error}\nCheck the hydra.launcher keys. What has not "
+                f"finished goes on with: {resume_command(self._sweep)}"
+            ) from None
 
 
 def _task(path: Path, _: DictConfig) -> float:

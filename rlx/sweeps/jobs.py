@@ -166,16 +166,18 @@ class JobRunner:
         if not is_quiet:
             log.info("Job %s: %s", name, " ".join(job.record.overrides if job.record else []))
             variables |= {JOB_LABEL_VARIABLE: f"[job {name}] "} if self._parallel > 1 else {}
-        own = self._hydra.on_job_start(run) if self._hydra else {}
+        own, folder = self._hydra.on_job_start(run) if self._hydra else ({}, None)
         job.starting.enter_context(run.starting())
         arguments, output = (
             ["resume", run.path, *self._words],
             run.console_log if is_quiet else None,
         )
-        if own:
+        if own or folder:
             # Libraries read their variables as they are loaded, so a fork would miss these.
             file = output and job.starting.enter_context(open(output, "ab"))  # noqa: SIM115
-            job.process = start_module("rlx", arguments, variables | own, stdout=file, stderr=file)
+            job.process = start_module(
+                "rlx", arguments, variables | own, cwd=folder, stdout=file, stderr=file
+            )
         else:
             job.process = self._server.start_module("rlx", arguments, variables, output)
         return job

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from omegaconf import DictConfig
 
-from rlx.config.composition import Composer, to_train_config
+from rlx.config.composition import Composer, to_train_config, typed_words
 from rlx.config.hydra_command import folder_of
 from rlx.config.overrides import key_of
 from rlx.config.schema import TrainConfig
@@ -64,7 +64,7 @@ def plan_job(composer: Composer, overrides: list[str], number: int) -> Job:
     if config.hardware.dry_run:
         raise InputError("hardware.dry_run shows one run's script. Give it to a plain rlx train.")
     folder = str(folder_of(composed.hydra.sweep, "subdir"))
-    return Job(folder, list(composed.hydra.overrides.task), config.to_dict())
+    return Job(folder, typed_words(composed.hydra.overrides.task), config.to_dict())
 
 
 def plan_jobs(

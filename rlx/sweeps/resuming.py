@@ -28,6 +28,7 @@ def resume_sweep(sweep: SweepFolder, texts: Mapping[str, str]) -> int:
 
     `seed=` among the keys adds jobs first.
     """
+    sweep.lock().release()  # the record of a live sweep would be out of date at once
     try:
         record = read_sweep(sweep)
     except InputError:

@@ -205,10 +205,10 @@ def test_hydras_callbacks_variables_and_folder_names_work(start, tmp_path):
     (tmp_path / "lab.py").write_text(HABITS)
     words = *toy(), "algo=a2c", "total_timesteps=5", "callbacks.a._target_=lab.NeverFlushes"
     hydras = "+hydra.callbacks.a._target_=lab.Listener", "+hydra.job.env_set.CARD=${hydra.job.num}"
-    folders = "hydra.sweep.dir=sweep", "hydra.sweep.subdir=s${seed}"
+    folders = "hydra.sweep.dir=sweep", "hydra.sweep.subdir=s${seed}", "hydra.job.chdir=true"
     said = start("train", "-m", *words, "seed=4,5", *hydras, *folders).wait().stdout
     assert re.findall("Heard.*", said) == ["Heard 0 4 10.0", "Heard 1 5 10.0"]
-    assert {each.read_text() for each in tmp_path.glob("*.txt")} == {"", "1 0", "1 1"}
+    assert [each.read_text() for each in sorted(tmp_path.glob("sweep/*/*.txt"))] == ["1 0", "1 1"]
     assert "- seed=5" in (tmp_path / "sweep/s5/.hydra/overrides.yaml").read_text()
 
 

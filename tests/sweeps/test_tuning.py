@@ -51,9 +51,8 @@ def test_a_search_outlives_its_failures_and_proves_its_winner(start, search, tmp
     command = start("tune", *toy(), *BRIEF, *space, *budget, "parallel=2", HERE).wait()
     trials = ledger(search)["trials"]
     sound = [each for each in trials if each["params"]["++env.kwargs.fault"] == "null"]
-    failures = {each["failure"] for each in trials if each not in sound}
-    assert len(failures) == 2 and "was killed by SIGSEGV" in failures
-    assert any("the toy broke" in each for each in failures)
+    failures = {each["failure"] for each in trials}
+    assert failures == {None, "was killed by SIGSEGV", "ZeroDivisionError: the toy broke"}
     best = max(each["params"]["++env.kwargs.length"] for each in sound)
     assert f"beats the defaults: {best}.0 against 10.0 on 4 fresh seeds" in command.stdout
     assert f"++env.kwargs.length={best}" in pasted(command)
@@ -73,7 +72,12 @@ def test_a_search_outlives_its_failures_and_proves_its_winner(start, search, tmp
         ["env=Acrobot-v1", "algo=ppo", "n_envs=2", "algo.n_steps=32", "algo.clip_range=lin_0.3"],
         ["env=cartpole", "algo=dqn", "algo.learning_starts=50", "algo.train_freq=16"],
         ["env=cartpole", "algo=a2c", "hardware.ranks=2", "parallel=1"],
-        [*toy(), "algo=a2c", *callback("Curriculum"), "algo._target_=user_code.OwnLearn"],
+        [
+            *toy("SavedLevels"),
+            "algo=a2c",
+            *callback("Curriculum"),
+            "algo._target_=user_code.OwnLearn",
+        ],
     ],
     ids=["ppo", "dqn", "two ranks", "users' code"],
 )
@@ -208,7 +212,7 @@ hydra:
     study_name: mine
     params:
       +env.kwargs.length: range(4, 8, 2)
-      +env.kwargs.fault: choice(null, raise)
+      +env.kwargs.fault: null, raise
 """
 
 

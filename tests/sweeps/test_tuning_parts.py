@@ -155,11 +155,11 @@ env.kwargs.mode: [a b, "3", null]
 def test_a_space_file_reads_as_people_write_it(tmp_path, encoding):
     (tmp_path / "mine.yaml").write_text(SPACE, encoding, newline="\r\n")
     assert space_words([str(tmp_path / "mine.yaml")], "ppo") == [
-        "algo.learning_rate=choice(0.0001,0.001)",
-        "++algo.policy_kwargs.net_arch=choice([8],{pi:[4],vf:[4]})",
+        "algo.learning_rate=0.0001,0.001",
+        "++algo.policy_kwargs.net_arch=[8],{pi:[4],vf:[4]}",
         "algo.gamma=interval(0.9, 1)",
         "n_envs=4",
-        "++env.kwargs.mode=choice('a b','3',null)",
+        "++env.kwargs.mode='a b','3',null",
     ]
 
 

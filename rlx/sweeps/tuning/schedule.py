@@ -6,6 +6,7 @@ folder. So a search that is killed at any moment goes on with no score lost or c
 
 import dataclasses
 import logging
+import re
 import time
 from collections.abc import Callable
 
@@ -63,10 +64,11 @@ class SearchSchedule:
         if not self._take_score(entry, run):
             record = readable_record(run)
             cause = record and _recorded_failure(record)
-            if not cause and self._retries and run not in self._retried:
+            is_killed = not cause and (failure is None or failure.startswith("was killed"))
+            if is_killed and self._retries and run not in self._retried:
                 self._retried.add(run)
                 return f"{_name(entry)} was cut short, and goes on from its checkpoint."
-            entry.failure = cause or failure or "its job was stopped"
+            entry.failure = cause or failure or "was stopped"
         self._settle(entry)
         return self._note(entry)
 
@@ -232,4 +234,6 @@ def _recorded_failure(record: RunRecord) -> str | None:
     if last is None or last.kind != kind:
         return None
     first, *rest = last.message.strip().splitlines() or ["an error in its train.log"]
-    return " ".join([first.partition(". ")[0], *rest[-1:]])
+    # Of a traceback, the line that names the exception says most.
+    raised = [line for line in rest if re.match(r"[\w.]+(Error|Exception)\b", line)]
+    return raised[-1] if raised else first.partition(". ")[0]

@@ -104,16 +104,20 @@ def _word(key: str, values: Any) -> str:
     if isinstance(values, list):
         if not values:
             raise InputError(f"{key} has an empty list of values in tune.space. Give it some.")
-        text = f"choice({','.join(map(as_word, values))})"
+        text = _choice(values)
     else:
         text = values if isinstance(values, str) else as_word(values)
     return lenient(f"{key}={text}")
 
 
+def _choice(values: list[Any]) -> str:
+    return ",".join(map(as_word, values))  # Hydra's choice() refuses null
+
+
 def _expression(key: str, older: Mapping[str, Any]) -> str:
     try:
         if older["type"] == "categorical":
-            return f"choice({','.join(map(as_word, older['choices']))})"
+            return _choice(older["choices"])
         number = {"int": int, "float": float}[older["type"]]
         low, high = number(older["low"]), number(older["high"])
     except (KeyError, TypeError, ValueError):

@@ -84,18 +84,21 @@ def resume_search(sweep: SweepFolder, record: SweepRecord, texts: Mapping[str, s
     for run in search.fresh:
         run.failure = None  # its cause may have been mended, and the verdict rests on it
     command = HydraCommand.of_line(record.command)
-    # The search's paths and modules are relative to where it began.
-    folder = record.working_dir if os.path.isdir(record.working_dir) else os.getcwd()
-    look_for_modules_in(folder)
-    with (
-        contextlib.chdir(folder),
-        composing(command.config_name, command.flags.get("--config-dir")) as composer,
-        job_server(config, record.parallel) as server,
-    ):
-        _keep_settings(composer, search)
-        composed = composer.compose(plans.reference_words(composer, search))
+    with contextlib.ExitStack() as stack:
+        with _where_it_began(record):
+            look_for_modules_in(os.getcwd())
+            files = command.config_name, command.flags.get("--config-dir")
+            composer = stack.enter_context(composing(*files))
+            server = stack.enter_context(job_server(config, record.parallel))
+            _keep_settings(composer, search)
+            composed = composer.compose(plans.reference_words(composer, search))
         words = [f"{key}={texts[key]}" for key in hardware]
         return _run(sweep, record, composer, composed, server, None, words)
+
+
+def _where_it_began(record: SweepRecord) -> contextlib.AbstractContextManager[None]:
+    """The working folder to which a search's paths and modules are relative."""
+    return contextlib.chdir(record.working_dir if os.path.isdir(record.working_dir) else ".")
 
 
 def _run(
@@ -107,16 +110,18 @@ def _run(
     hydra: HydraSweep | None,
     words: Iterable[str] = (),
 ) -> int:
-    from rlx.sweeps.tuning.conclusion import conclude
+    from rlx.sweeps.tuning.conclusion import announce_study, announce_winner, unfinished_status
     from rlx.sweeps.tuning.schedule import SearchSchedule
     from rlx.sweeps.tuning.study import StoredStudy, Study
 
     def plan_job(overrides: list[str], number: int) -> Job:
-        return planning.plan_job(composer, list(map(lenient, overrides)), number)
+        with _where_it_began(record):
+            return planning.plan_job(composer, list(map(lenient, overrides)), number)
 
     search = record.search
     assert search is not None
-    study = StoredStudy(search, composed, sweep) if search.sweeper else Study(search)
+    with _where_it_began(record):
+        study = StoredStudy(search, composed, sweep) if search.sweeper else Study(search)
     if hydra:
         claim(sweep)
     has_launcher = hydra is not None and hydra.has_launcher
@@ -130,7 +135,15 @@ def _run(
                 JobRunner(sweep, record, server, list(words), hydra).run(schedule, stop)
         finally:
             schedule.save()
-    return conclude(sweep, record, study, composer, stop.signal, schedule.has_given_up)
+    if status := unfinished_status(sweep, search, stop.signal):
+        return status
+    if isinstance(study, StoredStudy):
+        announce_study(sweep, record, study, plan_job)
+    else:
+        announce_winner(sweep, record, search, plan_job, composer)
+    if schedule.has_given_up:
+        log.error("More trials have failed than hydra.sweeper.max_failure_rate allows.")
+    return int(schedule.has_given_up)
 
 
 def _launch_in_batches(

@@ -5,6 +5,7 @@ import logging
 import math
 import shutil
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 from optuna.distributions import check_distribution_compatibility
 from optuna.storages import RDBStorage
 from optuna.trial import TrialState
-from sqlalchemy import make_url
+from sqlalchemy import URL, make_url
 from sqlalchemy.exc import SQLAlchemyError
 
 from rlx.errors import InputError
@@ -81,7 +82,7 @@ class StoredStudy(Study):
         if not keys["storage"]:
             sweep.path.mkdir(parents=True, exist_ok=True)
         self._study = optuna.create_study(
-            storage=_open_storage(keys["storage"] or f"sqlite:///{sweep.path / 'tuning.db'}"),
+            storage=_open_storage(keys["storage"] or _url(sweep.study)),
             study_name=keys["study_name"],
             direction=keys["direction"],
             sampler=sampler,
@@ -157,9 +158,15 @@ def _open_storage(url: str) -> RDBStorage:
     """Open a database. An SQLite file of an older Optuna is upgraded, beside a copy of it."""
     try:
         address = make_url(url)
-        is_file = address.get_backend_name() == "sqlite" and Path(address.database or "").is_file()
-        if is_file and _is_older(url):
-            _upgrade(Path(str(address.database)))
+        if address.get_backend_name() == "sqlite" and address.database not in (
+            None,
+            "",
+            ":memory:",
+        ):
+            file = Path(str(address.database)).absolute()
+            url = address.set(database=str(file)).render_as_string()
+            if file.is_file() and _is_older(file):
+                _upgrade(file)
         return RDBStorage(url)
     except (SQLAlchemyError, RuntimeError, ImportError) as error:
         cause = str(error.__cause__ or error).splitlines()[0]
@@ -169,27 +176,35 @@ def _open_storage(url: str) -> RDBStorage:
         ) from None
 
 
-def _is_older(url: str) -> bool:
-    if not Path(str(make_url(url).database)).stat().st_size:
-        return False
-    storage = RDBStorage(url, skip_compatibility_check=True, skip_table_creation=True)
+@contextlib.contextmanager
+def _as_it_is(file: Path) -> Iterator[RDBStorage]:
+    storage = RDBStorage(_url(file), skip_compatibility_check=True, skip_table_creation=True)
     try:
-        return storage.get_current_version() in storage.get_all_versions()[1:]
+        yield storage
     finally:
         storage.engine.dispose()
+
+
+def _url(file: Path) -> str:
+    return URL.create("sqlite", database=str(file)).render_as_string()
+
+
+def _is_older(file: Path) -> bool:
+    if not file.stat().st_size:
+        return False
+    with _as_it_is(file) as storage:
+        return storage.get_current_version() in storage.get_all_versions()[1:]
 
 
 def _upgrade(file: Path) -> None:
     backup = file.with_name(f"{file.name}.before-optuna-{optuna.__version__}")
     with FileLock(file.with_name(f".{file.name}.lock")):
-        if not _is_older(f"sqlite:///{file}"):
+        if not _is_older(file):
             return  # another search has done it meanwhile
         shutil.copyfile(file, backup)
         # SQLite cannot undo a change of its tables that stops half-way.
         with replacing(file.resolve()) as partial:
             shutil.copy(file, partial)
-            url = f"sqlite:///{partial}"
-            storage = RDBStorage(url, skip_compatibility_check=True, skip_table_creation=True)
-            storage.upgrade()
-            storage.engine.dispose()
+            with _as_it_is(partial) as storage:
+                storage.upgrade()
     log.info("Upgraded %s to Optuna %s. %s is the old file.", file, optuna.__version__, backup.name)
