@@ -20,7 +20,7 @@ LARGE = {
     ),
     "500 jobs, each with a model of its own": (
         "algo.n_steps=range(8,33)",
-        "algo.n_epochs=range(1,21)",
+        "algo.batch_size=range(32,52)",
     ),
 }
 

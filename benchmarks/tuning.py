@@ -19,6 +19,7 @@ from pathlib import Path
 TASKS = {
     "a2c-CartPole-v1": ("env.id=CartPole-v1", "algo=a2c", "n_envs=4", "total_timesteps=9000"),
     "ppo-Pendulum-v1": ("env.id=Pendulum-v1", "algo=ppo", "n_envs=2", "total_timesteps=27000"),
+    "dqn-CartPole-v1": ("env.id=CartPole-v1", "algo=dqn", "total_timesteps=10800"),
 }
 COMMON = "env=gym", "hardware.vec=inline", "hardware.threads=1", "parallel=auto"
 TEST_SEEDS = "seed=1001,1002,1003,1004,1005"

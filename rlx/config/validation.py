@@ -74,13 +74,14 @@ def validate(cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
             hint = suggest(key, known) or f" The keys are {', '.join(known)}."
             raise InputError(f"Unknown key {key}.{hint}")
     try:
-        return _validator(cls).validate_python(dict(values))  # type: ignore[arg-type]
+        return validator(cls).validate_python(dict(values))  # type: ignore[arg-type]
     except pydantic.ValidationError as error:
         raise InputError("\n".join(_explain(error, values, prefix))) from None
 
 
 @functools.cache
-def _validator(cls: type) -> pydantic.TypeAdapter[Any]:
+def validator(cls: type) -> pydantic.TypeAdapter[Any]:
+    """What checks a section's values. It takes far longer to build than to use."""
     return pydantic.TypeAdapter(cls)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,7 +36,8 @@ def tune_process(config: TrainConfig) -> None:
     """Set this process up for training, for good. Call it before torch is imported."""
     keep_freed_memory()
     outlive_readers()
-    os.environ.update(thread_variables(config))
+    if "torch" not in sys.modules:
+        os.environ.update(thread_variables(config))
 
 
 def thread_variables(config: TrainConfig, parallel: int = 1) -> dict[str, str]:

@@ -6,6 +6,7 @@ That happens in a child, so that the sweep's own process loads neither torch nor
 import json
 import logging
 import pickle
+import re
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -25,6 +26,14 @@ from rlx.system.fork_server import ForkServer
 
 _MOST_PROBLEMS = 5
 _MANY = 50
+_NOT_BUILT = re.compile(r"seed|name|tags|(checkpoint|stop|video)\..*|eval\.(every|episodes)")
+_COUNTS = (
+    "n_epochs",
+    "gradient_steps",
+    "learning_starts",
+    "target_update_interval",
+    "policy_delay",
+)
 
 log = logging.getLogger(__name__)
 
@@ -55,12 +64,12 @@ def check_jobs(
 
 
 def _structure(job: Job) -> str:
-    """The settings that could fail a check. The schema alone judges SB3's rates and weights."""
-    values = flatten(job.config) | dict.fromkeys(["seed", "name", "tags"])
-    if not job.config["algo"]["_target_"]:
-        rates = [key for key, value in job.config["algo"].items() if isinstance(value, float)]
-        values |= {f"algo.{key}": 0.0 for key in rates}
-    return json.dumps(values)
+    """The settings that could fail a check. The schema alone judges SB3's rates and intervals."""
+    values, algo = flatten(job.config), job.config["algo"]
+    idle = [key for key in values if _NOT_BUILT.fullmatch(key)]
+    if not algo["_target_"]:
+        idle += [f"algo.{key}" for key in algo if isinstance(algo[key], float) or key in _COUNTS]
+    return json.dumps(values | dict.fromkeys(idle, ""))
 
 
 def _check(run: RunFolder, job: Job, needs_success: bool) -> None:

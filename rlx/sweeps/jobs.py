@@ -27,16 +27,6 @@ from rlx.system.signals import StopRequest
 if TYPE_CHECKING:
     from rlx.sweeps.hydra_sweep import HydraSweep
 
-# What every job imports. None of it is the user's, whose modules each job imports afresh.
-_PRELOADED = (
-    "rlx.cli.commands.resume",
-    "rlx.launch.rank",
-    "torch._dynamo",
-    "sb3_contrib",
-    "scipy.special",
-    "rlx.analysis.diagnosis",
-    "rlx.analysis.plot.run_curve",
-)
 _VIEW_SECONDS = 0.5
 # Between questions to SLURM about a job that is still to train, and about one that is exiting.
 _SQUEUE_SECONDS, _SQUEUE_EXIT_SECONDS = 15.0, 1.0
@@ -61,7 +51,10 @@ class Schedule(Protocol):
 def job_server(config: TrainConfig, parallel: int) -> Iterator[ForkServer]:
     """The process from which jobs start. It and they end with the block, or with this process."""
     variables = thread_variables(config, parallel)
-    with guarding_descendants(), contextlib.closing(ForkServer(_PRELOADED, variables)) as server:
+    with (
+        guarding_descendants(),
+        contextlib.closing(ForkServer("rlx.sweeps.preloading", variables)) as server,
+    ):
         yield server
 
 

@@ -27,11 +27,11 @@ _Request = tuple[str, list[str], dict[str, str], Path | None]
 
 
 class ForkServer:
-    """A process that imports `modules` once, and then forks on request."""
+    """A process that imports the module `preloaded` once, and then forks on request."""
 
-    def __init__(self, modules: Sequence[str], variables: Mapping[str, str]) -> None:
+    def __init__(self, preloaded: str, variables: Mapping[str, str]) -> None:
         # macOS's libraries do not survive a fork, so there each child imports for itself.
-        self._modules = modules if sys.platform == "linux" else []
+        self._modules = [preloaded] if sys.platform == "linux" else []
         self._variables = variables
         self._exit_codes: dict[int, int] = {}
         self._start()

@@ -51,8 +51,8 @@ def test_a_search_outlives_its_failures_and_proves_its_winner(start, search, tmp
     command = start("tune", *toy(), *BRIEF, *space, *budget, "parallel=2", HERE).wait()
     trials = ledger(search)["trials"]
     sound = [each for each in trials if each["params"]["++env.kwargs.fault"] == "null"]
-    failures = {each["failure"] for each in trials}
-    assert failures == {None, "was killed by SIGSEGV", "ZeroDivisionError: the toy broke"}
+    failures = {each["failure"].rpartition(": ")[2] for each in trials if each["failure"]}
+    assert failures == {"was killed by SIGSEGV", "the toy broke"}
     best = max(each["params"]["++env.kwargs.length"] for each in sound)
     assert f"beats the defaults: {best}.0 against 10.0 on 4 fresh seeds" in command.stdout
     assert f"++env.kwargs.length={best}" in pasted(command)
