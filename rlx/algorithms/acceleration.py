@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 def accelerate(
-    entry: Algorithm, arguments: dict[str, Any], env: VecEnv, device: torch.device
+    entry: Algorithm, arguments: dict[str, Any], env: VecEnv, device: torch.device, ranks: int = 1
 ) -> tuple[type[BaseAlgorithm], dict[str, Any]]:
     """Return the class and constructor arguments that train this configuration fastest."""
     algorithm = import_object(entry.stock_class, "algo")
@@ -32,7 +32,7 @@ def accelerate(
     else:
         buffer = _pinned_buffer(algorithm, arguments, env, device) if entry.fast_class else {}
     if entry.fast_class:
-        if reason := unsupported_reason(algorithm, arguments, env, device):
+        if reason := unsupported_reason(algorithm, arguments, env, device, ranks):
             log.info("Updates run on stock SB3: the fast paths do not cover %s.", reason)
         else:
             algorithm = import_object(entry.fast_class, "algo")

@@ -34,7 +34,8 @@ def build_model(config: TrainConfig, env: VecEnv, device: torch.device) -> BaseA
         )
     # A fast path would take the place of methods that a subclass overrides or calls.
     if config.fast and not config.algo._target_:
-        algorithm, arguments = accelerate(algorithm_of(config.algo), arguments, env, device)
+        entry, ranks = algorithm_of(config.algo), config.hardware.world_size
+        algorithm, arguments = accelerate(entry, arguments, env, device, ranks)
     # Orthogonal initialisation rounds differently on each number of threads.
     with torch_threads(1):
         model = algorithm(env=env, seed=config.seed, device=device, **arguments)

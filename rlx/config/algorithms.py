@@ -68,11 +68,19 @@ ALGORITHMS = {
         fast_class="rlx.algorithms.cpu.td3.FastDDPG",
         samples=False,
     ),
-    "tqc": Algorithm(keys.TQCConfig, "sb3_contrib.TQC", _CONTINUOUS),
+    "tqc": Algorithm(
+        keys.TQCConfig, "sb3_contrib.TQC", _CONTINUOUS, fast_class="rlx.algorithms.cpu.tqc.FastTQC"
+    ),
     "crossq": Algorithm(
         keys.CrossQConfig, "sb3_contrib.CrossQ", _CONTINUOUS, has_convolutions=False
     ),
-    "qrdqn": Algorithm(keys.QRDQNConfig, "sb3_contrib.QRDQN", _DISCRETE, shares_frames=True),
+    "qrdqn": Algorithm(
+        keys.QRDQNConfig,
+        "sb3_contrib.QRDQN",
+        _DISCRETE,
+        fast_class="rlx.algorithms.cpu.qrdqn.FastQRDQN",
+        shares_frames=True,
+    ),
     "trpo": Algorithm(keys.TRPOConfig, "sb3_contrib.TRPO"),
     "ars": Algorithm(
         keys.ARSConfig,
@@ -92,6 +100,7 @@ ALGORITHMS = {
         "sb3_contrib.MaskablePPO",
         ("Discrete", "MultiDiscrete", "MultiBinary"),
         strategies=("all-reduce",),
+        fast_class="rlx.algorithms.cpu.maskable_ppo.FastMaskablePPO",
         masked=True,
     ),
     "a3c": dataclasses.replace(_A2C, config=keys.A3CConfig),

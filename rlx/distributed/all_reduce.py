@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,25 +17,15 @@ from rlx.distributed.gradients import (
     replaced,
     set_flat_buffers,
 )
-from rlx.distributed.strategy import NO_TIMEOUT, PeerWaits, Strategy
-
-# SB3 ends an update once the KL divergence passes this multiple of target_kl.
-_KL_MARGIN = 1.5
+from rlx.distributed.strategy import KL_MARGIN, NO_TIMEOUT, PeerWaits, Strategy
 
 
 class AllReduce(Strategy):
-    """Ranks that train in step. `stock_train` is SB3's own update, whose gradients they average."""
+    """Ranks that train in step, and average their gradients."""
 
-    def __init__(
-        self,
-        rank: int,
-        size: int,
-        store: Path,
-        waits: PeerWaits,
-        stock_train: Callable[[Any], None],
-    ) -> None:
+    def __init__(self, rank: int, size: int, store: Path, waits: PeerWaits) -> None:
         self.rank, self.size = rank, size
-        self._store, self._waits, self._stock_train = store, waits, stock_train
+        self._store, self._waits = store, waits
 
     def connect(self, device: torch.device) -> None:
         with self._waits.on_peers():
@@ -61,13 +51,15 @@ class AllReduce(Strategy):
                 tensor.copy_(dense)
 
     def update(self, model: Any) -> None:
+        if getattr(model, "takes_strategy", False):
+            model.train(self)
+            return
         with _pooling(model, self):
-            self._stock_train(model)
+            model.train()
         if len(buffers := flat_buffers(model)):
             set_flat_buffers(model, self.all_reduce(buffers) / self.size)
 
     def average_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
-        """Replace a flat gradient with its mean over the ranks."""
         return self._sum_in_place(gradient).div_(self.size)
 
     def _sum_in_place(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -95,7 +87,7 @@ def _pooling(model: Any, strategy: AllReduce) -> Iterator[None]:
             log_ratio = _unpadded(log_prob.detach() - batch.old_log_prob, batch)
             own = (log_ratio.exp() - 1 - log_ratio).mean().item()
             too_far = (
-                strategy.all_reduce(np.array([own]))[0] / strategy.size > _KL_MARGIN * target_kl
+                strategy.all_reduce(np.array([own]))[0] / strategy.size > KL_MARGIN * target_kl
             )
             # SB3 goes on to compare its own rank's value; this decides it for all ranks alike.
             model.target_kl = -math.inf if too_far else math.inf

@@ -25,20 +25,22 @@ def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def intercepting(model: BaseAlgorithm, receive: Callable[[torch.Tensor], None]) -> Iterator[None]:
-    """SB3's `train` hands each gradient, unclipped, to `receive` in place of applying it.
-
-    It is one vector, which ends in a flag for each parameter: 0 if that one has no gradient.
-    """
+    """SB3's `train` hands each gradient, unclipped, to `receive` in place of applying it."""
 
     def step() -> None:
-        parameters = list(model.policy.parameters())
-        parts = [torch.zeros_like(each) if each.grad is None else each.grad for each in parameters]
-        flags = parts[0].new_tensor([each.grad is not None for each in parameters])
-        receive(torch.cat([*(part.reshape(-1) for part in parts), flags]))
+        receive(flat_gradient(model))
 
     # SB3 clips before it steps, and the mean of clipped gradients is not the clipped mean.
     with replaced(model, max_grad_norm=math.inf), replaced(model.policy.optimizer, step=step):
         yield
+
+
+def flat_gradient(model: BaseAlgorithm) -> torch.Tensor:
+    """The policy's gradient as one vector. It ends in a flag for each parameter: 0 if it has none."""
+    parameters = list(model.policy.parameters())
+    parts = [torch.zeros_like(each) if each.grad is None else each.grad for each in parameters]
+    flags = parts[0].new_tensor([each.grad is not None for each in parameters])
+    return torch.cat([*(part.reshape(-1) for part in parts), flags])
 
 
 def apply_gradient(model: BaseAlgorithm, gradient: torch.Tensor, max_norm: float) -> None:

@@ -13,6 +13,8 @@ from rlx.system.stalls import StallWatch
 
 # The supervisor tells a slow rank from a dead one, which a time limit here could not.
 NO_TIMEOUT = datetime.timedelta(days=7)
+# SB3 ends an update once the KL divergence passes this multiple of target_kl.
+KL_MARGIN = 1.5
 
 
 class PeerLost(Exception):
@@ -52,6 +54,10 @@ class Strategy:
     def all_reduce(self, values: np.ndarray) -> np.ndarray:
         """The sum of `values` over the ranks that train in step."""
         return values
+
+    def average_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
+        """Replace a flat gradient with its mean over the ranks that train in step."""
+        return gradient
 
     def any(self, *flags: bool) -> tuple[bool, ...]:
         """For each flag, whether any rank has raised it."""

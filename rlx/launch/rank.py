@@ -4,7 +4,6 @@ import contextlib
 import logging
 from typing import NamedTuple
 
-from rlx.algorithms.arguments import stock_class
 from rlx.distributed.all_reduce import AllReduce
 from rlx.distributed.strategy import PeerLost, PeerWaits, Strategy
 from rlx.errors import EnvironmentFault, InputError, RlxError, explain, is_disk_full
@@ -84,7 +83,4 @@ def _make_trainer(context: RankContext) -> Trainer:
         return UserCodeTrainer(context)
     if size == 1:
         return RolloutTrainer(context, Strategy())
-    update = stock_class(config.algo).train
-    return RolloutTrainer(
-        context, AllReduce(context.rank, size, context.store, context.waits, update)
-    )
+    return RolloutTrainer(context, AllReduce(context.rank, size, context.store, context.waits))

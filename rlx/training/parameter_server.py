@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlx.algorithms.arguments import stock_class
 from rlx.algorithms.building import build_model
+from rlx.algorithms.cpu.a2c import FastA2C
 from rlx.algorithms.iteration import Iterations
 from rlx.algorithms.saved_model import SavedModel
 from rlx.algorithms.state import copy_progress, restore_attributes
@@ -192,12 +192,16 @@ class WorkerTrainer(RolloutTrainer):
         self.steps = pull.steps
         self.collect()
         start = time.perf_counter()
-        found: list[np.ndarray] = []
-        with gradients.intercepting(model, lambda gradient: found.append(gradient.cpu().numpy())):
-            stock_class(self.context.config.algo).train(model)
+        found: list[torch.Tensor] = []
+        if isinstance(model, FastA2C):
+            model.store_gradient()
+            found.append(gradients.flat_gradient(model))
+        else:
+            with gradients.intercepting(model, found.append):
+                model.train()  # type: ignore[attr-defined]
         self.after_update(time.perf_counter() - start)
         return Push(
-            gradient=found[0],
+            gradient=found[0].cpu().numpy(),
             version=pull.version,
             steps=self.steps - pull.steps,
             base=pull.moments,

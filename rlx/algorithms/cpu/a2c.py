@@ -6,7 +6,8 @@ import numpy as np
 from stable_baselines3 import A2C
 
 from rlx.algorithms.cpu.networks.extractors import Stream
-from rlx.algorithms.cpu.on_policy import FastOnPolicy, standardize
+from rlx.algorithms.cpu.on_policy import ALONE, FastOnPolicy, standardize
+from rlx.distributed.strategy import Strategy
 
 
 class FastA2C(FastOnPolicy, A2C):
@@ -25,25 +26,33 @@ class FastA2C(FastOnPolicy, A2C):
         self._activations = None
         super().set_parameters(*arguments, **options)
 
-    def train(self) -> None:
-        self._update_learning_rate(self.policy.optimizer)
+    def train(self, strategy: Strategy = ALONE) -> None:
+        losses = self._backward(strategy)
+        self._step(strategy)
+        self._record_update(**losses)
+
+    def store_gradient(self) -> None:
+        """The update but for its step: the gradient is left in the parameters' `grad`."""
+        self._record_update(**self._backward(ALONE))
+
+    def _backward(self, strategy: Strategy) -> dict[str, float]:
+        self._begin_update()
         advantages = self.rollout_buffer.advantages.ravel()
-        if self.normalize_advantage:
-            advantages = standardize(advantages)
         count = len(advantages)
+        if self.normalize_advantage:
+            advantages = standardize(advantages, count, strategy)
 
         traced, self._activations = self._activations, None
         if traced is None or self.rollout_buffer.generator_ready:
             traced = self._network.extractor.trace(self._observations())
         actions = self.rollout_buffer.actions.reshape(count, -1)
-        values, log_probs, entropy, backward = self._network.evaluate_actions(traced, actions)
+        values, log_probs, entropy, backward = self._network.evaluate_actions(traced, actions, None)
         errors = values - self.rollout_buffer.returns.ravel()
         backward(errors * (2 * self.vf_coef / count), advantages / -count, -self.ent_coef)
-        self._network.optimizer.step(self.max_grad_norm)
 
         self._n_updates += 1
-        self._record_update(
-            entropy_loss=-entropy,
-            policy_loss=-float(np.dot(advantages, log_probs)) / count,
-            value_loss=float(np.dot(errors, errors)) / count,
-        )
+        return {
+            "entropy_loss": -entropy,
+            "policy_loss": -float(np.dot(advantages, log_probs)) / count,
+            "value_loss": float(np.dot(errors, errors)) / count,
+        }

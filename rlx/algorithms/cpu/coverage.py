@@ -4,75 +4,63 @@ from typing import Any
 
 import torch
 from gymnasium import spaces
-from stable_baselines3 import A2C, DQN, PPO
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.torch_layers import FlattenExtractor, NatureCNN
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
 from stable_baselines3.common.vec_env import VecEnv
 
 from rlx.algorithms.cpu.networks import kernels
-from rlx.algorithms.cpu.networks.dense import ACTIVATIONS, backward_kernels_work
-from rlx.algorithms.cpu.networks.optimizer import covers_optimizer, fused_adam_works
+from rlx.algorithms.cpu.networks.dense import ACTIVATIONS
+from rlx.algorithms.cpu.networks.extractors import Autograd, Flatten, extractor_kind
+from rlx.algorithms.cpu.networks.optimizer import covers_optimizer
 
-# Policy options that only size or initialise layers, or that `unsupported_reason` looks at.
+_EXTRACTORS = {
+    "MlpPolicy": FlattenExtractor,
+    "CnnPolicy": NatureCNN,
+    "MultiInputPolicy": CombinedExtractor,
+}
+# Policy options that the fast paths follow, or that `unsupported_reason` looks at.
 _KNOWN_OPTIONS = {
-    "activation_fn",
-    "features_extractor_class",
-    "features_extractor_kwargs",
-    "log_std_init",
-    "n_critics",
-    "net_arch",
-    "normalize_images",
-    "optimizer_class",
-    "optimizer_kwargs",
-    "ortho_init",
-    "share_features_extractor",
+    *("activation_fn", "net_arch", "n_critics", "n_quantiles", "ortho_init"),
+    *("features_extractor_class", "features_extractor_kwargs", "share_features_extractor"),
+    *("normalize_images", "optimizer_class", "optimizer_kwargs"),
+    *("clip_mean", "full_std", "log_std_init", "use_sde"),
 }
 
 
 def unsupported_reason(
-    algorithm: type[BaseAlgorithm], arguments: dict[str, Any], env: VecEnv, device: torch.device
+    algorithm: type[BaseAlgorithm],
+    arguments: dict[str, Any],
+    env: VecEnv,
+    device: torch.device,
+    ranks: int = 1,
 ) -> str | None:
     """Name what keeps this configuration off the fast paths, if anything does."""
-    options = arguments.get("policy_kwargs") or {}
+    if arguments["policy"] not in _EXTRACTORS:
+        return "this policy class"
+    options = {"features_extractor_class": _EXTRACTORS[arguments["policy"]]}
+    options |= arguments.get("policy_kwargs") or {}
     unknown = {name for name, value in options.items() if name not in _KNOWN_OPTIONS and value}
-    optimizer = options.get("optimizer_class", torch.optim.Adam)
+    extractor = extractor_kind(env.observation_space, options)
+    # An actor and a critic have one extractor in A2C and PPO, and one each in SAC.
+    shares = issubclass(algorithm, OnPolicyAlgorithm)
+    actions, problem = env.action_space, kernels.problem()
     checks = {
         f"the device {device}": device.type == "cpu",
-        "gSDE": not arguments.get("use_sde"),
-        "a custom buffer": not (
-            arguments.get("rollout_buffer_class") or arguments.get("replay_buffer_class")
-        ),
-        "this action space": isinstance(env.action_space, spaces.Box | spaces.Discrete),
-        "this policy or observation space": _covers_network(algorithm, arguments, options, env),
+        f"this installation: {problem}": not problem,
+        "a custom rollout buffer": not arguments.get("rollout_buffer_class"),
+        "this action space": isinstance(actions, spaces.Box) or len(actions.shape or ()) < 2,
         f"policy_kwargs {', '.join(sorted(unknown))}": not unknown,
-        "this activation": options.get("activation_fn", torch.nn.ReLU) in ACTIVATIONS,
-        "this optimiser": covers_optimizer(optimizer, options.get("optimizer_kwargs") or {}),
-        f"torch {torch.__version__}, whose private kernels have changed": (
-            fused_adam_works() and backward_kernels_work()
+        "policy_kwargs full_std": options.get("full_std", True),
+        "policy_kwargs share_features_extractor": (
+            extractor is Flatten or options.get("share_features_extractor", shares) == shares
         ),
+        "this features extractor on several ranks": extractor is not Autograd or ranks == 1,
+        "this activation": options.get("activation_fn", torch.nn.ReLU) in ACTIVATIONS,
+        "this optimiser": covers_optimizer(options.get("optimizer_class", torch.optim.Adam)),
     }
-    if arguments["policy"] == "CnnPolicy" and (problem := kernels.problem()):
-        checks[f"images here, since {problem}"] = False
     return next((name for name, passed in checks.items() if not passed), None)
-
-
-def _covers_network(
-    algorithm: type[BaseAlgorithm], arguments: dict[str, Any], options: dict[str, Any], env: VecEnv
-) -> bool:
-    space, policy = env.observation_space, arguments["policy"]
-    standard = {"MlpPolicy": FlattenExtractor, "CnnPolicy": NatureCNN}.get(policy)
-    extractor = options.get("features_extractor_class", standard)
-    if standard is None or extractor is not standard or not isinstance(space, spaces.Box):
-        return False
-    if extractor is FlattenExtractor:
-        return bool(space.shape) and not is_image_space(space)
-    return (
-        algorithm in (A2C, PPO, DQN)
-        and is_image_space(space)
-        and options.get("normalize_images", True)
-        and options.get("share_features_extractor", True)
-    )
 
 
 def stacks_frames(arguments: dict[str, Any], env: VecEnv) -> bool:

@@ -1,7 +1,6 @@
 """What A2C and PPO share: collecting a rollout."""
 
 import math
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -13,15 +12,20 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
 from rlx.algorithms.cpu.networks.actor_critic import ActorCritic
-from rlx.algorithms.cpu.networks.distributions import Gaussian
+from rlx.algorithms.cpu.networks.distributions import Gaussian, StateDependentGaussian
 from rlx.algorithms.cpu.networks.extractors import Stream
-from rlx.algorithms.threads import threads_asleep
+from rlx.algorithms.cpu.networks.observations import Observations, map_arrays
+from rlx.distributed.strategy import Strategy
+
+ALONE = Strategy()
 
 # Vector steps whose values and log-probabilities are computed together.
 _STRETCH = 32
 # A longer rollout remembers patches for only this many steps: where images hardly repeat, more
 # would fill the memory and slow it down.
 _MEMORY = 8
+_SAME_LOCALS = ["self", "env", "callback", "rollout_buffer", "n_rollout_steps", "actions"]
+_SAME_LOCALS += ["clipped_actions", "new_obs", "rewards", "dones", "infos"]
 
 
 class FastOnPolicy(OnPolicyAlgorithm):
@@ -30,6 +34,8 @@ class FastOnPolicy(OnPolicyAlgorithm):
     _network: ActorCritic
     # Callbacks then get, at each step, all that SB3's own rollout would show them.
     has_callbacks = False
+    # Its `train` does its own averaging over the ranks.
+    takes_strategy = True
 
     def _setup_model(self) -> None:
         super()._setup_model()
@@ -48,30 +54,30 @@ class FastOnPolicy(OnPolicyAlgorithm):
         """Fill the buffer as SB3 does, but compute at each step only what the action needs."""
         network, buffer, space = self._network, rollout_buffer, self.action_space
         bounds = (space.low, space.high) if isinstance(space, spaces.Box) else None
-        lend_cores: Any = threads_asleep if network.extractor.has_weights else nullcontext
-        is_short = n_rollout_steps <= _STRETCH
+        action_shape, is_short = (env.num_envs, *(space.shape or ())), n_rollout_steps <= _STRETCH
+        self._set_training_mode(False)
         buffer.reset()
+        self._resample_noise()
         callback.on_rollout_start()
         for step in range(n_rollout_steps):
+            if self.sde_sample_freq > 0 and step % self.sde_sample_freq == 0:
+                self._resample_noise()
             if step % _STRETCH == 0:
-                features, outputs = [], []
+                features = []
             if step % (_STRETCH if is_short else _MEMORY) == 0:
                 extract = network.extractor.stream()
-            assert isinstance(self._last_obs, np.ndarray)
-            buffer.observations[step] = self._last_obs
+            _store(buffer.observations, step, self._last_obs)
             features.append(extract(self._last_obs))
-            outputs.append(network.actor(features[-1]))
-            actions = clipped_actions = network.distribution.sample(outputs[-1])
-            buffer.actions[step] = actions.reshape(env.num_envs, -1)
+            actions = network.act(features[-1], self._ask_for_masks(env, step))
+            buffer.actions[step] = actions
+            actions = clipped_actions = actions.reshape(action_shape)
             if bounds:
-                actions = actions.reshape(-1, *bounds[0].shape)
                 clipped_actions = np.minimum(np.maximum(actions, bounds[0]), bounds[1])
 
-            with lend_cores():
-                new_obs, rewards, dones, infos = env.step(clipped_actions)
+            new_obs, rewards, dones, infos = env.step(clipped_actions)
             self.num_timesteps += env.num_envs
             if self.has_callbacks:
-                self._evaluate_steps(buffer, step + 1, features[-1:], outputs[-1:])
+                self._evaluate_steps(buffer, step + 1, features[-1:])
                 callback.update_locals(self._as_sb3s_locals(locals()))
             if not callback.on_step():
                 return False
@@ -84,11 +90,12 @@ class FastOnPolicy(OnPolicyAlgorithm):
             self._last_obs, self._last_episode_starts = new_obs, dones  # type: ignore[assignment]
             for index in dones.nonzero()[0]:
                 self._end_episode(infos[index], buffer.rewards[step, index : index + 1])
-            if len(features) == _STRETCH or step == n_rollout_steps - 1:
-                self._evaluate_steps(buffer, step + 1, features, outputs)
+            if not self.has_callbacks and (
+                len(features) == _STRETCH or step == n_rollout_steps - 1
+            ):
+                self._evaluate_steps(buffer, step + 1, features)
 
         buffer.pos, buffer.full = n_rollout_steps, True
-        assert isinstance(new_obs, np.ndarray)
         # A callback may change the weights, or the observations, before the update.
         if is_short and not self.has_callbacks:
             self._keep_activations(extract)
@@ -101,14 +108,29 @@ class FastOnPolicy(OnPolicyAlgorithm):
 
     def _as_sb3s_locals(self, own: dict[str, Any]) -> dict[str, Any]:
         buffer, step = own["rollout_buffer"], own["step"]
-        same = ["self", "env", "callback", "rollout_buffer", "n_rollout_steps", "actions"]
-        same += ["clipped_actions", "new_obs", "rewards", "dones", "infos"]
-        return {name: own[name] for name in same} | {
+        shown = {name: own[name] for name in _SAME_LOCALS} | {
             "n_steps": step,
-            "obs_tensor": torch.as_tensor(self._last_obs),
-            "values": torch.tensor(buffer.values[step][:, None]),
-            "log_probs": torch.tensor(buffer.log_probs[step]),
+            "obs_tensor": map_arrays(torch.as_tensor, self._last_obs),
+            "values": torch.from_numpy(buffer.values[step, :, None].copy()),
+            "log_probs": torch.from_numpy(buffer.log_probs[step].copy()),
         }
+        if hasattr(buffer, "action_masks"):
+            shown |= {"action_masks": buffer.action_masks[step] != 0, "use_masking": True}
+        return shown
+
+    def _ask_for_masks(self, env: VecEnv, step: int) -> np.ndarray | None:
+        """The legal actions at this step, which go into the buffer. None allows all."""
+
+    def _stored_masks(self, samples: np.ndarray | slice) -> np.ndarray | None:
+        """The legal actions of some of the buffer's samples."""
+
+    def _resample_noise(self) -> None:
+        if isinstance(self._network.distribution, StateDependentGaussian):
+            self._network.distribution.matrices.resample(self.n_envs)
+
+    def _set_training_mode(self, mode: bool) -> None:
+        if self._network.extractor.has_modes:
+            self.policy.set_training_mode(mode)
 
     def _keep_activations(self, stream: Stream) -> None:
         """Receives the stream that has seen exactly the rollout's observations."""
@@ -119,38 +141,65 @@ class FastOnPolicy(OnPolicyAlgorithm):
         last_observation = info.get("terminal_observation")
         if last_observation is not None and info.get("TimeLimit.truncated"):
             # The task would have gone on, so the reward includes what was still to come.
-            reward += self.gamma * self._network.predict_values(last_observation[None])
+            batch = map_arrays(lambda part: np.asarray(part)[None], last_observation)
+            reward += self.gamma * self._network.predict_values(batch)
 
-    def _evaluate_steps(
-        self, buffer: RolloutBuffer, end: int, features: list[np.ndarray], outputs: list[np.ndarray]
-    ) -> None:
-        steps = slice(end - len(features), end)
-        actions = buffer.actions[steps].reshape(-1, buffer.action_dim)
-        log_probs, _, _ = self._network.distribution.evaluate(np.concatenate(outputs), actions)
-        buffer.log_probs[steps] = log_probs.reshape(-1, self.n_envs)
-        buffer.values[steps] = self._network.critic(np.concatenate(features)).reshape(
-            -1, self.n_envs
+    def _evaluate_steps(self, buffer: RolloutBuffer, end: int, features: list[np.ndarray]) -> None:
+        steps, n_envs = slice(end - len(features), end), self.n_envs
+        values, log_probs, _, _ = self._network.evaluate_actions(
+            (np.concatenate(features), None),
+            buffer.actions[steps].reshape(-1, buffer.action_dim),
+            self._stored_masks(slice(steps.start * n_envs, end * n_envs)),
         )
+        buffer.values[steps] = values.reshape(-1, n_envs)
+        buffer.log_probs[steps] = log_probs.reshape(-1, n_envs)
 
-    def _observations(self) -> np.ndarray:
-        return self.rollout_buffer.observations.reshape(-1, *self.rollout_buffer.obs_shape)
+    def _observations(self) -> Observations:
+        """The buffer's observations, with one axis for its steps and environments."""
+        buffer = self.rollout_buffer
+        if buffer.generator_ready:
+            return buffer.observations
+        return map_arrays(lambda part: part.reshape(-1, *part.shape[2:]), buffer.observations)
+
+    def _begin_update(self) -> None:
+        self._set_training_mode(True)
+        self._update_learning_rate(self.policy.optimizer)
+
+    def _step(self, strategy: Strategy) -> None:
+        strategy.average_gradient(self._network.flat.gradient)
+        self._network.optimizer.step(self.max_grad_norm)
 
     def _record_update(self, **metrics: float) -> None:
         returns, values = self.rollout_buffer.returns.ravel(), self.rollout_buffer.values.ravel()
         spread = _squared_deviations(returns)
         unexplained = _squared_deviations(returns - values) / spread if spread else math.nan
         metrics["explained_variance"] = 1 - unexplained
-        if isinstance(self._network.distribution, Gaussian):
+        if isinstance(self._network.distribution, Gaussian | StateDependentGaussian):
             metrics["std"] = float(np.exp(self._network.distribution.log_std).mean())
         for name, value in metrics.items():
             self.logger.record(f"train/{name}", value)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 
 
-def standardize(advantages: np.ndarray) -> np.ndarray:
-    """Subtract the mean and divide by the sample deviation, like `normalize_advantage`."""
-    centred = advantages - advantages.sum() / len(advantages)
-    return centred / (math.sqrt(np.dot(centred, centred) / (len(centred) - 1)) + 1e-8)
+def standardize(advantages: np.ndarray, batch_size: int, strategy: Strategy) -> np.ndarray:
+    """`normalize_advantage` for each minibatch, over that of all the ranks, in one exchange."""
+    starts = np.arange(0, len(advantages), batch_size)
+    sizes, own = np.minimum(len(advantages) - starts, batch_size), advantages.astype(np.float64)
+    sums = [sizes, np.add.reduceat(own, starts), np.add.reduceat(own * own, starts)]
+    counts, totals, squares = strategy.all_reduce(np.array(sums))
+    means = totals / counts
+    std = np.sqrt(np.maximum(squares - totals * means, 0) / np.maximum(counts - 1, 1)) + 1e-8
+    if counts[-1] == 1:
+        means[-1], std[-1] = 0, 1  # PPO leaves a last minibatch of one sample as it is.
+    return ((own - means.repeat(sizes)) / std.repeat(sizes)).astype(np.float32)
+
+
+def _store(stored: Observations, step: int, observations: Observations) -> None:
+    if isinstance(stored, dict):
+        for key, part in stored.items():
+            _store(part, step, observations[key])
+    else:
+        stored[step] = observations.reshape(stored.shape[1:])
 
 
 def _squared_deviations(samples: np.ndarray) -> float:

@@ -1,17 +1,15 @@
-"""The forward and backward pass of SB3's ActorCriticPolicy, without autograd."""
+"""The forward and backward pass of the policy of A2C and PPO, without autograd."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium import spaces
-from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common import distributions as sb3
 
-from rlx.algorithms.cpu.networks.convolutions import arrange_weights
+from rlx.algorithms.cpu.networks import distributions
 from rlx.algorithms.cpu.networks.dense import Mlp
-from rlx.algorithms.cpu.networks.distributions import Categorical, Gaussian
-from rlx.algorithms.cpu.networks.extractors import make_extractor
-from rlx.algorithms.cpu.networks.optimizer import FlatOptimizer
+from rlx.algorithms.cpu.networks.extractors import Network
+from rlx.algorithms.cpu.networks.observations import Observations
 
 
 class Evaluation(NamedTuple):
@@ -24,35 +22,33 @@ class Evaluation(NamedTuple):
     backward: Callable[[np.ndarray, np.ndarray, float], None]
 
 
-class ActorCritic:
-    """An ActorCriticPolicy's networks on NumPy arrays.
+class ActorCritic(Network):
+    """The networks of an actor-critic policy, maskable or not, on NumPy arrays.
 
     Shares its weights with the policy, so that each sees what the other changes.
     """
 
-    def __init__(self, policy: ActorCriticPolicy) -> None:
-        arrange_weights(policy)
-        self.optimizer = FlatOptimizer(policy.optimizer)
-        flat = self.optimizer.flat
-        self.extractor = make_extractor(policy.features_extractor, flat)
-        self.actor = Mlp([*policy.mlp_extractor.policy_net, policy.action_net], flat)
-        self.critic = Mlp([*policy.mlp_extractor.value_net, policy.value_net], flat)
-        self.distribution: Categorical | Gaussian = Categorical()
-        if isinstance(policy.action_space, spaces.Box):
-            self.distribution = Gaussian(
-                flat.view(flat.values, policy.log_std).numpy(),
-                flat.view(flat.gradient, policy.log_std).numpy(),
-            )
+    def __init__(self, policy: Any) -> None:
+        super().__init__(policy, policy, policy.optimizer)
+        self.actor = Mlp(self.flat, [*policy.mlp_extractor.policy_net, policy.action_net])
+        self.critic = Mlp(self.flat, [*policy.mlp_extractor.value_net, policy.value_net])
+        self.distribution = self._distribution(policy)
 
-    def predict_values(self, observations: np.ndarray) -> np.ndarray:
+    def act(self, features: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
+        """Draw an action for each row."""
+        return self.distribution.sample(self.actor.trace(features), masks)
+
+    def predict_values(self, observations: Observations) -> np.ndarray:
         """The critic's value of each observation."""
         return self.critic(self.extractor(observations)).ravel()
 
-    def evaluate_actions(self, traced: tuple[np.ndarray, Any], actions: np.ndarray) -> Evaluation:
+    def evaluate_actions(
+        self, traced: tuple[np.ndarray, Any], actions: np.ndarray, masks: np.ndarray | None
+    ) -> Evaluation:
         """Evaluate a batch whose features came from the extractor's `trace`."""
         features, extraction = traced
         actor, critic = self.actor.trace(features), self.critic.trace(features)
-        log_probs, entropy, to_outputs = self.distribution.evaluate(actor[-1], actions)
+        log_probs, entropy, to_outputs = self.distribution.evaluate(actor, actions, masks)
 
         def backward(values: np.ndarray, log_probs: np.ndarray, entropy: float) -> None:
             deeper = self.extractor.has_weights
@@ -61,4 +57,16 @@ class ActorCritic:
             if deeper:
                 self.extractor.backward(extraction, from_actor + from_critic)
 
-        return Evaluation(critic[-1].ravel(), log_probs, entropy, backward)
+        return Evaluation(critic.outputs.ravel(), log_probs, entropy, backward)
+
+    def _distribution(self, policy: Any) -> distributions.Distribution:
+        stock = policy.action_dist
+        if isinstance(stock, sb3.DiagGaussianDistribution):
+            return distributions.Gaussian(*self.flat.arrays(policy.log_std))
+        if isinstance(stock, sb3.StateDependentNoiseDistribution):
+            matrices = distributions.ExplorationMatrices(stock, *self.flat.arrays(policy.log_std))
+            return distributions.StateDependentGaussian(self.actor, matrices)
+        if isinstance(stock, sb3.BernoulliDistribution):
+            return distributions.Bernoulli()
+        is_several = hasattr(stock, "action_dims")
+        return distributions.Categorical(stock.action_dims if is_several else [stock.action_dim])

@@ -1,4 +1,4 @@
-"""SB3's NatureCNN, computed by `c/network.c` over the distinct patches of its images."""
+"""SB3's NatureCNN, computed by `c/convolution/network.c` over the distinct patches of its images."""
 
 import ctypes
 import weakref
@@ -24,7 +24,7 @@ def arrange_weights(policy: nn.Module) -> None:
     """Order the axes of each NatureCNN's weights in memory, before they are flattened."""
     for module in policy.modules():
         if isinstance(module, NatureCNN):
-            # For torch's own convolutions, with which ranks update.
+            # For torch's own convolutions, which take the images that do not repeat.
             module.cnn.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
             # The weights of an input that is zero can then be left unread.
             linear = module.linear[0]
@@ -66,7 +66,7 @@ def _by_patch(filters: torch.Tensor, stride: int) -> torch.Tensor:
 class Convolutions:
     """The extractor that stands in for a NatureCNN."""
 
-    has_weights = True
+    has_weights, has_modes = True, False
 
     def __init__(self, module: NatureCNN, flat: FlatParameters) -> None:
         layers = [layer for layer in module.cnn if isinstance(layer, nn.Conv2d)]
@@ -134,8 +134,8 @@ class _Stream:
         if images.shape[1:] != self._image:
             raise ValueError(f"Expected images of shape {self._image}, not {images.shape[1:]}.")
         features = np.empty((len(images), self._width), np.float32)
-        arguments = self._handle, images.ctypes.data, len(images), features.ctypes.data
-        _require_memory(self._library.forward(*arguments))
+        arguments = self._handle, images.ctypes.data, len(images), features
+        _require_memory(self._library.convolve_forward(*arguments))
         self._features.append(features)
         self._latest = images
         return features
@@ -149,8 +149,8 @@ class _Stream:
         gradient = np.ascontiguousarray(gradient, np.float32)
         assert 0 < len(gradient) <= sum(map(len, self._features))
         assert gradient.shape[1:] == (self._width,)
-        arguments = self._handle, gradient.ctypes.data, len(gradient), result.addresses
-        _require_memory(self._library.backward(*arguments))
+        arguments = self._handle, gradient, len(gradient), result.addresses
+        _require_memory(self._library.convolve_backward(*arguments))
 
 
 def _require_memory(result: object) -> None:

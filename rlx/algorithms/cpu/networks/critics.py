@@ -1,59 +1,78 @@
-"""The Q networks of SAC and TD3 and their targets, without autograd."""
+"""The Q networks of SAC, TD3 and TQC and their targets, without autograd."""
+
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
-from stable_baselines3.common.policies import ContinuousCritic
 
-from rlx.algorithms.cpu.networks.dense import Mlp
-from rlx.algorithms.cpu.networks.flat import FlatParameters
-from rlx.algorithms.cpu.networks.optimizer import FlatOptimizer
+from rlx.algorithms.cpu.networks.dense import Mlp, Trace
+from rlx.algorithms.cpu.networks.extractors import Network
+from rlx.algorithms.cpu.networks.observations import Observations
+
+# Takes values and their targets, and gives the loss and its gradient in the values.
+Loss = Callable[[np.ndarray, np.ndarray], tuple[float, np.ndarray]]
 
 
-class Critics:
-    """An ensemble of Q networks, with its targets and its optimiser."""
+class Critics(Network):
+    """An ensemble of Q networks and its targets. Their values are by (critic, row, quantile)."""
 
-    def __init__(self, critic: ContinuousCritic, target: ContinuousCritic) -> None:
-        self._optimizer = FlatOptimizer(critic.optimizer)
-        self._target_flat = FlatParameters(target.parameters())
-        self._count = critic.n_critics
-        layers = list(critic.q_networks[0].children())
-        self._first = Mlp(layers, self._optimizer.flat)
-        self._all = Mlp(layers, self._optimizer.flat, self._count)
-        self._targets = Mlp(target.q_networks[0].children(), self._target_flat, self._count)
+    def __init__(self, policy: Any) -> None:
+        super().__init__(policy, policy.critic, policy.critic.optimizer)
+        self._target = Network(policy, policy.critic_target)
+        self._first = Mlp(self.flat, policy.critic.q_networks[0])
+        self._all = Mlp(self.flat, *policy.critic.q_networks)
+        self._targets = Mlp(self._target.flat, *policy.critic_target.q_networks)
 
-    def target_values(self, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        """Return the lowest of the target networks' values."""
-        return self._targets(self._inputs(observations, actions)).min(axis=0)
+    def target_values(self, observations: Observations, actions: np.ndarray) -> np.ndarray:
+        """The target networks' values."""
+        return _trace(self._targets, self._target.extractor(observations), actions)[1]
 
     def fit(
-        self, observations: np.ndarray, actions: np.ndarray, targets: np.ndarray, weight: float
+        self, observations: Observations, actions: np.ndarray, targets: np.ndarray, loss: Loss
     ) -> float:
-        """Take a step on `weight` times the sum of the mean squared errors; return that loss."""
-        trace = self._all.trace(self._inputs(observations, actions))
-        errors = trace[-1] - targets
-        self._all.backward(trace, errors * (2 * weight / len(targets)))
-        self._optimizer.step()
-        return weight * float(np.vdot(errors, errors)) / len(targets)
+        """Take a step on the loss, and return it."""
+        features, extraction = self.extractor.trace(observations)
+        trace, values = _trace(self._all, features, actions)
+        result, gradient = loss(values, targets)
+        gradient = self._all.backward(trace, gradient, inputs=self.extractor.has_weights)
+        if self.extractor.has_weights:
+            self.extractor.backward(extraction, gradient[:, : features.shape[1]])
+        self.optimizer.step()
+        return result
 
-    def lowest(self, observations: np.ndarray, actions: np.ndarray) -> tuple[float, np.ndarray]:
-        """Return the mean of the networks' lowest value, and its gradient in the actions."""
-        trace = self._all.trace(self._inputs(observations, actions))
-        values = trace[-1]
-        slopes = np.zeros_like(values)
-        slopes[values.argmin(axis=0).ravel(), np.arange(len(actions))] = 1 / len(actions)
-        gradient = self._all.backward(trace, slopes, weights=False, inputs=True).sum(axis=0)
-        return float(values.min(axis=0).mean()), gradient[:, observations.shape[1] :]
+    def lowest(self, observations: Observations, actions: np.ndarray) -> tuple[float, np.ndarray]:
+        """The mean of the networks' lowest value, and its gradient in the actions."""
+        trace, values = _trace(self._all, self.extractor(observations), actions)
+        is_lowest = values.argmin(axis=0) == np.arange(len(values))[:, None, None]
+        slopes = is_lowest * np.float32(1 / len(actions))
+        return _ascent(self._all, trace, values, slopes, actions)
 
-    def first(self, observations: np.ndarray, actions: np.ndarray) -> tuple[float, np.ndarray]:
-        """Return the mean of the first network's value, and its gradient in the actions."""
-        trace = self._first.trace(self._inputs(observations, actions)[0])
-        slopes = np.full_like(trace[-1], 1 / len(actions))
-        gradient = self._first.backward(trace, slopes, weights=False, inputs=True)
-        return float(trace[-1].mean()), gradient[:, observations.shape[1] :]
+    def mean(
+        self, observations: Observations, actions: np.ndarray, *, only_first: bool = False
+    ) -> tuple[float, np.ndarray]:
+        """The mean of the values of all networks, or of the first, and its gradient likewise."""
+        networks = self._first if only_first else self._all
+        trace, values = _trace(networks, self.extractor(observations), actions)
+        return _ascent(networks, trace, values, np.full_like(values, 1 / values.size), actions)
 
     def update_targets(self, tau: float) -> None:
         """Move the target networks the fraction `tau` of the way to the trained ones."""
-        self._target_flat.follow(self._optimizer.flat, tau)
+        self._target.flat.follow(self.flat, tau)
 
-    def _inputs(self, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        rows = np.concatenate([observations, actions], axis=1, dtype=np.float32)
-        return rows[None].repeat(self._count, axis=0)
+
+def squared_errors(values: np.ndarray, targets: np.ndarray, weight: float = 1.0) -> Any:
+    """The `Loss` that is `weight` times the sum of the critics' mean squared errors."""
+    errors, weight = values - targets, weight / len(targets)
+    return weight * float(np.vdot(errors, errors)), errors * (2 * weight)
+
+
+def _trace(networks: Mlp, features: np.ndarray, actions: np.ndarray) -> tuple[Trace, np.ndarray]:
+    trace = networks.trace(np.concatenate([features, actions], axis=1, dtype=np.float32))
+    return trace, trace.outputs if trace.outputs.ndim == 3 else trace.outputs[None]
+
+
+def _ascent(
+    networks: Mlp, trace: Trace, values: np.ndarray, slopes: np.ndarray, actions: np.ndarray
+) -> tuple[float, np.ndarray]:
+    gradient = networks.backward(trace, slopes, weights=False, inputs=True)
+    return float(np.vdot(values, slopes)), gradient[:, -actions.shape[1] :]

@@ -1,176 +1,121 @@
-"""Fully connected layers with a hand-written backward pass, on NumPy arrays.
+"""Fully connected networks on NumPy arrays, computed by `c/dense.c` in one call for each pass.
 
-On a small network, autograd and module dispatch cost ten times the arithmetic. Small batches
-are computed by NumPy, which has the cheaper calls; large ones by torch, which has threads.
+On a small network, autograd and module dispatch cost ten times the arithmetic.
 """
 
-import functools
+import ctypes
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import nn
 
+from rlx.algorithms.cpu.networks import kernels
 from rlx.algorithms.cpu.networks.flat import FlatParameters
 
-ACTIVATIONS = (nn.ReLU, nn.Tanh)
-# Weights plus activations, in floats, from which a layer is worth torch's cost per call.
-LARGE = 50_000
+# In the order in which the C code numbers them.
+ACTIVATIONS = (nn.Identity, nn.ReLU, nn.Tanh, nn.ELU, nn.LeakyReLU)
 
 
-def as_tensor(array: np.ndarray) -> torch.Tensor:
-    """View an array as a tensor, or copy it if it does not start on a cache line.
-
-    MKL rounds differently with each alignment, and NumPy's is a matter of chance, which would
-    make two runs with one seed differ.
-    """
-    tensor = torch.from_numpy(array)
-    return tensor.clone() if tensor.data_ptr() % 64 else tensor
+class _Layer(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("weight", "bias", "of_weight", "of_bias")),
+        *((name, ctypes.c_int64) for name in ("inputs", "outputs", "activation")),
+    )
 
 
-class Dense:
-    """`activation(inputs @ weight.T + bias)`, on the memory of a module's parameters.
-
-    If `flat` holds an `ensemble` of that many networks of one shape, and the module belongs to
-    the first, then this is the layer of them all, and its arrays have a leading axis for them.
-    """
-
-    def __init__(
-        self,
-        module: nn.Linear,
-        flat: FlatParameters,
-        activation: type | None = None,
-        ensemble: int | None = None,
-    ) -> None:
-        assert module.bias is not None
-        self.activation = activation
-        shape = (ensemble, -1) if ensemble else (-1,)
-        values, gradient = flat.values.view(shape), flat.gradient.view(shape)
-        self.weight = flat.view(values, module.weight).numpy()
-        self.weight_gradient = flat.view(gradient, module.weight).numpy()
-        self.bias = flat.view(values, module.bias).unsqueeze(-2).numpy()
-        self.bias_gradient = flat.view(gradient, module.bias).numpy()
-        self._large_batch = (LARGE - module.weight.numel()) / sum(self.weight.shape[-2:])
-
-    def forward(self, inputs: np.ndarray) -> np.ndarray:
-        """Return the layer's outputs."""
-        if inputs.shape[-2] >= self._large_batch:
-            return self._forward_large(as_tensor(inputs)).numpy()
-        outputs = inputs @ self.weight.mT
-        outputs += self.bias
-        if self.activation is nn.Tanh:
-            np.tanh(outputs, out=outputs)
-        elif self.activation is nn.ReLU:
-            np.maximum(outputs, 0.0, out=outputs)
-        return outputs
-
-    def _forward_large(self, inputs: torch.Tensor) -> torch.Tensor:
-        outputs = _product(inputs, torch.from_numpy(self.weight.mT))
-        outputs += torch.from_numpy(self.bias)
-        if self.activation is nn.Tanh:
-            outputs.tanh_()
-        elif self.activation is nn.ReLU:
-            outputs.relu_()
-        return outputs
-
-    def undo_activation(self, outputs: np.ndarray, gradient: np.ndarray) -> None:
-        """Turn the gradient of the outputs into that before the activation, in place."""
-        if self.activation is None:
-            return
-        if outputs.shape[-2] >= self._large_batch:
-            result, tensor = torch.from_numpy(outputs), torch.from_numpy(gradient)
-            if self.activation is nn.Tanh:
-                torch.ops.aten.tanh_backward.grad_input(tensor, result, grad_input=tensor)
-            else:
-                torch.ops.aten.threshold_backward.grad_input(tensor, result, 0, grad_input=tensor)
-        elif self.activation is nn.Tanh:
-            gradient *= 1.0 - outputs * outputs
-        else:
-            gradient *= outputs > 0.0
-
-    def store_gradients(self, inputs: np.ndarray, gradient: np.ndarray) -> None:
-        """Write the gradients of weight and bias, given that before the activation."""
-        if inputs.shape[-2] >= self._large_batch:
-            tensor, result = as_tensor(gradient), torch.from_numpy(self.weight_gradient)
-            if result.ndim == 2:
-                torch.mm(tensor.T, as_tensor(inputs), out=result)
-            else:
-                result.copy_(_product(tensor.mT, as_tensor(inputs)))
-            torch.sum(tensor, dim=-2, out=torch.from_numpy(self.bias_gradient))
-        else:
-            np.matmul(gradient.mT, inputs, out=self.weight_gradient)
-            np.add.reduce(gradient, axis=-2, out=self.bias_gradient)
-
-    def input_gradient(self, gradient: np.ndarray) -> np.ndarray:
-        """Return the gradient of the inputs, given that before the activation."""
-        if gradient.shape[-2] >= self._large_batch:
-            return _product(as_tensor(gradient), torch.from_numpy(self.weight)).numpy()
-        # NumPy's matmul is slow where the shared axis has one element.
-        return gradient * self.weight if gradient.shape[-1] == 1 else gradient @ self.weight
+class _Ensemble(ctypes.Structure):
+    _fields_ = (
+        ("layers", ctypes.POINTER(_Layer)),
+        ("members", ctypes.c_int64),
+        ("depth", ctypes.c_int64),
+    )
 
 
-def _product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    # In an ensemble each thread keeps to one network, whose numbers then stay in its own cache.
-    return torch.mm(left, right) if right.ndim == 2 else torch.bmm(left, right)
+class Trace(NamedTuple):
+    """A forward pass, with all that its backward pass needs."""
+
+    inputs: np.ndarray
+    activations: np.ndarray
+    outputs: np.ndarray
 
 
 class Mlp:
-    """A sequence of `nn.Linear` modules and their activations."""
+    """Sequences of `nn.Linear` modules and their activations, on the memory of their parameters.
 
-    def __init__(
-        self, modules: Iterable[nn.Module], flat: FlatParameters, ensemble: int | None = None
-    ) -> None:
-        self.layers: list[Dense] = []
-        for module in modules:
-            if isinstance(module, nn.Linear):
-                self.layers.append(Dense(module, flat, ensemble=ensemble))
-            else:
-                assert type(module) in ACTIVATIONS
-                self.layers[-1].activation = type(module)
+    One sequence is a network. Several, of one shape, are an ensemble: its members get the same
+    inputs, and its outputs have a leading axis for them.
+    """
+
+    def __init__(self, flat: FlatParameters, *members: Iterable[nn.Module]) -> None:
+        self._flat, self._library = flat, kernels.library()
+        layers = [layer for member in members for layer in _describe(member, flat)]
+        self._layers = layers[: len(layers) // len(members)]
+        table = (_Layer * len(layers))(*layers)
+        self._ensemble = ctypes.pointer(_Ensemble(table, len(members), len(self._layers)))
+        self._members = (len(members),) if len(members) > 1 else ()
+        sizes = [len(members) * layer.outputs for layer in self._layers]
+        self._units, self._hidden = sum(sizes), sum(sizes[:-1])
+        self._inputs, self._outputs = (layers[0].inputs, layers[-1].outputs) if layers else (0, 0)
 
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
-        for layer in self.layers:
-            inputs = layer.forward(inputs)
-        return inputs
+        return self.trace(inputs).outputs
 
-    def trace(self, inputs: np.ndarray) -> list[np.ndarray]:
-        """Return the inputs and each layer's outputs: what `backward` needs."""
-        trace = [inputs]
-        for layer in self.layers:
-            trace.append(layer.forward(trace[-1]))
-        return trace
+    def trace(self, inputs: np.ndarray) -> Trace:
+        """The forward pass over contiguous rows of float32."""
+        if not self._layers:
+            return Trace(inputs, inputs, inputs)
+        count, width = inputs.shape
+        if width != self._inputs or inputs.dtype != np.float32:
+            raise ValueError(f"Expected {self._inputs} float32 inputs, not {width} {inputs.dtype}.")
+        activations = np.empty(count * self._units, np.float32)
+        self._library.dense_forward(self._ensemble, inputs, activations, count)
+        outputs = activations[count * self._hidden :].reshape(*self._members, count, self._outputs)
+        return Trace(inputs, activations, outputs)
+
+    def latent(self, trace: Trace) -> np.ndarray:
+        """The inputs of one network's last layer."""
+        if len(self._layers) == 1:
+            return trace.inputs
+        count, width = len(trace.inputs), self._layers[-1].inputs
+        hidden = trace.activations[: count * self._hidden]
+        return hidden[-count * width :].reshape(count, width)
 
     def backward(
-        self,
-        trace: list[np.ndarray],
-        gradient: np.ndarray,
-        *,
-        weights: bool = True,
-        inputs: bool = False,
+        self, trace: Trace, gradient: np.ndarray, *, weights: bool = True, inputs: bool = False
     ) -> np.ndarray:
-        """Propagate the gradient of the outputs, which is overwritten.
+        """Go back from the gradient of the outputs, which may be of their first rows only.
 
         Stores the gradients of the `weights` if asked, and returns that of the `inputs` if asked.
         """
-        for index in range(len(self.layers) - 1, -1, -1):
-            layer = self.layers[index]
-            layer.undo_activation(trace[index + 1], gradient)
-            if weights:
-                layer.store_gradients(trace[index], gradient)
-            if index or inputs:
-                gradient = layer.input_gradient(gradient)
-        return gradient
-
-
-@functools.cache
-def backward_kernels_work() -> bool:
-    """Whether torch still has the unlisted kernels that large batches use, with these arguments."""
-    through_tanh, through_relu, outputs = torch.ones(2), torch.ones(2), torch.tensor([0.5, 0.0])
-    try:
-        torch.ops.aten.tanh_backward.grad_input(through_tanh, outputs, grad_input=through_tanh)
-        torch.ops.aten.threshold_backward.grad_input(
-            through_relu, outputs, 0, grad_input=through_relu
+        if not self._layers:
+            return gradient
+        count, rows = len(trace.inputs), gradient.shape[-2]
+        assert 0 < rows <= count
+        gradients = np.empty(rows * self._units, np.float32)
+        gradients[rows * self._hidden :] = gradient.ravel()
+        result = np.empty((*self._members, rows, self._inputs), np.float32) if inputs else None
+        self._library.dense_backward(
+            self._ensemble, trace.inputs, trace.activations, count, gradients, rows, weights, result
         )
-    except Exception:
-        return False
-    return [*through_tanh.tolist(), *through_relu.tolist()] == [0.75, 1.0, 1.0, 0.0]
+        if result is None:
+            return gradient
+        return result.sum(axis=0) if self._members else result
+
+
+def _describe(modules: Iterable[nn.Module], flat: FlatParameters) -> list[_Layer]:
+    layers: list[_Layer] = []
+    for module in modules:
+        if isinstance(module, nn.Linear):
+            assert module.bias is not None
+            parts = [
+                flat.view(vector, parameter)
+                for vector in (flat.values, flat.gradient)
+                for parameter in (module.weight, module.bias)
+            ]
+            assert all(part.is_contiguous() for part in parts)
+            addresses = [part.data_ptr() for part in parts]
+            layers.append(_Layer(*addresses, module.in_features, module.out_features))
+        else:
+            layers[-1].activation = ACTIVATIONS.index(type(module))
+    return layers

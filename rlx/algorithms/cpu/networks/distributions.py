@@ -1,19 +1,40 @@
-"""Action distributions on NumPy arrays, with their gradients.
+"""The action distributions of A2C and PPO on NumPy arrays, with their gradients.
 
 Noise comes from torch's global generator, drawn as SB3 draws it: one seed gives the same actions
 with and without the fast paths, until rounding errors add up.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 
-HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+from rlx.algorithms.cpu.networks.dense import Mlp, Trace
 
-# Takes the gradients of each log-probability and of the mean entropy; gives that of the outputs.
-Backward = Callable[[np.ndarray, float], np.ndarray]
+HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+# The logit that sb3-contrib gives an illegal action.
+_MASKED = np.float32(-1e8)
+
+
+class Likelihood(NamedTuple):
+    """What a distribution makes of some actions."""
+
+    log_probs: np.ndarray
+    mean_entropy: float
+    # Takes the gradients of the two fields above, and gives that of the actor's outputs.
+    backward: Callable[[np.ndarray, float], np.ndarray]
+
+
+class Distribution(Protocol):
+    """A distribution for each row of an actor's forward pass. `masks` mark the legal actions."""
+
+    def sample(self, trace: Trace, masks: np.ndarray | None) -> np.ndarray:
+        """Draw one action for each row."""
+
+    def evaluate(self, trace: Trace, actions: np.ndarray, masks: np.ndarray | None) -> Likelihood:
+        """Evaluate one action for each row."""
 
 
 def normal_noise(shape: tuple[int, ...]) -> np.ndarray:
@@ -22,55 +43,150 @@ def normal_noise(shape: tuple[int, ...]) -> np.ndarray:
 
 
 class Categorical:
-    """A distribution over discrete actions, for a network whose outputs are logits."""
+    """One or more discrete choices, of so many `sizes`, whose logits stand side by side."""
 
-    def sample(self, logits: np.ndarray) -> np.ndarray:
-        """Draw one action for each row."""
-        # The race of exponential clocks that torch.multinomial runs, in logarithms.
-        clocks = torch.empty(logits.shape).exponential_().numpy()
-        return (logits - np.log(clocks)).argmax(axis=1)
+    def __init__(self, sizes: Sequence[int]) -> None:
+        self._sizes = np.array(sizes, np.int64)
+        self._starts = self._sizes.cumsum() - self._sizes
+        self._choices = [slice(a, a + b) for a, b in zip(self._starts, self._sizes, strict=True)]
 
-    def evaluate(
-        self, logits: np.ndarray, actions: np.ndarray
-    ) -> tuple[np.ndarray, float, Backward]:
-        """Return the log-probabilities of the actions, the mean entropy and the way back."""
-        count = len(logits)
-        log_probs = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+    def sample(self, trace: Trace, masks: np.ndarray | None) -> np.ndarray:
+        logits = trace.outputs if masks is None else self._shifted(trace.outputs, masks)
+        actions = np.empty((len(logits), len(self._choices)), np.int64)
+        for column, choice in enumerate(self._choices):
+            # The race of exponential clocks that torch.multinomial runs, in logarithms.
+            own = logits[:, choice]
+            clocks = torch.empty(own.shape).exponential_().numpy()
+            actions[:, column] = (own - np.log(clocks)).argmax(axis=1)
+        return actions
+
+    def evaluate(self, trace: Trace, actions: np.ndarray, masks: np.ndarray | None) -> Likelihood:
+        count, log_probs = len(actions), self._shifted(trace.outputs, masks)
+        log_probs -= np.log(self._by_choice(np.add, np.exp(log_probs)))
         probs = np.exp(log_probs)
-        taken = np.arange(count), actions.ravel()
+        terms = probs * log_probs if masks is None else probs * log_probs * masks
+        taken = np.arange(count)[:, None], actions.astype(np.int64, copy=False) + self._starts
 
         def backward(log_prob_gradient: np.ndarray, entropy_gradient: float) -> np.ndarray:
             # First with respect to all the log-probabilities, then through their normalisation.
-            gradient = probs * log_probs * (-entropy_gradient / count)
-            gradient[taken] += log_prob_gradient
-            gradient -= probs * gradient.sum(axis=1, keepdims=True)
-            return gradient
+            gradient = terms * (-entropy_gradient / count)
+            gradient[taken] += log_prob_gradient[:, None]
+            gradient -= probs * self._by_choice(np.add, gradient)
+            return gradient if masks is None else gradient * masks
 
-        return log_probs[taken], -float(np.vdot(probs, log_probs)) / count, backward
+        return Likelihood(log_probs[taken].sum(axis=1), -float(terms.sum()) / count, backward)
+
+    def _shifted(self, logits: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
+        if masks is not None:
+            logits = np.where(masks, logits, _MASKED)
+        return logits - self._by_choice(np.maximum, logits)
+
+    def _by_choice(self, operation: np.ufunc, values: np.ndarray) -> np.ndarray:
+        """Reduce each choice's columns, to a result that lines up with `values`."""
+        reduced = operation.reduceat(values, self._starts, axis=1)
+        return reduced.repeat(self._sizes, axis=1) if len(self._sizes) > 1 else reduced
+
+
+class Bernoulli:
+    """Independent switches, each with a logit."""
+
+    def sample(self, trace: Trace, masks: np.ndarray | None) -> np.ndarray:
+        return torch.from_numpy(trace.outputs).sigmoid().bernoulli().numpy()
+
+    def evaluate(self, trace: Trace, actions: np.ndarray, masks: np.ndarray | None) -> Likelihood:
+        logits, count, chosen = trace.outputs, len(actions), actions.astype(np.float32)
+        normalisers = np.logaddexp(0, logits)
+        probs = np.exp(logits - normalisers)
+
+        def backward(log_prob_gradient: np.ndarray, entropy_gradient: float) -> np.ndarray:
+            of_entropy = logits * probs * (probs - 1) * (entropy_gradient / count)
+            return log_prob_gradient[:, None] * (chosen - probs) + of_entropy
+
+        entropy = float((normalisers - probs * logits).sum()) / count
+        return Likelihood((chosen * logits - normalisers).sum(axis=1), entropy, backward)
 
 
 class Gaussian:
-    """A diagonal Gaussian whose means are a network's outputs and whose deviations are learnt."""
+    """A diagonal Gaussian whose means are the actor's outputs and whose deviations are learnt."""
 
     def __init__(self, log_std: np.ndarray, log_std_gradient: np.ndarray) -> None:
-        self.log_std = log_std
-        self._log_std_gradient = log_std_gradient
+        self.log_std, self._log_std_gradient = log_std, log_std_gradient
 
-    def sample(self, means: np.ndarray) -> np.ndarray:
-        """Draw one action for each row."""
-        return means + normal_noise(means.shape) * np.exp(self.log_std)
+    def sample(self, trace: Trace, masks: np.ndarray | None) -> np.ndarray:
+        return trace.outputs + normal_noise(trace.outputs.shape) * np.exp(self.log_std)
 
-    def evaluate(
-        self, means: np.ndarray, actions: np.ndarray
-    ) -> tuple[np.ndarray, float, Backward]:
-        """Return the log-probabilities of the actions, the mean entropy and the way back."""
+    def evaluate(self, trace: Trace, actions: np.ndarray, masks: np.ndarray | None) -> Likelihood:
         std = np.exp(self.log_std)
-        scores = (actions.astype(np.float32, copy=False) - means) / std
+        scores = (actions.astype(np.float32, copy=False) - trace.outputs) / std
         squares = scores * scores
-        log_normaliser = float(self.log_std.sum()) + len(std) * HALF_LOG_2PI
+        log_normaliser = sum(self.log_std.tolist()) + len(std) * HALF_LOG_2PI
 
         def backward(log_prob_gradient: np.ndarray, entropy_gradient: float) -> np.ndarray:
             self._log_std_gradient[:] = np.dot(log_prob_gradient, squares - 1.0) + entropy_gradient
             return log_prob_gradient[:, None] * scores / std
 
-        return -0.5 * squares.sum(axis=1) - log_normaliser, log_normaliser + len(std) / 2, backward
+        log_probs = -0.5 * squares.sum(axis=1) - log_normaliser
+        return Likelihood(log_probs, log_normaliser + len(std) / 2, backward)
+
+
+class ExplorationMatrices:
+    """gSDE's noise: the product of the actor's latent features with a random matrix.
+
+    The matrices are kept in SB3's `distribution`, where `predict` and callbacks find them.
+    """
+
+    def __init__(self, distribution: Any, log_std: np.ndarray, gradient: np.ndarray) -> None:
+        self._distribution, self.log_std, self.log_std_gradient = distribution, log_std, gradient
+
+    def resample(self, n_envs: int) -> None:
+        """Draw one matrix for any batch, and one for each environment."""
+        std = np.exp(self.log_std)
+        one, several = normal_noise(std.shape) * std, normal_noise((n_envs, *std.shape)) * std
+        self._distribution.exploration_mat = torch.from_numpy(one)
+        self._distribution.exploration_matrices = torch.from_numpy(several)
+
+    def shared(self) -> np.ndarray:
+        """The matrix for a batch that does not have a row for each environment."""
+        return self._distribution.exploration_mat.numpy(force=True)
+
+    def noise(self, latent: np.ndarray) -> np.ndarray:
+        """The noise for each row."""
+        several = self._distribution.exploration_matrices
+        if len(latent) == 1 or len(latent) != several.shape[0]:
+            return latent @ self.shared()
+        return (latent[:, None] @ several.numpy(force=True))[:, 0]
+
+    def variances(self, latent: np.ndarray) -> np.ndarray:
+        """The variance of the noise, over all the matrices that might have been drawn."""
+        return (latent * latent) @ np.exp(2 * self.log_std) + self._distribution.epsilon
+
+    def store_gradient(self, latent: np.ndarray, of_variances: np.ndarray) -> None:
+        """Go back from the gradient of `variances` to that of `log_std`."""
+        of_squares = (latent * latent).T @ of_variances
+        np.multiply(of_squares, 2 * np.exp(2 * self.log_std), out=self.log_std_gradient)
+
+
+class StateDependentGaussian:
+    """The Gaussian of gSDE. No gradient goes from its noise into the latent features."""
+
+    def __init__(self, actor: Mlp, matrices: ExplorationMatrices) -> None:
+        self._actor, self.matrices, self.log_std = actor, matrices, matrices.log_std
+
+    def sample(self, trace: Trace, masks: np.ndarray | None) -> np.ndarray:
+        return trace.outputs + self.matrices.noise(self._actor.latent(trace))
+
+    def evaluate(self, trace: Trace, actions: np.ndarray, masks: np.ndarray | None) -> Likelihood:
+        count, latent = len(actions), self._actor.latent(trace)
+        variances = self.matrices.variances(latent)
+        offsets = actions.astype(np.float32, copy=False) - trace.outputs
+        slopes = offsets / variances
+        squares, log_normalisers = slopes * offsets, 0.5 * np.log(variances) + HALF_LOG_2PI
+
+        def backward(log_prob_gradient: np.ndarray, entropy_gradient: float) -> np.ndarray:
+            each = log_prob_gradient[:, None]
+            of_log_std = each * (squares - 1.0) + entropy_gradient / count
+            self.matrices.store_gradient(latent, 0.5 * of_log_std / variances)
+            return each * slopes
+
+        entropy = float(log_normalisers.sum()) / count + offsets.shape[1] / 2
+        return Likelihood((-0.5 * squares - log_normalisers).sum(axis=1), entropy, backward)

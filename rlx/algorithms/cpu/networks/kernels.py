@@ -2,13 +2,53 @@
 
 import ctypes
 import importlib.util
-from ctypes import c_bool, c_int64, c_void_p
+from ctypes import c_bool, c_char, c_double, c_int, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
+from typing import Any
 
-from rlx.algorithms.threads import torch_libraries
+import numpy as np
 
 SOURCES = Path(__file__).with_name("c")
+# Goes up with each change to how the fast paths round, so that older runs say "not exact".
+ROUNDING = 2
+
+
+class _Floats:
+    """The type of an argument that is a contiguous, writable array of float32, or None."""
+
+    @staticmethod
+    def from_param(array: np.ndarray | None) -> Any:
+        # Several times as quick as `array.ctypes`, and it refuses an array with gaps.
+        return None if array is None else ctypes.byref(c_char.from_buffer(array))
+
+
+# The type of each function's result, and those of its arguments.
+_FUNCTIONS: dict[str, tuple[Any, ...]] = {
+    "is_supported": (c_bool,),
+    "set_threads": (c_int, c_int),
+    "dense_forward": (None, c_void_p, _Floats, _Floats, c_int64),
+    "dense_backward": (
+        None,
+        c_void_p,
+        _Floats,
+        _Floats,
+        c_int64,
+        _Floats,
+        c_int64,
+        c_bool,
+        _Floats,
+    ),
+    "adam": (None, c_void_p, *[c_double] * 5),
+    "rmsprop": (None, c_void_p, c_double, c_double, c_double, c_bool),
+    "clip_gradient": (c_double, c_void_p, c_double, c_double),
+    "follow": (None, c_void_p, c_void_p, c_int64, c_double),
+    "quantile_losses": (None, *[_Floats, c_int64, c_int64] * 2, _Floats, _Floats),
+    "open_stream": (c_void_p, c_void_p, *[c_int64] * 4),
+    "close_stream": (None, c_void_p),
+    "convolve_forward": (c_bool, c_void_p, c_void_p, c_int64, _Floats),
+    "convolve_backward": (c_bool, c_void_p, _Floats, c_int64, c_void_p),
+}
 
 
 def problem() -> str | None:
@@ -17,11 +57,11 @@ def problem() -> str | None:
     if path is None:
         return "rlx's C code is not built (install gcc or clang, then rlx again)"
     # In an editable install, the sources may have moved on.
-    if any(source.stat().st_mtime > path.stat().st_mtime for source in SOURCES.glob("*.[ch]")):
+    if any(source.stat().st_mtime > path.stat().st_mtime for source in SOURCES.rglob("*.[ch]")):
         return "rlx's C code has changed since it was built (install rlx again)"
     try:
         return None if library().is_supported() else "this CPU lacks AVX2 or FMA"
-    except OSError as error:
+    except (OSError, AttributeError) as error:
         return f"rlx's C code does not load (install rlx again on this machine): {error}"
 
 
@@ -34,16 +74,11 @@ def library() -> ctypes.CDLL:
 
 
 def load(path: Path) -> ctypes.CDLL:
-    """Load a build of the library, and lend it torch's threads."""
+    """Load a build of the library."""
     kernels = ctypes.CDLL(str(path))
-    kernels.is_supported.restype = c_bool
-    kernels.open_stream.argtypes = [c_void_p, c_int64, c_int64, c_int64, c_int64]
-    kernels.open_stream.restype = c_void_p
-    kernels.close_stream.argtypes = [c_void_p]
-    for function in (kernels.forward, kernels.backward):
-        function.argtypes, function.restype = [c_void_p, c_void_p, c_int64, c_void_p], c_bool
-    openmp = ("GOMP_parallel", "omp_get_max_threads")
-    kernels.borrow_threads(*(getattr(torch_libraries(), name, None) for name in openmp))
+    for name, (result, *arguments) in _FUNCTIONS.items():
+        function = getattr(kernels, name)
+        function.restype, function.argtypes = result, arguments
     return kernels
 
 

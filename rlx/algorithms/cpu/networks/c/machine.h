@@ -1,4 +1,4 @@
-/* What the kernels need of the machine: its vector instructions and torch's threads. */
+/* What the kernels need of the machine: its vector instructions. And some arithmetic. */
 
 #pragma once
 
@@ -24,13 +24,19 @@
 
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
-typedef void Task(const void *job, int64_t index);
-
-int thread_count(void);
-
-/* Calls `task` once for each index below `count`, in any order. */
-void run_tasks(Task *task, const void *job, int64_t count);
+typedef struct {
+    int64_t start, count;
+} Range;
 
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
 INLINE int64_t pieces(int64_t length, int64_t size) { return (length + size - 1) / size; }
+
+/* One of so many `parts` of about equal size. */
+INLINE Range part_of(int64_t length, int64_t part, int64_t parts) {
+    const int64_t start = length * part / parts;
+    return (Range){start, length * (part + 1) / parts - start};
+}
+
+/* Written so that a NaN stays one. */
+INLINE float relu(float value) { return value < 0 ? 0 : value; }

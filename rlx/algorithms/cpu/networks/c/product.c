@@ -5,9 +5,11 @@
 
 #include "product.h"
 
+#include <stdbool.h>
 #include <string.h>
 
 #include "machine.h"
+#include "threads.h"
 
 /* A square of the right side stays in the first cache, a row of sums in registers, and a bit for
  * each of their terms in one word. */
@@ -15,6 +17,8 @@
 #define FEWEST_ROWS 16
 #define MOST_ROWS 256
 #define FLOATS_PER_LINE 16
+/* Multiplications that take about as long as handing them to another thread. */
+#define FEWEST_TERMS 100000
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "mark_nonzero reads eight bytes as one little-endian word"
@@ -29,6 +33,7 @@ typedef Vector Row[BLOCK / LANES];
 typedef struct {
     Matrix left, right;
     float *result;
+    int64_t down, across; /* the result's steps */
     int64_t height, depth, width, tile_height, tile_width;
 } Product;
 
@@ -68,10 +73,12 @@ INLINE uint64_t mark_nonzero(uint64_t *marks, Matrix left, int height, int depth
 INLINE void copy_square(Row *square, Matrix right, uint64_t marks, int width) {
     const int64_t step = right.across;
     if (width < BLOCK) {
-        FOR_EACH_BIT (row, marks)
-            for (int column = 0; column < BLOCK; column++)
-                square[row][column / LANES][column % LANES] =
-                    column < width ? *starting_at(right, row, column).values : 0;
+        FOR_EACH_BIT (row, marks) {
+            for (int part = 0; part < BLOCK / LANES; part++)
+                square[row][part] = (Vector){0};
+            for (int column = 0; column < width; column++)
+                ((float *)square[row])[column] = *starting_at(right, row, column).values;
+        }
     } else if (step == 1) {
         FOR_EACH_BIT (row, marks) {
             const float *from = starting_at(right, row, 0).values;
@@ -126,28 +133,37 @@ VECTORISED static void multiply_tile(const void *job, int64_t tile) {
             const int width = least(BLOCK, end - column);
             copy_square(square, starting_at(whole.right, inner, column), any, width);
             for (int row = 0; row < height; row++) {
-                float *result = whole.result + (top + row) * whole.width + column;
-                /* At the right edge, a whole row of sums would overrun the result. */
-                float *sums = width < BLOCK ? memcpy(edge, result, width * sizeof *edge) : result;
+                float *result = whole.result + (top + row) * whole.down + column * whole.across;
+                /* A row of sums would overrun the right edge, or belongs in a column. */
+                const bool fits = width == BLOCK && whole.across == 1;
+                for (int place = 0; !fits && inner && place < width; place++)
+                    edge[place] = result[place * whole.across];
+                float *sums = fits ? result : edge;
                 add_terms(sums, inner ? sums : zeros, starting_at(left, row, 0), marks[row],
                           square);
-                if (width < BLOCK)
-                    memcpy(result, edge, width * sizeof *edge);
+                for (int place = 0; !fits && place < width; place++)
+                    result[place * whole.across] = edge[place];
             }
         }
     }
 }
 
+static Matrix flipped(Matrix matrix) { return (Matrix){matrix.values, matrix.across, matrix.down}; }
+
 void multiply(float *result, Matrix left, Matrix right, int64_t height, int64_t depth,
               int64_t width) {
     if (!height)
         return;
+    Product whole = {left, right, result, width, 1, height, depth, width, 0, 0};
+    /* A row costs as much as BLOCK columns, however few it has. So a narrow result, such as a
+     * critic's values, is computed as its transpose, with the same terms in the same order. */
+    if (2 * width * pieces(height, BLOCK) < height * pieces(width, BLOCK) && width < BLOCK)
+        whole = (Product){flipped(right), flipped(left), result, 1, width, width, depth, height, 0, 0};
     /* Every tile copies its columns of the right side, so threads share out columns first. */
-    const int64_t threads = thread_count();
-    const int64_t tile_width = pieces(pieces(width, BLOCK), threads) * BLOCK;
-    const int64_t tiles_across = pieces(width, tile_width);
-    const int64_t tiles_down = pieces(height, MOST_ROWS) * pieces(threads, tiles_across);
-    const int64_t tile_height = pieces(height, least(tiles_down, pieces(height, FEWEST_ROWS)));
-    const Product whole = {left, right, result, height, depth, width, tile_height, tile_width};
-    run_tasks(multiply_tile, &whole, pieces(height, tile_height) * tiles_across);
+    const int64_t threads = least(thread_count(), pieces(height * depth * width, FEWEST_TERMS));
+    whole.tile_width = pieces(pieces(whole.width, BLOCK), threads) * BLOCK;
+    const int64_t tiles_across = pieces(whole.width, whole.tile_width);
+    const int64_t tiles_down = pieces(whole.height, MOST_ROWS) * pieces(threads, tiles_across);
+    whole.tile_height = pieces(whole.height, least(tiles_down, pieces(whole.height, FEWEST_ROWS)));
+    run_tasks(multiply_tile, &whole, pieces(whole.height, whole.tile_height) * tiles_across);
 }

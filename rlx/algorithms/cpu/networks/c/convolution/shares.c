@@ -2,7 +2,8 @@
 
 #include <string.h>
 
-#include "machine.h"
+#include "../machine.h"
+#include "../threads.h"
 
 #define OUTPUTS_PER_TASK 64
 /* A layer's channels are a multiple of this. */

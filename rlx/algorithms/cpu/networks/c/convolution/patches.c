@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "machine.h"
+#include "../machine.h"
 
 /* A line of a patch of pixels is one word. */
 #define SIDE 4

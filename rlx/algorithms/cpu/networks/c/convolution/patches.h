@@ -1,11 +1,4 @@
-/* The distinct patches of some images, for each convolution of SB3's NatureCNN.
- *
- * Game frames repeat themselves: walls, background and sprites recur within an image and from one
- * image to the next. A convolution treats equal patches alike, so it need see each once.
- *
- * A layer's input is cut into square patches as wide as its stride, so that they do not overlap.
- * Each of its outputs then depends on a few neighbouring patches.
- */
+/* The distinct patches of some images, for each convolution: step 1 in network.c. */
 
 #pragma once
 

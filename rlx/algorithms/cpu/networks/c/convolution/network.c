@@ -1,10 +1,29 @@
-/* The forward and backward pass of SB3's NatureCNN, over one batch of images after another. */
+/* The forward and backward pass of SB3's NatureCNN, over one batch of images after another.
+ *
+ * Game frames repeat themselves: walls, background and sprites recur within an image and from one
+ * image to the next. A convolution treats equal pieces of its input alike, so it need multiply each
+ * only once. Take the first layer, whose 8x8 kernel moves in strides of 4:
+ *
+ * 1. The image is cut into 4x4 *patches*, which do not overlap. A hash table gives equal patches
+ *    the same number. Of the 441 patches of an Atari frame, about one in five is new in a batch.
+ * 2. The kernel always covers 2x2 patches, so a patch lies under each of its four quarters in turn.
+ *    One matrix product multiplies each new patch with all four. The results are its *shares*.
+ * 3. An output is the sum of four shares, one from each patch that it covers, and of the bias.
+ *
+ * A patch of the next layer is a few such outputs, and so is decided by the numbers of the patches
+ * beneath it, its *window*. Equal windows are again computed once, and so on up.
+ *
+ * Going back, a share gets the sum of the gradients of all the outputs that it went into. Two more
+ * products then give the gradients of the weights and of the patches. Nothing is approximated: only
+ * the order of the sums differs from an ordinary convolution's.
+ */
 
 #include <stdlib.h>
 #include <string.h>
 
-#include "machine.h"
-#include "product.h"
+#include "../machine.h"
+#include "../product.h"
+#include "../threads.h"
 #include "shares.h"
 
 /* Of the convolutions and then the linear layer. A matrix has a row for each input of a patch. */
@@ -125,7 +144,8 @@ VECTORISED static void scale_pixels(Table *inputs, const Table *patches) {
 }
 
 /* Fills in the `features` of the next `count` images. Returns false if memory has run out. */
-EXPORTED bool forward(Stream *stream, const uint8_t *images, int64_t count, float *features) {
+EXPORTED bool convolve_forward(Stream *stream, const uint8_t *images, int64_t count,
+                               float *features) {
     Table by_place = {.width = stream->inputs[LAYERS].width};
     if (!add_images(&stream->patches, images, count) || !make_room(stream, count) ||
         !reserve(&by_place, count))
@@ -191,8 +211,8 @@ static bool renew(Table *table, int64_t count, int64_t width) {
 
 /* Stores the `gradients` of the weights, given that of the features of the first `count` images,
  * which is used up. Returns false if memory has run out. */
-EXPORTED bool backward(const Stream *stream, float *gradient, int64_t count,
-                       const Weights *gradients) {
+EXPORTED bool convolve_backward(const Stream *stream, float *gradient, int64_t count,
+                                const Weights *gradients) {
     const int64_t features = stream->features.width, flattened = stream->inputs[LAYERS].width;
     Table of_products = {0}, of_inputs = {0};
     bool has_memory = renew(&of_products, count, flattened) && renew(&of_inputs, count, flattened);

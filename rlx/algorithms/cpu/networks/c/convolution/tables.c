@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "machine.h"
+#include "../machine.h"
 
 /* A first batch of more words than this is most likely the only one, and gets no spare room. */
 #define LARGE_BATCH 500000

@@ -1,0 +1,144 @@
+"""The actor of SAC and TQC, whose actions are the tanh of a Gaussian sample, without autograd."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from stable_baselines3.sac.policies import LOG_STD_MAX, LOG_STD_MIN
+from torch import nn
+
+from rlx.algorithms.cpu.networks.dense import Mlp
+from rlx.algorithms.cpu.networks.distributions import (
+    HALF_LOG_2PI,
+    ExplorationMatrices,
+    normal_noise,
+)
+from rlx.algorithms.cpu.networks.extractors import Network
+from rlx.algorithms.cpu.networks.flat import FlatParameters
+from rlx.algorithms.cpu.networks.observations import Observations
+
+# What SB3 adds to keep the logarithm of tanh's slope finite.
+_EPSILON = 1e-6
+# The action nearest to 1 whose tanh SB3 undoes.
+_EDGE = 1 - np.finfo(np.float32).eps
+
+# Takes the gradients of the first rows' actions and of each of their log-probabilities.
+_Backward = Callable[[np.ndarray, float], Any]
+
+
+class Sample(NamedTuple):
+    """Actions for a minibatch's observations, and then for the next observations."""
+
+    actions: np.ndarray
+    log_probs: np.ndarray
+    backward: _Backward
+
+
+class SquashedActor(Network):
+    """A body, and a head that turns its latent features into actions between -1 and 1."""
+
+    def __init__(self, policy: Any) -> None:
+        actor = policy.actor
+        super().__init__(policy, actor, actor.optimizer)
+        self._body = Mlp(self.flat, actor.latent_pi)
+        self._head = (_StateDependentHead if actor.use_sde else _GaussianHead)(actor, self.flat)
+
+    def act(self, observations: Observations) -> np.ndarray:
+        """Draw one action for each observation."""
+        return self._head.act(self._body(self.extractor(observations)))
+
+    def sample(self, observations: Observations, next_observations: Observations) -> Sample:
+        """Sample for both in one pass. Its `backward` takes a step on the first half alone."""
+        features, extraction = self.extractor.trace(observations)
+        body = self._body.trace(np.concatenate([features, self.extractor(next_observations)]))
+        actions, log_probs, to_latent = self._head.sample(body.outputs, len(features))
+
+        def descend(action_gradient: np.ndarray, log_prob_gradient: float) -> None:
+            gradient = to_latent(action_gradient, log_prob_gradient)
+            gradient = self._body.backward(body, gradient, inputs=self.extractor.has_weights)
+            self.extractor.backward(extraction, gradient)
+            self.optimizer.step()
+
+        return Sample(actions, log_probs.sum(axis=1, keepdims=True), descend)
+
+
+def _clip(values: np.ndarray, low: Any, high: Any) -> np.ndarray:
+    # On a small array `np.clip` takes several times as long.
+    return np.minimum(np.maximum(values, low), high)
+
+
+def _tanh(values: np.ndarray) -> np.ndarray:
+    # Near 1 the last bit of tanh decides the log-probability, so this one is torch's.
+    return torch.from_numpy(values).tanh().numpy()
+
+
+class _GaussianHead:
+    def __init__(self, actor: Any, flat: FlatParameters) -> None:
+        self._layers = Mlp(flat, [actor.mu], [actor.log_std])
+
+    def act(self, latent: np.ndarray) -> np.ndarray:
+        means, log_std = self._layers(latent)
+        std = np.exp(_clip(log_std, LOG_STD_MIN, LOG_STD_MAX))
+        return np.tanh(means + normal_noise(std.shape) * std)
+
+    def sample(self, latent: np.ndarray, count: int) -> Sample:
+        trace = self._layers.trace(latent)
+        means, raw_log_std = trace.outputs
+        log_std = _clip(raw_log_std, LOG_STD_MIN, LOG_STD_MAX)
+        noise = np.concatenate([normal_noise((count, means.shape[1])) for _ in range(2)])
+        offsets = noise * np.exp(log_std)
+        actions = _tanh(means + offsets)
+        slopes = 1.0 - actions * actions
+        padded = slopes + _EPSILON
+        log_probs = -0.5 * noise * noise - log_std - HALF_LOG_2PI - np.log(padded)
+
+        def backward(action_gradient: np.ndarray, log_prob_gradient: float) -> np.ndarray:
+            squashing = 2 * log_prob_gradient * actions[:count] / padded[:count]
+            to_mean = (action_gradient + squashing) * slopes[:count]
+            unclipped = (log_std == raw_log_std)[:count]
+            to_log_std = (to_mean * offsets[:count] - log_prob_gradient) * unclipped
+            return self._layers.backward(trace, np.array([to_mean, to_log_std]), inputs=True)
+
+        return Sample(actions, log_probs, backward)
+
+
+class _StateDependentHead:
+    """gSDE. Unlike PPO's, its gradient goes into the latent features and the matrix drawn."""
+
+    def __init__(self, actor: Any, flat: FlatParameters) -> None:
+        is_clipped = isinstance(actor.mu, nn.Sequential)
+        self._mean = Mlp(flat, [actor.mu[0] if is_clipped else actor.mu])
+        self._bound = actor.clip_mean if is_clipped else np.inf
+        self._matrices = ExplorationMatrices(actor.action_dist, *flat.arrays(actor.log_std))
+
+    def act(self, latent: np.ndarray) -> np.ndarray:
+        means = _clip(self._mean(latent), -self._bound, self._bound)
+        return np.tanh(means + self._matrices.noise(latent))
+
+    def sample(self, latent: np.ndarray, count: int) -> Sample:
+        matrices, trace = self._matrices, self._mean.trace(latent)
+        matrices.resample(1)
+        matrix, variances = matrices.shared(), matrices.variances(latent)
+        means = _clip(trace.outputs, -self._bound, self._bound)
+        actions = _tanh(means + latent @ matrix)
+        # SB3 finds the Gaussian's sample anew from the action, which has lost it near 1.
+        inner = _clip(actions, -_EDGE, _EDGE)
+        offsets = np.arctanh(inner) - means
+        pulls, slopes = offsets / variances, 1.0 - inner * inner
+        log_probs = -0.5 * (pulls * offsets + np.log(variances)) - np.log(slopes + _EPSILON)
+
+        def backward(action_gradient: np.ndarray, log_prob_gradient: float) -> np.ndarray:
+            own, rows = slice(count), latent[:count]
+            squashing = (2 * inner * slopes / (slopes + _EPSILON) - pulls) * (inner == actions)
+            to_noise = action_gradient * (1.0 - actions[own] ** 2)
+            to_noise += log_prob_gradient * squashing[own]
+            to_mean = (to_noise + log_prob_gradient * pulls[own]) * (means == trace.outputs)[own]
+            to_variances = 0.5 * log_prob_gradient * (pulls * pulls - 1 / variances)[own]
+            matrices.store_gradient(rows, to_variances)
+            matrices.log_std_gradient += (rows.T @ to_noise) * matrix
+            gradient = self._mean.backward(trace, to_mean, inputs=True)
+            gradient += np.dot(to_noise, matrix.T)
+            return gradient + rows * np.dot(to_variances, 2 * np.exp(2 * matrices.log_std.T))
+
+        return Sample(actions, log_probs - HALF_LOG_2PI, backward)
