@@ -54,11 +54,11 @@ def shuffle_alike(n_envs, first_env):
     return unittest.mock.patch("numpy.random.permutation", permutation)
 
 
-def be_rank(rank, case, rollout, store, results):
+def be_rank(rank, case, fast, rollout, store, results):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    strategy = AllReduce(rank, 2, store, PeerWaits(), CASES[case][0].train)
-    model = build(case, ENVS // 2, fast=True)
+    strategy = AllReduce(rank, 2, store, PeerWaits())
+    model = build(case, ENVS // 2, fast)
     strategy.connect(model.device)
     for name, values in rollout.items():
         getattr(model.rollout_buffer, name)[:] = values[:, 2 * rank : 2 * rank + 2]

@@ -43,7 +43,7 @@ def _gpu(folder: Path) -> str:
     return f"{torch.cuda.device_count()} x {describe_device(torch.device('cuda'))}"
 
 
-def _convolutions(folder: Path) -> str:
+def _kernels(folder: Path) -> str:
     from rlx.algorithms.cpu.networks import kernels
 
     if problem := kernels.problem():
@@ -93,9 +93,9 @@ def _lock(folder: Path) -> str:
 CHECKS = {
     "torch": Check(_torch, "Reinstall: pip install --force-reinstall torch stable-baselines3"),
     "GPU": Check(_gpu, "Training uses the CPU. A GPU needs a CUDA build of torch.", optional=True),
-    "fast convolutions": Check(
-        _convolutions,
-        "Without them, CnnPolicy trains on stock SB3, which is slower.",
+    "fast paths": Check(
+        _kernels,
+        "Without them, models train on stock SB3, which is slower.",
         optional=True,
     ),
     "Atari ROMs": Check(

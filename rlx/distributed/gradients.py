@@ -36,7 +36,7 @@ def intercepting(model: BaseAlgorithm, receive: Callable[[torch.Tensor], None]) 
 
 
 def flat_gradient(model: BaseAlgorithm) -> torch.Tensor:
-    """The policy's gradient as one vector. It ends in a flag for each parameter: 0 if it has none."""
+    """The policy's gradient as one vector, then a flag for each parameter: 0 if it has none."""
     parameters = list(model.policy.parameters())
     parts = [torch.zeros_like(each) if each.grad is None else each.grad for each in parameters]
     flags = parts[0].new_tensor([each.grad is not None for each in parameters])

@@ -198,7 +198,7 @@ class WorkerTrainer(RolloutTrainer):
             found.append(gradients.flat_gradient(model))
         else:
             with gradients.intercepting(model, found.append):
-                model.train()  # type: ignore[attr-defined]
+                model.train()
         self.after_update(time.perf_counter() - start)
         return Push(
             gradient=found[0].cpu().numpy(),

@@ -12,6 +12,7 @@ import torch
 from rlx.algorithms import state as agent_state
 from rlx.algorithms.acceleration import is_accelerated
 from rlx.algorithms.building import build_model
+from rlx.algorithms.cpu.networks import kernels
 from rlx.algorithms.device import choose_device, describe_device
 from rlx.algorithms.iteration import Iterations, non_finite_loss
 from rlx.algorithms.rng import rng_state, seed_rng
@@ -37,7 +38,7 @@ from rlx.training.episode_log import EpisodeLog
 from rlx.training.loggers.base import Logger
 from rlx.training.loggers.metrics import MetricsLogger, open_loggers, rollout_scalars
 from rlx.training.loggers.tensorboard import TensorBoardLogger
-from rlx.training.restoring import resume_rollouts
+from rlx.training.restoring import ROUNDING_VERSION, USES_FAST_PATHS, resume_rollouts
 from rlx.training.trainer import Trainer
 
 # Short iterations follow one another for this long before anything else gets a turn.
@@ -164,7 +165,8 @@ class RolloutTrainer(Trainer):
             "device": self.model.device.type,
             "threads": self.threads,
             "ranks": self.strategy.size,
-            "the use of the fast paths": is_accelerated(self.model),
+            USES_FAST_PATHS: is_accelerated(self.model),
+            **({ROUNDING_VERSION: kernels.ROUNDING} if is_accelerated(self.model) else {}),
             "the processor's instruction set": torch.backends.cpu.get_cpu_capability(),
             **{name: version for name, version in library_versions().items() if name != "rlx"},
         }

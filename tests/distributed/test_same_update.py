@@ -12,8 +12,9 @@ from rlx.distributed import statistics
 from rlx.distributed.gradients import flat_weights
 
 
+@pytest.mark.parametrize("fast", [True, False])
 @pytest.mark.parametrize("case", CASES)
-def test_two_ranks_update_like_one_process(tmp_path, case):
+def test_two_ranks_update_like_one_process(tmp_path, case, fast):
     alone = build(case, ENVS, fast=False)
     _, callback = alone._setup_learn(1000)
     alone.collect_rollouts(alone.env, callback, alone.rollout_buffer, STEPS)
@@ -24,7 +25,7 @@ def test_two_ranks_update_like_one_process(tmp_path, case):
 
     results = FORKS.Queue()
     for rank in 0, 1:
-        arguments = rank, case, rollout, tmp_path / "store", results
+        arguments = rank, case, fast, rollout, tmp_path / "store", results
         FORKS.Process(target=be_rank, args=arguments, daemon=True).start()
     (first, updates), (second, _) = results.get(timeout=90), results.get(timeout=90)
 

@@ -15,9 +15,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from stable_baselines3.common.torch_layers import NatureCNN
 
-from rlx.algorithms.cpu.networks import kernels
 from rlx.algorithms.cpu.networks.convolutions import Convolutions, arrange_weights
 from rlx.algorithms.cpu.networks.flat import FlatParameters
+from rlx.algorithms.threads import use_threads
 
 
 @pytest.fixture(scope="module")
@@ -101,25 +101,19 @@ def test_transposed_images():
     assert_same_as_torch(noise(2, 40, 44, 3).transpose(0, 3, 1, 2))
 
 
-def test_the_build_for_other_processors(pacman, tmp_path, monkeypatch):
-    built = tmp_path / "portable.so"
-    options = ["-O1", "-DPORTABLE", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC"]
-    subprocess.run(["cc", *options, *kernels.SOURCES.glob("*.c"), "-o", built], check=True)
-    monkeypatch.setattr(kernels, "library", lambda: kernels.load(built))
+@pytest.mark.usefixtures("portable_build")
+def test_the_build_for_other_processors(pacman):
     assert_same_as_torch(pacman[:5], 100)
 
 
 def test_the_number_of_threads_changes_no_bit(pacman):
     _, flat, fast = network(pacman, 200)
-    before, results = torch.get_num_threads(), set()
-    try:
-        for threads in (1, 2, 7):
-            torch.set_num_threads(threads)
+    results = set()
+    for threads in (1, 2, 7):
+        with use_threads(threads):
             features, trace = fast.trace(pacman)
             fast.backward(trace, features.copy())
-            results.add(features.tobytes() + flat.gradient.numpy().tobytes())
-    finally:
-        torch.set_num_threads(before)
+        results.add(features.tobytes() + flat.gradient.numpy().tobytes())
     assert len(results) == 1
 
 

@@ -6,7 +6,7 @@ import os
 import numpy as np
 import pytest
 import torch
-from fast.twins import CHOICES, FORCES, IMAGES, VECTORS, Case, Wander
+from fast.twins import CHOICES, FORCES, IMAGES, VECTORS, Case, Wander, train
 from gymnasium import spaces
 from sb3_contrib import RecurrentPPO
 from stable_baselines3 import A2C, DQN, PPO, SAC
@@ -17,14 +17,10 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 from rlx.algorithms.acceleration import accelerate
 from rlx.algorithms.buffers.frame_buffer import FrameBuffer
 from rlx.algorithms.buffers.pinned import PinnedReplayBuffer, PinnedRolloutBuffer
-from rlx.algorithms.cpu import coverage
 from rlx.algorithms.cpu.networks import kernels
+from rlx.algorithms.threads import use_threads
 from rlx.config.algorithms import algorithm_of
 from rlx.config.hyperparameters import A3CConfig
-
-
-class OwnExtractor(FlattenExtractor):
-    pass
 
 
 class OwnAdam(torch.optim.Adam):
@@ -36,27 +32,15 @@ def ppo(observations=VECTORS, **policy_kwargs):
 
 
 UNCOVERED = {
-    "gSDE": Case(PPO, VECTORS, FORCES, {"use_sde": True}),
-    "policy class": Case(PPO, VECTORS, FORCES, {"policy": ActorCriticPolicy}),
+    "this policy class": Case(PPO, VECTORS, FORCES, {"policy": ActorCriticPolicy}),
     "rollout buffer": Case(A2C, VECTORS, FORCES, {"rollout_buffer_class": RolloutBuffer}),
-    "replay buffer": Case(SAC, VECTORS, FORCES, {"replay_buffer_class": ReplayBuffer}),
-    "multi-discrete actions": Case(PPO, VECTORS, spaces.MultiDiscrete([2, 3])),
-    "discrete observations": Case(DQN, spaces.Discrete(5), CHOICES),
-    "dict observations": Case(
-        PPO, spaces.Dict({"x": VECTORS}), CHOICES, {"policy": "MultiInputPolicy"}
-    ),
-    "images in an MLP": Case(PPO, IMAGES, CHOICES, {"policy": "MlpPolicy"}),
-    "images in SAC": Case(SAC, IMAGES, FORCES),
-    "activation": ppo(activation_fn=torch.nn.ELU),
-    "extractor": ppo(features_extractor_class=OwnExtractor),
-    "optimiser": ppo(optimizer_class=OwnAdam),
-    "weight decay": ppo(optimizer_kwargs={"weight_decay": 0.1}),
-    "amsgrad": ppo(optimizer_kwargs={"amsgrad": True}),
-    "momentum": ppo(optimizer_class=torch.optim.RMSprop, optimizer_kwargs={"momentum": 0.9}),
-    "no memory": ppo(optimizer_class=torch.optim.RMSprop, optimizer_kwargs={"alpha": 0.0}),
-    "unknown option": ppo(squash_output=True),
-    "two CNNs": ppo(IMAGES, share_features_extractor=False),
-    "raw pixels": ppo(IMAGES, normalize_images=False),
+    "this action space": Case(PPO, VECTORS, spaces.MultiDiscrete([[2, 3], [4, 5]])),
+    "this activation": ppo(activation_fn=torch.nn.GELU),
+    "this optimiser": ppo(optimizer_class=OwnAdam),
+    "squash_output": ppo(squash_output=True),
+    "use_expln": ppo(use_expln=True),
+    "full_std": ppo(full_std=False),
+    "share_features_extractor": ppo(IMAGES, share_features_extractor=False),
 }
 
 
@@ -66,6 +50,7 @@ def test_uncovered_configurations_stay_stock_and_say_so(name, caplog):
     with caplog.at_level(logging.INFO, logger="rlx.algorithms.acceleration"):
         assert case.accelerated(case.env()) == (case.algorithm, case.all_arguments())
     assert "stock SB3" in caplog.text
+    assert name in caplog.text
 
 
 def test_other_algorithms_stay_stock():
@@ -79,7 +64,7 @@ def test_other_algorithms_stay_stock():
     ("stacked", "arguments", "expected"),
     [
         (True, {}, FrameBuffer),
-        (True, {"policy_kwargs": {"activation_fn": torch.nn.ELU}}, FrameBuffer),
+        (True, {"policy_kwargs": {"activation_fn": torch.nn.GELU}}, FrameBuffer),
         (True, {"n_steps": 3}, None),
         (True, {"optimize_memory_usage": True}, None),
         (True, {"replay_buffer_class": ReplayBuffer}, ReplayBuffer),
@@ -119,29 +104,16 @@ def test_pinned_batches_arrive_as_uint8():
     ("age", "reason"),
     [(None, "install gcc or clang"), (-60, "has changed since"), (60, "does not load")],
 )
-def test_images_need_the_c_code_and_vectors_do_not(age, reason, tmp_path, monkeypatch, caplog):
+def test_without_the_c_code_models_train_on_stock_sb3(age, reason, tmp_path, monkeypatch, caplog):
     built = tmp_path / "foreign.so"
     if age:
         built.write_text("no library of this machine")
-        edited = max(source.stat().st_mtime for source in kernels.SOURCES.iterdir())
+        edited = max(source.stat().st_mtime for source in kernels.SOURCES.rglob("*"))
         os.utime(built, (edited + age,) * 2)
     monkeypatch.setattr(kernels, "_built_library", lambda: built if age else None)
     monkeypatch.setattr(kernels, "library", kernels.library.__wrapped__)
     with caplog.at_level(logging.INFO, logger="rlx.algorithms.acceleration"):
         assert ppo(IMAGES).accelerated(ppo(IMAGES).env())[0] is PPO
     assert reason in caplog.text
-    assert ppo().accelerated(ppo().env())[0] is not PPO
-
-
-@pytest.mark.parametrize("change", ["gone", "other arguments", "other result"])
-def test_a_private_torch_function_that_has_changed_means_stock_sb3(change, monkeypatch, caplog):
-    if change == "gone":
-        monkeypatch.delattr(torch, "_fused_adam_")
-    else:
-        changed = (lambda: None) if change == "other arguments" else lambda *_, **__: None
-        monkeypatch.setattr(torch, "_fused_adam_", changed)
-    monkeypatch.setattr(coverage, "fused_adam_works", coverage.fused_adam_works.__wrapped__)
-    case = ppo()
-    with caplog.at_level(logging.INFO, logger="rlx.algorithms.acceleration"):
-        assert case.accelerated(case.env())[0] is PPO
-    assert "private kernels have changed" in caplog.text
+    with use_threads(2):
+        assert train(ppo().build(fast=False))._n_updates

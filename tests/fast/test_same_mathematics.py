@@ -36,7 +36,7 @@ def test_data_losses_and_weights_match_stock(name):
         buffers, fields = (fast.replay_buffer, stock.replay_buffer), REPLAY
     for field in fields:
         ours, theirs = (getattr(buffer, field) for buffer in buffers)
-        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4, err_msg=field, strict=True)
+        torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4, msg=f"{field}: {{}}".format)
     logged = dict(stock.logger.name_to_value)
     assert dict(fast.logger.name_to_value) == pytest.approx(logged, rel=1e-3, abs=1e-5)
     assert stock._n_updates > 0
@@ -65,7 +65,7 @@ def test_sac_passes_no_gradient_through_a_clamped_deviation():
 @pytest.mark.parametrize("name", ["a2c", "a2c-images", "ppo-gaussian"])
 @pytest.mark.long
 def test_stock_updates_and_fast_updates_can_alternate(name):
-    """Several ranks use SB3's own `train` on a fast model."""
+    """A callback may call SB3's own `train` on a fast model."""
     case = CASES[name]
     stock = case.build(fast=False)
     start = state(stock)

@@ -10,7 +10,10 @@ import pytest
 import torch
 from fast.twins import CASES, IMAGES, Wander, state, train
 
+from rlx.algorithms.threads import use_threads
+
 RESUMED = ["a2c", "a2c-images", "ppo-wide-relu", "ppo-images", "dqn-images", "sac-wide", "td3"]
+RESUMED += ["ppo-sde", "maskable-levers", "tqc", "qrdqn", "ppo-own-extractor", "ppo-elu-adamw"]
 COUNTERS = ["num_timesteps", "_n_updates", "_n_calls", "exploration_rate", "action_noise"]
 CARRIED = [*COUNTERS, "_last_obs", "_last_episode_starts", "action_space", "replay_buffer"]
 
@@ -43,10 +46,8 @@ def restore(model, saved):
 
 @pytest.fixture
 def two_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
+    with use_threads(2):
+        yield
 
 
 @pytest.mark.usefixtures("two_threads")
@@ -62,7 +63,7 @@ def test_a_restored_model_continues_bit_for_bit(name):
         torch.testing.assert_close(state(train(resumed, 18)), expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", ["a2c", "a2c-images", "ppo", "sac-wide"])
+@pytest.mark.parametrize("name", ["a2c", "a2c-images", "ppo", "sac-wide", "ppo-own-extractor"])
 @pytest.mark.parametrize("first_fast", [True, False])
 def test_checkpoints_pass_between_fast_and_stock(name, first_fast):
     model = train(CASES[name].build(fast=first_fast), 18)
@@ -83,7 +84,7 @@ def test_a_checkpoint_from_before_the_first_step_clears_the_optimiser():
 WITHOUT_RLX = """
 import pathlib, sys
 sys.modules["rlx"] = None
-import gymnasium as gym, numpy as np, stable_baselines3, torch
+import gymnasium as gym, numpy as np, sb3_contrib, stable_baselines3, torch
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import DummyVecEnv
 
@@ -96,7 +97,7 @@ class Noise(gym.Env):
         return self.observation_space.sample(), 1.0, False, False, {}
 
 for path in sorted(pathlib.Path().glob("*.zip")):
-    algorithm = getattr(stable_baselines3, path.stem.split("-")[0].upper())
+    algorithm = (vars(stable_baselines3) | vars(sb3_contrib))[path.stem.split("-")[0].upper()]
     model = algorithm.load(path)
     expected = np.load(path.with_suffix(".npz"))
     actions, _ = model.predict(expected["observations"], deterministic=True)
@@ -113,7 +114,7 @@ for path in sorted(pathlib.Path().glob("*.zip")):
 @pytest.mark.long
 def test_model_zip_acts_and_learns_without_rlx(tmp_path, monkeypatch):
     monkeypatch.setattr(Wander, "stacks_frames", True, raising=False)
-    names = ["a2c-images", "dqn-images", "ppo-wide-relu", "sac-wide", "td3"]
+    names = ["a2c-images", "dqn-images", "ppo-sde", "qrdqn", "sac-wide", "td3", "tqc-sde"]
     for name in names:
         case = copy.deepcopy(CASES[name])
         case.arguments["learning_rate"] = 1e-3  # The schedule is a function of this test suite.

@@ -1,16 +1,19 @@
+import copy
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
-import psutil
+import numpy as np
 import pytest
 import torch
 from commands import QUICK, RLX
-from fast.twins import CASES, FORCES, VECTORS, Case
+from fast.test_dense import ensemble
+from fast.twins import CASES, FORCES, VECTORS, Case, state, train
 from stable_baselines3 import PPO, SAC
 from threadpoolctl import threadpool_info
 
-from rlx.algorithms.threads import best_threads, threads_asleep, use_threads
+from rlx.algorithms.threads import best_threads, use_threads
 
 SAC_DEFAULTS = {"batch_size": 256, "policy_kwargs": {}}
 
@@ -40,47 +43,51 @@ def test_threads_are_set_inside_the_block_and_put_back():
     assert counts() == before
 
 
-def test_threads_wake_again_after_an_error_and_none_is_replaced():
-    before, numbers = torch.get_num_threads(), torch.ones(200_000)
-    torch.set_num_threads(2)
-    try:
-        numbers += 1
-        threads = {thread.id for thread in psutil.Process().threads()}
-        with pytest.raises(ZeroDivisionError), threads_asleep():
-            numbers += 1  # An environment may use torch too.
-            raise ZeroDivisionError
-        numbers += 1
-        assert (numbers == 4).all()
-        assert {thread.id for thread in psutil.Process().threads()} <= threads
-    finally:
-        torch.set_num_threads(before)
+@pytest.mark.parametrize("name", ["ppo-wide-tanh", "sac-wide", "qrdqn", "dqn-images"])
+def test_the_number_of_threads_changes_no_bit(name):
+    case, results = copy.deepcopy(CASES[name]), []
+    case.arguments |= {"batch_size": 99} | ({"n_steps": 33} if case.algorithm is PPO else {})
+    for threads in (1, 2, 5):
+        model = case.build(fast=True)
+        with use_threads(threads):
+            results.append(state(train(model, 24)))
+    torch.testing.assert_close(results[1:], results[:-1], rtol=0, atol=0)
+
+
+def test_python_threads_may_compute_at_once():
+    inputs = np.random.default_rng(0).normal(size=(200, 64)).astype(np.float32)
+    network = ensemble([64, 128, 64], torch.nn.ReLU, 2)[2]
+    with use_threads(3), ThreadPoolExecutor(3) as pool:
+        results = {each.tobytes() for each in pool.map(network, [inputs] * 300)}
+    assert results == {network(inputs).tobytes()}
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 @pytest.mark.long
-def test_threads_really_sleep_inside_the_block():
-    """Told to spin for ever between operations, they can be asleep only if they were put to it."""
+def test_helpers_sleep_when_idle_and_a_fork_gets_its_own():
     script = """
-import os, time, torch
-from rlx.algorithms.threads import threads_asleep
+import os, time, numpy as np, torch
+from fast.test_dense import ensemble
+from rlx.algorithms.threads import use_threads
 
-def running():
+def states():
+    lines = [open(f"/proc/self/task/{each}/stat").read() for each in os.listdir("/proc/self/task")]
+    return [each.rpartition(")")[2].split()[0] for each in lines]
+
+network, inputs = ensemble([64, 64], torch.nn.ReLU, 1)[2], np.ones((200, 64), np.float32)
+with use_threads(3):
+    before, expected = len(states()), network(inputs)
     time.sleep(0.2)
-    states = [open(f"/proc/self/task/{each}/stat").read() for each in os.listdir("/proc/self/task")]
-    return sum(each.rpartition(")")[2].split()[0] == "R" for each in states) - 1
-
-torch.set_num_threads(2)
-torch.ones(200_000).add_(1)
-before = running()
-with threads_asleep():
-    inside = running()
-print(before, inside, running())
+    print(len(states()) - before, states().count("R"), flush=True)
+    if not os.fork():
+        print((network(inputs) == expected).all(), len(states()), flush=True)
+        os._exit(0)
+    os.wait()
 """
-    if len(os.sched_getaffinity(0)) < 2:
-        pytest.skip("OpenMP does not spin on one core")
-    variables = os.environ | {"GOMP_SPINCOUNT": "infinite", "OPENBLAS_NUM_THREADS": "1"}
-    shown = subprocess.run([sys.executable, "-c", script], env=variables, capture_output=True)
-    assert shown.stdout.split() == [b"1", b"0", b"1"], shown.stderr
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-c", script]
+    shown = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=120)
+    assert shown.stdout.split() == ["2", "1", "True", "3"], shown.stderr
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the setting is GNU OpenMP's")

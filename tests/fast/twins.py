@@ -8,10 +8,12 @@ import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium import spaces
-from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
+from sb3_contrib import QRDQN, TQC, MaskablePPO
+from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3, HerReplayBuffer
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from torch import nn
 
@@ -24,6 +26,12 @@ IMAGES = spaces.Box(0, 255, (2, 46, 53), np.uint8)
 NOISE = spaces.Box(0, 255, (1, 36, 36), np.uint8)
 CHOICES = spaces.Discrete(4)
 FORCES = spaces.Box(np.float32([-1, -0.5]), np.float32([2, 0.5]))
+LEVERS = spaces.MultiDiscrete([3, 2, 4])
+SWITCHES = spaces.MultiBinary(3)
+PARTS = spaces.Dict(
+    {"where": spaces.Box(-1, 1, (2, 2)), "room": CHOICES, "levers": LEVERS, "lamps": SWITCHES}
+)
+GOALS = spaces.Dict(dict.fromkeys(["observation", "achieved_goal", "desired_goal"], VECTORS))
 
 
 class Wander(gym.Env):
@@ -35,6 +43,8 @@ class Wander(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
+        if seed is not None:
+            self.observation_space.seed(seed)
         self.age = 0
         return self._observe(), {}
 
@@ -43,8 +53,19 @@ class Wander(gym.Env):
         reward = float(np.sum(action) + self.np_random.normal())
         return self._observe(), reward, self.np_random.random() < 0.1, self.age == 5, {}
 
+    def action_masks(self):
+        sizes = getattr(self.action_space, "nvec", None)
+        if sizes is None:
+            sizes = [2] * 3 if self.action_space == SWITCHES else [self.action_space.n]
+        return np.concatenate([np.arange(size) != self.age % (size + 1) for size in sizes])
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return -np.abs(achieved_goal - desired_goal).mean(axis=-1)
+
     def _observe(self):
         shape = self.observation_space.shape
+        if not isinstance(self.observation_space, spaces.Box):
+            return self.observation_space.sample()
         if self.observation_space.dtype != np.uint8:
             return self.np_random.normal(size=shape)
         if shape == NOISE.shape:
@@ -55,6 +76,19 @@ class Wander(gym.Env):
         sprite = image[:, y : y + 9, x : x + 9]
         sprite[:] = self.np_random.integers(256, size=sprite.shape)
         return image
+
+
+class OwnExtractor(BaseFeaturesExtractor):
+    """With a frozen layer, an unused one, and one that computes otherwise in training."""
+
+    def __init__(self, space):
+        super().__init__(space, 6)
+        self.unused = nn.Linear(2, 2)
+        frozen = nn.Linear(5, 7).requires_grad_(False)
+        self.layers = nn.Sequential(frozen, nn.BatchNorm1d(7), nn.GELU(), nn.Linear(7, 6))
+
+    def forward(self, observations):
+        return self.layers(observations)
 
 
 @dataclass
@@ -70,11 +104,13 @@ class Case:
         return VecNormalize(env) if self.normalize else env
 
     def accelerated(self, env, device="cpu"):
-        entry = ALGORITHMS[self.algorithm.__name__.lower()]
+        entry = ALGORITHMS[self.algorithm.__name__.lower().replace("maskable", "maskable_")]
         return accelerate(entry, self.all_arguments(), env, torch.device(device))
 
     def all_arguments(self):
         policy = "CnnPolicy" if self.observations.dtype == np.uint8 else "MlpPolicy"
+        if isinstance(self.observations, spaces.Dict):
+            policy = "MultiInputPolicy"
         return copy.deepcopy({"policy": policy, **_SMALL[self.algorithm], **self.arguments})
 
     def build(self, *, fast, seed=1):
@@ -97,7 +133,7 @@ def state(model):
     found = {}
     for owner, content in model.get_parameters().items():
         if "param_groups" not in content:
-            found |= {f"{owner}.{name}": value.clone() for name, value in content.items()}
+            found |= {f"{owner}.{name}": value.float().clone() for name, value in content.items()}
             continue
         for index, entries in content["state"].items():
             for name, value in entries.items():
@@ -119,10 +155,18 @@ _SMALL = {
     SAC: _REPLAY | {"tau": 0.1, "policy_kwargs": {"net_arch": [32, 16]}},
     TD3: _REPLAY | {"tau": 0.1, "policy_kwargs": {"net_arch": [32, 16]}},
 }
+_SMALL |= {MaskablePPO: _SMALL[PPO], QRDQN: _SMALL[DQN], TQC: _SMALL[SAC], DDPG: _SMALL[TD3]}
 _SMALL_CNN = {"features_extractor_kwargs": {"features_dim": 32}}
 # Adam's first steps are the sign of the gradient, which magnifies rounding where that is near 0.
 _STEADY = {"optimizer_kwargs": {"eps": 1e-4}}
 _WIDE = {"net_arch": [256, 256], **_STEADY}
+_OWN = {"features_extractor_class": OwnExtractor, "net_arch": [16], **_STEADY}
+_SDE = {"use_sde": True, "sde_sample_freq": 4}
+
+
+def _policy(**policy_kwargs):
+    return {"policy_kwargs": policy_kwargs}
+
 
 CASES = {
     "a2c": Case(A2C, VECTORS, CHOICES),
@@ -187,5 +231,49 @@ CASES = {
     "sac-wide": Case(SAC, VECTORS, FORCES, {"policy_kwargs": _WIDE, "train_freq": 3}),
     "td3": Case(
         TD3, VECTORS, FORCES, {"action_noise": NormalActionNoise(np.zeros(2), np.full(2, 0.2))}
+    ),
+    "ddpg": Case(DDPG, VECTORS, FORCES),
+    "tqc": Case(TQC, VECTORS, FORCES, _policy(net_arch=[16], n_quantiles=7, n_critics=3)),
+    "qrdqn": Case(QRDQN, VECTORS, CHOICES, _policy(n_quantiles=11)),
+    "qrdqn-images": Case(QRDQN, IMAGES, CHOICES, _policy(n_quantiles=3, **_SMALL_CNN)),
+    "maskable": Case(MaskablePPO, VECTORS, CHOICES),
+    "maskable-levers": Case(MaskablePPO, PARTS, LEVERS),
+    "maskable-switches": Case(MaskablePPO, VECTORS, SWITCHES),
+    "ppo-sde": Case(PPO, VECTORS, FORCES, _SDE),
+    "a2c-sde-linear": Case(A2C, VECTORS, FORCES, {"use_sde": True} | _policy(net_arch=[])),
+    "sac-sde": Case(SAC, VECTORS, FORCES, _SDE),
+    "sac-sde-unclipped": Case(SAC, VECTORS, FORCES, _SDE | _policy(net_arch=[8], clip_mean=0)),
+    "tqc-sde": Case(TQC, VECTORS, FORCES, _SDE | _policy(net_arch=[8], clip_mean=0.1)),
+    "ppo-parts-levers": Case(PPO, PARTS, LEVERS),
+    "a2c-room-switches": Case(A2C, CHOICES, SWITCHES),
+    "dqn-parts": Case(DQN, PARTS, CHOICES),
+    "dqn-room": Case(DQN, CHOICES, CHOICES),
+    "sac-her": Case(
+        SAC,
+        GOALS,
+        FORCES,
+        {"replay_buffer_class": HerReplayBuffer, "learning_starts": 18},
+        normalize=True,
+    ),
+    "sac-images": Case(SAC, IMAGES, FORCES, _policy(net_arch=[8], **_SMALL_CNN, **_STEADY)),
+    "td3-images": Case(TD3, IMAGES, FORCES, _policy(net_arch=[8], **_SMALL_CNN, **_STEADY)),
+    "sac-linear": Case(SAC, VECTORS, FORCES, _policy(net_arch=[])),
+    "a2c-raw-pixels": Case(A2C, NOISE, CHOICES, _policy(normalize_images=False, **_SMALL_CNN)),
+    "ppo-own-extractor": Case(PPO, VECTORS, FORCES, _policy(**_OWN)),
+    "dqn-own-extractor": Case(DQN, VECTORS, CHOICES, _policy(**_OWN)),
+    "sac-own-extractor": Case(SAC, VECTORS, FORCES, _policy(**_OWN)),
+    "td3-own-extractor": Case(TD3, VECTORS, FORCES, _policy(**_OWN)),
+    "ppo-elu-adamw": Case(
+        PPO, VECTORS, CHOICES, _policy(activation_fn=nn.ELU, optimizer_class=torch.optim.AdamW)
+    ),
+    "a2c-leaky-momentum": Case(
+        A2C,
+        VECTORS,
+        CHOICES,
+        _policy(
+            activation_fn=nn.LeakyReLU,
+            optimizer_class=torch.optim.RMSprop,
+            optimizer_kwargs={"momentum": 0.9, "eps": 1e-4},
+        ),
     ),
 }

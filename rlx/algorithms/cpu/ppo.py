@@ -37,7 +37,7 @@ class ProximalPolicyOptimization(FastOnPolicy):
     """The update of PPO, with or without masks."""
 
     # All of these come from the stock class.
-    batch_size: int
+    batch_size: Any
     n_epochs: int
     clip_range: Any
     clip_range_vf: Any
@@ -88,14 +88,18 @@ class ProximalPolicyOptimization(FastOnPolicy):
         if self.normalize_advantage:
             advantages = standardize(advantages, self.batch_size, strategy)
         observations, actions = self._observations(), buffer.actions.reshape(count, -1)[order]
-        numbers = [each.take(order) for each in (buffer.log_probs, buffer.values, buffer.returns)]
+        log_probs, values, returns = (
+            each.take(order) for each in (buffer.log_probs, buffer.values, buffer.returns)
+        )
         for start in range(0, count, self.batch_size):
             part = slice(start, start + self.batch_size)
             yield _Minibatch(
                 map_arrays(itemgetter(order[part]), observations),
                 actions[part],
                 advantages[part],
-                *[each[part] for each in numbers],
+                log_probs[part],
+                values[part],
+                returns[part],
                 self._stored_masks(order[part]),
             )
 

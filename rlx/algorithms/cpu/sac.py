@@ -18,6 +18,7 @@ class SoftActorCritic(FastOffPolicy):
     """The update of SAC, whose three methods about values TQC overrides."""
 
     # All of these come from the stock class.
+    actor: Any
     critic: Any
     ent_coef_optimizer: Any
     ent_coef_tensor: Any

@@ -1,4 +1,4 @@
-"""SB3's NatureCNN, computed by `c/convolution/network.c` over the distinct patches of its images."""
+"""SB3's NatureCNN, computed by `c/convolution/network.c` over its images' distinct patches."""
 
 import ctypes
 import weakref

@@ -1,4 +1,4 @@
-"""Features extractors on NumPy arrays: SB3's two standard ones by hand, and any other by autograd."""
+"""Features extractors on NumPy arrays: SB3's standard ones by hand, and any other by autograd."""
 
 from collections.abc import Mapping
 from typing import Any, Protocol

@@ -18,7 +18,7 @@ class _Floats:
     """The type of an argument that is a contiguous, writable array of float32, or None."""
 
     @staticmethod
-    def from_param(array: np.ndarray | None) -> Any:
+    def from_param(array: Any) -> Any:
         # Several times as quick as `array.ctypes`, and it refuses an array with gaps.
         return None if array is None else ctypes.byref(c_char.from_buffer(array))
 
