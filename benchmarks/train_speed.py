@@ -1,32 +1,37 @@
 """Compare the speed of `rlx train` with a plain SB3 script. The method is in docs/performance.md.
 
-python benchmarks/train_speed.py [CASE...] [--rounds N] [--sbx PYTHON] [--against ...]
+python benchmarks/train_speed.py [CASE...] [--rounds N] [--sbx PYTHON] [--rltools PYTHON]
 """
 
 import argparse
 import contextlib
 import itertools
+import json
+import os
 import shlex
 import statistics
+import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 
-from speed.cases import CASES, Case
-from speed.contestant import Contestant
+from speed.cases import CASES
+from speed.contestant import Contestant, Crowded
 
-HEADER = (
-    "| Case | Contestant | Steps/s | rlx is faster by (range) | Peak MB | First step |\n"
-    "|---|---|--:|--:|--:|--:|"
-)
+RIVALS = "SB3", "SBX", "RLtools", "Environment alone"
 # Windows from which a rival's best variant is chosen. One alone is too much a matter of luck.
 TRIALS = 3
+HOPPER_STEPS = 65_536
 
 
 def main() -> None:
+    names = [*CASES, "busy-core", "two-ranks"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)} (default: all)")
+    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(names)} (default: all)")
     parser.add_argument("--rounds", type=int, default=5, help="timed windows for each contestant")
     parser.add_argument("--sbx", metavar="PYTHON", help="an interpreter that has sbx-rl")
+    parser.add_argument("--rltools", metavar="PYTHON", help="one that has rltools and no torch")
     parser.add_argument(
         "--against",
         metavar="OVERRIDES",
@@ -34,39 +39,58 @@ def main() -> None:
         help="compare with rlx under these overrides instead, such as 'fast=false'",
     )
     options = parser.parse_args()
-    if unknown := set(options.cases) - set(CASES):
-        parser.error(f"there is no case {', '.join(unknown)}; choose from {', '.join(CASES)}")
+    if unknown := set(options.cases) - set(names):
+        parser.error(f"there is no case {', '.join(unknown)}; choose from {', '.join(names)}")
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
 
-    print(HEADER, flush=True)
-    for name in options.cases or CASES:
-        with contextlib.ExitStack() as stack:
-            field = [
-                stack.enter_context(contextlib.closing(contestant))
-                for contestant in enter(name, options)
-            ]
-            for _ in range(options.rounds):
-                for contestant in field:
-                    contestant.seconds.append(contestant.run_window())
+    rivals = options.against or RIVALS
+    show("Case", "Steps/s", *rivals, "Peak MB", "First step, s")
+    show("---", *["--:"] * (len(rivals) + 3))
+    for name in options.cases or names:
+        if name == "two-ranks":
+            show(name, *two_ranks(options.rounds))
+        elif name == "busy-core":
+            show(name, *busy_core(options.rounds))
+        else:
+            with taking_turns(enter(name, options), options.rounds) as field:
+                rlx, first = field[:2]
+                ratios = {each.label: ratio(each.seconds, rlx.seconds) for each in field}
+                show(
+                    name,
+                    speed(CASES[name].window, rlx.seconds),
+                    *[ratios.get(rival, "") for rival in rivals],
+                    f"{rlx.peak_megabytes():,.0f} / {first.peak_megabytes():,.0f}",
+                    f"{rlx.first_step_seconds:.1f} / {first.first_step_seconds:.1f}",
+                )
+
+
+@contextlib.contextmanager
+def taking_turns(contestants: Iterator[Contestant], rounds: int) -> Iterator[list[Contestant]]:
+    """Time the contestants, and keep them alive inside the block."""
+    with contextlib.ExitStack() as stack:
+        field = [stack.enter_context(contextlib.closing(each)) for each in contestants]
+        for _ in range(rounds):
             for contestant in field:
-                print(row(name, CASES[name], contestant, field[0]), flush=True)
+                contestant.seconds.append(contestant.run_window())
+        yield field
 
 
 def enter(name: str, options: argparse.Namespace) -> Iterator[Contestant]:
     """Start and warm up the contestants, rlx first."""
     yield Contestant("rlx", sys.executable, "rlx_train", name)
     for overrides in options.against or []:
-        label = f"rlx {overrides}"
-        yield Contestant(label, sys.executable, "rlx_train", name, *shlex.split(overrides))
+        yield Contestant(overrides, sys.executable, "rlx_train", name, *shlex.split(overrides))
     if options.against:
         return
     # One environment gains nothing from a process of its own.
     vecs = ["dummy", "subproc"] if CASES[name].n_envs > 1 else ["dummy"]
-    yield fastest(name, "sb3", sys.executable, list(itertools.product(vecs, "12")))
-    if options.sbx and CASES[name].mujoco:
-        yield fastest(name, "sbx", options.sbx, [(vec, "1") for vec in vecs])
-    yield Contestant("environment alone", sys.executable, "environment_alone", name)
+    yield fastest(name, "SB3", sys.executable, list(itertools.product(vecs, "12")))
+    if options.sbx and "sbx" in CASES[name].peers:
+        yield fastest(name, "SBX", options.sbx, [(vec, "1") for vec in vecs])
+    if options.rltools and "rltools" in CASES[name].peers:
+        yield Contestant("RLtools", options.rltools, "rltools_script", name)
+    yield Contestant("Environment alone", sys.executable, "environment_alone", name)
 
 
 def fastest(name: str, library: str, python: str, variants: list[tuple[str, str]]) -> Contestant:
@@ -74,13 +98,13 @@ def fastest(name: str, library: str, python: str, variants: list[tuple[str, str]
     tried: list[Contestant] = []
     try:
         for vec, threads in variants:
-            label = f"SB3, {vec}, {threads} thread(s)" if library == "sb3" else f"SBX, {vec}"
-            tried.append(Contestant(label, python, "plain_script", name, library, vec, threads))
+            arguments = name, library.lower(), vec, threads
+            tried.append(Contestant(library, python, "plain_script", *arguments))
         trials = [[each.run_window() for each in tried] for _ in range(TRIALS)]
         seconds = dict(zip(tried, map(statistics.median, zip(*trials, strict=True)), strict=True))
-        for contestant in tried:
-            speed = CASES[name].window / seconds[contestant]
-            print(f"{name}: {contestant.label} tried at {speed:,.0f} steps/s", file=sys.stderr)
+        for variant, each in zip(variants, tried, strict=True):
+            result = speed(CASES[name].window, [seconds[each]])
+            print(f"{name}: {library} {variant} tried at {result} steps/s", file=sys.stderr)
         tried.sort(key=seconds.__getitem__)
         return tried.pop(0)
     finally:
@@ -88,18 +112,47 @@ def fastest(name: str, library: str, python: str, variants: list[tuple[str, str]
             loser.close()
 
 
-def row(name: str, case: Case, contestant: Contestant, rlx: Contestant) -> str:
-    ratios = [theirs / ours for theirs, ours in zip(contestant.seconds, rlx.seconds, strict=True)]
-    ratio = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
-    cells = [
-        name if contestant is rlx else "",
-        contestant.label,
-        f"{case.window / statistics.median(contestant.seconds):,.0f}",
-        "" if contestant is rlx else ratio,
-        f"{contestant.peak_megabytes():,.0f}",
-        f"{contestant.first_step_seconds:.1f} s",
-    ]
-    return f"| {' | '.join(cells)} |"
+def busy_core(rounds: int) -> tuple[str, str]:
+    """A2C on Ms. Pac-Man once another program takes a core, against its speed on free cores."""
+    name = "a2c-pacman"
+    pair = (kind("rlx", sys.executable, "rlx_train", name) for kind in (Crowded, Contestant))
+    with taking_turns(pair, rounds) as (crowded, free):
+        result = ratio(free.seconds, crowded.seconds)
+        return speed(CASES[name].window, crowded.seconds), f"{result} of rlx on free cores"
+
+
+def two_ranks(rounds: int) -> tuple[str, str]:
+    """PPO on Hopper: two ranks against one on one core. Each round is a whole run of either."""
+    runs = [(whole_run(ranks=2), whole_run(ranks=1)) for _ in range(rounds)]
+    two, one = map(list, zip(*runs, strict=True))
+    return speed(HOPPER_STEPS, two), f"{ratio(one, two)} of one rank on one core"
+
+
+def whole_run(ranks: int) -> float:
+    """The seconds from the first step to the last, with one core for each rank."""
+    keys = [*CASES["ppo-hopper"].overrides, f"hardware.ranks={ranks}", "eval.episodes=0"]
+    with tempfile.TemporaryDirectory() as folder:
+        keys += [f"total_timesteps={HOPPER_STEPS}", f"hydra.run.dir={folder}"]
+        subprocess.run(
+            [sys.executable, "-m", "rlx", "train", *keys],
+            env=os.environ | {"RLX_CORES": str(ranks)},
+            check=True,
+            capture_output=True,
+        )
+        return sum(json.loads(Path(folder, "run.json").read_text())["time_spent"].values())
+
+
+def speed(steps: int, seconds: list[float]) -> str:
+    return f"{steps / statistics.median(seconds):,.0f}"
+
+
+def ratio(theirs: list[float], ours: list[float]) -> str:
+    ratios = [first / second for first, second in zip(theirs, ours, strict=True)]
+    return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
+
+
+def show(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -18,14 +18,12 @@ class Case:
     normalize: bool = False
     # A window that is over before the machine's speed has drifted, if iterations are that short.
     short_window: int | None = None
+    # Other libraries that have this algorithm with these settings.
+    peers: tuple[str, ...] = ()
 
     @property
     def atari(self) -> bool:
         return "NoFrameskip" in self.env_id
-
-    @property
-    def mujoco(self) -> bool:
-        return self.env_id.startswith("Hopper")
 
     @property
     def overrides(self) -> list[str]:
@@ -33,6 +31,9 @@ class Case:
 
 
 _PACMAN = "MsPacmanNoFrameskip-v4"
+_COURIER = "speed.own_environments:Courier-v0"
+_REACH = "speed.own_environments:Reach-v0"
+_PENDULUM = ("env=gym", "env.id=Pendulum-v1")
 
 CASES = {
     "a2c-pacman": Case(
@@ -82,6 +83,7 @@ CASES = {
         window=16_384,
         rlx=("env=mujoco", "env.id=Hopper-v5"),
         normalize=True,
+        peers=("sbx",),
     ),
     "sac-hopper": Case(
         "sac",
@@ -90,5 +92,50 @@ CASES = {
         window=250,
         rlx=("env=hopper", "algo.learning_starts=100"),
         short_window=10,
+        peers=("sbx",),
+    ),
+    "sac-pendulum": Case(
+        "sac",
+        "Pendulum-v1",
+        n_envs=1,
+        window=1000,
+        rlx=(*_PENDULUM, "algo.batch_size=100", "algo.policy_kwargs.net_arch=[64,64]"),
+        arguments={"batch_size": 100, "policy_kwargs": {"net_arch": [64, 64]}},
+        peers=("sbx", "rltools"),
+    ),
+    "ppo-pendulum": Case(
+        "ppo", "Pendulum-v1", n_envs=1, window=6144, rlx=_PENDULUM, peers=("sbx", "rltools")
+    ),
+    "ppo-gsde": Case(
+        "ppo",
+        "Pendulum-v1",
+        n_envs=4,
+        window=8192,
+        rlx=("env=pendulum",),
+        arguments={
+            "n_steps": 1024,
+            "gamma": 0.9,
+            "learning_rate": 1e-3,
+            "use_sde": True,
+            "sde_sample_freq": 4,
+        },
+    ),
+    "ppo-dict": Case("ppo", _COURIER, n_envs=4, window=8192, rlx=(f"env={_COURIER}",)),
+    "maskable-ppo": Case("maskable_ppo", _COURIER, n_envs=4, window=8192, rlx=(f"env={_COURIER}",)),
+    "tqc-pendulum": Case("tqc", "Pendulum-v1", n_envs=1, window=200, rlx=_PENDULUM, peers=("sbx",)),
+    "ddpg-pendulum": Case(
+        "ddpg", "Pendulum-v1", n_envs=1, window=300, rlx=_PENDULUM, peers=("sbx",)
+    ),
+    "qrdqn-cartpole": Case(
+        "qrdqn", "CartPole-v1", n_envs=1, window=1000, rlx=("env=gym", "env.id=CartPole-v1")
+    ),
+    "sac-her": Case(
+        "sac",
+        _REACH,
+        n_envs=1,
+        window=250,
+        rlx=(f"env={_REACH}", "algo.replay_buffer_class=HerReplayBuffer"),
+        arguments={"replay_buffer_class": "HerReplayBuffer"},
+        peers=("sbx",),
     ),
 }

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -31,7 +32,7 @@ class Contestant:
             )
         self._await_pause()
         self.first_step_seconds = time.perf_counter() - start
-        self.run_window()
+        Contestant.run_window(self)
 
     def run_window(self) -> float:
         """Let it run for one window, and return the seconds that took."""
@@ -61,3 +62,16 @@ class Contestant:
             if line.startswith(MARK):
                 return float(line.removeprefix(MARK))
         raise SystemExit(f"{self.label} failed:\n{self._log.read_text()[-3000:]}")
+
+
+class Crowded(Contestant):
+    """A contestant that starts on free cores, and runs each later window beside a busy program."""
+
+    def run_window(self) -> float:
+        spinning = [sys.executable, "-c", "print(flush=True)\nwhile True: pass"]
+        with subprocess.Popen(spinning, stdout=subprocess.PIPE) as busy:
+            try:
+                busy.stdout.readline()
+                return super().run_window()
+            finally:
+                busy.kill()

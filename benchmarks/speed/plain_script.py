@@ -5,11 +5,15 @@ import sys
 from typing import Any
 
 import torch
+from gymnasium import spaces
 from speed.cases import CASES, Case
 from speed.stopwatch import pause_every
+from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack, VecNormalize
+
+_CONTRIB = {"tqc": "TQC", "qrdqn": "QRDQN", "maskable_ppo": "MaskablePPO"}
 
 
 def build(case: Case, library: str, vec: str) -> Any:
@@ -26,9 +30,15 @@ def build(case: Case, library: str, vec: str) -> Any:
     if case.atari and case.algo == "a2c":
         optimizer = {"optimizer_class": RMSpropTFLike, "optimizer_kwargs": {"eps": 1e-5}}
         arguments["policy_kwargs"] = optimizer
-    module = importlib.import_module({"sb3": "stable_baselines3", "sbx": "sbx"}[library])
-    algorithm = getattr(module, case.algo.upper())
-    return algorithm("CnnPolicy" if case.atari else "MlpPolicy", env, seed=0, **arguments)
+    if "replay_buffer_class" in arguments:
+        arguments["replay_buffer_class"] = HerReplayBuffer
+    policy = "CnnPolicy" if case.atari else "MlpPolicy"
+    if isinstance(env.observation_space, spaces.Dict):
+        policy = "MultiInputPolicy"
+    module = "sb3_contrib" if case.algo in _CONTRIB else "stable_baselines3"
+    classes = importlib.import_module("sbx" if library == "sbx" else module)
+    algorithm = getattr(classes, _CONTRIB.get(case.algo, case.algo.upper()))
+    return algorithm(policy, env, seed=0, **arguments)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
-"""Times any program that steps an SB3 VecEnv, from inside its process, in the same way."""
+"""Times any program that steps environments, from inside its process, in the same way."""
 
+import importlib
 import os
 import sys
 import time
@@ -10,18 +11,19 @@ MARK = "stopwatch:"
 WINDOW_VARIABLE = "RLX_BENCHMARK_WINDOW"
 
 
-def pause_every(window: int) -> None:
+def pause_every(window: int, stepper: Any = None) -> None:
     """Before the first step and after each `window` agent steps, print the seconds since the
-    last pause and wait for a line on stdin. Contestants thus take turns on the same cores."""
-    from stable_baselines3.common.vec_env import VecEnv
+    last pause and wait for a line on stdin. Contestants thus take turns on the same cores.
 
+    Steps are those of the class `stepper`, or else of SB3's VecEnv."""
+    stepper = stepper or importlib.import_module("stable_baselines3.common.vec_env").VecEnv
     window = int(os.environ.get(WINDOW_VARIABLE, window))
-    step, steps, start, paused = VecEnv.step, 0, time.perf_counter(), 0.0
+    step, steps, start, paused = stepper.step, 0, time.perf_counter(), 0.0
     monotonic = time.monotonic
     # What a program does every so many seconds should not fall due while it waits its turn.
     time.monotonic = lambda: monotonic() - paused
 
-    def timed_step(env: VecEnv, actions: Any) -> Any:
+    def timed_step(env: Any, actions: Any) -> Any:
         nonlocal steps, start, paused
         if steps % window == 0:
             end = time.perf_counter()
@@ -30,7 +32,7 @@ def pause_every(window: int) -> None:
                 sys.exit("The benchmark has gone.")
             start = time.perf_counter()
             paused += start - end
-        steps += env.num_envs
+        steps += getattr(env, "num_envs", 1)
         return step(env, actions)
 
-    VecEnv.step = timed_step  # type: ignore[method-assign, assignment]
+    stepper.step = timed_step

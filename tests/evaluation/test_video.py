@@ -84,7 +84,7 @@ def test_doctor_fails_only_for_what_training_needs(start, tmp_path):
     lines = start("doctor", IMAGEIO_FFMPEG_EXE="/nowhere/ffmpeg").wait().stdout.splitlines()
     verdicts = {line[8:26].strip(): line[:8].strip() for line in lines}
     assert {verdicts[name] for name in ("torch", "Atari ROMs", "MuJoCo", "file locking")} == {"ok"}
-    assert verdicts["fast convolutions"] == "ok"
+    assert verdicts["fast paths"] == "ok"
     assert verdicts["video encoder"] == "absent"
     assert any("pip install --force-reinstall imageio-ffmpeg" in line for line in lines)
     assert list(tmp_path.iterdir()) == []

@@ -1,6 +1,7 @@
 """Dense layers and the quantile loss equal torch's in double precision, at any size."""
 
 import copy
+import itertools
 
 import numpy as np
 import pytest
@@ -21,7 +22,7 @@ SEEDED = settings(max_examples=80, derandomize=True, deadline=None, database=Non
 
 def ensemble(widths, activation, members):
     torch.manual_seed(0)
-    pairs = list(zip(widths, widths[1:], strict=False))
+    pairs = list(itertools.pairwise(widths))
     modules = nn.ModuleList(
         nn.Sequential(*[each for pair in pairs for each in (nn.Linear(*pair), activation())][:-1])
         for _ in range(members)

@@ -9,10 +9,9 @@ import torch
 from fast.twins import CHOICES, FORCES, IMAGES, VECTORS, Case, Wander, train
 from gymnasium import spaces
 from sb3_contrib import RecurrentPPO
-from stable_baselines3 import A2C, DQN, PPO, SAC
+from stable_baselines3 import A2C, DQN, PPO
 from stable_baselines3.common.buffers import ReplayBuffer, RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.torch_layers import FlattenExtractor
 
 from rlx.algorithms.acceleration import accelerate
 from rlx.algorithms.buffers.frame_buffer import FrameBuffer

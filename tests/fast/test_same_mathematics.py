@@ -1,6 +1,5 @@
 """From one seed, a fast model and a stock one collect the same data and learn the same."""
 
-import numpy as np
 import pytest
 import torch
 from fast.twins import CASES, state, train

@@ -1,6 +1,5 @@
 """TD3's update, without autograd."""
 
-
 import numpy as np
 from stable_baselines3 import DDPG, TD3
 

@@ -56,7 +56,8 @@ class Mlp:
         self._members = (len(members),) if len(members) > 1 else ()
         sizes = [len(members) * layer.outputs for layer in self._layers]
         self._units, self._hidden = sum(sizes), sum(sizes[:-1])
-        self._inputs, self._outputs = (layers[0].inputs, layers[-1].outputs) if layers else (0, 0)
+        self._inputs: int = layers[0].inputs if layers else 0
+        self._outputs: int = layers[-1].outputs if layers else 0
 
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
         return self.trace(inputs).outputs

@@ -112,9 +112,9 @@ class Autograd:
 
     has_weights = has_modes = True
 
-    def __init__(self, model: BaseModel) -> None:
-        self._model: Any = model
-        self._parameters = list(self._model.features_extractor.parameters())
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._parameters = list(model.features_extractor.parameters())
 
     def __call__(self, observations: Observations) -> np.ndarray:
         with torch.no_grad():

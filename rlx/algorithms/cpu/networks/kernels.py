@@ -7,8 +7,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 SOURCES = Path(__file__).with_name("c")
 # Goes up with each change to how the fast paths round, so that older runs say "not exact".
 ROUNDING = 2
