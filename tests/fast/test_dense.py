@@ -46,7 +46,7 @@ def assert_same_as_torch(widths, activation, members, count, rows):
     trace = fast.trace(inputs.numpy())
     flat.gradient.fill_(1.0)
     assert_near(trace.outputs, expected.detach())
-    assert_near(fast.backward(trace, gradient.numpy(), inputs=True), exact.grad[:rows])
+    assert_near(fast.backward(trace, gradient.squeeze(0).numpy(), inputs=True), exact.grad[:rows])
     for ours, theirs in zip(modules.parameters(), reference.parameters(), strict=True):
         assert_near(flat.view(flat.gradient, ours), theirs.grad)
 
@@ -81,7 +81,7 @@ def test_activations_over_all_magnitudes(activation):
 
 
 def test_inputs_of_another_width_are_refused():
-    with pytest.raises(ValueError, match="Expected 5 float32 inputs, not 4"):
+    with pytest.raises(ValueError, match="Expected 5 inputs, not 4"):
         ensemble([5, 2], nn.ReLU, 1)[2](np.zeros((3, 4), np.float32))
 
 

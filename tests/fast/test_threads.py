@@ -56,10 +56,11 @@ def test_the_number_of_threads_changes_no_bit(name):
 
 def test_python_threads_may_compute_at_once():
     inputs = np.random.default_rng(0).normal(size=(200, 64)).astype(np.float32)
-    network = ensemble([64, 128, 64], torch.nn.ReLU, 2)[2]
+    networks = [ensemble([64, 128, 64], torch.nn.ReLU, 2)[2] for _ in range(3)]
+    expected = {networks[0](inputs).tobytes()}
     with use_threads(3), ThreadPoolExecutor(3) as pool:
-        results = {each.tobytes() for each in pool.map(network, [inputs] * 300)}
-    assert results == {network(inputs).tobytes()}
+        results = pool.map(lambda each: {each(inputs).tobytes() for _ in range(100)}, networks)
+        assert list(results) == [expected] * 3
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
@@ -76,7 +77,7 @@ def states():
 
 network, inputs = ensemble([64, 64], torch.nn.ReLU, 1)[2], np.ones((200, 64), np.float32)
 with use_threads(3):
-    before, expected = len(states()), network(inputs)
+    before, expected = len(states()), network(inputs).copy()
     time.sleep(0.2)
     print(len(states()) - before, states().count("R"), flush=True)
     if not os.fork():

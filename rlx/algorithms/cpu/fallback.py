@@ -9,6 +9,7 @@ import torch
 _FAST_ATTRIBUTES = ("_network", "_networks", "_activations", "has_callbacks")
 _METHODS = {"train", "collect_rollouts", "predict", "_predict", "forward", "evaluate_actions"}
 _METHODS |= {"predict_values", "extract_features", "get_distribution", "step", "get", "add"}
+_METHODS |= {"sample", "_get_samples"}
 _RATES = {"lr", "initial_lr"}
 
 log = logging.getLogger(__name__)
@@ -46,8 +47,8 @@ class StockFallback:
             getattr(model, "critic", None),
         ]
         optimizers = [each.optimizer for each in owners if hasattr(each, "optimizer")]
-        buffer = getattr(model, "rollout_buffer", None)
-        for each in model, buffer, *self._modules, *optimizers:
+        buffers = [getattr(model, name, None) for name in ("rollout_buffer", "replay_buffer")]
+        for each in model, *buffers, *self._modules, *optimizers:
             yield id(each), _METHODS.isdisjoint(getattr(each, "__dict__", ()))
         for module in self._modules:
             hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks

@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from gymnasium import spaces
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from rlx.algorithms.cpu.networks.extractors import Network
@@ -41,34 +44,34 @@ class FastOffPolicy(OffPolicyAlgorithm):
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_networks", "has_callbacks"]
 
-    def predict(
-        self,
-        observation: Observations,
-        state: tuple[np.ndarray, ...] | None = None,
-        episode_start: np.ndarray | None = None,
-        deterministic: bool = False,
-    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        # The rollout's own observations need none of SB3's checks and conversions.
-        if observation is self._last_obs and not deterministic:
-            self.policy.set_training_mode(False)
-            return self._explore(observation), state
-        return super().predict(observation, state, episode_start, deterministic)
+    def _sample_action(
+        self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """SB3's pair of actions, to take and to store, without the checks of its `predict`."""
+        if self.num_timesteps < learning_starts:
+            return super()._sample_action(learning_starts, action_noise, n_envs)
+        actions, space = self._explore(self._last_obs), self.action_space
+        if not isinstance(space, spaces.Box):
+            return actions, actions
+        actions = actions.reshape(-1, *space.shape)
+        if action_noise is not None:
+            actions = np.clip(actions + action_noise(), -1, 1)
+        return self.policy.unscale_action(actions), actions
 
     @abstractmethod
     def _explore(self, observations: Observations) -> np.ndarray:
-        """Return the actions that `predict` would."""
-
-    def _unscale(self, actions: np.ndarray) -> np.ndarray:
-        shape: Any = self.action_space.shape
-        return self.policy.unscale_action(actions.reshape(-1, *shape))
+        """The actions that `predict` would give, but continuous ones between -1 and 1."""
 
     def _begin_update(self, *optimizers: torch.optim.Optimizer | None) -> None:
         self.policy.set_training_mode(True)
         self._update_learning_rate([each for each in optimizers if each is not None])
 
     def _sample_batch(self, size: int) -> Minibatch:
-        assert self.replay_buffer is not None
-        data = self.replay_buffer.sample(size, env=self._vec_normalize_env)
+        buffer, normalizer = self.replay_buffer, self._vec_normalize_env
+        assert buffer is not None
+        if type(buffer) is ReplayBuffer and not (buffer.optimize_memory_usage or normalizer):
+            return _sample_rows(buffer, size, self.gamma)
+        data = buffer.sample(size, env=normalizer)
         discounts = self.gamma if data.discounts is None else data.discounts.numpy()
         return Minibatch(
             map_arrays(torch.Tensor.numpy, data.observations),
@@ -83,6 +86,21 @@ class FastOffPolicy(OffPolicyAlgorithm):
             if history:
                 self.logger.record(f"train/{name}", sum(history) / len(history))
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+
+
+def _sample_rows(buffer: ReplayBuffer, size: int, gamma: float) -> Minibatch:
+    """The transitions that `buffer.sample` would draw, in a third of its time."""
+    rows = np.random.randint(0, buffer.size(), size=size)
+    if buffer.n_envs > 1:
+        rows = rows * buffer.n_envs + np.random.randint(0, buffer.n_envs, size=size)
+    observations, actions, following = (
+        each.reshape(-1, *each.shape[2:]).take(rows, axis=0)
+        for each in (buffer.observations, buffer.actions, buffer.next_observations)
+    )
+    rows = rows[:, None]
+    goes_on = buffer.dones.take(rows) <= buffer.timeouts.take(rows)
+    discounts = goes_on * np.float32(gamma)
+    return Minibatch(observations, actions, following, buffer.rewards.take(rows), discounts)
 
 
 def copy_statistics(sources: list[torch.Tensor], targets: list[torch.Tensor]) -> None:

@@ -11,6 +11,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
+from rlx.algorithms.cpu.networks import kernels
 from rlx.algorithms.cpu.networks.actor_critic import ActorCritic
 from rlx.algorithms.cpu.networks.distributions import Gaussian, StateDependentGaussian
 from rlx.algorithms.cpu.networks.extractors import Stream
@@ -99,7 +100,7 @@ class FastOnPolicy(OnPolicyAlgorithm):
         # A callback may change the weights, or the observations, before the update.
         if is_short and not self.has_callbacks:
             self._keep_activations(extract)
-        last_values = network.critic(extract(new_obs))
+        last_values = network.critic(extract(new_obs)).copy()
         _estimate_advantages(buffer, last_values.ravel(), dones)
         if self.has_callbacks:
             callback.update_locals({"values": torch.from_numpy(last_values), "n_steps": buffer.pos})
@@ -208,11 +209,10 @@ def _squared_deviations(samples: np.ndarray) -> float:
 
 
 def _estimate_advantages(buffer: RolloutBuffer, last_values: np.ndarray, dones: np.ndarray) -> None:
-    """GAE, with only the recursion left in the loop."""
+    """Generalised advantage estimation."""
     discounts = buffer.gamma * (1.0 - np.concatenate([buffer.episode_starts[1:], dones[None]]))
     next_values = np.concatenate([buffer.values[1:], last_values[None]])
-    advantages = buffer.rewards + discounts * next_values - buffer.values
-    discounts *= buffer.gae_lambda
-    for step in range(len(advantages) - 2, -1, -1):
-        advantages[step] += discounts[step] * advantages[step + 1]
+    advantages = (buffer.rewards + discounts * next_values - buffer.values).astype(np.float32)
+    discounts = (discounts * buffer.gae_lambda).astype(np.float32)
+    kernels.library().accumulate(advantages, discounts, *advantages.shape)
     buffer.advantages, buffer.returns = advantages, advantages + buffer.values

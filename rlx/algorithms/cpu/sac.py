@@ -33,7 +33,7 @@ class SoftActorCritic(FastOffPolicy):
         return SquashedActor(self.policy), Critics(self.policy), tuner
 
     def _explore(self, observations: Observations) -> np.ndarray:
-        return self._unscale(self._networks[0].act(observations))
+        return self._networks[0].act(observations)
 
     def train(self, gradient_steps: int, batch_size: int = 64) -> None:
         self._begin_update(self.actor.optimizer, self.critic.optimizer, self.ent_coef_optimizer)

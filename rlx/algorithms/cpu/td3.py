@@ -4,7 +4,7 @@ import numpy as np
 from stable_baselines3 import DDPG, TD3
 
 from rlx.algorithms.cpu.networks.critics import Critics, squared_errors
-from rlx.algorithms.cpu.networks.distributions import normal_noise
+from rlx.algorithms.cpu.networks.distributions import Noise
 from rlx.algorithms.cpu.networks.observations import Observations
 from rlx.algorithms.cpu.networks.sequential import Sequential
 from rlx.algorithms.cpu.off_policy import FastOffPolicy, copy_statistics
@@ -13,20 +13,21 @@ from rlx.algorithms.cpu.off_policy import FastOffPolicy, copy_statistics
 class FastTD3(FastOffPolicy, TD3):
     """TD3 with a hand-written update."""
 
-    def _make_networks(self) -> tuple[Sequential, Sequential, Critics]:
+    def _make_networks(self) -> tuple[Sequential, Sequential, Critics, Noise]:
         policy, actor, target = self.policy, self.actor, self.actor_target
         return (
             Sequential(policy, actor, actor.mu, actor.optimizer),
             Sequential(policy, target, target.mu),
             Critics(policy),
+            Noise(),
         )
 
     def _explore(self, observations: Observations) -> np.ndarray:
-        return self._unscale(self._networks[0](observations))
+        return self._networks[0](observations).copy()
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         self._begin_update(self.actor.optimizer, self.critic.optimizer)
-        actor, target, critics = self._networks
+        actor, target, critics, normal_noise = self._networks
         actor_losses, critic_losses = [], []
         for _ in range(gradient_steps):
             self._n_updates += 1

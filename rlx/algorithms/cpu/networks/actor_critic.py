@@ -65,7 +65,7 @@ class ActorCritic(Network):
             return distributions.Gaussian(*self.flat.arrays(policy.log_std))
         if isinstance(stock, sb3.StateDependentNoiseDistribution):
             matrices = distributions.ExplorationMatrices(stock, *self.flat.arrays(policy.log_std))
-            return distributions.StateDependentGaussian(self.actor, matrices)
+            return distributions.StateDependentGaussian(matrices)
         if isinstance(stock, sb3.BernoulliDistribution):
             return distributions.Bernoulli()
         is_several = hasattr(stock, "action_dims")

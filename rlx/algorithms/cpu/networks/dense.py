@@ -5,7 +5,6 @@ On a small network, autograd and module dispatch cost ten times the arithmetic.
 
 import ctypes
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import numpy as np
 from torch import nn
@@ -24,63 +23,62 @@ class _Layer(ctypes.Structure):
     )
 
 
-class _Ensemble(ctypes.Structure):
+class _Pass(ctypes.Structure):
     _fields_ = (
         ("layers", ctypes.POINTER(_Layer)),
-        ("members", ctypes.c_int64),
-        ("depth", ctypes.c_int64),
+        *((name, ctypes.c_int64) for name in ("members", "depth", "count")),
+        *((name, ctypes.c_void_p) for name in ("inputs", "activations", "gradients", "of_inputs")),
     )
 
 
-class Trace(NamedTuple):
-    """A forward pass, with all that its backward pass needs."""
+class Trace:
+    """The memory of a forward and a backward pass, which each batch of its size uses again."""
 
-    inputs: np.ndarray
-    activations: np.ndarray
-    outputs: np.ndarray
+    def __init__(self, layers: list[_Layer], members: int, shape: tuple[int, ...]) -> None:
+        own, (count, width) = layers[: len(layers) // members], shape
+        if own and width != own[0].inputs:
+            raise ValueError(f"Expected {own[0].inputs} inputs, not {width}.")
+        leading = (members,) if members > 1 else ()
+        self.inputs = np.empty(shape, np.float32)
+        self.input_gradient = np.empty((*leading, *shape), np.float32)
+        units, end = [self.inputs], 0
+        self._memory = np.empty((2, members * count * sum(x.outputs for x in own)), np.float32)
+        self.output_gradient = self.input_gradient
+        for layer in own:
+            start, end = end, end + members * count * layer.outputs
+            values, self.output_gradient = self._memory[:, start:end].reshape(2, *leading, count, -1)
+            units.append(values)
+        # The last layer's inputs and outputs.
+        self.latent, self.outputs = units[-2:] if own else units * 2
+        arrays = self.inputs, *self._memory, self.input_gradient
+        table, addresses = (_Layer * len(layers))(*layers), [x.ctypes.data for x in arrays]
+        self.pointer = ctypes.pointer(_Pass(table, members, len(own), count, *addresses))
 
 
 class Mlp:
     """Sequences of `nn.Linear` modules and their activations, on the memory of their parameters.
 
     One sequence is a network. Several, of one shape, are an ensemble: its members get the same
-    inputs, and its outputs have a leading axis for them.
+    inputs, and its outputs have a leading axis for them. Results last until the next batch of
+    the same size.
     """
 
     def __init__(self, flat: FlatParameters, *members: Iterable[nn.Module]) -> None:
-        self._flat, self._library = flat, kernels.library()
-        layers = [layer for member in members for layer in _describe(member, flat)]
-        self._layers = layers[: len(layers) // len(members)]
-        table = (_Layer * len(layers))(*layers)
-        self._ensemble = ctypes.pointer(_Ensemble(table, len(members), len(self._layers)))
-        self._members = (len(members),) if len(members) > 1 else ()
-        sizes = [len(members) * layer.outputs for layer in self._layers]
-        self._units, self._hidden = sum(sizes), sum(sizes[:-1])
-        self._inputs: int = layers[0].inputs if layers else 0
-        self._outputs: int = layers[-1].outputs if layers else 0
+        self._flat, self._library, self._members = flat, kernels.library(), len(members)
+        self._layers = [layer for member in members for layer in _describe(member, flat)]
+        self._traces: dict[tuple[int, ...], Trace] = {}
 
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
         return self.trace(inputs).outputs
 
     def trace(self, inputs: np.ndarray) -> Trace:
-        """The forward pass over contiguous rows of float32."""
-        if not self._layers:
-            return Trace(inputs, inputs, inputs)
-        count, width = inputs.shape
-        if width != self._inputs or inputs.dtype != np.float32:
-            raise ValueError(f"Expected {self._inputs} float32 inputs, not {width} {inputs.dtype}.")
-        activations = np.empty(count * self._units, np.float32)
-        self._library.dense_forward(self._ensemble, inputs, activations, count)
-        outputs = activations[count * self._hidden :].reshape(*self._members, count, self._outputs)
-        return Trace(inputs, activations, outputs)
-
-    def latent(self, trace: Trace) -> np.ndarray:
-        """The inputs of one network's last layer."""
-        if len(self._layers) == 1:
-            return trace.inputs
-        count, width = len(trace.inputs), self._layers[-1].inputs
-        hidden = trace.activations[: count * self._hidden]
-        return hidden[-count * width :].reshape(count, width)
+        """The forward pass over rows of inputs."""
+        trace = self._traces.get(inputs.shape)
+        if trace is None:
+            trace = self._traces[inputs.shape] = Trace(self._layers, self._members, inputs.shape)
+        trace.inputs[...] = inputs
+        self._library.dense_forward(trace.pointer)
+        return trace
 
     def backward(
         self, trace: Trace, gradient: np.ndarray, *, weights: bool = True, inputs: bool = False
@@ -89,19 +87,14 @@ class Mlp:
 
         Stores the gradients of the `weights` if asked, and returns that of the `inputs` if asked.
         """
-        if not self._layers:
+        rows = gradient.shape[-2]
+        assert 0 < rows <= len(trace.inputs)
+        trace.output_gradient[..., :rows, :] = gradient
+        self._library.dense_backward(trace.pointer, rows, weights, inputs)
+        if not inputs:
             return gradient
-        count, rows = len(trace.inputs), gradient.shape[-2]
-        assert 0 < rows <= count
-        gradients = np.empty(rows * self._units, np.float32)
-        gradients[rows * self._hidden :] = gradient.ravel()
-        result = np.empty((*self._members, rows, self._inputs), np.float32) if inputs else None
-        self._library.dense_backward(
-            self._ensemble, trace.inputs, trace.activations, count, gradients, rows, weights, result
-        )
-        if result is None:
-            return gradient
-        return result.sum(axis=0) if self._members else result
+        result = trace.input_gradient[..., :rows, :]
+        return np.add.reduce(result) if self._members > 1 else result
 
 
 def _describe(modules: Iterable[nn.Module], flat: FlatParameters) -> list[_Layer]:

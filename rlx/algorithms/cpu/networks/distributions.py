@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 
-from rlx.algorithms.cpu.networks.dense import Mlp, Trace
+from rlx.algorithms.cpu.networks.dense import Trace
 
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 # The logit that sb3-contrib gives an illegal action.
@@ -37,9 +37,20 @@ class Distribution(Protocol):
         """Evaluate one action for each row."""
 
 
-def normal_noise(shape: tuple[int, ...]) -> np.ndarray:
-    """Standard normal draws from torch's generator."""
-    return torch.randn(shape).numpy()
+class Noise:
+    """Draws from torch's generator. Each lasts until the next of its shape."""
+
+    def __init__(self, fill: Callable[[torch.Tensor], Any] = torch.Tensor.normal_) -> None:
+        self._fill = fill
+        # Making a tensor and its array takes three times as long as filling a small one.
+        self._memory: dict[tuple[int, ...], tuple[torch.Tensor, np.ndarray]] = {}
+
+    def __call__(self, shape: tuple[int, ...]) -> np.ndarray:
+        if shape not in self._memory:
+            self._memory[shape] = (tensor := torch.empty(shape)), tensor.numpy()
+        tensor, array = self._memory[shape]
+        self._fill(tensor)
+        return array
 
 
 class Categorical:
@@ -49,6 +60,7 @@ class Categorical:
         self._sizes = np.array(sizes, np.int64)
         self._starts = self._sizes.cumsum() - self._sizes
         self._choices = [slice(a, a + b) for a, b in zip(self._starts, self._sizes, strict=True)]
+        self._clocks = Noise(torch.Tensor.exponential_)
 
     def sample(self, trace: Trace, masks: np.ndarray | None) -> np.ndarray:
         logits = trace.outputs if masks is None else self._shifted(trace.outputs, masks)
@@ -56,8 +68,7 @@ class Categorical:
         for column, choice in enumerate(self._choices):
             # The race of exponential clocks that torch.multinomial runs, in logarithms.
             own = logits[:, choice]
-            clocks = torch.empty(own.shape).exponential_().numpy()
-            actions[:, column] = (own - np.log(clocks)).argmax(axis=1)
+            actions[:, column] = (own - np.log(self._clocks(own.shape))).argmax(axis=1)
         return actions
 
     def evaluate(self, trace: Trace, actions: np.ndarray, masks: np.ndarray | None) -> Likelihood:
@@ -111,9 +122,10 @@ class Gaussian:
 
     def __init__(self, log_std: np.ndarray, log_std_gradient: np.ndarray) -> None:
         self.log_std, self._log_std_gradient = log_std, log_std_gradient
+        self._noise = Noise()
 
     def sample(self, trace: Trace, masks: np.ndarray | None) -> np.ndarray:
-        return trace.outputs + normal_noise(trace.outputs.shape) * np.exp(self.log_std)
+        return trace.outputs + self._noise(trace.outputs.shape) * np.exp(self.log_std)
 
     def evaluate(self, trace: Trace, actions: np.ndarray, masks: np.ndarray | None) -> Likelihood:
         std = np.exp(self.log_std)
@@ -137,11 +149,12 @@ class ExplorationMatrices:
 
     def __init__(self, distribution: Any, log_std: np.ndarray, gradient: np.ndarray) -> None:
         self._distribution, self.log_std, self.log_std_gradient = distribution, log_std, gradient
+        self._noise = Noise()
 
     def resample(self, n_envs: int) -> None:
         """Draw one matrix for any batch, and one for each environment."""
         std = np.exp(self.log_std)
-        one, several = normal_noise(std.shape) * std, normal_noise((n_envs, *std.shape)) * std
+        one, several = self._noise(std.shape) * std, self._noise((n_envs, *std.shape)) * std
         self._distribution.exploration_mat = torch.from_numpy(one)
         self._distribution.exploration_matrices = torch.from_numpy(several)
 
@@ -169,14 +182,14 @@ class ExplorationMatrices:
 class StateDependentGaussian:
     """The Gaussian of gSDE. No gradient goes from its noise into the latent features."""
 
-    def __init__(self, actor: Mlp, matrices: ExplorationMatrices) -> None:
-        self._actor, self.matrices, self.log_std = actor, matrices, matrices.log_std
+    def __init__(self, matrices: ExplorationMatrices) -> None:
+        self.matrices, self.log_std = matrices, matrices.log_std
 
     def sample(self, trace: Trace, masks: np.ndarray | None) -> np.ndarray:
-        return trace.outputs + self.matrices.noise(self._actor.latent(trace))
+        return trace.outputs + self.matrices.noise(trace.latent)
 
     def evaluate(self, trace: Trace, actions: np.ndarray, masks: np.ndarray | None) -> Likelihood:
-        count, latent = len(actions), self._actor.latent(trace)
+        count, latent = len(actions), trace.latent
         variances = self.matrices.variances(latent)
         offsets = actions.astype(np.float32, copy=False) - trace.outputs
         slopes = offsets / variances

@@ -13,30 +13,21 @@ ROUNDING = 2
 
 
 class _Floats:
-    """The type of an argument that is a contiguous, writable array of float32, or None."""
+    """The type of an argument that is a contiguous, writable array of float32."""
 
     @staticmethod
     def from_param(array: Any) -> Any:
         # Several times as quick as `array.ctypes`, and it refuses an array with gaps.
-        return None if array is None else ctypes.byref(c_char.from_buffer(array))
+        return ctypes.byref(c_char.from_buffer(array))
 
 
 # The type of each function's result, and those of its arguments.
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "is_supported": (c_bool,),
     "set_threads": (c_int, c_int),
-    "dense_forward": (None, c_void_p, _Floats, _Floats, c_int64),
-    "dense_backward": (
-        None,
-        c_void_p,
-        _Floats,
-        _Floats,
-        c_int64,
-        _Floats,
-        c_int64,
-        c_bool,
-        _Floats,
-    ),
+    "dense_forward": (None, c_void_p),
+    "dense_backward": (None, c_void_p, c_int64, c_bool, c_bool),
+    "accumulate": (None, _Floats, _Floats, c_int64, c_int64),
     "adam": (None, c_void_p, *[c_double] * 5),
     "rmsprop": (None, c_void_p, c_double, c_double, c_double, c_bool),
     "clip_gradient": (c_double, c_void_p, c_double, c_double),

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from stable_baselines3.sac.policies import LOG_STD_MAX, LOG_STD_MIN
 from torch import nn
 
@@ -12,7 +11,7 @@ from rlx.algorithms.cpu.networks.dense import Mlp
 from rlx.algorithms.cpu.networks.distributions import (
     HALF_LOG_2PI,
     ExplorationMatrices,
-    normal_noise,
+    Noise,
 )
 from rlx.algorithms.cpu.networks.extractors import Network
 from rlx.algorithms.cpu.networks.flat import FlatParameters
@@ -68,27 +67,23 @@ def _clip(values: np.ndarray, low: Any, high: Any) -> np.ndarray:
     return np.minimum(np.maximum(values, low), high)
 
 
-def _tanh(values: np.ndarray) -> np.ndarray:
-    # Near 1 the last bit of tanh decides the log-probability, so this one is torch's.
-    return torch.from_numpy(values).tanh().numpy()
-
-
 class _GaussianHead:
     def __init__(self, actor: Any, flat: FlatParameters) -> None:
         self._layers = Mlp(flat, [actor.mu], [actor.log_std])
+        self._noise = Noise()
 
     def act(self, latent: np.ndarray) -> np.ndarray:
         means, log_std = self._layers(latent)
         std = np.exp(_clip(log_std, LOG_STD_MIN, LOG_STD_MAX))
-        return np.tanh(means + normal_noise(std.shape) * std)
+        return np.tanh(means + self._noise(std.shape) * std)
 
     def sample(self, latent: np.ndarray, count: int) -> Sample:
         trace = self._layers.trace(latent)
         means, raw_log_std = trace.outputs
         log_std = _clip(raw_log_std, LOG_STD_MIN, LOG_STD_MAX)
-        noise = np.concatenate([normal_noise((count, means.shape[1])) for _ in range(2)])
+        noise = np.concatenate([self._noise((count, means.shape[1])).copy() for _ in range(2)])
         offsets = noise * np.exp(log_std)
-        actions = _tanh(means + offsets)
+        actions = np.tanh(means + offsets)
         slopes = 1.0 - actions * actions
         padded = slopes + _EPSILON
         log_probs = -0.5 * noise * noise - log_std - HALF_LOG_2PI - np.log(padded)
@@ -121,7 +116,7 @@ class _StateDependentHead:
         matrices.resample(1)
         matrix, variances = matrices.shared(), matrices.variances(latent)
         means = _clip(trace.outputs, -self._bound, self._bound)
-        actions = _tanh(means + latent @ matrix)
+        actions = np.tanh(means + latent @ matrix)
         # SB3 finds the Gaussian's sample anew from the action, which has lost it near 1.
         inner = _clip(actions, -_EDGE, _EDGE)
         offsets = np.arctanh(inner) - means

@@ -17,6 +17,8 @@ enum { IDENTITY, RELU, TANH, ELU, LEAKY_RELU };
 #define LEAK 0.01f
 /* Each task copies all the weights, which fewer rows would not repay. */
 #define FEWEST_ROWS 32
+/* With no more rows or outputs than this, `multiply` would mostly be copying. */
+#define FEW 4
 
 /* As in torch, `weight` has a row for each output. */
 typedef struct {
@@ -25,39 +27,35 @@ typedef struct {
     int64_t inputs, outputs, activation;
 } Layer;
 
+/* An ensemble, and its memory for a batch of `count` rows. */
 typedef struct {
     const Layer *layers; /* (member, layer) */
-    int64_t members, depth;
-} Ensemble;
-
-/* Activations or their gradients, for `count` rows. */
-typedef struct {
-    float *values;
-    int64_t count;
-} Units;
-
-typedef struct {
-    Ensemble ensemble;
-    const float *inputs;
-    Units activations, gradients;
-    float *input_gradient;
-    int64_t parts; /* into which the work on one member is cut */
+    int64_t members, depth, count;
+    float *inputs, *activations, *gradients, *input_gradient;
 } Pass;
 
-static float *units_at(Units units, Ensemble ensemble, int64_t layer, int64_t member, int64_t row) {
-    int64_t before = member * ensemble.layers[layer].outputs;
+typedef struct {
+    Pass pass;
+    int64_t rows, parts; /* The work on each member's first `rows` is cut into `parts`. */
+    bool reaches_inputs;
+} Job;
+
+static Job job_for(const Pass *pass, int64_t rows, bool reaches_inputs) {
+    const int64_t parts = least(pieces(thread_count(), pass->members), pieces(rows, FEWEST_ROWS));
+    return (Job){*pass, rows, parts, reaches_inputs};
+}
+
+/* The place of a row among the activations, or among their gradients. */
+static int64_t place(const Pass *pass, int64_t layer, int64_t member, int64_t row) {
+    int64_t before = member * pass->layers[layer].outputs;
     for (int64_t earlier = 0; earlier < layer; earlier++)
-        before += ensemble.members * ensemble.layers[earlier].outputs;
-    return units.values + before * units.count + row * ensemble.layers[layer].outputs;
+        before += pass->members * pass->layers[earlier].outputs;
+    return before * pass->count + row * pass->layers[layer].outputs;
 }
 
 static const float *inputs_at(const Pass *pass, int64_t layer, int64_t member, int64_t row) {
-    return layer ? units_at(pass->activations, pass->ensemble, layer - 1, member, row)
-                 : pass->inputs + row * pass->ensemble.layers[0].inputs;
-}
-
-static int64_t parts_for(Ensemble ensemble, int64_t rows) {
-    return least(pieces(thread_count(), ensemble.members), pieces(rows, FEWEST_ROWS));
+    return layer ? pass->activations + place(pass, layer - 1, member, row)
+                 : pass->inputs + row * pass->layers[0].inputs;
 }
 
 /* exp(x) - 1 in a form that the compiler can vectorise, for the range in which tanh and ELU vary.
@@ -129,74 +127,93 @@ INLINE void undo_rows(int activation, float *restrict gradient, const float *out
             gradient[unit] = undo(activation, outputs[unit], gradient[unit]);
 }
 
-VECTORISED static void forward_rows(const void *job, int64_t task) {
-    const Pass *pass = job;
-    const int64_t member = task / pass->parts;
-    const Range rows = part_of(pass->activations.count, task % pass->parts, pass->parts);
-    for (int64_t index = 0; index < pass->ensemble.depth; index++) {
-        const Layer layer = pass->ensemble.layers[member * pass->ensemble.depth + index];
-        float *sums = units_at(pass->activations, pass->ensemble, index, member, rows.start);
-        multiply(sums, by_rows(inputs_at(pass, index, member, rows.start), layer.inputs),
-                 transposed(layer.weight, layer.inputs), rows.count, layer.inputs, layer.outputs);
+INLINE float dot(const float *left, const float *right, int64_t length) {
+    Vector sums = {0};
+    int64_t at = 0;
+    for (; at + LANES <= length; at += LANES)
+        sums += *(const Vector *)(left + at) * *(const Vector *)(right + at);
+    float sum = 0;
+    for (int lane = 0; lane < LANES / 2; lane++)
+        sum += sums[lane] + sums[lane + LANES / 2];
+    for (; at < length; at++)
+        sum += left[at] * right[at];
+    return sum;
+}
+
+VECTORISED static void forward_rows(const void *whole, int64_t task) {
+    const Job *job = whole;
+    const Pass *pass = &job->pass;
+    const int64_t member = task / job->parts;
+    const Range rows = part_of(job->rows, task % job->parts, job->parts);
+    for (int64_t index = 0; index < pass->depth; index++) {
+        const Layer layer = pass->layers[member * pass->depth + index];
+        const float *inputs = inputs_at(pass, index, member, rows.start);
+        float *sums = pass->activations + place(pass, index, member, rows.start);
+        if (least(pass->count, layer.outputs) <= FEW) {
+            for (int64_t row = 0; row < rows.count; row++, inputs += layer.inputs)
+                for (int64_t unit = 0; unit < layer.outputs; unit++)
+                    sums[row * layer.outputs + unit] =
+                        dot(inputs, layer.weight + unit * layer.inputs, layer.inputs);
+        } else {
+            multiply(sums, by_rows(inputs, layer.inputs), transposed(layer.weight, layer.inputs),
+                     rows.count, layer.inputs, layer.outputs);
+        }
         WITH_CONSTANT(layer.activation, activate_rows, sums, layer, rows.count);
     }
 }
 
-VECTORISED static void backward_rows(const void *job, int64_t task) {
-    const Pass *pass = job;
-    const Ensemble ensemble = pass->ensemble;
-    const int64_t member = task / pass->parts, count = pass->gradients.count;
-    const Range rows = part_of(count, task % pass->parts, pass->parts);
-    for (int64_t index = ensemble.depth - 1; index >= 0; index--) {
-        const Layer layer = ensemble.layers[member * ensemble.depth + index];
-        float *gradient = units_at(pass->gradients, ensemble, index, member, rows.start);
-        const float *outputs = units_at(pass->activations, ensemble, index, member, rows.start);
-        WITH_CONSTANT(layer.activation, undo_rows, gradient, outputs, layer, rows.count);
-        if (!index && !pass->input_gradient)
+VECTORISED static void backward_rows(const void *whole, int64_t task) {
+    const Job *job = whole;
+    const Pass *pass = &job->pass;
+    const int64_t member = task / job->parts;
+    const Range rows = part_of(job->rows, task % job->parts, job->parts);
+    for (int64_t index = pass->depth - 1; index >= 0; index--) {
+        const Layer layer = pass->layers[member * pass->depth + index];
+        const int64_t own = place(pass, index, member, rows.start);
+        float *gradient = pass->gradients + own;
+        WITH_CONSTANT(layer.activation, undo_rows, gradient, pass->activations + own, layer,
+                      rows.count);
+        if (!index && !job->reaches_inputs)
             break;
-        float *below = index ? units_at(pass->gradients, ensemble, index - 1, member, rows.start)
-                             : pass->input_gradient + (member * count + rows.start) * layer.inputs;
+        float *below = index ? pass->gradients + place(pass, index - 1, member, rows.start)
+                             : pass->input_gradient +
+                                   (member * pass->count + rows.start) * layer.inputs;
         multiply(below, by_rows(gradient, layer.outputs), by_rows(layer.weight, layer.inputs),
                  rows.count, layer.outputs, layer.inputs);
     }
 }
 
 /* Stores the gradients of the weights of some of each layer's outputs. */
-VECTORISED static void store_gradients(const void *job, int64_t task) {
-    const Pass *pass = job;
-    const int64_t member = task / pass->parts, count = pass->gradients.count;
-    for (int64_t index = 0; index < pass->ensemble.depth; index++) {
-        const Layer layer = pass->ensemble.layers[member * pass->ensemble.depth + index];
-        const Range own = part_of(layer.outputs, task % pass->parts, pass->parts);
-        const float *gradient = units_at(pass->gradients, pass->ensemble, index, member, 0);
-        gradient += own.start;
+VECTORISED static void store_gradients(const void *whole, int64_t task) {
+    const Job *job = whole;
+    const Pass *pass = &job->pass;
+    const int64_t member = task / job->parts;
+    for (int64_t index = 0; index < pass->depth; index++) {
+        const Layer layer = pass->layers[member * pass->depth + index];
+        const Range own = part_of(layer.outputs, task % job->parts, job->parts);
+        const float *gradient = pass->gradients + place(pass, index, member, 0) + own.start;
         multiply(layer.weight_gradient + own.start * layer.inputs,
                  transposed(gradient, layer.outputs),
-                 by_rows(inputs_at(pass, index, member, 0), layer.inputs), own.count, count,
+                 by_rows(inputs_at(pass, index, member, 0), layer.inputs), own.count, job->rows,
                  layer.inputs);
         float *restrict sums = memset(layer.bias_gradient + own.start, 0, 4 * own.count);
-        for (int64_t row = 0; row < count; row++, gradient += layer.outputs)
+        for (int64_t row = 0; row < job->rows; row++, gradient += layer.outputs)
             for (int64_t unit = 0; unit < own.count; unit++)
                 sums[unit] += gradient[unit];
     }
 }
 
-/* Fills in the `activations` for `count` rows of `inputs`. The outputs are the last of them. */
-EXPORTED void dense_forward(const Ensemble *ensemble, const float *inputs, float *activations,
-                            int64_t count) {
-    const Pass pass = {*ensemble, inputs, {activations, count}, .parts = parts_for(*ensemble, count)};
-    run_tasks(forward_rows, &pass, ensemble->members * pass.parts);
+/* Fills in the activations. The outputs are the last of them. */
+EXPORTED void dense_forward(const Pass *pass) {
+    const Job job = job_for(pass, pass->count, false);
+    run_tasks(forward_rows, &job, pass->members * job.parts);
 }
 
-/* Goes back through the first `rows` of a forward pass over `count`. `gradients` has room for those
- * of all their activations, and ends in that of the outputs. Stores those of the `weights` if asked,
- * and each member's `input_gradient` unless that is null. */
-EXPORTED void dense_backward(const Ensemble *ensemble, const float *inputs, float *activations,
-                             int64_t count, float *gradients, int64_t rows, bool weights,
-                             float *input_gradient) {
-    const Pass pass = {*ensemble,         inputs,         {activations, count},
-                       {gradients, rows}, input_gradient, parts_for(*ensemble, rows)};
-    run_tasks(backward_rows, &pass, ensemble->members * pass.parts);
+/* Goes back through the first `rows` of a forward pass, from the gradient of their outputs. Stores
+ * those of the `weights` if asked, and each member's of the `inputs` if asked. */
+EXPORTED void dense_backward(const Pass *pass, int64_t rows, bool weights, bool inputs) {
+    const Job job = job_for(pass, rows, inputs);
+    run_tasks(backward_rows, &job, pass->members * job.parts);
     if (weights)
-        run_tasks(store_gradients, &pass, ensemble->members * pass.parts);
+        run_tasks(store_gradients, &job, pass->members * job.parts);
 }
