@@ -56,7 +56,8 @@ class FastOffPolicy(OffPolicyAlgorithm):
         actions = actions.reshape(-1, *space.shape)
         if action_noise is not None:
             actions = np.clip(actions + action_noise(), -1, 1)
-        return self.policy.unscale_action(actions), actions
+        low, high = space.low[None], space.high[None]
+        return low + 0.5 * (actions + 1.0) * (high - low), actions
 
     @abstractmethod
     def _explore(self, observations: Observations) -> np.ndarray:

@@ -54,8 +54,9 @@ class FastOnPolicy(OnPolicyAlgorithm):
     ) -> bool:
         """Fill the buffer as SB3 does, but compute at each step only what the action needs."""
         network, buffer, space = self._network, rollout_buffer, self.action_space
-        bounds = (space.low, space.high) if isinstance(space, spaces.Box) else None
         action_shape, is_short = (env.num_envs, *(space.shape or ())), n_rollout_steps <= _STRETCH
+        limits = (space.low, space.high) if isinstance(space, spaces.Box) else ()
+        bounds = [np.full(action_shape, each) for each in limits]  # Broadcasting is slow.
         self._set_training_mode(False)
         buffer.reset()
         self._resample_noise()
@@ -89,7 +90,7 @@ class FastOnPolicy(OnPolicyAlgorithm):
             buffer.rewards[step] = rewards
             buffer.episode_starts[step] = self._last_episode_starts
             self._last_obs, self._last_episode_starts = new_obs, dones  # type: ignore[assignment]
-            for index in dones.nonzero()[0]:
+            for index in dones.nonzero()[0].tolist():
                 self._end_episode(infos[index], buffer.rewards[step, index : index + 1])
             if not self.has_callbacks and (
                 len(features) == _STRETCH or step == n_rollout_steps - 1
@@ -200,7 +201,8 @@ def _store(stored: Observations, step: int, observations: Observations) -> None:
         for key, part in stored.items():
             _store(part, step, observations[key])
     else:
-        stored[step] = observations.reshape(stored.shape[1:])
+        # Discrete observations are stored with one more axis.
+        stored[step] = observations if observations.ndim > 1 else observations[:, None]
 
 
 def _squared_deviations(samples: np.ndarray) -> float:

@@ -125,7 +125,7 @@ class Gaussian:
         self._noise = Noise()
 
     def sample(self, trace: Trace, masks: np.ndarray | None) -> np.ndarray:
-        return trace.outputs + self._noise(trace.outputs.shape) * np.exp(self.log_std)
+        return trace.outputs + self._noise(trace.outputs.shape) * np.exp(self.log_std[None])
 
     def evaluate(self, trace: Trace, actions: np.ndarray, masks: np.ndarray | None) -> Likelihood:
         std = np.exp(self.log_std)

@@ -2,7 +2,7 @@
 
 import ctypes
 import importlib.util
-from ctypes import c_bool, c_char, c_double, c_int, c_int64, c_void_p
+from ctypes import c_bool, c_char, c_double, c_float, c_int, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -21,12 +21,15 @@ class _Floats:
         return ctypes.byref(c_char.from_buffer(array))
 
 
+_SQUASHED = _Floats, _Floats, c_int64, c_int64, _Floats
 # The type of each function's result, and those of its arguments.
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "is_supported": (c_bool,),
     "set_threads": (c_int, c_int),
     "dense_forward": (None, c_void_p),
     "dense_backward": (None, c_void_p, c_int64, c_bool, c_bool),
+    "squash": (None, *_SQUASHED, _Floats),
+    "squash_backward": (None, *_SQUASHED, _Floats, c_float, c_int64, _Floats),
     "accumulate": (None, _Floats, _Floats, c_int64, c_int64),
     "adam": (None, c_void_p, *[c_double] * 5),
     "rmsprop": (None, c_void_p, c_double, c_double, c_double, c_bool),

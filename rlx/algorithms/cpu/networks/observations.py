@@ -25,6 +25,8 @@ def row_encoder(space: Space[Any]) -> Callable[[Observations], np.ndarray]:
         return _OneHot(np.array([space.n]))
     if isinstance(space, spaces.MultiDiscrete):
         return _OneHot(space.nvec.ravel())
+    if len(space.shape or ()) == 1:
+        return lambda batch: batch.astype(np.float32)
     return lambda batch: batch.astype(np.float32, order="C").reshape(len(batch), -1)
 
 

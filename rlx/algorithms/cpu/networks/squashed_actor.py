@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from stable_baselines3.sac.policies import LOG_STD_MAX, LOG_STD_MIN
 from torch import nn
 
+from rlx.algorithms.cpu.networks import kernels
 from rlx.algorithms.cpu.networks.dense import Mlp
 from rlx.algorithms.cpu.networks.distributions import (
     HALF_LOG_2PI,
@@ -59,7 +59,7 @@ class SquashedActor(Network):
             self.extractor.backward(extraction, gradient)
             self.optimizer.step()
 
-        return Sample(actions, log_probs.sum(axis=1, keepdims=True), descend)
+        return Sample(actions, log_probs, descend)
 
 
 def _clip(values: np.ndarray, low: Any, high: Any) -> np.ndarray:
@@ -68,34 +68,35 @@ def _clip(values: np.ndarray, low: Any, high: Any) -> np.ndarray:
 
 
 class _GaussianHead:
+    """A mean and a deviation for each action, which `c/squashing.c` takes from there."""
+
     def __init__(self, actor: Any, flat: FlatParameters) -> None:
-        self._layers = Mlp(flat, [actor.mu], [actor.log_std])
-        self._noise = Noise()
+        self._layers, self._width = Mlp(flat, [actor.mu], [actor.log_std]), actor.mu.out_features
+        self._noise, self._library = Noise(), kernels.library()
 
     def act(self, latent: np.ndarray) -> np.ndarray:
-        means, log_std = self._layers(latent)
-        std = np.exp(_clip(log_std, LOG_STD_MIN, LOG_STD_MAX))
-        return np.tanh(means + self._noise(std.shape) * std)
+        return self._squash(self._layers(latent), self._noise((len(latent), self._width)))[0]
 
     def sample(self, latent: np.ndarray, count: int) -> Sample:
-        trace = self._layers.trace(latent)
-        means, raw_log_std = trace.outputs
-        log_std = _clip(raw_log_std, LOG_STD_MIN, LOG_STD_MAX)
-        noise = np.concatenate([self._noise((count, means.shape[1])).copy() for _ in range(2)])
-        offsets = noise * np.exp(log_std)
-        actions = np.tanh(means + offsets)
-        slopes = 1.0 - actions * actions
-        padded = slopes + _EPSILON
-        log_probs = -0.5 * noise * noise - log_std - HALF_LOG_2PI - np.log(padded)
+        trace, shape = self._layers.trace(latent), (count, self._width)
+        noise = np.empty((2 * count, self._width), np.float32)
+        noise[:count] = self._noise(shape)
+        noise[count:] = self._noise(shape)
+        actions, log_probs = self._squash(trace.outputs, noise)
 
         def backward(action_gradient: np.ndarray, log_prob_gradient: float) -> np.ndarray:
-            squashing = 2 * log_prob_gradient * actions[:count] / padded[:count]
-            to_mean = (action_gradient + squashing) * slopes[:count]
-            unclipped = (log_std == raw_log_std)[:count]
-            to_log_std = (to_mean * offsets[:count] - log_prob_gradient) * unclipped
-            return self._layers.backward(trace, np.array([to_mean, to_log_std]), inputs=True)
+            result, dense = np.empty((2, *shape), np.float32), action_gradient.astype(np.float32)
+            self._library.squash_backward(
+                trace.outputs, noise, *noise.shape, actions, dense, log_prob_gradient, count, result
+            )
+            return self._layers.backward(trace, result, inputs=True)
 
         return Sample(actions, log_probs, backward)
+
+    def _squash(self, outputs: np.ndarray, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        actions, log_probs = np.empty_like(noise), np.empty((len(noise), 1), np.float32)
+        self._library.squash(outputs, noise, *noise.shape, actions, log_probs)
+        return actions, log_probs
 
 
 class _StateDependentHead:
@@ -136,4 +137,4 @@ class _StateDependentHead:
             gradient += np.dot(to_noise, matrix.T)
             return gradient + rows * np.dot(to_variances, 2 * np.exp(2 * matrices.log_std.T))
 
-        return Sample(actions, log_probs - HALF_LOG_2PI, backward)
+        return Sample(actions, (log_probs - HALF_LOG_2PI).sum(axis=1, keepdims=True), backward)

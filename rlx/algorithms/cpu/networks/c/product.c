@@ -44,6 +44,11 @@ INLINE Matrix starting_at(Matrix matrix, int64_t row, int64_t column) {
 
 /* Sets a bit for each value of each row that is not zero. Returns those that any row has. */
 INLINE uint64_t mark_nonzero(uint64_t *marks, Matrix left, int height, int depth) {
+    if (depth <= LANES) { /* Looking would take longer than multiplying. */
+        for (int row = 0; row < height; row++)
+            marks[row] = (1 << depth) - 1;
+        return marks[0];
+    }
     memset(marks, 0, height * sizeof *marks);
     if (left.across == 1) {
         for (int row = 0; row < height; row++) {
