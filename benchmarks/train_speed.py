@@ -21,8 +21,8 @@ from speed.contestant import Contestant, Crowded
 
 RIVALS = "SB3", "SBX", "RLtools", "Environment alone"
 # Windows from which a rival's best variant is chosen. One alone is too much a matter of luck.
-TRIALS = 3
-HOPPER_STEPS = 65_536
+TRIALS = 2
+HOPPER_STEPS = 32_768
 
 
 def main() -> None:
@@ -83,8 +83,8 @@ def enter(name: str, options: argparse.Namespace) -> Iterator[Contestant]:
         yield Contestant(overrides, sys.executable, "rlx_train", name, *shlex.split(overrides))
     if options.against:
         return
-    # One environment gains nothing from a process of its own.
-    vecs = ["dummy", "subproc"] if CASES[name].n_envs > 1 else ["dummy"]
+    # A few cheap environments gain nothing from processes of their own.
+    vecs = ["dummy", "subproc"] if CASES[name].n_envs > 4 else ["dummy"]
     yield fastest(name, "SB3", sys.executable, list(itertools.product(vecs, "12")))
     if options.sbx and "sbx" in CASES[name].peers:
         yield fastest(name, "SBX", options.sbx, [(vec, "1") for vec in vecs])

@@ -1,9 +1,11 @@
 """One rank's side of a shared update, in a module that forked processes can import."""
 
 import os
+import tempfile
 import unittest.mock
 
 import numpy as np
+import pytest
 import torch
 from stable_baselines3 import A2C, PPO
 from stable_baselines3.common.env_util import make_vec_env
@@ -13,7 +15,7 @@ from rlx.algorithms.acceleration import accelerate
 from rlx.config.algorithms import ALGORITHMS
 from rlx.distributed.all_reduce import AllReduce
 from rlx.distributed.gradients import flat_weights
-from rlx.distributed.strategy import PeerWaits
+from rlx.distributed.strategy import PeerLost, PeerWaits
 
 STEPS, ENVS = 16, 4
 ROLLOUT = "observations", "actions", "values", "log_probs", "advantages", "returns"
@@ -66,3 +68,19 @@ def be_rank(rank, case, fast, rollout, store, results):
     with shuffle_alike(ENVS // 2, 2 * rank):
         strategy.update(model)
     results.put((flat_weights(model).numpy(), model._n_updates))
+
+
+def addends(rank):
+    return np.random.default_rng(rank).normal(size=100_000).astype(np.float32)
+
+
+def be_adder(rank, temporary, store, results):
+    """One of three ranks. The last leaves after the first sum."""
+    os.environ["GLOO_SOCKET_IFNAME"], tempfile.tempdir = "lo", str(temporary)
+    strategy = AllReduce(rank, 3, store, PeerWaits())
+    strategy.connect(torch.device("cpu"))
+    mean = strategy.average_gradient(torch.from_numpy(addends(rank))).numpy()
+    if rank < 2:
+        with pytest.raises(PeerLost):
+            strategy.any(True)
+    results.put((strategy._local_sum is not None, mean.tobytes()))

@@ -1,6 +1,6 @@
 """What is measured. Hyperparameters that a case does not name are SB3's defaults."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 
@@ -20,6 +20,9 @@ class Case:
     short_window: int | None = None
     # Other libraries that have this algorithm with these settings.
     peers: tuple[str, ...] = ()
+    # With the callback, or the features extractor, of own_code.py.
+    has_callback: bool = False
+    has_extractor: bool = False
 
     @property
     def atari(self) -> bool:
@@ -27,7 +30,10 @@ class Case:
 
     @property
     def overrides(self) -> list[str]:
-        return [*self.rlx, f"algo={self.algo}", f"n_envs={self.n_envs}"]
+        own = ["callbacks.watcher._target_=speed.own_code.Watcher"] * self.has_callback
+        if self.has_extractor:
+            own.append("algo.policy_kwargs.features_extractor_class=speed.own_code.Extractor")
+        return [*self.rlx, *own, f"algo={self.algo}", f"n_envs={self.n_envs}"]
 
 
 _PACMAN = "MsPacmanNoFrameskip-v4"
@@ -98,19 +104,19 @@ CASES = {
         "sac",
         "Pendulum-v1",
         n_envs=1,
-        window=1000,
+        window=400,
         rlx=(*_PENDULUM, "algo.batch_size=100", "algo.policy_kwargs.net_arch=[64,64]"),
         arguments={"batch_size": 100, "policy_kwargs": {"net_arch": [64, 64]}},
         peers=("sbx", "rltools"),
     ),
     "ppo-pendulum": Case(
-        "ppo", "Pendulum-v1", n_envs=1, window=6144, rlx=_PENDULUM, peers=("sbx", "rltools")
+        "ppo", "Pendulum-v1", n_envs=1, window=2048, rlx=_PENDULUM, peers=("sbx", "rltools")
     ),
     "ppo-gsde": Case(
         "ppo",
         "Pendulum-v1",
         n_envs=4,
-        window=8192,
+        window=4096,
         rlx=("env=pendulum",),
         arguments={
             "n_steps": 1024,
@@ -120,22 +126,27 @@ CASES = {
             "sde_sample_freq": 4,
         },
     ),
-    "ppo-dict": Case("ppo", _COURIER, n_envs=4, window=8192, rlx=(f"env={_COURIER}",)),
-    "maskable-ppo": Case("maskable_ppo", _COURIER, n_envs=4, window=8192, rlx=(f"env={_COURIER}",)),
-    "tqc-pendulum": Case("tqc", "Pendulum-v1", n_envs=1, window=200, rlx=_PENDULUM, peers=("sbx",)),
+    "ppo-dict": Case("ppo", _COURIER, n_envs=2, window=4096, rlx=(f"env={_COURIER}",)),
+    "maskable-ppo": Case("maskable_ppo", _COURIER, n_envs=2, window=4096, rlx=(f"env={_COURIER}",)),
+    "tqc-pendulum": Case("tqc", "Pendulum-v1", n_envs=1, window=120, rlx=_PENDULUM, peers=("sbx",)),
     "ddpg-pendulum": Case(
-        "ddpg", "Pendulum-v1", n_envs=1, window=300, rlx=_PENDULUM, peers=("sbx",)
+        "ddpg", "Pendulum-v1", n_envs=1, window=150, rlx=_PENDULUM, peers=("sbx",)
     ),
     "qrdqn-cartpole": Case(
-        "qrdqn", "CartPole-v1", n_envs=1, window=1000, rlx=("env=gym", "env.id=CartPole-v1")
+        "qrdqn", "CartPole-v1", n_envs=1, window=400, rlx=("env=gym", "env.id=CartPole-v1")
     ),
     "sac-her": Case(
         "sac",
         _REACH,
         n_envs=1,
-        window=250,
+        window=150,
         rlx=(f"env={_REACH}", "algo.replay_buffer_class=HerReplayBuffer"),
         arguments={"replay_buffer_class": "HerReplayBuffer"},
         peers=("sbx",),
     ),
+}
+CASES |= {
+    "ppo-callback": replace(CASES["ppo-pendulum"], has_callback=True, peers=()),
+    "sac-callback": replace(CASES["sac-pendulum"], has_callback=True, peers=()),
+    "ppo-extractor": replace(CASES["ppo-pendulum"], has_extractor=True, peers=()),
 }

@@ -60,7 +60,8 @@ class Reach(gym.Env):
         return -(np.linalg.norm(achieved_goal - desired_goal, axis=-1) > 0.1).astype(np.float32)
 
     def _observe(self):
-        return {"observation": self.point, "achieved_goal": self.point, "desired_goal": self.goal}
+        point, goal = self.point.copy(), self.goal.copy()
+        return {"observation": point, "achieved_goal": point.copy(), "desired_goal": goal}
 
 
 gym.register("Courier-v0", Courier)

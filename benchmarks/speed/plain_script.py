@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from gymnasium import spaces
 from speed.cases import CASES, Case
+from speed.own_code import Extractor, Watcher
 from speed.stopwatch import pause_every
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
@@ -32,6 +33,8 @@ def build(case: Case, library: str, vec: str) -> Any:
         arguments["policy_kwargs"] = optimizer
     if "replay_buffer_class" in arguments:
         arguments["replay_buffer_class"] = HerReplayBuffer
+    if case.has_extractor:
+        arguments["policy_kwargs"] = {"features_extractor_class": Extractor}
     policy = "CnnPolicy" if case.atari else "MlpPolicy"
     if isinstance(env.observation_space, spaces.Dict):
         policy = "MultiInputPolicy"
@@ -45,4 +48,6 @@ if __name__ == "__main__":
     name, library, vec, threads = sys.argv[1:]
     torch.set_num_threads(int(threads))
     pause_every(CASES[name].window)
-    build(CASES[name], library, vec).learn(10_000_000)
+    build(CASES[name], library, vec).learn(
+        10_000_000, Watcher() if CASES[name].has_callback else None
+    )

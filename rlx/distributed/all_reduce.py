@@ -1,6 +1,7 @@
 """Making all ranks take the update that one process would take from their batches joined."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,7 +18,11 @@ from rlx.distributed.gradients import (
     replaced,
     set_flat_buffers,
 )
+from rlx.distributed.local_sum import connect_locally
 from rlx.distributed.strategy import KL_MARGIN, NO_TIMEOUT, PeerWaits, Strategy
+
+# Above this, a ring repays its many messages, since each carries only a part.
+_SMALL_BYTES = 1 << 19
 
 
 class AllReduce(Strategy):
@@ -36,6 +41,7 @@ class AllReduce(Strategy):
                 world_size=self.size,
                 timeout=NO_TIMEOUT,
             )
+            self._local_sum = connect_locally(self.rank, self.size)
 
     def all_reduce(self, values: np.ndarray) -> np.ndarray:
         return self._sum_in_place(torch.tensor(values, dtype=torch.float64)).numpy()
@@ -64,7 +70,15 @@ class AllReduce(Strategy):
 
     def _sum_in_place(self, tensor: torch.Tensor) -> torch.Tensor:
         with self._waits.on_peers():
-            dist.all_reduce(tensor)
+            if tensor.nbytes > _SMALL_BYTES or not tensor.is_cpu:
+                dist.all_reduce(tensor)
+            elif self._local_sum:
+                self._local_sum(tensor.numpy())
+            else:
+                # In the same order, so that a run may resume exactly on other machines.
+                parts = [torch.empty_like(tensor) for _ in range(self.size)]
+                dist.all_gather(parts, tensor)
+                tensor.copy_(functools.reduce(torch.add, parts))
         return tensor
 
 

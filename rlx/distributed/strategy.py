@@ -36,7 +36,7 @@ class PeerWaits:
         try:
             with self._stalls.paused():
                 yield
-        except RuntimeError as error:
+        except (RuntimeError, ConnectionError) as error:
             raise PeerLost(str(error)) from None
         finally:
             self.seconds += time.perf_counter() - start

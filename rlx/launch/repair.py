@@ -11,7 +11,6 @@ import zipfile
 from pathlib import Path
 
 from rlx.config.schema import TrainConfig
-from rlx.monitor.reader.file import read_monitor
 from rlx.monitor.reader.text import UnreadableLog
 from rlx.monitor.writer import MonitorWriter, monitor_lock
 from rlx.runs.checkpoints import Checkpoint, checksum, list_checkpoints
@@ -124,6 +123,8 @@ def _is_as_written(path: Path, size: int, step: int) -> bool:
 
 def _rewrite_monitor(run: RunFolder, config: TrainConfig, path: Path, step: int) -> str:
     """Keep whichever of its episodes up to `step` can be read."""
+    from rlx.monitor.reader.file import read_monitor  # pyarrow would cost every run 20 MB
+
     header, names = monitor_layout(config, read_record(run).started)
     try:
         sections = read_monitor(path).sections

@@ -23,9 +23,8 @@ if TYPE_CHECKING:
 
 _SAVE_IT = "give the class state_dict and load_state_dict"
 
-# Keys of a trainer's `setup`.
-USES_FAST_PATHS = "the use of the fast paths"
-ROUNDING_VERSION = "the version of the fast paths, and so their rounding,"
+# A key of a trainer's `setup`. The first version was not recorded.
+ROUNDING_VERSION = "the version of rlx's rounding"
 
 log = logging.getLogger(__name__)
 
@@ -67,9 +66,7 @@ def resume_rollouts(trainer: "RolloutTrainer", checkpoint: Checkpoint) -> float:
     elif has_episodes:
         trainer.start_episodes()
     if has_episodes and "fast" not in forked:
-        now, before = trainer.setup, state["setup"]
-        if before.get(USES_FAST_PATHS):
-            before = {ROUNDING_VERSION: 1} | before  # The first version was not recorded.
+        now, before = trainer.setup, {ROUNDING_VERSION: 1} | state["setup"]
         changes = {key: was for key, was in before.items() if now.get(key, was) != was}
         reasons += [f"{key} changed from {was} to {now[key]}" for key, was in changes.items()]
         reasons += edited_sources(state.get("sources", {}), trainer.sources)

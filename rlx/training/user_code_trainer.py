@@ -77,9 +77,9 @@ class UserCodeTrainer(RolloutTrainer):
 
     def advance(self, next_due: int) -> None:
         deadline = time.perf_counter() + _STRETCH_SECONDS
+        self._check_model()
         while not self.finish_reason:
             start = time.perf_counter()
-            self._check_model()
             goes_on = self._iterations.collect()
             collected = time.perf_counter()
             self._after_collecting(collected - start)

@@ -1,12 +1,13 @@
 """Two ranks make the update that one process makes from their batches joined."""
 
 import copy
+import tempfile
 
 import numpy as np
 import pytest
 from commands import FORKS
 from stable_baselines3.common.running_mean_std import RunningMeanStd
-from two_ranks import CASES, ENVS, ROLLOUT, STEPS, be_rank, build, shuffle_alike
+from two_ranks import CASES, ENVS, ROLLOUT, STEPS, addends, be_adder, be_rank, build, shuffle_alike
 
 from rlx.distributed import statistics
 from rlx.distributed.gradients import flat_weights
@@ -34,6 +35,17 @@ def test_two_ranks_update_like_one_process(tmp_path, case, fast):
     np.testing.assert_allclose(first - before, change, atol=1e-3 * np.abs(change).max())
     assert updates == alone._n_updates
     assert updates < 30
+
+
+@pytest.mark.parametrize("is_local", [True, False])
+def test_ranks_add_up_in_one_order_with_or_without_sockets_and_notice_a_loss(tmp_path, is_local):
+    with tempfile.TemporaryDirectory(prefix="x" * (1 if is_local else 120)) as temporary:
+        results = FORKS.Queue()
+        for rank in range(3):
+            arguments = rank, temporary, tmp_path / "store", results
+            FORKS.Process(target=be_adder, args=arguments, daemon=True).start()
+        expected = (addends(0) + addends(1) + addends(2)) / np.float32(3)
+        assert {results.get(timeout=90) for _ in range(3)} == {(is_local, expected.tobytes())}
 
 
 def test_shared_statistics_are_those_of_all_observations():

@@ -16,6 +16,7 @@ SETTINGS = (
     *("ent_coef", "vf_coef", "max_grad_norm", "target_kl", "clip_range_vf", "use_sde"),
     *("buffer_size", "learning_starts", "tau", "train_freq", "gradient_steps"),
     *("target_update_interval", "exploration_fraction", "exploration_final_eps"),
+    *("sde_sample_freq", "replay_buffer_class"),
 )
 
 
@@ -37,7 +38,12 @@ def recipe(model):
 
 
 @pytest.mark.parametrize(
-    "name", ["a2c-pacman", "ppo-pacman", "dqn-pacman", "a2c-cartpole", "ppo-hopper", "sac-hopper"]
+    "name",
+    [
+        *("a2c-pacman", "ppo-pacman", "dqn-pacman", "a2c-cartpole", "ppo-hopper", "sac-hopper"),
+        *("sac-pendulum", "ppo-pendulum", "ppo-gsde", "ppo-dict", "maskable-ppo", "ppo-extractor"),
+        *("tqc-pendulum", "ddpg-pendulum", "qrdqn-cartpole", "sac-her"),
+    ],
 )
 def test_both_sides_have_equal_hyperparameters_and_rlx_is_on_a_fast_path(name, speed):
     case = speed("cases").CASES[name]

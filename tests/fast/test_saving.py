@@ -1,6 +1,7 @@
 """Fast models resume bit for bit, and what they save belongs to stock SB3."""
 
 import copy
+import os
 import random
 import subprocess
 import sys
@@ -128,3 +129,20 @@ def test_model_zip_acts_and_learns_without_rlx(tmp_path, monkeypatch):
     command = [sys.executable, "-W", "error::UserWarning", "-c", WITHOUT_RLX]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
     assert result.stdout.split() == names, result.stderr
+
+
+@pytest.mark.long
+def test_training_and_saving_leave_torchs_compiler_unloaded(tmp_path):
+    script = """
+import sys
+from fast.twins import CASES, train
+for name in "ppo", "sac":
+    model = train(CASES[name].build(fast=True))
+    model.save(name)
+    model.set_parameters(name)
+assert "torch._dynamo" not in sys.modules
+train(CASES["ppo"].build(fast=False))
+assert "torch._dynamo" in sys.modules
+"""
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=variables, check=True)

@@ -12,6 +12,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from rlx.algorithms.cpu.networks.extractors import Network
 from rlx.algorithms.cpu.networks.observations import Observations, map_arrays
+from rlx.algorithms.cpu.networks.optimizer import building_without_compiler
 
 
 class Minibatch(NamedTuple):
@@ -31,7 +32,8 @@ class FastOffPolicy(OffPolicyAlgorithm):
     _networks: tuple[Any, ...]
 
     def _setup_model(self) -> None:
-        super()._setup_model()
+        with building_without_compiler():
+            super()._setup_model()
         self._networks = self._make_networks()
         if not self._networks[0].extractor.has_modes:
             # SB3 would visit every layer at each step.

@@ -16,6 +16,7 @@ from rlx.algorithms.cpu.networks.actor_critic import ActorCritic
 from rlx.algorithms.cpu.networks.distributions import Gaussian, StateDependentGaussian
 from rlx.algorithms.cpu.networks.extractors import Stream
 from rlx.algorithms.cpu.networks.observations import Observations, map_arrays
+from rlx.algorithms.cpu.networks.optimizer import building_without_compiler
 from rlx.distributed.strategy import Strategy
 
 ALONE = Strategy()
@@ -39,7 +40,8 @@ class FastOnPolicy(OnPolicyAlgorithm):
     takes_strategy = True
 
     def _setup_model(self) -> None:
-        super()._setup_model()
+        with building_without_compiler():
+            super()._setup_model()
         self._network = ActorCritic(self.policy)
 
     def _excluded_save_params(self) -> list[str]:

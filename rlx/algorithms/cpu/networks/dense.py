@@ -46,7 +46,9 @@ class Trace:
         self.output_gradient = self.input_gradient
         for layer in own:
             start, end = end, end + members * count * layer.outputs
-            values, self.output_gradient = self._memory[:, start:end].reshape(2, *leading, count, -1)
+            values, self.output_gradient = self._memory[:, start:end].reshape(
+                2, *leading, count, -1
+            )
             units.append(values)
         # The last layer's inputs and outputs.
         self.latent, self.outputs = units[-2:] if own else units * 2

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 SOURCES = Path(__file__).with_name("c")
-# Goes up with each change to how the fast paths round, so that older runs say "not exact".
+# Goes up with each change to how the fast paths or ranks round, so that runs say "not exact".
 ROUNDING = 2
 
 

@@ -1,7 +1,11 @@
 """Clipping and the optimiser's step, each one call of `c/optimizer.c` over all parameters."""
 
+import contextlib
 import ctypes
-from collections.abc import Iterable
+import inspect
+from collections.abc import Iterable, Iterator
+from types import MethodType
+from typing import Any
 
 import torch
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
@@ -30,6 +34,20 @@ def covers_optimizer(optimizer: type[torch.optim.Optimizer]) -> bool:
     return optimizer in _STATE or optimizer.__module__.startswith("torch.optim.")
 
 
+@contextlib.contextmanager
+def building_without_compiler() -> Iterator[None]:
+    """Optimisers that are built in the block do not import torch's compiler.
+
+    Their methods would, only to tell it to leave them alone, which takes 70 MB and a second.
+    """
+    base: Any = torch.optim.Optimizer
+    marked, base.add_param_group = base.add_param_group, inspect.unwrap(base.add_param_group)
+    try:
+        yield
+    finally:
+        base.add_param_group = marked
+
+
 class FlatOptimizer:
     """Steps on behalf of a stock optimiser, whose state becomes views of flat vectors.
 
@@ -52,6 +70,9 @@ class FlatOptimizer:
         averages = [None, None, *(each.data_ptr() for each in self._state.values())][-2:]
         vectors = _Vectors(flat.values.data_ptr(), flat.gradient.data_ptr(), *averages, flat.size)
         self._vectors = ctypes.pointer(vectors)
+        for name in "state_dict", "load_state_dict":  # These too would import the compiler.
+            method = inspect.unwrap(getattr(type(optimizer), name))
+            setattr(optimizer, name, MethodType(method, optimizer))
         if self._state:
             self._adopt_state(optimizer)
             optimizer.register_load_state_dict_post_hook(self._adopt_state)
