@@ -3,6 +3,7 @@ import subprocess
 import pytest
 
 from rlx.algorithms.cpu.networks import kernels
+from rlx.algorithms.threads import torch_threads
 
 
 @pytest.fixture(scope="session")
@@ -17,3 +18,10 @@ def portable_library(tmp_path_factory):
 def portable_build(portable_library, monkeypatch):
     """Compute with the C code as it is built for processors other than x86."""
     monkeypatch.setattr(kernels, "library", lambda: portable_library)
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """More would spin against the other process of the test run."""
+    with torch_threads(1):
+        yield

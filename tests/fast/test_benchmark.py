@@ -16,7 +16,7 @@ SETTINGS = (
     *("ent_coef", "vf_coef", "max_grad_norm", "target_kl", "clip_range_vf", "use_sde"),
     *("buffer_size", "learning_starts", "tau", "train_freq", "gradient_steps"),
     *("target_update_interval", "exploration_fraction", "exploration_final_eps"),
-    *("sde_sample_freq", "replay_buffer_class"),
+    *("sde_sample_freq",),
 )
 
 
@@ -33,6 +33,7 @@ def recipe(model):
         "optimizer": (type(optimizer), optimizer.defaults),
         "learning_rate": model.lr_schedule(0.5),
         "clip_range": model.clip_range(0.5) if hasattr(model, "clip_range") else None,
+        "hindsight": hasattr(getattr(model, "replay_buffer", None), "her_ratio"),
         "normalized": model.get_vec_normalize_env() is not None,
     }
 

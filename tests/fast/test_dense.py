@@ -28,7 +28,7 @@ def ensemble(widths, activation, members):
         for _ in range(members)
     )
     flat = FlatParameters(modules.parameters())
-    return modules, flat, Mlp(flat, *modules)
+    return modules, flat, Mlp(flat, *modules, acts=members > 1)
 
 
 def assert_near(ours, theirs):

@@ -1,6 +1,7 @@
 """Runs of every released format open, whole. Never rewrite these archives: add one."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -18,7 +19,10 @@ def test_a_run_of_format_1_is_plotted_scored_and_resumed(start, run):
     assert '"train/loss",200,' in (run.parent / "losses.csv").read_text()
     assert json.loads(start("eval", run, "json=true").wait().stdout)["step"] == 200
 
-    assert "not exact" not in start("resume", run, "total_timesteps=400").wait().stderr
+    said = start("resume", run, "total_timesteps=400").wait().stderr
+    assert re.findall("not exact: (.*)", said) == [
+        "the version of rlx's rounding changed from 1 to 2."
+    ]
     assert record(run)["timesteps"] == 400
     for name, later in rows(run).items():
         assert later[: len(before[name])] == before[name]

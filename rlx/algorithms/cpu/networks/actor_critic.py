@@ -30,13 +30,15 @@ class ActorCritic(Network):
 
     def __init__(self, policy: Any) -> None:
         super().__init__(policy, policy, policy.optimizer)
-        self.actor = Mlp(self.flat, [*policy.mlp_extractor.policy_net, policy.action_net])
+        layers = [*policy.mlp_extractor.policy_net, policy.action_net]
+        # With callbacks each step is evaluated on its own, which must change no result.
+        self.actor, self._acting = Mlp(self.flat, layers), Mlp(self.flat, layers, acts=True)
         self.critic = Mlp(self.flat, [*policy.mlp_extractor.value_net, policy.value_net])
         self.distribution = self._distribution(policy)
 
     def act(self, features: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
         """Draw an action for each row."""
-        return self.distribution.sample(self.actor.trace(features), masks)
+        return self.distribution.sample(self._acting.trace(features), masks)
 
     def predict_values(self, observations: Observations) -> np.ndarray:
         """The critic's value of each observation."""

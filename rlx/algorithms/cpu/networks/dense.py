@@ -26,7 +26,7 @@ class _Layer(ctypes.Structure):
 class _Pass(ctypes.Structure):
     _fields_ = (
         ("layers", ctypes.POINTER(_Layer)),
-        *((name, ctypes.c_int64) for name in ("members", "depth", "count")),
+        *((name, ctypes.c_int64) for name in ("members", "depth", "count", "is_acting")),
         *((name, ctypes.c_void_p) for name in ("inputs", "activations", "gradients", "of_inputs")),
     )
 
@@ -34,7 +34,9 @@ class _Pass(ctypes.Structure):
 class Trace:
     """The memory of a forward and a backward pass, which each batch of its size uses again."""
 
-    def __init__(self, layers: list[_Layer], members: int, shape: tuple[int, ...]) -> None:
+    def __init__(
+        self, layers: list[_Layer], members: int, shape: tuple[int, ...], acts: bool
+    ) -> None:
         own, (count, width) = layers[: len(layers) // members], shape
         if own and width != own[0].inputs:
             raise ValueError(f"Expected {own[0].inputs} inputs, not {width}.")
@@ -54,7 +56,7 @@ class Trace:
         self.latent, self.outputs = units[-2:] if own else units * 2
         arrays = self.inputs, *self._memory, self.input_gradient
         table, addresses = (_Layer * len(layers))(*layers), [x.ctypes.data for x in arrays]
-        self.pointer = ctypes.pointer(_Pass(table, members, len(own), count, *addresses))
+        self.pointer = ctypes.pointer(_Pass(table, members, len(own), count, acts, *addresses))
 
 
 class Mlp:
@@ -62,13 +64,16 @@ class Mlp:
 
     One sequence is a network. Several, of one shape, are an ensemble: its members get the same
     inputs, and its outputs have a leading axis for them. Results last until the next batch of
-    the same size.
+    the same size. One that `acts` is quicker on a few rows, but rounds those in another way.
     """
 
-    def __init__(self, flat: FlatParameters, *members: Iterable[nn.Module]) -> None:
+    def __init__(
+        self, flat: FlatParameters, *members: Iterable[nn.Module], acts: bool = False
+    ) -> None:
         self._flat, self._library, self._members = flat, kernels.library(), len(members)
         self._layers = [layer for member in members for layer in _describe(member, flat)]
         self._traces: dict[tuple[int, ...], Trace] = {}
+        self._acts = acts
 
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
         return self.trace(inputs).outputs
@@ -77,7 +82,8 @@ class Mlp:
         """The forward pass over rows of inputs."""
         trace = self._traces.get(inputs.shape)
         if trace is None:
-            trace = self._traces[inputs.shape] = Trace(self._layers, self._members, inputs.shape)
+            trace = Trace(self._layers, self._members, inputs.shape, self._acts)
+            self._traces[inputs.shape] = trace
         trace.inputs[...] = inputs
         self._library.dense_forward(trace.pointer)
         return trace

@@ -171,7 +171,9 @@ class ExplorationMatrices:
 
     def variances(self, latent: np.ndarray) -> np.ndarray:
         """The variance of the noise, over all the matrices that might have been drawn."""
-        return (latent * latent) @ np.exp(2 * self.log_std) + self._distribution.epsilon
+        # Row by row, since one product's rounding would depend on the number of rows.
+        rows = (latent * latent)[:, None] @ np.exp(2 * self.log_std)
+        return rows[:, 0] + self._distribution.epsilon
 
     def store_gradient(self, latent: np.ndarray, of_variances: np.ndarray) -> None:
         """Go back from the gradient of `variances` to that of `log_std`."""

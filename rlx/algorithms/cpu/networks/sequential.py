@@ -22,7 +22,7 @@ class Sequential(Network):
         optimizer: torch.optim.Optimizer | None = None,
     ) -> None:
         super().__init__(policy, model, optimizer)
-        self._head = Mlp(self.flat, layers)
+        self._head = Mlp(self.flat, layers, acts=True)
 
     def __call__(self, observations: Observations) -> np.ndarray:
         return self._head(self.extractor(observations))

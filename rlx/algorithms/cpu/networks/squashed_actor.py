@@ -40,7 +40,7 @@ class SquashedActor(Network):
     def __init__(self, policy: Any) -> None:
         actor = policy.actor
         super().__init__(policy, actor, actor.optimizer)
-        self._body = Mlp(self.flat, actor.latent_pi)
+        self._body = Mlp(self.flat, actor.latent_pi, acts=True)
         self._head = (_StateDependentHead if actor.use_sde else _GaussianHead)(actor, self.flat)
 
     def act(self, observations: Observations) -> np.ndarray:

@@ -17,7 +17,7 @@ enum { IDENTITY, RELU, TANH, ELU, LEAKY_RELU };
 #define LEAK 0.01f
 /* Each task copies all the weights, which fewer rows would not repay. */
 #define FEWEST_ROWS 32
-/* With no more rows or outputs than this, `multiply` would mostly be copying. */
+/* For no more rows or outputs than this, `multiply` would mostly be copying. */
 #define FEW 4
 
 /* As in torch, `weight` has a row for each output. */
@@ -31,6 +31,7 @@ typedef struct {
 typedef struct {
     const Layer *layers; /* (member, layer) */
     int64_t members, depth, count;
+    int64_t is_acting; /* Only then may a row's rounding depend on the number of rows. */
     float *inputs, *activations, *gradients, *input_gradient;
 } Pass;
 
@@ -130,7 +131,7 @@ VECTORISED static void forward_rows(const void *whole, int64_t task) {
         const Layer layer = pass->layers[member * pass->depth + index];
         const float *inputs = inputs_at(pass, index, member, rows.start);
         float *sums = pass->activations + place(pass, index, member, rows.start);
-        if (least(pass->count, layer.outputs) <= FEW) {
+        if (layer.outputs <= FEW || (pass->is_acting && pass->count <= FEW)) {
             for (int64_t row = 0; row < rows.count; row++, inputs += layer.inputs)
                 for (int64_t unit = 0; unit < layer.outputs; unit++)
                     sums[row * layer.outputs + unit] =
