@@ -5,7 +5,7 @@ RUNNABLE := .venv/.runnable
 INSTALLED := .venv/.installed
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal --quiet
 
-.PHONY: install demo test test-long test-cluster lint
+.PHONY: install demo test test-long test-cluster test-gpu lint
 
 install: $(INSTALLED)
 
@@ -32,6 +32,13 @@ test-long: $(INSTALLED)
 
 test-cluster: $(INSTALLED)
 	$(PYTEST) -m cluster
+
+# On a real GPU. The timings are printed whatever the tests say.
+test-gpu: $(INSTALLED)
+	$(BIN)/python -c 'import torch; print(torch.__version__, torch.cuda.get_device_name())'
+	RLX_TEST_GPU=1 $(BIN)/pytest --numprocesses 4 --quiet -m "" tests/gpu; status=$$?; \
+	$(BIN)/python benchmarks/train_speed.py --device cuda --rounds 3 \
+		a2c-pacman ppo-pacman dqn-pacman sac-hopper && exit $$status
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -16,7 +16,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from speed.cases import CASES
+from speed.cases import CASES, DEVICE_VARIABLE
 from speed.contestant import Contestant, Crowded
 
 RIVALS = "SB3", "SBX", "RLtools", "Environment alone"
@@ -30,6 +30,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(names)} (default: all)")
     parser.add_argument("--rounds", type=int, default=5, help="timed windows for each contestant")
+    parser.add_argument("--device", default="cpu", help="for rlx and SB3 alike: cpu or cuda")
     parser.add_argument("--sbx", metavar="PYTHON", help="an interpreter that has sbx-rl")
     parser.add_argument("--rltools", metavar="PYTHON", help="one that has rltools and no torch")
     parser.add_argument(
@@ -78,6 +79,7 @@ def taking_turns(contestants: Iterator[Contestant], rounds: int) -> Iterator[lis
 
 def enter(name: str, options: argparse.Namespace) -> Iterator[Contestant]:
     """Start and warm up the contestants, rlx first."""
+    os.environ[DEVICE_VARIABLE] = options.device
     yield Contestant("rlx", sys.executable, "rlx_train", name)
     for overrides in options.against or []:
         yield Contestant(overrides, sys.executable, "rlx_train", name, *shlex.split(overrides))

@@ -1,6 +1,7 @@
 """Running rlx commands as real processes, which are forked with torch imported to save time."""
 
 import csv
+import importlib
 import json
 import multiprocessing
 import os
@@ -32,6 +33,13 @@ RLX = [sys.executable, "-m", "rlx"]
 TESTS = Path(__file__).parent
 # Two tests share two cores, and most have no use for an evaluation.
 QUICK = ["hardware.threads=1", "eval.episodes=0"]
+REAL_GPU = "RLX_TEST_GPU" in os.environ
+_STAND_IN = TESTS / "gpu/site"
+
+
+def stand_in_gpus(count, **variables):
+    """The variables that give a command, and all that it starts, the GPUs of gpu/site."""
+    return {"STAND_IN_GPUS": str(count), "PYTHONPATH": f"{_STAND_IN}:{TESTS}", **variables}
 
 
 def _become_rlx(arguments, folder, variables, out, err, limits):
@@ -42,6 +50,9 @@ def _become_rlx(arguments, folder, variables, out, err, limits):
     os.setsid()
     os.chdir(folder)
     os.environ.update(variables)
+    if "STAND_IN_GPUS" in variables:
+        sys.path.insert(0, str(_STAND_IN))
+        importlib.import_module("stand_in").install()
     for descriptor, name in (1, out), (2, err):
         os.dup2(os.open(name, os.O_WRONLY | os.O_APPEND), descriptor)
     sys.exit(main(arguments))

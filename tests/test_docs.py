@@ -63,7 +63,7 @@ def on_a_small_budget(words):
     # Each further job or rank would cost a process, and cluster commands are tested elsewhere.
     if "-m" in words:
         words = [re.sub(r"^([\w.]+)=[\w.,-]+,", r"\1=", word) for word in words]
-    if "hardware=slurm" in line:
+    if "hardware=slurm" in line or "hardware=lab" in line:
         return [*words, "hardware.dry_run=true"]
     if "submitit_slurm" in line or "hardware.ranks" in line:
         return [*words, "--cfg", "job"]

@@ -61,7 +61,7 @@ def be_rank(rank, case, fast, rollout, store, results):
     torch.set_num_threads(1)
     strategy = AllReduce(rank, 2, store, PeerWaits())
     model = build(case, ENVS // 2, fast)
-    strategy.connect(model.device)
+    strategy.connect()
     for name, values in rollout.items():
         getattr(model.rollout_buffer, name)[:] = values[:, 2 * rank : 2 * rank + 2]
     model.rollout_buffer.full = True
@@ -78,7 +78,7 @@ def be_adder(rank, temporary, store, results):
     """One of three ranks. The last leaves after the first sum."""
     os.environ["GLOO_SOCKET_IFNAME"], tempfile.tempdir = "lo", str(temporary)
     strategy = AllReduce(rank, 3, store, PeerWaits())
-    strategy.connect(torch.device("cpu"))
+    strategy.connect()
     mean = strategy.average_gradient(torch.from_numpy(addends(rank))).numpy()
     if rank < 2:
         with pytest.raises(PeerLost):

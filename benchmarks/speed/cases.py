@@ -1,7 +1,11 @@
 """What is measured. Hyperparameters that a case does not name are SB3's defaults."""
 
+import os
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+DEVICE_VARIABLE = "RLX_BENCHMARK_DEVICE"
+DEVICE = os.environ.get(DEVICE_VARIABLE, "cpu")
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Case:
         own = ["callbacks.watcher._target_=speed.own_code.Watcher"] * self.has_callback
         if self.has_extractor:
             own.append("algo.policy_kwargs.features_extractor_class=speed.own_code.Extractor")
+        own.append(f"hardware.device={DEVICE}")
         return [*self.rlx, *own, f"algo={self.algo}", f"n_envs={self.n_envs}"]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from gymnasium import spaces
-from speed.cases import CASES, Case
+from speed.cases import CASES, DEVICE, Case
 from speed.own_code import Extractor, Watcher
 from speed.stopwatch import pause_every
 from stable_baselines3 import HerReplayBuffer
@@ -41,7 +41,7 @@ def build(case: Case, library: str, vec: str) -> Any:
     module = "sb3_contrib" if case.algo in _CONTRIB else "stable_baselines3"
     classes = importlib.import_module("sbx" if library == "sbx" else module)
     algorithm = getattr(classes, _CONTRIB.get(case.algo, case.algo.upper()))
-    return algorithm(policy, env, seed=0, **arguments)
+    return algorithm(policy, env, seed=0, device=DEVICE, **arguments)
 
 
 if __name__ == "__main__":

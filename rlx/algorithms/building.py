@@ -1,5 +1,6 @@
 """Building an SB3 model from a configuration."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,9 @@ def build_model(config: TrainConfig, env: VecEnv, device: torch.device) -> BaseA
         entry, ranks = algorithm_of(config.algo), config.hardware.world_size
         algorithm, arguments = accelerate(entry, arguments, env, device, ranks)
     # Orthogonal initialisation rounds differently on each number of threads.
-    with torch_threads(1):
+    with torch_threads(1), warnings.catch_warnings():
+        # `choose_device` gives this advice, in rlx's words and only for a small network.
+        warnings.filterwarnings("ignore", "You are trying to run .* on the GPU")
         model = algorithm(env=env, seed=config.seed, device=device, **arguments)
     model.set_logger(Logger(folder=None, output_formats=[]))
     if normalize.obs and (buffer := getattr(model, "rollout_buffer", None)) is not None:

@@ -10,44 +10,80 @@ import torch
 from gymnasium import Space, spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
+from rlx.algorithms.host_memory import HOST
 from rlx.config.schema import TrainConfig
+from rlx.distributed.strategy import Strategy
 from rlx.errors import InputError
+from rlx.system.cores import SLOT_VARIABLE
 
 # Below this width a layer takes less time than launching its kernel.
 _GPU_WORTHY_WIDTH = 1024
+# Unless a cluster hides them, a job sees the GPUs of other jobs too.
+_ALLOCATED = "SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE", "CUDA_VISIBLE_DEVICES"
 
 log = logging.getLogger(__name__)
 
 
-def choose_device(config: TrainConfig, observations: Space[Any], local_rank: int) -> torch.device:
-    """The device that a rank trains on. `auto` takes a GPU only for a large network."""
-    wanted, ranks = config.hardware.device, config.hardware.ranks
-    if wanted == "auto":
-        if problem := unusable_gpu():
-            log.warning("%s Training on the CPU.", problem)
-        enough = torch.cuda.is_available() and torch.cuda.device_count() >= ranks
-        wanted = "cuda" if enough and _is_large(config, observations) else "cpu"
-    check_device(wanted, ranks)
-    device = torch.device(wanted)
-    if device.type == "cuda":
-        device = torch.device("cuda", (device.index or 0) + local_rank)
-        torch.cuda.set_device(device)
+def choose_device(
+    config: TrainConfig, observations: Space[Any], local_rank: int, strategy: Strategy
+) -> torch.device:
+    """The device that a rank trains on. Ranks in step call this together, and choose alike.
+
+    `auto` takes a GPU only for a large network, and only one that has run a kernel.
+    """
+    wanted, ranks = config.hardware.wanted_device, config.hardware.ranks
+    if wanted != "auto":
+        check_device(wanted, ranks)
+        device = _own_gpu(wanted, ranks, local_rank) if "cuda" in wanted else torch.device(wanted)
+        if device.type != "cpu" and (fault := kernel_fault(device)):
+            raise InputError(f"{fault} hardware=cpu trains without it.")
+        if device.type != "cpu" and not _is_large(config, observations):
+            log.info("A network this small is likely to train faster with hardware=cpu.")
+        return device
+    device, problem = HOST, unusable_gpu()
+    if _is_large(config, observations):
+        if torch.cuda.is_available():
+            device, problem = _working_gpu(ranks, local_rank)
+        if strategy.any(device == HOST)[0] and device != HOST:
+            device, problem = HOST, "Another rank has no GPU that works."
+    if problem:
+        log.warning("%s Training on the CPU.", problem)
     return device
 
 
 def check_device(wanted: str, ranks: int) -> None:
     """Refuse a GPU that this machine lacks, or fewer GPUs than ranks."""
+    if wanted == "mps" and not torch.backends.mps.is_available():
+        raise InputError("hardware.device=mps needs a Mac with a GPU. hardware=cpu needs none.")
     if not wanted.startswith("cuda"):
         return
     if not torch.cuda.is_available():
         problem = unusable_gpu() or "This machine has no GPU that torch can see."
-        raise InputError(f"A GPU was asked for. {problem} hardware=cpu trains without one.")
+        raise InputError(
+            f"A GPU was asked for. {problem} hardware=cpu trains without one, and "
+            "hardware=slurm hardware.gpus=1 asks a cluster for one."
+        )
     needed, present = (torch.device(wanted).index or 0) + ranks, torch.cuda.device_count()
     if needed > present:
         raise InputError(
             f"hardware.device={wanted} with hardware.ranks={ranks} needs {needed} GPUs, one a "
             f"rank, and torch sees {present}. Lower them, or use hardware=cpu."
         )
+
+
+def kernel_fault(device: torch.device) -> str | None:
+    """Make a GPU the current one and compute on it. Returns what went wrong, if anything did."""
+    try:
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        torch.ones(2, device=device).sum().item()
+    except RuntimeError as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        return (
+            f"torch {torch.__version__} cannot compute on {device}: {cause}. If the GPU is free, "
+            "install a build of torch that supports it."
+        )
+    return None
 
 
 def unusable_gpu() -> str | None:
@@ -69,7 +105,27 @@ def unusable_gpu() -> str | None:
 
 def describe_device(device: torch.device) -> str:
     """A device's name, with the model of a GPU."""
-    return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "cpu"
+    return (
+        f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device.type
+    )
+
+
+def _working_gpu(ranks: int, local_rank: int) -> tuple[torch.device, str | None]:
+    """This rank's GPU, or else the CPU and why a GPU that is present is not used."""
+    if "SLURM_JOB_ID" in os.environ and not any(map(os.environ.get, _ALLOCATED)):
+        return HOST, "This SLURM job was given no GPU; hardware.gpus=1 asks for one."
+    if (present := torch.cuda.device_count()) < ranks:
+        return HOST, f"{ranks} ranks need a GPU each, and torch sees {present}."
+    device = _own_gpu("cuda", ranks, local_rank)
+    return (HOST, fault) if (fault := kernel_fault(device)) else (device, None)
+
+
+def _own_gpu(wanted: str, ranks: int, local_rank: int) -> torch.device:
+    """Jobs that run side by side take the GPUs in turn, unless they name one."""
+    first = torch.device(wanted).index
+    if first is None:
+        first = int(os.environ.get(SLOT_VARIABLE, 0)) * ranks
+    return torch.device("cuda", (first + local_rank) % torch.cuda.device_count())
 
 
 def _is_large(config: TrainConfig, observations: Space[Any]) -> bool:

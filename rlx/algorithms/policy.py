@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import pickle
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
@@ -15,6 +14,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
 from rlx.algorithms.arguments import algorithm_class, constructor_arguments
+from rlx.algorithms.host_memory import HOST, loads
 from rlx.algorithms.rng import preserved_rng
 from rlx.algorithms.saved_model import SavedModel, space_misfits
 from rlx.algorithms.state import restore_weights
@@ -202,5 +202,5 @@ def _rebuild_subclass(saved: SavedModel, algo: AlgoConfig) -> BaseAlgorithm:
     restore_weights(model, {"parameters": saved.parameters, "variables": saved.variables})
     own_state = PolicyFolder(saved.files.model.parent).algorithm_state
     if own_state.exists() and hasattr(model, "load_state_dict"):
-        model.load_state_dict(pickle.loads(own_state.read_bytes()))
+        model.load_state_dict(loads(own_state.read_bytes(), HOST))
     return model

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,24 +13,31 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 def rng_state(model: BaseAlgorithm) -> dict[str, Any]:
     """A copy of the state of every generator that the model draws from."""
-    on_gpu = model.device.type == "cuda"
-    return {
+    state = {
         "python": random.getstate(),
         "numpy": np.random.get_state(),
         "torch": torch.get_rng_state(),
-        "cuda": torch.cuda.get_rng_state(model.device) if on_gpu else None,
         "actions": model.action_space.np_random.bit_generator.state,
     }
+    if (device := model.device).type != "cpu":
+        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return state
 
 
 def set_rng_state(model: BaseAlgorithm, state: dict[str, Any]) -> None:
     """Put back what `rng_state` took."""
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
-    torch.set_rng_state(state["torch"].cpu())
-    if state["cuda"] is not None and model.device.type == "cuda":
-        torch.cuda.set_rng_state(state["cuda"].cpu(), model.device)
+    torch.set_rng_state(state["torch"])
     model.action_space.np_random.bit_generator.state = state["actions"]
+    if (device := model.device).type == "cpu":
+        return
+    accelerator = torch.get_device_module(device)
+    if state.get(device.type) is None:
+        # It was saved on another device. The run's own seed would give all ranks the same draws.
+        accelerator.manual_seed(zlib.crc32(state["torch"].numpy().tobytes()))
+    else:
+        accelerator.set_rng_state(state[device.type], device)
 
 
 def seed_rng(model: BaseAlgorithm, *keys: int) -> None:

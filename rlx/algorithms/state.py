@@ -4,7 +4,6 @@ import copy
 import io
 import logging
 import math
-import pickle
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import load_from_zip_file, recursive_getattr
 
+from rlx.algorithms.host_memory import HOST, copy_to, dumps
 from rlx.runs.folder import PolicyFolder
 
 _COUNTERS = (
@@ -38,15 +38,15 @@ log = logging.getLogger(__name__)
 
 
 def copy_weights(model: BaseAlgorithm) -> dict[str, Any]:
-    """The networks and optimisers: what model.zip holds."""
+    """The networks and optimisers: what model.zip holds. The copy is in host memory."""
     named = {name: recursive_getattr(model, name) for name in model._get_torch_save_params()[1]}
-    variables = {name: value.detach() for name, value in named.items() if value is not None}
-    return _cloned({"parameters": model.get_parameters(), "variables": variables})
+    variables = {name: value for name, value in named.items() if value is not None}
+    return copy_to(HOST, {"parameters": model.get_parameters(), "variables": variables})
 
 
-def read_weights(folder: PolicyFolder, device: torch.device) -> dict[str, Any]:
+def read_weights(folder: PolicyFolder) -> dict[str, Any]:
     """The networks and optimisers of a saved model, as `copy_weights` gives them."""
-    _, parameters, variables = load_from_zip_file(folder.model, load_data=False, device=device)
+    _, parameters, variables = load_from_zip_file(folder.model, load_data=False, device=HOST)
     return {"parameters": parameters, "variables": variables or {}}
 
 
@@ -115,18 +115,54 @@ def restore_attributes(model: BaseAlgorithm, copied: dict[str, Any]) -> None:
             setattr(owner, name, value)
 
 
-def save_policy(model: BaseAlgorithm, folder: PolicyFolder, env_state: bytes | None) -> None:
-    """Write model.zip, with its normaliser, `state_dict` and environment's state if it has them."""
+def move_recurrent_state(model: Any) -> None:
+    """Move an LSTM's state, which `restore_attributes` left in host memory, to the device."""
+    if hasattr(model, "_last_lstm_states"):
+        model._last_lstm_states = copy_to(model.device, model._last_lstm_states)
+
+
+def copy_algorithm_state(model: Any) -> bytes | None:
+    """The `state_dict` of a subclass that has one."""
+    has_state = hasattr(model, "state_dict") and hasattr(model, "load_state_dict")
+    return dumps(model.state_dict()) if has_state else None
+
+
+def save_policy(
+    model: BaseAlgorithm,
+    folder: PolicyFolder,
+    weights: dict[str, Any],
+    algorithm_state: bytes | None,
+    env_state: bytes | None,
+) -> None:
+    """Write model.zip with these weights, and the model's normaliser. It needs no working GPU."""
     # Through memory, because torch reports a full disk as an error of its own that names no cause.
     archive = io.BytesIO()
-    model.save(archive)
+    _with_weights(model, weights).save(archive)
     folder.model.write_bytes(archive.getbuffer())
     if (normalizer := model.get_vec_normalize_env()) is not None:
         normalizer.save(str(folder.normalizer))
-    if hasattr(model, "state_dict") and hasattr(model, "load_state_dict"):
-        folder.algorithm_state.write_bytes(pickle.dumps(model.state_dict()))
+    if algorithm_state:
+        folder.algorithm_state.write_bytes(algorithm_state)
     if env_state:
         folder.env_state.write_bytes(env_state)
+
+
+def _with_weights(model: Any, weights: dict[str, Any]) -> Any:
+    """A shallow copy of a model, good only for its `save`, that has no tensor on the device."""
+    parameters, own = weights["parameters"], type(model)
+    saving = copy.copy(model)
+    saving.__class__ = type(own.__name__, (own,), {"get_parameters": lambda _: parameters})
+    for path, value in weights["variables"].items():
+        *owners, name = path.split(".")
+        owner = saving
+        for each in owners:
+            vars(owner)[each] = owner = copy.copy(getattr(owner, each))
+        vars(owner)[name] = value
+    if hasattr(model, "n_delta"):
+        saving.weights = torch.cat([each.ravel() for each in parameters["policy"].values()])
+    if hasattr(model, "_last_lstm_states"):
+        saving._last_lstm_states = copy_to(HOST, model._last_lstm_states)
+    return saving
 
 
 def _owners(model: BaseAlgorithm) -> tuple[Any, Any]:
@@ -138,14 +174,7 @@ def _copy(model: BaseAlgorithm, *names: tuple[str, ...]) -> dict[str, Any]:
         {name: vars(owner)[name] for name in wanted if owner is not None and name in vars(owner)}
         for owner, wanted in zip(_owners(model), names, strict=True)
     )
-    return copy.deepcopy({"model": own, "normalizer": normalizer})
-
-
-def _cloned(value: Any) -> Any:
-    """A deep copy. torch's own takes several times as long over small tensors."""
-    if isinstance(value, dict):
-        return {key: _cloned(each) for key, each in value.items()}
-    return value.clone() if isinstance(value, torch.Tensor) else copy.deepcopy(value)
+    return copy_to(HOST, {"model": own, "normalizer": normalizer})
 
 
 def _tensors(value: Any) -> Iterator[torch.Tensor]:

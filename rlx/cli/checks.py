@@ -35,11 +35,12 @@ def _torch(folder: Path) -> str:
 def _gpu(folder: Path) -> str:
     import torch
 
-    from rlx.algorithms.device import describe_device, unusable_gpu
+    from rlx.algorithms.device import describe_device, kernel_fault, unusable_gpu
 
     if not torch.cuda.is_available():
         raise RunError(unusable_gpu() or "torch sees no GPU")
-    torch.ones(2, device="cuda").sum().item()
+    if fault := kernel_fault(torch.device("cuda", 0)):
+        raise RunError(fault)
     return f"{torch.cuda.device_count()} x {describe_device(torch.device('cuda'))}"
 
 

@@ -122,4 +122,4 @@ def _hardware_group(choice: str) -> dict[str, Any]:
     if choice not in _DEVICES:
         raise InputError(f"Unknown hardware={choice}. The choices are auto, cpu, gpu and slurm.")
     here = {key: defaults(HardwareConfig)[key] for key in ("launcher", "nodes", *SLURM_KEYS)}
-    return here | {"device": _DEVICES[choice]}
+    return here | {"device": _DEVICES[choice], "gpus": None}

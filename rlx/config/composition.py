@@ -42,6 +42,7 @@ from rlx.config.suites import is_id
 from rlx.config.sweeps import SAMPLERS, SweepConfig, SweeperConfig
 from rlx.config.trackers import TENSORBOARD, TRACKERS
 from rlx.config.validation import defaults
+from rlx.config.yaml_times import times_as_text
 from rlx.errors import InputError
 
 CONFIG_MODULE = "rlx.conf"
@@ -91,6 +92,7 @@ def composing(config_name: str, config_dir: str | None) -> Iterator["Composer"]:
     _register_schema()
     OmegaConf.register_new_resolver("rlx_tag", _tag, use_cache=True, replace=True)
     with (
+        times_as_text(),
         _searching(config_dir) if config_dir is not None else contextlib.nullcontext(),
         hydra.initialize_config_module(CONFIG_MODULE, version_base=VERSION_BASE),
     ):

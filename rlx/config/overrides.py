@@ -26,7 +26,7 @@ def warn_of_repeated_groups(words: list[str]) -> None:
         for word in chosen[:-1]:
             last = chosen[-1]
             both = {word, last} == {"hardware=gpu", "hardware=slurm"}
-            remedy = "For both, write hardware=slurm hardware.device=cuda." if both else "Drop one."
+            remedy = "For both, write hardware=slurm hardware.gpus=1." if both else "Drop one."
             if word != last:
                 warn_once(f"{word} has no effect, since {last} comes after it. {remedy}")
 

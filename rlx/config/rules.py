@@ -14,6 +14,7 @@ from rlx.config.hyperparameters import (
     uses_her,
 )
 from rlx.config.limits import broken_limits
+from rlx.config.sbatch import sbatch_problems
 from rlx.config.schema import TrainConfig
 from rlx.errors import InputError
 from rlx.system.console import warn_once
@@ -56,6 +57,8 @@ def _idle_keys(config: TrainConfig) -> Iterator[str]:
     if not config.checkpoint.every and config.checkpoint.minutes:
         for key in _changed(config.checkpoint, "minutes"):
             yield f"checkpoint.{key} has no effect with checkpoint.every=0. Make that large."
+    if (gpus := config.hardware.gpu_request[1]) > config.hardware.ranks:
+        yield f"Each rank trains on one GPU. To use all {gpus}, set hardware.ranks={gpus}."
     if uses_her(algo):
         wrappers = str(getattr(config.env, "wrappers", ""))
         if config.env.frames_per_step > 1 or "Reward" in wrappers:
@@ -88,6 +91,15 @@ def _hardware(config: TrainConfig) -> Iterator[str]:
     if hardware.launcher != "slurm":
         for key in _changed(hardware, *SLURM_KEYS):
             yield f"hardware.{key} is for SLURM. Add hardware=slurm."
+    yield from sbatch_problems(hardware)
+    if hardware.device == "mps" and hardware.world_size > 1:
+        yield "Ranks cannot share Apple's GPU. Use one rank, or hardware=cpu."
+    count = hardware.gpu_request[1]
+    if hardware.wanted_device.startswith("cuda") and count < hardware.ranks:
+        yield (
+            f"Each rank trains on a GPU of its own, and hardware.gpus={hardware.gpus} is too few "
+            f"for hardware.ranks={hardware.ranks}. Give both the same count."
+        )
 
 
 def _ranks(config: TrainConfig) -> Iterator[str]:

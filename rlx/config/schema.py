@@ -24,7 +24,9 @@ from rlx.config.validation import (
 )
 from rlx.errors import InputError, suggest
 
-Device = Annotated[str, matching(r"auto|cpu|cuda(:\d+)?", "auto, cpu, cuda or cuda:N")]
+Device = Annotated[str, matching(r"auto|cpu|mps|cuda(:\d+)?", "auto, cpu, cuda, cuda:N or mps")]
+Gpus = Annotated[str, matching(r"[\w.-]+:[1-9]\d*|(?!0+$)\w[\w.-]*", "1, a100 or a100:2")]
+OneLine = Annotated[str, matching(r"[^\r\n]*", "text without a line break")]
 TimeLimit = Annotated[str, matching(r"\d+|(\d+-)?\d+:\d\d:\d\d", "minutes or [D-]HH:MM:SS")]
 
 
@@ -51,8 +53,9 @@ Tags = Annotated[
 class HardwareConfig:
     """The `hardware` keys: where a run trains."""
 
-    device: Device = setting("auto", "auto, cpu, cuda or cuda:N.")
-    threads: PositiveCount | Literal["auto"] = setting("auto", "Torch threads in each rank.")
+    device: Device = setting("auto", "auto, cpu, cuda, cuda:N or mps.")
+    gpus: Gpus | None = setting(None, "GPUs on each node, one a rank: 1, a100 or a100:2.")
+    threads: PositiveCount | Literal["auto"] = setting("auto", "Network threads in each rank.")
     vec: Literal["auto", "inline", "process", "native"] = setting(
         "auto", "Where environments run: auto, inline, process, or native (Atari)."
     )
@@ -64,11 +67,11 @@ class HardwareConfig:
     ranks: PositiveCount = setting(1, "Training processes on each node.")
     nodes: PositiveCount = setting(1, "Machines, under SLURM or torchrun.")
     launcher: Literal["local", "slurm"] = setting("local", "hardware=slurm sets this.")
-    partition: str | None = setting(None, "SLURM: the partition.")
+    partition: OneLine | None = setting(None, "SLURM: the partition.")
     time: TimeLimit | None = setting(
         None, "SLURM: each job's time limit, as minutes or [D-]HH:MM:SS."
     )
-    account: str | None = setting(None, "SLURM: the account.")
+    account: OneLine | None = setting(None, "SLURM: the account.")
     sbatch: dict[str, Any] = setting({}, "SLURM: further sbatch options, such as {mem: 8G}.")
     dry_run: bool = setting(False, "SLURM: print the job script and submit nothing.")
 
@@ -76,6 +79,19 @@ class HardwareConfig:
     def world_size(self) -> int:
         """The ranks over all nodes."""
         return self.ranks * self.nodes
+
+    @property
+    def wanted_device(self) -> str:
+        """`device`, given that whoever asks for GPUs means to train on them."""
+        return "cuda" if self.gpus and self.device == "auto" else self.device
+
+    @property
+    def gpu_request(self) -> tuple[str, int]:
+        """The type of GPU, if one is named, and how many each node needs."""
+        kind, _, count = (self.gpus or "").rpartition(":")
+        if count.isdigit():
+            return kind, int(count)
+        return count, self.ranks if count or self.device.startswith("cuda") else 0
 
 
 @section

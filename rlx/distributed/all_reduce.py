@@ -31,17 +31,23 @@ class AllReduce(Strategy):
     def __init__(self, rank: int, size: int, store: Path, waits: PeerWaits) -> None:
         self.rank, self.size = rank, size
         self._store, self._waits = store, waits
+        self._gpus: Any = None  # NCCL's group
 
-    def connect(self, device: torch.device) -> None:
+    def connect(self) -> None:
         with self._waits.on_peers():
             dist.init_process_group(
-                "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+                "gloo",
                 store=dist.FileStore(str(self._store), -1),
                 rank=self.rank,
                 world_size=self.size,
                 timeout=NO_TIMEOUT,
             )
             self._local_sum = connect_locally(self.rank, self.size)
+
+    def use_device(self, device: torch.device) -> None:
+        if device.type == "cuda":
+            with self._waits.on_peers():
+                self._gpus = dist.new_group(backend="nccl", timeout=NO_TIMEOUT)
 
     def all_reduce(self, values: np.ndarray) -> np.ndarray:
         return self._sum_in_place(torch.tensor(values, dtype=torch.float64)).numpy()
@@ -52,7 +58,7 @@ class AllReduce(Strategy):
     def broadcast_parameters(self, module: torch.nn.Module) -> None:
         with self._waits.on_peers():
             for tensor in module.state_dict().values():
-                dense = tensor.contiguous()
+                dense = tensor.cpu().contiguous()
                 dist.broadcast(dense, 0)
                 tensor.copy_(dense)
 
@@ -70,7 +76,11 @@ class AllReduce(Strategy):
 
     def _sum_in_place(self, tensor: torch.Tensor) -> torch.Tensor:
         with self._waits.on_peers():
-            if tensor.nbytes > _SMALL_BYTES or not tensor.is_cpu:
+            if tensor.is_cuda:
+                dist.all_reduce(tensor, group=self._gpus)
+                # NCCL only queues the sum. A later wait for it would pass for this rank's stall.
+                torch.cuda.synchronize(tensor.device)
+            elif tensor.nbytes > _SMALL_BYTES:
                 dist.all_reduce(tensor)
             elif self._local_sum:
                 self._local_sum(tensor.numpy())

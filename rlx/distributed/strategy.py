@@ -48,8 +48,11 @@ class Strategy:
 
     rank, size = 0, 1
 
-    def connect(self, device: torch.device) -> None:
-        """Wait for the other ranks."""
+    def connect(self) -> None:
+        """Wait until all ranks can talk to each other."""
+
+    def use_device(self, device: torch.device) -> None:
+        """Get ready for tensors on the kind of device that all ranks have chosen."""
 
     def all_reduce(self, values: np.ndarray) -> np.ndarray:
         """The sum of `values` over the ranks that train in step."""

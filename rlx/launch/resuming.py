@@ -12,7 +12,7 @@ from rlx.config.schema import TrainConfig
 from rlx.errors import InputError
 from rlx.launch.node import this_node
 from rlx.launch.repair import check_finished_run
-from rlx.launch.slurm import is_queued
+from rlx.launch.slurm import is_queued, own_job
 from rlx.launch.starting import check_startable, torchrun_overrides
 from rlx.runs.checkpoints import check_has_checkpoint, list_checkpoints, newest_whole_policy
 from rlx.runs.folder import RunFolder
@@ -109,7 +109,7 @@ def _check_fit(run: RunFolder, model: Any) -> None:
 def _check_folder(run: RunFolder, record: RunRecord, config: TrainConfig) -> None:
     if run.is_live():
         raise InputError(f"{short_path(run.path)} is still training. Stop it before you resume it.")
-    if is_queued(record.slurm_job):
+    if record.slurm_job != own_job() and is_queued(record.slurm_job):
         raise InputError(f"SLURM job {record.slurm_job} has this run. Wait for it, or scancel it.")
     if not os.access(run.path, os.W_OK):
         raise InputError(f"Cannot write to {short_path(run.path)}. Resume a copy of it.")

@@ -1,16 +1,19 @@
 """A run as a SLURM job: one task on each node, which starts that node's ranks."""
 
 import logging
-import math
 import os
+import re
 import shlex
 import shutil
 import signal
 import subprocess
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from rlx.config.schema import HardwareConfig, TrainConfig, parse_config
+from rlx.config.sbatch import minutes, sbatch_options
+from rlx.config.schema import TrainConfig, parse_config
 from rlx.errors import InputError, RlxError
 from rlx.launch.caller import Caller
 from rlx.launch.local import launch
@@ -24,6 +27,11 @@ from rlx.system.console import log_to_console, short_path
 # submitit has SLURM send this ahead of the time limit.
 _TIME_LIMIT_SIGNAL = signal.SIGUSR2
 _WARNING_SECONDS = 90
+# In SLURM 22.05 and 23.02, srun gives a task one core, whatever sbatch has asked for.
+PASS_ON_CORES = '[ -z "$SLURM_CPUS_PER_TASK" ] || export SRUN_CPUS_PER_TASK="$SLURM_CPUS_PER_TASK"'
+# These describe the job that rlx itself may run in, but for those that lead to the cluster.
+_OF_A_JOB = "SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_", "CUDA_VISIBLE_DEVICES"
+_OF_THE_CLUSTER = "SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT"
 
 log = logging.getLogger(__name__)
 
@@ -42,11 +50,13 @@ def check_submittable(run: RunFolder, config: TrainConfig) -> None:
             "node, or see the script with hardware.dry_run=true."
         )
     script = job_script(run, config)
-    trial = subprocess.run(["sbatch", "--test-only"], input=script, capture_output=True, text=True)
+    with clean_environment(sbatch_options(config.hardware)):
+        command = ["sbatch", "--test-only"]
+        trial = subprocess.run(command, input=script, capture_output=True, text=True)
     if trial.returncode != 0:
         raise InputError(
             f"SLURM refuses this job: {trial.stderr.strip()}\n"
-            "Check hardware.partition, .account, .time, .nodes and .threads."
+            "Check hardware.partition, .account, .time, .nodes, .threads, .gpus and .sbatch."
         )
 
 
@@ -57,7 +67,7 @@ def submit(run: RunFolder, config: TrainConfig) -> str:
     lock = run.lock()
     try:
         update_record(run, config=config.to_dict(), total_timesteps=config.total_timesteps)
-        with without_own_variables():
+        with clean_environment(sbatch_options(config.hardware)):
             job = _executor(run, config).submit(_work_in_job, run.path.resolve())
         update_record(run, slurm_job=str(job.job_id))
     except FailedJobError as error:
@@ -66,6 +76,24 @@ def submit(run: RunFolder, config: TrainConfig) -> str:
         lock.release()
     folder = shlex.quote(short_path(run.path))
     return f"Submitted SLURM job {job.job_id}.\nFollow it with: rlx status {folder}"
+
+
+def clean_environment(options: Iterable[str] = ()) -> AbstractContextManager[None]:
+    """The environment to submit in, which a job inherits. None of it overrules the `options`."""
+    names = [name for name in os.environ if name.startswith(_OF_A_JOB)]
+    names = [name for name in names if not name.startswith(_OF_THE_CLUSTER)]
+    for option in options:
+        names.append(
+            "SBATCH_" + {"time": "timelimit"}.get(option, option).upper().replace("-", "_")
+        )
+    return without_own_variables(*names)
+
+
+def own_job() -> str | None:
+    """The SLURM job that this process runs in, as squeue names it."""
+    if "SLURM_ARRAY_JOB_ID" in os.environ:
+        return "{SLURM_ARRAY_JOB_ID}_{SLURM_ARRAY_TASK_ID}".format_map(os.environ)
+    return os.environ.get("SLURM_JOB_ID")
 
 
 def is_queued(job: str | None, *, if_unknown: bool = False) -> bool:
@@ -89,34 +117,28 @@ def _executor(run: RunFolder, config: TrainConfig) -> Any:
         def affinity(cls) -> int:
             return 1
 
-    hardware = config.hardware
-    minutes = _minutes(hardware)
-    executor = Executor(run.slurm.absolute())
+    if re.search(r"[\r\n]", folder := str(run.slurm.absolute())):
+        raise InputError(
+            f"A job's script cannot name {folder!r}. Use a folder without line breaks."
+        )
+    hardware, limit = config.hardware, minutes(config.hardware)
+    # These replace submitit's own options only under the names that it has for them.
+    options = {
+        name if name == "open-mode" else name.replace("-", "_"): value
+        for name, value in sbatch_options(hardware).items()
+    }
+    executor = Executor(folder)
     executor.update_parameters(
         job_name=f"rlx-{config.algo.name}",
         nodes=hardware.nodes,
         ntasks_per_node=1,
-        cpus_per_task=hardware.ranks * (1 if hardware.threads == "auto" else hardware.threads),
-        gpus_per_node=hardware.ranks if hardware.device.startswith("cuda") else None,
-        partition=hardware.partition,
-        account=hardware.account,
-        time=minutes,
-        signal_delay_s=min(_WARNING_SECONDS, 20 * minutes) if minutes else _WARNING_SECONDS,
+        time=None,
+        signal_delay_s=min(_WARNING_SECONDS, 20 * limit) if limit else _WARNING_SECONDS,
         stderr_to_stdout=True,
-        additional_parameters={"requeue": True, **hardware.sbatch},
+        setup=[PASS_ON_CORES],
+        additional_parameters=options,
     )
     return executor
-
-
-def _minutes(hardware: HardwareConfig) -> int | None:
-    """None leaves the limit to the partition."""
-    if hardware.time is None:
-        return None
-    if hardware.time.isdigit():
-        return int(hardware.time)
-    days, _, clock = hardware.time.rpartition("-")
-    hours, minutes, seconds = map(int, clock.split(":"))
-    return (int(days or 0) * 24 + hours) * 60 + minutes + math.ceil(seconds / 60)
 
 
 def _work_in_job(path: Path) -> None:

@@ -48,21 +48,29 @@ def thread_variables(config: TrainConfig, parallel: int = 1) -> dict[str, str]:
 
 
 def check_new_run(
-    run: RunFolder, config: TrainConfig, overrides: Sequence[str], callbacks: Sequence[Any] = ()
+    run: RunFolder,
+    config: TrainConfig,
+    overrides: Sequence[str],
+    callbacks: Sequence[Any] = (),
+    *,
+    is_remote: bool = False,
 ) -> TrainConfig:
     """Raise unless a new run can start. Returns its configuration, completed by `init=`."""
     check_installed(config.logger)
     config = with_init_normalizer(config, overrides, os.getcwd())
-    model = check_startable(run, config, callbacks)
+    model = check_startable(run, config, callbacks, is_remote=is_remote)
     if config.init:
         check_init(config, find_init(config.init, os.getcwd()), model)
     return config
 
 
-def check_startable(run: RunFolder, config: TrainConfig, callbacks: Sequence[Any] = ()) -> Any:
+def check_startable(
+    run: RunFolder, config: TrainConfig, callbacks: Sequence[Any] = (), *, is_remote: bool = False
+) -> Any:
     """Raise unless the run can start from here, before any folder is made or changed.
 
-    Returns the throwaway model that was built to find out.
+    Returns the throwaway model that was built to find out. `is_remote` says that a launcher of
+    Hydra's is to start it, so that this machine's GPUs and memory are beside the point.
     """
     hardware, shape = config.hardware, torchrun_shape()
     on_slurm = hardware.launcher == "slurm"
@@ -85,14 +93,14 @@ def check_startable(run: RunFolder, config: TrainConfig, callbacks: Sequence[Any
         )
     if on_slurm and not hardware.dry_run:
         slurm.check_submittable(run, config)
-    if not on_slurm:
+    if is_here := not (on_slurm or is_remote):
         check_capacity(config)
         if hardware.world_size > 1:
             check_interface()
     from rlx.training.preflight import trial_model
 
     with guarding_descendants(), warning_of_stalls(StallWatch(), hardware.timeout):
-        return trial_model(config, on_this_machine=not on_slurm, callbacks=callbacks)
+        return trial_model(config, on_this_machine=is_here, callbacks=callbacks)
 
 
 def start(run: RunFolder, config: TrainConfig, caller: Caller) -> int:

@@ -47,7 +47,12 @@ def refuse(problems: Sequence[str]) -> None:
 
 
 def check_jobs(
-    server: ForkServer, sweep: SweepFolder, jobs: Mapping[str, Job], *, needs_success: bool = False
+    server: ForkServer,
+    sweep: SweepFolder,
+    jobs: Mapping[str, Job],
+    *,
+    needs_success: bool = False,
+    is_remote: bool = False,
 ) -> None:
     """Raise unless all the jobs can start. Each is given under what a message calls it."""
     distinct: dict[str, tuple[str, Job]] = {}
@@ -57,7 +62,7 @@ def check_jobs(
         log.info("Checking %s configurations.", f"{len(distinct):,}")
     with tempfile.TemporaryDirectory() as scratch:
         exchange = Path(scratch, "jobs")
-        exchange.write_bytes(pickle.dumps((dict(distinct.values()), needs_success)))
+        exchange.write_bytes(pickle.dumps((dict(distinct.values()), needs_success, is_remote)))
         if code := server.start_module(__name__, [sweep.path, exchange]).wait():
             raise RunError(f"Nothing was started: the check of the jobs {describe_exit(code)}.")
         refuse(pickle.loads(exchange.read_bytes()))
@@ -72,8 +77,8 @@ def _structure(job: Job) -> str:
     return json.dumps(values | dict.fromkeys(idle, ""))
 
 
-def _check(run: RunFolder, job: Job, needs_success: bool) -> None:
-    config = check_new_run(run, parse_config(job.config), job.overrides)
+def _check(run: RunFolder, job: Job, needs_success: bool, is_remote: bool) -> None:
+    config = check_new_run(run, parse_config(job.config), job.overrides, is_remote=is_remote)
     if needs_success and SUCCESS_KEY not in with_success_column(config).env.info_keys:
         raise InputError(
             f"tune.score=success needs {SUCCESS_KEY} in info, and {config.env.name} gave none in "
@@ -87,11 +92,11 @@ def main() -> None:
 
     log_to_console()
     sweep, exchange = map(Path, sys.argv[1:])
-    (jobs, needs_success), problems = pickle.loads(exchange.read_bytes()), []
+    (jobs, *options), problems = pickle.loads(exchange.read_bytes()), []
     with guarding_descendants(), use_threads(1):
         for label, job in jobs.items():
             try:
-                _check(RunFolder(sweep / job.folder), job, needs_success)
+                _check(RunFolder(sweep / job.folder), job, *options)
             except InputError as error:
                 problems.append(f"{label}: {error}")
     exchange.write_bytes(pickle.dumps(problems))

@@ -52,7 +52,7 @@ def run_grid(command: HydraCommand, composer: Composer, composed: DictConfig) ->
             command=command.typed, working_dir=os.getcwd(), parallel=parallel, jobs=[*jobs.values()]
         )
         hydra = HydraSweep(composer, composed, sweep, record)
-        check_jobs(server, sweep, planned)
+        check_jobs(server, sweep, planned, is_remote=hydra.is_remote)
         claim(sweep)
         with holding(sweep) as stop, hydra.multirun():
             write_sweep(sweep, record)

@@ -27,9 +27,12 @@ from rlx.config.composition import Composer, typed_words, write_hydra_record
 from rlx.config.hydra_command import folder_overrides
 from rlx.errors import RlxError, RunError
 from rlx.launch.ending import resume_command
+from rlx.launch.slurm import own_job
 from rlx.runs.folder import RunFolder, SweepFolder
-from rlx.runs.sweep import SweepRecord, read_sweep
+from rlx.runs.record import update_record
+from rlx.runs.sweep import Job, SweepRecord, read_sweep
 from rlx.sweeps.jobs import failure_of, prepare_run, readable_record
+from rlx.sweeps.slurm_array import SLURM_LAUNCHER, running_array, with_resources
 from rlx.system.children import start_module
 from rlx.system.console import log_to_console
 from rlx.system.signals import STOP_SIGNALS, Abandoned, StopRequest
@@ -59,6 +62,9 @@ class HydraSweep:
         self._task = functools.partial(_task, sweep.path)
         self._jobs: dict[RunFolder, DictConfig] = {}
         self.has_launcher = has_own_launcher(composed)
+        launcher = composed.hydra.launcher._target_
+        self._is_slurm = launcher.endswith(SLURM_LAUNCHER)
+        self.is_remote = self.has_launcher and not launcher.endswith("LocalLauncher")
 
     @contextlib.contextmanager
     def multirun(self) -> Iterator[None]:
@@ -105,17 +111,12 @@ class HydraSweep:
 
     def launch(self, numbers: range, stop: StopRequest) -> None:
         """Have the launcher run these jobs, and wait for them."""
-        launcher = Plugins.instance().instantiate_launcher(
-            HydraContext(GlobalHydra.instance().config_loader(), self._callbacks),
-            self._task,
-            self._config,
-        )
         size = self._config.hydra.sweeper.get("max_batch_size") or len(numbers)
         try:
             with stop.abandon_after(0.0):
                 for first in numbers[::size]:
-                    jobs = self._record.jobs[first : min(first + size, numbers.stop)]
-                    launcher.launch([job.overrides for job in jobs], first)
+                    batch = self._record.jobs[first : min(first + size, numbers.stop)]
+                    self._launch_batch(batch, first)
         except Abandoned:
             _save_running_jobs()
         except Exception as error:
@@ -123,6 +124,17 @@ class HydraSweep:
                 f"The launcher failed: {error}\nCheck the hydra.launcher keys. What has not "
                 f"finished goes on with: {resume_command(self._sweep)}"
             ) from None
+
+    def _launch_batch(self, jobs: list[Job], first: int) -> None:
+        config = with_resources(self._config, jobs) if self._is_slurm else self._config
+        launcher = Plugins.instance().instantiate_launcher(
+            HydraContext(GlobalHydra.instance().config_loader(), self._callbacks),
+            self._task,
+            config,
+        )
+        runs = [RunFolder(self._sweep.path / job.folder) for job in jobs]
+        with running_array(runs) if self._is_slurm else contextlib.nullcontext():
+            launcher.launch([job.overrides for job in jobs], first)
 
 
 def _task(path: Path, _: DictConfig) -> float:
@@ -135,6 +147,8 @@ def _task(path: Path, _: DictConfig) -> float:
         _save_before_submitit_requeues()
     try:
         run = prepare_run(sweep, record, job)
+        if hydra.launcher._target_.endswith(SLURM_LAUNCHER):
+            update_record(run, slurm_job=own_job())
         log.info("Job %s: %s", job.folder, " ".join(job.overrides))
         with run.starting():
             code = start_module("rlx", ["resume", run.path]).wait()

@@ -20,7 +20,7 @@ from rlx.runs.sweep import Job, SweepRecord
 from rlx.sweeps.view import ConsoleLog, Progress, SweepView
 from rlx.system.children import describe_exit, guarding_descendants, start_module
 from rlx.system.console import JOB_LABEL_VARIABLE
-from rlx.system.cores import cores_for_children
+from rlx.system.cores import SLOT_VARIABLE, cores_for_children
 from rlx.system.fork_server import POLL_SECONDS, ForkServer
 from rlx.system.signals import StopRequest
 
@@ -155,7 +155,9 @@ class JobRunner:
         job = _RunningJob(run, name, console, follows_slurm=self._search is not None)
         if self._search and is_taken(run):
             return job
-        variables = cores_for_children(self._parallel)
+        taken = {each.slot for each in self._running}
+        job.slot = next(slot for slot in range(self._parallel) if slot not in taken)
+        variables = cores_for_children(self._parallel) | {SLOT_VARIABLE: str(job.slot)}
         if not is_quiet:
             log.info("Job %s: %s", name, " ".join(job.record.overrides if job.record else []))
             variables |= {JOB_LABEL_VARIABLE: f"[job {name}] "} if self._parallel > 1 else {}
@@ -220,6 +222,7 @@ class _RunningJob:
     ) -> None:
         self.run, self.name, self.console = run, name, console
         self.process: Any = None  # None for a run that was going already
+        self.slot: int | None = None
         self.starting = contextlib.ExitStack()
         self.record = readable_record(run)
         self._first_step = self.record.timesteps if self.record else 0

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from rlx.system.console import JOB_LABEL_VARIABLE
-from rlx.system.cores import CORES_VARIABLE
+from rlx.system.cores import CORES_VARIABLE, OWN_SPINNING_VARIABLE, SLOT_VARIABLE
 from rlx.system.signals import STOP_SIGNALS
 
 # Imports from a cluster's shared disk can take far longer than any step.
@@ -54,10 +54,12 @@ def guarding_descendants() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def without_own_variables() -> Iterator[None]:
+def without_own_variables(*others: str) -> Iterator[None]:
     """What is started inside the block outlives this process, and has none of its limits."""
-    own = (_MARK_PREFIX, CORES_VARIABLE, JOB_LABEL_VARIABLE)
-    hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith(own)}
+    own = (_MARK_PREFIX, CORES_VARIABLE, JOB_LABEL_VARIABLE, SLOT_VARIABLE, OWN_SPINNING_VARIABLE)
+    names = {name for name in os.environ if name.startswith(own) or name in others}
+    names |= {"GOMP_SPINCOUNT"} & os.environ.keys() if OWN_SPINNING_VARIABLE in names else set()
+    hidden = {name: os.environ.pop(name) for name in names}
     try:
         yield
     finally:

@@ -7,14 +7,20 @@ from pathlib import Path
 
 # Set by a parent that shares its cores out among ranks or the jobs of a sweep.
 CORES_VARIABLE = "RLX_CORES"
+# A job's place among those of a sweep that run side by side, from 0.
+SLOT_VARIABLE = "RLX_SLOT"
+# Set where GOMP_SPINCOUNT is rlx's choice for this machine, and not the user's.
+OWN_SPINNING_VARIABLE = "RLX_SPINS_BRIEFLY"
 
 
 def available_cores() -> int:
     """The cores that this process may use, after affinity, quotas and its parent's limit."""
     affinity = getattr(os, "sched_getaffinity", None)
     limits = [len(affinity(0)) if affinity else os.cpu_count() or 1]
-    with contextlib.suppress(KeyError, ValueError):
-        limits.append(int(os.environ[CORES_VARIABLE]))
+    # Not every cluster binds a job to its cores.
+    for name in CORES_VARIABLE, "SLURM_CPUS_PER_TASK":
+        with contextlib.suppress(KeyError, ValueError):
+            limits.append(int(os.environ[name]))
     # A container sees all of its host's cores, whatever its quota.
     with contextlib.suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
@@ -37,7 +43,8 @@ def brief_spinning() -> dict[str, str]:
     It counts when torch is imported. Spinning for milliseconds, as they otherwise do, is a tenth
     faster on free cores, but many times slower on shared ones.
     """
-    return {"GOMP_SPINCOUNT": os.environ.get("GOMP_SPINCOUNT", "2000")}
+    own = {"GOMP_SPINCOUNT": "2000", OWN_SPINNING_VARIABLE: "1"}
+    return {} if "GOMP_SPINCOUNT" in os.environ else own
 
 
 def cores_for_children(processes: int) -> dict[str, str]:

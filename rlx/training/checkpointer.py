@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from rlx.algorithms.buffers import replay
-from rlx.algorithms.state import are_finite, copy_weights, restore_weights, save_policy
+from rlx.algorithms.state import are_finite, copy_algorithm_state, copy_weights, save_policy
 from rlx.errors import DivergedError
 from rlx.runs import checkpoints
 from rlx.runs.rewind import log_name
@@ -37,6 +37,7 @@ class _Snapshot:
     weights: dict[str, Any]
     state: dict[str, Any]
     log_sizes: dict[Path, int]
+    algorithm_state: bytes | None
     env_state: bytes | None
 
 
@@ -92,7 +93,7 @@ class Checkpointer:
         return 0 < settings.minutes * 60 < self._context.elapsed - self._saved_at
 
     def take_snapshot(self) -> None:
-        """Copy the trainer's state to memory. Raises if the weights are not finite."""
+        """Copy the trainer's state to host memory. Raises if the weights are not finite."""
         start, context, trainer = time.monotonic(), self._context, self._trainer
         with context.stop.uninterrupted(), context.stopwatch.timing("saving"):
             weights = copy_weights(trainer.model)
@@ -110,9 +111,8 @@ class Checkpointer:
                 state["replay_rows"] = self._copied_rows
                 if trainer.has_user_code:
                     state["replay_checksum"] = replay.checksum(self._buffer)
-            self._snapshot = _Snapshot(
-                trainer.steps, weights, state, trainer.log_sizes(), trainer.env_state()
-            )
+            states = copy_algorithm_state(trainer.model), trainer.env_state()
+            self._snapshot = _Snapshot(trainer.steps, weights, state, trainer.log_sizes(), *states)
             trainer.has_learnt |= trainer.model._n_updates > 0
             seconds = time.monotonic() - start
             self._is_slow = seconds > _SLOW_SNAPSHOT_SECONDS
@@ -138,7 +138,6 @@ class Checkpointer:
     def save_last_snapshot(self) -> None:
         """Leave this rank's part of a checkpoint, for the run's leader to commit. The last act."""
         if self._snapshot is not None and self._snapshot.step != self._saved_step:
-            restore_weights(self._trainer.model, self._snapshot.weights)
             self._trainer.load_state_dict(self._snapshot.state["trainee"])
             self._write_part()
 
@@ -155,7 +154,8 @@ class Checkpointer:
         staging.state(rank).write_bytes(state.getbuffer())
         files = [staging.state(rank)]
         if rank == 0:
-            save_policy(self._trainer.model, staging, snapshot.env_state)
+            states = snapshot.algorithm_state, snapshot.env_state
+            save_policy(self._trainer.model, staging, snapshot.weights, *states)
             files += staging.policy_files()
         for path in snapshot.log_sizes:
             sync(path)

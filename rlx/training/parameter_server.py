@@ -158,7 +158,6 @@ class WorkerTrainer(RolloutTrainer):
     def set_up(self) -> None:
         context, self.leads = self.context, False
         self.build()
-        context.heartbeat.set_stage("joining")
         with context.waits.on_peers():
             self._link = Link(context.store, context.rank, is_server=False)
         self._pull = first = self._exchange(None)

@@ -39,7 +39,7 @@ def trial_model(
 ) -> BaseAlgorithm:
     """Build a throwaway model and callbacks, to raise whatever is wrong with a configuration."""
     if on_this_machine:
-        check_device(config.hardware.device, config.hardware.ranks)
+        check_device(config.hardware.wanted_device, config.hardware.ranks)
     _check_environment(config)
     with preserved_rng(), contextlib.closing(_trial_env(config)) as env:
         # The real ones repeat any warning or notice.

@@ -7,7 +7,12 @@ import torch
 
 from rlx.algorithms.buffers import replay
 from rlx.algorithms.rng import set_rng_state
-from rlx.algorithms.state import read_weights, restore_weights, under_own_settings
+from rlx.algorithms.state import (
+    move_recurrent_state,
+    read_weights,
+    restore_weights,
+    under_own_settings,
+)
 from rlx.errors import RunError
 from rlx.runs.checkpoints import Checkpoint
 from rlx.runs.policy_files import PolicyFiles
@@ -32,8 +37,9 @@ log = logging.getLogger(__name__)
 def load_model(trainer: "Trainer", checkpoint: Checkpoint, part: int) -> dict[str, Any]:
     """Load the weights, replay buffer and clocks, and return the trainer's own state."""
     context, model = trainer.context, trainer.model
-    saved = torch.load(checkpoint.state(part), map_location=model.device, weights_only=False)
-    weights = read_weights(checkpoint, model.device)
+    # An optimiser moves its averages to the device itself, and must keep its step counts here.
+    saved = torch.load(checkpoint.state(part), map_location="cpu", weights_only=False)
+    weights = read_weights(checkpoint)
     if any(key.startswith("algo.") for key in _forked_keys(context, checkpoint)):
         weights = under_own_settings(model, weights)
     restore_weights(model, weights)
@@ -59,6 +65,7 @@ def resume_rollouts(trainer: "RolloutTrainer", checkpoint: Checkpoint) -> float:
         trainer.start_episodes()
         trainer.start_user_code()
         reasons += ["the ranks have changed, so they start fresh episodes"] * (context.rank == 0)
+    move_recurrent_state(trainer.model)
     reasons += trainer.restore_user_code(state)
     if replayed:
         # The environments and users' code may have drawn from the generators just now.

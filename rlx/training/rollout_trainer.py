@@ -53,8 +53,6 @@ class RolloutTrainer(Trainer):
     def set_up(self) -> None:
         context, strategy = self.context, self.strategy
         self.build()
-        context.heartbeat.set_stage("joining")
-        strategy.connect(self.model.device)
         context.heartbeat.set_stage("connected")
         elapsed = 0.0
         if self.resumed:
@@ -72,7 +70,7 @@ class RolloutTrainer(Trainer):
             self.start_reporting(self.own_metrics if strategy.size == 1 else None)
 
     def build(self) -> None:
-        """Make the environments, their logs and the model."""
+        """Make the environments, their logs and the model, and join the other ranks."""
         context, config, run = self.context, self.context.config, self.context.run
         self._steps_offset = 0
         self.own_metrics: MetricsLogger | None = None
@@ -106,8 +104,11 @@ class RolloutTrainer(Trainer):
         self.episodes = EpisodeLog(run, config, context.rank, read_record(run).started)
         self.resources.callback(self.episodes.close)
 
+        context.heartbeat.set_stage("joining")
+        self.strategy.connect()
         local_rank = context.rank % config.hardware.ranks
-        device = choose_device(config, self._env.observation_space, local_rank)
+        device = choose_device(config, self._env.observation_space, local_rank, self.strategy)
+        self.strategy.use_device(device)
         self.model = build_model(config, self._env, device)
         threads = config.hardware.threads
         self.threads = best_threads(self.model, cores) if threads == "auto" else threads

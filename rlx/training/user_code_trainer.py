@@ -62,7 +62,8 @@ class UserCodeTrainer(RolloutTrainer):
 
     def restore_user_code(self, state: dict[str, Any]) -> list[str]:
         self._logger.load_state_dict(state.get("logger", {}))
-        reasons = restore_user_state(self._subclass, self._callbacks, state.get("user", {}))
+        copies = state.get("user", {})
+        reasons = restore_user_state(self._subclass, self._callbacks, copies, self.model.device)
         self._check_model()
         return reasons
 

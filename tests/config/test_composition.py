@@ -125,7 +125,7 @@ def test_each_task_has_a_study_of_its_own(words, study):
         ("normalize.clip_reward=5", "normalize.clip_reward has no effect"),
         ("algo.sde_sample_freq=4", "algo.sde_sample_freq has no effect without algo.use_sde"),
         ("env=pendulum algo=sac algo.ent_coef=0.1 algo.target_entropy=-3", "a fixed algo.ent_coef"),
-        ("hardware=gpu hardware=slurm", "write hardware=slurm hardware.device=cuda"),
+        ("hardware=gpu hardware=slurm", "write hardware=slurm hardware.gpus=1"),
         ("checkpoint.every=0 checkpoint.minutes=1", "checkpoint.minutes has no effect"),
         ("env=pendulum normalize.obs=true normalize.clip_obs=5", None),
     ],

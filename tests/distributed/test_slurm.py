@@ -4,6 +4,7 @@ import signal
 import subprocess
 import time
 
+import psutil
 import pytest
 from commands import (
     QUICK,
@@ -11,8 +12,10 @@ from commands import (
     all_rows,
     has_episodes,
     has_saved_past,
+    heartbeats,
     record,
     rows,
+    stand_in_gpus,
     toy,
     wait_for,
 )
@@ -43,21 +46,10 @@ def skip_the_wait_after_requeueing(job):
     pytest.fail(slurm("scontrol", "show", "job", job))
 
 
-def test_a_dry_run_prints_the_script_and_leaves_nothing(start, tmp_path):
-    keys = (
-        "nodes=5",
-        "threads=12",
-        "partition=cpu",
-        "account=a b",
-        "time=1-02:30:00",
-        "dry_run=true",
-    )
-    overrides = "algo=ba3c", "hardware=slurm", "hardware.sbatch.mem=8G"
-    script = start("train", *overrides, *(f"hardware.{key}" for key in keys), PATH="").wait().stdout
-    options = "nodes=5", "cpus-per-task=12", "partition=cpu", "account='a b'", "time=1590", "mem=8G"
-    assert {f"#SBATCH --{option}" for option in (*options, "requeue")} <= set(script.splitlines())
-    assert "needs sbatch" in start("train", "hardware=slurm", PATH="").wait(2).stderr
-    assert list(tmp_path.iterdir()) == []
+def environment_of_job(run):
+    """The variables of the process that trains a run. Both nodes share this machine's processes."""
+    wait_for(lambda: has_episodes(run) and heartbeats(run), 150)
+    return psutil.Process(heartbeats(run)[0].pid).environ()
 
 
 @pytest.mark.cluster
@@ -122,3 +114,82 @@ def test_a_search_runs_as_jobs_and_takes_them_up_again_after_a_stop(start, tmp_p
     ]
     assert [len(run["incidents"]) for run in runs] == [1, 0]
     assert runs[0]["evaluation"] >= runs[1]["evaluation"] and runs[0]["slurm_job"] != job
+
+
+@pytest.mark.cluster
+@needs_slurm
+def test_a_job_over_two_nodes_trains_and_is_requeued_as_one(train, run):
+    overrides = *toy(delay=0.01), "algo=a2c", "total_timesteps=1200", "checkpoint.every=100"
+    train(*overrides, "hardware=slurm", "hardware.nodes=2", PYTHONPATH=str(TESTS)).wait()
+    job = record(run)["slurm_job"]
+    wait_for(lambda: has_saved_past(run, 0), 120)
+    assert [each.host for each in heartbeats(run).values()] == ["node1", "node2"]
+    slurm("scancel", "--signal=USR2", job)
+    skip_the_wait_after_requeueing(job)
+    wait_for(lambda: record(run)["state"] == "finished", 120)
+
+    expected = [(10, 10, step) for step in range(20, 1201, 20)]
+    assert rows(run) == {"0.0.monitor.csv": expected, "1.0.monitor.csv": expected}
+    assert [each["kind"] for each in record(run)["incidents"]] == ["resume"]
+
+
+@pytest.mark.cluster
+@needs_slurm
+@pytest.mark.parametrize("event", ["pre-emption", "time limit"])
+def test_a_sweep_waits_for_an_array_job_that_is_requeued(start, tmp_path, event):
+    overrides = *toy(delay=0.02), "algo=a2c", "total_timesteps=400", "hydra.sweep.dir=sweep"
+    launcher = "hydra/launcher=submitit_slurm", "hydra.launcher.max_num_timeout=1"
+    command = start("train", "-m", *QUICK, *overrides, "seed=0,1", *launcher, PYTHONPATH=str(TESTS))
+    run = tmp_path / "sweep/1"
+    command.until(lambda: has_episodes(run), 150)
+    job = record(run)["slurm_job"]
+    slurm(*(["scontrol", "requeue"] if event == "pre-emption" else ["scancel", "-sUSR2"]), job)
+    wait_for(lambda: is_pending(job) and record(tmp_path / "sweep/0")["state"] == "finished", 90)
+    assert "queued" in start("status", run).wait().stdout
+    assert command.code is None
+    skip_the_wait_after_requeueing(job)
+    command.wait()
+    assert all_rows(run) == [(10, 10, step) for step in range(10, 401, 10)]
+    assert [each["kind"] for each in record(run)["incidents"]] == ["resume"]
+
+
+@pytest.mark.cluster
+@needs_slurm
+@pytest.mark.parametrize("way", ["hardware=slurm", "hydra/launcher=submitit_slurm"])
+def test_a_job_gets_its_gpu_its_cores_and_a_clean_environment(start, tmp_path, way):
+    """From a login node that has no GPU and one core, inside an allocation of its own."""
+    login = {"CUDA_VISIBLE_DEVICES": "", "RLX_CORES": "1", "SLURM_MEM_PER_CPU": "9999999"}
+    overrides = *toy(delay=0.02), "algo=a2c", "total_timesteps=200", "eval.episodes=0", "parallel=2"
+    wishes = way, "hardware.gpus=a100", "hardware.threads=3", "hydra.sweep.dir=sweep"
+    command = start("train", "-m", *overrides, *wishes, "seed=0,1", **stand_in_gpus(2, **login))
+    runs = [tmp_path / "sweep" / job for job in "01"]
+    variables = environment_of_job(runs[0])
+    step = slurm("scontrol", "show", "step", f"{variables['SLURM_JOB_ID']}.0")
+    command.wait()
+    wait_for(lambda: all(record(run)["state"] == "finished" for run in runs), 150)
+
+    assert "CPUs=3" in step and "NodeList=node2" in step
+    assert variables["CUDA_VISIBLE_DEVICES"] in ("0", "1")
+    leaked = {"RLX_CORES", "RLX_SLOT", "GOMP_SPINCOUNT", "SLURM_MEM_PER_CPU"} & variables.keys()
+    assert not leaked
+    assert [heartbeats(run)[0].device for run in runs] == ["cuda:0 (Stand-in)"] * 2
+
+
+@pytest.mark.cluster
+@needs_slurm
+@pytest.mark.parametrize(
+    "wishes",
+    [
+        "hardware.gpus=a100:2 hardware.ranks=2",
+        "hardware.device=cuda hardware.sbatch.gres=gpu:a100:1 hardware.sbatch.exclusive=false",
+        "hardware.gpus=1 hardware.sbatch.gpus-per-node=a100:1 hardware.sbatch.cpus-per-gpu=2",
+    ],
+)
+def test_slurm_accepts_each_way_to_ask_for_gpus(train, run, wishes):
+    keys = *toy(), "algo=a2c", "hardware=slurm", "hardware.sbatch.hold=true", *wishes.split()
+    train(*keys, SBATCH_PARTITION="nowhere", PYTHONPATH=str(TESTS)).wait(2)
+    train(*keys, "hardware.partition=test", SBATCH_PARTITION="nowhere").wait()
+    job = record(run)["slurm_job"]
+    shown = slurm("scontrol", "show", "job", job)
+    slurm("scancel", job)
+    assert re.search(r"TresPerNode=\S*gpu:a100:\d$", shown, re.MULTILINE)

@@ -3,7 +3,6 @@
 import logging
 import os
 
-import numpy as np
 import pytest
 import torch
 from fast.twins import CHOICES, FORCES, IMAGES, VECTORS, Case, Wander, train
@@ -89,14 +88,6 @@ def test_a_gpu_gets_stock_updates_and_pinned_buffers(algorithm, key, buffer):
     assert chosen.train is algorithm.train
     assert arguments[key] is buffer
     assert key in chosen(env=case.env(), device="cpu", **arguments)._excluded_save_params()
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_pinned_batches_arrive_as_uint8():
-    images = np.random.default_rng(0).integers(256, size=(4, *IMAGES.shape), dtype=np.uint8)
-    tensor = PinnedReplayBuffer(8, IMAGES, CHOICES, "cuda").to_torch(images)
-    assert tensor.is_cuda
-    np.testing.assert_array_equal(tensor.cpu().numpy(), images, strict=True)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Buffers that send batches to a GPU through pinned memory. Not yet run on a GPU."""
+"""Buffers that send batches to a GPU through pinned memory. Untested on a real one."""
 
 import numpy as np
 import torch

@@ -1,10 +1,12 @@
 """The state of a user's algorithm and callbacks, through `state_dict` and `load_state_dict`."""
 
-import pickle
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
+
+from rlx.algorithms.host_memory import dumps, loads
 from rlx.algorithms.user_code.callbacks import (
     is_fully_known,
     known_attributes,
@@ -22,7 +24,7 @@ def copy_user_state(subclass: Any, callbacks: Sequence[Any]) -> dict[str, bytes]
         own = owner.state_dict() if _has_state(owner) else None
         try:
             # Pickled at once, so that a fault shows at the start and not at the first checkpoint.
-            copies[name] = pickle.dumps((known, _has_state(owner), own))
+            copies[name] = dumps((known, _has_state(owner), own))
         except Exception as error:
             raise InputError(
                 f"What {name}.state_dict() returns cannot be saved: {error}. "
@@ -32,7 +34,7 @@ def copy_user_state(subclass: Any, callbacks: Sequence[Any]) -> dict[str, bytes]
 
 
 def restore_user_state(
-    subclass: Any, callbacks: Sequence[Any], copies: dict[str, bytes]
+    subclass: Any, callbacks: Sequence[Any], copies: dict[str, bytes], device: torch.device
 ) -> list[str]:
     """Put back what `copy_user_state` took, and return each reason why that may not be all."""
     unknown, new, left = [], [], dict(copies)
@@ -40,7 +42,7 @@ def restore_user_state(
         if name not in left:
             new.append(name)
             continue
-        known, had_state, own = pickle.loads(left.pop(name))
+        known, had_state, own = loads(left.pop(name), device)
         vars(owner).update(known)
         if had_state and _has_state(owner):
             owner.load_state_dict(own)

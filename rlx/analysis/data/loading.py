@@ -40,6 +40,7 @@ _UNSET: dict[str, Any] = {
     "env.replay": True,
     "env.info_sums": [],
     "env.frame_stack": 1,
+    "hardware.gpus": None,
     **dict.fromkeys(
         ["algo._target_", "init", "zoo", "name", "stop.score", "stop.patience", "stop.minutes"]
     ),

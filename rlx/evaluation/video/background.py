@@ -9,7 +9,7 @@ from pathlib import Path
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from rlx.algorithms.state import save_policy
+from rlx.algorithms.state import copy_algorithm_state, copy_weights, save_policy
 from rlx.config.schema import TrainConfig
 from rlx.runs.folder import PolicyFolder, RunFolder
 from rlx.system.atomic import partial_path
@@ -40,7 +40,7 @@ class VideoQueue:
         policy = PolicyFolder(partial_path(self._run.videos / "policy"))
         try:
             policy.path.mkdir(parents=True)
-            save_policy(model, policy, env_state)
+            save_policy(model, policy, copy_weights(model), copy_algorithm_state(model), env_state)
         except OSError as error:
             log.warning("No video at step %s: %s", step, error)
             shutil.rmtree(policy.path, ignore_errors=True)

@@ -54,7 +54,8 @@ def start_search(
         samples = planning.plan_jobs(composer, sweep, plans.samples(composer, record.search))
         plans.check_samples(record.search, samples.values())
         hydra = HydraSweep(composer, composed, sweep, record)
-        check_jobs(server, sweep, samples, needs_success=bool(tune and tune.score == "success"))
+        by_success = bool(tune and tune.score == "success")
+        check_jobs(server, sweep, samples, needs_success=by_success, is_remote=hydra.is_remote)
         plans.log_plan(sweep, record)
         return _run(sweep, record, composer, composed, server, hydra)
 

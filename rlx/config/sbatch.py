@@ -1,0 +1,78 @@
+"""The options of a job's `sbatch` script: rlx's own, and the user's, which win."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from rlx.config.schema import HardwareConfig
+
+_GPU_OPTIONS = {"gpus", "gpus-per-node", "gpus-per-socket", "gpus-per-task"}
+# rlx starts one task on each node, and that starts the node's ranks.
+_SET_BY_RLX = {
+    "nodes": "hardware.nodes",
+    "ntasks": "hardware.nodes and hardware.ranks",
+    "ntasks-per-node": "hardware.ranks",
+    "array": "a sweep, as in -m seed=0,1,2",
+}
+
+
+def sbatch_options(hardware: HardwareConfig) -> dict[str, Any]:
+    """Each option once, under its long name. True stands for one without a value."""
+    users = _by_long_name(hardware.sbatch)
+    own = {"partition": hardware.partition, "account": hardware.account, "time": minutes(hardware)}
+    own |= {"requeue": not users.get("no-requeue")}
+    options = own | resources(hardware, users) | users
+    if users.get("requeue") is False:
+        options["no-requeue"] = True
+    return {name: value for name, value in options.items() if _is_given(value)}
+
+
+def resources(hardware: HardwareConfig, users: Mapping[str, Any]) -> dict[str, Any]:
+    """The cores and GPUs of each node, but for those that the user's options ask for otherwise."""
+    given = {name: value for name, value in _by_long_name(users).items() if _is_given(value)}
+    (kind, count), options = hardware.gpu_request, dict[str, Any]()
+    asks_for_gpus = _GPU_OPTIONS & given.keys() or re.search(r"\bgpu\b", str(given.get("gres")))
+    if count and not asks_for_gpus:
+        options["gpus-per-node"] = f"{kind}:{count}" if kind else count
+    takes_all_cores = "exclusive" in given and hardware.threads == "auto"
+    if not ({"cpus-per-task", "cpus-per-gpu"} & given.keys() or takes_all_cores):
+        threads = 1 if hardware.threads == "auto" else hardware.threads
+        options["cpus-per-task"] = hardware.ranks * threads
+    return options
+
+
+def minutes(hardware: HardwareConfig) -> int | None:
+    """`hardware.time`, rounded up. None leaves the limit to the partition."""
+    if hardware.time is None:
+        return None
+    if hardware.time.isdigit():
+        return int(hardware.time)
+    days, _, clock = hardware.time.rpartition("-")
+    hours, whole, seconds = map(int, clock.split(":"))
+    return (int(days or 0) * 24 + hours) * 60 + whole + math.ceil(seconds / 60)
+
+
+def sbatch_problems(hardware: HardwareConfig) -> Iterator[str]:
+    """Why the user's options cannot go into a script."""
+    harmless = {"nodes": hardware.nodes, "ntasks": hardware.nodes, "ntasks-per-node": 1}
+    for name, value in _by_long_name(hardware.sbatch).items():
+        key = f"hardware.sbatch.{name}"
+        if not re.fullmatch(r"[a-z][a-z\d-]+", name):
+            yield f"hardware.sbatch has the key {name!r}. Use sbatch's long name, such as mem."
+        elif isinstance(value, dict):
+            yield f"{key} has keys of its own. Give it one value, as sbatch takes it."
+        elif re.search(r"[\r\n]", str(value)):
+            yield f"{key} must be one line, or it would run as a command. Remove the line break."
+        elif name in _SET_BY_RLX and str(value) != str(harmless.get(name)):
+            yield f"{key} would start copies that the run cannot use. Use {_SET_BY_RLX[name]}."
+
+
+def _by_long_name(options: Mapping[str, Any]) -> dict[str, Any]:
+    named = {str(name).lstrip("-").replace("_", "-"): value for name, value in options.items()}
+    lists = {name: value for name, value in named.items() if isinstance(value, list)}
+    return named | {name: ",".join(map(str, value)) for name, value in lists.items()}
+
+
+def _is_given(value: Any) -> bool:
+    return value is not None and value is not False

@@ -1,0 +1,88 @@
+"""The script that would go to sbatch has each option once, and the user's value wins."""
+
+import pytest
+
+from rlx.config.composition import composing, lenient, to_train_config
+from rlx.errors import InputError
+from rlx.launch.slurm import job_script
+from rlx.runs.folder import RunFolder
+
+
+@pytest.fixture
+def options(tmp_path):
+    def options(words, config_dir=None):
+        words = words.split(" ") if isinstance(words, str) else words
+        with composing("config", config_dir) as composer:
+            keys = [lenient(each) for each in ("algo=a2c", "hardware=slurm", *words)]
+            script = job_script(RunFolder(tmp_path), to_train_config(composer.compose(keys)))
+        lines = [line.removeprefix("#SBATCH --") for line in script.splitlines() if "#SB" in line]
+        found = dict(line.partition("=")[::2] for line in lines)
+        assert len(found) == len(lines)
+        return found
+
+    return options
+
+
+def test_a_dry_run_prints_the_script_and_leaves_nothing(start, tmp_path):
+    keys = "nodes=5", "threads=12", "partition=cpu", "account=a b", "time=1-02:30:00"
+    overrides = "algo=ba3c", "hardware=slurm", "hardware.sbatch.mem=8G", "hardware.dry_run=true"
+    script = start("train", *overrides, *(f"hardware.{key}" for key in keys), PATH="").wait().stdout
+    options = "nodes=5", "cpus-per-task=12", "partition=cpu", "account='a b'", "time=1590", "mem=8G"
+    assert {f"#SBATCH --{option}" for option in (*options, "requeue")} <= set(script.splitlines())
+    assert "needs sbatch" in start("train", "hardware=slurm", PATH="").wait(2).stderr
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("gpus=1", {"gpus-per-node": "1"}),
+        ("gpus=a100 ranks=4", {"gpus-per-node": "a100:4", "cpus-per-task": "4"}),
+        ("gpus=a100_1g.5gb:2 ranks=2", {"gpus-per-node": "a100_1g.5gb:2"}),
+        ("device=cuda ranks=2", {"gpus-per-node": "2"}),
+        ("threads=2", {"gpus-per-node": None, "cpus-per-task": "2"}),
+        ("threads=2 sbatch.cpus-per-task=8", {"cpus-per-task": "8"}),
+        ("sbatch.cpus_per_task=8", {"cpus-per-task": "8"}),
+        ("gpus=1 sbatch.gpus-per-node=a100:1", {"gpus-per-node": "a100:1"}),
+        ("gpus=1 sbatch.gres=gpu:a100:1", {"gpus-per-node": None, "gres": "gpu:a100:1"}),
+        ("gpus=1 sbatch.gres=scratch:9", {"gpus-per-node": "1", "gres": "scratch:9"}),
+        ("gpus=1 sbatch.cpus-per-gpu=4", {"cpus-per-task": None}),
+        ("sbatch.exclusive=false", {"exclusive": None, "cpus-per-task": "1"}),
+        ("sbatch.exclusive=true", {"exclusive": "", "cpus-per-task": None}),
+        ("sbatch.requeue=false", {"requeue": None, "no-requeue": ""}),
+        ("time=5 sbatch.time=2-0 sbatch.job-name=mine", {"time": "2-0", "job-name": "mine"}),
+        ("sbatch.open-mode=truncate sbatch.mail-type=[END,FAIL]", {"mail-type": "END,FAIL"}),
+    ],
+)
+def test_what_is_asked_for(options, words, expected):
+    found = options([f"hardware.{word}" for word in words.split()])
+    assert {name: found.get(name) for name in expected} == expected
+
+
+def test_times_in_a_yaml_file_are_not_read_in_base_60(options, tmp_path):
+    (tmp_path / "hardware").mkdir()
+    text = "launcher: slurm\ntime: 12:00:00\ngpus: 3090:1\nsbatch: {begin: 16:00, nice: 10}\n"
+    (tmp_path / "hardware/lab.yaml").write_text(text)
+    found = options("hardware=lab", str(tmp_path))
+    expected = {"time": "720", "gpus-per-node": "3090:1", "begin": "16:00", "nice": "10"}
+    assert {name: found[name] for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("sbatch.comment='a\ntouch b'", "must be one line"),
+        ("partition='a\ntouch b'", "without a line break"),
+        ("account='a\rtouch b'", "without a line break"),
+        ("sbatch.c=8", "long name"),
+        ("sbatch.nodes=2", "Use hardware.nodes"),
+        ("sbatch.array=0-3", "Use a sweep"),
+        ("gpus=0", "expected 1, a100 or a100:2"),
+        ("gpus=gpu:a100:1", "expected 1, a100 or a100:2"),
+        ("gpus=1 ranks=2", "too few"),
+    ],
+)
+def test_what_is_refused(options, word, message):
+    words = [word] if "'" in word else word.split()
+    with pytest.raises(InputError, match=message):
+        options([f"hardware.{each}" for each in words])
