@@ -1,5 +1,6 @@
 """Users' code that keeps tensors on the model's device."""
 
+import os
 import time
 
 import gymnasium as gym
@@ -25,21 +26,19 @@ class Averaging(A2C):
         return [*super()._excluded_save_params(), "sums"]
 
     def state_dict(self):
-        return self.sums
+        return self.sums | {"is_from_cpu": self.device.type == "cpu"}
 
     def load_state_dict(self, state):
+        if state.pop("is_from_cpu"):
+            state["device"] = state["device"].to(self.device)
         self.sums = state
 
 
 class Faults(BaseCallback):
     """Indexes out of bounds on the GPU, after which CUDA refuses everything."""
 
-    def __init__(self, at):
-        super().__init__()
-        self.at = at
-
     def _on_step(self):
-        if self.num_timesteps == self.at:
+        if self.num_timesteps == int(os.environ.get("FAULT_AT", -1)):
             device = self.model.device
             torch.zeros(2, device=device)[torch.tensor([5], device=device)].cpu()
         return True

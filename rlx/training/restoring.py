@@ -28,7 +28,8 @@ if TYPE_CHECKING:
 
 _SAVE_IT = "give the class state_dict and load_state_dict"
 
-# A key of a trainer's `setup`. The first version was not recorded.
+# Keys of a trainer's `setup`.
+USES_FAST_PATHS = "the use of the fast paths"
 ROUNDING_VERSION = "the version of rlx's rounding"
 
 log = logging.getLogger(__name__)
@@ -73,9 +74,7 @@ def resume_rollouts(trainer: "RolloutTrainer", checkpoint: Checkpoint) -> float:
     elif has_episodes:
         trainer.start_episodes()
     if has_episodes and "fast" not in forked:
-        now, before = trainer.setup, {ROUNDING_VERSION: 1} | state["setup"]
-        changes = {key: was for key, was in before.items() if now.get(key, was) != was}
-        reasons += [f"{key} changed from {was} to {now[key]}" for key, was in changes.items()]
+        reasons += _changes(state["setup"], trainer.setup)
         reasons += edited_sources(state.get("sources", {}), trainer.sources)
     for reason in dict.fromkeys(filter(None, reasons)):
         # A fork that changes anything has no run to be the same as.
@@ -84,6 +83,15 @@ def resume_rollouts(trainer: "RolloutTrainer", checkpoint: Checkpoint) -> float:
         elif reason.startswith("rlx cannot know"):
             log.warning("The fork is not exact: %s.", reason)
     return state["elapsed"]
+
+
+def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    before = {ROUNDING_VERSION: 1} | before  # The first version was not recorded.
+    # Stock SB3 does its own rounding, and the sum of two ranks is the same in any order.
+    if not (before.get(USES_FAST_PATHS) and now[USES_FAST_PATHS]) and now["ranks"] <= 2:
+        del before[ROUNDING_VERSION]
+    changed = [key for key, was in before.items() if now.get(key, was) != was]
+    return [f"{key} changed from {before[key]} to {now[key]}" for key in changed]
 
 
 def warn_inexact(context: RankContext, checkpoint: Checkpoint, reason: str) -> None:

@@ -38,7 +38,7 @@ from rlx.training.episode_log import EpisodeLog
 from rlx.training.loggers.base import Logger
 from rlx.training.loggers.metrics import MetricsLogger, open_loggers, rollout_scalars
 from rlx.training.loggers.tensorboard import TensorBoardLogger
-from rlx.training.restoring import ROUNDING_VERSION, resume_rollouts
+from rlx.training.restoring import ROUNDING_VERSION, USES_FAST_PATHS, resume_rollouts
 from rlx.training.trainer import Trainer
 
 # Short iterations follow one another for this long before anything else gets a turn.
@@ -162,14 +162,12 @@ class RolloutTrainer(Trainer):
     @property
     def setup(self) -> dict[str, Any]:
         """What has to stay the same for a resume to be exact."""
-        # The sum of two ranks' numbers is the same in any order.
-        has_own_arithmetic = is_accelerated(self.model) or self.strategy.size > 2
         return {
             "device": self.model.device.type,
             "threads": self.threads,
             "ranks": self.strategy.size,
-            "the use of the fast paths": is_accelerated(self.model),
-            **({ROUNDING_VERSION: kernels.ROUNDING} if has_own_arithmetic else {}),
+            USES_FAST_PATHS: is_accelerated(self.model),
+            ROUNDING_VERSION: kernels.ROUNDING,
             "the processor's instruction set": torch.backends.cpu.get_cpu_capability(),
             **{name: version for name, version in library_versions().items() if name != "rlx"},
         }

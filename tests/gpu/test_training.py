@@ -29,7 +29,7 @@ CASES = {
     "tqc with gsde": f"algo=tqc {PENDULUM} {REPLAY} algo.use_sde=true",
     "crossq": f"algo=crossq {PENDULUM} {REPLAY}",
     "td3": f"algo=td3 {PENDULUM} {REPLAY} algo.action_noise=normal",
-    "ars": f"algo=ars {PENDULUM} algo.n_delta=2",
+    "ars": f"algo=ars {PENDULUM} algo.n_delta=2 algo.policy=MlpPolicy",
     "a subclass": f"algo=a2c {CARTPOLE} algo.n_steps=8 algo._target_=gpu_code.Averaging",
 }
 SMALL = "algo.policy_kwargs.net_arch=[8]", "env.max_episode_steps=12", "hardware=gpu"
@@ -83,16 +83,16 @@ def test_after_a_fault_of_the_gpu_the_last_snapshot_is_saved(
 ):
     keys = *CASES[name].split(), *SMALL, "callbacks.faults._target_=gpu_code.Faults"
     keys += ("total_timesteps=192",)
-    train(*keys, "callbacks.faults.at=-1", into=tmp_path / "reference", **gpu).wait()
-    failed = train(*keys, "callbacks.faults.at=150", **gpu).wait(1)
+    train(*keys, into=tmp_path / "reference", **gpu).wait()
+    failed = train(*keys, FAULT_AT="150", **gpu).wait(1)
     assert "device-side assert" in failed.stderr
     assert 48 <= checkpoint_steps(run)[-1] < 150
-    start("resume", run, "callbacks.faults.at=-1", **gpu).wait()
+    start("resume", run, **gpu).wait()
     assert_same_run(run, tmp_path / "reference")
 
 
 def test_adam_counts_its_steps_on_the_host_after_a_resume(train, start, run, gpu):
     keys = f"algo=ppo {CARTPOLE} {BATCHED} callbacks.shows._target_=gpu_code.ShowsSteps".split()
-    train(*keys, *SMALL, "callbacks.shows.at=0", "total_timesteps=8", **gpu).wait()
+    train(*keys, *SMALL, "total_timesteps=8", **gpu).wait()
     resumed = start("resume", run, "total_timesteps=16", **gpu).wait()
     assert (resumed.stdout + resumed.stderr).count("{('cpu', 'cuda')}") == 8
