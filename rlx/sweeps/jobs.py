@@ -22,7 +22,7 @@ from rlx.system.children import describe_exit, guarding_descendants, start_modul
 from rlx.system.console import JOB_LABEL_VARIABLE
 from rlx.system.cores import SLOT_VARIABLE, cores_for_children
 from rlx.system.fork_server import POLL_SECONDS, ForkServer
-from rlx.system.signals import StopRequest
+from rlx.system.signals import STOP_SIGNALS, StopRequest
 
 if TYPE_CHECKING:
     from rlx.sweeps.hydra_sweep import HydraSweep
@@ -105,7 +105,8 @@ def is_taken(run: RunFolder) -> bool:
 
 def failure_of(run: RunFolder, code: int) -> str | None:
     """How a job's process failed, which its record then says too. A stop is no failure."""
-    if code == 0 or code > 128:
+    # A second stop signal, as SLURM sends, may meet a job that has saved and is exiting.
+    if code == 0 or code > 128 or -code in STOP_SIGNALS:
         return None
     record = readable_record(run)
     if record and not run.is_live() and record.state not in ("finished", "paused"):
