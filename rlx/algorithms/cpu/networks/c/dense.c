@@ -157,9 +157,9 @@ VECTORISED static void backward_rows(const void *whole, int64_t task) {
                       rows.count);
         if (!index && !job->reaches_inputs)
             break;
-        float *below = index ? pass->gradients + place(pass, index - 1, member, rows.start)
-                             : pass->input_gradient +
-                                   (member * pass->count + rows.start) * layer.inputs;
+        float *below =
+            index ? pass->gradients + place(pass, index - 1, member, rows.start)
+                  : pass->input_gradient + (member * pass->count + rows.start) * layer.inputs;
         multiply(below, by_rows(gradient, layer.outputs), by_rows(layer.weight, layer.inputs),
                  rows.count, layer.outputs, layer.inputs);
     }

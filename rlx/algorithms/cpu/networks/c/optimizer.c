@@ -47,7 +47,8 @@ INLINE void descend(const Step step, int64_t part, bool has_momentum) {
         float slope = step.vectors.gradient[at];
         squares[at] = flushed(step.decay * squares[at] + step.square_share * slope * slope);
         if (has_momentum)
-            slope = average[at] = flushed(average[at] + step.momentum_share * (slope - average[at]));
+            slope = average[at] =
+                flushed(average[at] + step.momentum_share * (slope - average[at]));
         const float root = sqrtf(squares[at] + step.inner_epsilon) * step.root_scale;
         values[at] -= step.rate * slope / (root + step.epsilon);
     }

@@ -163,7 +163,8 @@ void multiply(float *result, Matrix left, Matrix right, int64_t height, int64_t 
     /* A row costs as much as BLOCK columns, however few it has. So a narrow result, such as a
      * critic's values, is computed as its transpose, with the same terms in the same order. */
     if (2 * width * pieces(height, BLOCK) < height * pieces(width, BLOCK) && width < BLOCK)
-        whole = (Product){flipped(right), flipped(left), result, 1, width, width, depth, height, 0, 0};
+        whole =
+            (Product){flipped(right), flipped(left), result, 1, width, width, depth, height, 0, 0};
     /* Every tile copies its columns of the right side, so threads share out columns first. */
     const int64_t threads = least(thread_count(), pieces(height * depth * width, FEWEST_TERMS));
     whole.tile_width = pieces(pieces(whole.width, BLOCK), threads) * BLOCK;
