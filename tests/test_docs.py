@@ -64,7 +64,7 @@ def on_a_small_budget(words):
     if "-m" in words:
         words = [re.sub(r"^([\w.]+)=[\w.,-]+,", r"\1=", word) for word in words]
     if "hardware=slurm" in line or "hardware=lab" in line:
-        return [*words, "hardware.dry_run=true"]
+        return [*(word for word in words if word != "-m"), "hardware.dry_run=true"]
     if "submitit_slurm" in line or "hardware.ranks" in line:
         return [*words, "--cfg", "job"]
     small = [

@@ -28,9 +28,9 @@ _SMALL_BYTES = 1 << 19
 class AllReduce(Strategy):
     """Ranks that train in step, and average their gradients."""
 
-    def __init__(self, rank: int, size: int, store: Path, waits: PeerWaits) -> None:
+    def __init__(self, rank: int, size: int, store: Path, waits: PeerWaits, nodes: int = 1) -> None:
         self.rank, self.size = rank, size
-        self._store, self._waits = store, waits
+        self._store, self._waits, self._nodes = store, waits, nodes
         self._gpus: Any = None  # NCCL's group
 
     def connect(self) -> None:
@@ -42,7 +42,7 @@ class AllReduce(Strategy):
                 world_size=self.size,
                 timeout=NO_TIMEOUT,
             )
-            self._local_sum = connect_locally(self.rank, self.size)
+            self._local_sum = connect_locally(self.rank, self.size) if self._nodes == 1 else None
 
     def use_device(self, device: torch.device) -> None:
         if device.type == "cuda":

@@ -83,4 +83,5 @@ def _make_trainer(context: RankContext) -> Trainer:
         return UserCodeTrainer(context)
     if size == 1:
         return RolloutTrainer(context, Strategy())
-    return RolloutTrainer(context, AllReduce(context.rank, size, context.store, context.waits))
+    strategy = AllReduce(context.rank, size, context.store, context.waits, config.hardware.nodes)
+    return RolloutTrainer(context, strategy)

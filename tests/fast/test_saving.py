@@ -5,13 +5,17 @@ import os
 import random
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from fast.twins import CASES, IMAGES, Wander, state, train
+from stable_baselines3 import SAC
 
+from rlx.algorithms.state import copy_weights, read_weights, save_policy
 from rlx.algorithms.threads import use_threads
+from rlx.runs.folder import PolicyFolder
 
 RESUMED = ["a2c", "a2c-images", "ppo-wide-relu", "ppo-images", "dqn-images", "sac-wide", "td3"]
 RESUMED += ["ppo-sde", "maskable-levers", "tqc", "qrdqn", "ppo-own-extractor", "ppo-elu-adamw"]
@@ -146,3 +150,23 @@ assert "torch._dynamo" in sys.modules
 """
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=variables, check=True)
+
+
+def test_a_policy_is_saved_with_the_weights_that_it_is_given(tmp_path):
+    class Nested(SAC):
+        def _get_torch_save_params(self):
+            modules, variables = super()._get_torch_save_params()
+            return modules, [*variables, "extras.scale"]
+
+    model = Nested("MlpPolicy", "Pendulum-v1", buffer_size=50, learning_starts=2, batch_size=2)
+    model.extras = SimpleNamespace(scale=torch.ones(1))
+    earlier = copy_weights(model.learn(3))
+    model.learn(3).extras.scale += 1
+    later = copy_weights(model)
+    save_policy(model, PolicyFolder(tmp_path), earlier, None, None)
+
+    saved = read_weights(PolicyFolder(tmp_path))
+    for found, expected in (saved, earlier), (copy_weights(model), later):
+        torch.testing.assert_close(found["variables"], expected["variables"], rtol=0, atol=0)
+        torch.testing.assert_close(*(each["parameters"]["policy"] for each in (found, expected)))
+    assert (earlier["variables"]["extras.scale"], later["variables"]["extras.scale"]) == (1, 2)

@@ -219,8 +219,8 @@ hydra:
 def test_a_users_search_file_survives_failed_trials_and_a_stop(start, search, tmp_path):
     (tmp_path / "conf/search").mkdir(parents=True)
     (tmp_path / "conf/search/mine.yaml").write_text(USERS_SEARCH)
-    # So often that a trial fails even if the stop starts its count of restarts anew.
-    words = "--config-dir", "conf", "+search=mine", *toy(at=10, delay=0.01), *BRIEF[:2]
+    words = "--config-dir", "conf", "+search=mine", *toy(at=25, delay=0.01), *BRIEF[:2]
+    words += ("hardware.max_restarts=0",)  # The stop would start a count of restarts anew.
     command = start("train", "-m", *words, "total_timesteps=100", HERE)
     command.until(lambda: has_episodes(search / "1")).signal(signal.SIGTERM).wait(143)
     command = start(*advice(command.stdout)).wait()
