@@ -86,9 +86,10 @@ def resume_rollouts(trainer: "RolloutTrainer", checkpoint: Checkpoint) -> float:
 
 
 def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    before = {ROUNDING_VERSION: 1} | before  # The first version was not recorded.
+    # The oldest checkpoints record neither.
+    before = {ROUNDING_VERSION: 1, USES_FAST_PATHS: now[USES_FAST_PATHS]} | before
     # Stock SB3 does its own rounding, and the sum of two ranks is the same in any order.
-    if not (before.get(USES_FAST_PATHS) and now[USES_FAST_PATHS]) and now["ranks"] <= 2:
+    if not (before[USES_FAST_PATHS] and now[USES_FAST_PATHS]) and now["ranks"] <= 2:
         del before[ROUNDING_VERSION]
     changed = [key for key, was in before.items() if now.get(key, was) != was]
     return [f"{key} changed from {before[key]} to {now[key]}" for key in changed]
