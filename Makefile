@@ -35,7 +35,8 @@ test-cluster: $(INSTALLED)
 
 # On a real GPU. The timings are printed whatever the tests say.
 test-gpu: $(INSTALLED)
-	$(BIN)/python -c 'import torch; print(torch.__version__, torch.cuda.get_device_name())'
+	$(BIN)/rlx doctor | grep -E 'torch|GPU'
+	$(BIN)/python -c 'import torch; exit(not torch.cuda.is_available())'
 	RLX_TEST_GPU=1 $(BIN)/pytest --numprocesses 4 --quiet -m "" tests/gpu; status=$$?; \
 	$(BIN)/python benchmarks/train_speed.py --device cuda --rounds 3 \
 		a2c-pacman ppo-pacman dqn-pacman sac-hopper && exit $$status

@@ -169,6 +169,7 @@ def test_a_job_gets_its_gpu_its_cores_and_a_clean_environment(start, tmp_path, w
     wait_for(lambda: all(record(run)["state"] == "finished" for run in runs), 150)
 
     assert "CPUs=3" in step and "NodeList=node2" in step
+    assert variables["SRUN_CPUS_PER_TASK"] == "3"  # what srun binds a task by
     assert variables["CUDA_VISIBLE_DEVICES"] in ("0", "1")
     leaked = {"RLX_CORES", "RLX_SLOT", "GOMP_SPINCOUNT", "SLURM_MEM_PER_CPU"} & variables.keys()
     assert not leaked
