@@ -36,7 +36,6 @@ UNCOVERED = {
     "this activation": ppo(activation_fn=torch.nn.GELU),
     "this optimiser": ppo(optimizer_class=OwnAdam),
     "squash_output": ppo(squash_output=True),
-    "use_expln": ppo(use_expln=True),
     "full_std": ppo(full_std=False),
     "share_features_extractor": ppo(IMAGES, share_features_extractor=False),
 }

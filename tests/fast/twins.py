@@ -243,6 +243,10 @@ CASES = {
     "a2c-sde-linear": Case(A2C, VECTORS, FORCES, {"use_sde": True} | _policy(net_arch=[])),
     "sac-sde": Case(SAC, VECTORS, FORCES, _SDE),
     "sac-sde-unclipped": Case(SAC, VECTORS, FORCES, _SDE | _policy(net_arch=[8], clip_mean=0)),
+    "ppo-sde-expln": Case(PPO, VECTORS, FORCES, _SDE | _policy(use_expln=True, log_std_init=0.5)),
+    "sac-sde-expln": Case(
+        SAC, VECTORS, FORCES, _SDE | _policy(net_arch=[4], use_expln=True, log_std_init=1e-3)
+    ),
     "tqc-sde": Case(TQC, VECTORS, FORCES, _SDE | _policy(net_arch=[8], clip_mean=0.1)),
     "ppo-parts-levers": Case(PPO, PARTS, LEVERS),
     "a2c-room-switches": Case(A2C, CHOICES, SWITCHES),

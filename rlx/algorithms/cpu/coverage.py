@@ -25,7 +25,7 @@ _KNOWN_OPTIONS = {
     *("activation_fn", "net_arch", "n_critics", "n_quantiles", "ortho_init"),
     *("features_extractor_class", "features_extractor_kwargs", "share_features_extractor"),
     *("normalize_images", "optimizer_class", "optimizer_kwargs"),
-    *("clip_mean", "full_std", "log_std_init", "use_sde"),
+    *("clip_mean", "full_std", "log_std_init", "use_expln", "use_sde"),
 }
 
 

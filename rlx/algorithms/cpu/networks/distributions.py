@@ -148,12 +148,19 @@ class ExplorationMatrices:
     """
 
     def __init__(self, distribution: Any, log_std: np.ndarray, gradient: np.ndarray) -> None:
-        self._distribution, self.log_std, self.log_std_gradient = distribution, log_std, gradient
+        self._distribution, self.log_std, self._log_std_gradient = distribution, log_std, gradient
         self._noise = Noise()
+
+    def deviations(self) -> np.ndarray:
+        """Those of a matrix's entries. `use_expln` has them grow only slowly beyond 1."""
+        std = np.exp(self.log_std)
+        if not self._distribution.use_expln:
+            return std
+        return np.where(self.log_std > 0, np.log1p(self._above_zero()) + 1, std)
 
     def resample(self, n_envs: int) -> None:
         """Draw one matrix for any batch, and one for each environment."""
-        std = np.exp(self.log_std)
+        std = self.deviations()
         one, several = self._noise(std.shape) * std, self._noise((n_envs, *std.shape)) * std
         self._distribution.exploration_mat = torch.from_numpy(one)
         self._distribution.exploration_matrices = torch.from_numpy(several)
@@ -172,13 +179,23 @@ class ExplorationMatrices:
     def variances(self, latent: np.ndarray) -> np.ndarray:
         """The variance of the noise, over all the matrices that might have been drawn."""
         # Row by row, since one product's rounding would depend on the number of rows.
-        rows = (latent * latent)[:, None] @ np.exp(2 * self.log_std)
+        rows = (latent * latent)[:, None] @ self.deviations() ** 2
         return rows[:, 0] + self._distribution.epsilon
 
-    def store_gradient(self, latent: np.ndarray, of_variances: np.ndarray) -> None:
-        """Go back from the gradient of `variances` to that of `log_std`."""
-        of_squares = (latent * latent).T @ of_variances
-        np.multiply(of_squares, 2 * np.exp(2 * self.log_std), out=self.log_std_gradient)
+    def store_gradient(
+        self, latent: np.ndarray, of_variances: np.ndarray, of_matrix: np.ndarray | None = None
+    ) -> None:
+        """Go back to `log_std` from the gradients of `variances` and of the `shared` matrix."""
+        std = self.deviations()
+        gradient = 2 * std * std * ((latent * latent).T @ of_variances)  # in the logarithm of std
+        if of_matrix is not None:
+            gradient += of_matrix * self.shared()
+        if self._distribution.use_expln:
+            gradient /= np.where(self.log_std > 0, std * (1 + self._above_zero()), 1)
+        self._log_std_gradient[:] = gradient
+
+    def _above_zero(self) -> np.ndarray:
+        return np.maximum(self.log_std, 0) + self._distribution.epsilon
 
 
 class StateDependentGaussian:

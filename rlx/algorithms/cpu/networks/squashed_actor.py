@@ -131,10 +131,9 @@ class _StateDependentHead:
             to_noise += log_prob_gradient * squashing[own]
             to_mean = (to_noise + log_prob_gradient * pulls[own]) * (means == trace.outputs)[own]
             to_variances = 0.5 * log_prob_gradient * (pulls * pulls - 1 / variances)[own]
-            matrices.store_gradient(rows, to_variances)
-            matrices.log_std_gradient += (rows.T @ to_noise) * matrix
+            matrices.store_gradient(rows, to_variances, rows.T @ to_noise)
             gradient = self._mean.backward(trace, to_mean, inputs=True)
             gradient += np.dot(to_noise, matrix.T)
-            return gradient + rows * np.dot(to_variances, 2 * np.exp(2 * matrices.log_std.T))
+            return gradient + rows * np.dot(to_variances, 2 * matrices.deviations().T ** 2)
 
         return Sample(actions, (log_probs - HALF_LOG_2PI).sum(axis=1, keepdims=True), backward)
