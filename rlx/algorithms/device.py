@@ -35,7 +35,7 @@ def choose_device(
     if wanted != "auto":
         check_device(wanted, ranks)
         device = _own_gpu(wanted, ranks, local_rank) if "cuda" in wanted else torch.device(wanted)
-        if device.type != "cpu" and (fault := kernel_fault(device)):
+        if device.type != "cpu" and (fault := try_gpu(device)):
             raise InputError(f"{fault} hardware=cpu trains without it.")
         if device.type != "cpu" and not _is_large(config, observations):
             log.info("A network this small is likely to train faster with hardware=cpu.")
@@ -71,7 +71,7 @@ def check_device(wanted: str, ranks: int) -> None:
         )
 
 
-def kernel_fault(device: torch.device) -> str | None:
+def try_gpu(device: torch.device) -> str | None:
     """Make a GPU the current one and compute on it. Returns what went wrong, if anything did."""
     try:
         if device.type == "cuda":
@@ -117,7 +117,7 @@ def _working_gpu(ranks: int, local_rank: int) -> tuple[torch.device, str | None]
     if (present := torch.cuda.device_count()) < ranks:
         return HOST, f"{ranks} ranks need a GPU each, and torch sees {present}."
     device = _own_gpu("cuda", ranks, local_rank)
-    return (HOST, fault) if (fault := kernel_fault(device)) else (device, None)
+    return (HOST, fault) if (fault := try_gpu(device)) else (device, None)
 
 
 def _own_gpu(wanted: str, ranks: int, local_rank: int) -> torch.device:

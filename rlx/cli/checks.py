@@ -35,11 +35,11 @@ def _torch(folder: Path) -> str:
 def _gpu(folder: Path) -> str:
     import torch
 
-    from rlx.algorithms.device import describe_device, kernel_fault, unusable_gpu
+    from rlx.algorithms.device import describe_device, try_gpu, unusable_gpu
 
     if not torch.cuda.is_available():
         raise RunError(unusable_gpu() or "torch sees no GPU")
-    if fault := kernel_fault(torch.device("cuda", 0)):
+    if fault := try_gpu(torch.device("cuda", 0)):
         raise RunError(fault)
     return f"{torch.cuda.device_count()} x {describe_device(torch.device('cuda'))}"
 

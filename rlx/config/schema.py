@@ -88,10 +88,10 @@ class HardwareConfig:
     @property
     def gpu_request(self) -> tuple[str, int]:
         """The type of GPU, if one is named, and how many each node needs."""
-        kind, _, count = (self.gpus or "").rpartition(":")
-        if count.isdigit():
-            return kind, int(count)
-        return count, self.ranks if count or self.device.startswith("cuda") else 0
+        if not self.gpus:
+            return "", self.ranks if self.device.startswith("cuda") else 0
+        kind, _, count = self.gpus.rpartition(":")
+        return (kind, int(count)) if count.isdigit() else (self.gpus, self.ranks)
 
 
 @section

@@ -33,35 +33,29 @@ class LocalSum:
 
 
 def connect_locally(rank: int, size: int) -> LocalSum | None:
-    """All ranks call this together. None, for all, unless each can reach the first's socket."""
-    own = socket.socket(socket.AF_UNIX)
+    """The ranks of one machine call this together. None, for all, if the first cannot listen."""
     peers: list[socket.socket] = []
-    with tempfile.TemporaryDirectory(prefix="rlx-") as folder:
-        address = [f"{folder}/ranks"]
+    with (
+        tempfile.TemporaryDirectory(prefix="rlx-") as folder,
+        socket.socket(socket.AF_UNIX) as listener,
+    ):
+        address = [""]
         if rank == 0:
             with contextlib.suppress(OSError):  # Such as a path that is too long for a socket.
-                own.bind(address[0])
-                own.listen()
+                listener.bind(f"{folder}/ranks")
+                listener.listen()
+                address = [listener.getsockname()]
         dist.broadcast_object_list(address)
+        if not address[0]:
+            return None
         for turn in range(1, size):
-            reached = [rank == turn and _connects(own, address[0])]
-            dist.broadcast_object_list(reached, src=turn)
-            if not reached[0]:
-                for each in own, *peers:
-                    each.close()
-                return None
-            peers += [own.accept()[0]] if rank == 0 else []
-    if rank == 0:
-        own.close()
-    return LocalSum(rank, peers or [own])
-
-
-def _connects(own: socket.socket, address: str) -> bool:
-    try:
-        own.connect(address)
-    except OSError:
-        return False
-    return True
+            if rank == turn:
+                peers.append(socket.socket(socket.AF_UNIX))
+                peers[0].connect(address[0])
+            dist.barrier()
+            if rank == 0:
+                peers.append(listener.accept()[0])
+    return LocalSum(rank, peers)
 
 
 def _receive(peer: socket.socket, values: np.ndarray) -> None:

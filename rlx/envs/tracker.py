@@ -92,7 +92,7 @@ class EpisodeTracker:
         """Step all environments, and return the result with the episodes that ended."""
         step = self.pool.step(self.journal.append(actions), self.journal.reseeds, self.with_infos)
         check_step(step)
-        self._scores = self._scores + step.scores  # In place, one score takes thrice as long.
+        self._scores = self._scores + step.scores  # NumPy is slow in place on one number.
         self.steps += 1
         episodes = self._note_ends(step.ends) if step.ends else []
         self._observations = step.observations

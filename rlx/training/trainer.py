@@ -231,7 +231,7 @@ class Trainer(ABC):
             raise
         except Exception as error:
             # torch's distributions refuse NaN before any loss is computed.
-            if self._has_weights_of_nan() or "invalid values" in str(error):
+            if self._has_non_finite_weights() or "invalid values" in str(error):
                 raise DivergedError("the policy's outputs are NaN or infinite") from None
             raise
         finally:
@@ -242,7 +242,7 @@ class Trainer(ABC):
             if self.hooks:
                 self._report_end()
 
-    def _has_weights_of_nan(self) -> bool:
+    def _has_non_finite_weights(self) -> bool:
         try:
             return self._has_started and not are_finite(copy_weights(self.model))
         except RuntimeError:  # After a GPU's fault, nothing can be read from it.

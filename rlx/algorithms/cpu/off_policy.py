@@ -12,7 +12,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from rlx.algorithms.cpu.networks.extractors import Network
 from rlx.algorithms.cpu.networks.observations import Observations, map_arrays
-from rlx.algorithms.cpu.networks.optimizer import building_without_compiler
+from rlx.algorithms.cpu.networks.optimizer import building_without_dynamo
 
 
 class Minibatch(NamedTuple):
@@ -32,7 +32,7 @@ class FastOffPolicy(OffPolicyAlgorithm):
     _networks: tuple[Any, ...]
 
     def _setup_model(self) -> None:
-        with building_without_compiler():
+        with building_without_dynamo():
             super()._setup_model()
         self._networks = self._make_networks()
         if not self._networks[0].extractor.has_modes:

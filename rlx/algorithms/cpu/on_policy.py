@@ -16,7 +16,7 @@ from rlx.algorithms.cpu.networks.actor_critic import ActorCritic
 from rlx.algorithms.cpu.networks.distributions import Gaussian, StateDependentGaussian
 from rlx.algorithms.cpu.networks.extractors import Stream
 from rlx.algorithms.cpu.networks.observations import Observations, map_arrays
-from rlx.algorithms.cpu.networks.optimizer import building_without_compiler
+from rlx.algorithms.cpu.networks.optimizer import building_without_dynamo
 from rlx.distributed.strategy import Strategy
 
 ALONE = Strategy()
@@ -40,7 +40,7 @@ class FastOnPolicy(OnPolicyAlgorithm):
     takes_strategy = True
 
     def _setup_model(self) -> None:
-        with building_without_compiler():
+        with building_without_dynamo():
             super()._setup_model()
         self._network = ActorCritic(self.policy)
 

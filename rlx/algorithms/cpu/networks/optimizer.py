@@ -35,8 +35,8 @@ def covers_optimizer(optimizer: type[torch.optim.Optimizer]) -> bool:
 
 
 @contextlib.contextmanager
-def building_without_compiler() -> Iterator[None]:
-    """Optimisers that are built in the block do not import torch's compiler.
+def building_without_dynamo() -> Iterator[None]:
+    """Optimisers that are built in the block do not import `torch._dynamo`.
 
     Their methods would, only to tell it to leave them alone, which takes 70 MB and a second.
     """
@@ -70,7 +70,7 @@ class FlatOptimizer:
         averages = [None, None, *(each.data_ptr() for each in self._state.values())][-2:]
         vectors = _Vectors(flat.values.data_ptr(), flat.gradient.data_ptr(), *averages, flat.size)
         self._vectors = ctypes.pointer(vectors)
-        for name in "state_dict", "load_state_dict":  # These too would import the compiler.
+        for name in "state_dict", "load_state_dict":  # These too would import Dynamo.
             method = inspect.unwrap(getattr(type(optimizer), name))
             setattr(optimizer, name, MethodType(method, optimizer))
         if self._state:
