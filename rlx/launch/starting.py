@@ -34,7 +34,6 @@ def torchrun_overrides() -> dict[str, int]:
 
 def tune_process(config: TrainConfig) -> None:
     """Set this process up for training, for good. Call it before torch is imported."""
-    keep_freed_memory()
     outlive_readers()
     if "torch" not in sys.modules:
         os.environ.update(thread_variables(config))
@@ -106,6 +105,9 @@ def check_startable(
 def start(run: RunFolder, config: TrainConfig, caller: Caller) -> int:
     """Train the run here, or submit it to SLURM. Returns the exit code."""
     if config.hardware.launcher != "slurm":
+        if not caller.is_library:
+            # Any earlier, it would keep the throwaway model's buffers too.
+            keep_freed_memory()
         caller = dataclasses.replace(caller, owns_terminal=JOB_LABEL_VARIABLE not in os.environ)
         return launch(run, this_node(config.hardware), config, caller)
     announce(

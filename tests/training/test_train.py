@@ -8,6 +8,7 @@ import subprocess
 import sys
 import termios
 
+import psutil
 import pytest
 from commands import (
     QUICK,
@@ -172,3 +173,15 @@ def test_a_finished_run_can_be_named_and_tagged(train, start, run):
     assert record(run)["config"]["tags"] == ["draft"]
     start("resume", run, "name=the best", "tags=[paper,2]").wait()
     assert "name=the best tags=[paper,2]" in start("status", ".", "tags=2").wait().stdout
+
+
+@pytest.mark.long
+def test_a_replay_buffer_takes_memory_only_as_it_fills(train, tmp_path):
+    resident = []
+    for size in 1000, 1_000_000:
+        run, keys = tmp_path / str(size), (f"algo.buffer_size={size}", "total_timesteps=1e6")
+        command = train("env=gym", "env.id=Pendulum-v1", "algo=ddpg", *keys, into=run)
+        command.until(lambda: has_episodes(run))  # noqa: B023
+        resident.append(psutil.Process(command.pid).memory_info().rss)
+        command.end()
+    assert resident[1] - resident[0] < 20e6  # The full one takes 40 MB.
