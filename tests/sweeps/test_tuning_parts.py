@@ -70,10 +70,47 @@ def test_halving_brings_the_best_trials_that_do_not_fail_to_the_end(trials, para
 
 
 def test_one_trial_in_three_goes_on_from_each_rung():
-    worse_and_worse = (Trial(params={"x": 1 + at}) for at in range(81))
+    worse_and_worse = (Trial(params={"x": 1.5**at}) for at in range(81))
     search = simulate(new_search(), 81, 1, worse_and_worse.__next__, worth, random.Random(0))
     assert [each.scores[-1].step for each in search.trials] == [90] * 9 + [30] * 18 + [10] * 54
     assert rung_steps(100, 3, 3) == [12, 34, 100] and rung_steps(2, 3, 3) == [1, 2]
+
+
+def late_learner(trial):
+    """As DQN scores on CartPole: by chance at first, and by merit only at the end."""
+    return trial.params["final"] if trial.rung == 2 else trial.params["early"]
+
+
+@pytest.mark.parametrize("early", [[9.0, 9.2, 9.7], [-200.0] * 3], ids=["nearly", "exactly"])
+def test_trials_that_a_rung_cannot_tell_apart_all_go_on(early):
+    finals = [50, 40, 60, 30, 45, 20, 200, 35, 55]
+    trials = (
+        Trial(params={"early": e, "final": f}) for e, f in zip(early * 3, finals, strict=True)
+    )
+    search = simulate(
+        new_search(finalists=1), 9, 1, trials.__next__, late_learner, random.Random(0)
+    )
+    assert [each.scores[-1].value for each in search.trials] == finals
+
+
+@pytest.mark.parametrize(("elapsed", "promoted"), [(59, "1"), (60, None)])
+def test_level_trials_go_on_only_while_there_is_time(elapsed, promoted):
+    search = new_search(rungs=[10, 30], minutes=1, finalists=1)
+    search.trials = [Trial(params={}, folder=name, scores=[Score(10, 0, 0)]) for name in "012"]
+    search.trials[0].rung, search.elapsed = 1, elapsed
+    trial = next_promotion(search, is_closed=False)
+    assert (trial and trial.folder) == promoted
+
+
+@pytest.mark.parametrize(("second", "promoted"), [(-11, "1"), (-30, None)])
+def test_where_no_trial_succeeds_yet_the_return_tells_them_apart(second, promoted):
+    search = new_search(rungs=[10, 30], score="success")
+    for name, value in zip("012", (-10, second, -1e9), strict=True):
+        search.trials.append(Trial(params={}, folder=name, scores=[Score(10, 0, value)]))
+    search.trials[0].rung = 1
+    search.trials[0].scores.append(Score(30, 1, 20))
+    trial = next_promotion(search, is_closed=False)
+    assert (trial and trial.folder) == promoted
 
 
 def worth(trial):

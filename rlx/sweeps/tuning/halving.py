@@ -1,8 +1,12 @@
 """Successive halving without waiting for a rung to fill (ASHA; Li et al., 2020)."""
 
 import math
+import operator
 
 from rlx.runs.search import SearchRecord, Trial
+
+# A lead says nothing if it is this small beside the way from there to the search's best score.
+_LEVEL = 0.05
 
 
 def rung_steps(total: int, rungs: int, reduction: int) -> list[int]:
@@ -11,13 +15,14 @@ def rung_steps(total: int, rungs: int, reduction: int) -> list[int]:
 
 
 def next_promotion(search: SearchRecord, is_closed: bool) -> Trial | None:
-    """A paused trial that is among the best at its rung, if there is one.
+    """A paused trial that is among the best at its rung, or level with them, if there is one.
 
     Once the search `is_closed` to new trials, enough go on to fill the places of the finalists.
     """
     rungs, reduction = range(len(search.rungs) - 1), search.tune["reduction"]
     for rung in reversed(rungs):
-        if trial := _best_paused(search, rung, _arrivals(search, rung) // reduction):
+        places = _arrivals(search, rung) // reduction
+        if trial := _best_paused(search, rung, places) or _level_paused(search, rung, places):
             return trial
     for rung in rungs if is_closed else []:
         if any(each.is_due and each.rung <= rung for each in search.trials):
@@ -45,8 +50,31 @@ def _arrivals(search: SearchRecord, rung: int) -> int:
     )
 
 
-def _best_paused(search: SearchRecord, rung: int, places: int) -> Trial | None:
-    # One that fails later gives up its place.
+def _ranking(search: SearchRecord, rung: int) -> list[Trial]:
+    """The trials by their score at a rung, best first. One that fails later gives up its place."""
     scored = [each for each in search.trials if len(each.scores) > rung and not each.failure]
-    scored.sort(key=lambda each: search.merit(each.scores[rung]), reverse=True)
-    return next((each for each in scored[:places] if each.rung == rung), None)
+    return sorted(scored, key=lambda each: search.merit(each.scores[rung]), reverse=True)
+
+
+def _best_paused(search: SearchRecord, rung: int, places: int) -> Trial | None:
+    return next((each for each in _ranking(search, rung)[:places] if each.rung == rung), None)
+
+
+def _level_paused(search: SearchRecord, rung: int, places: int) -> Trial | None:
+    """A paused trial that the rung cannot tell from the one in the last of its places.
+
+    Before a task shows any progress all trials score about the same, and chance would choose.
+    """
+    ranking, minutes = _ranking(search, rung), search.tune["minutes"]
+    if not 0 < places < len(ranking) or (minutes and search.elapsed >= 60 * minutes):
+        return None
+    merits = [search.merit(score) for each in search.trials for score in each.scores]
+    bests, lasts = (
+        map(max, zip(*merits, strict=True)),
+        search.merit(ranking[places - 1].scores[rung]),
+    )
+    floors = [last - _LEVEL * (best - last) for best, last in zip(bests, lasts, strict=True)]
+    for trial in ranking[places:]:
+        if trial.rung == rung and all(map(operator.ge, search.merit(trial.scores[rung]), floors)):
+            return trial
+    return None
