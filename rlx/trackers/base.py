@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rlx.runs.folder import RunFolder
+from rlx.runs.folder import RunFolder, SweepFolder
 from rlx.runs.record import RunRecord
 from rlx.runs.scalars import Point
 
@@ -22,8 +22,11 @@ class Tracker(ABC):
         # The same wherever the folder is moved, and another for a fork.
         origin = f"{record.started!r} {record.command}".encode(errors="backslashreplace")
         self.run_id = hashlib.sha256(origin).hexdigest()[:16]
-        in_sweep = f"{record.sweep}/{run.path.name}" if record.sweep else run.path.name
-        self.name: str = record.config.get("name") or in_sweep
+        # A job may lie deeper in its sweep, as the fresh seeds of a search do.
+        sweeps = (each for each in run.path.parents if SweepFolder(each).exists())
+        self.sweep_folder = next(sweeps, run.path.parent)
+        as_job = f"{record.sweep}/{run.path.relative_to(self.sweep_folder)}"
+        self.name: str = record.config.get("name") or (as_job if record.sweep else run.path.name)
         self.tags: list[str] = record.config.get("tags", [])
         # A tracker's address may hold a password.
         self.config = {key: value for key, value in record.config.items() if key != "logger"}

@@ -44,15 +44,18 @@ class Mirror(contextlib.AbstractContextManager["Mirror"]):
     def __exit__(self, *_: object) -> None:
         self._lock.release()
 
-    def update(self, *, is_whole: bool = False) -> None:
-        """Send what the newest checkpoint covers, or with `is_whole` all that there is."""
+    def update(self, state: str = "running") -> None:
+        """Send what the newest checkpoint covers, or all that there is of a finished run."""
         if not self._is_connected:
             self.tracker.connect()
             self._is_connected = True
         saved = list_checkpoints(self._run)[-1:]
         sizes = saved[0].facts().get("logs", {}) if saved else {}
+        is_whole = state == "finished"
         # A resume may still evaluate at the checkpoint's own step, and W&B takes a step only once.
-        limit = float("inf") if is_whole else saved[0].step if sizes else 0
+        # A paused run has had that evaluation.
+        covered = saved[0].step + (state == "paused") if sizes else 0
+        limit = float("inf") if is_whole else covered
         points = self._held_back
         for path in event_files(self._run):
             end = None if is_whole else sizes.get(log_name(self._run, path), 0)
@@ -69,13 +72,13 @@ class Mirror(contextlib.AbstractContextManager["Mirror"]):
 
     def finish(self, state: str) -> str:
         """Send the rest of a run that is not training, and return where the tracker has it."""
-        self.update(is_whole=state == "finished")
+        self.update(state)
         if state == "finished":
             self.tracker.send_model([*self._run.policy_files(), self._run.record])
         return self.tracker.close(state)
 
 
 def brief(error: BaseException) -> str:
-    """A library's error in one line."""
+    """A library's error in one line. Of a long one the end is kept too, which has the cause."""
     text = " ".join(str(error).split()) or type(error).__name__
-    return (text if len(text) <= 300 else f"{text[:300]} ...").rstrip(".")
+    return (text if len(text) <= 300 else f"{text[:150]} ... {text[-150:]}").rstrip(".")

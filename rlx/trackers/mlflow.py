@@ -27,6 +27,7 @@ class MlflowTracker(Tracker):
     def connect(self) -> None:
         # MLflow would try a server that is down for minutes, in silence.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
+        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
         uri = self.settings.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
         self._uri: str = uri or f"{_SQLITE}mlflow.db"
         with self._opening() as artifacts:
@@ -55,7 +56,7 @@ class MlflowTracker(Tracker):
     def _opening(self) -> Iterator[str | None]:
         """Jobs that start together must not each make the store. Yields a place for artifacts."""
         if not self._uri.startswith(_SQLITE):
-            folder = self.run.path.parent if self.record.sweep else self.run.trackers
+            folder = self.sweep_folder if self.record.sweep else self.run.trackers
             with FileLock(folder / ".mlflow-parent.lock"):
                 yield None
             return

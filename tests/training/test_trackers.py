@@ -125,6 +125,26 @@ def test_a_sweep_is_sent_afterwards_as_one_group_and_only_once(start, tmp_path):
     assert list(wandb_records(tmp_path / "study" / "1"))[1].run.run_group == "study"
 
 
+def test_each_run_of_a_search_has_its_own_name_and_all_its_evaluations(start, tmp_path):
+    pytest.importorskip("optuna", reason="needs [tune]")
+    space = "tune.space=[]", "env.kwargs.length=int(interval(11,99))", "tune.trials=2"
+    keys = "tune.rungs=2", "tune.finalists=1", "tune.seeds=1", "eval.episodes=1", "parallel=1"
+    start("tune", *SHORT, "total_timesteps=60", *space, *keys, "hydra.sweep.dir=study").wait()
+    start("sync", "study", "logger=[mlflow,wandb]").wait()
+    (paused,) = (job for job in "01" if record(tmp_path / "study" / job)["state"] == "paused")
+    best = str(1 - int(paused))
+    steps = "select name, step from runs natural join metrics where key = 'eval/mean_reward'"
+    expected = [(f"study/{paused}", 20), (f"study/{best}", 20), (f"study/{best}", 60)]
+    expected += [(f"study/seeds/{best}/1", 60), ("study/seeds/defaults/1", 60)]
+    assert sorted(query(tmp_path, steps)) == sorted(expected)
+    run = tmp_path / "study" / paused
+    assert finite(wandb_curves(run)) == finite(scalars(run / "tensorboard"))
+
+    start("resume", run).wait()
+    start("sync", run, "logger=mlflow").wait()
+    assert sorted(query(tmp_path, steps)) == sorted([*expected, (f"study/{paused}", 60)])
+
+
 def test_a_tracker_that_hangs_or_is_not_logged_in_costs_a_warning(train, run):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         uri = f"logger.mlflow.tracking_uri=http://127.0.0.1:{silent.getsockname()[1]}"
