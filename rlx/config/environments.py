@@ -82,6 +82,12 @@ class GymConfig(EnvConfig):
     def frames_per_step(self) -> int:
         return self.action_repeat
 
+    @property
+    def wrapper_calls(self) -> list[tuple[str, dict[str, Any]]]:
+        """Each wrapper's import path and arguments, innermost first."""
+        entries = ({each: None} if isinstance(each, str) else each for each in self.wrappers)
+        return [(path, keywords or {}) for each in entries for path, keywords in each.items()]
+
 
 @section
 class PythonConfig(GymConfig):

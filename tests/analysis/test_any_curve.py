@@ -142,3 +142,23 @@ def test_a_figure_holds_at_a_papers_width(tmp_path, count, size):
         text for text, box in boxes if not all(figure.bbox.contains(*c) for c in box.corners())
     ] == []
     assert [(a, b) for (a, x), (b, y) in itertools.combinations(boxes, 2) if x.overlaps(y)] == []
+
+
+def test_a_task_that_never_ends_is_plotted_and_ranked_by_what_is_logged_by_step(rlx, tmp_path):
+    for seed in range(2):
+        run = rlx_run(tmp_path / "runs" / str(seed), [], seed=seed, timesteps=400)
+        logger = TensorBoardLogger(run, 0)
+        for step in 200, 400:
+            append_evaluation(run, Evaluation(step, step + seed, 1, step - 5, step + 5, 5, 0))
+            logger.log(step, {"train/value_loss": seed * step})
+        logger.close()
+    chart = build_chart(load_runs([tmp_path], by_step=True), PlotOptions(y="eval,value_loss"))
+    curves = [panel.lines[0].curve for panel in chart.panels]
+    assert [[each.y[0], each.y[-1]] for each in curves] == [[200.5, 400.5], [100, 200]]
+    assert (list(curves[0].x), chart.panels[0].x_label) == ([200, 400], "Timesteps")
+    assert rlx("plot", "runs", "y=eval", "follow=true", "csv=eval.csv").code == 0
+    assert [float(row["value"]) for row in csv_rows(tmp_path / "eval.csv")] == [200, 400, 201, 401]
+    assert "400.5 ± 0.7" in rlx("report", "runs", "score=eval", "out=page.html").out
+    for words in "plot", "plot y=eval,length", "plot y=eval x=walltime", "report":
+        refused = rlx(*words.split(), "runs")
+        assert refused.code == 2 and "before any episode ended" in refused.err

@@ -28,7 +28,7 @@ CASES = {
     "dqn": f"{CARTPOLE} {OFF_POLICY}",
     "qrdqn": f"{CARTPOLE} {OFF_POLICY}",
     "sac": f"{' '.join(toy('Goal'))} algo.replay_buffer_class=HerReplayBuffer {OFF_POLICY}",
-    "td3": f"{PENDULUM} {OFF_POLICY}",
+    "td3": f"{PENDULUM} env.wrappers=[{{TimeLimit:{{max_episode_steps:30}}}}] {OFF_POLICY}",
     "ddpg": f"{PENDULUM} {OFF_POLICY}",
     "tqc": f"{PENDULUM} algo.use_sde=true {OFF_POLICY}",
     "crossq": f"{PENDULUM} algo.policy_kwargs.net_arch=[16] {OFF_POLICY}",
@@ -51,6 +51,7 @@ def test_every_algorithm_is_exported_and_checked(train, start, run, algo):
     assert ("action_masks" in inputs) == (algo == "maskable_ppo")
     assert ({"state_h", "state_c", "episode_start"} < inputs) == (algo in ("a3c", "recurrent_ppo"))
     outside = {"a2c": "84x84, the last 4 stacked", "ba3c": "the last 2 observations joined"}
+    outside["td3"] = "Outside: TimeLimit(max_episode_steps=30)"
     assert f"{outside.get(algo, 'Outside: nothing')}\n" in said
 
 

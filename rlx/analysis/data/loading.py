@@ -93,13 +93,17 @@ class Run:
 
 
 def load_runs(
-    paths: Sequence[Path], options: ReadingOptions | None = None, filters: Sequence[Filter] = ()
+    paths: Sequence[Path],
+    options: ReadingOptions | None = None,
+    filters: Sequence[Filter] = (),
+    *,
+    by_step: bool = False,
 ) -> list[Run]:
-    """The runs under the paths, of which at least one has an episode. Damage is logged."""
+    """The runs under the paths, if they pass `require_episodes`. Damage is logged."""
     options = options or ReadingOptions()
     runs = read_runs(find_logs(paths, filters), options)
     report_problems(problems_of(runs), options.strict)
-    require_episodes(runs, paths)
+    require_episodes(runs, paths, by_step)
     report_assumptions(runs)
     return [run for run in runs if run.has_logs]
 
@@ -140,9 +144,14 @@ def report_assumptions(runs: Sequence[Run]) -> None:
         log.log(logging.WARNING if is_guess else logging.INFO, "%s", message)
 
 
-def require_episodes(runs: Sequence[Run], paths: Sequence[Path]) -> None:
-    """Raise, with the reason, unless some run has an episode."""
+def require_episodes(runs: Sequence[Run], paths: Sequence[Path], by_step: bool = False) -> None:
+    """Raise, with the reason, unless some run has an episode.
+
+    For what is measured `by_step`, an evaluation or a logged value will do: some tasks never end.
+    """
     if any(len(run.episodes) for run in runs):
+        return
+    if by_step and any(len(run.evaluations.steps) or run.logged for run in runs):
         return
     named = ", ".join(map(printable, paths))
     if not runs:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from rlx.analysis.data.episodes import Episodes
-from rlx.analysis.data.loading import Run
+from rlx.analysis.data.loading import Run, why_empty
 from rlx.analysis.options import X_AXES, PlotOptions
 from rlx.analysis.text import printable
 from rlx.errors import InputError, suggest
@@ -107,7 +107,7 @@ def split_y(runs: Sequence[Run], y: str) -> list[str]:
 def choose_quantities(runs: Sequence[Run], options: PlotOptions) -> Quantities:
     """The axes that the options ask for, checked against what the logs hold."""
     found = [run.episodes for run in runs if len(run.episodes)]
-    all_count_frames = all(episodes.units.lengths_are_frames for episodes in found)
+    all_count_frames = bool(found) and all(episodes.units.lengths_are_frames for episodes in found)
     source, y = _find(runs, options.y)
     x = options.x if options.x in X_AXES else None
     quantities = Quantities(
@@ -117,6 +117,9 @@ def choose_quantities(runs: Sequence[Run], options: PlotOptions) -> Quantities:
         x_max=options.x_max,
         source=source,
     )
+    if not found and (quantities.is_per_episode or quantities.x in ("episodes", "walltime")):
+        key = f"y={y}" if quantities.is_per_episode else f"x={x}"
+        raise InputError(printable(f"{key} needs episodes: {why_empty(runs[0])}."))
     if not any(np.isfinite(quantities.values(run)[1]).any() for run in runs):
         raise InputError(printable(f"y={y}: {why_missing(y, source)}"))
     return quantities

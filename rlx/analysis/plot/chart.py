@@ -57,8 +57,8 @@ def chart_of_groups(groups: Sequence[Group], options: PlotOptions) -> Chart:
     """The chart with one line for each group."""
     if options.band is None:
         # The confidence interval of two runs is 13 times their range, and fills the panel.
-        pairs = any(sum(len(run.episodes) > 0 for run in group.runs) == 2 for group in groups)
-        options = dataclasses.replace(options, band="range" if pairs else "ci")
+        sizes = (sum(len(run.episodes) > 0 for run in g.runs) or len(g.runs) for g in groups)
+        options = dataclasses.replace(options, band="range" if 2 in sizes else "ci")
     shown = [group for group in groups if any(len(run.episodes) or run.state for run in group.runs)]
 
     def panels(quantities: Quantities, options: PlotOptions) -> list[Panel]:

@@ -22,8 +22,8 @@ def plot(paths: Sequence[Path], options: PlotOptions, filters: Sequence[Filter] 
     """Draw the runs under the paths, to a file or to the terminal."""
     out = None if options.out is None else output_path("out", options.out, FIGURE_FORMATS)
     csv = None if options.csv is None else output_path("csv", options.csv)
-    asked = paths, options, filters
-    updates = follow(*asked) if options.follow else iter([load_runs(*asked)])
+    asked, by_step = (paths, options, filters), options.y != "reward"
+    updates = follow(*asked, by_step) if options.follow else [load_runs(*asked, by_step=by_step)]
     for number, runs in enumerate(updates):
         if out is None and not options.terminal:
             out = _default_out(paths, runs)

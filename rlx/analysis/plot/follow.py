@@ -24,7 +24,10 @@ log = logging.getLogger(__name__)
 
 
 def follow(
-    paths: Sequence[Path], options: PlotOptions, filters: Sequence[Filter] = ()
+    paths: Sequence[Path],
+    options: PlotOptions,
+    filters: Sequence[Filter] = (),
+    by_step: bool = False,
 ) -> Iterator[list[Run]]:
     """Yield the runs whenever their logs change, until none of them is training.
 
@@ -42,7 +45,7 @@ def follow(
             report_problems([each for each in problems if each not in reported], options.strict)
             reported.update(problems)
             if done or any(len(run.episodes) for run in runs):
-                require_episodes(runs, paths)
+                require_episodes(runs, paths, by_step)
                 if not has_shown:
                     report_assumptions(runs)
                 waiting, has_shown = False, True

@@ -43,9 +43,9 @@ def report(
     """
     suffixes = [".html", *_WRITTEN, *FIGURE_FORMATS]
     out = None if options.out is None else output_path("out", options.out, suffixes)
-    runs = load_runs(paths, options, filters)
-    _warn_of_unstarted_jobs(paths)
     found = {} if filters or has_score else find_searches(paths)
+    runs = load_runs(paths, options, filters, by_step=bool(found) or "eval" in options.score)
+    _warn_of_unstarted_jobs(paths)
     searches = [summarise_search(sweep, search) for sweep, search in found.items()]
     is_searches_only = all(
         any(run.folder.path.is_relative_to(sweep.path) for sweep in found) for run in runs

@@ -57,7 +57,8 @@ def as_html(report: Report, runs: Sequence[Run], options: ReportOptions) -> str:
 
 def _curves(runs: Sequence[Run], options: ReportOptions) -> dict[str | None, str]:
     groups, curves = group_runs(runs, options.by), {}
-    for environment in dict.fromkeys(run.environment for run in runs if len(run.episodes)):
+    drawn = [run for run in runs if len(run.episodes) or has_scores([run], options)]
+    for environment in dict.fromkeys(run.environment for run in drawn):
         own = [each for each in groups if each.environment == environment]
         its = [run for group in own for run in group.runs]
         y = options.score if options.score != "train" and has_scores(its, options) else "reward"

@@ -146,7 +146,8 @@ def _flags(run: Run, timesteps: int, window: int) -> dict[str, str]:
         progress = f"{short_number(timesteps)} of {short_number(record.total_timesteps)} steps"
         flags["unfinished"] = f"unfinished: {run.state} at {progress}"
     if not count:
-        flags["no_episodes"] = f"no score: {why_empty(run)}"
+        kind = "training score" if len(run.evaluations.steps) else "score"
+        flags["no_episodes"] = f"no {kind}: {why_empty(run)}"
     elif count < window:
         flags["few_episodes"] = f"fewer than {window} episodes, so all of training is in the score"
     if fall := collapse(run.episodes.reward, window):

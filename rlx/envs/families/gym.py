@@ -112,9 +112,8 @@ def _wrap(env: gym.Env[Any, Any], config: GymConfig) -> gym.Env[Any, Any]:
         env = ActionRepeat(env, config.action_repeat, config.info_sums)
     if config.wrappers:
         env = RawScore(env)
-    for entry in config.wrappers:
-        for path, keywords in ({entry: None} if isinstance(entry, str) else entry).items():
-            env = _wrapped(env, path, keywords or {})
+    for path, keywords in config.wrapper_calls:
+        env = _wrapped(env, path, keywords)
     return FrameStack(env, config.frame_stack) if config.frame_stack > 1 else env
 
 

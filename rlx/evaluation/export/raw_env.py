@@ -45,12 +45,17 @@ def stays_outside(config: EnvConfig, *, normalizes: bool) -> list[str]:
             "frames made grey and resized to 84x84"
             + (f", the last {stack} stacked" if stack else ""),
         ]
-    wrappers = map(str, config.wrappers)
+    wrappers = [_as_call(*each) for each in config.wrapper_calls]
     return [
         *[f"each action repeated {config.action_repeat} times"] * (config.action_repeat > 1),
         *(each for each in wrappers if not (normalizes and "NormalizeObservation" in each)),
         *[f"the last {config.frame_stack} observations joined"] * (config.frame_stack > 1),
     ]
+
+
+def _as_call(name: str, keywords: dict[str, Any]) -> str:
+    arguments = ", ".join(f"{key}={value!r}" for key, value in keywords.items())
+    return f"{name}({arguments})" if keywords else name
 
 
 class _Single(gym.Env[Any, Any]):
