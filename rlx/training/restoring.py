@@ -91,7 +91,7 @@ def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     # Stock SB3 does its own rounding, and the sum of two ranks is the same in any order.
     if not (before[USES_FAST_PATHS] and now[USES_FAST_PATHS]) and now["ranks"] <= 2:
         del before[ROUNDING_VERSION]
-    changed = [key for key, was in before.items() if now.get(key, was) != was]
+    changed = [key for key, value in now.items() if before.get(key, value) != value]
     return [f"{key} changed from {before[key]} to {now[key]}" for key in changed]
 
 
