@@ -162,3 +162,10 @@ def test_a_task_that_never_ends_is_plotted_and_ranked_by_what_is_logged_by_step(
     for words in "plot", "plot y=eval,length", "plot y=eval x=walltime", "report":
         refused = rlx(*words.split(), "runs")
         assert refused.code == 2 and "before any episode ended" in refused.err
+
+
+def test_two_runs_without_episodes_leave_the_band_of_the_others_alone(seeds):
+    for seed in range(2):
+        rlx_run(seeds / f"late{seed}", [], seed=seed, algo="a2c")
+    labels = [chart_of(seeds, band=band).band_label for band in (None, "ci", "range")]
+    assert labels[0] == labels[1] != labels[2]

@@ -57,7 +57,9 @@ def chart_of_groups(groups: Sequence[Group], options: PlotOptions) -> Chart:
     """The chart with one line for each group."""
     if options.band is None:
         # The confidence interval of two runs is 13 times their range, and fills the panel.
-        sizes = (sum(len(run.episodes) > 0 for run in g.runs) or len(g.runs) for g in groups)
+        sizes = [sum(len(run.episodes) > 0 for run in group.runs) for group in groups]
+        if not any(sizes):  # Only what is logged by step can be drawn.
+            sizes = [len(group.runs) for group in groups]
         options = dataclasses.replace(options, band="range" if 2 in sizes else "ci")
     shown = [group for group in groups if any(len(run.episodes) or run.state for run in group.runs)]
 
