@@ -27,6 +27,7 @@ class MlflowTracker(Tracker):
     def connect(self) -> None:
         # MLflow would try a server that is down for minutes, in silence.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
+        # Its links would stand among the results of rlx sync.
         os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
         uri = self.settings.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
         self._uri: str = uri or f"{_SQLITE}mlflow.db"

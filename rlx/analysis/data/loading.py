@@ -99,7 +99,7 @@ def load_runs(
     *,
     by_step: bool = False,
 ) -> list[Run]:
-    """The runs under the paths, if they pass `require_episodes`. Damage is logged."""
+    """The runs under the paths. Damage is logged, and `by_step` is as in `require_episodes`."""
     options = options or ReadingOptions()
     runs = read_runs(find_logs(paths, filters), options)
     report_problems(problems_of(runs), options.strict)

@@ -5,8 +5,9 @@ import operator
 
 from rlx.runs.search import SearchRecord, Trial
 
-# A lead says nothing if it is this small beside the way from there to the search's best score.
-_LEVEL = 0.05
+# A trial is level with a better one if it trails by at most this fraction of the gap between that
+# one and the search's best score.
+_LEVEL_FRACTION = 0.05
 
 
 def rung_steps(total: int, rungs: int, reduction: int) -> list[int]:
@@ -21,13 +22,13 @@ def next_promotion(search: SearchRecord, is_closed: bool) -> Trial | None:
     """
     rungs, reduction = range(len(search.rungs) - 1), search.tune["reduction"]
     for rung in reversed(rungs):
-        places = _arrivals(search, rung) // reduction
-        if trial := _best_paused(search, rung, places) or _level_paused(search, rung, places):
+        ranking, places = _ranking(search, rung), _arrivals(search, rung) // reduction
+        if trial := _first_paused(ranking[:places] + _level(search, rung, ranking, places), rung):
             return trial
     for rung in rungs if is_closed else []:
         if any(each.is_due and each.rung <= rung for each in search.trials):
             return None  # it may yet be one of them
-        if trial := _best_paused(search, rung, search.tune["finalists"]):
+        if trial := _first_paused(_ranking(search, rung)[: search.tune["finalists"]], rung):
             return trial
     return None
 
@@ -56,25 +57,26 @@ def _ranking(search: SearchRecord, rung: int) -> list[Trial]:
     return sorted(scored, key=lambda each: search.merit(each.scores[rung]), reverse=True)
 
 
-def _best_paused(search: SearchRecord, rung: int, places: int) -> Trial | None:
-    return next((each for each in _ranking(search, rung)[:places] if each.rung == rung), None)
+def _first_paused(trials: list[Trial], rung: int) -> Trial | None:
+    return next((each for each in trials if each.rung == rung), None)
 
 
-def _level_paused(search: SearchRecord, rung: int, places: int) -> Trial | None:
-    """A paused trial that the rung cannot tell from the one in the last of its places.
+def _level(search: SearchRecord, rung: int, ranking: list[Trial], places: int) -> list[Trial]:
+    """The trials below a rung's places that are level with the last place.
 
     Before a task shows any progress all trials score about the same, and chance would choose.
     """
-    ranking, minutes = _ranking(search, rung), search.tune["minutes"]
+    minutes = search.tune["minutes"]
     if not 0 < places < len(ranking) or (minutes and search.elapsed >= 60 * minutes):
-        return None
+        return []
     merits = [search.merit(score) for each in search.trials for score in each.scores]
-    bests, lasts = (
-        map(max, zip(*merits, strict=True)),
-        search.merit(ranking[places - 1].scores[rung]),
-    )
-    floors = [last - _LEVEL * (best - last) for best, last in zip(bests, lasts, strict=True)]
-    for trial in ranking[places:]:
-        if trial.rung == rung and all(map(operator.ge, search.merit(trial.scores[rung]), floors)):
-            return trial
-    return None
+    bests = map(max, zip(*merits, strict=True))
+    lasts = search.merit(ranking[places - 1].scores[rung])
+    floors = [
+        last - _LEVEL_FRACTION * (best - last) for best, last in zip(bests, lasts, strict=True)
+    ]
+    return [
+        trial
+        for trial in ranking[places:]
+        if all(map(operator.ge, search.merit(trial.scores[rung]), floors))
+    ]
