@@ -94,11 +94,12 @@ class Unrepeatable(Toy):
 
 
 class Straggler(Toy):
-    """Slow in rank 0's process only."""
+    """Slow to step, or to start, in rank 0's process only."""
 
-    def __init__(self, **keywords):
+    def __init__(self, delay=0.0, start_delay=0.0, **keywords):
         is_slow = "rank_process" in sys.argv[0] and sys.argv[2] == "0"
-        super().__init__(**keywords | {"delay": keywords["delay"] if is_slow else 0.0})
+        time.sleep(start_delay * is_slow)
+        super().__init__(delay=delay * is_slow, **keywords)
 
 
 class TrainsOnly(Toy):

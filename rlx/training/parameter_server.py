@@ -50,6 +50,7 @@ class ServerTrainer(Trainer):
         self._scalars: dict[str, float] = {}
         self._iterations = Iterations(self.model, config.total_timesteps)
         self._received = self._dropped = self._total_staleness = 0
+        self._absent = set(range(workers))  # those from which no gradient has come
         self._log_sizes: dict[Path, int] = {}
         self._env_state: bytes | None = None
         self._links = ServerLinks(context.store, workers)
@@ -81,7 +82,7 @@ class ServerTrainer(Trainer):
                 self.context.heartbeat.stalls.paused(),
             ):
                 worker, push = self._links.inbox.get()
-            if push is not None and self._accept(push):
+            if push is not None and self._accept(worker, push):
                 pushes[worker] = push
             else:
                 self._links.answer(worker, self._pull())
@@ -102,6 +103,15 @@ class ServerTrainer(Trainer):
             "server/dropped": self._dropped,
         }
 
+    def end_training(self) -> None:
+        if self._absent and self._received:
+            log.warning(
+                "Training ended before a gradient came from rank %s. "
+                "gradients_per_update=%s waits for every rank.",
+                " or ".join(map(str, sorted(self._absent))),
+                self.context.config.hardware.world_size,
+            )
+
     def _log_summary(self) -> None:
         log.info(
             "Server: %s gradients, mean staleness %.2f updates, %s dropped as staler than %s.",
@@ -119,7 +129,8 @@ class ServerTrainer(Trainer):
     def log_sizes(self) -> dict[Path, int]:
         return self._log_sizes | super().log_sizes()
 
-    def _accept(self, push: Push) -> bool:
+    def _accept(self, worker: int, push: Push) -> bool:
+        self._absent.discard(worker)
         # Its steps were taken and logged, whether or not its gradient is used.
         self.steps += push.steps
         self._env_state = push.env_state

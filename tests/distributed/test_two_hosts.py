@@ -111,7 +111,7 @@ def test_a_cut_link_is_named_and_training_goes_on_once_it_is_mended(hosts, torch
 
 
 def test_a_parameter_server_drops_a_worker_that_it_cannot_reach(hosts, torchrun, tmp_path):
-    overrides = *toy(delay=0.01), "algo=a3c", "n_envs=1", "total_timesteps=1400"
+    overrides = *toy(delay=0.01), "algo=a3c", "n_envs=1", "total_timesteps=3000"
     launchers = torchrun("train", *QUICK, *overrides, "hardware.timeout=8")
     run, said = started_run(tmp_path), (tmp_path / "host0.txt").read_text
     ip("-n", hosts[1], "link", "set", "cable", "down")

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from commands import REAL_GPU, assert_same_run, checkpoint_steps, stand_in_gpus, toy
+from commands import REAL_GPU, assert_same_run, checkpoint_steps, heartbeats, stand_in_gpus, toy
 
 pytestmark = [
     pytest.mark.long,
@@ -33,8 +33,12 @@ def test_ranks_that_come_from_the_cpu_get_a_seed_each(train, start, run):
 
 
 def test_a_parameter_server_learns_from_workers_on_gpus(train, run):
-    said = train(*toy(), "algo=a3c", *RANKS, "hardware=gpu", "total_timesteps=60", **GPUS).wait()
-    assert "Hardware: cuda:0" in said.stderr and checkpoint_steps(run)[-1] >= 60
+    # With one gradient to an update, whichever worker starts first can finish the run alone.
+    keys = "algo=a3c", "gradients_per_update=2", "n_envs=2", "hardware=gpu", "total_timesteps=120"
+    said = train(*toy(), *keys, *RANKS, **GPUS).wait().stderr
+    assert "Hardware: cuda:0" in said and "Server: 6 gradients" in said
+    assert [heartbeats(run)[rank].device[:6] for rank in range(3)] == ["cuda:0", "cuda:1", "cpu"]
+    assert checkpoint_steps(run) == [120]
 
 
 def test_the_rank_that_stalls_is_named_and_not_the_one_that_waits_for_nccl(train):
