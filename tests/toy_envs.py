@@ -121,6 +121,16 @@ class Fading(Toy):
         return super().reset(seed=seed)
 
 
+class Falling(Toy):
+    """Its episodes grow to 30 steps and then shrink to 15, as the run's evaluations go by."""
+
+    def reset(self, *, seed=None, options=None):
+        evaluations = Path("run/evaluations.csv")
+        done = len(evaluations.read_text().splitlines()[1:]) if evaluations.exists() else 0
+        self._length = (10, 30, 15)[min(done, 2)]
+        return super().reset(seed=seed)
+
+
 class Goal(gym.Env):
     """Dict observations and continuous actions, in the shape that HER wants."""
 
@@ -252,6 +262,7 @@ for env_class in (
     Straggler,
     TrainsOnly,
     Fading,
+    Falling,
     Levels,
     SavedLevels,
     SelfPromoting,

@@ -61,9 +61,20 @@ def diagnose(run: Run, config: TrainConfig, sample: Sample) -> list[Diagnosis]:
     # Any other cause leads to this sign too, and so do returns that are all the same.
     if symptom and not causes and np.ptp(episodes.reward[-_LAST_EPISODES:]):
         causes += _useless_critic(run, config)
-    if symptom is None:
-        return causes
-    return [Diagnosis("no_better_than_random", symptom, remedy), *causes]
+    if symptom:
+        return [Diagnosis("no_better_than_random", symptom, remedy), *causes]
+    return [_collapsed(run, config, fall, bool(causes)), *causes] if fall else causes
+
+
+def _collapsed(
+    run: Run, config: TrainConfig, fall: tuple[float, float], has_cause: bool
+) -> Diagnosis:
+    evidence = f"Its score collapsed from a peak of {score(fall[0])} to {score(fall[1])}."
+    scores = run.evaluations.mean
+    if len(scores) and scores.max() > scores[-1]:
+        evidence += f" checkpoint=best has the policy that evaluated at {score(scores.max())}."
+    remedy = "" if has_cause else f"Try {_lower_learning_rate(config)}."
+    return Diagnosis("collapsed", evidence, remedy)
 
 
 def _no_progress(run: Run, config: TrainConfig) -> str | None:

@@ -1,4 +1,5 @@
 import itertools
+import json
 
 import numpy as np
 import pytest
@@ -159,9 +160,23 @@ def test_a_task_that_never_ends_is_plotted_and_ranked_by_what_is_logged_by_step(
     assert rlx("plot", "runs", "y=eval", "follow=true", "csv=eval.csv").code == 0
     assert [float(row["value"]) for row in csv_rows(tmp_path / "eval.csv")] == [200, 400, 201, 401]
     assert "400.5 ± 0.7" in rlx("report", "runs", "score=eval", "out=page.html").out
-    for words in "plot", "plot y=eval,length", "plot y=eval x=walltime", "report":
+    for words in "plot", "plot y=eval,length", "plot y=eval x=episodes", "report":
         refused = rlx(*words.split(), "runs")
         assert refused.code == 2 and "before any episode ended" in refused.err
+
+
+@pytest.mark.parametrize(
+    ("episodes", "elapsed", "seconds"),
+    [(0, 8.0, [4, 8]), (1, 30.0, [2, 4]), (1, 2.5, [1.5, 2.5]), (4, 30.0, [2, 4])],
+)
+def test_steps_after_the_last_episode_take_time_too(rlx, tmp_path, episodes, elapsed, seconds):
+    run = rlx_run(tmp_path / "run", [1.0] * episodes, timesteps=400, elapsed=elapsed)
+    for step in 200, 400:
+        append_evaluation(run, Evaluation(step, step, 1, step - 5, step + 5, 5, 0))
+    chart = build_chart(load_runs([tmp_path], by_step=True), PlotOptions(x="walltime", y="eval"))
+    assert list(chart.panels[0].lines[0].curve.x) == seconds
+    report = json.loads(rlx("report", "run", "score=eval", "target=400", "format=json").out)
+    assert report["environments"][0]["groups"][0]["runs"][0]["seconds_to_target"] == seconds[1]
 
 
 def test_two_runs_without_episodes_leave_the_band_of_the_others_alone(seeds):

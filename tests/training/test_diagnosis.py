@@ -1,9 +1,10 @@
 """Each diagnosis on a run that really has the fault, and none on runs that do well."""
 
+import json
 import shlex
 
 import pytest
-from commands import record
+from commands import record, toy
 
 pytestmark = pytest.mark.long
 
@@ -51,6 +52,19 @@ def test_a_reward_that_never_varies_is_named(train, run):
     said = " ".join(train(*words.split()).wait().stdout.split())
     assert kinds(run) == ["no_better_than_random"]
     assert "score -200.0, and its first 20 scored -200.0. Every episode scored the same" in said
+
+
+def test_a_collapse_is_named_once_with_the_checkpoint_from_before_it(train, start, run):
+    # The agent cannot change what it is paid, so it is kept from learning anything else to report.
+    keys = "algo=a2c", "algo.learning_rate=1e-7", "total_timesteps=12000"
+    said = train(*toy("Falling"), *keys, "eval.every=4000", "eval.episodes=1").wait().stdout
+    assert kinds(run) == ["collapsed"]
+    evidence = "from a peak of 30.0 to 15.0. checkpoint=best has the policy that evaluated at 30.0."
+    assert f"{evidence} Try algo.learning_rate=1e-08." in " ".join(said.split())
+    best = start("eval", run, "checkpoint=best", "episodes=1", "json=true").wait().stdout
+    assert json.loads(best)["step"] == 8000
+    assert start("report", run, "out=page.html").wait().stdout.count("collapsed") == 1
+    assert (run.parent / "page.html").read_text().count('"flag">collapsed') == 1
 
 
 @pytest.mark.parametrize("words", HEALTHY)

@@ -79,15 +79,21 @@ class Quantities:
         else:
             scores = run.evaluations
             steps, values = scores.steps, scores.mean if self.y == "eval" else scores.success
-        return self.x_of_steps(run.episodes, steps), values
+        return self.x_of_steps(run, steps), values
 
-    def x_of_steps(self, episodes: Episodes, steps: np.ndarray) -> np.ndarray:
+    def x_of_steps(self, run: Run, steps: np.ndarray) -> np.ndarray:
         """Where some of a run's steps lie on the x axis."""
+        episodes, record = run.episodes, run.folder.record
         if self.x in ("timesteps", "frames"):
             return steps * (episodes.units.frame_skip if self.x == "frames" else 1)
-        return np.interp(
-            steps, np.append(0, episodes.timesteps), np.append(0, self.x_values(episodes))
-        )
+        known, x = np.append(0, episodes.timesteps), np.append(0, self.x_values(episodes))
+        if self.x == "walltime" and record and record.timesteps > known[-1]:
+            # Steps after the last episode go at the pace of those before it, where there are any:
+            # the run's own total includes its final evaluation.
+            at_pace = x[-1] * record.timesteps / known[-1] if known[-1] else record.elapsed
+            end = max(x[-1], min(at_pace, record.elapsed))
+            known, x = np.append(known, record.timesteps), np.append(x, end)
+        return np.interp(steps, known, x)
 
     def count_shown(self, x: np.ndarray) -> int:
         """How many of the points lie within `x_max`."""
@@ -117,7 +123,9 @@ def choose_quantities(runs: Sequence[Run], options: PlotOptions) -> Quantities:
         x_max=options.x_max,
         source=source,
     )
-    if not found and (quantities.is_per_episode or quantities.x in ("episodes", "walltime")):
+    is_timed = any(run.folder.record for run in runs)
+    x_needs_episodes = quantities.x == "episodes" or (quantities.x == "walltime" and not is_timed)
+    if not found and (quantities.is_per_episode or x_needs_episodes):
         key = f"y={y}" if quantities.is_per_episode else f"x={x}"
         raise InputError(printable(f"{key} needs episodes: {why_empty(runs[0])}."))
     if not any(np.isfinite(quantities.values(run)[1]).any() for run in runs):

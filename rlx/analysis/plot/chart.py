@@ -188,9 +188,7 @@ def _evaluation_points(runs: Sequence[Run], quantities: Quantities) -> Points:
     found = defaultdict(list)
     for run in runs:
         steps, scores = run.evaluations.steps, run.evaluations.mean
-        for step, *point in zip(
-            steps, quantities.x_of_steps(run.episodes, steps), scores, strict=True
-        ):
+        for step, *point in zip(steps, quantities.x_of_steps(run, steps), scores, strict=True):
             found[step].append(point)
     x, y = np.array([np.mean(found[step], axis=0) for step in sorted(found)]).reshape(-1, 2).T
     shown = x <= (quantities.x_max or np.inf)

@@ -242,7 +242,8 @@ def _group_notes(group: Group, summary: GroupSummary) -> list[str]:
         notes.append(f"{group.label}: {shared}, so they are not independent.")
     flagged: dict[str, list[str]] = {}
     for run in summary.runs:
-        for flag in *run.flags.values(), *(str(each).rstrip(".") for each in run.diagnoses):
+        diagnoses = {each.kind: str(each).rstrip(".") for each in run.diagnoses}
+        for flag in (run.flags | diagnoses).values():
             flagged.setdefault(flag, []).append(run.name)
     for flag, names in flagged.items():
         runs = f"run{'s' * (len(names) > 1)} {', '.join(names)}"

@@ -111,7 +111,7 @@ def _to_target(
     if at is None:
         return None, None
     if is_evaluated:
-        return int(steps[at]), float(Quantities("walltime").x_of_steps(episodes, steps[at]))
+        return int(steps[at]), float(Quantities("walltime").x_of_steps(run, steps[at]))
     return int(steps[at]), float(episodes.walltime[at])
 
 
