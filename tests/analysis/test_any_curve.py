@@ -179,6 +179,22 @@ def test_steps_after_the_last_episode_take_time_too(rlx, tmp_path, episodes, ela
     assert report["environments"][0]["groups"][0]["runs"][0]["seconds_to_target"] == seconds[1]
 
 
+def test_an_sb3_log_without_episodes_is_placed_by_step_but_not_in_time(rlx, tmp_path):
+    for name, rewards in ("ended", [1]), ("endless", []):
+        sb3_log(tmp_path / name / "0.monitor.csv", rewards)
+        np.savez(tmp_path / name / "evaluations.npz", timesteps=[50], results=[[1, 3]])
+    for x, expected in ("timesteps", [[50], [50]]), ("walltime", [[1.25]]):
+        lines = chart_of(tmp_path, x=x, y="eval", by="run").panels[0].lines
+        assert [list(line.curve.x) for line in lines] == expected
+    assert rlx("plot", "endless", "y=eval").code == 0
+    assert "needs episodes" in rlx("plot", "endless", "y=eval", "x=walltime").err
+    words = "report", "endless", "score=eval", "target=2"
+    (group,) = json.loads(rlx(*words, "format=json").out)["environments"][0]["groups"]
+    assert (group["target"]["median_steps"], group["target"]["median_seconds"]) == (50, None)
+    assert rlx(*words, "out=page.html").code == 0
+    assert "reached after 50 steps</dd>" in (tmp_path / "page.html").read_text()
+
+
 def test_two_runs_without_episodes_leave_the_band_of_the_others_alone(seeds):
     for seed in range(2):
         rlx_run(seeds / f"late{seed}", [], seed=seed, algo="a2c")

@@ -79,6 +79,8 @@ class Quantities:
         else:
             scores = run.evaluations
             steps, values = scores.steps, scores.mean if self.y == "eval" else scores.success
+        if self.x == "walltime" and not run.is_timed:
+            return steps[:0], values[:0]
         return self.x_of_steps(run, steps), values
 
     def x_of_steps(self, run: Run, steps: np.ndarray) -> np.ndarray:
@@ -123,7 +125,7 @@ def choose_quantities(runs: Sequence[Run], options: PlotOptions) -> Quantities:
         x_max=options.x_max,
         source=source,
     )
-    is_timed = any(run.folder.record for run in runs)
+    is_timed = any(run.is_timed for run in runs)
     x_needs_episodes = quantities.x == "episodes" or (quantities.x == "walltime" and not is_timed)
     if not found and (quantities.is_per_episode or x_needs_episodes):
         key = f"y={y}" if quantities.is_per_episode else f"x={x}"

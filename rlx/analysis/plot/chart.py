@@ -61,9 +61,12 @@ def chart_of_groups(groups: Sequence[Group], options: PlotOptions) -> Chart:
         if not any(sizes):  # Only what is logged by step can be drawn.
             sizes = [len(group.runs) for group in groups]
         options = dataclasses.replace(options, band="range" if 2 in sizes else "ci")
-    shown = [group for group in groups if any(len(run.episodes) or run.state for run in group.runs)]
 
     def panels(quantities: Quantities, options: PlotOptions) -> list[Panel]:
+        def is_shown(run: Run) -> bool:
+            return bool(len(run.episodes) or run.state or len(quantities.values(run)[0]))
+
+        shown = [group for group in groups if any(map(is_shown, group.runs))]
         lines = [(each.environment, _group_line(each, quantities, options)) for each in shown]
         return _curve_panels(lines, quantities, options)
 
@@ -187,6 +190,8 @@ def _evaluation_points(runs: Sequence[Run], quantities: Quantities) -> Points:
     """At each step that was evaluated, the mean over the runs that were evaluated there."""
     found = defaultdict(list)
     for run in runs:
+        if quantities.x == "walltime" and not run.is_timed:
+            continue
         steps, scores = run.evaluations.steps, run.evaluations.mean
         for step, *point in zip(steps, quantities.x_of_steps(run, steps), scores, strict=True):
             found[step].append(point)

@@ -197,11 +197,13 @@ def _settings(group: Group, keys: list[str]) -> dict[str, Any]:
 
 def _summarise_target(runs: list[RunSummary]) -> TargetSummary:
     reached = sum(run.steps_to_target is not None for run in runs)
+    seconds = [run.seconds_to_target for run in runs]
+    are_timed = sum(each is not None for each in seconds) == reached
     return TargetSummary(
         reached=reached,
         never_reached=len(runs) - reached,
         median_steps=censored_median([run.steps_to_target for run in runs]),
-        median_seconds=censored_median([run.seconds_to_target for run in runs]),
+        median_seconds=censored_median(seconds) if are_timed else None,
     )
 
 

@@ -111,7 +111,8 @@ def _to_target(
     if at is None:
         return None, None
     if is_evaluated:
-        return int(steps[at]), float(Quantities("walltime").x_of_steps(run, steps[at]))
+        seconds = float(Quantities("walltime").x_of_steps(run, steps[at]))
+        return int(steps[at]), seconds if run.is_timed else None
     return int(steps[at]), float(episodes.walltime[at])
 
 
