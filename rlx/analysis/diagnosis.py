@@ -57,13 +57,13 @@ def diagnose(run: Run, config: TrainConfig, sample: Sample) -> list[Diagnosis]:
     causes += _saturation(config, sample, is_poor)
     if is_poor:
         causes += _collapsed_entropy(run, config, sample)
+    if symptom is None:
+        return [_collapsed(run, config, fall, bool(causes)), *causes] if fall else causes
     remedy = "" if causes else _general_remedy(run, config, fall[0] if fall else None)
     # Any other cause leads to this sign too, and so do returns that are all the same.
-    if symptom and not causes and np.ptp(episodes.reward[-_LAST_EPISODES:]):
+    if not causes and np.ptp(episodes.reward[-_LAST_EPISODES:]):
         causes += _useless_critic(run, config)
-    if symptom:
-        return [Diagnosis("no_better_than_random", symptom, remedy), *causes]
-    return [_collapsed(run, config, fall, bool(causes)), *causes] if fall else causes
+    return [Diagnosis("no_better_than_random", symptom, remedy), *causes]
 
 
 def _collapsed(

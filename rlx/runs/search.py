@@ -83,6 +83,10 @@ class SearchRecord:
         """1 where a high score is good, and -1 where a low one is."""
         return -1 if self.sweeper and self.sweeper["direction"] == "minimize" else 1
 
+    def is_late(self, elapsed: float) -> bool:
+        """Whether `tune.minutes` is spent after this many seconds."""
+        return bool(self.tune["minutes"] and elapsed >= 60 * self.tune["minutes"])
+
     def merit(self, score: Score) -> tuple[float, float]:
         """A sort key that is higher for a better score. The return settles equal success rates."""
         return self.sign * score.value, self.sign * score.mean_return

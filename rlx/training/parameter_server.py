@@ -49,8 +49,8 @@ class ServerTrainer(Trainer):
         self.steps = 0
         self._scalars: dict[str, float] = {}
         self._iterations = Iterations(self.model, config.total_timesteps)
-        self._received = self._dropped = self._total_staleness = 0
-        self._absent = set(range(workers))  # those from which no gradient has come
+        self._received = [0] * workers  # gradients from each
+        self._dropped = self._total_staleness = 0
         self._log_sizes: dict[Path, int] = {}
         self._env_state: bytes | None = None
         self._links = ServerLinks(context.store, workers)
@@ -104,18 +104,20 @@ class ServerTrainer(Trainer):
         }
 
     def end_training(self) -> None:
-        if self._absent and self._received:
+        absent = [str(worker) for worker, count in enumerate(self._received) if not count]
+        if absent and any(self._received):
             log.warning(
                 "Training ended before a gradient came from rank %s. "
                 "gradients_per_update=%s waits for every rank.",
-                " or ".join(map(str, sorted(self._absent))),
+                " or ".join(absent),
                 self.context.config.hardware.world_size,
             )
 
     def _log_summary(self) -> None:
+        received = sum(self._received)
         log.info(
             "Server: %s gradients, mean staleness %.2f updates, %s dropped as staler than %s.",
-            *(self._received, self._total_staleness / max(self._received, 1)),
+            *(received, self._total_staleness / max(received, 1)),
             *(self._dropped, self._max_staleness),
         )
 
@@ -130,7 +132,6 @@ class ServerTrainer(Trainer):
         return self._log_sizes | super().log_sizes()
 
     def _accept(self, worker: int, push: Push) -> bool:
-        self._absent.discard(worker)
         # Its steps were taken and logged, whether or not its gradient is used.
         self.steps += push.steps
         self._env_state = push.env_state
@@ -139,7 +140,7 @@ class ServerTrainer(Trainer):
         merged = statistics.merged(statistics.moments(normalizer), push.base, push.seen)
         statistics.set_moments(normalizer, merged)
         staleness = self.model._n_updates - push.version
-        self._received += 1
+        self._received[worker] += 1
         self._total_staleness += staleness
         self._dropped += staleness > self._max_staleness
         return bool(staleness <= self._max_staleness)

@@ -62,11 +62,6 @@ class Run:
     assumption: Assumption | None = None
 
     @property
-    def is_timed(self) -> bool:
-        """Whether anything tells how long its steps took."""
-        return bool(len(self.episodes) or self.folder.record)
-
-    @property
     def has_logs(self) -> bool:
         """False for a folder in which only unrelated files had a Monitor file's name."""
         return bool(self.episodes.sources or self.state)

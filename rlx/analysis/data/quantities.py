@@ -79,9 +79,13 @@ class Quantities:
         else:
             scores = run.evaluations
             steps, values = scores.steps, scores.mean if self.y == "eval" else scores.success
-        if self.x == "walltime" and not run.is_timed:
+        if not self.has_x(run):
             return steps[:0], values[:0]
         return self.x_of_steps(run, steps), values
+
+    def has_x(self, run: Run) -> bool:
+        """Whether a run's steps have a place on the x axis. Times need episodes or run.json."""
+        return self.x != "walltime" or bool(len(run.episodes) or run.folder.record)
 
     def x_of_steps(self, run: Run, steps: np.ndarray) -> np.ndarray:
         """Where some of a run's steps lie on the x axis."""
@@ -125,8 +129,7 @@ def choose_quantities(runs: Sequence[Run], options: PlotOptions) -> Quantities:
         x_max=options.x_max,
         source=source,
     )
-    is_timed = any(run.is_timed for run in runs)
-    x_needs_episodes = quantities.x == "episodes" or (quantities.x == "walltime" and not is_timed)
+    x_needs_episodes = quantities.x == "episodes" or not any(map(quantities.has_x, runs))
     if not found and (quantities.is_per_episode or x_needs_episodes):
         key = f"y={y}" if quantities.is_per_episode else f"x={x}"
         raise InputError(printable(f"{key} needs episodes: {why_empty(runs[0])}."))

@@ -189,9 +189,7 @@ def _group_line(group: Group, quantities: Quantities, options: PlotOptions) -> L
 def _evaluation_points(runs: Sequence[Run], quantities: Quantities) -> Points:
     """At each step that was evaluated, the mean over the runs that were evaluated there."""
     found = defaultdict(list)
-    for run in runs:
-        if quantities.x == "walltime" and not run.is_timed:
-            continue
+    for run in filter(quantities.has_x, runs):
         steps, scores = run.evaluations.steps, run.evaluations.mean
         for step, *point in zip(steps, quantities.x_of_steps(run, steps), scores, strict=True):
             found[step].append(point)

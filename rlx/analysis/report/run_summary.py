@@ -111,8 +111,8 @@ def _to_target(
     if at is None:
         return None, None
     if is_evaluated:
-        seconds = float(Quantities("walltime").x_of_steps(run, steps[at]))
-        return int(steps[at]), seconds if run.is_timed else None
+        time = Quantities("walltime")
+        return int(steps[at]), float(time.x_of_steps(run, steps[at])) if time.has_x(run) else None
     return int(steps[at]), float(episodes.walltime[at])
 
 

@@ -66,8 +66,7 @@ def _level(search: SearchRecord, rung: int, ranking: list[Trial], places: int) -
 
     Before a task shows any progress all trials score about the same, and chance would choose.
     """
-    minutes = search.tune["minutes"]
-    if not 0 < places < len(ranking) or (minutes and search.elapsed >= 60 * minutes):
+    if not 0 < places < len(ranking) or search.is_late(search.elapsed):
         return []
     merits = [search.merit(score) for each in search.trials for score in each.scores]
     bests = map(max, zip(*merits, strict=True))

@@ -112,7 +112,7 @@ class SearchSchedule:
     def _is_closed(self) -> bool:
         """Whether the budget for new trials is spent."""
         tune, count = self._search.tune, len(self._search.trials)
-        is_late = tune["minutes"] and count and self._elapsed >= 60 * tune["minutes"]
+        is_late = count and self._search.is_late(self._elapsed)
         return bool(is_late or count >= (tune["trials"] or MOST_JOBS) or self.has_given_up)
 
     def _next_entry(self) -> Entry | None:
