@@ -1,16 +1,24 @@
 """RL Zoo's hyperparameter files, translated into rlx's keys. Nothing in them is evaluated."""
 
 import ast
+import dataclasses
+import re
+import struct
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from rlx.config.algorithms import ALGORITHMS
 from rlx.config.hyperparameters import SCHEDULE_KEYS
 from rlx.errors import InputError
+from rlx.system.text import decode
 
 _RENAMED = {"noise_type": "action_noise", "noise_std": "action_noise_std"}
+_ENTRY_KEYS = {"n_timesteps", "n_envs", "normalize", "env_wrapper", "frame_stack"} | {
+    key.name for algorithm in ALGORITHMS.values() for key in dataclasses.fields(algorithm.config)
+}
 _ATARI_KEYS = {"action_repeat_probability": "sticky_actions"}
 # The Zoo's own names for what other libraries have.
 _WRAPPERS = {
@@ -21,22 +29,72 @@ _FRAME_SKIP = "rl_zoo3.wrappers.FrameSkip"
 _ATARI_WRAPPER = "stable_baselines3.common.atari_wrappers.AtariWrapper"
 # The names that the Zoo has imported where it evaluates a string.
 _MODULES = {"nn": "torch.nn", "th": "torch"}
+# NumPy's names for types of numbers, and struct's.
+_NUMBER_FORMATS = {"f8": "d", "f4": "f", "f2": "e", "i8": "q", "i4": "i", "b1": "?"}
+_PYTHON_TAG = "tag:yaml.org,2002:python/"
+
+
+class _SavedEntry(dict[str, Any]):
+    """An OrderedDict, which is how the Zoo saves the entry and the arguments of a run."""
+
+
+class _ZooLoader(yaml.SafeLoader):
+    """Reads the Python objects in the Zoo's saved files as plain data, and imports nothing."""
+
+    def construct_python(self, tag: str, node: Any) -> Any:
+        kind, _, name = tag.partition(":")
+        if kind == "name":
+            return name
+        if kind == "tuple":
+            return self.construct_sequence(node, deep=True)
+        try:
+            if name == "collections.OrderedDict":
+                return _SavedEntry(*self.construct_sequence(node, deep=True))
+            if name == "numpy.dtype":
+                dtype = self.construct_mapping(node, deep=True)
+                return dtype["state"][1].replace("|", "=") + _NUMBER_FORMATS[dtype["args"][0]]
+            if name in ("numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar"):
+                return struct.unpack(*self.construct_sequence(node, deep=True))[0]
+        except (AttributeError, LookupError, TypeError, ValueError, struct.error):
+            pass
+        raise ValueError(
+            f"line {node.start_mark.line + 1}: {name or kind} would have to be run as Python. "
+            "Write out its value"
+        )
+
+
+_ZooLoader.add_multi_constructor(_PYTHON_TAG, _ZooLoader.construct_python)
 
 
 def read_zoo_file(name: str) -> dict[str, Any]:
-    """The entries of a file, by environment id."""
+    """The entries of a file, by environment id. A saved config.yml has only a default one."""
     if name.endswith(".py"):
         raise InputError(f"zoo={name} is Python, which rlx does not run. Write it as YAML.")
+    path = Path(name).expanduser()
     try:
-        entries = yaml.safe_load(Path(name).expanduser().read_bytes())
+        # Text copied from a web page has no-break spaces, which YAML does not take for indentation.
+        text = decode(path.read_bytes()).replace("\u00a0", " ")
+        entries = yaml.load(text, _ZooLoader)
     except OSError as error:
         raise InputError(f"Cannot read zoo={name}: {error.strerror}. Check the path.") from None
     except yaml.YAMLError as error:
         raise InputError(f"zoo={name} is not valid YAML: {error}") from None
+    except ValueError as error:
+        raise InputError(f"zoo={name}, {error}.") from None
+    if isinstance(entries, dict) and {"algo", "env"} <= entries.keys():
+        raise InputError(
+            f"zoo={name} holds the command line of an RL Zoo run, not its hyperparameters. "
+            f"Use: algo={entries['algo']} env={entries['env']} zoo={path.with_name('config.yml')}"
+        )
+    if isinstance(entries, _SavedEntry) and not all(isinstance(e, dict) for e in entries.values()):
+        return {"default": entries}
     if not isinstance(entries, dict) or not any(isinstance(e, dict) for e in entries.values()):
         raise InputError(
             f"zoo={name} has no entries. Each is an environment's id, with its keys indented below."
         )
+    # Only a value with an anchor has a use outside the entries.
+    for key in _ENTRY_KEYS.intersection(re.findall(r"(?m)^(\w+):(?! *&)", text)):
+        raise InputError(f"zoo={name} has {key} outside any entry. Indent it below an id.")
     return {str(key): entry for key, entry in entries.items() if isinstance(entry, dict)}
 
 

@@ -1,9 +1,13 @@
 import dataclasses
 import importlib.util
 import json
+from collections import OrderedDict
 
 import gymnasium as gym
+import numpy as np
 import pytest
+import torch
+import yaml
 from ale_py import roms
 from commands import QUICK, all_rows, record
 
@@ -182,6 +186,27 @@ def test_a_zoo_file_takes_the_place_of_the_shipped_values(zoo):
     assert (pong.frame_stack, pong.terminal_on_life_loss) == (2, False)
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_a_zoo_file_may_be_pasted_from_a_web_page_and_saved_on_windows(tmp_path, encoding):
+    text = "# Résumé\ngamma: &g 0.5\ndefault:\n  n_envs: 3\n\xa0\xa0gamma:\xa0*g\n"
+    (tmp_path / "ppo.yml").write_text(text, encoding)
+    config = configured("env=CartPole-v1", f"zoo={tmp_path}/ppo.yml")
+    assert (config.n_envs, config.algo.gamma) == (3, 0.5)
+
+
+def test_the_file_that_the_zoo_saves_beside_a_model_is_read_as_data(tmp_path):
+    options = {"activation_fn": torch.nn.ReLU, "net_arch": (np.int64(8), 4)}
+    saved = OrderedDict(gamma=np.float64(0.9), tau=np.float32(0.5), use_sde=np.True_)
+    saved |= {"n_timesteps": 2e3, "policy_kwargs": options, "train_freq": (2, "episode")}
+    (tmp_path / "config.yml").write_text(yaml.dump(saved))
+    config = configured("env=Pendulum-v1", "algo=sac", f"zoo={tmp_path}/config.yml")
+    algo = config.algo
+    assert (algo.gamma, algo.tau, algo.use_sde, config.total_timesteps) == (0.9, 0.5, True, 2000)
+    assert list(algo.train_freq) == [2, "episode"]
+    actor = trial_model(config, on_this_machine=False).actor.latent_pi
+    assert (actor[0].out_features, type(actor[1]), actor[2].out_features) == (8, torch.nn.ReLU, 4)
+
+
 def test_a_zoo_file_has_entries_for_the_users_own_ids(tmp_path):
     (tmp_path / "own.yml").write_text(
         "Mine-v0: {n_timesteps: 7, normalize: 'false'}\nMine-v1: {n_timesteps: 8}"
@@ -216,6 +241,9 @@ def test_a_run_from_a_zoo_file_trains_and_outlives_the_file(train, start, run, t
         ("Acrobot-v1: {n_timesteps: 5}", "no entry for CartPole-v1"),
         ("n_timesteps: 5", "has no entries"),
         ("default:\n\tn_timesteps: 5", "not valid YAML"),
+        ("default:\n  n_timesteps: 5\ngamma: 0.5", "gamma outside any entry"),
+        ("default: {gamma: !!python/object/apply:os.mkdir [made]}", "line 1: os.mkdir would have"),
+        (yaml.dump(OrderedDict(algo="a2c", env="Ant-v4")), "algo=a2c env=Ant-v4 zoo=config.yml"),
     ],
 )
 def test_a_zoo_file_that_cannot_be_used_says_why(tmp_path, monkeypatch, text, said):
