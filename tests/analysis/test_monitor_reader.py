@@ -140,6 +140,32 @@ def test_a_comma_that_could_be_either_is_not_guessed(read):
     assert (rows_of(log), faults_of(log)) == ([(7, 5, 2)], {Fault.AMBIGUOUS: [2]})
 
 
+def test_a_point_that_could_be_either_is_not_guessed_between_semicolons(read):
+    log = read("r;l;t\n3.200;5;1\n7;1.000;2\n7;5;3\n")
+    assert (rows_of(log), faults_of(log)) == ([(7, 5, 3)], {Fault.AMBIGUOUS: [2, 3]})
+
+
+@pytest.mark.parametrize("reward", ["-8.5", "8", "[8.5]", "8e-05"])
+@pytest.mark.parametrize("extra", ["", ",won"])
+def test_a_row_glued_to_the_column_names_costs_only_that_row(read, reward, extra):
+    rows = f"{reward},9,0.125\n{BODY}".replace("\n", ",1\n" if extra else "\n")
+    log = read(f"{header()}r,l,t{extra}{rows}")
+    assert (rows_of(log), faults_of(log)) == (ROWS, {Fault.ON_COLUMN_LINE: [2]})
+    assert list(log.sections[0].columns.extras) == (["won"] if extra else [])
+
+
+@pytest.mark.parametrize("names", ["r,l,t\n", ""])
+def test_a_line_glued_to_the_header_is_read(read, names):
+    log = read(header().rstrip() + names + BODY)
+    assert (rows_of(log), log.damage) == (ROWS, [])
+
+
+def test_columns_may_be_named_by_numbers(read):
+    log = read("r,l,t,goal1,0,1\n" + BODY.replace("\n", ",4,5,6\n"))
+    assert (rows_of(log), log.damage) == (ROWS, [])
+    assert list(log.sections[0].columns.extras) == ["goal1", "0", "1"]
+
+
 def test_the_row_after_a_truncation_is_whole_but_the_one_before_is_not(read):
     log = read(TOP + "9.5,50,0.1" + "\0" * (2 * MAX_LINE_BYTES) + BODY)
     assert (rows_of(log), faults_of(log)) == (ROWS, {Fault.HOLE: [3]})

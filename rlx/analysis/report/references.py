@@ -2,6 +2,7 @@
 
 import csv
 import functools
+import io
 import math
 import re
 from collections.abc import Sequence
@@ -14,11 +15,19 @@ from rlx.analysis.options import ReportOptions
 from rlx.analysis.report.run_summary import score_curve
 from rlx.analysis.text import printable
 from rlx.errors import InputError, suggest
+from rlx.monitor.reader.numbers import decimal_marks, is_ambiguous, parse_number
 from rlx.monitor.reader.text import UnreadableLog, read_text
 
 HUMAN_RULE = "random and human play"
+RUNS_RULE = "the worst start or end, and the best end, of these runs"
 _FIRST_EPISODES = 10
 _FORM = "Each line is an environment, a low score and a high one: Hopper-v5,20,3200."
+# The words by which a header names the environment's column, the low score's and the high one's.
+_COLUMN_WORDS = (
+    {"env", "environment", "game", "task"},
+    {"low", "min", "minimum", "random", "worst"},
+    {"high", "max", "maximum", "human", "expert", "best"},
+)
 
 
 @dataclass(frozen=True)
@@ -56,41 +65,103 @@ def choose_references(runs: Sequence[Run], options: ReportOptions) -> dict[str, 
 def read_references(path: Path) -> dict[str, tuple[float, float]]:
     """A CSV file of environment, low and high, with or without a header."""
     try:
-        lines = read_text(path).decode().splitlines()
-    except UnreadableLog as reason:
+        delimiter, rows = _split_table(read_text(path).decode())
+    except (UnreadableLog, csv.Error) as reason:
         raise InputError(f"reference={path} is of no use, because {reason}. {_FORM}") from None
-    # Spreadsheets that write a decimal comma part their cells by semicolons or tabs.
-    delimiter = next((each for each in ";\t" if any(each in line for line in lines)), ",")
+    rows = _three_columns(rows)
+    if not rows:
+        raise InputError(f"reference={path} has no scores. {_FORM}")
+    marks = set(decimal_marks(cell for cells in rows.values() for cell in cells[1:]))
+    # Spreadsheets that write a thousand as 1.000 do not part their cells by commas.
+    doubtful = "" if len(marks) == 1 else "," if delimiter == "," and "," not in marks else ",."
+    decimal = marks.pop() if len(marks) == 1 else None
     found: dict[str, tuple[float, float]] = {}
-    for number, row in enumerate(csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 1):
-        cells = [cell.strip() for cell in row if cell.strip()]
-        if not cells or cells[0].startswith("#"):
-            continue
-        if not found and not re.search(r"\d", "".join(cells[1:])) and len(cells) == 3:
-            continue  # the header
+    for number, cells in rows.items():
         try:
-            name, low, high = cells[0], *map(_number, cells[1:])
+            if len(cells) != 3:
+                raise ValueError(f"it has {len(cells)} cells")
+            name, low, high = cells[0], *(_score(cell, decimal, doubtful) for cell in cells[1:])
+            if not name:
+                raise ValueError("it names no environment")
             if not low < high:
                 raise ValueError("the low score must be below the high one")
             if found.setdefault(task_name(name), (low, high)) != (low, high):
                 raise ValueError(f"{name} has a line already")
         except ValueError as error:
-            cause = f"it has {len(cells)} cells" if len(cells) != 3 else str(error)
             raise InputError(
-                printable(f"reference={path}, line {number}: {cause}. {_FORM}")
+                printable(f"reference={path}, line {number}: {error}. {_FORM}")
             ) from None
     return found
 
 
-def _number(cell: str) -> float:
-    if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", cell):
-        raise ValueError(f"the comma in {cell} may mark thousands or decimals; write it without")
-    try:
-        if math.isfinite(value := float(cell.replace(",", ".").replace("\u2212", "-"))):
-            return value
-    except ValueError:
-        pass
-    raise ValueError(f"{cell} is no number")
+def _split_table(text: str) -> tuple[str, dict[int, list[str]]]:
+    """The delimiter, and the cells of each line that is neither blank nor a comment."""
+    tables: dict[str, dict[int, list[str]]] = {}
+    for delimiter in ";\t,":
+        rows = tables[delimiter] = {}
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            if any(cells) and not cells[0].startswith(("#", "```")):
+                rows[reader.line_num] = cells
+
+    def fit(delimiter: str) -> tuple[int, bool]:
+        rows = tables[delimiter].values()
+        return sum(map(_has_scores, rows)), any(len(cells) > 1 for cells in rows)
+
+    # The first wins a tie, since decimal commas split a line too.
+    best = max(tables, key=fit)
+    return best, tables[best]
+
+
+def _has_scores(cells: list[str]) -> bool:
+    return len(cells) >= 3 and any(
+        is_ambiguous(cell) or parse_number(cell, None) is not None for cell in cells
+    )
+
+
+def _three_columns(rows: dict[int, list[str]]) -> dict[int, list[str]]:
+    """The rows below any title and header, as environment, low and high where they have those."""
+    for header_line, header in rows.items():
+        if places := _named_columns(header):
+            width = max(at for at, name in enumerate(header) if name) + 1
+            return {
+                number: [cells[at] for at in places]
+                if max(places) < len(cells) and not any(cells[width:])
+                else [cell for cell in cells if cell]
+                for number, cells in rows.items()
+                if number > header_line and cells != header
+            }
+    filled = {number: [cell for cell in cells if cell] for number, cells in rows.items()}
+    # Above the first row, a line without a number is a title, or a header in other words.
+    lines = (number for number, cells in filled.items() if _has_scores(cells))
+    first = next(lines, 0)
+    return {
+        number: cells
+        for number, cells in filled.items()
+        if number >= first or any(parse_number(cell, None) is not None for cell in cells[1:])
+    }
+
+
+def _named_columns(cells: list[str]) -> list[int] | None:
+    """The places of the environment, low and high, if the line is a header that names each once."""
+    words = [set(re.findall(r"[a-z]+", cell.lower())) for cell in cells]
+    places = [[at for at, each in enumerate(words) if each & known] for known in _COLUMN_WORDS]
+    found = [each[0] for each in places if len(each) == 1]
+    return found if len(set(found)) == 3 and not _has_scores(cells) else None
+
+
+def _score(cell: str, decimal: str | None, doubtful_marks: str) -> float:
+    if is_ambiguous(cell, doubtful_marks):
+        mark = "comma" if "," in cell else "point"
+        raise ValueError(
+            f"the {mark} in {cell} may mark thousands or decimals; write thousands without it, "
+            f"or decimals as {cell}0"
+        )
+    value = parse_number(cell, decimal)
+    if value is None or not math.isfinite(value):
+        raise ValueError(f"{cell} is no number" if cell else "a score is missing")
+    return value
 
 
 @functools.cache
@@ -105,6 +176,4 @@ def _from_runs(name: str, runs: Sequence[Run], options: ReportOptions) -> Refere
     starts = [run.episodes.reward[:_FIRST_EPISODES].mean() for run in runs if len(run.episodes)]
     if len(finals) < 2 or (low := float(min(finals + starts))) >= max(finals):
         return None
-    return Reference(
-        name, low, max(finals), "the worst start or end, and the best end, of these runs"
-    )
+    return Reference(name, low, max(finals), RUNS_RULE)

@@ -74,6 +74,8 @@ def parse_block(block: bytes, layout: Layout) -> Columns | None:
         return None
     if b'"' in block and not _well_quoted(layout.delimiter).fullmatch(block):
         return None
+    if layout.points_may_group and b"." in block:
+        return None
     reward_at, length_at, seconds_at = layout.core
     printed = re.match(rb'"?[\[A-Za-z]', block) is not None and reward_at == 0
     numeric = layout.core[1:] if printed else layout.core

@@ -16,7 +16,7 @@ class Fault(enum.Enum):
     MISSING = "a value is missing, likely from several writers on one file or an edit"
     NOT_FINITE = "a value is NaN, infinite or out of range, likely from the environment"
     NOT_A_NUMBER = "a value is not one number"
-    AMBIGUOUS = "a comma may mark decimals or thousands; save it without thousands separators"
+    AMBIGUOUS = "a mark may be for decimals or thousands; save it without thousands separators"
     SPLIT_NUMBERS = "too many fields, likely decimal commas without quotes; save it with points"
 
 

@@ -22,6 +22,7 @@ from rlx.monitor.reader.layout import (
     names_columns,
     parse_header,
     parse_json_row,
+    without_glued_row,
 )
 from rlx.monitor.reader.text import CUT_MARK, HOLE, MAX_LINE_BYTES, UnreadableLog, read_text
 from rlx.monitor.writer import monitor_lock
@@ -34,6 +35,7 @@ _MAX_PREAMBLE_LINES = 200
 _NOT_A_LOG = "it is not a Monitor log: no columns r, l and t"
 
 _BLANK_LINES = re.compile(rb"(?:[ \t,;]*+\n)++")
+_AFTER_HEADER = re.compile(r"\}([-\w][^{}]*)$")
 # From inside a quoted cell to the end of the line on which the record's last quote closes.
 _REST_OF_RECORD = re.compile(rb'[^"]*+"(?:[^"\n]*+"[^"]*+")*+[^"\n]*+')
 
@@ -162,6 +164,9 @@ class _Parser:
             if before := record[: start.start()].strip():
                 self._take_record(before, ended=False)
             self._start_section(parse_header(record[start.start() :]))
+            # The header's own line end may have been lost.
+            if after := _AFTER_HEADER.search(record):
+                self._take_record(after[1], ended)
         elif not ended and (self._live or (self._header and self._header.by_rlx)):
             # rlx writes a row and its line end at once.
             if not self._live:
@@ -183,14 +188,7 @@ class _Parser:
 
     def _take_other(self, record: str) -> bool:
         """Take a column line, the first row of another layout, a comment or a title."""
-        if named := column_names(record):
-            (delimiter, names), sample = named, self._sample(_SAMPLE_LINES)
-            self._layout = layout_of(delimiter, names, sample)
-            own = names_before_numbers(names)
-            if own != names and not any(map(self._layout.fits, sample)):
-                self._drop(Fault.ON_COLUMN_LINE, record)
-                self._layout = layout_of(delimiter, own, sample)
-            self._has_rows = False
+        if self._take_column_line(record):
             return True
         if layout := self._layout_starting_at(record):
             self._layout = layout
@@ -200,6 +198,23 @@ class _Parser:
         if self._started:
             return re.match(r"#(?![A-Z/0]+[!?]|N/A)", record) is not None  # not a sheet's #REF!
         self._preamble[self._line_number] = record
+        return True
+
+    def _take_column_line(self, record: str) -> bool:
+        """Take a line that names the columns. Rows that run on after the names are damage."""
+        whole_line = column_names(record)
+        named = column_names(without_glued_row(record)) or whole_line
+        if not named:
+            return False
+        sample = self._sample(_SAMPLE_LINES)
+        layout = layout_of(named[0], names_before_numbers(named[1]), sample)
+        # A column may be named by a number, and then the rows below have a cell for it.
+        as_written = layout_of(*whole_line, sample) if whole_line else None
+        if as_written and any(map(as_written.fits, sample)):
+            layout = as_written
+        if layout != as_written:
+            self._drop(Fault.ON_COLUMN_LINE, record)
+        self._layout, self._has_rows = layout, False
         return True
 
     def _refuse_incomplete_columns(self) -> None:

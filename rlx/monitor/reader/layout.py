@@ -24,6 +24,8 @@ _HEADER_NUMBER = (
     r"""["']{}["']+\s*:\s*"*(-?[0-9]+(?:[.,][0-9]+)?(?:[eE][-+]?[0-9]+)?)"*\s*[,;|\t}}]"""
 )
 _ENV_ID = re.compile(r"""["']env_id["']+\s*:\s*(?:"+((?:[^"\\]|\\.)*)"|'([^']*)')""")
+# The end of a column's name, where the first number of a row follows with no line end between.
+_NAME_THEN_ROW = re.compile(r"[,;\t|][A-Za-z_]+(?=-*\[?\.?\d[-+.\de\]]*[,;\t|]\d)")
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,11 @@ class Layout:
         """The fewest cells that a whole row has."""
         return 1 + max([*self.core, *self.extras.values()])
 
+    @property
+    def points_may_group(self) -> bool:
+        """Whether 1.000 may be a thousand: spreadsheets use semicolons where it is written so."""
+        return self.decimal is None and self.delimiter == ";"
+
     def parse(self, record: str) -> Row:
         """Read one record as an episode, or raise BadRow."""
         cells = split_cells(record, self.delimiter)
@@ -76,6 +83,8 @@ class Layout:
         if any(cell.strip() for cell in cells[len(self.names) :]):
             only_integers = self.delimiter == "," and "." not in record
             raise BadRow(Fault.SPLIT_NUMBERS if only_integers else Fault.GLUED)
+        if self.points_may_group and any(is_ambiguous(cells[at], ".") for at in self.core):
+            raise BadRow(Fault.AMBIGUOUS)
         extras = {name: cells[at] for name, at in self.extras.items()}
         return _row([cells[at] for at in self.core], extras, self.decimal)
 
@@ -193,6 +202,12 @@ def column_names(line: str) -> tuple[str, tuple[str, ...]] | None:
                 taken.add(name)
             return delimiter, tuple(cells)
     return None
+
+
+def without_glued_row(line: str) -> str:
+    """A column line up to its last name, if a row has been written right after that name."""
+    name = _NAME_THEN_ROW.search(line)
+    return line[: name.end()] if name else line
 
 
 def missing_column(line: str) -> str | None:

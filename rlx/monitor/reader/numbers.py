@@ -46,17 +46,25 @@ def parse_number(cell: str, decimal: str | None = ".") -> float | None:
     return None
 
 
-def is_ambiguous(cell: str) -> bool:
-    """Whether a comma may mark either decimals or thousands, as in 1,234."""
-    return "," in cell and all(form.fullmatch(_tidy(cell)) for form in _LOCAL.values())
+def is_ambiguous(cell: str, marks: str = ",") -> bool:
+    """Whether one of the `marks` may stand for either decimals or thousands, as in 1,234."""
+    has_mark = any(mark in cell for mark in marks)
+    return has_mark and all(form.fullmatch(_tidy(cell)) for form in _LOCAL.values())
+
+
+def decimal_marks(cells: Iterable[str]) -> list[str]:
+    """The decimal mark of each cell that can be read in only one way."""
+    readings = (
+        [mark for mark, form in _LOCAL.items() if form.fullmatch(_tidy(cell))] for cell in cells
+    )
+    return [marks[0] for marks in readings if len(marks) == 1]
 
 
 def decimal_mark(cells: Iterable[str]) -> str | None:
     """The mark used by most of the cells that can be read in only one way."""
-    lead_of_point = 0
-    for cell in map(_tidy, cells):
-        lead_of_point += bool(_LOCAL["."].fullmatch(cell)) - bool(_LOCAL[","].fullmatch(cell))
-    return None if lead_of_point == 0 else "." if lead_of_point > 0 else ","
+    marks = decimal_marks(cells)
+    points, commas = marks.count("."), marks.count(",")
+    return None if points == commas else "." if points > commas else ","
 
 
 def _tidy(cell: str) -> str:

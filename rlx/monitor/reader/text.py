@@ -4,7 +4,7 @@ import re
 import stat
 from pathlib import Path
 
-import chardet
+from rlx.system.text import decode
 
 MAX_FILE_BYTES = 1 << 30
 MAX_LINE_BYTES = 1 << 20
@@ -14,7 +14,6 @@ CUT_MARK = "<cut>"  # MonitorWriter puts the same mark after a row that was cut 
 _DISK_BLOCK = 4096
 _CONTROL_BYTES = bytes([*range(1, 9), *range(14, 32)])
 
-_ENCODINGS = "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"
 _CONTAINERS = {
     b"PK\x03\x04": "it is a workbook or a zip archive; save it as CSV",
     b"\xd0\xcf\x11\xe0": "it is a workbook; save it as CSV",
@@ -33,7 +32,9 @@ def read_text(path: Path) -> bytes:
     data = _read_within_limits(path)
     # Plain ASCII, which nearly every log is, is UTF-8 already.
     if b"\0" in data or not data.isascii():
-        data = data.decode(_encoding(data), errors="replace").replace("\ufeff", "").encode()
+        # A row that was cut short may end within a character.
+        data = re.sub(rb"[\xc0-\xff][\x80-\xbf]{0,2}(?=<cut>)", b"", data)
+        data = decode(data).replace("\ufeff", "").encode()
         data = re.sub(rb"\x00\x00*", _shorten_hole, data)
     # CR CR LF is what the csv module writes on Windows to a file opened in text mode.
     for line_end in (b"\r\n", b"\r\n", b"\r"):
@@ -69,15 +70,6 @@ def _check_opening(opening: bytes) -> None:
     is_binary = len(opening.translate(None, _CONTROL_BYTES)) < 0.95 * len(opening)
     if is_binary and b"r,l,t" not in opening:
         raise UnreadableLog("it is not text")
-
-
-def _encoding(data: bytes) -> str:
-    # Holes would pass for binary data. Taking out whole fours keeps wide characters aligned.
-    # A row that was cut may end within a character, which says nothing about the others.
-    whole = re.sub(rb"\0\0\0\0(?:\0{4})*|[\xc0-\xff][\x80-\xbf]{0,2}(?=<cut>)", b"", data)
-    # Stopping short of the end tells chardet that the last character may be cut.
-    found = chardet.detect(whole, include_encodings=_ENCODINGS, max_bytes=max(len(whole) - 1, 1))
-    return found["encoding"] or "utf-8"
 
 
 def _shorten_hole(hole: re.Match[bytes]) -> bytes:
