@@ -6,4 +6,3 @@ defaults:
 eval:
   episodes: 5
   deterministic: false
-  max_steps: 27_000 # 30 minutes of play

@@ -31,7 +31,8 @@ def build_model(config: TrainConfig, env: VecEnv, device: torch.device) -> BaseA
             clip_obs=normalize.clip_obs,
             clip_reward=normalize.clip_reward,
             gamma=getattr(config.algo, "gamma", 0.99),
-            norm_obs_keys=_box_keys(env.observation_space),
+            epsilon=normalize.epsilon,
+            norm_obs_keys=normalize.obs_keys or _box_keys(env.observation_space),
         )
     # A fast path would take the place of methods that a subclass overrides or calls.
     if config.fast and not config.algo._target_:

@@ -32,7 +32,7 @@ _DEVICES = {"auto": "auto", "cpu": "cpu", "gpu": "cuda"}
 
 # With another value, a checkpoint's networks, statistics, buffer or logs would not fit.
 _FIXED_BY_CHECKPOINT = re.compile(
-    r"init|normalize\.(obs|reward)"
+    r"init|vecnormalize|normalize\.(obs|reward|obs_keys)"
     r"|env\.(id|game|scenario|info_keys|info_sums|adapt|action_repeat|frame_skip|frame_stack"
     r"|full_action_space)"
     r"|algo\.(policy|use_sde|lstm|optimize_memory_usage|replay_buffer_\w+(\..*)?)"

@@ -46,6 +46,10 @@ def _idle_keys(config: TrainConfig) -> Iterator[str]:
         for key in [] if getattr(normalize, what) else _changed(normalize, f"clip_{what}"):
             if not config.init:
                 yield f"normalize.{key} has no effect without normalize.{what}=true."
+    if normalize.obs_keys and not normalize.obs:
+        yield "normalize.obs_keys has no effect without normalize.obs=true."
+    if config.vecnormalize and not config.init:
+        yield "vecnormalize has no effect without init=MODEL.zip."
     if not getattr(algo, "use_sde", True):
         for key in _changed(algo, "sde_sample_freq", "use_sde_at_warmup"):
             yield f"algo.{key} has no effect without algo.use_sde=true."
@@ -169,7 +173,7 @@ def _algorithm(config: TrainConfig) -> Iterator[str]:
 
 
 def _stopping(config: TrainConfig) -> Iterator[str]:
-    evaluates = config.eval.episodes and 0 < config.eval.every < config.total_timesteps
+    evaluates = config.eval.episodes and 0 < config.eval_interval < config.total_timesteps
     for key in [] if evaluates else _changed(config.stop, "score", "patience"):
         often = max(config.total_timesteps // 20, 1)
         yield (

@@ -24,6 +24,8 @@ from rlx.config.validation import (
 )
 from rlx.errors import InputError, suggest
 
+_EVALUATIONS_IN_A_RUN = 10
+
 Device = Annotated[str, matching(r"auto|cpu|mps|cuda(:\d+)?", "auto, cpu, cuda, cuda:N or mps")]
 Gpus = Annotated[str, matching(r"[\w.-]+:[1-9]\d*|(?!0+$)\w[\w.-]*", "1, a100 or a100:2")]
 OneLine = Annotated[str, matching(r"[^\r\n]*", "text without a line break")]
@@ -102,6 +104,8 @@ class NormalizeConfig:
     reward: bool = setting(False, "Scale the reward the agent learns from by its running spread.")
     clip_obs: Positive = setting(10.0, "The limit on a normalised observation.")
     clip_reward: Positive = setting(10.0, "The limit on a normalised reward.")
+    obs_keys: list[str] | None = setting(None, "The parts of a Dict to normalise; unset, each Box.")
+    epsilon: Positive = setting(1e-8, "Added to a variance before its root is divided by.")
 
 
 @section
@@ -117,10 +121,14 @@ class CheckpointConfig:
 class EvalConfig:
     """The `eval` keys."""
 
-    every: Count = setting(250_000, "Steps between evaluations; 0 evaluates only at the end.")
+    every: Count | Literal["auto"] = setting(
+        "auto", "Steps between evaluations; auto follows the budget, and 0 is only at the end."
+    )
     episodes: Count = setting(10, "Episodes in one evaluation; 0 turns evaluation off.")
     deterministic: bool = setting(True, "Take the likeliest action in place of sampling.")
-    max_steps: PositiveCount = setting(10_000, "An episode is cut here and counted as capped.")
+    max_steps: PositiveCount | Literal["auto"] = setting(
+        "auto", "An episode is cut here and flagged; auto cuts only one that seems endless."
+    )
     kwargs: dict[str, Any] = setting({}, "Changes to env.kwargs, to evaluate on a variant.")
     n_envs: PositiveCount | Literal["auto"] = setting(
         "auto", "Copies that play the episodes; auto is 1 for an environment of your own."
@@ -166,6 +174,9 @@ class TrainConfig:
     init: str | None = setting(
         None, "Start from the weights of a run, a checkpoint or a model.zip."
     )
+    vecnormalize: str | None = setting(
+        None, "The VecNormalize file of the model.zip in init=, or none if it has none."
+    )
     zoo: str | None = setting(None, "An RL Zoo YAML file, in place of rlx's tuned values.")
     tuned_by: str | None = setting(None, "Whose tuned values these are. They set it themselves.")
     callbacks: Callbacks = setting({}, "SB3 callbacks: callbacks.NAME._target_=module.Class.")
@@ -184,6 +195,14 @@ class TrainConfig:
         """Whether a server applies the ranks' gradients."""
         # One worker's server would apply each gradient at once, as a plain run does.
         return self.gradients_per_update != "all" and self.hardware.world_size > 1
+
+    @property
+    def eval_interval(self) -> int:
+        """The steps between evaluations, or 0 if only the final policy is evaluated."""
+        if self.eval.every != "auto":
+            return self.eval.every
+        # Where steps have effects outside, a second copy must not act beside training's.
+        return -(-self.total_timesteps // _EVALUATIONS_IN_A_RUN) if self.env.replay else 0
 
     def to_dict(self) -> dict[str, Any]:
         """The settings as plain values, as run.json holds them."""

@@ -257,7 +257,7 @@ def _copies(config: TrainConfig) -> Finding:
         with contextlib.closing(EnvPool(config.env, 2, backend)) as pool:
             seconds, is_isolated = (time.perf_counter() - start) / 2, pool.backend != backend
     except EnvironmentFault:
-        remedy = "Train with n_envs=1 eval.every=0."
+        remedy = "Train with n_envs=1."
         return Finding("warning", "copies", f"a second one cannot be built beside it. {remedy}")
     if is_isolated:
         return Finding("ok", "copies", "only one fits in a process, so each will get its own")

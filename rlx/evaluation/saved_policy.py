@@ -133,6 +133,8 @@ class SavedPolicy:
         settings = dataclasses.replace(self.config.eval, **given)
         seed = self.config.seed if seed is None else seed
         evaluator = Evaluator(dataclasses.replace(self.config, eval=settings, seed=seed))
+        latest = read_recent(self.run).latest if self.run else []
+        evaluator.longest_training_episode = max((each[2] for each in latest), default=0)
         with self.playing() as policy, contextlib.closing(evaluator):
             played = evaluator.play(policy, deterministic=settings.deterministic)
             summary = summarize(policy.model.num_timesteps, played)

@@ -2,10 +2,12 @@
 
 import dataclasses
 import math
+import time
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from gymnasium.wrappers import TimeLimit
 
 from rlx.algorithms.policy import Policy
 from rlx.algorithms.rng import seeded_rng
@@ -21,6 +23,12 @@ from rlx.errors import RunError
 from rlx.runs.evaluations import Evaluation
 from rlx.runs.recent import succeeded
 from rlx.system.cores import available_cores
+
+# Without a time limit, an episode counts as endless once it is this long, and also this many times
+# as long as any recent one of training.
+_ENDLESS_STEPS, _ENDLESS_RATIO = 100_000, 10
+# An evaluation that has only so much time is given up when it has taken this many times as long.
+_MOST_OVERRUN = 4
 
 
 @dataclass(frozen=True)
@@ -41,14 +49,26 @@ class Evaluator:
         self._env = evaluation_env(config)
         self._pool: EnvPool | None = None
         self._reports_success = SUCCESS_KEY in config.env.info_keys
+        self.longest_training_episode = 0
 
-    def play(self, policy: Policy, *, deterministic: bool) -> list[EvaluatedEpisode]:
-        """Play the episodes, each from a seed of its own."""
-        first_seed = evaluation_seed(self.config.seed, 0)
+    def open(self) -> EnvPool:
+        """Build the environments, unless they are there already."""
+        self._pool = self._pool or self._build_pool(evaluation_seed(self.config.seed, 0))
+        return self._pool
+
+    def play(
+        self, policy: Policy, *, deterministic: bool, seconds: float = math.inf
+    ) -> list[EvaluatedEpisode]:
+        """Play the episodes, each from a seed of its own.
+
+        No episode starts after `seconds`. If those under way take far longer, the result is empty.
+        """
         try:
-            with seeded_rng(policy.model, first_seed):
-                self._pool = pool = self._pool or self._build_pool(first_seed)
-                return self._play(policy, pool, deterministic)
+            with seeded_rng(policy.model, evaluation_seed(self.config.seed, 0)):
+                played = self._play(policy, self.open(), deterministic, seconds)
+            if self._has_unsaved_state():
+                self.close()  # or a score would depend on how many evaluations came before it
+            return played
         except BaseException:
             self.close()
             raise
@@ -77,9 +97,28 @@ class Evaluator:
             dataclasses.replace(env, info_keys=keys, info_sums=[]), count, backend, seed=seed
         )
 
-    def _play(self, policy: Policy, pool: EnvPool, deterministic: bool) -> list[EvaluatedEpisode]:
-        settings, count = self.config.eval, pool.count
+    def _has_unsaved_state(self) -> bool:
+        """Whether the episodes have changed something in the user's classes that a reset leaves."""
+        pool = self.open()
+        pool.reset({0: evaluation_seed(self.config.seed, 0)})
+        snapshot = pool.call([0], Call("snapshot"))[0]
+        return bool(snapshot and snapshot.changed_attributes)
+
+    def _step_cap(self, pool: EnvPool) -> float:
+        """The length at which an episode is cut."""
+        if self.config.eval.max_steps != "auto":
+            return self.config.eval.max_steps
+        has_limit = Call("is_wrapped", f"{TimeLimit.__module__}.{TimeLimit.__qualname__}")
+        if not family_of(self._env).is_gymnasium or pool.call([0], has_limit)[0]:
+            return math.inf
+        return max(_ENDLESS_STEPS, _ENDLESS_RATIO * self.longest_training_episode)
+
+    def _play(
+        self, policy: Policy, pool: EnvPool, deterministic: bool, seconds: float
+    ) -> list[EvaluatedEpisode]:
+        settings, count, start = self.config.eval, pool.count, time.monotonic()
         seeds = [evaluation_seed(self.config.seed, each) for each in range(settings.episodes)]
+        cap = self._step_cap(pool)
         # Each copy has its own episodes to finish: taking the first to end would favour short ones.
         playing = {env: env for env in range(count)}
         played: dict[int, EvaluatedEpisode] = {}
@@ -89,25 +128,29 @@ class Evaluator:
         scores, lengths = np.zeros(count), np.zeros(count, dtype=int)
         starts = np.ones(count, dtype=bool)
         while playing:
+            if (spent := time.monotonic() - start) > _MOST_OVERRUN * seconds:
+                return []  # those that have ended are the short ones, and no fair sample
+            # Without a cap of the user's, one endless episode says all that more of them would.
+            if spent > seconds or (settings.max_steps == "auto" and lengths.max() + 1 >= cap):
+                seeds = []
             upcoming = {
                 env: seeds[at + count] for env, at in playing.items() if at + count < len(seeds)
             }
             step = pool.step(policy.act(pool, observations, starts, deterministic), upcoming)
             observations = step.observations
             scores += step.scores
-            lengths += 1
+            lengths[list(playing)] += 1
             starts[:] = False
             starts[[end.env for end in step.ends]] = True
             over = {end.env: end.extras for end in step.ends if end.game_over}
-            for env in [
-                env for env in playing if env in over or lengths[env] >= settings.max_steps
-            ]:
+            for env in [env for env in playing if env in over or lengths[env] >= cap]:
                 episode = playing.pop(env)
                 played[episode] = self._result(scores[env], lengths[env], over.get(env))
+                lengths[env] = 0
                 if env not in upcoming:
                     pool.call([env], Call("pause"))
                     continue
-                playing[env], scores[env], lengths[env], starts[env] = episode + count, 0, 0, True
+                playing[env], scores[env], starts[env] = episode + count, 0, True
                 if env not in over:
                     set_row(observations, env, pool.reset({env: upcoming[env]})[env])
         return [played[episode] for episode in sorted(played)]

@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from rlx.errors import InputError, RunError
-from rlx.runs.evaluations import Evaluation, read_evaluations
+from rlx.runs.evaluations import Evaluation, best_of, read_evaluations
 from rlx.runs.folder import PolicyFolder, RunFolder
+from rlx.runs.record import DamagedRecord, read_record
 from rlx.system.atomic import PARTIAL_PREFIX, partial_path, replacing, sync
 from rlx.system.console import short_path
 
@@ -82,13 +83,42 @@ def list_checkpoints(run: RunFolder) -> list[Checkpoint]:
 
 
 def best_checkpoint(run: RunFolder) -> Checkpoint | None:
-    """The checkpoint with the highest evaluation; of equals, the latest."""
+    """The checkpoint with the best evaluation; of equals, the latest."""
+    scored = _evaluated_checkpoints(run)
+    contenders = [each for each in scored if _is_scored_as_now(run, each)] or list(scored)
+    if not contenders:
+        return None
+    best = best_of([scored[each] for each in contenders])
+    return next(each for each in contenders if each.step == best.step)
+
+
+def is_new_best(run: RunFolder, evaluation: Evaluation) -> bool:
+    """Whether a checkpoint of the policy that has just been evaluated would be the best."""
+    scored = _evaluated_checkpoints(run)
+    rivals = [scored[each] for each in scored if _is_scored_as_now(run, each)]
+    return best_of([*rivals, evaluation]) is evaluation
+
+
+def _evaluated_checkpoints(run: RunFolder) -> dict[Checkpoint, Evaluation]:
     checkpoints = list_checkpoints(run)
     # The best must not be pruned because evaluations.csv has lost its row.
     copies = [evaluation for each in checkpoints for evaluation in each.evaluations()]
-    scores = {evaluation.step: evaluation.mean for evaluation in (*read_evaluations(run), *copies)}
-    scored = [each for each in checkpoints if each.step in scores]
-    return max(scored, key=lambda each: (scores[each.step], each.step), default=None)
+    by_step = {evaluation.step: evaluation for evaluation in (*read_evaluations(run), *copies)}
+    return {each: by_step[each.step] for each in checkpoints if each.step in by_step}
+
+
+def _is_scored_as_now(run: RunFolder, checkpoint: Checkpoint) -> bool:
+    """False if a fork or a resume has changed the environment or the evaluation since then."""
+    try:
+        now, then = read_record(run), read_record(RunFolder(checkpoint.path))
+    except DamagedRecord:
+        return True
+    if now.parent and checkpoint.step <= now.parent.step:
+        return not any(key.startswith("env.") for key in now.parent.changed)
+    ours, theirs = now.config["eval"], then.config["eval"]
+    return all(
+        (ours.get(key) or None) == (theirs.get(key) or None) for key in ("kwargs", "deterministic")
+    )
 
 
 def newest_valid(run: RunFolder, *, with_replay: bool) -> Checkpoint | None:

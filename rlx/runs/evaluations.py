@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rlx.runs.folder import RunFolder
@@ -24,6 +25,18 @@ class Evaluation:
 
 # The file has a last column for the success rate only if its first evaluation had one.
 *_FIELDS, _SUCCESS = dataclasses.fields(Evaluation)
+
+
+def best_of(evaluations: Sequence[Evaluation]) -> Evaluation:
+    """The evaluation with the highest mean, less two standard errors; of equals, the latest.
+
+    All share one estimate of the spread. So among evaluations of one size the highest mean wins,
+    and one of few episodes wins only by more than luck would explain.
+    """
+    spread = max(evaluations, key=lambda each: (each.episodes, each.step)).std
+    return max(
+        evaluations, key=lambda each: (each.mean - 2 * spread / each.episodes**0.5, each.step)
+    )
 
 
 def append_evaluation(run: RunFolder, evaluation: Evaluation) -> None:

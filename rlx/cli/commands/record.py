@@ -1,5 +1,6 @@
 """`rlx record`."""
 
+import math
 import os
 from pathlib import Path
 
@@ -62,7 +63,7 @@ def main(arguments: list[str]) -> int:
             out,
             seed=config.seed if options.seed is None else options.seed,
             deterministic=config.eval.deterministic if chosen is None else chosen,
-            max_steps=options.max_steps or (config.video if out else config.eval).max_steps,
+            max_steps=options.max_steps or (config.video.max_steps if out else math.inf),
             live=options.live,
         )
     name = short_path(out) if out else config.env.name

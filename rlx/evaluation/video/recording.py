@@ -38,7 +38,7 @@ def record_episode(
     *,
     seed: int,
     deterministic: bool,
-    max_steps: int,
+    max_steps: float,
     on_step: Callable[[], None] = lambda: None,
     live: bool = False,
 ) -> Recording:
