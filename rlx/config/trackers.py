@@ -23,12 +23,10 @@ class TrackerConfig:
 class WandbConfig(TrackerConfig):
     """The `logger.wandb` keys."""
 
-    project: str | None = setting(None, "Default: $WANDB_PROJECT, or rlx.")
+    project: str | None = setting(None, "Default: that of W&B's own settings, or rlx.")
     entity: str | None = setting(None, "The team or user. Default: that of your login.")
-    group: str | None = setting(None, "Default: the sweep's folder.")
-    offline: bool = setting(
-        False, "Write to the run's trackers/ folder, as WANDB_MODE=offline does."
-    )
+    group: str | None = setting(None, "Default: one for each sweep.")
+    offline: bool = setting(False, "Write to the run's trackers/ folder, as `wandb offline` does.")
 
 
 @section

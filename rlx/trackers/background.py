@@ -13,6 +13,7 @@ from rlx.runs.folder import RunFolder
 from rlx.system.children import end_group, start_module
 from rlx.system.console import short_path
 from rlx.system.signals import StopRequest
+from rlx.trackers.identity import start_session
 
 # Whoever stops a run is waiting, and SLURM soon kills it.
 _SECONDS_AFTER_A_STOP = 5.0
@@ -45,6 +46,7 @@ class _Sender:
         self._place: str | None = None
         self._fault: str | None = None
         run.trackers.mkdir(exist_ok=True)
+        start_session(run)
         with open(run.trackers / f"{name}.log", "ab") as output:
             self._process = start_module(
                 "rlx.trackers.process",

@@ -1,6 +1,6 @@
 """What a tracker implements."""
 
-import hashlib
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +9,13 @@ from typing import Any
 from rlx.runs.folder import RunFolder, SweepFolder
 from rlx.runs.record import RunRecord
 from rlx.runs.scalars import Point
+from rlx.trackers.identity import History, origin_id, sweep_start
+
+
+def without_login(text: str) -> str:
+    """A text without the user names and passwords of the addresses in it."""
+    text = re.sub(r"://\S*@", "://", text)
+    return re.sub(r"(?i)\b(password|passwd|pwd|token)(=|%3D)[^\s&]+", r"\1=***", text)
 
 
 class Tracker(ABC):
@@ -19,9 +26,7 @@ class Tracker(ABC):
 
     def __init__(self, run: RunFolder, record: RunRecord, settings: Any) -> None:
         self.run, self.record, self.settings = run, record, settings
-        # The same wherever the folder is moved, and another for a fork.
-        origin = f"{record.started!r} {record.command}".encode(errors="backslashreplace")
-        self.run_id = hashlib.sha256(origin).hexdigest()[:16]
+        self.origin_id = origin_id(record)
         # A job may lie deeper in its sweep, as the fresh seeds of a search do.
         sweeps = (each for each in run.path.parents if SweepFolder(each).exists())
         self.sweep_folder = next(sweeps, run.path.parent)
@@ -30,10 +35,18 @@ class Tracker(ABC):
         self.tags: list[str] = record.config.get("tags", [])
         # A tracker's address may hold a password.
         self.config = {key: value for key, value in record.config.items() if key != "logger"}
+        # The digests of the videos and models that the tracker has, oldest first.
+        self.uploads: list[str] = []
+
+    def sweep_start(self) -> float:
+        """When the run's sweep began; or the run itself, if it has been taken out of its sweep."""
+        sweep = SweepFolder(self.sweep_folder)
+        is_in_sweep = sweep.exists() or sweep.has_lost_record()
+        return sweep_start(sweep) if is_in_sweep else self.record.started
 
     @abstractmethod
-    def connect(self) -> None:
-        """Find or make the run, send its settings, and learn how far its curves have got."""
+    def connect(self, history: History) -> None:
+        """Find the run that `history` continues, or make one. Learn what it has already."""
 
     @abstractmethod
     def send_points(self, points: Sequence[Point]) -> None:
@@ -49,4 +62,7 @@ class Tracker(ABC):
 
     @abstractmethod
     def close(self, state: str) -> str:
-        """Record the run's state, wait for all to arrive, and return where the run now is."""
+        """Record the state and the `uploads`, wait for all to arrive, and say where the run is."""
+
+    def disconnect(self) -> None:  # noqa: B027
+        """Let go of the run, whether it was closed or an error came first."""

@@ -1,8 +1,9 @@
 """Sending a run's folder to a tracker. Only what no resume will take back is sent."""
 
 import contextlib
+import hashlib
 import importlib.util
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,8 @@ from rlx.runs.rewind import log_name
 from rlx.runs.scalars import Point, event_files, merged, read_events
 from rlx.system import locks
 from rlx.system.imports import import_object
-from rlx.trackers.base import Tracker
+from rlx.trackers.base import Tracker, without_login
+from rlx.trackers.identity import History
 
 
 def check_installed(names: Iterable[str]) -> None:
@@ -42,12 +44,15 @@ class Mirror(contextlib.AbstractContextManager["Mirror"]):
         self._lock = locks.acquire(run.trackers / f".{name}.lock", busy, patience=2)
 
     def __exit__(self, *_: object) -> None:
-        self._lock.release()
+        try:
+            self.tracker.disconnect()
+        finally:
+            self._lock.release()
 
     def update(self, state: str = "running") -> None:
         """Send what the newest checkpoint covers, or all that there is of a finished run."""
         if not self._is_connected:
-            self.tracker.connect()
+            self.tracker.connect(History(self._run))
             self._is_connected = True
         saved = list_checkpoints(self._run)[-1:]
         sizes = saved[0].facts().get("logs", {}) if saved else {}
@@ -67,18 +72,28 @@ class Mirror(contextlib.AbstractContextManager["Mirror"]):
         self.tracker.send_points([point for point in points if point.step < limit])
         for video in self._run.finished_videos():
             if int(video.stem) <= limit and video not in self._videos:
-                self.tracker.send_video(video)
+                self._upload([video], lambda files: self.tracker.send_video(files[0]))
                 self._videos.add(video)
 
     def finish(self, state: str) -> str:
         """Send the rest of a run that is not training, and return where the tracker has it."""
         self.update(state)
         if state == "finished":
-            self.tracker.send_model([*self._run.policy_files(), self._run.record])
+            self._upload([*self._run.policy_files(), self._run.record], self.tracker.send_model)
         return self.tracker.close(state)
+
+    def _upload(self, files: Sequence[Path], send: Callable[[Sequence[Path]], None]) -> None:
+        """Send files, unless the tracker has them as they are."""
+        contents = hashlib.sha256()
+        for path in files:
+            with open(path, "rb") as file:
+                contents.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
+        if (digest := contents.hexdigest()[:8]) not in self.tracker.uploads:
+            send(files)
+            self.tracker.uploads.append(digest)
 
 
 def brief(error: BaseException) -> str:
     """A library's error in one line. Of a long one the end is kept too, which has the cause."""
-    text = " ".join(str(error).split()) or type(error).__name__
+    text = " ".join(without_login(str(error)).split()) or type(error).__name__
     return (text if len(text) <= 300 else f"{text[:150]} ... {text[-150:]}").rstrip(".")

@@ -7,78 +7,131 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import requests
 from filelock import FileLock
-from mlflow import MlflowClient
-from mlflow.entities import Metric, Param
+from mlflow import MlflowClient, MlflowException
+from mlflow.entities import Metric, Param, Run
+from sqlalchemy import make_url
 
 from rlx.config.validation import flatten
+from rlx.errors import InputError
 from rlx.runs.scalars import Point
 from rlx.system.atomic import replacing
-from rlx.trackers.base import Tracker
+from rlx.trackers.base import Tracker, without_login
+from rlx.trackers.identity import History
 
-_SQLITE = "sqlite:///"
 _STATUSES = {"finished": "FINISHED", "failed": "FAILED", "running": "RUNNING"}
 _MOST_METRICS, _MOST_PARAMS, _LONGEST_VALUE = 1000, 100, 6000  # in one request
+_ID, _SESSION, _UPLOADS = "rlx.id", "rlx.session", "rlx.uploads"  # rlx's own tags
+_MOST_UPLOADS = 500  # whose digests fit in a tag
+_RETRIES = "MLFLOW_HTTP_REQUEST_MAX_RETRIES"
 
 
 class MlflowTracker(Tracker):
     """One MLflow run, found by its tag `rlx.id`. The jobs of a sweep have a parent run."""
 
-    def connect(self) -> None:
-        # MLflow would try a server that is down for minutes, in silence.
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
+    def connect(self, history: History) -> None:
         # Its links would stand among the results of rlx sync.
         os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
         uri = self.settings.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
-        self._uri: str = uri or f"{_SQLITE}mlflow.db"
+        self._uri: str = uri or "sqlite:///mlflow.db"
         with self._opening() as artifacts:
             self._client = client = MlflowClient(self._uri)
-            name = self.settings.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "rlx"
-            found = client.get_experiment_by_name(name)
-            self._experiment = (
-                found.experiment_id if found else client.create_experiment(name, artifacts)
-            )
-            tags = {}
-            if sweep := self.record.sweep:
-                parent = self._find_or_make(f"sweep {sweep.encode().hex()}", sweep, {})
-                client.set_terminated(parent)
-                tags["mlflow.parentRunId"] = parent
-            self._id = self._find_or_make(self.run_id, self.name, tags)
+            self._experiment = self._find_experiment(artifacts)
+            run, self._last_steps = self._find_own_run(history) or (self._make_run(), {})
+            self._id = run.info.run_id
+            client.set_tag(self._id, _SESSION, history.session)
         client.update_run(self._id, status="RUNNING", name=self.name)
         client.set_tag(self._id, "tags", ",".join(self.tags))
-        data = client.get_run(self._id).data
-        self._send_settings(data.params)
-        self._last_steps = {
-            key: max(each.step for each in client.get_metric_history(self._id, key))
-            for key in data.metrics
-        }
+        self._send_settings(run.data.params, run.data.tags)
+        self.uploads = run.data.tags.get(_UPLOADS, "").split()
 
     @contextlib.contextmanager
     def _opening(self) -> Iterator[str | None]:
         """Jobs that start together must not each make the store. Yields a place for artifacts."""
-        if not self._uri.startswith(_SQLITE):
+        if not re.match(r"sqlite(\+\w+)?:", self._uri):
             folder = self.sweep_folder if self.record.sweep else self.run.trackers
             with FileLock(folder / ".mlflow-parent.lock"):
                 yield None
             return
+        url = make_url(self._uri)
+        # With uri=true, SQLite takes the name for a URI, which starts with this.
+        scheme = "file:" if "uri" in url.query else ""
         here = self.record.working_dir if os.path.isdir(self.record.working_dir) else os.getcwd()
-        database = Path(here, self._uri.removeprefix(_SQLITE))
-        self._uri = f"{_SQLITE}{database}"
+        database = Path(here, (url.database or "").removeprefix(scheme))
+        if database.is_dir() or database.name == ":memory:":
+            raise InputError(f"{self._uri} names no file. Write it as sqlite:///mlflow.db.")
+        self._uri = url.set(database=f"{scheme}{database}").render_as_string()
         with FileLock(database.with_name(f".{database.name}.lock")):
             if not database.exists():
                 # MLflow cannot open a store whose tables were left half made.
                 with replacing(database) as partial:
-                    MlflowClient(f"{_SQLITE}{partial}").search_experiments()
+                    new = url.set(database=str(partial), query={}).render_as_string()
+                    MlflowClient(new).search_experiments()
             yield database.with_name("mlartifacts").as_uri()
 
-    def _find_or_make(self, identity: str, name: str, tags: dict[str, str]) -> str:
-        found = self._client.search_runs([self._experiment], f"tags.`rlx.id` = '{identity}'")
-        if found:
-            return found[0].info.run_id
-        started, tags = int(self.record.started * 1000), tags | {"rlx.id": identity}
-        return self._client.create_run(self._experiment, started, tags, name).info.run_id
+    def _find_experiment(self, artifacts: str | None) -> str:
+        name = self.settings.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "rlx"
+        self._check_reachable(name)
+        found = self._client.get_experiment_by_name(name)
+        if found is None:
+            return self._client.create_experiment(name, artifacts)
+        if found.lifecycle_stage == "deleted":
+            raise InputError(
+                f"The experiment {name} has been deleted, and MLflow keeps its name taken. Choose "
+                "another with logger.mlflow.experiment=NAME, or restore it: "
+                f"mlflow experiments restore --experiment-id {found.experiment_id}"
+            )
+        return found.experiment_id
 
-    def _send_settings(self, sent: dict[str, str]) -> None:
+    def _check_reachable(self, experiment: str) -> None:
+        """Raise at once if the server is down.
+
+        MLflow tries each request for minutes. That outlasts a limit on the rate of requests (429),
+        so only this first request is made without it.
+        """
+        if _RETRIES in os.environ:
+            return
+        os.environ[_RETRIES] = "0"
+        try:
+            self._client.get_experiment_by_name(experiment)
+        except MlflowException as error:
+            if isinstance(error.__context__, requests.ConnectionError | requests.Timeout):
+                raise
+        finally:
+            del os.environ[_RETRIES]
+
+    def _find_own_run(self, history: History) -> tuple[Run, dict[str, int]] | None:
+        """The run that this folder continues, and the last step of each of its curves."""
+        for run in self._tagged(self.origin_id):
+            curves = (self._client.get_metric_history(run.info.run_id, k) for k in run.data.metrics)
+            ends = [max(curve, key=lambda each: each.step) for curve in curves]
+            last_point = max(((end.step, end.timestamp / 1000) for end in ends), default=None)
+            if history.continues(run.data.tags.get(_SESSION), last_point):
+                return run, {end.key: end.step for end in ends}
+        return None
+
+    def _make_run(self) -> Run:
+        tags = {_ID: self.origin_id}
+        if self.record.sweep:
+            tags["mlflow.parentRunId"] = self._parent(self.record.sweep)
+        started = int(self.record.started * 1000)
+        return self._client.create_run(self._experiment, started, tags, self.name)
+
+    def _parent(self, sweep: str) -> str:
+        """The id of the run that stands for the sweep."""
+        identity, started = f"sweep {sweep.encode().hex()}", int(self.sweep_start() * 1000)
+        for run in self._tagged(identity):
+            if run.info.start_time == started:
+                return run.info.run_id
+        run = self._client.create_run(self._experiment, started, {_ID: identity}, sweep)
+        self._client.set_terminated(run.info.run_id)
+        return run.info.run_id
+
+    def _tagged(self, identity: str) -> list[Run]:
+        return self._client.search_runs([self._experiment], f"tags.`{_ID}` = '{identity}'")
+
+    def _send_settings(self, sent: dict[str, str], tags: dict[str, str]) -> None:
         """A parameter cannot change, so what a resume has changed becomes a tag."""
         texts = {
             _key(key): (value if isinstance(value, str) else json.dumps(value))[:_LONGEST_VALUE]
@@ -88,7 +141,7 @@ class MlflowTracker(Tracker):
         for at in range(0, len(new), _MOST_PARAMS):
             self._client.log_batch(self._id, params=new[at : at + _MOST_PARAMS])
         for key, text in texts.items():
-            if sent.get(key, text) != text:
+            if tags.get(f"changed.{key}", sent.get(key, text)) != text:
                 self._client.set_tag(self._id, f"changed.{key}", text)
 
     def send_points(self, points: Sequence[Point]) -> None:
@@ -110,8 +163,10 @@ class MlflowTracker(Tracker):
             self._client.log_artifact(self._id, str(path), "model")
 
     def close(self, state: str) -> str:
+        self._client.set_tag(self._id, _UPLOADS, " ".join(self.uploads[-_MOST_UPLOADS:]))
+        self._client.set_tag(self._id, _SESSION, "")
         self._client.set_terminated(self._id, _STATUSES.get(state, "KILLED"))
-        return f"{re.sub(r'//[^/]*@', '//', self._uri)}, run {self._id}"
+        return f"{without_login(self._uri)}, run {self._id}"
 
 
 def _key(name: str) -> str:

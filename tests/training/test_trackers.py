@@ -1,6 +1,7 @@
 """Against a real MLflow store and W&B's offline mode. Nothing leaves the machine."""
 
 import json
+import shutil
 import signal
 import socket
 import sqlite3
@@ -8,6 +9,9 @@ import struct
 
 import pytest
 from commands import QUICK, checkpoint_steps, has_saved_past, record, scalars, toy
+
+from rlx.runs.folder import RunFolder
+from rlx.runs.scalars import read_points
 
 pytestmark = pytest.mark.long
 pytest.importorskip("mlflow", reason="needs [mlflow]")
@@ -21,7 +25,12 @@ def start(start, tmp_path):
     private = {f"WANDB_{name}_DIR": str(tmp_path / "home") for name in ("CACHE", "CONFIG", "DATA")}
     private |= {"WANDB_MODE": "offline", "WANDB_API_KEY": ""}
     private |= {"WANDB_BASE_URL": "http://127.0.0.1:9", "NETRC": str(tmp_path / "netrc")}
-    return lambda *words, **variables: start(*words, **private | variables)
+
+    def start_privately(*words, **variables):
+        given = {name: value for name, value in (private | variables).items() if value is not None}
+        return start(*words, **given)
+
+    return start_privately
 
 
 def query(tmp_path, statement):
@@ -31,9 +40,10 @@ def query(tmp_path, statement):
         return store.execute(statement).fetchall()
 
 
-def mlflow_curves(tmp_path):
+def mlflow_curves(tmp_path, name="%"):
     curves = {}
-    for key, step, value in query(tmp_path, "select key, step, value from metrics order by step"):
+    rows = f"select key, step, value from metrics natural join runs where name like '{name}'"
+    for key, step, value in query(tmp_path, f"{rows} order by step"):
         curves.setdefault(key, []).append((step, value))
     return curves
 
@@ -54,13 +64,19 @@ def wandb_records(run):
             pieces = b""
 
 
+def wandb_run(run):
+    return list(wandb_records(run))[1].run
+
+
+def wandb_rows(run):
+    for each in wandb_records(run):
+        if items := each.history.item:
+            yield {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}
+
+
 def wandb_curves(run):
     curves = {}
-    for each in wandb_records(run):
-        row = {
-            item.key or item.nested_key[0]: json.loads(item.value_json)
-            for item in each.history.item
-        }
+    for row in wandb_rows(run):
         for key in (key for key in row if not key.startswith("_")):
             curves.setdefault(key, []).append((row["_step"], row[key]))
     return curves
@@ -71,12 +87,11 @@ def finite(curves):
 
 
 def test_both_trackers_curves_stay_right_through_a_kill_and_a_resume(train, start, run, tmp_path):
-    keys = (
-        "total_timesteps=3000 checkpoint.every=200 eval.every=600 eval.episodes=1 video.every=3000"
-    )
+    keys = "total_timesteps=1e6 checkpoint.every=200 eval.every=600 eval.episodes=1"
+    keys += " video.every=1200"
     keys += " logger=[wandb,mlflow] name=first tags=[paper] logger.mlflow.experiment=lab"
     keys += " logger.wandb.timeout=200 logger.mlflow.timeout=200"
-    first = train(*toy(delay=0.02), "algo=a2c", *keys.split())
+    first = train(*toy(delay=0.01), "algo=a2c", *keys.split())
     first.until(lambda: has_saved_past(run, 600) and mlflow_curves(tmp_path), 150)
     first.until(
         lambda: (
@@ -89,19 +104,20 @@ def test_both_trackers_curves_stay_right_through_a_kill_and_a_resume(train, star
         < checkpoint_steps(run)[-1]
     )
 
-    said = start("resume", run, "total_timesteps=3100").wait(seconds=300).stderr
+    end = (checkpoint_steps(run)[-1] // 1200 + 1) * 1200 + 100
+    said = start("resume", run, f"total_timesteps={end}").wait(seconds=300).stderr
     assert "Sent to wandb" in said and "Sent to mlflow" in said
     own = finite(scalars(run / "tensorboard"))
-    assert [step for step, _ in own["eval/mean_reward"]] == [600, 1200, 1800, 2400, 3000, 3100]
+    assert [step for step, _ in own["eval/mean_reward"]] == [*range(600, end, 600), end]
     assert finite(mlflow_curves(tmp_path)) == own
     assert finite(wandb_curves(run)) == own
 
     assert query(tmp_path, "select name, status from runs") == [("first", "FINISHED")]
     assert query(tmp_path, "select value from tags where key = 'changed.total_timesteps'") == [
-        ("3100",)
+        (str(end),)
     ]
     assert ("algo.name", "a2c") in query(tmp_path, "select key, value from params")
-    assert {"model.zip", "3000.mp4", "3100.mp4"} <= {
+    assert {"model.zip", f"{end - 100}.mp4", f"{end}.mp4"} <= {
         p.name for p in tmp_path.glob("mlartifacts/**/*")
     }
     records = list(wandb_records(run))
@@ -109,20 +125,74 @@ def test_both_trackers_curves_stay_right_through_a_kill_and_a_resume(train, star
     assert "model.zip" in [
         entry.path for each in records for entry in each.artifact.manifest.contents
     ]
-    assert "videos/3100.mp4" in [file.path for each in records for file in each.files.files]
+    assert f"videos/{end}.mp4" in [file.path for each in records for file in each.files.files]
 
 
 def test_a_sweep_is_sent_afterwards_as_one_group_and_only_once(start, tmp_path):
     start("train", "-m", *QUICK, *SHORT, "seed=0,1", "hydra.sweep.dir=study").wait()
     assert "Add logger=" in start("sync", "study").wait(2).stderr
-    start("sync", "study", "logger=[mlflow,wandb]").wait()
+    namesake = tmp_path / "other" / "study"
+    start("train", "-m", *QUICK, *SHORT, "seed=2", f"hydra.sweep.dir={namesake}").wait()
+    start("sync", "study", namesake, "logger=[mlflow,wandb]").wait()
     once = mlflow_curves(tmp_path)
+    models = list(tmp_path.glob("mlartifacts/**/model.zip"))
+    uploaded = [path.stat().st_ctime_ns for path in models]
     start("sync", "study", "logger=mlflow").wait()
     assert mlflow_curves(tmp_path) == once != {}
-    parents = "select r.name, p.name from runs r, tags t, runs p where t.run_uuid = r.run_uuid"
-    parents += " and t.key = 'mlflow.parentRunId' and p.run_uuid = t.value order by r.name"
-    assert query(tmp_path, parents) == [("study/0", "study"), ("study/1", "study")]
-    assert list(wandb_records(tmp_path / "study" / "1"))[1].run.run_group == "study"
+    assert len(models) == 3 and [path.stat().st_ctime_ns for path in models] == uploaded
+    parents = "select r.name, p.name, p.run_uuid from runs r, tags t, runs p"
+    parents += " where t.run_uuid = r.run_uuid and t.key = 'mlflow.parentRunId'"
+    parents += " and p.run_uuid = t.value order by p.start_time, r.name"
+    names, sweeps, ids = zip(*query(tmp_path, parents), strict=True)
+    assert (names, set(sweeps)) == (("study/0", "study/1", "study/0"), {"study"})
+    assert ids[0] == ids[1] != ids[2]
+    jobs = tmp_path / "study" / "0", tmp_path / "study" / "1", namesake / "0"
+    groups = [wandb_run(job).run_group for job in jobs]
+    assert groups[0] == groups[1] != groups[2] and groups[0].startswith("study-")
+
+
+def test_a_moved_folder_stays_one_run_and_a_copy_becomes_another(train, start, run, tmp_path):
+    moved, copy = tmp_path / "moved", tmp_path / "copy"
+    train(*SHORT).wait()
+    start("sync", run, "logger=[mlflow,wandb]").wait()
+    first_ids = query(tmp_path, "select run_uuid from runs"), wandb_run(run).run_id
+    shutil.copytree(run, copy, symlinks=True)
+    run.rename(moved)
+    start("resume", moved, "total_timesteps=100").wait()
+    start("resume", copy, "total_timesteps=150").wait()
+    start("sync", moved, copy, "logger=[mlflow,wandb]").wait()
+
+    moved_ids = query(tmp_path, "select run_uuid from runs where name = 'moved'")
+    assert (moved_ids, wandb_run(moved).run_id) == first_ids
+    assert wandb_run(copy).run_id != wandb_run(moved).run_id
+    assert query(tmp_path, "select name from runs order by name") == [("copy",), ("moved",)]
+    for folder in moved, copy:
+        own = finite(scalars(folder / "tensorboard"))
+        assert finite(mlflow_curves(tmp_path, folder.name)) == finite(wandb_curves(folder)) == own
+
+
+def test_wandb_offline_gives_each_run_a_whole_folder_even_after_an_error(
+    train, start, run, tmp_path
+):
+    broken = tmp_path / "broken"
+    train(*SHORT, into=broken).wait()
+    (broken / "videos" / "5.mp4").mkdir(parents=True)
+    train(*SHORT, "seed=1").wait()
+    # As `wandb offline` leaves it.
+    (tmp_path / "wandb").mkdir()
+    (tmp_path / "wandb" / "settings").write_text("[default]\nmode = offline\nproject = lab\n")
+    said = start("sync", broken, run, "logger=wandb", WANDB_MODE=None).wait(1)
+    assert "broken was not sent" in said.stderr and "run/trackers/wandb/offline-" in said.stdout
+
+    assert (wandb_run(run).display_name, wandb_run(run).project) == ("run", "lab")
+    assert finite(wandb_curves(run)) == finite(scalars(run / "tensorboard"))
+    times = {row["_step"]: row["_timestamp"] for row in wandb_rows(run)}
+    assert times == {point.step: point.time for point in read_points(RunFolder(run))}
+    (folder,) = run.glob("trackers/wandb/offline-run-*")
+    model = folder / "files" / "model.zip"
+    assert not model.is_symlink() and model.read_bytes() == (run / "model.zip").read_bytes()
+    entries = [entry for each in wandb_records(run) for entry in each.artifact.manifest.contents]
+    assert str(model) in [entry.local_path for entry in entries]
 
 
 def test_each_run_of_a_search_has_its_own_name_and_all_its_evaluations(start, tmp_path):
