@@ -1,8 +1,6 @@
 """From the `algo` keys to an SB3 class and its constructor's arguments."""
 
 import copy
-import dataclasses
-import inspect
 from typing import Any
 
 import numpy as np
@@ -11,9 +9,11 @@ from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckA
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv
 
+from rlx.algorithms.subclass import keywords_of
 from rlx.algorithms.user_code.schedules import make_schedule
 from rlx.config.algorithms import ALGORITHMS, Algorithm, algorithm_of
-from rlx.config.hyperparameters import SCHEDULE_KEYS, AlgoConfig
+from rlx.config.hyperparameters import SCHEDULE_KEYS, AlgoConfig, ContinuousConfig
+from rlx.config.secrets import revealed
 from rlx.config.validation import defaults
 from rlx.envs.spaces.observations import SMALLEST_IMAGE, is_large_image
 from rlx.errors import InputError, suggest
@@ -27,6 +27,7 @@ _HOMES = {
     "replay_buffer_class": ["stable_baselines3", "stable_baselines3.common.buffers"],
     "rollout_buffer_class": ["stable_baselines3.common.buffers"],
 }
+_NO_ARGUMENTS = ("_target_", "kwargs", "action_noise_std")
 _ACTION_WORDS = {
     "Box": "continuous actions",
     "Discrete": "one discrete action",
@@ -59,21 +60,42 @@ def algorithm_class(algo: AlgoConfig) -> type[Any]:
 
 
 def constructor_arguments(algo: AlgoConfig, env: VecEnv) -> dict[str, Any]:
-    """The keyword arguments of the algorithm's class, but for env, seed and device."""
-    _check_spaces(algo, env.observation_space, env.action_space)
-    arguments = _with_classes(copy.deepcopy(dataclasses.asdict(algo)), "algo")
-    del arguments["name"], arguments["_target_"]
-    own = arguments.pop("kwargs")
-    arguments["policy"] = _policy(algo, env.observation_space)
-    for key in SCHEDULE_KEYS:
-        if isinstance(arguments.get(key), str):
-            arguments[key] = make_schedule(arguments[key], f"algo.{key}")
-    if "action_noise" in arguments:
-        std = arguments.pop("action_noise_std")
-        arguments["action_noise"] = _noise(arguments["action_noise"], std, env.action_space)
+    """Every recorded value that the algorithm's class takes, but for env, seed and device."""
+    arguments = stock_arguments(algo, env)
+    if not algo._target_:
+        return arguments
+    taken = keywords_of(algorithm_class(algo))
+    return {key: value for key, value in arguments.items() if key in taken} | subclass_kwargs(algo)
+
+
+def stock_arguments(algo: AlgoConfig, env: VecEnv) -> dict[str, Any]:
+    """The keyword arguments of the stock class, but for env, seed and device."""
+    arguments = {key: argument(algo, key, env) for key in argument_keys(algo)}
     if arguments.pop("lstm", False):
         arguments = _as_recurrent_a2c(arguments, env.num_envs)
-    return _for_subclass(algo, arguments, own) if algo._target_ else arguments
+    return arguments
+
+
+def argument_keys(algo: AlgoConfig) -> list[str]:
+    """The `algo` keys that each stand for an argument of the stock class."""
+    return [key for key in defaults(type(algo)) if key not in _NO_ARGUMENTS]
+
+
+def argument(algo: AlgoConfig, key: str, env: VecEnv) -> Any:
+    """One key's value as SB3 takes it, with classes, schedules and noise in place of names."""
+    value = getattr(algo, key)
+    if key == "policy":
+        return _policy(algo, env.observation_space)
+    if key in SCHEDULE_KEYS and isinstance(value, str):
+        return make_schedule(value, f"algo.{key}")
+    if isinstance(algo, ContinuousConfig) and key == "action_noise":
+        return _noise(value, algo.action_noise_std, env.action_space)
+    return _with_classes({key: copy.deepcopy(value)}, "algo")[key]
+
+
+def subclass_kwargs(algo: AlgoConfig) -> dict[str, Any]:
+    """`algo.kwargs` as the subclass gets them."""
+    return _with_classes(revealed(algo.kwargs, "algo.kwargs"), "algo.kwargs")
 
 
 def explain_unknown_argument(algo: AlgoConfig, error: TypeError) -> InputError | None:
@@ -83,44 +105,14 @@ def explain_unknown_argument(algo: AlgoConfig, error: TypeError) -> InputError |
     """
     for key in algo.kwargs:
         if f"unexpected keyword argument '{key}'" in str(error):
-            own = sorted(_parameters(algorithm_class(algo))[0] - _parameters(stock_class(algo))[0])
+            own = sorted(keywords_of(algorithm_class(algo)) - keywords_of(stock_class(algo)))
             hint = suggest(key, own) or f" Its own arguments are: {', '.join(own) or 'none'}."
             return InputError(f"algo.kwargs.{key}: {algo._target_} takes no such argument.{hint}")
     return None
 
 
-def _for_subclass(
-    algo: AlgoConfig, arguments: dict[str, Any], own: dict[str, Any]
-) -> dict[str, Any]:
-    """Add the subclass's own arguments, and leave out defaults that it has no parameter for."""
-    taken, required = _parameters(algorithm_class(algo))
-    for key in sorted(required - {*arguments, *own, "env", "seed", "device"}):
-        raise InputError(f"{algo._target_} needs {key}. Add algo.kwargs.{key}=VALUE.")
-    usual = defaults(type(algo))
-    for key in sorted({*arguments, "env", "seed", "device"} - taken):
-        if key not in usual or key == "policy" or getattr(algo, key) != usual[key]:
-            raise InputError(
-                f"{algo._target_} takes no {key}. Give its __init__ **kwargs, and pass them on."
-            )
-    return {key: value for key, value in arguments.items() if key in taken} | own
-
-
-def _parameters(cls: type) -> tuple[set[str], set[str]]:
-    """The keywords that a class takes, following **kwargs upwards, and those that it needs."""
-    taken: set[str] = set()
-    required: set[str] | None = None
-    for init in (vars(base)["__init__"] for base in cls.__mro__ if "__init__" in vars(base)):
-        _, *parameters = inspect.signature(init).parameters.values()
-        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        taken |= {each.name for each in named}
-        if required is None:
-            required = {each.name for each in named if each.default is each.empty}
-        if not any(each.kind is each.VAR_KEYWORD for each in parameters):
-            break
-    return taken, required or set()
-
-
-def _check_spaces(algo: AlgoConfig, observations: Space[Any], actions: Space[Any]) -> None:
+def check_spaces(algo: AlgoConfig, observations: Space[Any], actions: Space[Any]) -> None:
+    """Raise unless the algorithm can learn in these spaces."""
     if not _takes(algorithm_of(algo), actions):
         needed = " or ".join(_ACTION_WORDS[each] for each in algorithm_of(algo).actions)
         others = [name for name, entry in ALGORITHMS.items() if _takes(entry, actions)]

@@ -5,11 +5,14 @@ import logging
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
+from rlx.config.overrides import concealed_words
 from rlx.errors import InputError, RlxError, explain, is_disk_full, suggest
 from rlx.system.console import JOB_LABEL_VARIABLE, log_to_console
+from rlx.system.redaction import redacted, watched_secrets
 from rlx.system.streams import open_closed_streams
 
 # Only the chosen command is imported, which keeps --help instant and torch out of `rlx plot`.
@@ -29,6 +32,7 @@ COMMANDS = {
     "doctor": "Check this machine and say how to mend what does not work",
     "completion": 'Set up Tab completion: eval "$(rlx completion bash)", or zsh',
 }
+_TAKING_SETTINGS = ("resume", "fork", "eval", "record", "export", "sync", "check")
 USAGE = "\n".join(
     [
         "usage: rlx COMMAND [PATH...] [key=value...]",
@@ -51,7 +55,14 @@ def main(arguments: list[str]) -> int:
     """Run one command, and return its exit code."""
     open_closed_streams()
     log_to_console(os.environ.get(JOB_LABEL_VARIABLE, ""))
-    return exit_code_of(lambda: _dispatch(arguments))
+    try:
+        return exit_code_of(lambda: _dispatch(arguments))
+    except Exception:
+        if not watched_secrets():
+            raise
+        # Python's own report would quote an error that names a secret as it is.
+        sys.stderr.write(redacted(traceback.format_exc()))
+        return 1
 
 
 def exit_code_of(work: Callable[[], int]) -> int:
@@ -87,4 +98,6 @@ def _dispatch(arguments: list[str]) -> int:
     if command not in COMMANDS:
         hint = suggest(command, COMMANDS) or f" The commands are {', '.join(COMMANDS)}."
         raise InputError(f"Unknown command {command}.{hint}")
+    if command in _TAKING_SETTINGS:
+        rest = concealed_words(rest)
     return importlib.import_module(f"rlx.cli.commands.{command}").main(rest)

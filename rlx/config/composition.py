@@ -36,8 +36,11 @@ from rlx.config.hydra_errors import explain
 from rlx.config.limits import MOST_JOBS
 from rlx.config.overrides import key_of
 from rlx.config.presets import offer_id, offer_tuned_values, without_other_tasks_preset
+from rlx.config.provenance import note_files, note_overrides, noting_files, user_keys
+from rlx.config.resolving import Resolver
 from rlx.config.rules import check_rules, warn_of_idle_keys
 from rlx.config.schema import SECTIONS, TrainConfig, parse_config
+from rlx.config.secrets import concealed, revealed
 from rlx.config.suites import is_id
 from rlx.config.sweeps import SAMPLERS, SweepConfig, SweeperConfig
 from rlx.config.trackers import TENSORBOARD, TRACKERS
@@ -91,6 +94,7 @@ def composing(config_name: str, config_dir: str | None) -> Iterator["Composer"]:
         ) from None
     _register_schema()
     OmegaConf.register_new_resolver("rlx_tag", _tag, use_cache=True, replace=True)
+    OmegaConf.register_new_resolver("rlx.env", _checked_variable, replace=True)
     with (
         times_as_text(),
         _searching(config_dir) if config_dir is not None else contextlib.nullcontext(),
@@ -122,10 +126,22 @@ def write_hydra_record(composed: DictConfig, folder: Path) -> None:
         return
     record = folder / composed.hydra.output_subdir
     record.mkdir(parents=True, exist_ok=True)
-    task = [str(key) for key in composed if key != "hydra"]
-    OmegaConf.save(OmegaConf.masked_copy(composed, task), record / "config.yaml")
-    OmegaConf.save(OmegaConf.masked_copy(composed, "hydra"), record / "hydra.yaml")
+    task = storable(composed)
+    OmegaConf.save({"hydra": task.pop("hydra")}, record / "hydra.yaml")
+    OmegaConf.save(task, record / "config.yaml")
     OmegaConf.save(composed.hydra.overrides.task, record / "overrides.yaml")
+
+
+def storable(composed: DictConfig) -> dict[str, Any]:
+    """A configuration as it was written, for Hydra's records, but without its secrets."""
+    values: Any = OmegaConf.to_container(composed, enum_to_str=True)
+    job = values["hydra"]["job"]
+    job["env_set"] |= {name: f"${{oc.env:{name}}}" for name in job["env_copy"]}
+    return concealed(values, hold=False)
+
+
+def _checked_variable(name: str, digest: str) -> str:
+    return str(revealed(f"${{rlx.env:{name},{digest}}}"))
 
 
 class Composer:
@@ -144,7 +160,12 @@ class Composer:
         with self._explaining(overrides):
             overrides = without_other_tasks_preset(self._outline(overrides), overrides)
             offer_tuned_values(self._outline(overrides))
-            return self._compose(overrides)
+            with noting_files() as files:
+                composed = self._compose(overrides)
+            note_files(composed, files)
+            note_overrides(composed, map(self._parsed, overrides))
+            _name_after_users_file(composed, [path for path, is_users, _ in files if is_users])
+            return composed
 
     def compose_job(self, overrides: list[str], number: int) -> DictConfig:
         """As `compose`, for one of many jobs: files are read once for each choice of groups.
@@ -161,6 +182,7 @@ class Composer:
             task = list(map(self._parsed, own))
             values = [each for each in task if each.input_line not in base]
             ConfigLoaderImpl._apply_overrides_to_config(values, composed)
+            note_overrides(composed, values)
         job = composed.hydra.job
         composed.hydra.overrides.task, job.id, job.num = own, number, number
         job.override_dirname = get_overrides_dirname(task, **job.config.override_dirname)
@@ -241,6 +263,15 @@ class Composer:
         return None
 
 
+def _name_after_users_file(composed: DictConfig, users_files: list[str]) -> None:
+    """An environment's YAML file that has no `name:` goes by the name that the user gave it."""
+    choice = composed.hydra.runtime.choices.get("env")
+    typed = map(key_of, typed_words(composed.hydra.overrides.task))
+    is_named = "env.name" in user_keys(composed) or not set(TASK_KEYS).isdisjoint(typed)
+    if f"env/{choice}" in users_files and not is_named:
+        composed.env.name = choice
+
+
 def typed_words(overrides: Any) -> list[str]:
     """One of the lists in `hydra.overrides`, with its interpolations as they were typed."""
     words: Any = OmegaConf.to_container(overrides)
@@ -295,17 +326,19 @@ def lenient(override: str) -> str:
 
 def to_train_config(composed: DictConfig) -> TrainConfig:
     """Resolve and check what Hydra has composed."""
+    keys = [str(key) for key in composed if key not in ("hydra", *defaults(SweepConfig))]
+    resolver = Resolver(composed)
     try:
-        values: dict[Any, Any] = {
-            key: _plain(composed[key])
-            for key in composed
-            if key not in ("hydra", *defaults(SweepConfig))
-        }
+        values = resolver.values(keys) | {"from_seed": resolver.from_seed}
     except MissingMandatoryValue as error:
         key = error.full_key
         raise InputError(f"{key} has no value. Add {key}=VALUE.") from None
     except OmegaConfBaseException as error:
         raise explain(error, None) from None
+    if isinstance(values.get("algo"), dict):
+        own = [key.removeprefix("algo.") for key in user_keys(composed) if key.startswith("algo.")]
+        label = composed.hydra.runtime.choices.get("algo") or values["algo"].get("label")
+        values["algo"] |= {"label": label, "user_keys": own}
     try:
         config = parse_config(values)
     except InputError as error:
@@ -318,9 +351,3 @@ def to_train_config(composed: DictConfig) -> TrainConfig:
     check_rules(config)
     warn_of_idle_keys(config)
     return config
-
-
-def _plain(node: Any) -> Any:
-    if not OmegaConf.is_config(node):
-        return node
-    return OmegaConf.to_container(node, resolve=True, throw_on_missing=True)

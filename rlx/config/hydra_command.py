@@ -24,8 +24,15 @@ from rlx.config.composition import (
     to_train_config,
 )
 from rlx.config.hydra_errors import explain
-from rlx.config.overrides import flag_error, warn_of_repeated_groups
+from rlx.config.overrides import (
+    concealed_word,
+    concealed_words,
+    flag_error,
+    warn_of_repeated_groups,
+)
+from rlx.config.resolving import Resolver
 from rlx.config.schema import SECTIONS, TrainConfig
+from rlx.config.secrets import REFERENCE
 from rlx.config.validation import defaults
 from rlx.errors import InputError
 
@@ -47,6 +54,7 @@ class HydraCommand:
     def parse(cls, arguments: list[str], command: str = "train") -> "HydraCommand":
         """Unlike Hydra's own parser, this takes flags between overrides."""
         flags: dict[str, str | None] = {}
+        arguments = list(map(concealed_word, arguments))
         overrides, rest = [], list(arguments)
         while rest:
             argument = rest.pop(0)
@@ -126,7 +134,7 @@ def _unchecked_help_texts() -> contextlib.AbstractContextManager[Any]:
 
 def compose_one_run(arguments: list[str]) -> tuple[DictConfig, TrainConfig, Path]:
     """Compose `rlx train`'s words inside another program, up to the run's settings and folder."""
-    command = HydraCommand.parse(arguments)
+    command = HydraCommand.parse(concealed_words(arguments))
     for flag in command.flags.keys() - {"--config-dir", "--config-name"}:
         raise InputError(f"{flag} is for the command line. For a sweep, call rlx.train in a loop.")
     with (
@@ -137,13 +145,13 @@ def compose_one_run(arguments: list[str]) -> tuple[DictConfig, TrainConfig, Path
             if len(composer.choices(override)) != 1:
                 raise InputError(f"{override} is several runs. Call rlx.train in a loop.")
         composed = composer.compose(command.overrides)
-        return composed, to_train_config(composed), folder_of(composed.hydra.run, "dir")
+        return composed, to_train_config(composed), folder_of(composed, "hydra.run.dir")
 
 
-def folder_of(node: DictConfig, key: str) -> Path:
-    """The folder that one of Hydra's keys resolves to."""
+def folder_of(composed: DictConfig, key: str) -> Path:
+    """The folder that one of Hydra's keys resolves to. For a secret it has the variable's name."""
     try:
-        return Path(str(node[key]))
+        return Path(REFERENCE.sub(r"\1", str(Resolver(composed).values([key])[key])))
     except OmegaConfBaseException as error:
         raise explain(error, None) from None
 

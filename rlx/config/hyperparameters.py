@@ -1,5 +1,6 @@
 """The `algo` keys: SB3's constructor arguments, under SB3's names and with SB3's defaults."""
 
+import dataclasses
 import math
 import re
 from typing import Annotated, Any, Literal
@@ -74,6 +75,11 @@ class AlgoConfig:
     kwargs: dict[str, Any] = setting({}, "Your subclass's own arguments.")
     policy: str = setting("auto", "MlpPolicy, CnnPolicy, MultiInputPolicy or an import path.")
     policy_kwargs: dict[str, Any] = setting({}, "Passed to the policy; classes go by name.")
+    # These two are no keys, since composing sets them. Runs from before them have None.
+    # The choice of algo=, which may be a YAML file of the user's.
+    label: str | None = dataclasses.field(default=None, compare=False)
+    # The keys of this section that the user set, to which a subclass's own defaults give way.
+    user_keys: list[str] | None = dataclasses.field(default=None, compare=False)
 
 
 @section

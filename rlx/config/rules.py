@@ -8,6 +8,7 @@ from rlx.config.algorithms import ALGORITHMS, algorithm_of
 from rlx.config.environments import FAMILIES, family_of
 from rlx.config.hyperparameters import (
     A2CConfig,
+    AlgoConfig,
     ARSConfig,
     ContinuousConfig,
     OffPolicyConfig,
@@ -16,6 +17,7 @@ from rlx.config.hyperparameters import (
 from rlx.config.limits import broken_limits
 from rlx.config.sbatch import sbatch_problems
 from rlx.config.schema import TrainConfig
+from rlx.config.validation import defaults
 from rlx.errors import InputError
 from rlx.system.console import warn_once
 
@@ -144,11 +146,21 @@ def _algorithm(config: TrainConfig) -> Iterator[str]:
     if algo.kwargs and not algo._target_:
         yield "algo.kwargs are for a subclass. Add algo._target_=module.Class."
     for key in algo.kwargs:
-        if key in ("seed", "env", "device") or (hasattr(algo, key) and key != "name"):
+        if key in ("seed", "env", "device") or key in defaults(type(algo)):
             place = {"seed": "seed", "env": "env", "device": "hardware.device"}.get(key)
             yield f"algo.kwargs.{key} is one of SB3's own arguments. Set {place or f'algo.{key}'}."
     if isinstance(algo, ARSConfig) and config.n_envs > 1:
         yield "ars scores one perturbation at a time, and miscounts steps with more. Use n_envs=1."
+    # A subclass's own defaults may give these keys an effect, or be what makes them idle.
+    if not algo._target_:
+        yield from _without_effect(algo)
+    if isinstance(algo, OffPolicyConfig):
+        by_episode = isinstance(algo.train_freq, tuple) and algo.train_freq[1] == "episode"
+        if by_episode and config.n_envs > 1:
+            yield "SB3 counts algo.train_freq in episodes only with n_envs=1. Count it in steps."
+
+
+def _without_effect(algo: AlgoConfig) -> Iterator[str]:
     if isinstance(algo, A2CConfig):
         if "optimizer_class" in algo.policy_kwargs:
             for key in _changed(algo, "use_rms_prop", "rms_prop_eps"):
@@ -164,12 +176,8 @@ def _algorithm(config: TrainConfig) -> Iterator[str]:
     if isinstance(algo, ContinuousConfig) and not algo.action_noise:
         for key in _changed(algo, "action_noise_std"):
             yield f"algo.{key} has no effect without algo.action_noise=normal."
-    if isinstance(algo, OffPolicyConfig):
-        by_episode = isinstance(algo.train_freq, tuple) and algo.train_freq[1] == "episode"
-        if by_episode and config.n_envs > 1:
-            yield "SB3 counts algo.train_freq in episodes only with n_envs=1. Count it in steps."
-        if algo.n_steps > 1 and algo.replay_buffer_class:
-            yield "algo.n_steps has no effect with algo.replay_buffer_class. Drop one of them."
+    if isinstance(algo, OffPolicyConfig) and algo.n_steps > 1 and algo.replay_buffer_class:
+        yield "algo.n_steps has no effect with algo.replay_buffer_class. Drop one of them."
 
 
 def _stopping(config: TrainConfig) -> Iterator[str]:

@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, InstanceOf
 from rlx.config.algorithms import ALGORITHM_CONFIGS, algorithm_of
 from rlx.config.environments import FAMILY_CONFIGS, EnvConfig, GymConfig
 from rlx.config.hyperparameters import AlgoConfig
+from rlx.config.secrets import watch_references
 from rlx.config.trackers import Trackers
 from rlx.config.validation import (
     Count,
@@ -189,6 +190,8 @@ class TrainConfig:
     eval: EvalConfig
     video: VideoConfig
     stop: StopConfig
+    # No key: composing notes each key that is made from `${seed}`, with what was written for it.
+    from_seed: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def uses_parameter_server(self) -> bool:
@@ -224,6 +227,7 @@ SECTIONS: dict[str, type] = {
 
 def parse_config(values: Mapping[str, Any]) -> TrainConfig:
     """Check plain values against the schema. Absent keys take their defaults."""
+    watch_references(values)
     classes = SECTIONS | {
         "env": _variant(values, "env", "family", FAMILY_CONFIGS),
         "algo": _variant(values, "algo", "name", ALGORITHM_CONFIGS),

@@ -1,14 +1,18 @@
 """What a run says as it starts: whose values it uses, and what rlx has made of its environment."""
 
+import contextlib
 import logging
 
 from rlx.config.algorithms import algorithm_of
+from rlx.config.changes import with_env_of
 from rlx.config.environments import GymConfig
-from rlx.config.schema import TrainConfig
+from rlx.config.schema import TrainConfig, parse_config
 from rlx.config.suites import env_keys, is_id
 from rlx.config.tuned import shipped_values
+from rlx.config.validation import validate
 from rlx.envs.checks.quick import quick_check
 from rlx.envs.spaces.adaptation import Adaptation
+from rlx.errors import InputError
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +22,7 @@ def log_opening(config: TrainConfig) -> None:
     from rlx.algorithms.arguments import explain_policy
 
     env, algo = config.env, config.algo
-    log.info("%s on %s, with %s.", algo.name, env.name, _whose_values(config))
+    log.info("%s on %s, with %s.", algo.label or algo.name, env.name, _whose_values(config))
     observations, _, trial = quick_check(env, config.hardware)
     if trial.recipe and (notes := Adaptation(**trial.recipe).notes):
         log.info("Adapted for SB3: %s.", "; ".join(" ".join(each.split()) for each in notes))
@@ -38,6 +42,33 @@ def log_opening(config: TrainConfig) -> None:
             "It had: %s.",
             *(", ".join(unseen), trial.steps, ", ".join(sorted(trial.info_keys)) or "no keys"),
         )
+
+
+def with_subclass_values(config: TrainConfig) -> TrainConfig:
+    """The configuration as it is to be recorded: with the values that a subclass itself gives."""
+    if not config.algo._target_ or config.algo.user_keys is None:
+        return config
+    from rlx.algorithms.building import subclass_values
+    from rlx.algorithms.rng import preserved_rng
+    from rlx.training.preflight import _trial_env
+
+    with preserved_rng(), contextlib.closing(_trial_env(config)) as env:
+        own = subclass_values(config.algo, env)
+    values = config.to_dict()
+    for key, value in own.items():
+        try:
+            validate(type(config.algo), values["algo"] | {key: value})
+        except InputError:
+            log.warning(
+                "%s gives %s a value that algo.%s cannot hold. It trains on its own: %s.",
+                *(config.algo._target_, key, key, value),
+            )
+        else:
+            values["algo"][key] = value
+    completed = parse_config(values)
+    if changed := [key for key in own if getattr(completed.algo, key) != getattr(config.algo, key)]:
+        log.info("%s has defaults of its own for %s.", config.algo._target_, ", ".join(changed))
+    return with_env_of(config, completed)
 
 
 def _whose_values(config: TrainConfig) -> str:

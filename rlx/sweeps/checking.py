@@ -14,6 +14,7 @@ from pathlib import Path
 
 from rlx.config.environments import SUCCESS_KEY
 from rlx.config.schema import parse_config
+from rlx.config.secrets import held_variables
 from rlx.config.validation import flatten
 from rlx.envs.checks.quick import with_success_column
 from rlx.errors import InputError, RunError
@@ -23,6 +24,7 @@ from rlx.runs.sweep import Job
 from rlx.system.children import describe_exit, guarding_descendants
 from rlx.system.console import log_to_console
 from rlx.system.fork_server import ForkServer
+from rlx.system.redaction import redacted
 
 _MOST_PROBLEMS = 5
 _MANY = 50
@@ -63,7 +65,8 @@ def check_jobs(
     with tempfile.TemporaryDirectory() as scratch:
         exchange = Path(scratch, "jobs")
         exchange.write_bytes(pickle.dumps((dict(distinct.values()), needs_success, is_remote)))
-        if code := server.start_module(__name__, [sweep.path, exchange]).wait():
+        check = server.start_module(__name__, [sweep.path, exchange], held_variables())
+        if code := check.wait():
             raise RunError(f"Nothing was started: the check of the jobs {describe_exit(code)}.")
         refuse(pickle.loads(exchange.read_bytes()))
 
@@ -98,7 +101,7 @@ def main() -> None:
             try:
                 _check(RunFolder(sweep / job.folder), job, *options)
             except InputError as error:
-                problems.append(f"{label}: {error}")
+                problems.append(redacted(f"{label}: {error}"))
     exchange.write_bytes(pickle.dumps(problems))
 
 

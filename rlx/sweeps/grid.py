@@ -7,12 +7,14 @@ import os
 import shlex
 from collections import deque
 from collections.abc import Callable, Mapping
+from typing import Any
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from rlx.config.composition import Composer
 from rlx.config.hydra_command import HydraCommand
 from rlx.config.limits import MOST_JOBS
+from rlx.config.overrides import concealed_word
 from rlx.config.schema import parse_config
 from rlx.errors import InputError, RlxError
 from rlx.launch.ending import resume_command
@@ -136,8 +138,9 @@ def _combinations(
 ) -> dict[str, list[str]]:
     if not (sweeper := composed.hydra.sweeper._target_).endswith("BasicSweeper"):
         raise InputError(f"rlx cannot sweep with {sweeper}. Leave it out, or search with rlx tune.")
-    in_yaml = composed.hydra.sweeper.get("params") or {}
-    overrides = [*(f"{key}={value}" for key, value in in_yaml.items()), *command.overrides]
+    sweeper_keys: Any = OmegaConf.to_container(composed.hydra.sweeper)
+    words = [f"{key}={value}" for key, value in (sweeper_keys.get("params") or {}).items()]
+    overrides = [*map(concealed_word, words), *command.overrides]
     # As in Hydra, the last mention of a key counts and the first fixes its place.
     axes = {each.partition("=")[0]: composer.choices(each, intervals=False) for each in overrides}
     if (size := math.prod(map(len, axes.values()))) > MOST_JOBS:

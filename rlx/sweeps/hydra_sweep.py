@@ -23,7 +23,7 @@ from hydra.core.utils import JobReturn, JobStatus
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from rlx.config.composition import Composer, typed_words, write_hydra_record
+from rlx.config.composition import Composer, storable, typed_words, write_hydra_record
 from rlx.config.hydra_command import folder_overrides
 from rlx.errors import RlxError, RunError
 from rlx.launch.ending import resume_command
@@ -69,7 +69,7 @@ class HydraSweep:
     @contextlib.contextmanager
     def multirun(self) -> Iterator[None]:
         """Write multirun.yaml, and tell the user's Hydra callbacks of the start and the end."""
-        OmegaConf.save(self._config, self._sweep.hydra_record)
+        OmegaConf.save(storable(self._config), self._sweep.hydra_record)
         name = self._config.hydra.job.config_name
         self._callbacks.on_multirun_start(config=self._config, config_name=name)
         yield

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from rlx.config.hydra_command import HydraCommand
 from rlx.config.schema import TrainConfig, parse_config
+from rlx.config.secrets import held_variables
 from rlx.errors import InputError
 from rlx.launch.repair import restore_record
 from rlx.launch.slurm import is_queued
@@ -159,6 +160,7 @@ class JobRunner:
         taken = {each.slot for each in self._running}
         job.slot = next(slot for slot in range(self._parallel) if slot not in taken)
         variables = cores_for_children(self._parallel) | {SLOT_VARIABLE: str(job.slot)}
+        variables |= held_variables()
         if not is_quiet:
             log.info("Job %s: %s", name, " ".join(job.record.overrides if job.record else []))
             variables |= {JOB_LABEL_VARIABLE: f"[job {name}] "} if self._parallel > 1 else {}
@@ -265,4 +267,7 @@ class _RunningJob:
     def wait(self) -> int:
         """The exit code of its process."""
         with self.starting:
-            return int(self.process.wait()) if self.process else 0
+            code = int(self.process.wait()) if self.process else 0
+        if self.console:
+            self.console.redact()
+        return code

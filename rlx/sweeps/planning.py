@@ -28,7 +28,7 @@ def free_folder(composed: DictConfig) -> SweepFolder:
         raise InputError(
             "torchrun starts one run. Start a sweep without it, with hardware.ranks=N."
         )
-    folder = SweepFolder(folder_of(composed.hydra.sweep, "dir").absolute())
+    folder = SweepFolder(folder_of(composed, "hydra.sweep.dir").absolute())
     if folder.exists() and not folder.is_live():
         raise InputError(
             f"{folder.path} holds a run already. Choose another folder, go on with "
@@ -63,7 +63,7 @@ def plan_job(composer: Composer, overrides: list[str], number: int) -> Job:
     config = with_init_normalizer(to_train_config(composed), overrides, os.getcwd())
     if config.hardware.dry_run:
         raise InputError("hardware.dry_run shows one run's script. Give it to a plain rlx train.")
-    folder = str(folder_of(composed.hydra.sweep, "subdir"))
+    folder = str(folder_of(composed, "hydra.sweep.subdir"))
     return Job(folder, typed_words(composed.hydra.overrides.task), config.to_dict())
 
 

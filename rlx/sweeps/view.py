@@ -1,6 +1,8 @@
 """One view of a whole sweep: a line that is redrawn on a terminal, and plain lines elsewhere."""
 
+import contextlib
 import logging
+import os
 import sys
 import time
 from typing import NamedTuple
@@ -9,6 +11,7 @@ from tqdm import tqdm
 
 from rlx.runs.folder import RunFolder
 from rlx.system.console import short_path
+from rlx.system.redaction import holds_secret, redacted
 
 _BAR = "{percentage:3.0f}%|{bar:12}| {desc}"
 _LEVELS = {"warning": logging.WARNING, "error": logging.ERROR}
@@ -72,6 +75,15 @@ class ConsoleLog:
         self._path, self._label, self._seen = run.console_log, label, seen
         self._read = self._path.stat().st_size if self._path.exists() else 0
         self.last_error = ""
+
+    def redact(self) -> None:
+        """Take out the secrets that the user's code has printed. Call it once the job has ended."""
+        self.pass_on()
+        with contextlib.suppress(OSError):
+            printed = self._path.read_bytes()
+            if holds_secret(printed):
+                self._path.write_bytes(os.fsencode(redacted(os.fsdecode(printed))))
+                self._read = self._path.stat().st_size
 
     def pass_on(self) -> None:
         """Read the lines that are new."""

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from rlx.system.redaction import redacted
+
 # Set for a job of a sweep that shares the terminal with others.
 JOB_LABEL_VARIABLE = "RLX_JOB_LABEL"
 NOTEBOOK_COLUMNS = 100
@@ -25,7 +27,8 @@ class _ConsoleHandler(logging.Handler):
             erase_progress_bar = "\r\x1b[K" if sys.stderr.isatty() else ""
             if in_notebook():
                 erase_progress_bar = f"\r{' ' * NOTEBOOK_COLUMNS}\r"
-            sys.stderr.write(f"{erase_progress_bar}{self._label}{level}{self.format(record)}\n")
+            text = redacted(self.format(record))
+            sys.stderr.write(f"{erase_progress_bar}{self._label}{level}{text}\n")
             sys.stderr.flush()
 
 
@@ -71,7 +74,7 @@ def announce(text: str) -> None:
     """Print a result, unless nobody is left to read it."""
     with contextlib.suppress(OSError):
         sys.stdout.flush()
-        print(text, flush=True)
+        print(redacted(text), flush=True)
 
 
 def short_path(path: Path) -> str:

@@ -5,8 +5,13 @@ import logging
 from collections.abc import Iterator
 from pathlib import Path
 
+from rlx.system.redaction import redacted
+
 
 class _LogFile(logging.FileHandler):
+    def format(self, record: logging.LogRecord) -> str:
+        return redacted(super().format(record))
+
     def handleError(self, record: logging.LogRecord) -> None:
         """A full disk is reported once by training, not with a traceback for every line."""
 

@@ -53,7 +53,7 @@ def test_users_files_inherit_tuned_values_and_beat_them(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
     config = configured("env=mine", "algo=gentle", config_dir=str(tmp_path))
-    assert (config.env.name, config.algo.clip_range, config.algo.n_steps) == ("qbert", 0.05, 128)
+    assert (config.env.name, config.algo.clip_range, config.algo.n_steps) == ("mine", 0.05, 128)
     bare = configured("env=bare", "env.action_repeat=2", config_dir=str(tmp_path))
     assert (bare.env.id, bare.env.action_repeat) == ("my_module:Mine-v0", 2)
 

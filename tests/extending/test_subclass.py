@@ -2,6 +2,7 @@
 
 import io
 import json
+import zipfile
 
 import pytest
 from commands import all_rows, assert_same_run, checkpoint_steps, record, scalars, weights
@@ -45,11 +46,11 @@ def test_its_own_predict_is_scored_with_its_own_state(train, start, run):
     assert all(8 <= score <= 11 for score in result["returns"])
 
 
-def test_a_narrow_constructor_gets_only_what_it_takes(train, start, run):
+def test_a_narrow_constructor_does_not_block_the_users_keys(train, run):
     overrides = "env=gym", "env.id=CartPole-v1", target("Narrow"), "algo.n_steps=16"
-    assert "takes no gamma" in train(*overrides, "algo.gamma=0.5").wait(2).stderr
-    train(*overrides, "total_timesteps=20").wait()
+    train(*overrides, "algo.gamma=0.5", "total_timesteps=20").wait()
     assert record(run)["timesteps"] == 32
+    assert json.loads(zipfile.ZipFile(run / "model.zip").read("data"))["gamma"] == 0.5
 
 
 def test_its_own_learn_runs_around_rlxs_checkpoints(train, start, run, tmp_path):

@@ -1,7 +1,9 @@
-"""`rlx train`. Hydra overwrites .hydra/ before a task runs, so everything is checked before it."""
+"""`rlx train`. Hydra makes a folder before a task runs, so everything is checked before it."""
 
+import contextlib
 import dataclasses
 import os
+import sys
 from typing import Any
 
 import yaml
@@ -10,13 +12,19 @@ from omegaconf import DictConfig
 from rlx.cli.arguments import exit_on_help
 from rlx.cli.main import exit_code_of
 from rlx.cli.train_help import train_help
-from rlx.config.composition import Composer, composing, to_train_config
+from rlx.config.composition import (
+    Composer,
+    composing,
+    to_train_config,
+    typed_words,
+    write_hydra_record,
+)
 from rlx.config.hydra_command import HydraCommand, folder_of, folder_overrides
 from rlx.config.overrides import key_of
 from rlx.config.schema import TrainConfig
 from rlx.config.sweeps import asks_for_search
 from rlx.errors import InputError
-from rlx.system.children import START_SECONDS
+from rlx.system.children import START_SECONDS, guarding_descendants
 from rlx.system.imports import look_for_modules_in
 from rlx.system.signals import exit_on_stop_signals
 from rlx.system.streams import outlive_readers
@@ -92,12 +100,12 @@ def _train_one(command: HydraCommand, composed: DictConfig, config: TrainConfig)
     from rlx.runs.creation import create_run, folders_to_make, refuse_if_taken
     from rlx.runs.folder import RunFolder
 
-    run = RunFolder(folder_of(composed.hydra.run, "dir").absolute())
+    run = RunFolder(folder_of(composed, "hydra.run.dir").absolute())
     leads, under_torchrun = this_node(config.hardware).leads, torchrun_shape() is not None
     if leads and not under_torchrun:
         refuse_if_taken(run)
     tune_process(config)
-    overrides = list(composed.hydra.overrides.task)
+    overrides = typed_words(composed.hydra.overrides.task)
     config = check_new_run(run, config, overrides)
     if not leads:
         patience = max(config.hardware.timeout, START_SECONDS)
@@ -118,14 +126,23 @@ def _train_one(command: HydraCommand, composed: DictConfig, config: TrainConfig)
 
     corrections = [each for each in overrides if each.startswith(("env=", "env.name="))]
     corrections = [each for each in corrections if each not in command.overrides]
+    # Hydra's own copy of the configuration would hold the secrets that a YAML file writes out.
+    write_hydra_record(composed, run.path)
+    pinned = [*folder_overrides("hydra.run.dir", run.path), "hydra.output_subdir=null"]
     with run.starting():
-        command.run(task, *corrections, *folder_overrides("hydra.run.dir", run.path))
+        command.run(task, *corrections, *pinned)
     return exit_codes[0]
 
 
 def _show(config: TrainConfig, package: str | None) -> int:
     """Hydra would show the values before they are resolved and given their types."""
+    if config.algo._target_:
+        from rlx.launch.opening import with_subclass_values
+
+        with guarding_descendants(), contextlib.redirect_stdout(sys.stderr):
+            config = with_subclass_values(config)
     shown: Any = config.to_dict()
+    del shown["algo"]["user_keys"], shown["from_seed"]
     for key in package.split(".") if package else []:
         if not isinstance(shown, dict) or key not in shown:
             raise InputError(f"--package {package} is not a key. Leave it out to see them all.")

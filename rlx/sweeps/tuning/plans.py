@@ -13,8 +13,10 @@ from rlx.analysis.text import counted
 from rlx.config.composition import Composer, lenient
 from rlx.config.environments import TASK_KEYS
 from rlx.config.hydra_command import HydraCommand
-from rlx.config.overrides import key_of
+from rlx.config.overrides import concealed_word, key_of
+from rlx.config.resolving import Resolver
 from rlx.config.schema import parse_config
+from rlx.config.secrets import concealed
 from rlx.config.sweeps import USUAL_TRIALS, SweeperConfig, TuneConfig, asks_for_search
 from rlx.config.validation import validate
 from rlx.errors import InputError
@@ -79,7 +81,8 @@ def plan_sweepers_search(
     if keys["direction"] == "minimize" and not is_told:
         log.warning("The score is maximised, unless hydra.sweeper.direction=minimize is typed.")
         keys["direction"] = "maximize"
-    sweeper = validate(SweeperConfig, keys, "hydra.sweeper.")
+    stored = concealed(keys, "hydra.sweeper", hold=False)
+    sweeper = validate(SweeperConfig, stored, "hydra.sweeper.")
     fixed, space = _split(composer, [*sweepers_words(keys), *command.overrides])
     first = planning.plan_job(composer, [*fixed, *_ends(composer, space, 0)], 0)
     config = parse_config(first.config)
@@ -153,15 +156,18 @@ def _record(command: HydraCommand, parallel: int, search: SearchRecord) -> Sweep
 
 
 def _sweeper_keys(composed: DictConfig) -> dict[str, Any]:
-    keys: Any = OmegaConf.to_container(composed.hydra.sweeper, resolve=True)
-    return dict(keys)
+    """The space stays as it was written, for each trial to resolve."""
+    keys: Any = OmegaConf.to_container(composed.hydra.sweeper)
+    plain = [f"hydra.sweeper.{name}" for name in keys if name != "params"]
+    values = Resolver(composed).values(plain)
+    return keys | {key.rpartition(".")[2]: value for key, value in values.items()}
 
 
 def _split(composer: Composer, words: list[str]) -> tuple[list[str], dict[str, str]]:
     """The overrides with one value, and the space of the others. A key's last mention counts."""
     last = {key_of(word): word for word in words if key_of(word) != "parallel"}
     fixed, space = [], {}
-    for word in last.values():
+    for word in map(concealed_word, last.values()):
         choices = composer.choices(word)
         if not choices:
             raise InputError(f"{word} has no values. Give it some.")

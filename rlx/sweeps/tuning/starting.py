@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from omegaconf import DictConfig
 
-from rlx.config.changes import changed_config
+from rlx.config.changes import changed_config, is_note
 from rlx.config.composition import Composer, composing, lenient
 from rlx.config.hydra_command import HydraCommand
 from rlx.config.overrides import as_word, parse_value
@@ -179,6 +179,7 @@ def _keep_settings(composer: Composer, search: SearchRecord) -> None:
     before = flatten(parse_config(search.config).to_dict())
     now = flatten(planning.plan_job(composer, plans.reference_words(composer, search), 0).config)
     keys = [key for key in before | now if before.get(key, {}) != now.get(key, {})]
+    keys = [key for key in keys if not is_note(key)]
     if keys:
         log.warning("%s has changed in the YAML files. The search keeps its own.", ", ".join(keys))
         words = [f"++{key}={as_word(before[key])}" if key in before else f"~{key}" for key in keys]

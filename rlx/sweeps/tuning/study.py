@@ -20,6 +20,7 @@ from optuna.trial import TrialState
 from sqlalchemy import URL, make_url
 from sqlalchemy.exc import SQLAlchemyError
 
+from rlx.config.secrets import revealed
 from rlx.errors import InputError
 from rlx.runs.folder import SweepFolder
 from rlx.runs.search import SearchRecord, Trial
@@ -81,8 +82,9 @@ class StoredStudy(Study):
             raise InputError(f"hydra.sweeper: {error}\nCheck that name and its keys.") from None
         if not keys["storage"]:
             sweep.path.mkdir(parents=True, exist_ok=True)
+        storage = revealed(keys["storage"], "hydra.sweeper.storage")
         self._study = optuna.create_study(
-            storage=_open_storage(keys["storage"] or _url(sweep.study)),
+            storage=_open_storage(storage or _url(sweep.study)),
             study_name=keys["study_name"],
             direction=keys["direction"],
             sampler=sampler,

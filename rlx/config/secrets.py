@@ -1,0 +1,294 @@
+"""Secrets: a configuration names the environment variable that holds one, and never its value.
+
+A reference stands in a `TrainConfig`, and so in every file, in one of two forms:
+
+    ${oc.env:NAME}           A secret. Any value will do, so that it can be rotated.
+    ${rlx.env:NAME,DIGEST}   Text that may be a secret or a setting. The digest tells runs apart.
+
+`concealed` puts references in place of values. `revealed` undoes that for the user's own code.
+"""
+
+import functools
+import hashlib
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from rlx.errors import InputError
+from rlx.system.redaction import URI_PASSWORD, watch_variable
+
+REFERENCE = re.compile(r"\$\{(?:oc|rlx)\.env:(\w+)(?:,(v[0-9a-f]{6}))?\}")
+MASK = "<secret>"
+# A secret that was written out is put in a variable with this prefix, which children inherit.
+_OWN_PREFIX = "RLX_SECRET_"
+_DECODED = re.compile(r"\$\{oc\.decode:(.*)\}", re.DOTALL)
+_WITH_DEFAULT = re.compile(r"\$\{oc\.env:\s*(\w+)\s*,\s*([^${}]+)\}")
+
+# The keys whose values rlx hands to code of the user's, which may well take a secret.
+_FOR_USERS_CODE = re.compile(
+    r"((env|eval|algo)\.kwargs(\..*)?|(env\.wrappers|callbacks)\..*)(?<!\._target_)", re.DOTALL
+)
+_FOR_LIBRARIES = ("logger.", "hydra.")
+
+_SECRET_NAME = re.compile(
+    r"(pass(word|wd|phrase)|secret|credentials?|authorization|webhook(_url)?"
+    r"|(api|access|secret|private|license|auth|signing|encryption|subscription)_?keys?"
+    r"|(api|access|auth|bearer|refresh|session|bot|hf|github|slack)_?token"
+    r"|_(pass|pwd|creds)(?<!first_pass)(?<!single_pass)|^(pass|pwd|creds))(_?\d+)?$"
+)
+# These may be innocent: key=red, token=BTC.
+_DOUBTFUL_NAME = re.compile(r"(token|(^|_)(key|auth|cookie|sig))(_?\d+)?$")
+_INNOCENT_NAME = re.compile(
+    r"(^|_)(obs|observation|state|action|reward|goal|info|stats|image|pixel|mask|metric|sort|dict"
+    r"|column|index|cache|env|task|level|p?rng|random)_key$|(^|_)(pad|eos|bos|start|end|stop)_token$"
+)
+_TICKER = re.compile(r"[A-Z]{1,5}")
+_PLAIN_WORDS = re.compile(rf"[A-Za-z]?[a-z]{{0,11}}([_ -][a-z]{{1,12}}){{0,2}}|{_TICKER.pattern}")
+_URI_TOKEN = re.compile(r"(https?://)([^/\s:@]+)(?=:?@)")
+_PARAMETER = re.compile(r"(?<![\w-])([\w-]+)=([^\s&;]+)")
+_NUMBER = r"[-+]?(\d{1,5}(_?000)*|\d{0,9}\.\d*)(e[-+]?\d{1,3})?|true|false|null|none"
+_NUMBERS = re.compile(rf"[\[\s]*(({_NUMBER})([\[\],\s]+|$))*", re.IGNORECASE)
+_PATH = re.compile(
+    r"(?![A-Za-z0-9+/=]{32,}$)(~|\.\.?)?/[^:?=@]*"
+    r"|[^:?=@]*\.(csv|tsv|json|ya?ml|xml|txt|parquet|np[yz]|pkl|pt|h5|zip|db)"
+)
+
+_held: dict[str, str] = {}
+
+
+def looks_secret(name: str) -> bool:
+    """Whether a key's or a variable's name suggests a secret, as BROKER_KEY and `token` do.
+
+    Of a dotted key, the last part counts.
+    """
+    is_doubtful = _has_name(name, _DOUBTFUL_NAME) and not _has_name(name, _INNOCENT_NAME)
+    return is_doubtful or _is_surely_secret(name)
+
+
+def _is_surely_secret(name: str) -> bool:
+    return name != "PWD" and _has_name(name, _SECRET_NAME)
+
+
+def _has_name(name: str, pattern: re.Pattern[str]) -> bool:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", "_", name.rpartition(".")[2]).lower()
+    return bool(pattern.search(words))
+
+
+def stored_form(variable: str, key: str, written_at: str, *, default: str | None = None) -> str:
+    """What a key stores for `${oc.env:variable}`: a setting's value, or else a reference.
+
+    The interpolation is `written_at` a key, and `default` is given if the variable is not set.
+    """
+    text = os.environ[variable] if default is None else default
+    names = [variable, written_at, *key.split(".")[2:]]
+    is_secret = variable.startswith(_OWN_PREFIX) or any(map(_is_surely_secret, names))
+    is_secret |= looks_secret(variable) and not _TICKER.fullmatch(text)
+    if default is not None:
+        is_harmless = not is_secret or _is_placeholder(default) or "${" in default
+        return default if is_harmless else _hide(default, key, hold=True)
+    is_users = bool(_FOR_USERS_CODE.fullmatch(key))
+    if is_secret or (_has_password(text) and not is_users):
+        _check_may_hold_secret(key)
+        watch_variable(variable)
+        return f"${{oc.env:{variable}}}" if text else ""
+    if is_users and (looks_secret(key) or not _is_plain_setting(text)):
+        watch_variable(variable)
+        return f"${{rlx.env:{variable},{_digest(text)}}}"
+    return text
+
+
+def _is_plain_setting(text: str) -> bool:
+    """Whether text is plainly no secret: numbers, a truth value or a path."""
+    return bool(_NUMBERS.fullmatch(text) or _PATH.fullmatch(text))
+
+
+def _is_placeholder(default: str) -> bool:
+    """Whether the default of a secret's variable is only a word such as `demo`."""
+    return bool(_PLAIN_WORDS.fullmatch(default)) or _is_plain_setting(default)
+
+
+def _has_password(text: str) -> bool:
+    return _without_passwords(text, lambda _: "") != text
+
+
+def _may_hold_secret(key: str) -> bool:
+    return bool(_FOR_USERS_CODE.fullmatch(key)) or key.startswith(_FOR_LIBRARIES)
+
+
+def _check_may_hold_secret(key: str) -> None:
+    if not _may_hold_secret(key):
+        raise InputError(
+            f"{key} is given what looks like a secret, and its value would be stored with the run. "
+            "Have your code read the secret from an environment variable, which every job "
+            "inherits. If it is no secret, give its variable or key another name."
+        )
+
+
+def masked(value: Any, key: str = "") -> Any:
+    """Stored settings as they are compared and shown: all secrets that can rotate look alike.
+
+    That includes those that a run from before references has written out.
+    """
+
+    def alike(match: re.Match[str]) -> str:
+        if match[2]:
+            return match[0]
+        # The values that one sweep gives to a key are no rotation.
+        count = re.fullmatch(rf"{_OWN_PREFIX}\w+__(\d+)", match[1])
+        return f"<secret {count[1]}>" if count else MASK
+
+    def mask(part: Any) -> Any:
+        if isinstance(part, Mapping):
+            return {name: mask(each) for name, each in part.items()}
+        if isinstance(part, list):
+            return list(map(mask, part))
+        if not isinstance(part, str):
+            return part
+        return REFERENCE.sub(alike, part).replace(f"${{oc.decode:{MASK}}}", MASK)
+
+    return mask(concealed(value, key, hold=False))
+
+
+def concealed(value: Any, key: str = "", *, hold: bool = True) -> Any:
+    """A key's value, with a reference in place of each secret that is written out in it.
+
+    With `hold`, the variables of those references are set, for this process and its children.
+    Leave that off for a copy that is only shown or sent, such as the settings of an old run.
+    """
+    if isinstance(value, Mapping):
+        prefix = f"{key}." if key else ""
+        return {name: concealed(each, f"{prefix}{name}", hold=hold) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [concealed(each, key, hold=hold) for each in value]
+    is_long_number = type(value) is int and abs(value) >= 1000
+    if not (is_long_number or isinstance(value, str)):
+        return value
+    # All that lies under `credentials` is as secret as that name says.
+    is_secret = any(map(_is_surely_secret, key.split(".")[2:]))
+    if is_long_number:
+        return f"${{oc.decode:{_hide(str(value), key, hold)}}}" if is_secret else value
+    text = _WITH_DEFAULT.sub(lambda match: _without_secret_default(match, key, hold), value)
+    if "${" not in text and text not in ("", "???", MASK) and not _PATH.fullmatch(text):
+        if is_secret:
+            return _hide(text, key, hold)
+        if looks_secret(key) and _may_hold_secret(key):
+            innocent = _PLAIN_WORDS if _has_name(key, re.compile("key$")) else _TICKER
+            if not innocent.fullmatch(text):
+                return _hide(text, key, hold, may_rotate=False)
+    return _without_passwords(text, lambda password: _hide(password, key, hold))
+
+
+def _without_secret_default(match: re.Match[str], key: str, hold: bool) -> str:
+    variable, default = match[1], match[2].strip().strip("'\"")
+    is_secret = looks_secret(key) or looks_secret(variable) or _has_password(default)
+    if not is_secret or _is_placeholder(default):
+        return match[0]
+    return f"${{oc.env:{variable}}}" if variable in os.environ else _hide(default, key, hold)
+
+
+def _without_passwords(text: str, replace: Callable[[str], str]) -> str:
+    def in_uri(match: re.Match[str]) -> str:
+        return match[0] if _is_hidden(match[2]) else match[1] + replace(match[2])
+
+    def in_parameter(match: re.Match[str]) -> str:
+        is_secret = looks_secret(match[1]) if "://" in text else _is_surely_secret(match[1])
+        if not is_secret or _is_hidden(match[2]):
+            return match[0]
+        return f"{match[1]}={replace(match[2])}"
+
+    return _PARAMETER.sub(in_parameter, _URI_TOKEN.sub(in_uri, URI_PASSWORD.sub(in_uri, text)))
+
+
+def _is_hidden(text: str) -> bool:
+    return "${" in text or text.startswith("<secret")
+
+
+def _hide(secret: str, key: str, hold: bool, *, may_rotate: bool = True) -> str:
+    """The reference for a secret that was written out. A sweep may give one key several."""
+    name = first = _OWN_PREFIX + re.sub(r"[^A-Z0-9]+", "_", key.upper())
+    if hold:
+        _check_may_hold_secret(key)
+        count = 1
+        while _held.setdefault(name, secret) != secret:
+            count += 1
+            name = f"{first}__{count}"
+        os.environ[name] = secret
+        watch_variable(name)
+    return f"${{oc.env:{name}}}" if may_rotate else f"${{rlx.env:{name},{_digest(secret)}}}"
+
+
+def start_holding_anew() -> None:
+    """Let the secrets of a new command take the variables of those of an earlier one."""
+    _held.clear()
+
+
+def held_variables() -> dict[str, str]:
+    """The variables that hold this command's secrets, for a process that started before them."""
+    return {name: text for name, text in os.environ.items() if name.startswith(_OWN_PREFIX)}
+
+
+def watch_references(values: Any) -> None:
+    """Keep the values of the variables that some settings refer to out of the logs."""
+    for match in REFERENCE.finditer(str(values)):
+        watch_variable(match[1])
+
+
+class _Secret(str):
+    """Text with a secret in it. It pickles as its reference, so no saved state holds it."""
+
+    reference: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return revealed, (self.reference,)
+
+
+def revealed(value: Any, key: str = "A saved value") -> Any:
+    """A key's value as the user's code is to get it: each reference is read from its variable."""
+    if isinstance(value, Mapping):
+        return {name: revealed(each, f"{key}.{name}") for name, each in value.items()}
+    if isinstance(value, list):
+        return [revealed(each, key) for each in value]
+    if not isinstance(value, str) or not REFERENCE.search(value):
+        return value
+    decoded = _DECODED.fullmatch(value)
+    written = decoded[1] if decoded else value
+    text = REFERENCE.sub(lambda match: _read(match[1], match[2], key), written)
+    if decoded:
+        from omegaconf import OmegaConf
+
+        settings = OmegaConf.create({"text": text, "value": "${oc.decode:${text}}"})
+        return OmegaConf.to_container(settings, resolve=True)["value"]  # type: ignore[index,call-overload]
+    secret = _Secret(text)
+    secret.reference = value
+    return secret
+
+
+def check_variables(settings: Mapping[str, Any]) -> None:
+    """Raise unless every variable that a run's settings refer to has the value that it needs."""
+    for key, value in settings.items():
+        if key != "from_seed":
+            revealed(value, key)
+
+
+def _read(variable: str, digest: str | None, key: str) -> str:
+    watch_variable(variable)
+    if variable not in os.environ:
+        raise InputError(
+            f"{key} comes from the environment variable {variable}, which is not set. rlx stores "
+            f"nothing that may be a secret. Set it, and try again: export {variable}=VALUE"
+        )
+    if digest and digest != _digest(os.environ[variable]):
+        raise InputError(
+            f"{key} comes from the environment variable {variable}, which had another value when "
+            "the run was made. Set it back. If it is a secret that has been rotated, put it in a "
+            f"variable whose name says so, and add '{key}=${{oc.env:MY_SECRET}}'."
+        )
+    return os.environ[variable]
+
+
+@functools.cache
+def _digest(text: str) -> str:
+    """Enough to tell settings apart. It is slow and short, so it is of little use to a guesser."""
+    setting = _without_passwords(text, lambda _: "").encode(errors="surrogateescape")
+    return "v" + hashlib.scrypt(setting, salt=b"rlx", n=2**14, r=8, p=1, dklen=3).hex()

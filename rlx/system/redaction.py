@@ -1,0 +1,40 @@
+"""Taking secrets out of text that is about to be shown or logged."""
+
+import os
+import re
+
+# The password in scheme://user:password@host.
+URI_PASSWORD = re.compile(r"(://(?:\$\{[^}]*\}|[^/\s:@$])*:)(?!\d+[/?])(\S+)(?=@)")
+# Anything shorter would be found all over a log.
+_SHORTEST, _SHORTEST_INSIDE_A_WORD = 4, 8
+
+_variables: set[str] = set()
+
+
+def watch_variable(name: str) -> None:
+    """Treat the value of an environment variable as a secret from here on."""
+    _variables.add(name)
+
+
+def watched_secrets() -> dict[str, str]:
+    """The text of each known secret, longest first, with the name of its variable."""
+    found = {os.environ[name]: name for name in sorted(_variables) if name in os.environ}
+    for value, name in list(found.items()):
+        found |= {match[2]: name for match in URI_PASSWORD.finditer(value)}
+    by_length = sorted(found, key=len, reverse=True)
+    return {value: found[value] for value in by_length if len(value) >= _SHORTEST}
+
+
+def redacted(text: str) -> str:
+    """The text with ${VARIABLE} in place of each known secret, and no password in any URI."""
+    for value, name in watched_secrets().items():
+        pattern = re.escape(value)
+        if len(value) < _SHORTEST_INSIDE_A_WORD:
+            pattern = rf"(?<![^\W_]){pattern}(?![^\W_])"
+        text = re.sub(pattern, f"${{{name}}}", text)
+    return URI_PASSWORD.sub(lambda match: match[0] if "${" in match[2] else f"{match[1]}***", text)
+
+
+def holds_secret(data: bytes) -> bool:
+    """Whether a pickle has the text of a known secret in it."""
+    return any(os.fsencode(value) in data for value in watched_secrets())

@@ -1,0 +1,219 @@
+"""A secret is in no file and no message, and settings from the environment stay told apart."""
+
+import io
+import os
+import pickle
+import re
+import zipfile
+
+import pytest
+from commands import QUICK, contents, record
+
+from rlx.config.changes import changed_config, changed_keys, without_secrets
+from rlx.config.composition import storable
+from rlx.config.hydra_command import HydraCommand, compose_one_run
+from rlx.config.schema import parse_config
+from rlx.config.secrets import looks_secret, masked, revealed
+from rlx.errors import InputError
+from rlx.system import redaction
+
+SECRET = "xyzzy42q"
+
+BROKER = """
+import gymnasium as gym
+from gymnasium.envs.classic_control import CartPoleEnv
+from stable_baselines3 import A2C
+from stable_baselines3.common.callbacks import BaseCallback
+
+def check(key):
+    if not key.startswith("xyzzy"):
+        raise PermissionError(f"the key {key} is refused")
+
+class Broker(CartPoleEnv):
+    def __init__(self, api_key, **kwargs):
+        super().__init__(**kwargs)
+        check(api_key)
+        self.api_key = api_key
+
+    def state_dict(self):
+        return {"api_key": self.api_key}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+class Signed(gym.Wrapper):
+    def __init__(self, env, login):
+        super().__init__(env)
+        check(login)
+
+class Trader(A2C):
+    def __init__(self, *args, database, gamma=0.6, **kwargs):
+        check(database.removeprefix("pg://me:"))
+        self.database = database
+        super().__init__(*args, gamma=gamma, **kwargs)
+
+class Reporter(BaseCallback):
+    def __init__(self, password):
+        super().__init__()
+        check(password)
+        self.password = password
+
+    def _on_step(self):
+        if self.num_timesteps > 45:
+            raise ConnectionError(f"{self.password} has expired")
+        return True
+
+gym.register("Broker-v0", Broker, max_episode_steps=20)
+"""
+
+
+@pytest.fixture(autouse=True)
+def variables(monkeypatch):
+    """A process keeps the secrets that it has been given, so each test gets its own."""
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(redaction, "_variables", set())
+    return os.environ
+
+
+@pytest.fixture(scope="module")
+def plain():
+    return compose_one_run([])[1]
+
+
+def files_with(text, folder):
+    found = []
+    for path, data in contents(folder).items():
+        if zipfile.is_zipfile(io.BytesIO(data)):
+            archive = zipfile.ZipFile(io.BytesIO(data))
+            data = b"".join(map(archive.read, archive.namelist()))
+        found += [path] if text.encode() in data or text in str(path) else []
+    return found
+
+
+@pytest.mark.parametrize("name", ["MY_KEY", "apiKey", "X-API-Key", "a.b.password", "DB_PASS"])
+def test_a_secrets_name_is_known(name):
+    assert looks_secret(name)
+
+
+@pytest.mark.parametrize("name", ["PWD", "monkey", "obs_key", "max_tokens", "password_file"])
+def test_a_settings_name_is_not_taken_for_one(name):
+    assert not looks_secret(name)
+
+
+def test_however_a_secret_is_written_only_the_users_code_gets_it(variables, tmp_path):
+    variables |= {"VENUE_KEY": SECRET, "VENUE": SECRET, "LOGIN_SECRET": f"{{pw: {SECRET}}}"}
+    written = {
+        "a": ("${oc.env:VENUE_KEY}", SECRET),
+        "b": ("Bearer ${oc.env:VENUE}", f"Bearer {SECRET}"),
+        "c": ("${.a}!", f"{SECRET}!"),
+        "d": ("${oc.decode:${oc.env:LOGIN_SECRET}}", {"pw": SECRET}),
+        "e": (f"${{oc.env:VENUE_KEY,{SECRET}0}}", SECRET),
+        "f": (f"${{oc.env:UNSET_KEY,{SECRET}1}}", f"{SECRET}1"),
+        "g": (f"pg://me:{SECRET}@db:5432/x", f"pg://me:{SECRET}@db:5432/x"),
+        "h": (f"https://h/feed?day=1&token={SECRET}", f"https://h/feed?day=1&token={SECRET}"),
+        "i": (f"host=db password={SECRET}", f"host=db password={SECRET}"),
+        "api_key": (SECRET, SECRET),
+        "token": (SECRET, SECRET),
+    }
+    (tmp_path / "env").mkdir()
+    lines = [f"  {key}: '{text}'" for key, (text, _) in written.items()]
+    (tmp_path / "env/mine.yaml").write_text("\n".join(["id: CartPole-v1", "kwargs:", *lines]))
+    words = [
+        *("--config-dir", str(tmp_path), "env=mine", "logger=mlflow"),
+        f"logger.mlflow.tracking_uri=https://me:{SECRET}@tracker",
+        f"eval.kwargs={{credentials:{{user:me,phrase:{SECRET}}},password:987654}}",
+        "hydra.run.dir=out/${hydra.job.override_dirname}",
+    ]
+    composed, config, folder = compose_one_run(words)
+    stored = f"{config} {storable(composed)} {folder} {HydraCommand.parse(words)}"
+    assert re.findall(f".{{60}}(?:{SECRET}|987654)", stored) == []
+    config = parse_config(config.to_dict())
+    kwargs = revealed(config.env.kwargs)
+    assert kwargs == {key: value for key, (_, value) in written.items()}
+    assert revealed(config.eval.kwargs)["password"] == 987654
+    assert revealed(config.logger)["mlflow"]["tracking_uri"] == f"https://me:{SECRET}@tracker"
+    del kwargs["d"]
+    assert SECRET.encode() not in pickle.dumps(kwargs)
+    assert pickle.loads(pickle.dumps(kwargs)) == kwargs
+
+
+def test_settings_are_stored_as_they_are(plain, variables):
+    variables |= {
+        "RATE": "2.5e-3",
+        "PRICES": "/data/prices",
+        "LAYERS": "[64, 64]",
+        "WHO": "al",
+    }
+    keys = {
+        "rate": "${oc.decode:${oc.env:RATE}}",
+        "prices": "${oc.env:PRICES}/a",
+        "layers": "${oc.decode:${oc.env:LAYERS}}",
+        "api_key": "${oc.env:UNSET_KEY,null}",
+        **(
+            literal := {"obs_key": "cam_0", "key": "red", "token": "BTC", "feed": "http://h:80/a@b"}
+        ),
+    }
+    config = changed_config(plain, {"env.kwargs": keys, "name": "${oc.env:WHO}"})
+    from_variables = {"rate": 0.0025, "prices": "/data/prices/a", "layers": [64, 64]}
+    assert config.env.kwargs == from_variables | {"api_key": None} | literal
+    assert config.name == "al"
+
+
+def test_text_of_unknown_kind_is_told_apart_and_may_not_change_in_silence(plain, variables):
+    def with_mode(mode):
+        variables["MODE"] = mode
+        return changed_config(plain, {"env.kwargs.mode": "${oc.env:MODE}"})
+
+    easy, again, hard = map(with_mode, ["easy", "easy", "hard"])
+    assert masked(easy.to_dict()) == masked(again.to_dict()) != masked(hard.to_dict())
+    with pytest.raises(InputError, match="MODE, which had another value"):
+        revealed(easy.env.kwargs)
+    variables["MY_SECRET"] = "hard"
+    declared = changed_config(easy, {"env.kwargs.mode": "${oc.env:MY_SECRET}"})
+    assert changed_keys(easy, declared) == []
+
+
+def test_a_rotated_password_alters_nothing_and_another_host_does(plain, variables):
+    def with_database(address):
+        variables["DATABASE"] = address
+        return changed_config(plain, {"env.kwargs.database": "${oc.env:DATABASE}"})
+
+    first, rotated, moved = map(with_database, ["pg://me:a1@x", "pg://me:b2@x", "pg://me:b2@y"])
+    assert first == rotated != moved
+
+
+def test_an_old_run_keeps_its_secret_and_its_fork_does_not(plain):
+    values = plain.to_dict()
+    values["env"]["kwargs"] = {"api_key": SECRET}
+    old = parse_config(values)
+    assert revealed(changed_config(old, {"total_timesteps": 9}).env.kwargs) == {"api_key": SECRET}
+    fork = without_secrets(old)
+    assert SECRET not in f"{fork} {masked(values)}" and changed_keys(old, fork) == []
+    assert revealed(fork.env.kwargs) == {"api_key": SECRET}
+
+
+@pytest.mark.parametrize("key", ["name", "hardware.sbatch.export", "algo.policy_kwargs.login"])
+def test_a_secret_is_refused_where_rlx_would_have_to_store_it(plain, variables, key):
+    variables["VENUE_KEY"] = SECRET
+    with pytest.raises(InputError, match=f"{key} is given what looks like a secret"):
+        changed_config(plain, {key: "${oc.env:VENUE_KEY}"})
+
+
+@pytest.mark.long
+def test_no_file_of_a_sweep_holds_a_secret_and_a_resume_reads_it_again(start, tmp_path):
+    (tmp_path / "broker.py").write_text(BROKER)
+    words = [
+        *("env=broker:Broker-v0", "env.kwargs.api_key=${oc.env:VENUE_KEY}", "total_timesteps=40"),
+        "env.wrappers=[{broker.Signed:{login:'${env.kwargs.api_key}'}}]",
+        *("algo=a2c", "algo._target_=broker.Trader", f"algo.kwargs.database=pg://me:{SECRET}@db"),
+        *("callbacks.r._target_=broker.Reporter", "callbacks.r.password=${oc.env:VENUE_KEY}"),
+    ]
+    sweep, job = tmp_path / "sweep", tmp_path / "sweep/0"
+    first = start("train", "-m", *QUICK, *words, "hydra.sweep.dir=sweep", VENUE_KEY=SECRET).wait()
+    assert record(job)["config"]["algo"]["gamma"] == 0.6
+    more = "resume", job, "total_timesteps=60", words[6]
+    assert "export VENUE_KEY=" in start(*more).wait(2).stderr
+    rotated = start(*more, VENUE_KEY="xyzzy43r").wait(1)
+    assert "${VENUE_KEY} has expired" in rotated.stderr
+    assert "xyzzy4" not in first.stdout + first.stderr + rotated.stdout + rotated.stderr
+    assert files_with("xyzzy4", sweep) == []
