@@ -14,13 +14,16 @@ from typing import TYPE_CHECKING, Any
 
 from rlx.config.changes import with_factory
 from rlx.config.environments import GymConfig, PythonConfig
+from rlx.config.overrides import concealed_word, concealed_words
 from rlx.config.schema import TrainConfig
 from rlx.config.validation import Count, PositiveCount, section, validate
 from rlx.errors import InputError, RunError
 from rlx.evaluation.saved_policy import SavedPolicy, Which
 from rlx.runs.evaluations import Evaluation
 from rlx.runs.folder import RunFolder, one_run
-from rlx.runs.record import read_record, true_state, update_record
+from rlx.runs.history import named_code
+from rlx.runs.python_code import CALLBACKS, ENV, PythonCode, describe_code
+from rlx.runs.record import RunRecord, read_record, true_state, update_record
 from rlx.system.console import announce, log_to_console, short_path
 from rlx.system.imports import look_for_modules_in
 
@@ -139,7 +142,7 @@ def train(*words: str, env: Factory | None = None, callbacks: Any = None) -> Run
     `env` is a Gymnasium class, or a function that makes an environment, in place of `env=NAME`.
     `callbacks` are SB3 callbacks. An interrupt saves the run, and then raises KeyboardInterrupt.
     """
-    from rlx.config.composition import write_hydra_record
+    from rlx.config.composition import typed_words, write_hydra_record
     from rlx.config.hydra_command import compose_one_run
     from rlx.launch.caller import Caller
     from rlx.launch.starting import check_new_run
@@ -149,13 +152,15 @@ def train(*words: str, env: Factory | None = None, callbacks: Any = None) -> Run
     with _leaving_process_unchanged():
         look_for_modules_in(os.getcwd())
         composed, config, folder = compose_one_run([*_words_for(env, arguments), *arguments])
-        run, overrides = RunFolder(folder.absolute()), list(composed.hydra.overrides.task)
+        run, overrides = RunFolder(folder.absolute()), typed_words(composed.hydra.overrides.task)
         refuse_if_taken(run)
-        config = check_new_run(run, _with_env(config, env), overrides, given)
+        factory = env if env is not None else _registered_factory(config)
+        config = check_new_run(run, _with_env(config, factory), overrides, given)
         caller = Caller(is_library=True, callbacks=given, new_folders=folders_to_make(run))
         if not config.hardware.dry_run:
-            command = shlex.join(["rlx", "train", *arguments])
-            create_run(run, config, command, overrides, os.getcwd(), python_callbacks=_names(given))
+            command = shlex.join(["rlx", "train", *map(concealed_word, arguments)])
+            code = _code_fields(describe_code(factory, given, _classes_in_main(config)), given)
+            create_run(run, config, command, overrides, os.getcwd(), **code)
             write_hydra_record(composed, run.path)
         return _train(run, config, caller)
 
@@ -172,7 +177,7 @@ def resume(path: PathLike, *words: str, env: Factory | None = None, callbacks: A
     from rlx.runs.creation import save_env_factory
 
     run, given = _find_run(path), _as_list(callbacks)
-    typed = dict(_split(word) for word in _as_words(words))
+    typed = dict(_split(word) for word in concealed_words(_as_words(words)))
     with _leaving_process_unchanged():
         repair.restore_record(run)
         record, config = read_record(run), resuming.resumed_config(run, typed)
@@ -191,8 +196,7 @@ def resume(path: PathLike, *words: str, env: Factory | None = None, callbacks: A
             config = _with_env(config, env)
         resuming.check_resumable(run, config, given)
         save_env_factory(run, config)
-        if _names(given) != record.python_callbacks:
-            update_record(run, python_callbacks=_names(given))
+        update_record(run, **_code_fields(_resumed_code(record, config, env, given), given))
         return _train(run, config, Caller(is_library=True, callbacks=given))
 
 
@@ -247,12 +251,50 @@ def _words_for(env: Factory | None, arguments: list[str]) -> list[str]:
     return ["env=gym", f"env.id='{factory_name(env)}'"]
 
 
-def _with_env(config: TrainConfig, env: Factory | None) -> TrainConfig:
-    from rlx.envs.families.factory import pickle_factory, registered_in_main
+def _registered_factory(config: TrainConfig) -> Factory | None:
+    from rlx.envs.families.factory import registered_in_main
 
-    if env is None and type(config.env) is GymConfig:
-        env = registered_in_main(config.env.id)
+    return registered_in_main(config.env.id) if type(config.env) is GymConfig else None
+
+
+def _with_env(config: TrainConfig, env: Factory | None) -> TrainConfig:
+    from rlx.envs.families.factory import pickle_factory
+
     return config if env is None else with_factory(config, pickle_factory(env))
+
+
+def _classes_in_main(config: TrainConfig) -> list[object]:
+    """What the settings name in the running script or notebook, which has no file of its own."""
+    names = [
+        path[len(module) + 1 :]
+        for path, module in named_code(config.to_dict())
+        if module == "__main__"
+    ]
+    return [each for name in names if (each := getattr(sys.modules["__main__"], name, None))]
+
+
+def _resumed_code(
+    record: RunRecord, config: TrainConfig, env: Factory | None, callbacks: list[Any]
+) -> PythonCode:
+    """The description of a resumed run's code. What is given again may have changed."""
+    now = describe_code(env, callbacks, _classes_in_main(config))
+    # A callback that has been through the run holds its state, and no longer its arguments.
+    is_used = any(getattr(each, "n_calls", 0) for each in callbacks)
+    kept = [ENV] if env is None else []
+    if is_used and _names(callbacks) == record.python_callbacks:
+        kept.append(CALLBACKS)
+    values = {key: each for key, each in now.values.items() if not key.startswith(tuple(kept))}
+    values |= {key: each for key, each in record.python_code.items() if key.startswith(tuple(kept))}
+    return PythonCode(values, sorted({*now.modules, *record.python_modules}))
+
+
+def _code_fields(code: PythonCode, callbacks: Sequence[Any]) -> dict[str, Any]:
+    """The fields of run.json that say what was given from Python."""
+    return {
+        "python_callbacks": _names(callbacks),
+        "python_code": code.values,
+        "python_modules": code.modules,
+    }
 
 
 def _as_words(words: Sequence[Any]) -> list[str]:

@@ -5,6 +5,8 @@ import math
 import re
 from collections.abc import Sequence
 
+# What is said of an evaluation in which some episodes did not end. Its score lacks their rest.
+CUT = "cut at eval.max_steps"
 # Five digits or more, and no part of a longer word, such as a version or a file's name.
 _LONG_DECIMAL = re.compile(r"(?<![^\W_])(?<![./])(?=[\d.]{6})\d+\.\d+(?:e[-+]?\d+)?(?![\w./])")
 
@@ -25,6 +27,11 @@ def score(value: float | None) -> str:
     if 1000 <= abs(value) < 1e12:
         return f"{value:,.0f}"
     return f"{value:.1f}" if 10 <= abs(value) < 1000 else f"{value:.3g}"
+
+
+def marked_cut(text: str, is_cut: object) -> str:
+    """A score's text, with a mark if episodes of its evaluation were cut."""
+    return f"{text} (cut)" if is_cut else text
 
 
 def rounded_numbers(texts: Sequence[str]) -> dict[str, str]:

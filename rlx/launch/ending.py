@@ -6,6 +6,7 @@ import textwrap
 
 from tqdm import tqdm
 
+from rlx.analysis.text import CUT
 from rlx.config.hyperparameters import split_schedule
 from rlx.config.schema import TrainConfig, parse_config
 from rlx.config.validation import defaults
@@ -19,9 +20,9 @@ from rlx.runs.checkpoints import (
     publish_policy,
 )
 from rlx.runs.folder import RunFolder, SweepFolder
-from rlx.runs.recent import WINDOW
+from rlx.runs.recent import read_recent
 from rlx.runs.record import RunRecord, State, read_record, update_record
-from rlx.runs.recovery import progress_on_disk
+from rlx.runs.recovery import last_evaluation, progress_on_disk
 from rlx.system.console import announce, short_path
 from rlx.training.stopwatch import describe_time_spent
 
@@ -59,7 +60,8 @@ def resume_command(folder: RunFolder | SweepFolder) -> str:
 def _record_end(run: RunFolder, code: int) -> RunRecord:
     state: State = "finished" if code == 0 else "interrupted" if code > 128 else "failed"
     restore_record(run)
-    record, progress = read_record(run), progress_on_disk(run)
+    record = read_record(run)
+    progress = progress_on_disk(run, record)
     is_short = progress["timesteps"] < record.total_timesteps and not record.finish_reason
     if code == 0 and record.pause_at and is_short:
         state = "paused"
@@ -83,11 +85,15 @@ def _summary(run: RunFolder, record: RunRecord) -> str:
         if not list_checkpoints(run):
             saved = "nothing was saved yet"
         return f"{record.state.capitalize()}; {saved}.\n{_way_forward(run, record)}"
-    score = "no episode has ended yet"
+    since = f" since step {record.scored_after:,}" if record.scored_after else ""
+    score = f"no episode has ended{since or ' yet'}"
     if record.score is not None:
-        score = f"{record.score:.2f} (mean of the last {min(record.episodes, WINDOW)} episodes)"
-    if record.evaluation is not None:
-        score += f"; evaluation {record.evaluation:.2f}"
+        count = len(read_recent(run, record.scored_after).latest)
+        score = f"{record.score:.2f} (mean of the last {count} episodes{since})"
+    if evaluation := last_evaluation(run, record):
+        score += f"; evaluation {evaluation.mean:.2f}"
+        if evaluation.capped:
+            score += f" ({evaluation.capped} of {evaluation.episodes} episodes {CUT})"
     rates = {"training": record.success_rate, "evaluation": record.evaluation_success_rate}
     success = ", ".join(f"{rate:.0%} in {name}" for name, rate in rates.items() if rate is not None)
     score += f"\nSuccess: {success}" if success else ""

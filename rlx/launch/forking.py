@@ -1,5 +1,6 @@
 """A fork: a new run that goes on from another's checkpoint, under changed settings."""
 
+import contextlib
 import dataclasses
 import logging
 import os
@@ -9,22 +10,30 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rlx.config.changes import changed_config, changed_keys, keys_fixed_by_checkpoint
-from rlx.config.overrides import parse_value
+from rlx.config.changes import (
+    changed_config,
+    changed_keys,
+    keys_fixed_by_checkpoint,
+    without_secrets,
+)
+from rlx.config.overrides import concealed_word, parse_value
 from rlx.config.schema import TrainConfig
 from rlx.errors import InputError, RunError
 from rlx.launch.warm_start import check_init, with_init_normalizer
 from rlx.runs.checkpoints import Checkpoint, choose_checkpoint, list_checkpoints, newest_valid
-from rlx.runs.creation import create_run
+from rlx.runs.creation import copy_init, create_run
 from rlx.runs.folder import RunFolder
+from rlx.runs.history import continued, origin_of
 from rlx.runs.policy_files import PolicyFiles, find_init
 from rlx.runs.record import (
     INEXACT_RESUME,
     LOST_LOG,
     Parent,
+    RunRecord,
     note_incident,
     read_config,
     read_record,
+    write_record,
 )
 from rlx.runs.rewind import evaluations_size
 from rlx.system.console import short_path
@@ -50,6 +59,7 @@ class Fork:
         if config.init != saved.init:
             config = with_init_normalizer(config, typed, os.getcwd())
         changed = changed_keys(saved, config)
+        config = without_secrets(config)  # An old parent may have one written out.
         if which == 0:
             return cls(parent, None, config, typed, changed)
         checkpoint = _choose(parent, which)
@@ -94,19 +104,15 @@ class Fork:
             run,
             self.config,
             command,
-            [*kept, *self.typed],
+            [*map(concealed_word, kept), *self.typed],
             record.working_dir if os.path.isdir(record.working_dir) else os.getcwd(),
-            fill=lambda: self._fill(run),
+            fill=self._fill,
             parent=Parent(os.path.realpath(self.parent.path), step, self.changed),
             python_callbacks=record.python_callbacks,
+            python_code=record.python_code,
+            python_modules=record.python_modules,
             timesteps=step,
         )
-        if checkpoint:
-            shutil.copyfile(run.record, run.checkpoints / str(step) / run.record.name)
-            # They are part of the curve so far.
-            for each in record.incidents:
-                if each.step < step and each.kind in (INEXACT_RESUME, LOST_LOG, "worker"):
-                    note_incident(run, each.kind, each.step, each.message)
         log.info(
             "Forked %s at %s steps into %s.",
             *(short_path(self.parent.path), f"{step:,}", short_path(run.path)),
@@ -119,31 +125,44 @@ class Fork:
             return PolicyFiles.in_folder(self.parent.init)
         return find_init(self.config.init, os.getcwd())
 
-    def _fill(self, run: RunFolder) -> None:
-        parent, checkpoint = self.parent, self.checkpoint
+    def _fill(self, run: RunFolder, record: RunRecord) -> None:
+        """Copy in what the fork starts from, and complete its record."""
+        parent, checkpoint, theirs = self.parent, self.checkpoint, read_record(self.parent)
         if (checkpoint is None or parent.init.model.exists()) and (init := self._init()):
-            init.copy_to(run.init)
+            copy_init(init, run, record)
         if checkpoint is None:
+            if theirs.sources is None and (theirs.python_callbacks or parent.env_factory.exists()):
+                record.sources = None  # The parent has no description of that code to pass on.
             return
+        record.origin = origin_of(parent, theirs)
+        record.init_weights = theirs.init_weights or record.init_weights
+        vars(record).update(vars(continued(parent, checkpoint, record)))
+        copy = self._copy_checkpoint(checkpoint, run)
+        write_record(RunFolder(copy.path), record)
+        # They are part of the curve so far.
+        for each in theirs.incidents:
+            if each.step < checkpoint.step and each.kind in (INEXACT_RESUME, LOST_LOG, "worker"):
+                note_incident(run, each.kind, each.step, each.message)
+
+    def _copy_checkpoint(self, checkpoint: Checkpoint, run: RunFolder) -> Checkpoint:
+        """Copy the checkpoint, its replay buffer, and the logs as far as it had got."""
+        parent = self.parent
         copy = dataclasses.replace(checkpoint, path=run.checkpoints / str(checkpoint.step))
-        try:
-            manifest = checkpoint.manifest()
-            shutil.copytree(checkpoint.path, copy.path, copy_function=shutil.copyfile)
-            copy.path.chmod(run.path.stat().st_mode)
-            for name in manifest["replay"]:
+        copy.path.mkdir(parents=True)
+        with contextlib.suppress(FileNotFoundError):
+            for path in filter(Path.is_file, checkpoint.path.iterdir()):
+                shutil.copyfile(path, copy.path / path.name)
+            for name in checkpoint.manifest()["replay"]:
                 run.replay.mkdir(exist_ok=True)
                 shutil.copyfile(parent.replay / name, run.replay / name)
-        except (FileNotFoundError, shutil.Error):
-            manifest = {"logs": {}}
         if damage := copy.damage(with_replay=True):
-            for copied in run.checkpoints, run.replay:
-                shutil.rmtree(copied, ignore_errors=True)
             raise RunError(f"The parent pruned the checkpoint as it was copied ({damage}). Retry.")
-        sizes = dict(manifest["logs"])
+        sizes = dict(copy.manifest()["logs"])
         if parent.evaluations.exists():
             sizes[parent.evaluations.name] = evaluations_size(parent, checkpoint.step)
         for name, size in sizes.items():
             _copy_start(parent.path / name, run.path / name, size)
+        return copy
 
 
 def _choose(parent: RunFolder, which: str | int) -> Checkpoint:

@@ -1,6 +1,7 @@
 """One run from start to stop. Starting a run and resuming one are the same thing."""
 
 import contextlib
+import dataclasses
 import importlib
 import logging
 import os
@@ -12,17 +13,25 @@ from rlx.config.schema import TrainConfig
 from rlx.envs.checks.quick import with_success_column
 from rlx.envs.vector.pool import FAILURE_MEMORY_STEPS
 from rlx.errors import RlxError
+from rlx.launch.budget import explain_new_budget
 from rlx.launch.caller import Caller
 from rlx.launch.ending import end_run
 from rlx.launch.node import Node
-from rlx.launch.opening import log_opening
+from rlx.launch.opening import log_opening, with_subclass_values
 from rlx.launch.repair import mend_logs
 from rlx.launch.supervision.supervisor import Supervisor
 from rlx.launch.supervision.worker_group import follow_leader
-from rlx.runs.checkpoints import check_has_checkpoint, commit_staged, list_checkpoints, newest_valid
+from rlx.runs.checkpoints import (
+    Checkpoint,
+    check_has_checkpoint,
+    commit_staged,
+    list_checkpoints,
+    newest_valid,
+)
 from rlx.runs.folder import RunFolder
+from rlx.runs.history import continued
 from rlx.runs.ranks import forget_ranks
-from rlx.runs.record import note_incident, read_record, update_record
+from rlx.runs.record import note_incident, read_record, update_record, write_record
 from rlx.runs.recovery import progress_on_disk
 from rlx.runs.rewind import rewind
 from rlx.system.children import guarding_descendants
@@ -64,15 +73,15 @@ def _lead(
     if not run.monitors.exists() and not list_checkpoints(run):
         log_opening(config)
         config = with_success_column(config)
-    _go_back_to_checkpoint(run, config)
-    update_record(
-        run,
-        state="running",
-        config=config.to_dict(),
-        total_timesteps=config.total_timesteps,
-        diagnoses=[],
-        **progress_on_disk(run),
-    )
+    config = with_subclass_values(config)
+    checkpoint = _go_back_to_checkpoint(run, config)
+    record = read_record(run)
+    record.config, record.total_timesteps = config.to_dict(), config.total_timesteps
+    record = continued(run, checkpoint, record)
+    if checkpoint:
+        explain_new_budget(record, checkpoint.step)
+    progress = progress_on_disk(run, record)
+    write_record(run, dataclasses.replace(record, state="running", diagnoses=[], **progress))
     run.start_marker.unlink(missing_ok=True)
     stop.on_second_interrupt = lambda: update_record(run, state="interrupted")
     with mirroring(run, config, stop):
@@ -141,7 +150,7 @@ def _supervise(run: RunFolder, config: TrainConfig, supervisor: Supervisor) -> i
     return code
 
 
-def _go_back_to_checkpoint(run: RunFolder, config: TrainConfig) -> None:
+def _go_back_to_checkpoint(run: RunFolder, config: TrainConfig) -> Checkpoint | None:
     has_started = run.monitors.exists()
     commit_staged(run)
     check_has_checkpoint(run)
@@ -158,8 +167,9 @@ def _go_back_to_checkpoint(run: RunFolder, config: TrainConfig) -> None:
         if (record := read_record(run)).state != "running" and record.timesteps:
             message = "This run's checkpoints and its model.zip are gone, so it starts over."
     else:
-        return
+        return None
     if aside:
         message += f" What it had logged since is set aside in {aside.relative_to(run.path)}."
     log.info("%s", message)
     note_incident(run, "resume", checkpoint.step if checkpoint else 0, message)
+    return checkpoint

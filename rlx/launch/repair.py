@@ -7,10 +7,12 @@ import contextlib
 import json
 import logging
 import os
+import shlex
 import zipfile
 from pathlib import Path
 
 from rlx.config.schema import TrainConfig
+from rlx.errors import InputError
 from rlx.monitor.reader.text import UnreadableLog
 from rlx.monitor.writer import MonitorWriter, monitor_lock
 from rlx.runs.checkpoints import Checkpoint, checksum, list_checkpoints
@@ -35,14 +37,34 @@ _LONGEST_ROW_BYTES = 1 << 16
 log = logging.getLogger(__name__)
 
 
+def check_writable(run: RunFolder) -> None:
+    """Raise unless rlx may write to a run's folder, and to each file that it appends to."""
+    if path := _first_read_only(run):
+        folder = shlex.quote(short_path(run.path))
+        raise InputError(
+            f"Cannot write to {short_path(path)}: it is read-only, and nothing was changed. Make "
+            f"the run, or a copy of it, writable: chmod -R u+w {folder}\n"
+            f"Or go on in a new folder, with the same keys after: rlx fork {folder}"
+        )
+
+
+def _first_read_only(run: RunFolder) -> Path | None:
+    folders = run.checkpoints, run.replay, run.videos, run.set_aside, run.monitors, run.tensorboard
+    files = run.lock_file, run.evaluations, run.incidents, *run.path.glob("*.log")
+    logs = (path for each in (run.monitors, run.tensorboard, run.ranks) for path in each.rglob("*"))
+    paths = [run.path, *folders, run.ranks, *files, *logs]
+    return next((path for path in paths if path.exists() and not os.access(path, os.W_OK)), None)
+
+
 def restore_record(run: RunFolder, planned: RunRecord | None = None) -> None:
     """Replace a damaged run.json with a checkpoint's copy, or else with the one `planned`."""
     try:
         read_record(run)
     except DamagedRecord:
         record = spare_record(run) or planned
-        if record is None or not os.access(run.path, os.W_OK):
+        if record is None:
             raise
+        check_writable(run)
         was = _set_aside(run, run.record)
         write_record(run, record)
         source = "the sweep's plan" if record is planned else "a checkpoint's copy"
@@ -52,7 +74,7 @@ def restore_record(run: RunFolder, planned: RunRecord | None = None) -> None:
 def check_finished_run(run: RunFolder, config: TrainConfig) -> None:
     """Name what is damaged in a run that has nothing left to train, and mend what can be."""
     newest = next(reversed(list_checkpoints(run)), None)
-    if newest is None or run.is_live() or not os.access(run.path, os.W_OK):
+    if newest is None or run.is_live() or _first_read_only(run):
         return
     if damage := newest.damage(with_replay=True):
         log.warning("Checkpoint %s of %s is damaged (%s).", newest.step, run.path, damage)

@@ -11,7 +11,7 @@ from rlx.config.overrides import parse_value
 from rlx.config.schema import TrainConfig
 from rlx.errors import InputError
 from rlx.launch.node import this_node
-from rlx.launch.repair import check_finished_run
+from rlx.launch.repair import check_finished_run, check_writable
 from rlx.launch.slurm import is_queued, own_job
 from rlx.launch.starting import check_startable, torchrun_overrides
 from rlx.runs.checkpoints import check_has_checkpoint, list_checkpoints, newest_whole_policy
@@ -59,6 +59,7 @@ def resume_finished(run: RunFolder, config: TrainConfig) -> None:
     check_finished_run(run, config)
     saved = read_config(run)
     if (config.name, config.tags) != (saved.name, saved.tags):
+        check_writable(run)
         lock, labels = run.lock(), {"name": config.name, "tags": config.tags}
         try:
             update_record(run, config=read_record(run).config | labels)
@@ -111,8 +112,7 @@ def _check_folder(run: RunFolder, record: RunRecord, config: TrainConfig) -> Non
         raise InputError(f"{short_path(run.path)} is still training. Stop it before you resume it.")
     if record.slurm_job != own_job() and is_queued(record.slurm_job):
         raise InputError(f"SLURM job {record.slurm_job} has this run. Wait for it, or scancel it.")
-    if not os.access(run.path, os.W_OK):
-        raise InputError(f"Cannot write to {short_path(run.path)}. Resume a copy of it.")
+    check_writable(run)
     check_has_checkpoint(run)
     reached = max((each.step for each in list_checkpoints(run)), default=0)
     if config.total_timesteps < min(reached, record.total_timesteps):

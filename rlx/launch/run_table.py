@@ -1,16 +1,23 @@
 """Runs as rows: a table that fits a terminal, or plain values for JSON."""
 
+import dataclasses
 import os
 import textwrap
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlx.analysis.text import printable, rounded_numbers
+from rlx.analysis.data.labels import experiment_labels
+from rlx.analysis.text import CUT, marked_cut, printable, rounded_numbers
+from rlx.config.overrides import key_of, masked_command, masked_word
+from rlx.config.secrets import masked
 from rlx.errors import InputError
 from rlx.launch.slurm import is_queued
+from rlx.runs.experiment import Identity, identify
 from rlx.runs.folder import RunFolder
-from rlx.runs.record import read_record, true_state
+from rlx.runs.record import RunRecord, read_record, true_state
+from rlx.runs.recovery import last_evaluation
 from rlx.runs.sweep import Job
 from rlx.system.console import short_path
 
@@ -33,32 +40,38 @@ class RunRow:
     steps_per_second: float | None = None
     score: float | None = None
     evaluation: float | None = None
+    evaluation_capped: int | None = None  # the episodes of it that eval.max_steps cut
     success_rate: float | None = None
     started: float | None = None
     command: str | None = None
     problem: str | None = None  # why it is unreadable
     overrides: list[str] = field(default_factory=list)
     config: dict[str, Any] = field(default_factory=dict)
+    python_code: dict[str, Any] = field(default_factory=dict)
+    experiment: str | None = None  # equal for runs that are repeats of one another
+    lineage: int | None = None  # equal for runs that share a history
+    differences: str = ""  # what sets it apart from runs for which the same words were typed
 
     @classmethod
-    def of_run(cls, run: RunFolder) -> "RunRow":
+    def of_run(cls, run: RunFolder, record: RunRecord, identity: Identity) -> "RunRow":
         """The row of a run on disk."""
-        try:
-            record = read_record(run)
-        except InputError as error:
-            return cls(short_path(run.path), "unreadable", problem=str(error))
         state = true_state(run, record)
         if state in ("interrupted", "killed") and is_queued(record.slurm_job):
             state = "queued"
         copied = "timesteps", "total_timesteps", "steps_per_second", "score", "evaluation"
-        copied_too = "success_rate", "started", "command", "overrides", "config"
+        copied_too = "success_rate", "started", "python_code"
         fields = {name: getattr(record, name) for name in (*copied, *copied_too)}
+        fields |= _without_secrets(record.overrides, record.config)
+        fields["command"] = masked_command(record.command)
+        if evaluation := last_evaluation(run, record):
+            fields |= {"evaluation": evaluation.mean, "evaluation_capped": evaluation.capped}
+        fields |= {"experiment": identity.experiment.id, "lineage": identity.lineage}
         return cls(short_path(run.path), state, **_names(record.config), **fields)
 
     @classmethod
     def of_job(cls, run: RunFolder, job: Job) -> "RunRow":
         """The row of a job that has no run yet."""
-        planned: dict[str, Any] = {"overrides": job.overrides, "config": job.config}
+        planned = _without_secrets(job.overrides, job.config)
         return cls(short_path(run.path), "not started", **_names(job.config), **planned)
 
     def numbers(self) -> dict[str, float | None]:
@@ -73,14 +86,48 @@ class RunRow:
         """The settings that were typed, with the name and the tags as they are now."""
         typed = [word for word in self.overrides if not word.startswith(("name=", "tags="))]
         name = [f"name={self.name}"] * bool(self.name)
-        return [*name, *[f"tags=[{','.join(self.tags)}]"] * bool(self.tags), *typed]
+        return [
+            *name,
+            *[f"tags=[{','.join(self.tags)}]"] * bool(self.tags),
+            *typed,
+            *filter(None, [self.differences]),
+        ]
 
 
 def run_rows(
     runs: Sequence[RunFolder], unstarted: Sequence[tuple[RunFolder, Job]] = ()
 ) -> list[RunRow]:
     """The rows of some runs, and of the jobs of a sweep that have not started."""
-    return [*map(RunRow.of_run, runs), *(RunRow.of_job(*each) for each in unstarted)]
+    rows, records = {}, {}
+    for run in runs:
+        try:
+            records[run] = read_record(run)
+        except InputError as error:
+            rows[run] = RunRow(short_path(run.path), "unreadable", problem=str(error))
+    identities = dict(zip(records, identify(list(records.items())), strict=True))
+    differences = _differences(records, identities)
+    for run, record in records.items():
+        row = RunRow.of_run(run, record, identities[run])
+        rows[run] = dataclasses.replace(row, differences=differences.get(run, ""))
+    return [*(rows[run] for run in runs), *(RunRow.of_job(*each) for each in unstarted)]
+
+
+def _differences(
+    records: Mapping[RunFolder, RunRecord], identities: Mapping[RunFolder, Identity]
+) -> dict[RunFolder, str]:
+    """A label for each run that its typed words do not tell from a run of another experiment."""
+    alike = defaultdict(list)
+    for run, record in records.items():
+        # A resume can change the budget, and leaves the typed words as they were.
+        ignored = "seed", "name", "tags", "total_timesteps"
+        words = frozenset(word for word in record.overrides if key_of(word) not in ignored)
+        alike[words, record.total_timesteps].append(run)
+    found: dict[RunFolder, str] = {}
+    for runs in alike.values():
+        if len({identities[run].experiment for run in runs}) > 1:
+            labels = experiment_labels([identities[run] for run in runs], [0] * len(runs), [])
+            found |= {run: f"({label})" for run, label in zip(runs, labels, strict=True)}
+    return found
 
 
 def run_table(rows: Sequence[RunRow]) -> str:
@@ -99,6 +146,8 @@ def run_table(rows: Sequence[RunRow]) -> str:
     if shared:
         label = "All have:" if len(rows) > 1 else "Settings:"
         notes += _wrapped(f"{label} ", printable(" ".join(shared)))
+    if any(row.evaluation_capped for row in rows):
+        notes.append(f"(cut): episodes of that evaluation were {CUT}, so it lacks their rest.")
     notes += [row.problem for row in rows if row.problem]
     texts = ["settings" * (any(settings) and len(lines[0]) + len("settings") <= COLUMNS), *settings]
     table = [each for line, text in zip(lines, texts, strict=True) for each in _wrapped(line, text)]
@@ -115,6 +164,10 @@ def _shared_folder(paths: Sequence[str]) -> str:
     return "" if is_mixed else os.path.commonpath(list(map(os.path.dirname, paths))).rstrip(os.sep)
 
 
+def _without_secrets(overrides: list[str], config: dict[str, Any]) -> dict[str, Any]:
+    return {"overrides": list(map(masked_word, overrides)), "config": masked(config)}
+
+
 def _names(config: dict[str, Any]) -> dict[str, Any]:
     return {"name": config.get("name"), "tags": config.get("tags", [])}
 
@@ -125,8 +178,9 @@ def _lines(rows: Sequence[RunRow], paths: Sequence[str]) -> list[str]:
     cells = [["run", "state", *styles]]
     for path, row in zip(paths, rows, strict=True):
         numbers = row.numbers()
-        texts = ["-" if numbers[k] is None else format(numbers[k], styles[k]) for k in styles]
-        cells.append([path, row.state, *texts])
+        texts = {k: "-" if numbers[k] is None else format(numbers[k], styles[k]) for k in styles}
+        texts["eval"] = marked_cut(texts["eval"], row.evaluation_capped)
+        cells.append([path, row.state, *texts.values()])
     return _padded(cells)
 
 

@@ -5,21 +5,27 @@ import functools
 import importlib.metadata
 import os
 import platform
+import secrets
+import shutil
+import signal
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from rlx.config.environments import PythonConfig
 from rlx.config.schema import TrainConfig
-from rlx.errors import InputError
-from rlx.runs.folder import MONITOR_SUFFIX, RunFolder, SweepFolder
-from rlx.runs.policy_files import find_init
-from rlx.runs.record import RunRecord, write_record
-from rlx.system.atomic import replacing
+from rlx.errors import InputError, RunError
+from rlx.runs.folder import MONITOR_SUFFIX, RunFolder, SweepFolder, run_of_checkpoint
+from rlx.runs.history import current_sources, origin_of, weights_digest
+from rlx.runs.policy_files import PolicyFiles, find_init
+from rlx.runs.record import RunRecord, read_record, write_record
+from rlx.system.atomic import PARTIAL_PREFIX, replacing
 from rlx.system.locks import check_locking
+from rlx.system.signals import Abandoned, StopRequest
 
+_DRAFT = f"{PARTIAL_PREFIX}run-"
 _PACKAGES = (
     "rlx",
     "stable-baselines3",
@@ -39,7 +45,7 @@ def create_run(
     overrides: list[str],
     working_dir: str,
     *,
-    fill: Callable[[], None] | None = None,
+    fill: Callable[[RunFolder, RunRecord], None] | None = None,
     **fields: Any,
 ) -> None:
     """Claim a folder and write the record of a new run, with any further `fields`.
@@ -48,27 +54,98 @@ def create_run(
     what it starts from; by default, that is the policy that `init=` names.
     """
     init = find_init(config.init, working_dir) if config.init and not fill else None
-    claim(run)
     record = new_record(config, command, overrides, working_dir, **fields)
+    with _drafted(run) if fill or init else _claimed(run) as folder:
+        if fill:
+            fill(folder, record)
+        elif init:
+            copy_init(init, folder, record)
+        save_env_factory(folder, config)
+        write_record(folder, record)
+
+
+def copy_init(init: PolicyFiles, run: RunFolder, record: RunRecord) -> None:
+    """Give a new run its copy of the policy that `init=` names, and note whose policy that is."""
+    init.copy_to(run.init)
+    record.init_weights = weights_digest(run.init)
+    home = run_of_checkpoint(init.model.parent) or RunFolder(init.model.parent)
+    with contextlib.suppress(InputError):
+        record.origin = origin_of(home, read_record(home))
+
+
+@contextlib.contextmanager
+def _claimed(run: RunFolder) -> Iterator[RunFolder]:
+    claim(run)
     lock = run.lock()
     try:
         # Another process may have been claiming it at the same moment.
         _refuse_if_occupied(run.path)
-        if fill:
-            fill()
-        elif init:
-            init.copy_to(run.init)
-        save_env_factory(run, config)
-        write_record(run, record)
+        yield run
     finally:
         lock.release()
+
+
+@contextlib.contextmanager
+def _drafted(run: RunFolder) -> Iterator[RunFolder]:
+    """Yield a hidden folder, which becomes `run` if the block ends well and else is deleted.
+
+    Half of a copy must never pass for a run: a fork's first checkpoint is its parent's.
+    """
+    stop, made = StopRequest(may_exit=False), folders_to_make(run)
+    home = run.path.parent if made else run.path
+    draft = RunFolder(home / f"{_DRAFT}{secrets.token_hex(4)}")
+    with stop.listening(), contextlib.suppress(Abandoned), contextlib.ExitStack() as undo:
+        # This refuses a place that cannot hold a run, under the name that the user gave it.
+        claim(run)
+        if made:
+            run.lock_file.unlink()
+            run.path.rmdir()
+        undo.callback(_remove_if_empty, made[1:])
+        undo.callback(shutil.rmtree, draft.path, ignore_errors=True)
+        _remove_abandoned_drafts(home)
+        with _claimed(draft):
+            with stop.abandon_after(0.0):
+                yield draft
+            _publish(draft, run)
+    if stop.signal:
+        signal.raise_signal(stop.signal)  # The caller's own handler is back.
+        if not run.exists():
+            raise RunError(f"{run.path} was not made, because a stop signal came.")
+
+
+def _publish(draft: RunFolder, run: RunFolder) -> None:
+    if draft.path.parent != run.path:
+        with contextlib.suppress(OSError):  # Another process has made the folder since.
+            draft.path.rename(run.path)
+            return
+    with _claimed(run):
+        # Either of these two makes a folder a run, and both have the new settings.
+        last = draft.checkpoints, draft.record
+        for path in sorted(
+            draft.path.iterdir(), key=lambda path: [path == end for end in last][::-1]
+        ):
+            if path != draft.lock_file:
+                path.replace(run.path / path.name)
+
+
+def _remove_abandoned_drafts(home: Path) -> None:
+    """Those of processes that were killed. A draft is locked before anything is copied into it."""
+    for draft in map(RunFolder, home.glob(f"{_DRAFT}*")):
+        if any(draft.path.glob("[!.]*")) and not draft.is_live():
+            shutil.rmtree(draft.path, ignore_errors=True)
+
+
+def _remove_if_empty(folders: list[Path]) -> None:
+    with contextlib.suppress(OSError):
+        for folder in folders:
+            folder.rmdir()
 
 
 def new_record(
     config: TrainConfig, command: str, overrides: list[str], working_dir: str, **fields: Any
 ) -> RunRecord:
     """The record of a run that has not started."""
-    return RunRecord(
+    record = RunRecord(
         state="interrupted",
         total_timesteps=config.total_timesteps,
         started=time.time(),
@@ -78,8 +155,11 @@ def new_record(
         versions=library_versions(),
         git_commit=_git_commit(working_dir),
         config=config.to_dict(),
+        changes=[],
         **fields,
     )
+    record.sources = current_sources(record)
+    return record
 
 
 def save_env_factory(run: RunFolder, config: TrainConfig) -> None:
@@ -113,8 +193,7 @@ def claim(folder: RunFolder | SweepFolder) -> None:
     except InputError:
         with contextlib.suppress(OSError):
             folder.lock_file.unlink()
-            for each in made:
-                each.rmdir()
+        _remove_if_empty(made)
         raise
 
 

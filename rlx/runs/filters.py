@@ -6,14 +6,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from rlx.config.secrets import masked
 from rlx.config.validation import flatten
 from rlx.errors import InputError, suggest
 from rlx.runs.folder import RunFolder
+from rlx.runs.history import algo_label
 from rlx.runs.record import RunRecord, true_state
 
 T = TypeVar("T")
 
-_ALIASES = {"algo": ("algo.name",), "env": ("env.name", "env.id", "env.game")}
+_ALIASES = {"algo": ("algo.label",), "env": ("env.name", "env.id", "env.game")}
 _VALUES_SHOWN = 8
 
 
@@ -26,15 +28,21 @@ class Filter:
     values: list[Any]
 
 
-def searchable(config: Mapping[str, Any], state: str) -> dict[str, Any]:
-    """What a filter can ask of a run: its dotted keys, and `state`."""
+def searchable(
+    config: Mapping[str, Any], overrides: list[str], state: str, code: Mapping[str, Any]
+) -> dict[str, Any]:
+    """What a filter can ask of a run: its dotted keys, those of its Python `code`, and `state`."""
     unset: dict[str, Any] = {"name": None, "tags": []}
-    return unset | flatten(config) | {"logger": list(config.get("logger", {})), "state": state}
+    settings = unset | flatten(masked(config)) | dict(code)
+    label = {"algo.label": algo_label(config, overrides)} if config else {}
+    return settings | label | {"logger": list(config.get("logger", {})), "state": state}
 
 
 def searchable_of(run: RunFolder, record: RunRecord | None) -> dict[str, Any]:
     """The same for a run on disk. One that has no record matches no filter."""
-    return searchable(record.config, true_state(run, record)) if record else {}
+    if record is None:
+        return {}
+    return searchable(record.config, record.overrides, true_state(run, record), record.python_code)
 
 
 def select(
@@ -45,6 +53,9 @@ def select(
     known = list(dict.fromkeys(key for _, settings in kept for key in settings))
     for number, wanted in enumerate(filters if runs else []):
         keys = resolve_key(wanted.key, known)
+        labels = (settings.get("algo.label") for _, settings in kept)
+        if wanted.key == "algo" and not any(_matches(each, wanted) for each in labels):
+            keys = [*keys, "algo.name"]  # Nobody typed it, but some choice may be built on it.
         found = [[settings[key] for key in keys if key in settings] for _, settings in kept]
         passed = [any(_matches(value, wanted) for value in values) for values in found]
         if not any(passed):
@@ -65,11 +76,20 @@ def resolve_key(word: str, known: Iterable[str]) -> Sequence[str]:
         )
     if word in keys or word in _ALIASES:
         return _ALIASES.get(word, [word])
-    same_ending = [key for key in keys if key.endswith(f".{word}")]
+    same_ending = keys_ending(word, keys)
     if len(same_ending) != 1:
         hint = f" Write {' or '.join(same_ending)}." if same_ending else suggest(word, keys)
         raise InputError(f"Unknown key {word}: it is no option, and no run has that setting.{hint}")
     return same_ending
+
+
+def keys_ending(word: str, keys: Iterable[str]) -> list[str]:
+    """The keys whose last parts are a word. Settings come before the names in users' code."""
+    found = [key for key in keys if key.endswith(f".{word}")]
+    if settings := [key for key in found if not key.startswith(("code.", "earlier."))]:
+        return settings
+    # An argument that was given lies above the default of the class that gets it.
+    return [key for key in found if key.count(".") == min(each.count(".") for each in found)]
 
 
 def _matches(value: Any, wanted: Filter) -> bool:

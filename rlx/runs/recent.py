@@ -53,8 +53,8 @@ def pooled(parts: Iterable[Recent]) -> Recent:
     return Recent(sum(part.episodes for part in parts), latest[-WINDOW:])
 
 
-def read_recent(run: RunFolder) -> Recent:
-    """The latest episodes in a run's Monitor files."""
+def read_recent(run: RunFolder, after: int = 0) -> Recent:
+    """The latest episodes in a run's Monitor files, of those that ended `after` a step."""
     parts = []
     for path in sorted(
         run.monitors.glob(f"*{MONITOR_SUFFIX}"), key=lambda p: (len(p.name), p.name)
@@ -68,7 +68,8 @@ def read_recent(run: RunFolder) -> Recent:
                 score, length, _, step, *_ = cells = _cells(line)
                 cell = dict(zip(columns, cells, strict=False)).get(SUCCESS_KEY)
                 success = None if cell is None else succeeded(cell)
-                latest.append((int(step), float(score), int(length), success))
+                if int(step) > after:
+                    latest.append((int(step), float(score), int(length), success))
         parts.append(Recent(lines[-1][0] if lines else 0, latest))
     return pooled(parts)
 

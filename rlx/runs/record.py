@@ -7,13 +7,14 @@ import shlex
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from rlx.config.changes import with_factory
+from rlx.config.changes import SAFE, with_factory
 from rlx.config.environments import PythonConfig
 from rlx.config.schema import TrainConfig, parse_config
 from rlx.errors import InputError
 from rlx.runs.folder import RunFolder
 from rlx.system.atomic import AppendOnlyFile, replacing
 from rlx.system.console import short_path
+from rlx.system.redaction import redacted
 
 FORMAT = 1
 # Kinds of incident that reports repeat.
@@ -42,6 +43,15 @@ class Parent:
     path: str
     step: int
     changed: list[str]
+
+
+@dataclass(frozen=True)
+class Change:
+    """A setting, or a piece of code, that had another value up to some step of the run."""
+
+    step: int
+    key: str
+    before: Any
 
 
 @dataclass(frozen=True)
@@ -83,6 +93,13 @@ class RunRecord:
     finish_reason: str | None = None  # why it finished before its budget
     parent: Parent | None = None
     python_callbacks: list[str] = field(default_factory=list)  # the classes given to rlx.train
+    python_code: dict[str, Any] = field(default_factory=dict)  # what rlx.train was given, described
+    python_modules: list[str] = field(default_factory=list)  # the user's modules that it comes from
+    init_weights: str | None = None  # a digest of the policy that init= named
+    origin: float | None = None  # `started` of the first run in its line of forks and init=
+    # The next two are None in a run from before rlx recorded them.
+    sources: dict[str, str] | None = None  # a digest of each of the user's modules
+    changes: list[Change] | None = None  # what resumes and forks have changed, oldest first
     incidents: list[Incident] = field(default_factory=list)
     diagnoses: list[Diagnosis] = field(default_factory=list)
     config: dict[str, Any]
@@ -91,6 +108,16 @@ class RunRecord:
     def steps_per_second(self) -> float | None:
         """The speed over all of the training time."""
         return self.timesteps / self.elapsed if self.elapsed > 0 else None
+
+    @property
+    def scored_after(self) -> int:
+        """The step up to which episodes and evaluations were those of other settings or code."""
+        steps = [each.step for each in self.changes or [] if not _may_change_at_resume(each.key)]
+        return max([*steps, self.parent.step if self.parent and self.parent.changed else 0])
+
+
+def _may_change_at_resume(key: str) -> bool:
+    return key in SAFE or key.partition(".")[0] in SAFE
 
 
 def write_record(run: RunFolder, record: RunRecord) -> None:
@@ -114,6 +141,8 @@ def read_record(run: RunFolder) -> RunRecord:
         values["incidents"] = [each for each in recorded if each not in noted] + noted
         values["parent"] = values.get("parent") and Parent(**values["parent"])
         values["diagnoses"] = [Diagnosis(**each) for each in values.get("diagnoses", [])]
+        if values.get("changes"):
+            values["changes"] = [Change(**each) for each in values["changes"]]
         known = {each.name for each in dataclasses.fields(RunRecord)}
         return RunRecord(**{key: value for key, value in values.items() if key in known})
     except (OSError, ValueError, KeyError, TypeError) as error:
@@ -143,7 +172,7 @@ def true_state(run: RunFolder, record: RunRecord) -> str:
 
 def note_incident(run: RunFolder, kind: str, step: int, message: str) -> None:
     """Add to the run's incidents. Any rank may, whereas run.json has one writer."""
-    line = json.dumps(dataclasses.asdict(Incident(kind, step, message))) + "\n"
+    line = json.dumps(dataclasses.asdict(Incident(kind, step, redacted(message)))) + "\n"
     with contextlib.suppress(OSError), contextlib.closing(AppendOnlyFile(run.incidents)) as file:
         is_torn = file.size and not run.incidents.read_bytes().endswith(b"\n")
         file.write(b"\n" * bool(is_torn) + line.encode())

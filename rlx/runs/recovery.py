@@ -5,25 +5,31 @@ import dataclasses
 from typing import Any
 
 from rlx.runs.checkpoints import list_checkpoints
-from rlx.runs.evaluations import read_evaluations
+from rlx.runs.evaluations import Evaluation, read_evaluations
 from rlx.runs.folder import RunFolder
 from rlx.runs.recent import read_recent
 from rlx.runs.record import DamagedRecord, RunRecord, noted_incidents, read_record
 
 
-def progress_on_disk(run: RunFolder) -> dict[str, Any]:
+def progress_on_disk(run: RunFolder, record: RunRecord) -> dict[str, Any]:
     """The fields of run.json that say how far the checkpoints and the logs have got."""
-    recent, saved = read_recent(run), list_checkpoints(run)[-1:]
-    last = read_evaluations(run)[-1:]
+    recent, saved = read_recent(run, record.scored_after), list_checkpoints(run)[-1:]
+    last = last_evaluation(run, record)
     return {
         "timesteps": saved[0].step if saved else 0,
         "elapsed": saved[0].facts().get("elapsed", 0.0) if saved else 0.0,
         "episodes": recent.episodes,
         "score": recent.score,
-        "evaluation": last[0].mean if last else None,
+        "evaluation": last.mean if last else None,
         "success_rate": recent.success_rate,
-        "evaluation_success_rate": last[0].success_rate if last else None,
+        "evaluation_success_rate": last.success_rate if last else None,
     }
+
+
+def last_evaluation(run: RunFolder, record: RunRecord) -> Evaluation | None:
+    """A run's last evaluation, unless that is one that it has from its parent."""
+    own = [each for each in read_evaluations(run) if each.step > record.scored_after]
+    return own[-1] if own else None
 
 
 def spare_record(run: RunFolder) -> RunRecord | None:
@@ -38,6 +44,6 @@ def spare_record(run: RunFolder) -> RunRecord | None:
                 state="finished" if is_done else "interrupted",
                 finish_reason=reason,
                 incidents=noted_incidents(run) or record.incidents,
-                **progress_on_disk(run),
+                **progress_on_disk(run, record),
             )
     return None

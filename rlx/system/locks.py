@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import shlex
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -29,6 +30,12 @@ def check_locking(lock_path: Path) -> None:
         with open(lock_path, "ab") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
+        if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+            folder = shlex.quote(str(lock_path.parent))
+            raise InputError(
+                f"Cannot write to {lock_path} ({error.strerror}). Make the folder, or a copy of "
+                f"it, writable: chmod -R u+w {folder}"
+            ) from None
         if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
             raise InputError(
                 f"Files in {lock_path.parent} cannot be locked ({error.strerror}). {REMEDY}"

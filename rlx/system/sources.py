@@ -15,11 +15,21 @@ from typing import Any
 _LIBRARIES = {"rlx", "gymnasium", "ale_py", "stable_baselines3", "sb3_contrib", "torch"}
 
 
+def is_library(module: str) -> bool:
+    """Whether a module belongs to Python, or to one of the libraries that rlx is built on."""
+    package = module.partition(".")[0]
+    return package in _LIBRARIES or package in sys.stdlib_module_names
+
+
+def is_installed(file: str) -> bool:
+    """Whether a module's file lies among the installed packages, where nobody edits it."""
+    return "-packages/" in file or file.startswith(sysconfig.get_path("stdlib"))
+
+
 def users_classes(objects: Iterable[object]) -> list[type]:
     """The classes of some objects, and their bases, that come from no library that rlx knows."""
     classes = dict.fromkeys(base for each in objects for base in type(each).__mro__)
-    known = _LIBRARIES | sys.stdlib_module_names
-    return [each for each in classes if each.__module__.partition(".")[0] not in known]
+    return [each for each in classes if not is_library(each.__module__)]
 
 
 def users_modules(definitions: Iterable[Any]) -> list[ModuleType]:
@@ -31,7 +41,7 @@ def users_modules(definitions: Iterable[Any]) -> list[ModuleType]:
         if module.__name__ not in found:
             found[module.__name__] = module
             imported = map(_module_of, list(vars(module).values()))
-            waiting += [each for each in imported if each and not _is_installed(each)]
+            waiting += [each for each in imported if each and not is_installed(str(each.__file__))]
     return list(found.values())
 
 
@@ -88,8 +98,3 @@ def _module_of(value: Any) -> ModuleType | None:
     name, file = vars(value).get("__name__", ""), str(vars(value).get("__file__"))
     is_users = name != "__main__" and name.partition(".")[0] not in _LIBRARIES
     return value if is_users and file.endswith(".py") else None
-
-
-def _is_installed(module: ModuleType) -> bool:
-    file = str(module.__file__)
-    return "-packages/" in file or file.startswith(sysconfig.get_path("stdlib"))

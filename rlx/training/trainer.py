@@ -57,10 +57,13 @@ class Trainer(ABC):
         self.wants_checkpoint = False
         self.last_step = 0  # where training ended, before any return to a snapshot
         self.leads = strategy.rank == 0
-        self.earlier = read_recent(context.run) if self.leads else Recent(0, [])
+        record = read_record(context.run)
+        self.earlier = (
+            read_recent(context.run, record.scored_after) if self.leads else Recent(0, [])
+        )
         self.finish_reason: str | None = None  # set, it finishes the run before its budget
         self.is_stopped = False
-        self.end_step = read_record(context.run).pause_at or context.config.total_timesteps
+        self.end_step = record.pause_at or context.config.total_timesteps
         self.has_user_code = False
         self.has_learnt = self.resumed is not None
         self.replay_rows: int | None = None  # how many of the buffer's rows are on disk already

@@ -5,6 +5,7 @@ import json
 import xml.etree.ElementTree as ElementTree
 from pathlib import Path
 
+from rlx.config.validation import merged
 from rlx.monitor.writer import MonitorWriter
 from rlx.runs.folder import RunFolder
 from rlx.runs.record import RunRecord, write_record
@@ -38,6 +39,7 @@ def rlx_run(
     tuned=None,
     workers=((0, 0),),
     frame_skip=1,
+    settings=None,
     **record,
 ) -> RunFolder:
     """A run whose workers take turns: episode i ends at step 100 (i + 1), after i + 1 seconds."""
@@ -55,6 +57,7 @@ def rlx_run(
         "algo": {"name": algo, "learning_rate": 0.001, **(tuned or {})},
         "seed": seed,
     }
+    config = merged(config, settings or {})
     values = {"state": "finished", "timesteps": steps, "total_timesteps": steps}
     values |= {"elapsed": float(len(rewards)), "config": config, **record}
     write_record(run, RunRecord(**values))

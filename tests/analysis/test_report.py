@@ -73,7 +73,7 @@ def test_doubtful_runs_are_flagged(rlx, tmp_path):
     assert "run 0: collapsed from a peak of 100.0 to 5" in text
     assert "run 1: unfinished: killed at 2k of 5k steps" in text
     assert "run 2: no score" in text and "2 of 3" in text
-    assert "3 runs share 2 seeds" in text
+    assert "runs 1, 2: they share a history (the same seed" in text
 
 
 def test_jobs_that_never_started_are_mentioned(rlx, sweep):

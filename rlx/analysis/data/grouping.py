@@ -1,21 +1,20 @@
 """Which runs are seeds of one configuration, and what to call each group."""
 
-import json
 import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from rlx.analysis.data.labels import experiment_labels, setting_word, value_text
 from rlx.analysis.data.loading import Run
 from rlx.analysis.options import X_AXES
 from rlx.analysis.text import printable, rounded_numbers
-from rlx.config.changes import alters_scores
 from rlx.errors import InputError, suggest
-from rlx.runs.filters import resolve_key
+from rlx.runs.filters import keys_ending, resolve_key
+from rlx.runs.python_code import CALLBACKS
 
-_ALIASES = {"algo": "algo.name", "env": "env.name"}
+_ALIASES = {"algo": "algo.label", "env": "env.name"}
 _FOLDER_KEYS = ("run", "parent")
 _NAMED_SEED = re.compile(r"(?i)(?:^|[-_,./ ])(?:seed|run|trial)[-_= ]?\d+(?=$|[-_,/ ])")
 _TRAILING_NUMBER = re.compile(r"(?:(.*?)[-_/])?s?(\d+)")
@@ -29,9 +28,14 @@ class Group:
     environment: str | None
     runs: list[Run]
 
+    @property
+    def experiments(self) -> int:
+        """How many different experiments its runs are of. Only `by=` makes that more than one."""
+        return len({run.identity.experiment for run in self.runs if run.identity})
+
 
 def group_runs(runs: Sequence[Run], by: str | None = None, but: str | None = None) -> list[Group]:
-    """Group by the comma-separated keys, or else by all that alters scores, `but` one key.
+    """Group by the comma-separated keys, or else by experiment, whatever the key `but`.
 
     Runs of different environments never share a group.
     """
@@ -55,10 +59,7 @@ def setting_text(run: Run, key: str | None) -> str:
     """A run's value of a key as text; "-" if it has no such key."""
     if key is None or key not in run.settings:
         return "-"
-    value: Any = run.settings[key]
-    if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
-        value = int(value)
-    return printable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+    return value_text(run.settings[key])
 
 
 def _partition(runs: Iterable[Run], key: Callable[[Run], Hashable]) -> list[list[Run]]:
@@ -70,8 +71,13 @@ def _partition(runs: Iterable[Run], key: Callable[[Run], Hashable]) -> list[list
 
 def _default_labels(runs: Sequence[Run], but: str | None) -> dict[Run, str]:
     ours = [run for run in runs if run.settings]
-    keys = _telling_keys(ours, but) or ["algo.name"]
-    labels = _with_names({run: _label(run, keys) for run in ours}, but)
+    names = experiment_labels(
+        [run.identity for run in ours if run.identity],
+        [run.environment for run in ours],
+        [word for run in ours if run.folder.record for word in run.folder.record.overrides],
+        but,
+    )
+    labels = _with_names(dict(zip(ours, names, strict=True)), but)
     theirs = _folder_labels([run for run in runs if not run.settings])
     taken = set(labels.values())
     return labels | {run: f"{name}/" if name in taken else name for run, name in theirs.items()}
@@ -92,36 +98,6 @@ def _with_names(labels: dict[Run, str], but: str | None) -> dict[Run, str]:
     return labels
 
 
-def _telling_keys(runs: Sequence[Run], but: str | None) -> list[str]:
-    """Few keys that tell all configurations apart.
-
-    Choosing an algorithm changes a dozen tuned values too, so what the user typed comes first
-    and other keys are added only while they separate something more.
-    """
-    panels = _partition(runs, lambda run: run.environment)
-    differing = list(dict.fromkeys(key for panel in panels for key in differing_settings(panel)))
-    differing = [key for key in differing if alters_scores(key) and key != but]
-    typed = {
-        override.lstrip("+~").partition("=")[0]
-        for run in runs
-        if run.folder.record
-        for override in run.folder.record.overrides
-    }
-    keys = [key for key in differing if key in typed]
-    if "algo.name" in differing_settings(runs) and "algo.name" not in (*keys, but):
-        keys.insert(0, "algo.name")
-
-    def count(keys: list[str]) -> int:
-        values = ([setting_text(run, key) for key in (*keys, but)] for run in runs)
-        return len({(run.environment, *each) for run, each in zip(runs, values, strict=True)})
-
-    # A preset's name says more than any one of its values.
-    for key in sorted(differing, key=lambda key: not key.endswith(".name")):
-        if count([*keys, key]) > count(keys):
-            keys.append(key)
-    return keys
-
-
 def _label(run: Run, keys: Sequence[str]) -> str:
     words = []
     for key in keys:
@@ -130,10 +106,8 @@ def _label(run: Run, keys: Sequence[str]) -> str:
         elif key == "parent":
             words.append(os.path.dirname(run.name) or _parent_name(run))
         elif key in run.settings:
-            value = setting_text(run, key)
-            name = printable(key.removeprefix("algo."))
-            words.append(value if key in (*_ALIASES.values(), "name") else f"{name}={value}")
-    return ", ".join(words) or "default"
+            words.append(setting_word(key, run.settings, keys))
+    return ", ".join(filter(None, words)) or "default"
 
 
 def _parent_name(run: Run) -> str:
@@ -187,6 +161,11 @@ def swept_key(word: str, runs: Sequence[Run]) -> str:
 
 def _resolve(word: str, known: list[str], runs: Sequence[Run]) -> list[str]:
     key = _ALIASES.get(word, word)
+    if word == "callbacks" and CALLBACKS in known:
+        return [
+            CALLBACKS,
+            *(key for key in differing_settings(runs) if key.startswith("callbacks.")),
+        ]
     if key in known or key in _FOLDER_KEYS or word == "env":
         return [key]
     if inside := [each for each in known if each.startswith(f"{word}.")]:
@@ -196,7 +175,7 @@ def _resolve(word: str, known: list[str], runs: Sequence[Run]) -> list[str]:
             f"by={word}: these logs are not rlx's and record no settings. "
             "Use by=run, or by=parent to pool the runs in each folder."
         )
-    same_ending = [each for each in known if each.endswith(f".{word}")]
+    same_ending = keys_ending(word, known)
     if len(same_ending) == 1:
         return same_ending
     hint = suggest(word, [*known, *_ALIASES, *_FOLDER_KEYS, "rank", "file"])

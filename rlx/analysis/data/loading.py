@@ -16,7 +16,6 @@ from rlx.analysis.data.episodes import Episodes, Part, is_shuffled, merge, part_
 from rlx.analysis.data.step_logs import Evaluations, evaluations_of, scalars_of
 from rlx.analysis.options import ReadingOptions
 from rlx.analysis.text import counted, printable
-from rlx.config.environments import SUCCESS_KEY
 from rlx.config.validation import flatten
 from rlx.errors import InputError
 from rlx.monitor.reader.file import read_monitor
@@ -24,27 +23,13 @@ from rlx.monitor.reader.layout import Header
 from rlx.monitor.reader.text import UnreadableLog
 from rlx.runs.discovery import LogFolder, find_logs
 from rlx.runs.evaluations import read_evaluations
+from rlx.runs.experiment import Identity, identify, lineages
 from rlx.runs.filters import Filter
 from rlx.runs.folder import MONITOR_SUFFIX
 from rlx.runs.record import LOST_LOG, RunRecord, true_state
 
 _PROBLEMS_SHOWN = 10
 _FIRST_EPISODES = 10
-_UNSET: dict[str, Any] = {
-    "algo.kwargs": {},
-    "callbacks": {},
-    "tags": [],
-    "logger": {},
-    "eval.kwargs": {},
-    "eval.n_envs": "auto",
-    "env.replay": True,
-    "env.info_sums": [],
-    "env.frame_stack": 1,
-    "hardware.gpus": None,
-    **dict.fromkeys(
-        ["algo._target_", "init", "zoo", "name", "stop.score", "stop.patience", "stop.minutes"]
-    ),
-}
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +45,7 @@ class Run:
     episodes: Episodes
     problems: list[str]
     assumption: Assumption | None = None
+    identity: Identity | None = None  # None for another tool's run
 
     @property
     def has_logs(self) -> bool:
@@ -76,20 +62,28 @@ class Run:
         """The steps and values of what went to TensorBoard, by its name there."""
         return scalars_of(self.folder)
 
-    @cached_property
+    @property
     def settings(self) -> dict[str, Any]:
         """The run's dotted keys and their values; empty for another tool's run."""
-        if self.folder.record is None:
-            return {}
-        # A run from before a key existed must not seem to differ from one that leaves it unset.
-        recorded = flatten(self.folder.record.config)
-        # What rlx sets by itself tells no two runs apart.
-        recorded.pop("tuned_by", None)
-        if not any("env.adapt=" in word for word in self.folder.record.overrides):
-            recorded["env.adapt"] = True
-        if keys := recorded.get("env.info_keys"):
-            recorded["env.info_keys"] = [key for key in keys if key != SUCCESS_KEY]
-        return recorded | {key: value for key, value in _UNSET.items() if key not in recorded}
+        return self.identity.settings if self.identity else {}
+
+    @property
+    def scored_after(self) -> int:
+        """The step up to which its logs are of other settings, as a fork's are its parent's."""
+        return self.folder.record.scored_after if self.folder.record else 0
+
+    @property
+    def inherited_episodes(self) -> int:
+        """How many of its episodes had ended by that step."""
+        if not self.scored_after:
+            return 0
+        return int(np.searchsorted(self.episodes.timesteps, self.scored_after, "right"))
+
+
+def independent(runs: Sequence[Run]) -> list[list[Run]]:
+    """The runs, in a list for each independent sample: those in one list share a history."""
+    found = lineages(run.identity.lineage if run.identity else None for run in runs)
+    return [[runs[at] for at in places] for places in found]
 
 
 def load_runs(
@@ -115,8 +109,14 @@ def read_runs(folders: Sequence[LogFolder], options: ReadingOptions | None = Non
     paths = [Path(os.path.abspath(run.folder.path)) for run in runs if run.has_logs]
     shared = Path(os.path.commonpath(paths or [Path(os.sep)]))
     base = shared.parent if shared in paths else shared
+    ours = {run: (run.folder.run, run.folder.record) for run in runs if run.folder.record}
+    identities = dict(zip(ours, identify(list(ours.values())), strict=True))
     return [
-        dataclasses.replace(run, name=printable(os.path.relpath(run.folder.path, base)) + run.name)
+        dataclasses.replace(
+            run,
+            name=printable(os.path.relpath(run.folder.path, base)) + run.name,
+            identity=identities.get(run),
+        )
         for run in runs
     ]
 

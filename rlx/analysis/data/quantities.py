@@ -1,5 +1,6 @@
 """What goes on the two axes, in one unit for all runs."""
 
+import dataclasses
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -82,6 +83,13 @@ class Quantities:
         if not self.has_x(run):
             return steps[:0], values[:0]
         return self.x_of_steps(run, steps), values
+
+    def inherited(self, run: Run) -> int:
+        """How many of a run's values are from before its settings changed, as a fork's parent's."""
+        if self.is_per_episode or not run.scored_after:
+            return run.inherited_episodes
+        steps = dataclasses.replace(self, x="timesteps").values(run)[0]
+        return int(np.searchsorted(steps, run.scored_after, "right"))
 
     def has_x(self, run: Run) -> bool:
         """Whether a run's steps have a place on the x axis. Times need episodes or run.json."""

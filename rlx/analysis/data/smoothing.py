@@ -5,11 +5,17 @@ import numpy as np
 from rlx.analysis.options import Method
 
 
-def smooth(values: np.ndarray, window: int, method: Method = "mean") -> np.ndarray:
-    """Smooth values over a trailing window.
+def smooth(
+    values: np.ndarray, window: int, method: Method = "mean", restart: int = 0
+) -> np.ndarray:
+    """Smooth values over a trailing window, which starts anew at the place `restart`.
 
     An episode that has no value gets NaN and takes no place in the window.
     """
+    if 0 < restart < len(values):
+        return np.concatenate(
+            [smooth(part, window, method) for part in np.split(values, [restart])]
+        )
     present = np.isfinite(values)
     if not present.all():
         smoothed = np.full(len(values), np.nan)

@@ -14,8 +14,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from rlx.analysis.data.grouping import differing_settings, setting_text
-from rlx.analysis.data.loading import Run, load_runs
+from rlx.analysis.data.grouping import differing_settings, group_runs, setting_text
+from rlx.analysis.data.loading import Run, independent, load_runs
 from rlx.analysis.data.quantities import Quantities, choose_quantities, split_y
 from rlx.analysis.data.smoothing import smooth
 from rlx.analysis.options import WINDOW, Method, PlotOptions
@@ -42,8 +42,8 @@ def load_episodes(
 ) -> "pd.DataFrame":
     """The episodes of every run under the paths, one row each.
 
-    The columns are those of `rlx plot csv=`, then `env`, `algo`, `seed` and each setting that
-    differs between the runs.
+    The columns are those of `rlx plot csv=`, then `env`, `algo`, `seed`, each setting that
+    differs between the runs, and `experiment` and `lineage`, which say what may be pooled.
     Damage is logged as warnings. Raises `rlx.errors.InputError` for a missing path, for logs with
     no episode, and for damage when `strict` is set.
     """
@@ -58,8 +58,10 @@ def load_episodes(
 def _with_settings(episodes: "pd.DataFrame", runs: Sequence[Run]) -> "pd.DataFrame":
     import pandas as pd
 
-    named = {"env": "env.name", "algo": "algo.name", "seed": "seed"}
-    keys = named | {key: key for key in differing_settings(runs) if key not in named.values()}
+    named = {"env": "env.name", "algo": "algo.label", "seed": "seed"}
+    keys = named | {
+        key: key for key in differing_settings(runs) if key not in (*named.values(), "algo.name")
+    }
     by_name = {run.name: run for run in runs}
     in_order = [by_name[name] for name in episodes["run"].cat.categories]
     columns = {}
@@ -75,6 +77,15 @@ def _with_settings(episodes: "pd.DataFrame", runs: Sequence[Run]) -> "pd.DataFra
         else:
             texts = [setting_text(run, key) if key in run.settings else None for run in in_order]
             each_run = pd.Categorical(values if column == "env" else texts)
+        name = f"config.{column}" if column in episodes else column
+        columns[name] = each_run.take(episodes["run"].cat.codes.to_numpy())
+    groups = {run: group for group in group_runs(runs) for run in group.runs}
+    samples = {run: at for at, shared in enumerate(independent(runs)) for run in shared}
+    pooling = {
+        "experiment": pd.Categorical([groups[run].label for run in in_order]),
+        "lineage": pd.array([samples[run] for run in in_order]),
+    }
+    for column, each_run in pooling.items():
         name = f"config.{column}" if column in episodes else column
         columns[name] = each_run.take(episodes["run"].cat.codes.to_numpy())
     return episodes.assign(**columns)
@@ -106,8 +117,10 @@ def _long_table(runs: Sequence[Run], chosen: Sequence[Quantities]) -> pa.Table:
         names = {"run": run.name, "quantity": quantities.y}
         texts = {key: pa.repeat(name, int(kept.sum())) for key, name in names.items()}
         numbers = {quantities.x: x[kept].astype(float), "value": y[kept].astype(float)}
+        if quantities.source == "evaluations" and (capped := run.evaluations.capped).any():
+            numbers["capped"] = capped[: len(kept)][kept].astype(int)
         tables.append(pa.table(texts | numbers))
-    return pa.concat_tables(tables)
+    return pa.concat_tables(tables, promote_options="default")
 
 
 def episode_table(runs: Sequence[Run], options: PlotOptions) -> pa.Table:
@@ -124,7 +137,8 @@ def episode_table(runs: Sequence[Run], options: PlotOptions) -> pa.Table:
 
 def _run_table(run: Run, quantities: Quantities, options: PlotOptions) -> pa.Table:
     episodes = run.episodes
-    smoothed = smooth(quantities.y_values(episodes), options.window or WINDOW, options.smooth)
+    y, window = quantities.y_values(episodes), options.window or WINDOW
+    smoothed = smooth(y, window, options.smooth, run.inherited_episodes)
     values = [
         pa.DictionaryArray.from_arrays(np.zeros(len(episodes), np.int32), [run.name]),
         pa.DictionaryArray.from_arrays(episodes.source, episodes.sources),

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from rlx.analysis.data.grouping import Group, group_runs, swept_key
-from rlx.analysis.data.loading import Run
+from rlx.analysis.data.loading import Run, independent
 from rlx.analysis.data.quantities import Quantities, choose_quantities, split_y
 from rlx.analysis.data.smoothing import smooth
 from rlx.analysis.options import WINDOW, X_AXES, PlotOptions
@@ -44,11 +44,14 @@ def build_chart(runs: Sequence[Run], options: PlotOptions) -> Chart:
         )
 
     def panels(quantities: Quantities, options: PlotOptions) -> list[Panel]:
-        curves = {
-            run: _curve(_points(*quantities.values(run), quantities), options) for run in runs
+        curves = {run: _run_curve(run, quantities, options)[1] for run in runs}
+        finals = {
+            run: float(curve.y[-1])
+            for run, curve in curves.items()
+            if curve and quantities.inherited(run) < len(quantities.values(run)[0])
         }
-        finals = {run: float(curve.y[-1]) for run, curve in curves.items() if curve}
-        return sensitivity_panels(finals, swept, options)
+        cut = [run for run in finals if quantities.source == "evaluations" and _is_cut([run], -1)]
+        return sensitivity_panels(finals, cut, swept, options)
 
     return _chart(runs, options, panels)
 
@@ -57,9 +60,9 @@ def chart_of_groups(groups: Sequence[Group], options: PlotOptions) -> Chart:
     """The chart with one line for each group."""
     if options.band is None:
         # The confidence interval of two runs is 13 times their range, and fills the panel.
-        sizes = [sum(len(run.episodes) > 0 for run in group.runs) for group in groups]
+        sizes = [len(independent([run for run in g.runs if len(run.episodes)])) for g in groups]
         if not any(sizes):  # Only what is logged by step can be drawn.
-            sizes = [len(group.runs) for group in groups]
+            sizes = [len(independent(group.runs)) for group in groups]
         options = dataclasses.replace(options, band="range" if 2 in sizes else "ci")
 
     def panels(quantities: Quantities, options: PlotOptions) -> list[Panel]:
@@ -148,34 +151,56 @@ def _points(x: np.ndarray, y: np.ndarray, quantities: Quantities) -> Points:
     return Points(x, y)
 
 
-def _curve(points: Points, options: PlotOptions) -> Points:
+def _curve(points: Points, options: PlotOptions, restart: int = 0) -> Points:
     window = options.window or 1
-    return thin_curve(one_for_each_x(points, smooth(points.y, window, options.smooth), window))
+    smoothed = smooth(points.y, window, options.smooth, restart)
+    return thin_curve(one_for_each_x(points, smoothed, window))
+
+
+def _run_curve(run: Run, quantities: Quantities, options: PlotOptions) -> tuple[Points, Points]:
+    """A run's points, and its curve. A fork's curve is not smoothed with its parent's points."""
+    x, y = quantities.values(run)
+    points = _points(x, y, quantities)
+    inherited = int(np.isfinite(y[: quantities.inherited(run)]).sum())
+    return points, _curve(points, options, inherited) if points else points
+
+
+def _is_cut(runs: Sequence[Run], first: int = 0) -> bool:
+    """Whether eval.max_steps cut an episode in the runs' evaluations, from the `first` on."""
+    return any(run.evaluations.capped[first:].any() for run in runs)
 
 
 def _group_line(group: Group, quantities: Quantities, options: PlotOptions) -> Line:
-    found = {run: _points(*quantities.values(run), quantities) for run in group.runs}
-    found = {run: points for run, points in found.items() if points}
+    drawn = {run: _run_curve(run, quantities, options) for run in group.runs}
+    found = {run: points for run, (points, _) in drawn.items() if points}
     if not found:
         remark = "no episodes" if quantities.is_per_episode else "not logged"
         return Line(group.label, Points(np.empty(0), np.empty(0)), remark=remark)
-    curves = [_curve(points, options) for points in found.values()]
+    at_points = quantities.source == "evaluations"
+    curves = [
+        pool([drawn[run][1] for run in shared], "none", at_points=at_points).mean
+        if len(shared) > 1
+        else drawn[shared[0]][1]
+        for shared in independent(list(found))
+    ]
     dots = max(100, _SCATTER_POINTS // len(group.runs))
     line = Line(
         label=group.label,
         curve=curves[0],
         raw=[thin_scatter(points, dots) for points in found.values()],
         runs=len(curves),
+        all_runs=len(found),
+        is_cut=(at_points or options.eval) and _is_cut(group.runs),
         evaluations=_evaluation_points(group.runs, quantities) if options.eval else None,
     )
     if len(curves) > 1:
-        at_points = quantities.source == "evaluations"
         pooled = pool(curves, options.band or "none", at_points=at_points)
         return dataclasses.replace(line, curve=pooled.mean, pooled=pooled)
     if (
         (quantities.source, quantities.y) == ("evaluations", "eval")
         and options.band != "none"
         and options.window == 1
+        and len(found) == 1
     ):
         ((run, points),) = found.items()
         low, high = run.evaluations.low[: len(points)], run.evaluations.high[: len(points)]
@@ -189,10 +214,14 @@ def _group_line(group: Group, quantities: Quantities, options: PlotOptions) -> L
 def _evaluation_points(runs: Sequence[Run], quantities: Quantities) -> Points:
     """At each step that was evaluated, the mean over the runs that were evaluated there."""
     found = defaultdict(list)
-    for run in filter(quantities.has_x, runs):
-        steps, scores = run.evaluations.steps, run.evaluations.mean
-        for step, *point in zip(steps, quantities.x_of_steps(run, steps), scores, strict=True):
-            found[step].append(point)
+    for shared in independent(list(filter(quantities.has_x, runs))):
+        own = defaultdict(list)
+        for run in shared:
+            steps, scores = run.evaluations.steps, run.evaluations.mean
+            for step, *point in zip(steps, quantities.x_of_steps(run, steps), scores, strict=True):
+                own[step].append(point)
+        for step, points in own.items():
+            found[step].append(np.mean(points, axis=0))
     x, y = np.array([np.mean(found[step], axis=0) for step in sorted(found)]).reshape(-1, 2).T
     shown = x <= (quantities.x_max or np.inf)
     return Points(x[shown], y[shown])
@@ -234,7 +263,10 @@ def _lines_of_parts(
         with_scores = options.eval and name == names[0]
         yield Line(
             label=name,
-            curve=_curve(points, options),
+            curve=_curve(
+                points, options, int((its & np.isfinite(y))[: run.inherited_episodes].sum())
+            ),
+            is_cut=with_scores and _is_cut([run]),
             raw=[thin_scatter(points, max(100, _SCATTER_POINTS // len(names)))],
             evaluations=_evaluation_points([run], quantities) if with_scores else None,
             remark=remark,

@@ -14,10 +14,12 @@ class Line:
     label: str
     curve: Points
     raw: list[Points] = field(default_factory=list)
-    runs: int = 1
+    runs: int = 1  # those that share a history are one
+    all_runs: int = 1
     pooled: Pooled | None = None
     evaluations: Points | None = None
     remark: str = ""
+    is_cut: bool = False  # it shows evaluations in which eval.max_steps cut episodes
     went_silent: bool = False
     band_label: str = ""  # where its band is not the chart's
 

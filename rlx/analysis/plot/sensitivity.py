@@ -1,13 +1,13 @@
 """Final scores against a setting that was swept."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from rlx.analysis.data.grouping import Group, group_runs, setting_text
-from rlx.analysis.data.loading import Run
+from rlx.analysis.data.loading import Run, independent
 from rlx.analysis.options import PlotOptions
 from rlx.analysis.plot.content import Line, Panel
 from rlx.analysis.plot.curves import Points, pool_values
@@ -18,8 +18,13 @@ from rlx.runs.discovery import natural_order
 _LOG_SPAN = 20.0
 
 
-def sensitivity_panels(finals: Mapping[Run, float], key: str, options: PlotOptions) -> list[Panel]:
-    """A panel for each environment, with a dot for each run and a line through their means."""
+def sensitivity_panels(
+    finals: Mapping[Run, float], cut: Collection[Run], key: str, options: PlotOptions
+) -> list[Panel]:
+    """A panel for each environment, with a dot for each run and a line through their means.
+
+    `cut` has the runs whose value is of an evaluation in which eval.max_steps cut episodes.
+    """
     runs = [run for run in finals if key in run.settings]
     if finals and not runs:
         raise InputError(f"No run that has {key} has a value of y yet. Wait, or choose another y=.")
@@ -32,7 +37,10 @@ def sensitivity_panels(finals: Mapping[Run, float], key: str, options: PlotOptio
         Panel(
             environment or "",
             [
-                _line(each, places, finals, options)
+                dataclasses.replace(
+                    _line(each, places, finals, options),
+                    is_cut=any(run in cut for run in each.runs),
+                )
                 for each in groups
                 if each.environment == environment
             ],
@@ -69,11 +77,18 @@ def _line(
 ) -> Line:
     x, y = np.array([(places[run], finals[run]) for run in group.runs], float).T
     grid = np.unique(x)
-    pooled = pool_values(
-        grid, np.where(x[:, None] == grid, y[:, None], np.nan), options.band or "none"
-    )
+    samples = [
+        (place, np.mean([finals[run] for run in shared]))
+        for place in grid
+        for shared in independent([run for run in group.runs if places[run] == place])
+    ]
+    rows = np.array([np.where(grid == place, value, np.nan) for place, value in samples])
+    pooled = pool_values(grid, rows, options.band or "none")
     # Runs that differ in number have not stopped early, which is what a dotted line would say.
     counts, pooled = pooled.runs, dataclasses.replace(pooled, runs=np.ones(len(grid)))
-    each = f"{counts.min()} to " * int(counts.min() < counts.max()) + f"{counts.max()} runs a point"
+    count = f"{counts.min()} to {counts.max()}" if counts.min() < counts.max() else counts.max()
+    remark = f"{count} runs a point" if counts.max() > 1 else ""
+    if len(samples) < len(group.runs):
+        remark = f"{len(group.runs)} runs, {count} independent a point"
     raw = [Points(x, y)] if options.raw is not False else []
-    return Line(group.label, pooled.mean, raw, pooled=pooled, remark=each * int(counts.max() > 1))
+    return Line(group.label, pooled.mean, raw, pooled=pooled, remark=remark)

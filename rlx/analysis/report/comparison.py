@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from rlx.analysis.data.grouping import Group, differing_settings, group_runs, setting_text
-from rlx.analysis.data.loading import Run
+from rlx.analysis.data.loading import Run, independent
 from rlx.analysis.data.quantities import why_missing
 from rlx.analysis.options import ReportOptions, Score
 from rlx.analysis.report.aggregate import Aggregate, aggregate
@@ -24,9 +24,9 @@ from rlx.analysis.report.statistics import (
     probability_of_improvement,
     trimmed_mean,
 )
-from rlx.analysis.text import counted, short_number
-from rlx.config.changes import alters_scores
+from rlx.analysis.text import short_number
 from rlx.errors import InputError
+from rlx.runs.experiment import lineages
 
 if TYPE_CHECKING:
     from rlx.analysis.report.search import SearchSummary
@@ -63,10 +63,12 @@ class GroupSummary:
     evaluation_success_rate: float | None = None
     score: float | None = None  # the one that is ranked
     score_std: float | None = None
+    independent_runs: int = 0  # of those with a score; runs that share a history are one
+    evaluation_capped: int = 0  # the episodes of the last evaluations that eval.max_steps cut
 
     @property
     def scores(self) -> list[float]:
-        """The ranked score of each run that has one."""
+        """The ranked score of each independent run that has one."""
         return _present(self.runs, "score")
 
 
@@ -112,9 +114,10 @@ def build_report(runs: Sequence[Run], options: ReportOptions) -> Report:
     for group in groups:
         by_environment.setdefault(group.environment, []).append(group)
     reports = [_environment_report(each, options) for each in by_environment.values()]
-    return Report(
-        options.window, options.target, reports, options.score, aggregate(groups, options)
-    )
+    overall, notes = aggregate(groups, options)
+    for section in reports:
+        section.notes.extend(notes.get(section.environment, []))
+    return Report(options.window, options.target, reports, options.score, overall)
 
 
 def _environment_report(groups: list[Group], options: ReportOptions) -> EnvironmentReport:
@@ -160,11 +163,22 @@ def _summarise_group(group: Group, keys: list[str], options: ReportOptions) -> G
         evaluation_success_rate=mean("evaluation_success_rate"),
         score=mean("score"),
         score_std=std("score"),
+        independent_runs=len(scores),
+        evaluation_capped=sum(run.evaluation_capped for run in runs),
     )
 
 
 def _present(runs: list[RunSummary], name: str) -> list[float]:
-    return [value for run in runs if (value := getattr(run, name)) is not None]
+    """One value for each independent sample: the mean over the runs that share its history."""
+    samples = (
+        [value for run in shared if (value := getattr(run, name)) is not None]
+        for shared in _by_lineage(runs)
+    )
+    return [statistics.fmean(values) for values in samples if values]
+
+
+def _by_lineage(runs: list[RunSummary]) -> list[list[RunSummary]]:
+    return [[runs[at] for at in places] for places in lineages(run.lineage for run in runs)]
 
 
 def _disagreement(ranked: list[GroupSummary], score: Score) -> list[str]:
@@ -196,13 +210,15 @@ def _settings(group: Group, keys: list[str]) -> dict[str, Any]:
 
 
 def _summarise_target(runs: list[RunSummary]) -> TargetSummary:
-    reached = sum(run.steps_to_target is not None for run in runs)
-    seconds = [run.seconds_to_target for run in runs]
+    samples = _by_lineage(runs)
+    steps = [censored_median([run.steps_to_target for run in each]) for each in samples]
+    seconds = [censored_median([run.seconds_to_target for run in each]) for each in samples]
+    reached = sum(each is not None for each in steps)
     are_timed = sum(each is not None for each in seconds) == reached
     return TargetSummary(
         reached=reached,
-        never_reached=len(runs) - reached,
-        median_steps=censored_median([run.steps_to_target for run in runs]),
+        never_reached=len(samples) - reached,
+        median_steps=censored_median(steps),
         median_seconds=censored_median(seconds) if are_timed else None,
     )
 
@@ -236,12 +252,24 @@ def _study_notes(groups: list[GroupSummary]) -> list[str]:
     return notes
 
 
+def _shared_history(runs: list[Run]) -> str:
+    records = [run.folder.record for run in runs if run.folder.record]
+    if any(record.parent and record.parent.step for record in records):
+        return "forks of one run"
+    if any(run.settings.get("init") for run in runs):
+        return "the weights of init="
+    return "the same seed, or copies of one run"
+
+
 def _group_notes(group: Group, summary: GroupSummary) -> list[str]:
     notes = []
-    seeds = [str(run.seed) for run in summary.runs if run.seed is not None]
-    if len(set(seeds)) < len(seeds) and not any(map(alters_scores, differing_settings(group.runs))):
-        shared = f"{counted(len(seeds), 'run')} share {counted(len(set(seeds)), 'seed')}"
-        notes.append(f"{group.label}: {shared}, so they are not independent.")
+    if group.experiments > 1:
+        notes.append(f"{group.label}: by= pools {group.experiments} different experiments here.")
+    for shared in (each for each in independent(group.runs) if len(each) > 1):
+        notes.append(
+            f"{group.label}, runs {', '.join(run.name for run in shared)}: they share a history "
+            f"({_shared_history(shared)}), so they are not independent, and count as one."
+        )
     flagged: dict[str, list[str]] = {}
     for run in summary.runs:
         diagnoses = {each.kind: str(each).rstrip(".") for each in run.diagnoses}

@@ -11,9 +11,10 @@ from rlx.analysis.plot.curves import Points, Pooled
 from rlx.analysis.plot.figure import render
 from rlx.analysis.plot.layout import fit_text, new_figure, saved, styled, wrapped
 from rlx.analysis.plot.legend import COLOURS
-from rlx.analysis.report.aggregate import METRICS, Aggregate, Curve
+from rlx.analysis.report.aggregate import METRICS, Aggregate, AggregateGroup, Curve
 from rlx.analysis.report.references import HUMAN_RULE
 from rlx.analysis.report.search import SearchSummary
+from rlx.analysis.text import CUT
 from rlx.errors import InputError
 
 _BAND = "95% bootstrap interval"
@@ -25,7 +26,7 @@ def render_aggregate(aggregate: Aggregate, kind: str, options: PlotOptions, suff
     unit = "Human-normalised score" if is_atari else "Normalised score"
     if kind == "metrics":
         return saved(lambda: _draw_metrics(aggregate, unit, options), options.dpi, suffix)
-    lines = [_line(group.label, getattr(group, kind)) for group in aggregate.groups]
+    lines = [_line(_label(group), getattr(group, kind)) for group in aggregate.groups]
     panel = Panel("", lines, f"{unit}, τ", 1, "Fraction of runs above τ", "linear")
     if kind == "efficiency":
         if not any(line.curve for line in lines):
@@ -50,13 +51,19 @@ def render_progress(search: SearchSummary, options: PlotOptions, suffix: str) ->
             orders = [*(each.order for each in search.progress), len(search.trials)]
             best = [each.score or 0.0 for each in (*search.progress, search.progress[-1])]
             axes.step(orders, best, where="post", color=COLOURS[1], label="best so far")
-            axes.set(xlabel="Trials", ylabel="Success rate" if search.is_success else "Evaluation")
+            unit = "Success rate" if search.is_success else "Evaluation"
+            is_cut = any(each.capped for each in search.trials)
+            axes.set(xlabel="Trials", ylabel=f"{unit} (some {CUT})" if is_cut else unit)
             axes.locator_params("x", integer=True)
             figure.legend(loc="outside lower center", ncols=3, frameon=False)
             fit_text(figure)
         return figure
 
     return saved(draw, options.dpi, suffix)
+
+
+def _label(group: AggregateGroup) -> str:
+    return f"{group.label} ({CUT})" if group.evaluation_capped else group.label
 
 
 def _line(label: str, curve: Curve) -> Line:
@@ -81,7 +88,7 @@ def _draw_metrics(aggregate: Aggregate, unit: str, options: PlotOptions) -> Figu
                         at, estimate.high - estimate.low, 0.6, estimate.low, color=colour, alpha=0.5
                     )
                 axes.vlines(estimate.value, at - 0.3, at + 0.3, color=colour)
-            axes.set_yticks(range(len(groups)), [wrapped(g.label, width / 4) for g in groups])
+            axes.set_yticks(range(len(groups)), [wrapped(_label(g), width / 4) for g in groups])
             axes.set(title=title, ylim=(len(groups) - 0.5, -0.5))
             axes.yaxis.grid(False)
         figure.supxlabel(unit)

@@ -2,13 +2,15 @@
 
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from rlx.analysis.report.statistics import SIGNIFICANCE, p_value, probability_of_improvement
 from rlx.analysis.report.tables import Table
-from rlx.analysis.text import counted, score
-from rlx.runs.search import FreshRun, SearchRecord, Trial
+from rlx.analysis.text import CUT, counted, marked_cut, score
+from rlx.runs.evaluations import read_evaluations
+from rlx.runs.folder import RunFolder, SweepFolder
+from rlx.runs.search import FreshRun, Score, SearchRecord, Trial
 
 _MOST_SEEDS_SHOWN = 6
 
@@ -23,6 +25,8 @@ class Candidate:
     scores: list[float | None]  # None where the run failed
     mean: float | None
     std: float | None
+    search_capped: int = 0  # the episodes that eval.max_steps cut: on that seed, and on the others
+    capped: int = 0
 
 
 @dataclass(frozen=True)
@@ -42,12 +46,22 @@ def score_format(is_success: bool) -> Callable[[float | None], str]:
     return lambda value: f"{value:.0%}" if is_success and value is not None else score(value)
 
 
-def compare_finalists(search: SearchRecord, resume: str) -> Finals:
+def capped_episodes(sweep: SweepFolder | None, folder: str | None, scores: Sequence[Score]) -> int:
+    """How many episodes eval.max_steps cut, in the evaluations behind some scores of a run."""
+    if sweep is None or folder is None:
+        return 0
+    evaluations, steps = read_evaluations(RunFolder(sweep.path / folder)), [s.step for s in scores]
+    return sum(each.capped for each in evaluations if each.step in steps)
+
+
+def compare_finalists(
+    search: SearchRecord, resume: str, sweep: SweepFolder | None = None
+) -> Finals:
     """Rank the finalists of a search that has some. `resume` is the command that continues it."""
     ended = [run for run in search.fresh if not run.is_due]
     entrants: list[Trial | None] = [None, *search.finalists()]
     runs = {(name := t and t.folder): [r for r in ended if r.trial == name] for t in entrants}
-    candidates = [_candidate(trial, runs[trial and trial.folder]) for trial in entrants]
+    candidates = [_candidate(trial, runs[trial and trial.folder], sweep) for trial in entrants]
     candidates.sort(key=lambda each: _merit(runs[each.trial]), reverse=True)
     winner = next(each for each in candidates if each.trial)
     defaults = next(each for each in candidates if not each.trial)
@@ -77,6 +91,8 @@ def compare_finalists(search: SearchRecord, resume: str) -> Finals:
             f"\n{len(failed)} failed: such a run counts as worse than any score, and is not in the "
             f"mean. {resume} tries again."
         )
+    if winner.capped or defaults.capped:
+        verdict += f"\nSome of those episodes were {CUT}, so the scores lack their rest."
     return Finals(is_success, candidates, winner.trial, beats, p, verdict)
 
 
@@ -88,11 +104,13 @@ def finalists_table(finals: Finals) -> Table:
         seeds = ["failed" if value is None else show(value) for value in each.scores]
         seeds[_MOST_SEEDS_SHOWN:] = ["..."] * (len(seeds) > _MOST_SEEDS_SHOWN)
         name = f"trial {each.trial}" if each.trial else "defaults"
-        rows.append([name, show(each.search_score), show(each.mean) + spread, " / ".join(seeds)])
+        in_search = marked_cut(show(each.search_score), each.search_capped)
+        fresh = marked_cut(show(each.mean) + spread, each.capped)
+        rows.append([name, in_search, fresh, " / ".join(seeds)])
     return Table(["Settings", "In the search", "On fresh seeds", "Each seed"], rows, range(1, 3))
 
 
-def _candidate(trial: Trial | None, runs: list[FreshRun]) -> Candidate:
+def _candidate(trial: Trial | None, runs: list[FreshRun], sweep: SweepFolder | None) -> Candidate:
     scores = [run.scores[0].value if run.scores else None for run in runs]
     known = [each for each in scores if each is not None]
     return Candidate(
@@ -102,6 +120,8 @@ def _candidate(trial: Trial | None, runs: list[FreshRun]) -> Candidate:
         scores=scores,
         mean=statistics.mean(known) if known else None,
         std=statistics.stdev(known) if len(known) > 1 else None,
+        search_capped=capped_episodes(sweep, trial.folder, trial.scores[-1:]) if trial else 0,
+        capped=sum(capped_episodes(sweep, run.folder, run.scores) for run in runs),
     )
 
 

@@ -10,7 +10,8 @@ from rlx.analysis.data.loading import Run, why_empty
 from rlx.analysis.data.quantities import Quantities
 from rlx.analysis.data.smoothing import smooth
 from rlx.analysis.options import ReportOptions, Score
-from rlx.analysis.text import printable, score, short_number
+from rlx.analysis.text import CUT, counted, printable, score, short_number
+from rlx.config.overrides import masked_command
 from rlx.runs.record import INEXACT_RESUME, Diagnosis
 
 _COLLAPSE_SHARE = 0.5
@@ -42,20 +43,28 @@ class RunSummary:
     evaluation_success_rate: float | None = None
     score: float | None = None  # the one of these four that is ranked
     diagnoses: list[Diagnosis] = field(default_factory=list)
+    evaluation_capped: int = 0  # the episodes of that evaluation that eval.max_steps cut
+    experiment: str | None = None  # equal for runs that are repeats of one another
+    lineage: int | None = None  # equal for runs that share a history
 
 
 def score_curve(run: Run, kind: Score, window: int) -> tuple[np.ndarray, np.ndarray]:
-    """The steps at which a run had a score of this kind, and those scores."""
+    """The steps at which a run had a score of this kind, and those scores.
+
+    A fork that has no score of its own yet has none at all.
+    """
     episodes, evaluations = run.episodes, run.evaluations
     if kind in ("train", "success"):
         values = episodes.reward if kind == "train" else episodes.successes
-        steps, values = episodes.timesteps, smooth(values, window)
+        steps, values = episodes.timesteps, smooth(values, window, restart=run.inherited_episodes)
     else:
         steps, values = (
             evaluations.steps,
             evaluations.mean if kind == "eval" else evaluations.success,
         )
-    return (steps, values) if len(values) and np.isfinite(values[-1]) else (steps[:0], values[:0])
+    has_score = len(values) and np.isfinite(values[-1])
+    is_inherited = has_score and run.scored_after and steps[-1] <= run.scored_after
+    return (steps, values) if has_score and not is_inherited else (steps[:0], values[:0])
 
 
 def has_scores(runs: Sequence[Run], options: ReportOptions) -> bool:
@@ -72,6 +81,7 @@ def summarise_run(run: Run, options: ReportOptions) -> RunSummary:
         timesteps, seconds = record.timesteps, record.elapsed or seconds
     curves = {kind: score_curve(run, kind, window) for kind in typing.get_args(Score)}
     finals = {kind: float(each[-1]) if len(each) else None for kind, (_, each) in curves.items()}
+    capped = int(run.evaluations.capped[-1]) if finals["eval"] is not None else 0
     to_target = _to_target(run, *curves[options.score], options)
     incidents = [
         printable(f"{each.kind} at step {each.step}: {each.message}")
@@ -88,9 +98,9 @@ def summarise_run(run: Run, options: ReportOptions) -> RunSummary:
         steps_per_second=timesteps / seconds if seconds > 1e-6 else None,
         steps_to_target=to_target[0],
         seconds_to_target=to_target[1],
-        flags=_flags(run, timesteps, window),
+        flags=_flags(run, timesteps, window, capped),
         incidents=incidents + run.problems,
-        command=record.command if record else None,
+        command=masked_command(record.command) if record else None,
         versions=record.versions if record else {},
         git_commit=record.git_commit if record else None,
         success_rate=finals["success"],
@@ -98,6 +108,9 @@ def summarise_run(run: Run, options: ReportOptions) -> RunSummary:
         evaluation_success_rate=finals["eval_success"],
         score=finals[options.score],
         diagnoses=record.diagnoses if record else [],
+        evaluation_capped=capped,
+        experiment=run.identity.experiment.id if run.identity else None,
+        lineage=run.identity.lineage if run.identity else None,
     )
 
 
@@ -107,7 +120,16 @@ def _to_target(
     """The steps and the seconds that a run took to reach the target."""
     episodes, is_evaluated = run.episodes, options.score.startswith("eval")
     window = 1 if is_evaluated else options.window
-    at = None if options.target is None else first_reaching(scores, options.target, window)
+    if options.target is None:
+        return None, None
+    # A fork's window starts anew, so it has to fill again.
+    inherited = 0 if is_evaluated else run.inherited_episodes
+    at = first_reaching(scores[:inherited], options.target, window)
+    if (
+        at is None
+        and (own := first_reaching(scores[inherited:], options.target, window)) is not None
+    ):
+        at = inherited + own
     if at is None:
         return None, None
     if is_evaluated:
@@ -140,7 +162,7 @@ def collapse(rewards: np.ndarray, window: int) -> tuple[float, float] | None:
     return (float(scores[peak]), float(scores[-1])) if is_real else None
 
 
-def _flags(run: Run, timesteps: int, window: int) -> dict[str, str]:
+def _flags(run: Run, timesteps: int, window: int, capped: int) -> dict[str, str]:
     flags = {}
     record, count = run.folder.record, len(run.episodes)
     if record and run.state != "finished":
@@ -149,10 +171,19 @@ def _flags(run: Run, timesteps: int, window: int) -> dict[str, str]:
     if not count:
         kind = "training score" if len(run.evaluations.steps) else "score"
         flags["no_episodes"] = f"no {kind}: {why_empty(run)}"
+    elif run.scored_after and (own := count - run.inherited_episodes) < window:
+        since = f"since its settings or code changed, at step {run.scored_after:,}"
+        flags["few_episodes"] = (
+            f"scored on the {counted(own, 'episode')} {since}"
+            if own
+            else f"no training score: no episode has ended {since}"
+        )
     elif count < window:
         flags["few_episodes"] = f"fewer than {window} episodes, so all of training is in the score"
     if fall := collapse(run.episodes.reward, window):
         flags["collapsed"] = f"collapsed from a peak of {score(fall[0])} to {score(fall[1])}"
+    if capped:
+        flags["capped"] = f"its evaluation lacks the rest of {counted(capped, 'episode')} {CUT}"
     if run.problems:
         flags["damaged"] = "part of its logs is lost or could not be read"
     inexact = [each for each in (record.incidents if record else []) if each.kind == INEXACT_RESUME]

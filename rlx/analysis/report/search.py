@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rlx.analysis.report.finalists import Finals, compare_finalists
+from rlx.analysis.report.finalists import Finals, capped_episodes, compare_finalists
 from rlx.config.overrides import key_of, parse_value
 from rlx.config.sweeps import TuneConfig
 from rlx.errors import InputError
 from rlx.runs.folder import SweepFolder, find_runs
+from rlx.runs.history import algo_label
 from rlx.runs.record import read_record
 from rlx.runs.search import Score, SearchRecord, Trial
 from rlx.runs.sweep import find_sweeps, read_sweep
@@ -33,6 +34,7 @@ class TrialSummary:
     score: float | None
     settings: dict[str, Any]
     failure: str | None
+    capped: int = 0  # the episodes behind the score that eval.max_steps cut
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Rung:
     step: int
     trials: int
     best: float | None
+    capped: int = 0  # likewise, of the best
 
 
 @dataclass(frozen=True)
@@ -92,30 +95,34 @@ def summarise_search(sweep: SweepFolder, search: SearchRecord) -> SearchSummary:
             (trial.scores[-1].step, trial.scores[-1].value) if trial.scores else (None,) * 2
         )
         settings = {key_of(key): each for key, each in trial.params.items()}
+        capped = capped_episodes(sweep, trial.folder, trial.scores[-1:])
         return TrialSummary(
-            trial.folder, order[id(trial)], state, step, value, settings, trial.failure
+            trial.folder, order[id(trial)], state, step, value, settings, trial.failure, capped
         )
 
     rungs, leaders = [], list[Trial]()
     for at, step in enumerate(search.rungs):
-        scores = [trial.scores[at] for trial in search.trials if len(trial.scores) > at]
-        rungs.append(
-            Rung(step, len(scores), max(scores, key=search.merit).value if scores else None)
-        )
+        reached = [trial for trial in search.trials if len(trial.scores) > at]
+        if best := max(reached, key=lambda trial: search.merit(trial.scores[at]), default=None):
+            capped = capped_episodes(sweep, best.folder, [best.scores[at]])
+            rungs.append(Rung(step, len(reached), best.scores[at].value, capped))
+        else:
+            rungs.append(Rung(step, 0, None))
     for trial in (each for each in search.trials if len(each.scores) == len(search.rungs)):
         if not leaders or search.standing(trial) > search.standing(leaders[-1]):
             leaders.append(trial)
     path = short_path(sweep.path)
+    resume, algo = f"rlx resume {shlex.quote(path)}", algo_label(search.config, search.fixed)
     has_finals = leaders and not search.sweeper and not any(t.is_due for t in search.trials)
     return SearchSummary(
         path=path,
-        title=f"Search {path}: {search.config['algo']['name']} on {search.config['env']['name']}",
+        title=f"Search {path}: {algo} on {search.config['env']['name']}",
         is_success=search.tune["score"] == "success",
         trials=list(map(summary, search.ranked())),
         rungs=rungs,
         progress=list(map(summary, leaders)),
         importances=_importances(search),
-        finals=compare_finalists(search, f"rlx resume {shlex.quote(path)}") if has_finals else None,
+        finals=compare_finalists(search, resume, sweep) if has_finals else None,
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from rlx.analysis.report.finalists import finalists_table, score_format
 from rlx.analysis.report.search import FEWEST_FOR_IMPORTANCE, SearchSummary
 from rlx.analysis.report.tables import Section, Table
-from rlx.analysis.text import counted, printable, rounded_numbers, short_number
+from rlx.analysis.text import CUT, counted, marked_cut, printable, rounded_numbers, short_number
 
 MOST_TRIALS = 20
 EXPLANATION = (
@@ -26,6 +26,8 @@ def search_section(search: SearchSummary, most_trials: int | None = MOST_TRIALS)
         notes.append(f"These are the best {most_trials} of {len(search.trials)} trials.")
     for failure, count in Counter(each.failure for each in search.trials if each.failure).items():
         notes.append(f"{counted(count, 'trial')} failed: {failure}")
+    if any(each.capped for each in search.trials) or any(each.capped for each in search.rungs):
+        notes.append(f"(cut): episodes were {CUT}, so the score lacks their rest.")
     if not search.importances:
         notes.append(
             f"Importances need {FEWEST_FOR_IMPORTANCE} trials that do not all score the same, and "
@@ -45,7 +47,7 @@ def _trials(search: SearchSummary, most: int | None) -> Table:
             printable(each.trial or "-"),
             each.state,
             short_number(each.step) if each.step else "-",
-            show(each.score),
+            marked_cut(show(each.score), each.capped),
             *(column[at] for column in columns),
         ]
         for at, each in enumerate(trials)
@@ -57,14 +59,21 @@ def _trials(search: SearchSummary, most: int | None) -> Table:
 
 def _rungs(search: SearchSummary) -> Table:
     show = score_format(search.is_success)
-    rows = [[f"{each.step:,}", str(each.trials), show(each.best)] for each in search.rungs]
+    rows = [
+        [f"{each.step:,}", str(each.trials), marked_cut(show(each.best), each.capped)]
+        for each in search.rungs
+    ]
     return Table(["Rung", "Trials", "Best"], rows if len(rows) > 1 else [], range(3))
 
 
 def _progress(search: SearchSummary) -> Table:
     show, total = score_format(search.is_success), len(search.trials)
     rows = [
-        [f"{each.order} of {total}", show(each.score), printable(each.trial)]
+        [
+            f"{each.order} of {total}",
+            marked_cut(show(each.score), each.capped),
+            printable(each.trial),
+        ]
         for each in search.progress
     ]
     return Table(["After trials", "Best so far", "Trial"], rows, range(3))

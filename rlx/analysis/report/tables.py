@@ -8,7 +8,7 @@ from typing import NamedTuple
 from rlx.analysis.report.aggregate import METRICS, Aggregate
 from rlx.analysis.report.comparison import EnvironmentReport, GroupSummary, Report
 from rlx.analysis.report.statistics import Estimate
-from rlx.analysis.text import duration, printable, score, short_number
+from rlx.analysis.text import CUT, duration, marked_cut, printable, score, short_number
 
 ACROSS = "Across environments"
 # The heading of each kind of score, and its field in a GroupSummary.
@@ -52,6 +52,8 @@ def explanation(report: Report) -> str:
         f". Each is the mean ± standard deviation over runs. IQM: the interquartile mean of "
         f"{_SCORES[report.score][0]}, by which runs are ranked. Brackets: 95% bootstrap interval."
     )
+    if any(group.evaluation_capped for group in groups):
+        text += f" (cut): episodes were {CUT}, so the score lacks their rest."
     if any(section.comparisons for section in report.environments):
         text += " A verdict needs p < 0.05 in the Mann-Whitney U test."
     if report.target is not None:
@@ -88,16 +90,20 @@ def cell(group: GroupSummary, kind: str) -> str:
     name = _SCORES[kind][1]
     mean, std = getattr(group, name), getattr(group, f"{name}_std", None)
     if kind.endswith("success"):
-        return "-" if mean is None else f"{mean:.0%}"
-    return score(mean) + ("" if std is None else f" ± {score(std)}")
+        text = "-" if mean is None else f"{mean:.0%}"
+    else:
+        text = score(mean) + ("" if std is None else f" ± {score(std)}")
+    return marked_cut(
+        text, mean is not None and kind.startswith("eval") and group.evaluation_capped
+    )
 
 
 def aggregate_table(aggregate: Aggregate) -> Table:
     """One row of normalised scores for each configuration."""
     rows = [
         [
-            group.label,
-            str(group.runs),
+            marked_cut(group.label, group.evaluation_capped),
+            _run_count(group.runs, group.runs, group.independent_runs),
             *(_estimate(getattr(group, name), "{:.2f}".format) for name in METRICS),
         ]
         for group in aggregate.groups
@@ -141,10 +147,10 @@ def settings_table(section: EnvironmentReport) -> Table:
 
 
 def _score_row(group: GroupSummary, kinds: list[str]) -> list[str]:
-    scored, runs = len(group.scores), len(group.runs)
+    scored = sum(run.score is not None for run in group.runs)
     row = [
         group.label,
-        str(runs) if scored == runs else f"{scored} of {runs}",
+        _run_count(len(group.runs), scored, group.independent_runs),
         *(cell(group, kind) for kind in kinds),
         _estimate(group.iqm, score) if group.iqm else "-",
         short_number(group.steps_per_second) if group.steps_per_second else "-",
@@ -152,11 +158,16 @@ def _score_row(group: GroupSummary, kinds: list[str]) -> list[str]:
     if target := group.target:
         missing = "-" if target.reached else "never"
         row += [
-            f"{target.reached} of {runs}",
+            f"{target.reached} of {target.reached + target.never_reached}",
             missing if target.median_steps is None else short_number(target.median_steps),
             missing if target.median_seconds is None else duration(target.median_seconds),
         ]
     return row
+
+
+def _run_count(runs: int, scored: int, independent: int) -> str:
+    text = str(runs) if scored == runs else f"{scored} of {runs}"
+    return text if independent == scored else f"{text} ({independent} independent)"
 
 
 def _estimate(estimate: Estimate, show: Callable[[float], str]) -> str:

@@ -26,6 +26,7 @@ _CSV_COLUMNS = {
     "eval_success": "evaluation_success_rate",
     "steps_per_second": "steps_per_second",
 }
+_CSV_COUNTS = {"independent_runs": "independent_runs", "eval_capped": "evaluation_capped"}
 
 
 def as_text(report: Report) -> str:
@@ -63,10 +64,12 @@ def as_markdown(report: Report) -> str:
 def as_csv(report: Report) -> str:
     """A row for each configuration in each environment, and then across them, unrounded."""
     rows = [
-        {"environment": heading(section), "configuration": group.label, "runs": len(group.scores)}
+        {"environment": heading(section), "configuration": group.label}
+        | {"runs": sum(run.score is not None for run in group.runs)}
         | {column: getattr(group, name) for column, name in _CSV_COLUMNS.items()}
         | _with_interval("iqm", group.iqm)
         | (vars(group.target) if group.target else {})
+        | {column: getattr(group, name) for column, name in _CSV_COUNTS.items()}
         for section in report.environments
         for group in section.groups
     ]
@@ -74,7 +77,7 @@ def as_csv(report: Report) -> str:
         row = {"environment": "all, normalised", "configuration": each.label, "runs": each.runs}
         for name in METRICS:
             row |= _with_interval(name, getattr(each, name))
-        rows.append(row)
+        rows.append(row | {column: getattr(each, name) for column, name in _CSV_COUNTS.items()})
     columns, file = dict.fromkeys(column for row in rows for column in row), io.BytesIO()
     write_table(pa.table({column: [row.get(column) for row in rows] for column in columns}), file)
     return file.getvalue().decode().removesuffix("\n")

@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from rlx.analysis.text import strict_json
 from rlx.cli.arguments import parse_filtered_arguments
+from rlx.config.overrides import masked_command
 from rlx.config.validation import section, setting
 from rlx.errors import InputError
 from rlx.launch.run_table import RunRow, aligned, run_rows, run_table
@@ -65,7 +66,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _settings(row: RunRow) -> dict[str, Any]:
-    return searchable(row.config, row.state)
+    return searchable(row.config, row.overrides, row.state, row.python_code)
 
 
 def _sorted(rows: list[RunRow], order: str) -> list[RunRow]:
@@ -85,7 +86,7 @@ def _sorted(rows: list[RunRow], order: str) -> list[RunRow]:
 def _show_details(run: RunFolder) -> None:
     record, heartbeats = read_record(run), read_heartbeats(run)
     if record.command:
-        print(f"Command: {record.command}")
+        print(f"Command: {masked_command(record.command)}")
     if heartbeats:
         rows = [("rank", "host", "pid", "device", "stage", "own steps", "last sign of life")]
         for rank, each in heartbeats.items():
