@@ -55,16 +55,13 @@ def launch(run: RunFolder, node: Node, config: TrainConfig, caller: Caller) -> i
     if not node.leads:
         with guarding_descendants(), StopRequest().listening() as stop:
             return follow_leader(run, config, node, stop)
-    lock = run.lock()
-    try:
+    with run.lock():
         if config.hardware.world_size == 1:
             # Imported before signals mean "save": there is nothing to save yet.
             importlib.import_module("rlx.launch.rank")
         stop = StopRequest(may_exit=not caller.is_library)
         with logging_to(run.log(0)), guarding_descendants(), stop.listening():
             return _lead(run, config, node, stop, caller)
-    finally:
-        lock.release()
 
 
 def _lead(

@@ -60,11 +60,9 @@ def resume_finished(run: RunFolder, config: TrainConfig) -> None:
     saved = read_config(run)
     if (config.name, config.tags) != (saved.name, saved.tags):
         check_writable(run)
-        lock, labels = run.lock(), {"name": config.name, "tags": config.tags}
-        try:
+        with run.lock():
+            labels = {"name": config.name, "tags": config.tags}
             update_record(run, config=read_record(run).config | labels)
-        finally:
-            lock.release()
         log.info("%s has its new name and tags.", short_path(run.path))
     if config.logger != saved.logger:
         log.warning("logger= has no effect on a finished run. rlx sync takes the same keys.")

@@ -76,13 +76,10 @@ def copy_init(init: PolicyFiles, run: RunFolder, record: RunRecord) -> None:
 @contextlib.contextmanager
 def _claimed(run: RunFolder) -> Iterator[RunFolder]:
     claim(run)
-    lock = run.lock()
-    try:
+    with run.lock():
         # Another process may have been claiming it at the same moment.
         _refuse_if_occupied(run.path)
         yield run
-    finally:
-        lock.release()
 
 
 @contextlib.contextmanager

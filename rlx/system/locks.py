@@ -4,6 +4,7 @@ import errno
 import fcntl
 import shlex
 from pathlib import Path
+from typing import Self
 
 from filelock import FileLock, Timeout
 
@@ -12,11 +13,21 @@ from rlx.errors import InputError
 REMEDY = "Put runs on a writable file system with flock (Lustre: mount with -o flock)."
 
 
+class _HeldLock(FileLock):
+    """A lock that is held already. filelock would count `with` as a second hold, and keep one."""
+
+    def __enter__(self) -> Self:
+        return self
+
+
 def acquire(lock_path: Path, busy_message: str, patience: float = 0.0) -> FileLock:
-    """Take a lock, or raise `busy_message` if it is still held after `patience` seconds."""
+    """Take a lock, or raise `busy_message` if it is still held after `patience` seconds.
+
+    It is held until `release`, or until the end of a `with` block on it.
+    """
     check_locking(lock_path)
     # The lock file is never deleted: that would let a second holder in beside the first.
-    lock = FileLock(lock_path, thread_local=False)
+    lock = _HeldLock(lock_path, thread_local=False)
     try:
         lock.acquire(timeout=patience)
     except Timeout:

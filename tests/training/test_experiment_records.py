@@ -18,6 +18,7 @@ from toy_envs import Toy
 import rlx
 from rlx.analysis.data.grouping import group_runs
 from rlx.analysis.data.loading import independent, load_runs
+from rlx.runs.folder import RunFolder
 
 SHORT = *QUICK, "algo=a2c", "total_timesteps=20", "env.max_episode_steps=5", "hardware.vec=inline"
 WAGES = """
@@ -145,6 +146,13 @@ def test_runs_of_the_last_release_pool_with_new_ones_of_the_same_code(start, tmp
     assert list(groups("sweep").values()) == [["0", "1"], ["2", "3"]]
     shutil.move("on-policy", "moved")
     assert [len(each) for each in independent(load_runs([Path("moved"), Path("fork")]))] == [2]
+
+
+def test_a_lock_ends_with_its_block(tmp_path):
+    run = RunFolder(tmp_path)
+    with run.lock():
+        assert run.is_live()
+    assert not run.is_live()
 
 
 @pytest.fixture

@@ -42,8 +42,8 @@ def load_episodes(
 ) -> "pd.DataFrame":
     """The episodes of every run under the paths, one row each.
 
-    The columns are those of `rlx plot csv=`, then `env`, `algo`, `seed`, each setting that
-    differs between the runs, and `experiment` and `lineage`, which say what may be pooled.
+    The columns are those of `rlx plot csv=`, then `experiment` and `lineage`, which say what may be
+    pooled, then `env`, `algo`, `seed` and each setting that differs between the runs.
     Damage is logged as warnings. Raises `rlx.errors.InputError` for a missing path, for logs with
     no episode, and for damage when `strict` is set.
     """
@@ -64,7 +64,12 @@ def _with_settings(episodes: "pd.DataFrame", runs: Sequence[Run]) -> "pd.DataFra
     }
     by_name = {run.name: run for run in runs}
     in_order = [by_name[name] for name in episodes["run"].cat.categories]
-    columns = {}
+    labels = {run: group.label for group in group_runs(runs) for run in group.runs}
+    samples = {run: at for at, shared in enumerate(independent(runs)) for run in shared}
+    columns = {
+        "experiment": pd.Categorical([labels[run] for run in in_order]),
+        "lineage": pd.array([samples[run] for run in in_order]),
+    }
     for column, key in keys.items():
         values = [run.settings.get(key) for run in in_order]
         if column == "env":
@@ -77,18 +82,10 @@ def _with_settings(episodes: "pd.DataFrame", runs: Sequence[Run]) -> "pd.DataFra
         else:
             texts = [setting_text(run, key) if key in run.settings else None for run in in_order]
             each_run = pd.Categorical(values if column == "env" else texts)
-        name = f"config.{column}" if column in episodes else column
-        columns[name] = each_run.take(episodes["run"].cat.codes.to_numpy())
-    groups = {run: group for group in group_runs(runs) for run in group.runs}
-    samples = {run: at for at, shared in enumerate(independent(runs)) for run in shared}
-    pooling = {
-        "experiment": pd.Categorical([groups[run].label for run in in_order]),
-        "lineage": pd.array([samples[run] for run in in_order]),
-    }
-    for column, each_run in pooling.items():
-        name = f"config.{column}" if column in episodes else column
-        columns[name] = each_run.take(episodes["run"].cat.codes.to_numpy())
-    return episodes.assign(**columns)
+        columns[column] = each_run
+    codes = episodes["run"].cat.codes.to_numpy()
+    names = {column: f"config.{column}" if column in episodes else column for column in columns}
+    return episodes.assign(**{names[column]: columns[column].take(codes) for column in columns})
 
 
 def write_csv(runs: Sequence[Run], options: PlotOptions, file: BinaryIO) -> None:
