@@ -1,31 +1,30 @@
-"""A policy that acts without learning."""
+"""A policy: all that maps a raw observation to the action that the environment receives."""
 
 import dataclasses
-import logging
 import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
+import gymnasium as gym
 import numpy as np
-import torch
-from gymnasium import Space
+from gymnasium import Space, spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
-from rlx.algorithms.arguments import algorithm_class, constructor_arguments
-from rlx.algorithms.host_memory import HOST, loads
+from rlx.algorithms.building import construct
+from rlx.algorithms.host_memory import HOST
 from rlx.algorithms.rng import preserved_rng
 from rlx.algorithms.saved_model import SavedModel, space_misfits
-from rlx.algorithms.state import restore_weights
+from rlx.algorithms.state import adopt_policy_weights, restore_weights
 from rlx.config.algorithms import Algorithm, algorithm_of
 from rlx.config.hyperparameters import AlgoConfig
 from rlx.envs.spaces.adaptation import RECIPE_ATTRIBUTE, Adaptation
-from rlx.envs.state import observation_statistics
 from rlx.envs.vec_env import SpacesVecEnv
 from rlx.envs.vector.base import Call, Observation
+from rlx.envs.wrapper_functions import WrapperSplit, fits
 from rlx.errors import InputError
-from rlx.runs.folder import PolicyFolder
+from rlx.runs.archive import is_plain
 from rlx.system.imports import import_object
 
 _NO_BUFFER: dict[str, Any] = {
@@ -35,8 +34,6 @@ _NO_BUFFER: dict[str, Any] = {
     "optimize_memory_usage": False,
 }
 
-log = logging.getLogger(__name__)
-
 
 class _Environments(Protocol):
     def call(self, envs: range, call: Call) -> list[Any]: ...
@@ -44,17 +41,13 @@ class _Environments(Protocol):
     def reset(self, seeds: dict[int, int]) -> dict[int, Observation]: ...
 
 
-class Stages(NamedTuple):
-    """What `predict` does around the network, in order. None is a stage that it does not have."""
-
-    wrapper_statistics: tuple[np.ndarray, np.ndarray] | None
-    adaptation: Adaptation | None
-    normalizer: VecNormalize | None
-    algorithm: Algorithm
-
-
 class Policy:
-    """A trained model that acts on raw observations. `model` is the SB3 model itself."""
+    """A trained model that acts on raw observations. `model` is the SB3 model itself.
+
+    An observation passes through `wrappers`, `adaptation` and `normalizer` to the network, and the
+    action goes back through `adaptation` and `wrappers`. rlx's own environments have the first two
+    built in, so `begin` and `act`, which play in those, start at the normaliser.
+    """
 
     def __init__(
         self,
@@ -64,41 +57,43 @@ class Policy:
         env_state: bytes | None,
     ) -> None:
         self.model: Any = model
-        self._normalizer, self._algorithm = normalizer, algorithm
-        self._env_state = env_state
-        self._wrapper_statistics: tuple[np.ndarray, np.ndarray] | None = None
-        self._state: Any = None
+        self.algorithm, self.env_state = algorithm, env_state
+        self.normalizer = normalizer if normalizer and normalizer.norm_obs else None
+        self.frame_ages = frame_ages(self.normalizer, model.observation_space)
         recipe = getattr(model, RECIPE_ATTRIBUTE, None)
-        self._adaptation = Adaptation(**recipe) if recipe else None
+        self.adaptation = Adaptation(**recipe) if recipe else None
+        self.wrappers = WrapperSplit()
+        self._state: Any = None
+        self._episode_steps = np.zeros(0, dtype=int)
 
     @classmethod
-    def load(cls, saved: SavedModel, algo: AlgoConfig | None) -> "Policy":
-        """Load a model onto the CPU. Without `algo`, its policy's class tells the algorithm."""
-        algorithm = algorithm_of(algo) if algo else saved.algorithm()
-        with preserved_rng():
-            if algo and algo._target_:
-                model = _rebuild_subclass(saved, algo)
+    def load(cls, saved: SavedModel, algo: AlgoConfig) -> "Policy":
+        """Load a model onto the CPU.
+
+        `algo` is what trained it, if it lies in a run. Otherwise its policy's class tells the
+        algorithm, and `algo` only names classes that the archive holds as code.
+        """
+        with preserved_rng(), warnings.catch_warnings(action="ignore"):
+            if saved.files.source and algo._target_:
+                algorithm, model = algorithm_of(algo), _rebuild_subclass(saved, algo)
             else:
-                stock = import_object(algorithm.stock_class, "algo")
-                replacements = _NO_BUFFER if issubclass(stock, OffPolicyAlgorithm) else {}
-                with open(saved.files.model, "rb") as file:
-                    model = stock.load(file, device="cpu", custom_objects=replacements)
+                architecture = saved.architecture(algo)
+                is_known = saved.files.source is not None
+                algorithm = algorithm_of(algo) if is_known else saved.algorithm(architecture[0])
+                model = _rebuild_stock(saved, algorithm, *architecture)
         return cls(model, saved.normalizer, algorithm, saved.files.read_env_state())
 
     def take_over_normalization(self) -> None:
-        """Have `predict` do what NormalizeObservation did, for a caller without its statistics."""
-        try:
-            self._wrapper_statistics = observation_statistics(self._env_state)
-        except LookupError:
-            warnings.warn(
-                "This policy was trained under NormalizeObservation and further wrappers, and "
-                "expects their output. The statistics are in the run's env_state.pkl.",
-                stacklevel=3,
-            )
+        """Nothing."""
 
-    def stages(self) -> Stages:
-        """What `predict` does around the network, which an export has to do too."""
-        return Stages(self._wrapper_statistics, self._adaptation, self._normalizer, self._algorithm)
+    @property
+    def outside(self) -> list[str]:
+        """What has to be done to the raw environment before the policy fits it."""
+        return self.wrappers.outside
+
+    def wrap(self, env: gym.Env[Any, Any]) -> gym.Env[Any, Any]:
+        """A raw environment under the wrappers that are `outside`, as training left them."""
+        return self.wrappers.wrap(env)
 
     def predict(
         self,
@@ -107,31 +102,68 @@ class Policy:
         episode_start: np.ndarray | None = None,
         deterministic: bool = False,
         action_masks: np.ndarray | None = None,
+        episode_step: np.ndarray | None = None,
     ) -> tuple[Any, Any]:
         """The action for a raw observation, or for a stack of them, and a recurrent state.
 
-        The arguments are those of SB3's `predict`. Only a maskable policy takes `action_masks`.
+        The arguments are those of SB3's `predict`. Only a maskable policy takes `action_masks`, and
+        only one with `frame_ages` takes `episode_step`, the steps since the reset.
         """
-        if self._algorithm.masked and action_masks is None:
-            warnings.warn(
-                "Without action_masks=, a maskable policy may choose an illegal action.",
-                stacklevel=2,
+        if self.algorithm.masked and action_masks is None:
+            raise InputError(
+                "A maskable policy needs to know the legal actions. Pass "
+                "action_masks=env.get_wrapper_attr('action_masks')()."
             )
-        if self._wrapper_statistics is not None:
-            mean, spread = self._wrapper_statistics
-            observation = np.asarray((observation - mean) / spread, np.float32)
-        if self._adaptation is None:
-            return self._predict(observation, state, episode_start, deterministic, action_masks)
-        adapted = self._adaptation.observation(observation)
-        action, state = self._predict(adapted, state, episode_start, deterministic, action_masks)
-        return self._adaptation.action(action), state
+        observation = self._through_wrappers(observation)
+        if self.adaptation:
+            observation = self.adaptation.observation(observation)
+        action, state = self._predict(
+            observation, state, episode_start, deterministic, action_masks, episode_step
+        )
+        if self.adaptation:
+            action = self.adaptation.action(action)
+        for conversion in self.wrappers.actions:
+            action = conversion(action)
+        return action, state
+
+    def _through_wrappers(self, observation: Observation) -> Observation:
+        conversions = self.wrappers.observations
+        if conversions and fits(observation, conversions[0].source):
+            for conversion in conversions:
+                observation = conversion(observation)
+        elif self.outside and not self._takes(observation):
+            raise InputError(
+                "The observation has not been through what stays outside this policy: "
+                f"{'; '.join(self.outside)}. policy.wrap(env) adds that to a Gymnasium environment."
+            )
+        return observation
+
+    def _takes(self, observation: Observation) -> bool:
+        if self.adaptation:
+            return fits(observation, self.adaptation.recipe["observation_space"])
+        try:
+            self.model.policy.obs_to_tensor(observation)
+        except (ValueError, AssertionError, LookupError, TypeError):
+            return False
+        return True
 
     def _predict(
-        self, observation: Observation, state: Any, starts: Any, deterministic: bool, masks: Any
+        self,
+        observation: Observation,
+        state: Any,
+        starts: np.ndarray | None,
+        deterministic: bool,
+        masks: np.ndarray | None,
+        steps: np.ndarray | None,
     ) -> tuple[np.ndarray, Any]:
         """In the model's own spaces."""
-        if self._normalizer is not None:
-            observation = self._normalizer.normalize_obs(observation)
+        if self.normalizer:
+            observation = self.normalizer.normalize_obs(observation)
+        if self.frame_ages and steps is not None:
+            parts = observation if isinstance(observation, dict) else {"": observation}
+            for key, ages in self.frame_ages.items():
+                ages = np.broadcast_to(ages, parts[key].shape)
+                parts[key][np.greater(ages.T, steps).T] = 0
         keywords = {} if masks is None else {"action_masks": masks}
         return self.model.predict(
             observation, state=state, episode_start=starts, deterministic=deterministic, **keywords
@@ -155,21 +187,17 @@ class Policy:
                 f"The policy no longer fits the environment: {'; '.join(misfits)}. "
                 "Put the environment back as it was in training."
             )
-        self._state = None
+        self._state, self._episode_steps = None, np.zeros(len(seeds), dtype=int)
         if self.model.use_sde:
             self.model.policy.reset_noise(len(seeds))
-        if self._env_state:
+        if self.env_state:
             # As in a resume, since load_state_dict may need what a reset sets up.
             envs.reset(seeds)
         loading = Call(
-            "load_state", "", (self._env_state,), {"frozen": True, "only_wrappers": is_variant}
+            "load_state", "", (self.env_state,), {"frozen": True, "only_wrappers": is_variant}
         )
         for name in envs.call(range(len(seeds)), loading)[0] or []:
-            log.warning(
-                "The policy was saved without the statistics of %s, so it sees other "
-                "observations than in training, and may score far lower.",
-                name,
-            )
+            raise lacking_statistics(name)
         return envs.reset(seeds)
 
     def act(
@@ -181,12 +209,73 @@ class Policy:
     ) -> np.ndarray:
         """The next actions in `envs`. `starts` marks new episodes, for a recurrent policy."""
         masks = None
-        if self._algorithm.masked:
+        if self.algorithm.masked:
             masks = np.stack(envs.call(range(len(starts)), Call("method", "action_masks")))
+        self._episode_steps = np.where(starts, 0, self._episode_steps + 1)
         actions, self._state = self._predict(
-            observations, self._state, starts, deterministic, masks
+            observations, self._state, starts, deterministic, masks, self._episode_steps
         )
         return actions
+
+
+def lacking_statistics(wrapper: str) -> InputError:
+    """The error for a normalising wrapper whose statistics were not saved with the policy."""
+    return InputError(
+        f"The environment has {wrapper}, and the policy was saved without its statistics. Name the "
+        "run that the policy comes from, with its env_state.pkl, or leave the wrapper out."
+    )
+
+
+def frame_ages(normalizer: VecNormalize | None, space: Space[Any]) -> dict[str, np.ndarray]:
+    """Where frames were stacked after normalising, as RL Zoo does: how many steps old each number
+    of an observation is. Frames from before the reset were zeros to the network.
+
+    This repeats the normaliser's statistics for each frame.
+    """
+    moments: Any = normalizer.obs_rms if normalizer else {}
+    parts = dict(space) if isinstance(space, spaces.Dict) else {"": space}
+    ages = {}
+    for key, each in (moments if isinstance(moments, dict) else {"": moments}).items():
+        frame, shape = each.mean.shape, parts[key].shape if key in parts else None
+        if frame == shape:
+            continue
+        is_alike = shape is not None and len(shape) == len(frame)
+        repeats: Any = np.array(shape) // frame if is_alike else np.zeros(len(frame))
+        if np.count_nonzero(repeats != 1) != 1 or tuple(repeats * frame) != shape:
+            raise InputError(
+                f"The normaliser has statistics of the shape {frame}, and the model observes "
+                f"{shape}. Name the model's own with vecnormalize=FILE."
+            )
+        each.mean, each.var = np.tile(each.mean, repeats), np.tile(each.var, repeats)
+        oldest_first = np.arange(repeats.max())[::-1].reshape(repeats)
+        ages[key] = np.kron(oldest_first, np.ones(frame, dtype=int))
+    return ages
+
+
+def _rebuild_stock(
+    saved: SavedModel, algorithm: Algorithm, policy_class: type[Any], options: dict[str, Any]
+) -> BaseAlgorithm:
+    """What SB3's `load` does, without the schedules, noise and buffers of training."""
+    stock = import_object(algorithm.stock_class, "algo")
+    model = stock(policy=policy_class, env=None, device=HOST, _init_setup_model=False)
+    attributes = {name: value for name, value in saved.data.items() if is_plain(value)}
+    attributes |= {"policy_kwargs": options, "device": HOST, "env": None, "verbose": 0}
+    vars(model).update(attributes, **_NO_BUFFER if issubclass(stock, OffPolicyAlgorithm) else {})
+    if hasattr(model, "train_freq"):
+        model.train_freq = 1  # SB3 has written it in several ways
+    try:
+        model._setup_model()
+        if saved.files.source:
+            restore_weights(model, {"parameters": saved.parameters, "variables": saved.variables})
+        else:
+            model.policy.load_state_dict(saved.parameters["policy"])
+            adopt_policy_weights(model)
+    except (TypeError, RuntimeError) as error:
+        raise InputError(
+            f"The weights in {saved.files.model} do not fit {policy_class.__name__} as it is now: "
+            f"{' '.join(str(error).split())[:300]} Put the class back as it was in training."
+        ) from None
+    return model
 
 
 def _rebuild_subclass(saved: SavedModel, algo: AlgoConfig) -> BaseAlgorithm:
@@ -195,12 +284,8 @@ def _rebuild_subclass(saved: SavedModel, algo: AlgoConfig) -> BaseAlgorithm:
     env = SpacesVecEnv(
         saved.data["n_envs"], saved.data["observation_space"], saved.data["action_space"]
     )
-    arguments = constructor_arguments(dataclasses.replace(algo, **small), env)
-    with warnings.catch_warnings(action="ignore"):
-        model = algorithm_class(algo)(env=env, device=torch.device("cpu"), **arguments)
-    vars(model).update(saved.data)
+    model = construct(dataclasses.replace(algo, **small), env, seed=None, device=HOST)
+    vars(model).update(saved.unpickled())
     restore_weights(model, {"parameters": saved.parameters, "variables": saved.variables})
-    own_state = PolicyFolder(saved.files.model.parent).algorithm_state
-    if own_state.exists() and hasattr(model, "load_state_dict"):
-        model.load_state_dict(loads(own_state.read_bytes(), HOST))
+    saved.load_algorithm_state(model)
     return model

@@ -1,5 +1,6 @@
-"""What `eval` and `record` share: finding the policy that their arguments name."""
+"""What `eval`, `record` and `export` share: finding the policy that their arguments name."""
 
+import logging
 import os
 import re
 from pathlib import Path
@@ -8,9 +9,16 @@ from rlx.config.overrides import parse_value
 from rlx.errors import InputError
 from rlx.evaluation.saved_policy import SavedPolicy
 from rlx.runs.folder import RunFolder, is_checkpoint
+from rlx.runs.policy_files import PolicyFiles
+from rlx.system.console import short_path
 from rlx.system.imports import look_for_modules_in
 
-_ENV_WORD = re.compile(r"\+{0,2}(env(\.[\w.-]+)?|eval\.kwargs(\.[\w.-]+)?|eval\.n_envs|zoo|algo)=")
+_ENV_WORD = re.compile(
+    r"\+{0,2}((env|eval\.kwargs|algo\.policy_kwargs)(\.[\w.-]+)?"
+    r"|eval\.n_envs|zoo|algo|algo\.policy|vecnormalize)="
+)
+
+log = logging.getLogger(__name__)
 
 
 def split_env_words(arguments: list[str]) -> tuple[list[str], list[str]]:
@@ -31,11 +39,16 @@ def find_policy(paths: list[Path], which: str | int, env_words: list[str]) -> Sa
     is_runs = model == folder.model and (folder.exists() or is_checkpoint(folder.path))
     if is_runs and not any(re.match(r"\+*env(\.id)?=", word) for word in env_words):
         return find_policy([folder.path], which, env_words)
-    if env_words:
+    if any(re.match(r"\+*env[.=]", word) for word in env_words):
         from rlx.config.composition import composing, lenient, to_train_config
 
         look_for_modules_in(os.getcwd())
+        keys = [word for word in env_words if not word.startswith("vecnormalize=")]
         with composing("config", None) as composer:
-            config = to_train_config(composer.compose([lenient(word) for word in env_words]))
-        return SavedPolicy.of_archive(model, config)
+            config = to_train_config(composer.compose([lenient(word) for word in keys]))
+        named = [word.partition("=")[2] for word in env_words if word not in keys]
+        files = PolicyFiles.of_archive(model, named[-1] if named else None, os.getcwd())
+        if files.normalizer:
+            log.info("Normalising with %s.", short_path(files.normalizer))
+        return SavedPolicy.of_archive(files, config)
     raise InputError(f"{model} does not say what it was trained on. Add env=NAME, or env=ID.")

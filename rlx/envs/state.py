@@ -4,9 +4,7 @@ import pickle
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 
-from rlx.envs.spaces.adaptation import Adapted
 from rlx.envs.wrappers import layers
 
 # By class name, what lasts across a reset in Gymnasium's and SB3's own wrappers.
@@ -17,14 +15,6 @@ _ATTRIBUTES = {
     "MaxAndSkipEnv": ("_obs_buffer",),
     "RecordEpisodeStatistics": ("episode_count", "return_queue", "length_queue"),
 }
-_LEAVE_OBSERVATIONS = (
-    gym.RewardWrapper,
-    gym.ActionWrapper,
-    gym.wrappers.NormalizeReward,
-    gym.wrappers.RecordEpisodeStatistics,
-    gym.wrappers.TimeLimit,
-    Adapted,  # a policy adapts observations itself
-)
 
 
 def has_state_dict(layer: object) -> bool:
@@ -34,16 +24,12 @@ def has_state_dict(layer: object) -> bool:
 
 def copy_state(env: gym.Env[Any, Any]) -> bytes | None:
     """The name and state of each layer that has any, pickled. None if there is no such layer."""
-    states, is_outermost = [], True
+    states = []
     for layer in layers(env):
         if has_state_dict(layer):
             states.append((type(layer).__name__, layer.state_dict()))
         elif names := _attributes_of(layer):
-            state = {name: getattr(layer, name) for name in names}
-            if "obs_rms" in state:
-                state |= {"epsilon": layer.epsilon, "is_outermost": is_outermost}
-            states.append((type(layer).__name__, state))
-        is_outermost &= isinstance(layer, _LEAVE_OBSERVATIONS)
+            states.append((type(layer).__name__, {name: getattr(layer, name) for name in names}))
     return pickle.dumps(states) if states else None
 
 
@@ -75,17 +61,31 @@ def load_state(
     return lacking
 
 
-def observation_statistics(state: bytes | None) -> tuple[np.ndarray, np.ndarray] | None:
-    """The mean and the spread that NormalizeObservation had in a saved state, if it was there.
+def saved_layers(state: bytes | None) -> list[str]:
+    """The class names of the layers that a saved state is of, outermost first."""
+    return [name for name, _ in pickle.loads(state)] if state else []
 
-    Raises LookupError if another wrapper changed the observations after it.
+
+def with_changed_start(state: bytes, old_start: bytes | None, new_start: bytes | None) -> bytes:
+    """A saved state, but for the entries that start at another value under new settings.
+
+    Those take the new value, since loading them would undo the change of the settings.
     """
-    for _, own in pickle.loads(state) if state else []:
-        if isinstance(own, dict) and "is_outermost" in own:
-            if not own["is_outermost"]:
-                raise LookupError
-            return own["obs_rms"].mean, np.sqrt(own["obs_rms"].var + own["epsilon"])
-    return None
+    saved = pickle.loads(state)
+    before, after = (dict[str, Any](pickle.loads(x) if x else []) for x in (old_start, new_start))
+    for place, (name, own) in enumerate(saved):
+        # Running statistics were learnt, and no setting gives them a value.
+        if name in before and name in after and name not in _ATTRIBUTES:
+            saved[place] = name, _merged(own, before[name], after[name])
+    return pickle.dumps(saved)
+
+
+def _merged(saved: Any, before: Any, after: Any) -> Any:
+    if not all(isinstance(each, dict) for each in (saved, before, after)):
+        return saved if pickle.dumps(before) == pickle.dumps(after) else after
+    shared = saved.keys() & before.keys() & after.keys()
+    merged = {key: _merged(saved[key], before[key], after[key]) for key in shared}
+    return saved | merged | {key: after[key] for key in after.keys() - before.keys()}
 
 
 def _attributes_of(layer: object) -> tuple[str, ...]:

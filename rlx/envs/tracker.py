@@ -150,18 +150,25 @@ class EpisodeTracker:
                 self._send(env, _loading(saved.state_at_seed))
         self._reset_some(dict(enumerate(self.journal.seeds)))
         on_first_reset()
-        self._replay()
+        is_whole = self._replay()
         pairs = list(zip(self._snapshots, self._take_snapshots(), strict=True))
+        # A replay that was cut short differs in all that its missing steps would have changed.
+        compared = [
+            (saved, saved.attributes, now.attributes)
+            if is_whole
+            else (saved, saved.attributes_at_seed, now.attributes_at_seed)
+            for saved, now in pairs
+        ]
         self.lost_attributes = sorted(
             {
                 name
-                for saved, now in pairs
+                for saved, then, now in compared
                 for name in saved.changed_attributes
-                if now.attributes.get(name) != saved.attributes[name]
+                if now.get(name) != then.get(name)
             }
         )
         same_history = all(saved.history in (None, now.history) for saved, now in pairs)
-        if same_history and self._fingerprint() == state["fingerprint"]:
+        if is_whole and same_history and self._fingerprint() == state["fingerprint"]:
             return True
         for env, saved in enumerate(self._snapshots):
             self._send(env, _loading(saved.state))
@@ -175,10 +182,14 @@ class EpisodeTracker:
         for env, saved in enumerate(self._snapshots):
             self._send(env, self.journal.calls.later_calls(env) + _loading(saved.state))
 
+    def edited_sources(self) -> list[str]:
+        """A sentence for each source of the environment that has changed since the checkpoint."""
+        return edited_sources(self._snapshots[0].sources, self._take_snapshots()[0].sources)
+
     def inexact_reasons(self) -> list[str]:
-        """Why the environments that were just restored may not go on as they would have."""
+        """Why the environments that were just replayed may not go on as they would have."""
         calls, saved, now = self.journal.calls, self._snapshots, self._take_snapshots()[0]
-        reasons = edited_sources(saved[0].sources, now.sources)
+        reasons = []
         if now.state and not saved[0].state and self.journal.has_reseeded:
             reasons.append("the checkpoint has no state for the environment or its wrappers")
         if calls.has_forgotten(only_since_seeds=all(each.state for each in saved)):
@@ -202,13 +213,21 @@ class EpisodeTracker:
         self._snapshots = [saved[env % len(saved)] for env in range(self.pool.count)]
         self._calls_at_snapshot = self.journal.calls.mark
 
-    def _replay(self) -> None:
+    def _replay(self) -> bool:
+        """Repeat the seeds, calls and actions. Returns False if a difference ended the actions."""
         log_of_calls, total = self.journal.calls, self.journal.replay_length
         calls = log_of_calls.since_seeds()
         is_changed = bool(log_of_calls) or any(each.state for each in self._snapshots)
         log.info("Replaying up to %s steps in each environment (env.replay).", f"{total:,}")
         next_line = time.monotonic() + _PROGRESS_SECONDS
+        trails: dict[int, np.ndarray] = {}  # of the environments whose seed has come
+        is_same = True
         for position, (step, seeds, actions) in enumerate(self.journal.replay()):
+            trails |= {
+                env: np.frombuffer(trail, np.uint32)
+                for env in seeds
+                if (trail := self._snapshots[env].trail)
+            }
             if position == 0:
                 # Actions from other states could be illegal in those whose seed is yet to come.
                 waiting = [env for env in range(self.pool.count) if env not in seeds]
@@ -226,11 +245,22 @@ class EpisodeTracker:
                 self._reset_some(seeds)
             for env, call in calls.get(step, []):
                 self.pool.call([env], call)
-            if actions is not None:
+            # An environment that differs may be reading the outside world, and acting on it.
+            is_same = is_same and self._follows(trails)
+            if is_same and actions is not None:
                 self._replay_step(actions)
-            if time.monotonic() > next_line:
+            if is_same and time.monotonic() > next_line:
                 next_line = time.monotonic() + _PROGRESS_SECONDS
                 log.info("Replayed %s of %s steps.", f"{min(position + 1, total):,}", f"{total:,}")
+        return is_same
+
+    def _follows(self, trails: dict[int, np.ndarray]) -> bool:
+        """Whether these environments have so far returned what they did the first time."""
+        found = self.pool.call(list(trails), Call("history")) if trails else []
+        return all(
+            each is None or (each[0] <= len(trail) and trail[each[0] - 1] == each[1])
+            for trail, each in zip(trails.values(), found, strict=True)
+        )
 
     def _send(self, env: int, calls: list[Call]) -> None:
         for call in calls:

@@ -1,5 +1,6 @@
 """The Gymnasium wrappers that rlx adds itself."""
 
+import math
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any, SupportsFloat
@@ -20,6 +21,13 @@ def layers(env: gym.Env[Any, Any]) -> list[Any]:
 def with_step_limit(env: gym.Env[Any, Any], limit: int | None) -> gym.Env[Any, Any]:
     """Cut the environment's episodes after `limit` steps, if there is a limit."""
     return gym.wrappers.TimeLimit(env, limit) if limit else env
+
+
+def is_number(value: Any) -> bool:
+    """Whether a reward is one number, and not a vector or a dict of them."""
+    if isinstance(value, int | float | np.generic):
+        return True
+    return not isinstance(value, Mapping) and math.prod(np.shape(value)) == 1
 
 
 def as_number(value: Any) -> float:
@@ -50,10 +58,12 @@ class ActionRepeat(gym.Wrapper[Any, Any, Any, Any]):
         self._times, self._summed = times, summed
 
     def step(self, action: Any) -> StepResult:
-        total, sums = 0.0, dict[str, float]()
+        total: Any = 0.0
+        sums = dict[str, float]()
         for _ in range(self._times):
             observation, reward, terminated, truncated, info = self.env.step(action)
-            total += as_number(reward)
+            # A wrapper above may make one number of several.
+            total += as_number(reward) if is_number(reward) else np.asarray(reward, float)
             for key in self._summed:
                 if term := info_term(info, key):
                     sums[key] = sums.get(key, 0.0) + term
@@ -115,7 +125,8 @@ def _channel_axis(space: gym.spaces.Box) -> int:
 class RawScore(gym.Wrapper[Any, Any, Any, Any]):
     """Keeps the environment's own rewards, and notices its own resets.
 
-    Lies beneath the user's wrappers, which may clip rewards or end episodes at a lost life.
+    Lies beneath the user's wrappers, which may clip rewards or end episodes at a lost life. Where
+    the environment pays a vector, the score is that of the first wrapper to make a number of it.
     """
 
     def __init__(self, env: gym.Env[Any, Any]) -> None:
@@ -124,6 +135,8 @@ class RawScore(gym.Wrapper[Any, Any, Any, Any]):
         self._untaken, self._steps = 0.0, 0
         self._is_resetting = False
         self._of_last_game: float | None = None
+        self._watched: list[gym.Env[Any, Any]] = []
+        self._is_scored = True
 
     @staticmethod
     def inside(env: gym.Env[Any, Any]) -> "RawScore | None":
@@ -132,9 +145,29 @@ class RawScore(gym.Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> StepResult:
         result = self.env.step(action)
-        self._untaken += as_number(result[1])
         self._steps += not self._is_resetting
+        self._is_scored = is_number(result[1])
+        if self._is_scored:
+            self._untaken += as_number(result[1])
+            while self._watched:
+                del self._watched.pop().step
         return result
+
+    def watch(self, wrapper: gym.Env[Any, Any]) -> None:
+        """See a wrapper's rewards, until the environment's own turn out to be numbers."""
+        if "step" in vars(wrapper) or not isinstance(wrapper, gym.Wrapper):
+            return
+        step = wrapper.step
+
+        def scoring_step(action: Any) -> StepResult:
+            result = step(action)
+            if not self._is_scored and is_number(result[1]):
+                self._untaken += as_number(result[1])
+                self._is_scored = True
+            return result
+
+        vars(wrapper)["step"] = scoring_step
+        self._watched.append(wrapper)
 
     def reset(self, **keywords: Any) -> tuple[Any, dict[str, Any]]:
         if self._is_resetting:
@@ -160,10 +193,10 @@ class RawScore(gym.Wrapper[Any, Any, Any, Any]):
         """
         self._is_resetting, self._of_last_game = True, None
         try:
-            observation, _ = outer.reset(seed=seed)
+            first = outer.reset(seed=seed)
         finally:
             self._is_resetting = False
         is_new_game = self._of_last_game is not None
         if not after_end:
             self._of_last_game = None
-        return observation, is_new_game
+        return first, is_new_game

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -26,6 +26,7 @@ from rlx.system.imports import look_for_modules_in
 
 if TYPE_CHECKING:
     from rlx.algorithms.policy import Policy
+    from rlx.envs.wrapper_functions import Conversion
     from rlx.evaluation.scoring import EvaluatedEpisode
 
 Which = Literal["latest", "best"] | Count
@@ -42,7 +43,8 @@ class SavedPolicy:
     config: TrainConfig
     working_dir: str
     run: RunFolder | None = None  # None where no run lies around the files
-    is_plain: bool = False  # SB3 saved it, so `config` describes only the environment
+    # Whether the environment is one that the user has named, and may differ from that of training.
+    is_moved: bool = False
 
     @classmethod
     def of_run(cls, paths: list[Path], which: str | int) -> "SavedPolicy":
@@ -61,42 +63,61 @@ class SavedPolicy:
             folder = run if only_policy else choose_checkpoint(run, which)
         recorded = run or RunFolder(folder.path)
         working_dir = read_record(recorded).working_dir
-        return cls(PolicyFiles.in_folder(folder), read_config(recorded), working_dir, run)
+        files = dataclasses.replace(PolicyFiles.in_folder(folder), source=recorded)
+        return cls(files, read_config(recorded), working_dir, run)
 
     @classmethod
-    def of_archive(cls, model: Path, config: TrainConfig) -> "SavedPolicy":
-        """The policy in a plain SB3 model.zip, to be tried in the environment of `config`."""
-        files = PolicyFiles.beside(model)
-        if files.normalizer:
-            log.info("Normalising with %s.", files.normalizer)
-        if isinstance(config.env, GymConfig):
-            from rlx.algorithms.saved_model import SavedModel
-            from rlx.envs.spaces.adaptation import RECIPE_ATTRIBUTE
+    def of_archive(cls, files: PolicyFiles, config: TrainConfig) -> "SavedPolicy":
+        """The policy in a model.zip, to be tried in the environment of `config`."""
+        from rlx.envs.spaces.adaptation import RECIPE_ATTRIBUTE
+        from rlx.runs.archive import read_attributes
 
+        if isinstance(config.env, GymConfig):
             # The spaces are adapted exactly as they were in training, which is mostly not at all.
-            recipe = SavedModel.read(files).data.get(RECIPE_ATTRIBUTE, {})
+            recipe = read_attributes(files.model).get(RECIPE_ATTRIBUTE, {})
             as_trained = {"adapt": bool(recipe), "adapt_images": recipe.get("images", False)}
             config = dataclasses.replace(config, env=dataclasses.replace(config.env, **as_trained))
-        return cls(files, config, os.getcwd(), is_plain=True)
+        if files.source is None:
+            return cls(files, config, os.getcwd(), is_moved=True)
+        config = dataclasses.replace(config, algo=read_config(files.source).algo)
+        return cls(files, config, read_record(files.source).working_dir, is_moved=True)
 
     def load(self) -> "Policy":
-        """Load the policy onto the CPU."""
+        """Load the policy onto the CPU, or raise and say what it lacks."""
         look_for_modules_in(self.working_dir)
         look_for_modules_in(os.getcwd())
         from rlx.algorithms.policy import Policy
         from rlx.algorithms.saved_model import SavedModel
+        from rlx.evaluation.policy_checks import check_can_act, check_complete, check_environment
 
         saved = SavedModel.read(self.files)
-        if self.is_plain:
-            from rlx.envs.checks.quick import quick_check
+        check_complete(saved)
+        check_can_act(saved)
+        policy = Policy.load(saved, self.config.algo)
+        if self.is_moved:
+            check_environment(saved, policy.algorithm, self.config, is_variant=bool(self.run))
+        return policy
 
-            observations, actions, _ = quick_check(self.config.env, self.config.hardware)
-            if misfits := saved.space_misfits(observations, actions):
-                raise InputError(
-                    f"{self.files.model} does not fit {self.config.env.name}: "
-                    f"{'; '.join(misfits)}. Give env= and the env.* keys that it was trained with."
-                )
-        return Policy.load(saved, None if self.is_plain else self.config.algo)
+    def for_raw_env(
+        self,
+        policy: "Policy",
+        remedy: str | None,
+        can_apply: "Callable[[Conversion], bool]" = lambda conversion: True,
+    ) -> "Policy":
+        """Move the run's wrappers into a loaded policy, for a caller who has the raw environment.
+
+        If one stays outside that the caller could forget unnoticed, this raises with `remedy`.
+        """
+        from rlx.envs.wrapper_functions import split_wrappers
+
+        policy.wrappers = split_wrappers(self.config.env, policy.env_state, can_apply)
+        if remedy and (missed := policy.wrappers.easily_missed):
+            raise InputError(
+                f"The policy was trained under {', '.join(dict.fromkeys(missed))}, which rlx "
+                f"cannot make a part of it, so it would act wrongly in the raw environment. "
+                + remedy
+            )
+        return policy
 
     @contextlib.contextmanager
     def playing(self) -> Iterator["Policy"]:
@@ -112,7 +133,7 @@ class SavedPolicy:
         """The same policy, under other `env.*` and `eval.*` keys."""
         if not changes:
             return self
-        for key in changes.keys() & {"env", "algo", "zoo"}:
+        for key in [each for each in changes if re.match(r"env$|algo|zoo|vecnormalize", each)]:
             raise InputError(
                 f"{key}={changes[key]} is for a model.zip: a run has settings of its own. "
                 "Change its env.* keys, or name its model.zip."
@@ -121,7 +142,8 @@ class SavedPolicy:
         keys = {re.sub(r"^env\.kwargs", "eval.kwargs", key): each for key, each in changes.items()}
         if "eval.kwargs" in keys:
             keys["eval.kwargs"] = merged(self.config.eval.kwargs, keys["eval.kwargs"])
-        return dataclasses.replace(self, config=changed_config(self.config, keys))
+        config = changed_config(self.config, keys)
+        return dataclasses.replace(self, config=config, is_moved=config.env != self.config.env)
 
     def evaluate(self, seed: int | None, **chosen: object) -> "Result":
         """Score the policy under the run's `eval` keys, and those of `chosen` that are not None."""

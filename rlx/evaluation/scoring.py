@@ -57,15 +57,20 @@ class Evaluator:
         return self._pool
 
     def play(
-        self, policy: Policy, *, deterministic: bool, seconds: float = math.inf
+        self,
+        policy: Policy,
+        *,
+        deterministic: bool,
+        seconds: float = math.inf,
+        most: float = math.inf,
     ) -> list[EvaluatedEpisode]:
-        """Play the episodes, each from a seed of its own.
+        """Play the episodes, or the first `most` of them, each from a seed of its own.
 
         No episode starts after `seconds`. If those under way take far longer, the result is empty.
         """
         try:
             with seeded_rng(policy.model, evaluation_seed(self.config.seed, 0)):
-                played = self._play(policy, self.open(), deterministic, seconds)
+                played = self._play(policy, self.open(), deterministic, seconds, most)
             if self._has_unsaved_state():
                 self.close()  # or a score would depend on how many evaluations came before it
             return played
@@ -114,11 +119,11 @@ class Evaluator:
         return max(_ENDLESS_STEPS, _ENDLESS_RATIO * self.longest_training_episode)
 
     def _play(
-        self, policy: Policy, pool: EnvPool, deterministic: bool, seconds: float
+        self, policy: Policy, pool: EnvPool, deterministic: bool, seconds: float, most: float
     ) -> list[EvaluatedEpisode]:
         settings, count, start = self.config.eval, pool.count, time.monotonic()
         seeds = [evaluation_seed(self.config.seed, each) for each in range(settings.episodes)]
-        cap = self._step_cap(pool)
+        seeds, cap = seeds[: int(min(max(most, count), len(seeds)))], self._step_cap(pool)
         # Each copy has its own episodes to finish: taking the first to end would favour short ones.
         playing = {env: env for env in range(count)}
         played: dict[int, EvaluatedEpisode] = {}

@@ -1,68 +1,70 @@
 """Finding a saved policy's files: in a run, in a checkpoint, or wherever SB3 left them."""
 
+import dataclasses
 import pickletools
-import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from rlx.config.schema import TrainConfig
 from rlx.errors import InputError
 from rlx.runs.checkpoints import choose_checkpoint, list_checkpoints
-from rlx.runs.folder import PolicyFolder, is_checkpoint, one_run
+from rlx.runs.folder import PolicyFolder, RunFolder, is_checkpoint, one_run, run_of_checkpoint
+
+NO_NORMALIZER = "none"
 
 
 @dataclass(frozen=True)
 class PolicyFiles:
-    """A model's archive, and its VecNormalize statistics if it has any."""
+    """A model's archive, and those of the files that go with it that exist."""
 
     model: Path
-    normalizer: Path | None
+    normalizer: Path | None = None
+    env_state: Path | None = None
+    algorithm_state: Path | None = None
+    # The run or checkpoint whose run.json says how it was trained. Its pickled code is trusted.
+    source: RunFolder | None = None
 
     @classmethod
     def in_folder(cls, folder: PolicyFolder) -> "PolicyFiles":
         """The files under the names that rlx gives them."""
-        return cls(folder.model, folder.normalizer if folder.normalizer.exists() else None)
+        home = RunFolder(folder.path)
+        if not home.record.exists():
+            home = run_of_checkpoint(folder.path) or home
+        # Other tools have a run.json too.
+        is_rlxs = is_checkpoint(folder.path) or home.monitors.is_dir() or home.lock_file.exists()
+        normalizer, env_state, algorithm_state = (
+            path if path.exists() else None
+            for path in (folder.normalizer, folder.env_state, folder.algorithm_state)
+        )
+        source = home if is_rlxs and home.record.exists() else None
+        return cls(folder.model, normalizer, env_state, algorithm_state, source)
 
     @classmethod
-    def beside(cls, model: Path) -> "PolicyFiles":
-        """An archive, with the statistics that SB3's callbacks, RL Zoo or a script left by it."""
-        folder = model.parent
-        if numbered := re.fullmatch(r"(.*)_(\d+_steps)", model.stem):
-            own = folder / f"{numbered[1]}_vecnormalize_{numbered[2]}.pkl"
-            if own.exists():
-                return cls(model, own)
-        found = [
-            path
-            for path in sorted(folder.glob("*.pkl"))
-            if re.search(r"norm(ali[sz]e|$|[_-])", path.stem.lower())
-            and not path.stem.endswith("_steps")
-        ]
-        # RL Zoo saves ENV.zip and ENV/vecnormalize.pkl.
-        found += [
-            path
-            for path in sorted(folder.glob("*/vecnormalize.pkl"))
-            if (folder / f"{path.parent.name}.zip").exists()
-        ]
-        found = [path for path in found if path.stem.startswith(f"{model.stem}_")] or found
-        if len(found) > 1:
-            raise InputError(
-                f"Several normalisers lie beside {model}: {', '.join(map(str, found))}. "
-                "Copy the model and its own normaliser to a folder by themselves."
-            )
-        return cls(model, found[0] if found else None)
+    def of_archive(cls, model: Path, vecnormalize: str | None, working_dir: str) -> "PolicyFiles":
+        """An archive, with the normaliser that `vecnormalize=` names or that rlx finds for it."""
+        from rlx.runs.normalizer_search import find_normalizer
+
+        folder = PolicyFolder(model.parent)
+        files = cls.in_folder(folder) if model == folder.model else cls(model)
+        if vecnormalize is None:
+            normalizer = files.normalizer if files.source else find_normalizer(model)
+        elif vecnormalize.lower() == NO_NORMALIZER:
+            normalizer = None
+        else:
+            normalizer = Path(working_dir, Path(vecnormalize).expanduser())
+        return dataclasses.replace(files, normalizer=normalizer)
 
     def read_env_state(self) -> bytes | None:
         """The state of the environment and its wrappers, which only rlx saves beside a model."""
-        folder = PolicyFolder(self.model.parent)
-        if self.model != folder.model or not folder.env_state.exists():
+        if self.env_state is None:
             return None
-        state = folder.env_state.read_bytes()
+        state = self.env_state.read_bytes()
         try:
             list(pickletools.genops(state))
         except ValueError:
             raise InputError(
-                f"{folder.env_state} is damaged. Restore it, or move it away to go on without "
-                "the state that the environment and its wrappers had."
+                f"{self.env_state} is damaged. Restore it from a checkpoint or a backup."
             ) from None
         return state
 
@@ -72,21 +74,28 @@ class PolicyFiles:
         shutil.copyfile(self.model, folder.model)
         if self.normalizer:
             shutil.copyfile(self.normalizer, folder.normalizer)
+        if self.algorithm_state:
+            shutil.copyfile(self.algorithm_state, folder.algorithm_state)
         if state := self.read_env_state():
             folder.env_state.write_bytes(state)
 
 
-def find_init(text: str, working_dir: str) -> PolicyFiles:
+def find_init(config: TrainConfig | str, working_dir: str) -> PolicyFiles:
     """The policy that `init=` names: a run's latest, a checkpoint's, or an archive."""
-    path = Path(working_dir, Path(text).expanduser())
+    text, vecnormalize = (
+        (config, None) if isinstance(config, str) else (config.init, config.vecnormalize)
+    )
+    path = Path(working_dir, Path(str(text)).expanduser())
     if path.is_file():
-        return PolicyFiles.beside(path)
+        return PolicyFiles.of_archive(path, vecnormalize, working_dir)
     if not path.is_dir():
         raise InputError(f"init={text}: there is no such run, checkpoint or model.zip.")
-    if is_checkpoint(path):
-        return PolicyFiles.in_folder(PolicyFolder(path))
-    if PolicyFolder(path).model.exists() and not (path / "checkpoints").exists():
-        return PolicyFiles.beside(PolicyFolder(path).model)
+    folder = PolicyFolder(path)
+    if folder.model.exists() and not RunFolder(path).checkpoints.exists():
+        return PolicyFiles.of_archive(folder.model, vecnormalize, working_dir)
     run = one_run([path])
-    only_policy = run.model.exists() and not list_checkpoints(run)
-    return PolicyFiles.in_folder(run if only_policy else choose_checkpoint(run, "latest"))
+    if list_checkpoints(run) or not run.model.exists():
+        folder = choose_checkpoint(run, "latest")
+    else:
+        folder = run
+    return PolicyFiles.of_archive(folder.model, vecnormalize, working_dir)

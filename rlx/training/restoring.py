@@ -1,6 +1,7 @@
 """Putting a trainer where a checkpoint left off: exactly, or under a fork's changes."""
 
 import logging
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,10 +14,14 @@ from rlx.algorithms.state import (
     restore_weights,
     under_own_settings,
 )
-from rlx.errors import RunError
+from rlx.config.schema import TrainConfig
+from rlx.envs.checks.quick import first_state, repeats_itself
+from rlx.envs.state import with_changed_start
+from rlx.errors import InputError, RlxError, RunError
 from rlx.runs.checkpoints import Checkpoint
+from rlx.runs.folder import RunFolder
 from rlx.runs.policy_files import PolicyFiles
-from rlx.runs.record import INEXACT_RESUME, note_incident, read_record
+from rlx.runs.record import INEXACT_RESUME, note_incident, read_config, read_record
 from rlx.runs.segments import read_segments
 from rlx.system.cores import available_cores
 from rlx.system.sources import edited_sources
@@ -41,7 +46,7 @@ def load_model(trainer: "Trainer", checkpoint: Checkpoint, part: int) -> dict[st
     # An optimiser moves its averages to the device itself, and must keep its step counts here.
     saved = torch.load(checkpoint.state(part), map_location="cpu", weights_only=False)
     weights = read_weights(checkpoint)
-    if any(key.startswith("algo.") for key in _forked_keys(context, checkpoint)):
+    if any(key.startswith(("algo.", "callbacks")) for key in _forked_keys(context, checkpoint)):
         weights = under_own_settings(model, weights)
     restore_weights(model, weights)
     if getattr(model, "replay_buffer", None) is not None:
@@ -62,7 +67,8 @@ def resume_rollouts(trainer: "RolloutTrainer", checkpoint: Checkpoint) -> float:
         replayed = _restore_episodes(trainer, state, forked, reasons)
     else:
         trainer.load_state_dict({key: state[key] for key in ("steps", "progress")})
-        trainer.tracker.load_env_state(PolicyFiles.in_folder(checkpoint).read_env_state())
+        env_state = PolicyFiles.in_folder(checkpoint).read_env_state()
+        trainer.tracker.load_env_state(_under_forked_keys(context, forked, [env_state])[0])
         trainer.start_episodes()
         trainer.start_user_code()
         reasons += ["the ranks have changed, so they start fresh episodes"] * (context.rank == 0)
@@ -75,7 +81,10 @@ def resume_rollouts(trainer: "RolloutTrainer", checkpoint: Checkpoint) -> float:
         trainer.start_episodes()
     if has_episodes and "fast" not in forked:
         reasons += _changes(state["setup"], trainer.setup)
-        reasons += edited_sources(state.get("sources", {}), trainer.sources)
+    edited = edited_sources(state.get("sources", {}), trainer.sources)
+    edited += trainer.tracker.edited_sources()
+    for reason in dict.fromkeys(edited):
+        warn_inexact(context, checkpoint, reason)
     for reason in dict.fromkeys(filter(None, reasons)):
         # A fork that changes anything has no run to be the same as.
         if not forked:
@@ -97,7 +106,9 @@ def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
 
 def warn_inexact(context: RankContext, checkpoint: Checkpoint, reason: str) -> None:
     """Say, on the console and in the run's incidents, why a resume is not exact."""
-    message = f"This resume is not exact: {reason}."
+    parent = read_record(context.run).parent
+    what = "fork" if parent and parent.step == checkpoint.step else "resume"
+    message = f"This {what} is not exact: {reason}."
     log.warning("%s", message)
     note_incident(context.run, INEXACT_RESUME, checkpoint.step, message)
 
@@ -112,16 +123,20 @@ def _restore_episodes(
     tracker, games = trainer.tracker, state["games"]
     if any(key in ("seed", "n_envs") or key.startswith("env.") for key in forked):
         trainer.load_state_dict({key: state[key] for key in ("steps", "progress")})
+        snapshots = games.get("snapshots", [])
+        states = _under_forked_keys(context, forked, [each["state"] for each in snapshots])
+        games["snapshots"] = [x | {"state": s} for x, s in zip(snapshots, states, strict=True)] or [
+            {}
+        ]
         tracker.restore_changes(games, trainer.start_user_code)
         return False
     if any(key.startswith("algo.action_noise") for key in forked):
         state["episodes"]["model"].pop("action_noise", None)
     trainer.load_state_dict(state)
     context.heartbeat.set_stage("replaying episodes")
-    if state.get("mid_rollout") or not context.config.env.replay:
+    if cause := _why_not_replay(context.config, state):
         tracker.restore_changes(games, trainer.start_user_code)
-        cause = "training had ended within a rollout" if state.get("mid_rollout") else None
-        reasons.append(f"{cause or 'env.replay is false'}, so fresh episodes start")
+        reasons.append(f"{cause}, so fresh episodes start")
         return False
     replayed = tracker.load_state_dict(games, trainer.start_user_code)
     reasons += tracker.inexact_reasons()
@@ -140,6 +155,49 @@ def _restore_episodes(
     return replayed
 
 
+def _why_not_replay(config: TrainConfig, state: dict[str, Any]) -> str | None:
+    if state.get("mid_rollout"):
+        return "training had ended within a rollout"
+    if not config.env.replay:
+        return "env.replay is false"
+    # Without a trail, a replay cannot stop at its first difference, so it is tried on spare copies.
+    first = state["games"].get("snapshots", [{"history": 0}])[0]
+    is_blind = first["history"] is not None and not first.get("trail")
+    if is_blind and not repeats_itself(config.env, config.hardware):
+        return "the environment does not repeat itself from a seed"
+    return None
+
+
+def _under_forked_keys(
+    context: RankContext, forked: list[str], states: list[bytes | None]
+) -> list[bytes | None]:
+    """Environments' saved states, without the entries that would undo the `env` keys of a fork."""
+    if not any(states) or not any(key.startswith(("env.kwargs", "env.wrappers")) for key in forked):
+        return states
+    config = context.config
+    try:
+        starts = [
+            first_state(env, config.hardware)
+            for env in (_config_of_checkpoint(context.run).env, config.env)
+        ]
+    except RlxError as error:
+        raise InputError(
+            "The environment's saved state may undo the keys of this fork, and rlx cannot build it "
+            f"as its parent had it to find out: {error}\nFork with checkpoint=0, or use init=."
+        ) from None
+    return [state and with_changed_start(state, *starts) for state in states]
+
+
+def _config_of_checkpoint(fork: RunFolder) -> TrainConfig:
+    """The settings under which a fork's first checkpoint was made."""
+    parent = read_record(fork).parent
+    assert parent is not None
+    run = RunFolder(Path(parent.path))
+    earlier = read_record(run).parent
+    is_inherited = earlier is not None and earlier.step == parent.step
+    return _config_of_checkpoint(run) if is_inherited else read_config(run)
+
+
 def _load_replay_buffer(trainer: "Trainer", checkpoint: Checkpoint, saved: dict[str, Any]) -> None:
     context, buffer, rest = trainer.context, trainer.model.replay_buffer, saved["replay"]
     forked = _forked_keys(context, checkpoint)
@@ -151,6 +209,8 @@ def _load_replay_buffer(trainer: "Trainer", checkpoint: Checkpoint, saved: dict[
     if "algo.buffer_size" in forked:
         replay.restore_resized(buffer, rest, pieces, rows)
         return
+    if saved["trainee"].get("replay_reshaped"):
+        replay.reshape(buffer, saved["replay_layout"])
     if not saved["replay_layout"]:
         # It was saved whole, so none of its rows is in replay/.
         replay.restore(buffer, rest, [])

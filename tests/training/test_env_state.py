@@ -35,8 +35,8 @@ def test_a_wrappers_statistics_go_wherever_the_policy_goes(train, start, run, tm
     assert "not exact" not in start("resume", "warm", "total_timesteps=20").wait().stderr
 
     shutil.copy(run / "model.zip", tmp_path / "alone.zip")
-    said = start("eval", "alone.zip", *NORMALIZED[:3]).wait().stderr
-    assert "without the statistics of NormalizeObservation" in said
+    said = start("eval", "alone.zip", *NORMALIZED[:3]).wait(2).stderr
+    assert "has NormalizeObservation, and the policy was saved without its statistics" in said
 
 
 @pytest.mark.parametrize(

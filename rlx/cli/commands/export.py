@@ -31,6 +31,7 @@ class ExportOptions:
     checkpoint: Which = setting("latest", WHICH_HELP)
     episodes: PositiveCount = setting(3, "How many the check plays.")
     max_steps: PositiveCount = setting(1_000, "The check cuts an episode here.")
+    partial: bool = setting(False, "Write the file even if a wrapper that it needs stays outside.")
 
 
 def main(arguments: list[str]) -> int:
@@ -45,7 +46,7 @@ def main(arguments: list[str]) -> int:
     from rlx.evaluation.export.onnx_file import export
 
     with contextlib.redirect_stdout(sys.stderr):
-        exported = export(saved, options.episodes, options.max_steps)
+        exported = export(saved, options.episodes, options.max_steps, partial=options.partial)
     with writing(out) as file:
         file.write(exported.content)
     agreement = exported.agreement

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import operator
 from typing import Any, NamedTuple
 
 from gymnasium import Space
@@ -34,7 +35,9 @@ def quick_check(env: EnvConfig, hardware: HardwareConfig) -> Findings:
     key = repr(vars(env) | {"info_keys": None})
     if key not in _found:
         try:
-            _found[key] = examine(env, hardware, _QUICK_STEPS * env.replay, _QUICK_SECONDS)
+            _found[key] = examine(
+                env, hardware, _QUICK_STEPS * env.replay, _QUICK_SECONDS, is_wary=True
+            )
         except BrokenEnvironment:
             # An environment that is taken as it is, as in runs from before this check, may go on.
             if getattr(env, "adapt", True):
@@ -48,9 +51,28 @@ def forget_findings() -> None:
     _found.clear()
 
 
-def examine(env: EnvConfig, hardware: HardwareConfig, steps: int, seconds: float) -> Findings:
+def repeats_itself(env: EnvConfig, hardware: HardwareConfig) -> bool:
+    """Whether a second spare copy returns what the first did, from the same seed and actions."""
+    try:
+        first = quick_check(env, hardware).trial
+        second = examine(env, hardware, first.steps, _QUICK_SECONDS).trial
+    except BrokenEnvironment:
+        return False
+    return all(map(operator.eq, first.checksums, second.checksums))
+
+
+def first_state(env: EnvConfig, hardware: HardwareConfig) -> bytes | None:
+    """The state of a spare copy and its wrappers after one reset."""
+    with contextlib.closing(EnvPool(env, 1, trial_backend(env, hardware))) as pool:
+        pool.reset({0: 0})
+        return pool.call([0], Call("state"))[0]
+
+
+def examine(
+    env: EnvConfig, hardware: HardwareConfig, steps: int, seconds: float, *, is_wary: bool = False
+) -> Findings:
     """Build one copy, play it at random, and close it. Raises BrokenEnvironment."""
-    call = Call("try_out", "", (steps if family_of(env).is_gymnasium else 0, seconds))
+    call = Call("try_out", "", (steps if family_of(env).is_gymnasium else 0, seconds, is_wary))
     try:
         with contextlib.closing(EnvPool(env, 1, trial_backend(env, hardware))) as pool:
             trial = pool.call([0], call)[0] or Trial()

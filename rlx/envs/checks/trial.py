@@ -15,6 +15,8 @@ import numpy as np
 
 from rlx.config.environments import SUCCESS_KEY
 from rlx.envs.checks.contract import out_of_bounds, reset_fault, step_fault
+from rlx.envs.fingerprint import add_to_checksum
+from rlx.envs.global_rng import seeded_global_rng
 from rlx.envs.spaces.actions import choice_counts
 from rlx.envs.spaces.adaptation import Adapted
 from rlx.envs.spaces.nesting import leaves, name_of, pick
@@ -26,6 +28,7 @@ from rlx.system.sources import code_of, users_classes
 # A float image that spans less of its declared range than this keeps under 3 grey levels.
 _LEAST_IMAGE_RANGE = 0.01
 _OBSERVATIONS_KEPT = 20
+_WARY_STEPS = 2
 
 
 @dataclass
@@ -34,27 +37,34 @@ class Trial:
 
     steps: int = 0
     step_seconds: float = 0.0  # the median
+    repeats: bool = True  # a seed gave the same first observation twice
     has_masks: bool = False
     reports_success: bool = False
     info_keys: set[str] = field(default_factory=set)
     recipe: dict[str, Any] | None = None  # that of its Adaptation
+    layers: list[str] = field(default_factory=list)  # the class names of it and its wrappers
     warnings: list[str] = field(default_factory=list)
+    checksums: list[int] = field(default_factory=list)  # of each observation and reward
 
 
-def try_out(env: gym.Env[Any, Any], steps: int, seconds: float) -> Trial:
-    """Take up to `steps` legal actions. Raises BrokenEnvironment for what could not train."""
+def try_out(env: gym.Env[Any, Any], steps: int, seconds: float, is_wary: bool) -> Trial:
+    """Take up to `steps` legal actions. Raises BrokenEnvironment for what could not train.
+
+    If it `is_wary`, it takes only a few in an environment that may stand for the outside world.
+    """
     adapted = env if isinstance(env, Adapted) else None
     declared = adapted.env if adapted else env
     trial = Trial(
         has_masks=env.has_wrapper_attr("action_masks"),
         reports_success=_names_success(env),
         recipe=adapted.adaptation.recipe if adapted else None,
+        layers=[type(each).__name__ for each in layers(env)],
     )
     if steps:
         # Gymnasium's own checker says the same as rlx, without the remedy.
         with warnings.catch_warnings(action="ignore"), _explaining_errors(env.unwrapped):
             watch = _Watch(declared)
-            _play(env, watch, trial, steps, seconds)
+            _play(env, watch, trial, steps, seconds, is_wary)
         trial.warnings = _warnings(watch, trial)
         trial.reports_success |= SUCCESS_KEY in trial.info_keys
     return trial
@@ -78,14 +88,22 @@ def random_action(space: gym.Space[Any], mask: Any = None) -> Any:
 
 
 def _play(
-    env: gym.Env[Any, Any], watch: "_Watch", trial: Trial, steps: int, seconds: float
+    env: gym.Env[Any, Any], watch: "_Watch", trial: Trial, steps: int, seconds: float, is_wary: bool
 ) -> None:
-    env.reset(seed=0)
+    def first_observation() -> int:
+        with seeded_global_rng(0):
+            return add_to_checksum(env.reset(seed=0)[0], 0)
+
+    trial.checksums.append(first_observation())
+    trial.repeats = first_observation() == trial.checksums[0]
+    if is_wary and not trial.repeats:
+        steps = min(steps, _WARY_STEPS)
     env.action_space.seed(0)
     times: list[float] = []
     while len(times) < steps and sum(times) < seconds:
         mask = env.get_wrapper_attr("action_masks")() if trial.has_masks else None
-        _, _, terminated, truncated, info = env.step(random_action(env.action_space, mask))
+        *result, terminated, truncated, info = env.step(random_action(env.action_space, mask))
+        trial.checksums.append(add_to_checksum(tuple(result), 0))
         times.append(watch.seconds)
         trial.info_keys.update(_dotted_keys(info))
         if terminated or truncated:

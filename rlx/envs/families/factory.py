@@ -10,6 +10,7 @@ import cloudpickle
 import gymnasium as gym
 
 from rlx.config.environments import PythonConfig
+from rlx.config.secrets import revealed
 from rlx.config.suites import suite_of
 from rlx.envs.checks.contract import OLD_GYM_REMEDY
 from rlx.errors import BrokenEnvironment, InputError
@@ -74,7 +75,7 @@ def call_factory(config: PythonConfig, render_mode: str | None) -> gym.Env[Any, 
             f"The run's env.pkl, its copy of {config.id}, is damaged. "
             "Give the environment again: rlx.resume(path, env=...)."
         ) from None
-    keywords, signature = dict(config.kwargs), inspect.signature(factory)
+    keywords, signature = revealed(config.kwargs, "env.kwargs"), inspect.signature(factory)
     try:
         signature.bind(**keywords)
     except TypeError as error:

@@ -12,8 +12,9 @@ from rlx.envs.checks.contract import fits_shape
 # An array, or a dict of arrays.
 Observation = Any
 CallKind = (
-    Literal["get", "set", "has", "method", "is_wrapped"]
+    Literal["get", "set", "has", "method", "is_wrapped", "render", "reset_info"]
     | Literal["pause", "state", "load_state", "snapshot", "light_rng", "recipe", "try_out"]
+    | Literal["history"]
 )
 
 
@@ -42,8 +43,10 @@ class Call(NamedTuple):
     """Something to do to an environment between steps.
 
     The first five kinds are SB3's get_attr, set_attr, has_attr, env_method and env_is_wrapped.
+    "render" gives a picture, whatever the render mode, and "reset_info" the last reset's info.
     "pause" spares it all steps until its next reset. "state" and "load_state" are those of
     `rlx.envs.state`, and "snapshot" gives an EnvSnapshot, or None if there is nothing to keep.
+    "history" gives the length and the last entry of that snapshot's `trail`.
     "light_rng" says that the caller needs its global generators preserved, but not in full.
     "recipe" gives that of its Adaptation, if it has one. "try_out" gives a Trial, and leaves the
     environment unfit for anything else.
@@ -64,6 +67,8 @@ class EnvSnapshot(NamedTuple):
     sources: dict[str, int] = {}  # noqa: RUF012
     attributes: dict[str, int] = {}  # noqa: RUF012
     changed_attributes: list[str] = []  # noqa: RUF012
+    trail: bytes | None = None  # `history` after each step and reset, as 32-bit numbers
+    attributes_at_seed: dict[str, int] = {}  # noqa: RUF012
 
 
 class VectorEnv(Protocol):

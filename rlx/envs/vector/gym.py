@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import statistics
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -129,7 +130,9 @@ class GymRenderer(GymVectorEnv):
         is_users: bool = False,
     ) -> None:
         prepare_headless_rendering()
-        with naming_gl_packages():
+        with naming_gl_packages(), warnings.catch_warnings():
+            # `frame` finds out whether it can draw, and names the remedy.
+            warnings.filterwarnings("ignore", ".*not in the possible render_modes")
             super().__init__(lambda: make("rgb_array"), [seed], [], is_users=is_users)
         self._rate = _frames_per_second(self.envs[0]) / frames_per_step
         self._inner_steps = 1
@@ -150,7 +153,10 @@ class GymRenderer(GymVectorEnv):
         with naming_gl_packages(), contextlib.suppress(NotImplementedError):
             frame = self.envs[0].render()
         if np.ndim(frame) not in (2, 3):
-            raise InputError("This environment's render() gives no picture. It needs rgb_array.")
+            raise InputError(
+                "This environment cannot render, so it has no video. Give it a method render() "
+                "that returns an array of height x width x 3 bytes."
+            )
         return np.asarray(frame)
 
 

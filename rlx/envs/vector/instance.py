@@ -1,5 +1,6 @@
 """One Gymnasium environment among those that are stepped together."""
 
+import array
 import copy
 from types import ModuleType
 from typing import Any
@@ -8,7 +9,9 @@ import gymnasium as gym
 
 from rlx.envs.checks.trial import try_out
 from rlx.envs.fingerprint import add_to_checksum, attribute_checksums
+from rlx.envs.gl import naming_gl_packages, prepare_headless_rendering
 from rlx.envs.global_rng import GlobalRng
+from rlx.envs.journal import LONGEST_REPLAY
 from rlx.envs.spaces.adaptation import Adapted
 from rlx.envs.state import copy_state, load_state
 from rlx.envs.vector.base import Call, EnvSnapshot, Observation
@@ -16,6 +19,8 @@ from rlx.envs.wrappers import RawScore, as_number, layers
 from rlx.system.sources import code_of, source_checksums, users_classes, users_modules
 
 _SPACES = "observation_space", "action_space"
+# A step adds one entry, and a reset another.
+_LONGEST_TRAIL = 2 * LONGEST_REPLAY + 1
 
 
 class Instance:
@@ -25,14 +30,16 @@ class Instance:
         self.env, self.raw_score = env, RawScore.inside(env)
         self.step: Any = env.step
         self._state_at_seed: bytes | None = None
+        self._reset_info: dict[str, Any] = {}
 
     def reset(self, seed: int | None, *, after_end: bool) -> tuple[Observation, bool]:
         """Returns the first observation, and whether the game itself has started anew."""
         state = None if seed is None else copy_state(self.env)
         if self.raw_score:
-            observation, is_new_game = self.raw_score.reset_outer(self.env, seed, after_end)
+            first, is_new_game = self.raw_score.reset_outer(self.env, seed, after_end)
         else:
-            observation, is_new_game = self.env.reset(seed=seed)[0], True
+            first, is_new_game = self.env.reset(seed=seed), True
+        observation, self._reset_info = first
         if seed is not None and (is_new_game or not after_end):
             self._state_at_seed = state
         return observation, is_new_game or not after_end
@@ -53,6 +60,10 @@ class Instance:
                 return env.get_wrapper_attr(call.name)(*call.arguments, **call.keywords or {})
             case "is_wrapped":
                 return any(call.name in _class_names(type(each)) for each in layers(env))
+            case "render":
+                return _picture(env)
+            case "reset_info":
+                return self._reset_info
             case "state":
                 return copy_state(env)
             case "load_state":
@@ -81,8 +92,9 @@ class UsersInstance(Instance):
         self._sources = source_checksums(classes)
         self.with_torch = _uses_torch(classes)
         self._rng = GlobalRng(seed, with_torch=self.with_torch)
-        self._history = 0
+        self._history, self._trail = 0, array.array("I")
         self._first_attributes: dict[str, int] | None = None
+        self._attributes_at_seed: dict[str, int] = {}
         for name in _SPACES:
             # A space that is a class's attribute would share its generator with the other copies.
             if isinstance(getattr(type(env.unwrapped), name, None), gym.Space):
@@ -99,13 +111,17 @@ class UsersInstance(Instance):
         with rng:
             observation, is_new_game = super().reset(seed, after_end=after_end)
         if seed is not None and is_new_game:
-            self._rng, self._history = rng, 0
+            self._rng, self._history, self._trail = rng, 0, array.array("I")
+            self._attributes_at_seed = attribute_checksums(layers(self.env))
         self._history = add_to_checksum(observation, self._history)
+        self._trail.append(self._history)
         if self._first_attributes is None:
-            self._first_attributes = attribute_checksums(layers(self.env))
+            self._first_attributes = self._attributes_at_seed
         return observation, is_new_game
 
     def call(self, call: Call) -> Any:
+        if call.kind == "history":
+            return len(self._trail), self._history
         with self._rng:
             return super().call(call)
 
@@ -119,15 +135,31 @@ class UsersInstance(Instance):
             attributes,
             # What never changes, such as a port or a process id, is no state.
             [name for name in attributes if attributes[name] != first.get(name)],
+            self._trail.tobytes(),
+            self._attributes_at_seed,
         )
 
     def _step(self, action: Any) -> Any:
         with self._rng:
             result = self.env.step(action)
         self._history = add_to_checksum(result[1], add_to_checksum(result[0], self._history))
+        if len(self._trail) < _LONGEST_TRAIL:
+            self._trail.append(self._history)
         return (
             result if type(result[1]) is float else (result[0], as_number(result[1]), *result[2:])
         )
+
+
+def _picture(env: gym.Env[Any, Any]) -> Any:
+    """Render as `rgb_array`. Environments train with no mode, so that steps draw nothing."""
+    prepare_headless_rendering()
+    inner = env.unwrapped
+    mode, inner.render_mode = inner.render_mode, inner.render_mode or "rgb_array"
+    try:
+        with naming_gl_packages():
+            return env.render()
+    finally:
+        inner.render_mode = mode
 
 
 def _uses_torch(classes: list[type]) -> bool:

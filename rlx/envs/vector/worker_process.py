@@ -49,7 +49,7 @@ def main() -> None:
     faulthandler.enable()
     channel = Channel(socket.socket(fileno=int(sys.argv[1])))
     # If the trainer has gone, there is nobody to tell.
-    with contextlib.suppress(ConnectionError):
+    with contextlib.closing(channel), contextlib.suppress(ConnectionError):
         try:
             serve(channel)
         except InputError as error:

@@ -53,7 +53,7 @@ def check(
     for seed in seeds:
         observation, _ = env.reset(seed=seed)
         for step in range(max_steps):
-            inputs = inputs | _observed(graph, env, observation, is_first=step == 0)
+            inputs = inputs | _observed(graph, env, observation, step)
             outputs = run(inputs)
             _compare(outputs, _expected(graph, policy, observation, inputs), graph, agreement)
             agreement.steps += 1
@@ -78,14 +78,15 @@ def check(
 
 
 def _observed(
-    graph: PolicyGraph, env: gym.Env[Any, Any], observation: Any, *, is_first: bool
+    graph: PolicyGraph, env: gym.Env[Any, Any], observation: Any, step: int
 ) -> dict[str, np.ndarray]:
     inputs = {
         tensor_name("observation", path): np.array([pick(observation, path)], space.dtype)
         for path, space in graph.observed
     }
+    inputs["episode_step"] = np.array([step], np.int64)
     if graph.algorithm.recurrent:
-        inputs["episode_start"] = np.array([is_first])
+        inputs["episode_start"] = np.array([step == 0])
     if graph.algorithm.masked:
         inputs["action_masks"] = np.array(env.get_wrapper_attr("action_masks")(), bool).reshape(
             1, -1
@@ -98,7 +99,8 @@ def _expected(
 ) -> dict[str, np.ndarray]:
     state = tuple(inputs[name] for name in STATES if name in inputs) or None
     starts, masks = inputs.get("episode_start"), inputs.get("action_masks")
-    action, state = policy.predict(observation, state, starts, True, masks)
+    step = inputs["episode_step"][0]
+    action, state = policy.predict(observation, state, starts, True, masks, step)
     parts = [np.array([pick(action, path)]) for path, _ in leaves(graph.action_space)]
     return dict(zip(graph.output_names, [*parts, *(state or ())], strict=True))
 

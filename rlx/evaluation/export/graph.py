@@ -3,20 +3,26 @@
 It does in torch what `Policy.predict` does in NumPy. `checking.py` holds the two together.
 """
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import Space, spaces
+from gymnasium.wrappers import NormalizeObservation
 from stable_baselines3.common.preprocessing import is_image_space
 from torch import Tensor
 
 from rlx.algorithms.policy import Policy
 from rlx.envs.spaces.actions import choice_counts, width
 from rlx.envs.spaces.nesting import Path, is_text, leaves, name_of
+from rlx.envs.wrapper_functions import Conversion
 
 STATES = ("state_h", "state_c")
+_SAMPLES = 50
+# Where a space has no bound, a wrapper's function is measured this far out.
+_FAR = 1e3
 
 
 def tensor_name(prefix: str, path: Path) -> str:
@@ -35,9 +41,15 @@ class PolicyGraph(torch.nn.Module):
     def __init__(self, policy: Policy, declared: Sequence[Space[Any]]) -> None:
         super().__init__()
         self.network = policy.model.policy
-        self._stages = policy.stages()
-        self.algorithm = self._stages.algorithm
+        self._policy, self.algorithm = policy, policy.algorithm
         self.observation_space, self.action_space = declared
+        wrappers = policy.wrappers
+        self._observation_wrappers = [as_torch(each) for each in wrappers.observations]
+        self._action_wrappers = [as_torch(each) for each in wrappers.actions]
+        # The spaces between the wrappers and the adaptation.
+        observations = wrappers.observations[-1].target if wrappers.observations else declared[0]
+        self._wrapped_observations = dict(leaves(observations))
+        self._wrapped_actions = wrappers.actions[0].source if wrappers.actions else declared[1]
 
     @property
     def observed(self) -> list[tuple[Path, Any]]:
@@ -63,11 +75,13 @@ class PolicyGraph(torch.nn.Module):
         if self.algorithm.masked:
             choices = choice_counts(self.network.action_space).sum()
             inputs["action_masks"] = np.ones((batch, choices), bool)
+        if self._policy.frame_ages:
+            inputs["episode_step"] = np.zeros(batch, np.int64)
         return inputs
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         count = len(self.observed)
-        observation, rest = self._observation(inputs[:count]), inputs[count:]
+        observation, rest = self._observation(inputs[:count], inputs[-1]), inputs[count:]
         states: tuple[Tensor, ...] = ()
         if self.algorithm.recurrent:
             # sb3-contrib branches on the starts, which a trace cannot follow.
@@ -78,15 +92,17 @@ class PolicyGraph(torch.nn.Module):
             action = self.network._predict(observation, True, rest[0])
         else:
             action = self.network._predict(observation, deterministic=True)
-        return *self._action(action), *states
+        parts = self._action(action)
+        for wrapper in self._action_wrappers:
+            parts = [wrapper(*parts)]
+        return *map(_typed, parts, (part for _, part in leaves(self.action_space))), *states
 
-    def _observation(self, inputs: tuple[Tensor, ...]) -> Tensor | dict[str, Tensor]:
-        statistics, adaptation, normalizer, _ = self._stages
-        declared = dict(self.observed)
-        raw = dict(zip(declared, inputs, strict=True))
-        if statistics is not None:
-            mean, spread = map(torch.as_tensor, statistics)
-            raw[()] = ((raw[()].double() - mean.double()) / spread.double()).float()
+    def _observation(self, inputs: tuple[Tensor, ...], steps: Tensor) -> Tensor | dict[str, Tensor]:
+        adaptation, normalizer = self._policy.adaptation, self._policy.normalizer
+        declared = self._wrapped_observations
+        raw = {path: _computable(x) for (path, _), x in zip(self.observed, inputs, strict=True)}
+        for wrapper in self._observation_wrappers:
+            raw[()] = wrapper(raw[()])
         parts = {name_of(path): value for path, value in raw.items()}
         if adaptation and adaptation.observation.notes:
             parts = {
@@ -95,12 +111,14 @@ class PolicyGraph(torch.nn.Module):
                 else raw[path]
                 for key, (path, leaf) in adaptation.observation.parts.items()
             }
-        if normalizer and normalizer.norm_obs:
+        if normalizer:
             moments: Any = normalizer.obs_rms
             for key, each in (moments if isinstance(moments, dict) else {"": moments}).items():
                 spread = torch.as_tensor(np.sqrt(each.var + normalizer.epsilon))
                 scaled = ((parts[key].double() - torch.as_tensor(each.mean)) / spread).float()
                 parts[key] = scaled.clamp(-normalizer.clip_obs, normalizer.clip_obs)
+        for key, ages in self._policy.frame_ages.items():
+            parts[key] = parts[key] * (torch.as_tensor(ages) <= steps.reshape(-1, *[1] * ages.ndim))
         for path, space in leaves(self.network.observation_space):
             value = parts[name_of(path)]
             if is_image_space(space) and tuple(map(int, value.shape[1:])) != space.shape:
@@ -108,7 +126,7 @@ class PolicyGraph(torch.nn.Module):
         return parts if isinstance(self.network.observation_space, spaces.Dict) else parts[""]
 
     def _action(self, action: Tensor) -> list[Tensor]:
-        own, adaptation = self.network.action_space, self._stages.adaptation
+        own, adaptation = self.network.action_space, self._policy.adaptation
         action = action.reshape(-1, *own.shape)
         if isinstance(own, spaces.Box):
             low, high = torch.as_tensor(own.low), torch.as_tensor(own.high)
@@ -117,14 +135,84 @@ class PolicyGraph(torch.nn.Module):
                 action = low + 0.5 * (action + 1.0) * (high - low)
             action = torch.minimum(torch.maximum(action, low), high)
         if not (adaptation and adaptation.action.notes):
-            return [_typed(action, self.action_space)]
+            return [action]
         rest, is_mixed = action.reshape(-1, int(np.prod(own.shape))), adaptation.action.is_mixed
         parts = []
-        for _, part in leaves(self.action_space):
+        for _, part in leaves(self._wrapped_actions):
             count = width(part) if is_mixed else len(choice_counts(part))
             parts.append(_declared_part(rest[:, :count], part, is_mixed))
             rest = rest[:, count:]
         return parts
+
+
+def can_trace(conversion: Conversion) -> bool:
+    """Whether a wrapper's function can go into the file."""
+    try:
+        twin, source = as_torch(conversion), copy.deepcopy(conversion.source)
+        source.seed(0)
+        values = [source.sample() for _ in range(_SAMPLES)]
+        expected = np.array([conversion.function(each) for each in values], np.float64)
+        found = twin(_computable(torch.as_tensor(np.array(values)))).double().numpy()
+    except Exception:  # the function is the user's, and may refuse the values that measure it
+        return False
+    return found.shape == expected.shape and np.allclose(
+        found, expected, rtol=1e-5, atol=1e-5 * np.ptp(expected)
+    )
+
+
+def as_torch(conversion: Conversion) -> Callable[[Tensor], Tensor]:
+    """A wrapper's function as a table, or as a scale, a shift and a clip of each number.
+
+    The wrapper is NumPy code, which cannot be traced, so the numbers are measured on it.
+    """
+    wrapper, function, source, target = conversion
+    if not isinstance(target, spaces.Box | spaces.Discrete | spaces.MultiDiscrete):
+        raise TypeError(f"{target} is no single array")
+    if isinstance(source, spaces.Discrete):
+        first = int(source.start)
+        table = torch.as_tensor(np.array([function(first + each) for each in range(source.n)]))
+        return lambda value: table[value.long() - first]
+    if not (isinstance(source, spaces.Box) and isinstance(target, spaces.Box)):
+        raise TypeError(f"{source} has neither a table nor a scale")
+    if isinstance(wrapper, NormalizeObservation):
+        mean, variance = wrapper.obs_rms.mean, wrapper.obs_rms.var
+        scale = 1 / np.sqrt(variance.astype(float) + wrapper.epsilon).ravel()
+        shift = -mean.ravel() * scale
+    else:
+        scale, shift = _line(function, source, target)
+    # Only if the wrapper itself clips: many declare bounds that they do not keep to.
+    far = np.full(source.shape, _FAR**2)
+    low, high = (bound.astype(float).ravel() for bound in (target.low, target.high))
+    clips = all(target.contains(np.asarray(function(x), target.dtype)) for x in (-far, far))
+
+    def convert(value: Tensor) -> Tensor:
+        flat = value.double().flatten(1) * torch.as_tensor(scale) + torch.as_tensor(shift)
+        if clips:
+            flat = torch.minimum(torch.maximum(flat, torch.as_tensor(low)), torch.as_tensor(high))
+        return flat.reshape(-1, *target.shape).to(torch.as_tensor(target.low).dtype)
+
+    return convert
+
+
+def _line(
+    function: Callable[[Any], Any], source: spaces.Box, target: spaces.Box
+) -> tuple[np.ndarray, np.ndarray]:
+    """The scale and the shift through two points that are far apart, but are not clipped."""
+    low, high = source.low.astype(float), source.high.astype(float)
+    is_bounded = np.maximum(-low, high) < _FAR**3
+    low, high = np.where(is_bounded, low, -_FAR), np.where(is_bounded, high, _FAR)
+    for reach in 0.25, 1e-2, 1e-4:
+        points = [(low + high) / 2 + side * reach * (high - low) for side in (-1, 1)]
+        results = [np.asarray(function(each), float).ravel() for each in points]
+        if all(((target.low.ravel() < y) & (y < target.high.ravel())).all() for y in results):
+            break
+    scale = (results[1] - results[0]) / np.maximum(points[1] - points[0], 1e-30).ravel()
+    return scale, results[0] - scale * points[0].ravel()
+
+
+def _computable(value: Tensor) -> Tensor:
+    """torch and ONNX have few operations on the wider unsigned integers."""
+    return value.long() if value.dtype in (torch.uint16, torch.uint32, torch.uint64) else value
 
 
 def _converted(value: Tensor, declared: Any, adapted: Any) -> Tensor:
@@ -146,12 +234,12 @@ def _declared_part(values: Tensor, part: Any, is_mixed: bool) -> Tensor:
             scaled = low + fraction * (high - low)
         else:
             scaled = low + (fraction * (high - low + 1)).long().double()
-        return _typed(torch.minimum(torch.maximum(scaled, low), high), part)
+        return torch.minimum(torch.maximum(scaled, low), high)
     if is_mixed:
         scores = values.split(choice_counts(part).tolist(), dim=1)
         values = torch.stack([each.argmax(1) for each in scores], dim=1)
     start = torch.as_tensor(getattr(part, "start", 0)).long()
-    return _typed(values.long().reshape(-1, *part.shape) + start, part)
+    return values.long().reshape(-1, *part.shape) + start
 
 
 def _typed(value: Tensor, space: Space[Any]) -> Tensor:

@@ -1,18 +1,30 @@
 """From a saved policy to the contents of an ONNX file that has been checked."""
 
+import contextlib
 import io
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
+import gymnasium as gym
+import numpy as np
 import onnx
 import torch
 
+from rlx.algorithms.policy import Policy
+from rlx.config.environments import GymConfig
+from rlx.config.schema import TrainConfig
+from rlx.envs.checks.quick import trial_backend
+from rlx.envs.families.gym import make_raw_env
 from rlx.envs.global_rng import seeded_global_rng
 from rlx.envs.seeds import evaluation_seed
+from rlx.envs.state import load_state
+from rlx.envs.vector.pool import EnvPool
+from rlx.envs.wrappers import with_step_limit
 from rlx.errors import RunError
 from rlx.evaluation.export.checking import Agreement, check
-from rlx.evaluation.export.graph import PolicyGraph, batch_axis
-from rlx.evaluation.export.raw_env import raw_env, stays_outside
+from rlx.evaluation.export.graph import PolicyGraph, batch_axis, can_trace
 from rlx.evaluation.saved_policy import SavedPolicy
 
 _OPSET = 17
@@ -32,15 +44,20 @@ class Export:
     agreement: Agreement
 
 
-def export(saved: SavedPolicy, episodes: int, max_steps: int) -> Export:
+def export(saved: SavedPolicy, episodes: int, max_steps: int, *, partial: bool = False) -> Export:
     """Trace the deterministic policy, and check the result on some episodes."""
     config = saved.config
-    with saved.playing() as policy, warnings.catch_warnings(action="ignore"):
-        policy.take_over_normalization()
-        normalizes = policy.stages().wrapper_statistics is not None
-        outside = stays_outside(config.env, normalizes=normalizes)
+    remedy = None if partial else "Add partial=true for a file that leaves that to its user."
+    with saved.playing() as loaded:
+        policy = saved.for_raw_env(loaded, remedy, can_trace)
+        outside = policy.outside
         seeds = [evaluation_seed(config.seed, each) for each in range(episodes)]
-        with seeded_global_rng(seeds[0]), raw_env(saved, normalizes=normalizes) as env:
+        with (
+            seeded_global_rng(seeds[0]),
+            _users_env(config, policy) as env,
+            # Entered last, since the environment's module may turn warnings into errors.
+            warnings.catch_warnings(action="ignore"),
+        ):
             declared = env.observation_space, env.action_space
             graph = PolicyGraph(policy, declared).eval()
             model, step = _traced(graph), policy.model.num_timesteps
@@ -52,6 +69,20 @@ def export(saved: SavedPolicy, episodes: int, max_steps: int) -> Export:
         list(map(_described, side)) for side in (model.graph.input, model.graph.output)
     )
     return Export(content, step, inputs, outputs, outside, agreement)
+
+
+@contextlib.contextmanager
+def _users_env(config: TrainConfig, policy: Policy) -> Iterator[gym.Env[Any, Any]]:
+    """One environment as the file's user has it: without what the file does itself."""
+    if not isinstance(config.env, GymConfig):
+        backend = trial_backend(config.env, config.hardware)
+        with contextlib.closing(EnvPool(config.env, 1, backend)) as pool:
+            yield _Single(pool)
+        return
+    with make_raw_env(config.env) as raw:
+        raw.reset(seed=0)  # load_state_dict may need what a reset sets up
+        load_state(raw.unwrapped, policy.env_state)
+        yield with_step_limit(policy.wrap(raw), config.env.max_episode_steps)
 
 
 def _traced(graph: PolicyGraph) -> onnx.ModelProto:
@@ -90,3 +121,19 @@ def _described(value: onnx.ValueInfoProto) -> str:
     tensor = value.type.tensor_type
     shape = ", ".join(each.dim_param or str(each.dim_value) for each in tensor.shape.dim)
     return f"{value.name} {onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)}[{shape}]"
+
+
+class _Single(gym.Env[Any, Any]):
+    """A simulator that rlx has only as a vector of environments."""
+
+    def __init__(self, pool: EnvPool) -> None:
+        self._pool = pool
+        self.observation_space, self.action_space = pool.observation_space, pool.action_space
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        return self._pool.reset({0: seed or 0})[0], {}
+
+    def step(self, action: Any) -> Any:
+        step = self._pool.step(np.array([action]), {})
+        is_over = any(end.game_over for end in step.ends)
+        return np.array(step.observations)[0], float(step.scores[0]), is_over, False, {}

@@ -1,13 +1,13 @@
 """A process that records one saved policy of a run, so that no fault in it can reach training."""
 
+import dataclasses
 import os
 import sys
 from pathlib import Path
 
-from rlx.algorithms.policy import Policy
-from rlx.algorithms.saved_model import SavedModel
 from rlx.algorithms.threads import use_threads
 from rlx.errors import RlxError
+from rlx.evaluation.saved_policy import SavedPolicy
 from rlx.evaluation.video.recording import record_episode
 from rlx.runs.folder import PolicyFolder, RunFolder
 from rlx.runs.policy_files import PolicyFiles
@@ -18,7 +18,8 @@ from rlx.system.signals import ignore_stop_signals
 def main(run: RunFolder, folder: PolicyFolder, video: Path) -> None:
     """Record the policy in `folder` under the run's settings."""
     config = read_config(run)
-    policy = Policy.load(SavedModel.read(PolicyFiles.in_folder(folder)), config.algo)
+    files = dataclasses.replace(PolicyFiles.in_folder(folder), source=run)
+    policy = SavedPolicy(files, config, os.getcwd()).load()
     # The trainer takes the folder's time stamp as this process's sign of life.
     folder.path.touch()
     record_episode(

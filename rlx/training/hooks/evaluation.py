@@ -1,11 +1,13 @@
 """Evaluating the policy while it trains."""
 
 import logging
+import math
 import time
 from typing import TYPE_CHECKING
 
 from rlx.algorithms.policy import Policy
 from rlx.config.algorithms import algorithm_of
+from rlx.envs.checks.quick import quick_check
 from rlx.errors import EnvironmentFault
 from rlx.evaluation.sampling import score_sampling_too
 from rlx.evaluation.scoring import Evaluator, describe, summarize
@@ -38,7 +40,7 @@ class EvaluationHook(Hook):
         stops_by_score = config.stop.score is not None or config.stop.patience is not None
         self._is_rationed = config.eval.every == "auto" and not stops_by_score
         self._first_step, self._start_time = trainer.steps, self.context.elapsed
-        self._seconds_playing = 0.0
+        self._seconds_playing, self._steps_played = 0.0, 0
 
     def is_due(self) -> bool:
         if not self.context.config.eval.episodes or self.trainer.steps <= self._last:
@@ -80,9 +82,17 @@ class EvaluationHook(Hook):
         length = trainer.pooled_recent().length
         if length is None or seconds <= length * self._seconds_a_step():
             return None
+        # An environment that does not repeat may be the outside world, where every step counts.
+        repeats = quick_check(config.env, config.hardware).trial.repeats
+        episodes = math.inf if repeats else (_TIME_SHARE * steps - self._steps_played) / length
+        if episodes < 1:
+            return None
         self._evaluator.open()  # the final evaluation needs the environments in any case
         start, deterministic = time.monotonic(), config.eval.deterministic
-        played = self._evaluator.play(self._policy(), deterministic=deterministic, seconds=seconds)
+        played = self._evaluator.play(
+            self._policy(), deterministic=deterministic, seconds=seconds, most=episodes
+        )
+        self._steps_played += sum(each.length for each in played)
         self._seconds_playing += time.monotonic() - start
         return summarize(trainer.steps, played) if played else None
 
