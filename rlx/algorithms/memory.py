@@ -16,16 +16,15 @@ _SMALLER_NETWORK = "Make algo.policy_kwargs.net_arch, or your own layers, smalle
 
 
 @contextlib.contextmanager
-def refusing_huge_networks() -> Iterator[None]:
+def refusing_huge_networks(*, trains_here: bool) -> Iterator[None]:
     """Count parameters as torch registers them, which is before it writes to their memory."""
+    copies = _COPIES_OF_A_WEIGHT if trains_here else 1
     sizes: dict[int, int] = {}
 
     def count(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter | None) -> None:
         if parameter is not None and not torch.nn.parameter.is_lazy(parameter):
             sizes[id(parameter)] = parameter.nbytes
-            require_memory(
-                _COPIES_OF_A_WEIGHT * sum(sizes.values()), "The network", _SMALLER_NETWORK
-            )
+            require_memory(copies * sum(sizes.values()), "The network", _SMALLER_NETWORK)
 
     with torch.nn.modules.module.register_module_parameter_registration_hook(count):
         try:

@@ -35,7 +35,8 @@ def resources(hardware: HardwareConfig, users: Mapping[str, Any]) -> dict[str, A
     asks_for_gpus = _GPU_OPTIONS & given.keys() or re.search(r"\bgpu\b", str(given.get("gres")))
     if count and not asks_for_gpus:
         options["gpus-per-node"] = f"{kind}:{count}" if kind else count
-    takes_all_cores = "exclusive" in given and hardware.threads == "auto"
+    # With a value, as in exclusive=user, the node is shared and the job gets what it asks for.
+    takes_all_cores = given.get("exclusive") is True and hardware.threads == "auto"
     if not ({"cpus-per-task", "cpus-per-gpu"} & given.keys() or takes_all_cores):
         threads = 1 if hardware.threads == "auto" else hardware.threads
         options["cpus-per-task"] = hardware.ranks * threads
@@ -64,6 +65,8 @@ def sbatch_problems(hardware: HardwareConfig) -> Iterator[str]:
             yield f"{key} has keys of its own. Give it one value, as sbatch takes it."
         elif re.search(r"[\r\n]", str(value)):
             yield f"{key} must be one line, or it would run as a command. Remove the line break."
+        elif name in ("quiet", "wait") and _is_given(value):
+            yield f"{key} would keep rlx from recording the job's id. Leave it out."
         elif name in _SET_BY_RLX and str(value) != str(harmless.get(name)):
             yield f"{key} would start copies that the run cannot use. Use {_SET_BY_RLX[name]}."
 

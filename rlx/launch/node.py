@@ -64,9 +64,9 @@ def this_node(hardware: HardwareConfig) -> Node:
 
 def slurm_node(hardware: HardwareConfig) -> Node:
     """The node of this task of a SLURM job."""
-    import submitit
+    from submitit.slurm.slurm import SlurmJobEnvironment
 
-    job = submitit.JobEnvironment()
+    job = SlurmJobEnvironment()
     first = job.global_rank * hardware.ranks
     peer = job.hostnames[(job.node + 1) % job.num_nodes] if job.num_nodes > 1 else None
     return Node(range(first, first + hardware.ranks), hardware.ranks, peer)

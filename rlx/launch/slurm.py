@@ -7,39 +7,66 @@ import shlex
 import shutil
 import signal
 import subprocess
+import sys
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
 
 from rlx.config.sbatch import minutes, sbatch_options
 from rlx.config.schema import TrainConfig, parse_config
 from rlx.errors import InputError, RlxError
 from rlx.launch.caller import Caller
+from rlx.launch.capacity import check_capacity
 from rlx.launch.local import launch
-from rlx.launch.node import slurm_node
+from rlx.launch.node import Node, slurm_node
 from rlx.runs.folder import RunFolder
-from rlx.runs.record import read_config, read_record, update_record
+from rlx.runs.record import note_incident, read_config, read_record, update_record
 from rlx.system.allocator import keep_freed_memory
-from rlx.system.children import without_own_variables
+from rlx.system.children import guarding_descendants, without_own_variables
 from rlx.system.console import log_to_console, short_path
+from rlx.system.imports import look_for_modules_in
 
-# submitit has SLURM send this ahead of the time limit.
+# SLURM sends this ahead of the time limit.
 _TIME_LIMIT_SIGNAL = signal.SIGUSR2
 _WARNING_SECONDS = 90
 # In SLURM 22.05 and 23.02, srun gives a task one core, whatever sbatch has asked for.
 PASS_ON_CORES = '[ -z "$SLURM_CPUS_PER_TASK" ] || export SRUN_CPUS_PER_TASK="$SLURM_CPUS_PER_TASK"'
+# A job that was sent to another cluster is known there only.
+_CLUSTER_VARIABLE = "RLX_SLURM_CLUSTER"
+NAME_CLUSTER = f'export {_CLUSTER_VARIABLE}="$SLURM_CLUSTER_NAME"'
 # These describe the job that rlx itself may run in, but for those that lead to the cluster.
-_OF_A_JOB = "SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_", "CUDA_VISIBLE_DEVICES"
+_OF_A_JOB = "SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_", _CLUSTER_VARIABLE, "CUDA_VISIBLE_DEVICES"
 _OF_THE_CLUSTER = "SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT"
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("rlx.launch.slurm")  # also where this module is the job's main one
 
 
 def job_script(run: RunFolder, config: TrainConfig) -> str:
     """The script that would be submitted. Making it needs no SLURM on this machine."""
-    executor = _executor(run, config)
-    return executor._make_submission_file_text(executor._submitit_command_str, "")
+    folder = str(run.slurm.absolute())
+    if re.search(r"[\r\n\\]", folder):
+        raise InputError(
+            f"A job's script cannot name {folder!r}. "
+            "Use a folder without line breaks or backslashes."
+        )
+    # SLURM fills in the job (%j) and the task (%t). submitit cannot escape a folder's own %.
+    logs, limit = folder.replace("%", "%%"), minutes(config.hardware)
+    warning = min(_WARNING_SECONDS, 20 * limit) if limit else _WARNING_SECONDS
+    options = {
+        "job-name": f"rlx-{config.algo.name}",
+        "nodes": config.hardware.nodes,
+        "ntasks-per-node": 1,
+        "open-mode": "append",
+        "output": f"{logs}/%j_0_log.out",
+        "signal": f"{_TIME_LIMIT_SIGNAL.name.removeprefix('SIG')}@{warning}",
+    } | sbatch_options(config.hardware)
+    directives = [
+        f"#SBATCH --{name}" if value is True else f"#SBATCH --{name}={shlex.quote(str(value))}"
+        for name, value in sorted(options.items())
+    ]
+    srun = ["srun", "--unbuffered", "--output", f"{logs}/%j_%t_log.out"]
+    task = [sys.executable, "-u", "-m", "rlx.launch.slurm", str(run.path.resolve())]
+    return "\n".join(["#!/bin/bash", *directives, "", PASS_ON_CORES, shlex.join(srun + task), ""])
 
 
 def check_submittable(run: RunFolder, config: TrainConfig) -> None:
@@ -62,20 +89,25 @@ def check_submittable(run: RunFolder, config: TrainConfig) -> None:
 
 def submit(run: RunFolder, config: TrainConfig) -> str:
     """Submit the run's job, and return what to tell the user."""
-    from submitit.core.utils import FailedJobError
-
     lock = run.lock()
     try:
         update_record(run, config=config.to_dict(), total_timesteps=config.total_timesteps)
+        run.slurm.mkdir(exist_ok=True)
+        script = run.slurm.absolute() / "job.sh"
+        script.write_bytes(os.fsencode(job_script(run, config)))
         with clean_environment(sbatch_options(config.hardware)):
-            job = _executor(run, config).submit(_work_in_job, run.path.resolve())
-        update_record(run, slurm_job=str(job.job_id))
-    except FailedJobError as error:
-        raise InputError(f"SLURM refuses this job: {error}") from None
+            answer = subprocess.run(
+                ["sbatch", "--parsable", script], capture_output=True, text=True
+            )
+        # It is ID, or ID;CLUSTER. A site's wrapper may print more around it.
+        jobs = re.findall(r"(?m)^(?:Submitted batch job )?(\d+(?:;\S+)?)$", answer.stdout)
+        if answer.returncode or not jobs:
+            raise InputError(f"SLURM refuses this job: {(answer.stderr + answer.stdout).strip()}")
+        update_record(run, slurm_job=jobs[-1])
     finally:
         lock.release()
-    folder = shlex.quote(short_path(run.path))
-    return f"Submitted SLURM job {job.job_id}.\nFollow it with: rlx status {folder}"
+    folder, job = shlex.quote(short_path(run.path)), jobs[-1].replace(";", " on cluster ")
+    return f"Submitted SLURM job {job}.\nFollow it with: rlx status {folder}"
 
 
 def clean_environment(options: Iterable[str] = ()) -> AbstractContextManager[None]:
@@ -90,55 +122,46 @@ def clean_environment(options: Iterable[str] = ()) -> AbstractContextManager[Non
 
 
 def own_job() -> str | None:
-    """The SLURM job that this process runs in, as squeue names it."""
+    """The SLURM job that this process runs in: its ID as squeue has it, or ID;CLUSTER."""
+    job = os.environ.get("SLURM_JOB_ID")
     if "SLURM_ARRAY_JOB_ID" in os.environ:
-        return "{SLURM_ARRAY_JOB_ID}_{SLURM_ARRAY_TASK_ID}".format_map(os.environ)
-    return os.environ.get("SLURM_JOB_ID")
+        job = "{SLURM_ARRAY_JOB_ID}_{SLURM_ARRAY_TASK_ID}".format_map(os.environ)
+    cluster = os.environ.get(_CLUSTER_VARIABLE)
+    return f"{job};{cluster}" if job and cluster else job
 
 
 def is_queued(job: str | None, *, if_unknown: bool = False) -> bool:
     """Whether SLURM has this job waiting or running; `if_unknown` when it does not answer."""
     if job is None or not shutil.which("squeue"):
         return False
+    number, _, cluster = job.partition(";")
+    command = ["squeue", "-h", "-j", number, *(["-M", cluster] if cluster else [])]
     try:
-        listing = subprocess.run(["squeue", "-h", "-j", job], capture_output=True, timeout=20)
+        listing = subprocess.run(command, capture_output=True, timeout=20)
     except subprocess.TimeoutExpired:
         return if_unknown
     if listing.returncode and b"Invalid job id" not in listing.stderr:
         return if_unknown
-    return bool(listing.stdout.strip())
+    lines = listing.stdout.splitlines()
+    return any(line.strip() and not line.startswith(b"CLUSTER:") for line in lines)
 
 
-def _executor(run: RunFolder, config: TrainConfig) -> Any:
-    import submitit
+def _check_on_node(run: RunFolder, config: TrainConfig, node: Node) -> None:
+    """Raise unless the run fits the memory that the job was given, which no login node knows."""
+    from rlx.training.preflight import trial_model
 
-    class Executor(submitit.SlurmExecutor):
-        @classmethod
-        def affinity(cls) -> int:
-            return 1
-
-    if re.search(r"[\r\n]", folder := str(run.slurm.absolute())):
-        raise InputError(
-            f"A job's script cannot name {folder!r}. Use a folder without line breaks."
-        )
-    hardware, limit = config.hardware, minutes(config.hardware)
-    # These replace submitit's own options only under the names that it has for them.
-    options = {
-        name if name == "open-mode" else name.replace("-", "_"): value
-        for name, value in sbatch_options(hardware).items()
-    }
-    executor = Executor(folder)
-    executor.update_parameters(
-        job_name=f"rlx-{config.algo.name}",
-        nodes=hardware.nodes,
-        ntasks_per_node=1,
-        time=None,
-        signal_delay_s=min(_WARNING_SECONDS, 20 * limit) if limit else _WARNING_SECONDS,
-        stderr_to_stdout=True,
-        setup=[PASS_ON_CORES],
-        additional_parameters=options,
-    )
-    return executor
+    record = read_record(run)
+    look_for_modules_in(record.working_dir)
+    try:
+        check_capacity(config)
+        with guarding_descendants():
+            trial_model(config, on_this_machine=True)
+    except InputError as error:
+        message = f"{error}\nIn a SLURM job, hardware.sbatch.mem asks for memory."
+        if node.leads:
+            note_incident(run, "failure", record.timesteps, message)
+            update_record(run, state="failed")
+        raise InputError(message) from None
 
 
 def _work_in_job(path: Path) -> None:
@@ -148,7 +171,9 @@ def _work_in_job(path: Path) -> None:
     try:
         before = read_record(run)
         node = slurm_node(parse_config(before.config).hardware)
-        code = launch(run, node, read_config(run), Caller(owns_terminal=False))
+        config = read_config(run)
+        _check_on_node(run, config, node)
+        code = launch(run, node, config, Caller(owns_terminal=False))
     except RlxError as error:
         log.error("%s", error)
         raise SystemExit(error.exit_code) from None
@@ -161,3 +186,7 @@ def _work_in_job(path: Path) -> None:
             log.error("The time limit came before any progress. Raise hardware.time and resume.")
     if code:
         raise SystemExit(code)
+
+
+if __name__ == "__main__":
+    _work_in_job(Path(sys.argv[1]))

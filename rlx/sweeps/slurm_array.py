@@ -5,13 +5,14 @@ import copy
 import logging
 import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
 from rlx.config.sbatch import resources
 from rlx.config.schema import parse_config
-from rlx.launch.slurm import PASS_ON_CORES, clean_environment, is_queued
+from rlx.launch.slurm import NAME_CLUSTER, PASS_ON_CORES, clean_environment, is_queued
 from rlx.runs.folder import RunFolder
 from rlx.runs.sweep import Job
 from rlx.sweeps.jobs import readable_record
@@ -34,6 +35,13 @@ def with_resources(config: DictConfig, jobs: Sequence[Job]) -> DictConfig:
     own = most_gpus | ({"cpus-per-task": cores} if cores else {})
     launcher.additional_parameters = own | keys["additional_parameters"]
     launcher.setup = [PASS_ON_CORES, *(keys["setup"] or [])]
+    if "clusters" in users:
+        launcher.setup.append(NAME_CLUSTER)
+    sweep = Path(config.hydra.sweep.dir).absolute()
+    if "%" in str(sweep) and Path(keys["submitit_folder"]).parts[0] == "${hydra.sweep.dir}":
+        # submitit and SLURM would each take it for a pattern, and submitit has no escape.
+        above = next(each for each in sweep.parents if "%" not in str(each))
+        launcher.submitit_folder = str(above / ".submitit" / "%j")
     return config
 
 

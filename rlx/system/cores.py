@@ -1,9 +1,9 @@
 """How many cores this process may use."""
 
 import contextlib
-import math
 import os
-from pathlib import Path
+
+from rlx.system import cgroups
 
 # Set by a parent that shares its cores out among ranks or the jobs of a sweep.
 CORES_VARIABLE = "RLX_CORES"
@@ -18,13 +18,11 @@ def available_cores() -> int:
     affinity = getattr(os, "sched_getaffinity", None)
     limits = [len(affinity(0)) if affinity else os.cpu_count() or 1]
     # Not every cluster binds a job to its cores.
-    for name in CORES_VARIABLE, "SLURM_CPUS_PER_TASK":
+    for name in CORES_VARIABLE, "SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE":
         with contextlib.suppress(KeyError, ValueError):
             limits.append(int(os.environ[name]))
     # A container sees all of its host's cores, whatever its quota.
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        limits.append(math.ceil(int(quota) / int(period)))
+    limits += cgroups.core_limits()
     return max(1, min(limits))
 
 

@@ -1,19 +1,17 @@
 """How much memory there is for this process and its children."""
 
-import contextlib
 import resource
-from pathlib import Path
 
 import psutil
 
 from rlx.errors import InputError
+from rlx.system import cgroups
 
 
 def memory_limit() -> int:
-    """The bytes of RAM and swap, or of a container's or a ulimit's cap if that is lower."""
+    """The bytes of RAM and swap, or the cap of a container, a job or a ulimit if that is lower."""
     limits = [psutil.virtual_memory().total + psutil.swap_memory().total]
-    with contextlib.suppress(OSError, ValueError):
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    limits += cgroups.memory_limits()
     if (address_space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
         limits.append(address_space)
     return min(limits)

@@ -1,6 +1,7 @@
 """Finding out that a configuration cannot train, before a folder is made for it."""
 
 import contextlib
+import dataclasses
 import io
 import traceback
 import warnings
@@ -32,6 +33,8 @@ from rlx.system.console import without_notices
 
 _ALGORITHM_PACKAGES = ("rlx", "stable_baselines3", "sb3_contrib")
 _NUMERICAL_PACKAGES = ("torch", "numpy")
+# The transitions and the steps for which a model is built that is to train on another machine.
+_SMALL_BUFFER, _SHORT_ROLLOUT = 20_000, 2
 
 
 def trial_model(
@@ -44,7 +47,9 @@ def trial_model(
     with preserved_rng(), contextlib.closing(_trial_env(config)) as env:
         # The real ones repeat any warning or notice.
         with warnings.catch_warnings(action="ignore"), without_notices():
-            model = _build(config, env)
+            model = _build(
+                config if on_this_machine else _with_small_buffer(config), env, on_this_machine
+            )
             build_callbacks(config.callbacks, callbacks)
         if on_this_machine:
             check_buffers(model, config.total_timesteps, config.hardware.ranks)
@@ -96,14 +101,25 @@ def _trial_env(config: TrainConfig) -> VecEnv:
     return TrainingVecEnv(tracker, lambda episodes: None)
 
 
-def _build(config: TrainConfig, env: VecEnv) -> BaseAlgorithm:
+def _with_small_buffer(config: TrainConfig) -> TrainConfig:
+    """The same model, for a machine that only checks it and need not hold its replay buffer."""
+    algo: Any = config.algo
+    if getattr(algo, "buffer_size", 0) > _SMALL_BUFFER:
+        algo = dataclasses.replace(algo, buffer_size=_SMALL_BUFFER)
+    return dataclasses.replace(config, algo=algo)
+
+
+def _build(config: TrainConfig, env: VecEnv, trains_here: bool) -> BaseAlgorithm:
     try:
-        with refusing_huge_networks():
+        with refusing_huge_networks(trains_here=trains_here):
             return build_model(config, env, torch.device("cpu"))
     except MemoryError as error:
-        size = (
-            "algo.buffer_size" if hasattr(config.algo, "buffer_size") else "algo.n_steps or n_envs"
-        )
+        algo: Any = config.algo
+        has_replay = hasattr(algo, "buffer_size")
+        if not (trains_here or has_replay) and getattr(algo, "n_steps", 0) > _SHORT_ROLLOUT:
+            shorter = dataclasses.replace(algo, n_steps=_SHORT_ROLLOUT)
+            return _build(dataclasses.replace(config, algo=shorter), env, trains_here)
+        size = "algo.buffer_size" if has_replay else "algo.n_steps or n_envs"
         raise InputError(f"The buffer does not fit in memory: {error}. Lower {size}.") from None
     except (AssertionError, TypeError, ValueError, NotImplementedError) as error:
         if isinstance(error, TypeError) and (known := explain_unknown_argument(config.algo, error)):

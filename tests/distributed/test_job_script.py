@@ -1,11 +1,17 @@
 """The script that would go to sbatch has each option once, and the user's value wins."""
 
+import resource
+
 import pytest
+from commands import Command, record, toy
 
 from rlx.config.composition import composing, lenient, to_train_config
 from rlx.errors import InputError
-from rlx.launch.slurm import job_script
+from rlx.launch.slurm import is_queued, job_script
 from rlx.runs.folder import RunFolder
+from rlx.system import cgroups
+from rlx.system.cores import available_cores
+from rlx.system.memory import memory_limit
 
 
 @pytest.fixture
@@ -49,6 +55,7 @@ def test_a_dry_run_prints_the_script_and_leaves_nothing(start, tmp_path):
         ("gpus=1 sbatch.cpus-per-gpu=4", {"cpus-per-task": None}),
         ("sbatch.exclusive=false", {"exclusive": None, "cpus-per-task": "1"}),
         ("sbatch.exclusive=true", {"exclusive": "", "cpus-per-task": None}),
+        ("ranks=4 sbatch.exclusive=user", {"exclusive": "user", "cpus-per-task": "4"}),
         ("sbatch.requeue=false", {"requeue": None, "no-requeue": ""}),
         ("time=5 sbatch.time=2-0 sbatch.job-name=mine", {"time": "2-0", "job-name": "mine"}),
         ("sbatch.open-mode=truncate sbatch.mail-type=[END,FAIL]", {"mail-type": "END,FAIL"}),
@@ -57,6 +64,65 @@ def test_a_dry_run_prints_the_script_and_leaves_nothing(start, tmp_path):
 def test_what_is_asked_for(options, words, expected):
     found = options([f"hardware.{word}" for word in words.split()])
     assert {name: found.get(name) for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    "words", ["algo=dqn algo.buffer_size=1e9 total_timesteps=1e9", "algo.n_steps=1e8 n_envs=8"]
+)
+def test_a_job_is_not_refused_for_the_login_nodes_memory(tmp_path, words):
+    keys = ["train", *words.split(), "hardware=slurm", "hardware.dry_run=true"]
+    command = Command(keys, tmp_path, limits={resource.RLIMIT_AS: 8 << 30})
+    assert "#SBATCH" in command.wait().stdout
+
+
+def test_a_job_on_another_cluster_is_looked_for_there(train, run, tmp_path, monkeypatch):
+    """Clusters need SLURM's accounting database, so these two answer as SLURM's commands do."""
+    scripts = {
+        "sbatch": '[ "$1" = --test-only ] || echo "41;far"',
+        "squeue": 'echo "CLUSTER: far"; [ "$*" != "-h -j 41 -M far" ] || echo 41 PD',
+    }
+    for name, script in scripts.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    keys = *toy(), "hardware=slurm", "hardware.sbatch.clusters=far"
+    assert "job 41 on cluster far" in train(*keys, PATH=str(tmp_path)).wait().stdout
+    assert is_queued(record(run)["slurm_job"]) and not is_queued("40;far")
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        (
+            "0::/slurm/job_7/task_0",
+            {
+                "slurm/job_7/memory.max": "5000000",
+                "slurm/job_7/cpu.max": "50000 100000",
+                "slurm/job_7/task_0/memory.max": "max",
+                "slurm/job_7/task_0/cpu.max": "max 100000",
+                "slurm/job_8/memory.max": "1",
+            },
+        ),
+        (
+            "4:memory:/job_7/step_0\n2:cpu,cpuacct:/job_7\n1:name=systemd:/\n0::/",
+            {
+                "memory/job_7/memory.limit_in_bytes": "5000000",
+                "cpu/job_7/cpu.cfs_quota_us": "50000",
+                "cpu/job_7/cpu.cfs_period_us": "100000",
+                "cpu/cpu.cfs_quota_us": "-1",
+                "cpu/cpu.cfs_period_us": "100000",
+            },
+        ),
+    ],
+    ids=["version 2", "version 1"],
+)
+def test_the_limits_of_a_jobs_control_group_are_seen(tmp_path, monkeypatch, membership, files):
+    for name, text in {"membership": membership, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(cgroups, "_MOUNT", tmp_path)
+    assert (memory_limit(), available_cores(), list(cgroups.core_limits())) == (5_000_000, 1, [1])
 
 
 def test_times_in_a_yaml_file_are_not_read_in_base_60(options, tmp_path):
@@ -77,6 +143,7 @@ def test_times_in_a_yaml_file_are_not_read_in_base_60(options, tmp_path):
         ("sbatch.c=8", "long name"),
         ("sbatch.nodes=2", "Use hardware.nodes"),
         ("sbatch.array=0-3", "Use a sweep"),
+        ("sbatch.wait=true", "recording the job's id"),
         ("gpus=0", "expected 1, a100 or a100:2"),
         ("gpus=gpu:a100:1", "expected 1, a100 or a100:2"),
         ("gpus=1 ranks=2", "too few"),

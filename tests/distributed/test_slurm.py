@@ -1,5 +1,6 @@
 import os
 import re
+import resource
 import signal
 import subprocess
 import time
@@ -9,6 +10,7 @@ import pytest
 from commands import (
     QUICK,
     TESTS,
+    Command,
     all_rows,
     has_episodes,
     has_saved_past,
@@ -62,6 +64,20 @@ def test_a_job_that_slurm_refuses_leaves_nothing(start, tmp_path):
 
 @pytest.mark.cluster
 @needs_slurm
+def test_a_job_checks_its_own_memory_and_logs_to_a_folder_with_a_percent_sign(tmp_path):
+    run = tmp_path / "50%trial 5%j %x"
+    keys = "algo=dqn", "algo.buffer_size=1e9", "hardware=slurm", f"hydra.run.dir='{run}'"
+    # The job inherits the limit.
+    Command(["train", *keys], tmp_path, limits={resource.RLIMIT_AS: 8 << 30}).wait()
+    job = record(run)["slurm_job"]
+    wait_for(lambda: not slurm("squeue", "-h", "-j", job), 120)
+    said = (run / "slurm" / f"{job}_0_log.out").read_text()
+    assert "Lower algo.buffer_size" in said and "hardware.sbatch.mem" in said
+    assert record(run)["state"] == "failed"
+
+
+@pytest.mark.cluster
+@needs_slurm
 def test_a_job_goes_on_in_its_folder_after_its_time_limit_and_after_preemption(train, start, run):
     overrides = *toy(delay=0.01), "algo=a2c", "total_timesteps=1200", "checkpoint.every=100"
     submitted = train(
@@ -90,9 +106,9 @@ def test_a_job_goes_on_in_its_folder_after_its_time_limit_and_after_preemption(t
 @needs_slurm
 def test_a_sweep_runs_as_an_array_with_workers_inside(start, tmp_path):
     overrides = *toy(), "algo=a2c", "total_timesteps=50", "hardware.vec=process", "seed=0,1"
-    launcher = "hydra/launcher=submitit_slurm", "hydra.sweep.dir=sweep"
+    launcher = "hydra/launcher=submitit_slurm", "hydra.sweep.dir=5%trial"
     start("train", "-m", *QUICK, *overrides, *launcher, PYTHONPATH=str(TESTS)).wait()
-    assert [len(all_rows(tmp_path / f"sweep/{job}")) for job in (0, 1)] == [5, 5]
+    assert [len(all_rows(tmp_path / f"5%trial/{job}")) for job in (0, 1)] == [5, 5]
 
 
 @pytest.mark.cluster
