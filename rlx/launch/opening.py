@@ -50,9 +50,9 @@ def with_subclass_values(config: TrainConfig) -> TrainConfig:
         return config
     from rlx.algorithms.building import subclass_values
     from rlx.algorithms.rng import preserved_rng
-    from rlx.training.preflight import _trial_env
+    from rlx.training.preflight import trial_env
 
-    with preserved_rng(), contextlib.closing(_trial_env(config)) as env:
+    with preserved_rng(), contextlib.closing(trial_env(config)) as env:
         own = subclass_values(config.algo, env)
     values = config.to_dict()
     for key, value in own.items():

@@ -157,7 +157,8 @@ def _check_on_node(run: RunFolder, config: TrainConfig, node: Node) -> None:
         with guarding_descendants():
             trial_model(config, on_this_machine=True)
     except InputError as error:
-        message = f"{error}\nIn a SLURM job, hardware.sbatch.mem asks for memory."
+        hint = "\nA job asks for more with hardware.sbatch.mem." if "memory" in str(error) else ""
+        message = f"{error}{hint}"
         if node.leads:
             note_incident(run, "failure", record.timesteps, message)
             update_record(run, state="failed")

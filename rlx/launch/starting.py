@@ -8,6 +8,7 @@ from typing import Any
 
 from rlx.config.rules import CALLBACKS_NEED_ONE_RANK
 from rlx.config.schema import TrainConfig
+from rlx.config.secrets import check_variables
 from rlx.errors import InputError
 from rlx.launch import slurm
 from rlx.launch.caller import Caller
@@ -71,6 +72,7 @@ def check_startable(
     Returns the throwaway model that was built to find out. `is_remote` says that a launcher of
     Hydra's is to start it, so that this machine's GPUs and memory are beside the point.
     """
+    check_variables(config.to_dict())
     hardware, shape = config.hardware, torchrun_shape()
     on_slurm = hardware.launcher == "slurm"
     if shape and (on_slurm or shape != (hardware.ranks, hardware.nodes)):

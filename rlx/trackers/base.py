@@ -6,15 +6,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from rlx.config.secrets import masked
 from rlx.runs.folder import RunFolder, SweepFolder
 from rlx.runs.record import RunRecord
 from rlx.runs.scalars import Point
+from rlx.system.redaction import redacted
 from rlx.trackers.identity import History, origin_id, sweep_start
 
 
 def without_login(text: str) -> str:
-    """A text without the user names and passwords of the addresses in it."""
-    text = re.sub(r"://\S*@", "://", text)
+    """A text without known secrets, and without the logins of the addresses in it."""
+    text = re.sub(r"://\S*@", "://", redacted(text))
     return re.sub(r"(?i)\b(password|passwd|pwd|token)(=|%3D)[^\s&]+", r"\1=***", text)
 
 
@@ -33,8 +35,11 @@ class Tracker(ABC):
         as_job = f"{record.sweep}/{run.path.relative_to(self.sweep_folder)}"
         self.name: str = record.config.get("name") or (as_job if record.sweep else run.path.name)
         self.tags: list[str] = record.config.get("tags", [])
-        # A tracker's address may hold a password.
-        self.config = {key: value for key, value in record.config.items() if key != "logger"}
+        # An older run has its secrets written out.
+        self.config = masked(
+            {key: value for key, value in record.config.items() if key != "logger"}
+        )
+        self.config.get("algo", {}).pop("user_keys", None)
         # The digests of the videos and models that the tracker has, oldest first.
         self.uploads: list[str] = []
 

@@ -1,17 +1,21 @@
 """Sending a run's folder to a tracker. Only what no resume will take back is sent."""
 
 import contextlib
+import dataclasses
 import hashlib
 import importlib.util
+import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from rlx.config.overrides import masked_command, masked_word
+from rlx.config.secrets import masked, revealed
 from rlx.config.trackers import TRACKERS
 from rlx.errors import InputError
 from rlx.runs.checkpoints import list_checkpoints
 from rlx.runs.folder import RunFolder
-from rlx.runs.record import read_record
+from rlx.runs.record import read_record, write_record
 from rlx.runs.rewind import log_name
 from rlx.runs.scalars import Point, event_files, merged, read_events
 from rlx.system import locks
@@ -34,7 +38,8 @@ class Mirror(contextlib.AbstractContextManager["Mirror"]):
         check_installed([name])
         entry, self._run = TRACKERS[name], run
         tracker_class = import_object(entry.tracker_class, "logger")
-        self.tracker: Tracker = tracker_class(run, read_record(run), entry.config(**keys))
+        settings = entry.config(**revealed(keys, f"logger.{name}"))
+        self.tracker: Tracker = tracker_class(run, read_record(run), settings)
         self._offsets: dict[Path, int] = {}
         self._held_back: list[Point] = []
         self._videos: set[Path] = set()
@@ -79,8 +84,22 @@ class Mirror(contextlib.AbstractContextManager["Mirror"]):
         """Send the rest of a run that is not training, and return where the tracker has it."""
         self.update(state)
         if state == "finished":
-            self._upload([*self._run.policy_files(), self._run.record], self.tracker.send_model)
+            with tempfile.TemporaryDirectory() as scratch:
+                files = [*self._run.policy_files(), self._record_to_send(Path(scratch))]
+                self._upload(files, self.tracker.send_model)
         return self.tracker.close(state)
+
+    def _record_to_send(self, folder: Path) -> Path:
+        """A copy of run.json, without any secret that an older run has written out."""
+        record, copy = read_record(self._run), RunFolder(folder)
+        shown = dataclasses.replace(
+            record,
+            config=masked(record.config),
+            command=masked_command(record.command),
+            overrides=list(map(masked_word, record.overrides)),
+        )
+        write_record(copy, shown)
+        return copy.record
 
     def _upload(self, files: Sequence[Path], send: Callable[[Sequence[Path]], None]) -> None:
         """Send files, unless the tracker has them as they are."""

@@ -1,5 +1,6 @@
 """A process that mirrors a run while it trains, so that no fault of a tracker reaches training."""
 
+import io
 import os
 import sys
 import time
@@ -7,15 +8,26 @@ from pathlib import Path
 
 from rlx.runs.folder import RunFolder
 from rlx.runs.record import read_record
+from rlx.trackers.base import without_login
 from rlx.trackers.mirror import Mirror, brief
 
 _POLL_SECONDS, _RETRY_SECONDS = 0.5, 60.0
+
+
+class _Log(io.TextIOWrapper):
+    """The stream of the tracker's own messages, which may repeat its address."""
+
+    def write(self, text: str) -> int:
+        super().write(without_login(text))
+        return len(text)
 
 
 def main(run: RunFolder, name: str) -> int:
     """Send until the run stops. What the trainer is to say goes to standard output, by the line."""
     to_trainer = open(os.dup(1), "w", buffering=1, errors="replace")  # noqa: SIM115
     os.dup2(2, 1)
+    stream = open(2, "wb", closefd=False)  # noqa: SIM115
+    sys.stdout = sys.stderr = _Log(stream, errors="backslashreplace", line_buffering=True)
     os.nice(5)
     while True:
         was_training = _is_training(run)

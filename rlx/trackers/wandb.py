@@ -105,7 +105,7 @@ class WandbTracker(Tracker):
 
     def send_video(self, video: Path) -> None:
         # A video is ready only after its step has been sent, so it cannot join the history.
-        self._save(video)
+        self._save(video, self.run.path)
         self._run.summary["video"] = wandb.Video(
             str(video),
             caption=f"step {video.stem}",
@@ -117,16 +117,16 @@ class WandbTracker(Tracker):
         for path in files:
             if self.writes_once:
                 # W&B would keep its copy for the upload in the user's home, outside the folder.
-                model.add_file(self._save(path), policy="immutable", skip_cache=True)
+                model.add_file(self._save(path, path.parent), policy="immutable", skip_cache=True)
             else:
                 model.add_file(str(path))
         logged = self._run.log_artifact(model)
         if not self.writes_once:
             logged.wait()  # raises if the upload fails
 
-    def _save(self, path: Path) -> str:
+    def _save(self, path: Path, base: Path) -> str:
         """Make a file one of the W&B run's own, and return the path of that copy."""
-        (saved,) = self._run.save(str(path), str(self.run.path), policy="now", glob=False)
+        (saved,) = self._run.save(str(path), str(base), policy="now", glob=False)
         return str(saved)
 
     def close(self, state: str) -> str:

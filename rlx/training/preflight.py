@@ -44,7 +44,7 @@ def trial_model(
     if on_this_machine:
         check_device(config.hardware.wanted_device, config.hardware.ranks)
     _check_environment(config)
-    with preserved_rng(), contextlib.closing(_trial_env(config)) as env:
+    with preserved_rng(), contextlib.closing(trial_env(config)) as env:
         # The real ones repeat any warning or notice.
         with warnings.catch_warnings(action="ignore"), without_notices():
             model = _build(
@@ -92,7 +92,8 @@ def _check_environment(config: TrainConfig) -> None:
             )
 
 
-def _trial_env(config: TrainConfig) -> VecEnv:
+def trial_env(config: TrainConfig) -> VecEnv:
+    """Environments on which to build a model that will not be trained."""
     if not config.algo._target_:
         return spaces_only(config)
     # A subclass may ask anything of its environments as it is built.

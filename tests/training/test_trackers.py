@@ -8,7 +8,7 @@ import sqlite3
 import struct
 
 import pytest
-from commands import QUICK, checkpoint_steps, has_saved_past, record, scalars, toy
+from commands import QUICK, checkpoint_steps, contents, has_saved_past, record, scalars, toy
 
 from rlx.runs.folder import RunFolder
 from rlx.runs.scalars import read_points
@@ -193,6 +193,20 @@ def test_wandb_offline_gives_each_run_a_whole_folder_even_after_an_error(
     assert not model.is_symlink() and model.read_bytes() == (run / "model.zip").read_bytes()
     entries = [entry for each in wandb_records(run) for entry in each.artifact.manifest.contents]
     assert str(model) in [entry.local_path for entry in entries]
+
+
+def test_no_tracker_gets_the_secrets_that_an_older_run_has_written_out(train, start, run, tmp_path):
+    train(*SHORT).wait()
+    older, word = record(run), "env.kwargs.password=hunter2"
+    older["config"]["env"]["kwargs"]["password"] = "hunter2"
+    older |= {"command": f"{older['command']} {word}", "overrides": [*older["overrides"], word]}
+    (run / "run.json").write_text(json.dumps(older))
+    uri = "logger.mlflow.tracking_uri='sqlite:///mlflow.db?password=hunter2'"
+    said = start("sync", run, "logger=[mlflow,wandb]", uri).wait()
+    sent = contents(tmp_path)
+    assert len([path for path in sent if path.name == "run.json"]) >= 4
+    assert [path for path, data in sent.items() if b"hunter2" in data] == [run / "run.json"]
+    assert "hunter2" not in said.stdout + said.stderr
 
 
 def test_each_run_of_a_search_has_its_own_name_and_all_its_evaluations(start, tmp_path):

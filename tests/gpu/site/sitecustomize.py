@@ -4,7 +4,8 @@ import os
 import sys
 
 if "STAND_IN_GPUS" in os.environ and any(
-    word == "rlx" or word.endswith(("rank_process", "fork_server", "preloading", "._submit"))
+    word in ("rlx", "rlx.launch.slurm")
+    or word.endswith(("rank_process", "fork_server", "preloading", "._submit"))
     for word in sys.orig_argv
 ):
     import stand_in
