@@ -77,7 +77,7 @@ def changed_config(saved: TrainConfig, overrides: Mapping[str, Any]) -> TrainCon
     if saved.algo.user_keys is not None:
         typed = [key.removeprefix("algo.") for key in flatten(overrides) if key.startswith("algo.")]
         values["algo"]["user_keys"] = sorted({*saved.algo.user_keys, *typed})
-    is_other_task = any(known.get(key) != flatten(values).get(key) for key in TASK_KEYS)
+    is_other_task = any(key in changes for key in TASK_KEYS)
     if is_other_task and "env.name" not in overrides:
         values["env"]["name"] = ""
     config = parse_config(values)

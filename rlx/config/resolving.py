@@ -2,15 +2,19 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
+import yaml
 from omegaconf import DictConfig, ListConfig, Node, OmegaConf
 from omegaconf.basecontainer import BaseContainer
 from omegaconf.errors import OmegaConfBaseException
 from omegaconf.resolvers import oc
 
 from rlx.config.secrets import REFERENCE, concealed, stored_form
+from rlx.config.validation import flatten
 from rlx.errors import InputError
 
 
@@ -114,6 +118,27 @@ def _decoded(text: Any, *, _parent_: Any, _node_: Node) -> Any:
     if isinstance(text, str) and REFERENCE.search(text):
         return f"${{oc.decode:{text}}}"
     return oc.decode(text, _parent_, _node_)
+
+
+def keys_from_seed(written: DictConfig) -> dict[str, Any]:
+    """`from_seed` for a run from before that note, out of its configuration as Hydra saved it."""
+    resolver, as_written = Resolver(written), OmegaConf.to_container(written)
+    for key, text in flatten(cast(dict[str, Any], as_written)).items():
+        if "${" in str(text) and not key.startswith("hydra."):
+            try:
+                resolver.values([key])
+            except (InputError, OmegaConfBaseException):
+                resolver.from_seed |= {key: text} if "seed}" in str(text) else {}
+    return resolver.from_seed
+
+
+def stored_keys_from_seed(run: Path) -> dict[str, Any] | None:
+    """`keys_from_seed` of the .hydra/config.yaml in a run's folder; None if it has none."""
+    try:
+        text = (run / ".hydra/config.yaml").read_text(encoding="utf-8")
+        return keys_from_seed(OmegaConf.create(text)) if re.search(r"\$\{.*seed", text) else {}  # type: ignore[arg-type]
+    except (OSError, ValueError, yaml.YAMLError):
+        return None
 
 
 def resolved_again(

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rlx.config.schema import TrainConfig
 from rlx.errors import InputError
 from rlx.runs.folder import RunFolder, SweepFolder
 from rlx.runs.record import FORMAT
@@ -70,6 +71,20 @@ def unstarted_jobs(sweep: SweepFolder) -> Iterator[tuple[RunFolder, Job]]:
         run = RunFolder(sweep.path / job.folder)
         if not run.exists() and not run.has_lost_record():
             yield run, job
+
+
+def copy_of_init(sweep: SweepFolder, record: SweepRecord, config: TrainConfig) -> Path | None:
+    """The copy that an earlier job has of the policy that `init=` names.
+
+    Later jobs start from it, since the original may have moved, or trained on.
+    """
+    wanted = config.init, config.vecnormalize
+    for job in record.jobs if config.init else []:
+        if (job.config.get("init"), job.config.get("vecnormalize")) == wanted:
+            run = RunFolder(sweep.path / job.folder)
+            if run.exists() and run.init.model.exists():
+                return run.init.path
+    return None
 
 
 def find_sweeps(path: Path) -> Iterator[SweepFolder]:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import re
+import shutil
 import time
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
@@ -17,7 +18,7 @@ from rlx.launch.starting import thread_variables
 from rlx.runs.creation import create_run, new_record
 from rlx.runs.folder import RunFolder, SweepFolder
 from rlx.runs.record import DamagedRecord, RunRecord, read_record, update_record
-from rlx.runs.sweep import Job, SweepRecord
+from rlx.runs.sweep import Job, SweepRecord, copy_of_init
 from rlx.sweeps.view import ConsoleLog, Progress, SweepView
 from rlx.system.children import describe_exit, guarding_descendants, start_module
 from rlx.system.console import JOB_LABEL_VARIABLE
@@ -82,7 +83,12 @@ def prepare_run(sweep: SweepFolder, record: SweepRecord, job: Job) -> RunFolder:
         "sweep": "/".join(sweep.path.parts[-2 if is_dated else -1 :]),
     }
     if not run.exists() and not run.monitors.exists() and not run.checkpoints.exists():
-        create_run(run, config, **origin)
+        init = copy_of_init(sweep, record, config)
+
+        def copy_init() -> None:
+            shutil.copytree(str(init), run.init.path, dirs_exist_ok=True)
+
+        create_run(run, config, **origin, fill=copy_init if init else None)
     try:
         read_record(run)
     except DamagedRecord:

@@ -1,7 +1,9 @@
 """From a command's words to a sweep's folder and its jobs, before anything is written."""
 
+import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 
 from omegaconf import DictConfig
 
@@ -56,11 +58,20 @@ def parallel_of(composed: DictConfig) -> object:
     return wanted if wanted > 0 else max(1, available_cores() + 1 + wanted)
 
 
-def plan_job(composer: Composer, overrides: list[str], number: int) -> Job:
+def plan_job(
+    composer: Composer,
+    overrides: list[str],
+    number: int,
+    copy_of_init: Callable[[TrainConfig], Path | None] = lambda config: None,
+) -> Job:
     """One job, checked against the schema and its rules."""
     overrides = [each for each in overrides if key_of(each) != "parallel"]
     composed = composer.compose_job(overrides, number)
-    config = with_init_normalizer(to_train_config(composed), overrides, os.getcwd())
+    typed = config = to_train_config(composed)
+    if copy := copy_of_init(typed):
+        config = dataclasses.replace(typed, init=str(copy), vecnormalize=None)
+    config = with_init_normalizer(config, overrides, os.getcwd())
+    config = dataclasses.replace(config, init=typed.init, vecnormalize=typed.vecnormalize)
     if config.hardware.dry_run:
         raise InputError("hardware.dry_run shows one run's script. Give it to a plain rlx train.")
     folder = str(folder_of(composed, "hydra.sweep.subdir"))

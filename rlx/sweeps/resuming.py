@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from rlx.config.changes import changed_config, changed_keys
 from rlx.config.overrides import parse_value
 from rlx.config.schema import TrainConfig, parse_config
+from rlx.config.secrets import check_variables
 from rlx.errors import InputError, RlxError
 from rlx.launch.repair import restore_record
 from rlx.launch.resuming import is_complete, resume_finished, resumed_config
@@ -53,6 +54,8 @@ def resume_sweep(sweep: SweepFolder, texts: Mapping[str, str]) -> int:
         configs = {run: resumed_config(run, texts) for run in runs}
         left = {run: steps for run in runs if (steps := _steps_left(run, configs[run]))}
         grid = Grid(sweep, left, done=len(runs) - len(left))
+        for run in left:
+            check_variables(configs[run].to_dict())
         if left:
             first = configs[next(iter(left))]
             at_a_time = min(jobs_at_a_time(parse_value("parallel", parallel), first), len(left))

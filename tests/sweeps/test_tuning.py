@@ -110,7 +110,7 @@ def test_a_search_that_is_stopped_and_killed_ends_as_one_that_was_not(start, sea
     children = command.descendants()
     command.signal(signal.SIGKILL).wait(-9)
     assert all_end(children)
-    assert "env.kwargs.pay has changed in the YAML files" in command.stderr
+    assert "env.kwargs.pay has changed since the search began" in command.stderr
     command = start("resume", "search")
     run = search / "seeds/defaults/1"
     command.until(lambda: has_episodes(run) and heartbeats(run))

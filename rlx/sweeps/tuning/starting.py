@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib.util
 import itertools
 import logging
@@ -17,13 +18,14 @@ from rlx.config.composition import Composer, composing, lenient
 from rlx.config.hydra_command import HydraCommand
 from rlx.config.overrides import as_word, parse_value
 from rlx.config.schema import parse_config
+from rlx.config.secrets import check_variables, masked
 from rlx.config.sweeps import RESUME_KEYS, TuneConfig
 from rlx.config.validation import flatten, validate
 from rlx.errors import InputError
 from rlx.runs.creation import claim
 from rlx.runs.folder import SweepFolder
 from rlx.runs.search import SearchRecord
-from rlx.runs.sweep import Job, SweepRecord
+from rlx.runs.sweep import Job, SweepRecord, copy_of_init
 from rlx.sweeps import planning
 from rlx.sweeps.checking import check_jobs
 from rlx.sweeps.hydra_sweep import HydraSweep
@@ -91,7 +93,8 @@ def resume_search(sweep: SweepFolder, record: SweepRecord, texts: Mapping[str, s
             files = command.config_name, command.flags.get("--config-dir")
             composer = stack.enter_context(composing(*files))
             server = stack.enter_context(job_server(config, record.parallel))
-            _keep_settings(composer, search)
+            _keep_settings(composer, sweep, record)
+            check_variables(search.config)
             composed = composer.compose(plans.reference_words(composer, search))
         words = [f"{key}={texts[key]}" for key in hardware]
         return _run(sweep, record, composer, composed, server, None, words)
@@ -100,6 +103,19 @@ def resume_search(sweep: SweepFolder, record: SweepRecord, texts: Mapping[str, s
 def _where_it_began(record: SweepRecord) -> contextlib.AbstractContextManager[None]:
     """The working folder to which a search's paths and modules are relative."""
     return contextlib.chdir(record.working_dir if os.path.isdir(record.working_dir) else ".")
+
+
+def _plan_job(
+    composer: Composer, sweep: SweepFolder, record: SweepRecord, overrides: list[str], number: int
+) -> Job:
+    assert record.search is not None
+    init = functools.partial(copy_of_init, sweep, record)
+    with _where_it_began(record):
+        job = planning.plan_job(composer, list(map(lenient, overrides)), number, init)
+    if record.search.config["algo"].get("user_keys") is None:
+        # In a search from before that note, a subclass's own defaults lose in every trial alike.
+        job.config["algo"]["user_keys"] = None
+    return job
 
 
 def _run(
@@ -115,10 +131,7 @@ def _run(
     from rlx.sweeps.tuning.schedule import SearchSchedule
     from rlx.sweeps.tuning.study import StoredStudy, Study
 
-    def plan_job(overrides: list[str], number: int) -> Job:
-        with _where_it_began(record):
-            return planning.plan_job(composer, list(map(lenient, overrides)), number)
-
+    plan_job = functools.partial(_plan_job, composer, sweep, record)
     search = record.search
     assert search is not None
     with _where_it_began(record):
@@ -174,13 +187,19 @@ def _change_budget(search: SearchRecord, changes: dict[str, Any]) -> None:
     search.tune = vars(validate(TuneConfig, search.tune | changes, "tune."))
 
 
-def _keep_settings(composer: Composer, search: SearchRecord) -> None:
-    """Fix each setting that the YAML files have changed since the search began."""
-    before = flatten(parse_config(search.config).to_dict())
-    now = flatten(planning.plan_job(composer, plans.reference_words(composer, search), 0).config)
+def _keep_settings(composer: Composer, sweep: SweepFolder, record: SweepRecord) -> None:
+    """Fix each setting that a YAML file, a variable or rlx has changed since the search began."""
+    search = record.search
+    assert search is not None
+    stored = parse_config(search.config).to_dict()
+    planned = _plan_job(composer, sweep, record, plans.reference_words(composer, search), 0).config
+    before, now = flatten(masked(stored)), flatten(masked(planned))
+    if "from_seed" in search.config:
+        # The fresh seeds need what was written for these keys, and not its value at one seed.
+        before, now = before | stored["from_seed"], now | planned["from_seed"]
     keys = [key for key in before | now if before.get(key, {}) != now.get(key, {})]
-    keys = [key for key in keys if not is_note(key)]
-    if keys:
-        log.warning("%s has changed in the YAML files. The search keeps its own.", ", ".join(keys))
-        words = [f"++{key}={as_word(before[key])}" if key in before else f"~{key}" for key in keys]
+    if keys := [key for key in keys if not is_note(key)]:
+        log.warning("%s has changed since the search began. It keeps its own.", ", ".join(keys))
+        own = flatten(stored) | stored["from_seed"]
+        words = [f"++{key}={as_word(own[key])}" if key in own else f"~{key}" for key in keys]
         search.fixed += [word for word in words if not word.endswith("={}")]
