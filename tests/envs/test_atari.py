@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 
 import ale_py
+import cv2
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -48,6 +49,27 @@ def test_rewards_life_losses_and_game_ends_match_sb3s_wrappers(game, env_id, liv
     assert (episodes[0].score, episodes[0].length) == (info["episode"]["r"], steps)
     assert episodes[0].length == -(-info["episode"]["l"] // 4)
     assert episodes[0].score >= learnt
+
+
+def test_frames_differ_from_sb3s_only_in_that_grey_comes_before_the_maximum():
+    raw = gym.make("MsPacmanNoFrameskip-v4")
+    raw.reset(seed=0)
+    ours = AtariVectorEnv(atari("ms_pacman", noop_max=0), 1, 1)
+    ours.reset({0: 0})
+
+    def grey(screen):
+        return cv2.cvtColor(screen, cv2.COLOR_RGB2GRAY)
+
+    def small(screen):
+        return cv2.resize(screen, (84, 84), interpolation=cv2.INTER_AREA)
+
+    differing = []
+    for action in np.random.default_rng(0).integers(9, size=120):
+        frame = ours.step(np.array([action]), {}).observations[0, -1]
+        *_, before, last = (raw.step(action)[0] for _ in range(4))
+        assert np.array_equal(frame, small(np.maximum(grey(before), grey(last))))
+        differing.append(frame != small(grey(np.maximum(before, last))))
+    assert 0 < np.mean(differing) < 0.01
 
 
 def test_fire_is_pressed_for_every_life_and_each_life_starts_with_an_empty_stack():

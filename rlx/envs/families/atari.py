@@ -30,6 +30,9 @@ class AtariVectorEnv:
 
     ALE does the no-ops, frame skip and stacking; this adds what SB3 does on a lost life.
 
+    ALE turns two screens grey and then takes their maximum, and SB3 does the reverse, so the edges
+    of moving objects can differ. SB3's order would need whole screens in colour, which is slower.
+
     With `in_colour` the same games are observed as whole screens, for a video.
     """
 
