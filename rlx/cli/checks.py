@@ -112,7 +112,7 @@ CHECKS = {
     ),
     "ViZDoom": Check(
         lambda folder: _play(DoomConfig(family="doom")),
-        'For env=doom, in the rlx folder: pip install ".[doom]"',
+        'In the rlx folder: pip install ".[doom]"',
         optional=True,
     ),
     "file locking": Check(_lock, locks.REMEDY),

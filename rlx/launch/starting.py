@@ -60,7 +60,7 @@ def check_new_run(
     config = with_init_normalizer(config, overrides, os.getcwd())
     model = check_startable(run, config, callbacks, is_remote=is_remote)
     if config.init:
-        check_init(config, find_init(config.init, os.getcwd()), model)
+        check_init(config, find_init(config, os.getcwd()), model)
     return config
 
 

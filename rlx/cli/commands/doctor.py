@@ -32,7 +32,8 @@ def main(arguments: list[str]) -> int:
             healthy &= passed or check.optional
             verdict = "ok" if passed else "absent" if check.optional else "FAILED"
             print(f"{verdict:<8}{name:<18}{finding}", flush=True)
-            if not passed:
+            # Some errors name the remedy themselves.
+            if not passed and check.remedy not in finding:
                 print(f"{'':<26}{check.remedy}", flush=True)
     return 0 if healthy else 1
 
@@ -48,7 +49,6 @@ def _run_check(name: str, folder: Path) -> tuple[bool, str]:
         process.wait()
         return False, f"no answer in {_CHECK_SECONDS} s"
     lines = output.decode(errors="replace").splitlines()
-    crashed = process.returncode < 0 or not lines
-    return process.returncode == 0, f"it {describe_exit(process.returncode)}" if crashed else lines[
-        -1
-    ]
+    if process.returncode < 0 or not lines:
+        return process.returncode == 0, f"it {describe_exit(process.returncode)}"
+    return process.returncode == 0, lines[-1]
