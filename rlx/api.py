@@ -21,8 +21,8 @@ from rlx.errors import InputError, RunError
 from rlx.evaluation.saved_policy import SavedPolicy, Which
 from rlx.runs.evaluations import Evaluation
 from rlx.runs.folder import RunFolder, one_run
-from rlx.runs.history import named_code
-from rlx.runs.python_code import CALLBACKS, ENV, PythonCode, describe_code
+from rlx.runs.history import CALLBACKS, ENV, named_code
+from rlx.runs.python_code import PythonCode, describe_code
 from rlx.runs.record import RunRecord, read_record, true_state, update_record
 from rlx.system.console import announce, log_to_console, short_path
 from rlx.system.imports import look_for_modules_in
@@ -94,13 +94,16 @@ class Run:
 
         return read_metrics(RunFolder(self.path))
 
-    def policy(self, checkpoint: str | int = "latest") -> "Policy":
-        """The policy of a checkpoint: "latest", "best" or a step. It acts on raw observations."""
+    def policy(self, checkpoint: str | int = "latest", *, partial: bool = False) -> "Policy":
+        """The policy of a checkpoint: "latest", "best" or a step. It acts on raw observations.
+
+        With `partial`, it may leave a wrapper to the caller, which its `wrap(env)` then adds.
+        """
         options = validate(_PolicyOptions, {"checkpoint": checkpoint})
+        saved = SavedPolicy.of_run([self.path], options.checkpoint)
+        remedy = "Use run.policy(partial=True), and act in policy.wrap(env)."
         with _leaving_process_unchanged():
-            policy = SavedPolicy.of_run([self.path], options.checkpoint).load()
-        policy.take_over_normalization()
-        return policy
+            return saved.for_raw_env(saved.load(), None if partial else remedy)
 
     def evaluate(
         self,

@@ -56,7 +56,7 @@ class Fork:
         """Choose the checkpoint, and refuse the keys under which it could not go on."""
         saved, typed = read_config(parent), [f"{key}={text}" for key, text in texts.items()]
         config = changed_config(saved, {key: parse_value(key, text) for key, text in texts.items()})
-        if config.init != saved.init:
+        if (config.init, config.vecnormalize) != (saved.init, saved.vecnormalize):
             config = with_init_normalizer(config, typed, os.getcwd())
         changed = changed_keys(saved, config)
         config = without_secrets(config)  # An old parent may have one written out.
@@ -121,9 +121,9 @@ class Fork:
     def _init(self) -> PolicyFiles | None:
         if not self.config.init:
             return None
-        if "init" not in self.changed and self.parent.init.model.exists():
+        if {"init", "vecnormalize"}.isdisjoint(self.changed) and self.parent.init.model.exists():
             return PolicyFiles.in_folder(self.parent.init)
-        return find_init(self.config.init, os.getcwd())
+        return find_init(self.config, os.getcwd())
 
     def _fill(self, run: RunFolder, record: RunRecord) -> None:
         """Copy in what the fork starts from, and complete its record."""
@@ -131,8 +131,6 @@ class Fork:
         if (checkpoint is None or parent.init.model.exists()) and (init := self._init()):
             copy_init(init, run, record)
         if checkpoint is None:
-            if theirs.sources is None and (theirs.python_callbacks or parent.env_factory.exists()):
-                record.sources = None  # The parent has no description of that code to pass on.
             return
         record.origin = origin_of(parent, theirs)
         record.init_weights = theirs.init_weights or record.init_weights

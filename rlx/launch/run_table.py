@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlx.analysis.data.labels import experiment_labels
+from rlx.analysis.data.labels import ALGO, experiment_labels
 from rlx.analysis.text import CUT, marked_cut, printable, rounded_numbers
 from rlx.config.overrides import key_of, masked_command, masked_word
 from rlx.config.secrets import masked
@@ -16,6 +16,7 @@ from rlx.errors import InputError
 from rlx.launch.slurm import is_queued
 from rlx.runs.experiment import Identity, identify
 from rlx.runs.folder import RunFolder
+from rlx.runs.recent import read_recent
 from rlx.runs.record import RunRecord, read_record, true_state
 from rlx.runs.recovery import last_evaluation
 from rlx.runs.sweep import Job
@@ -63,6 +64,13 @@ class RunRow:
         fields = {name: getattr(record, name) for name in (*copied, *copied_too)}
         fields |= _without_secrets(record.overrides, record.config)
         fields["command"] = masked_command(record.command)
+        if record.evaluated_after:  # The record of an older fork has its parent's scores.
+            recent = read_recent(run, record.scored_after)
+            fields |= {
+                "score": recent.score,
+                "success_rate": recent.success_rate,
+                "evaluation": None,
+            }
         if evaluation := last_evaluation(run, record):
             fields |= {"evaluation": evaluation.mean, "evaluation_capped": evaluation.capped}
         fields |= {"experiment": identity.experiment.id, "lineage": identity.lineage}
@@ -126,7 +134,8 @@ def _differences(
     for runs in alike.values():
         if len({identities[run].experiment for run in runs}) > 1:
             labels = experiment_labels([identities[run] for run in runs], [0] * len(runs), [])
-            found |= {run: f"({label})" for run, label in zip(runs, labels, strict=True)}
+            for run, label in zip(runs, labels, strict=True):
+                found[run] = "" if label == identities[run].settings[ALGO] else f"({label})"
     return found
 
 

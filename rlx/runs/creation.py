@@ -53,7 +53,7 @@ def create_run(
     The run is "interrupted", so that starting it is a resume like any other. `fill` copies in
     what it starts from; by default, that is the policy that `init=` names.
     """
-    init = find_init(config.init, working_dir) if config.init and not fill else None
+    init = find_init(config, working_dir) if config.init and not fill else None
     record = new_record(config, command, overrides, working_dir, **fields)
     with _drafted(run) if fill or init else _claimed(run) as folder:
         if fill:

@@ -19,8 +19,11 @@ from rlx.runs.checkpoints import list_checkpoints
 from rlx.runs.evaluations import read_evaluations
 from rlx.runs.folder import RunFolder
 from rlx.runs.history import (
+    CALLBACKS,
+    DIGEST,
     SOURCE,
     changes_of,
+    is_from_python,
     may_follow_budget,
     named_code,
     origin_of,
@@ -28,8 +31,7 @@ from rlx.runs.history import (
     stated,
     weights_digest,
 )
-from rlx.runs.python_code import CALLBACKS, DIGEST
-from rlx.runs.record import Change, RunRecord
+from rlx.runs.record import INEXACT_RESUME, Change, RunRecord
 from rlx.system.source_files import digest
 
 EARLIER = "earlier."
@@ -37,7 +39,7 @@ EARLIER = "earlier."
 UNRECORDED = "code.unrecorded"
 # These name things whose content other keys have. That of `vecnormalize` goes into `init`.
 _NOT_DECIDING = "seed", "env.name", "zoo", "vecnormalize"
-_STEP_LIMIT = "eval.max_steps"
+STEP_LIMIT = "eval.max_steps"
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,16 +88,20 @@ def identify(runs: Sequence[tuple[RunFolder, RunRecord]]) -> list[Identity]:
     weights = [_init_weights(*each) for each in runs]
     for own, code in zip(settings, _unrecorded_code(runs), strict=True):
         own |= code
+    seeds = [
+        next((each.before for each in changed if each.key == "seed"), own.get("seed"))
+        for own, changed in zip(settings, changes, strict=True)
+    ]
     _name_inits(settings, weights)
-    limits = _limits_that_cut(runs, settings, changes)
+    _name_seeds_in_code(settings, seeds)
+    all_limits = _limits_that_cut(runs, settings, changes)
     experiments, marks = [], []
-    for (run, record), own, changed, start in zip(runs, settings, changes, weights, strict=True):
-        seed = next((each.before for each in changed if each.key == "seed"), own.get("seed"))
-        own |= _earlier(own, changed, limits)
+    for at, (own, limits) in enumerate(zip(settings, all_limits, strict=True)):
+        own |= _earlier(own, changes[at], limits)
         experiments.append(Experiment(_deciding(own, limits)))
         # One seed makes the same run twice, however long it goes on and however it is scored.
         training = experiments[-1].without("total_timesteps", "eval", "stop", "earlier.eval")
-        marks.append([(training, seed), origin_of(run, record), start])
+        marks.append([(training, seeds[at]), origin_of(*runs[at]), weights[at]])
     return [*map(Identity, experiments, _connected(marks), settings)]
 
 
@@ -117,11 +123,8 @@ def _deciding(settings: Mapping[str, Any], limits: Collection[object]) -> dict[s
     def decides(key: str, value: object) -> bool:
         if key in _NOT_DECIDING or (value is not None and stated(value) is None):
             return False
-        if key == _STEP_LIMIT:
+        if key == STEP_LIMIT:
             return value in limits
-        # A loop over seeds may hand each to its factory as well.
-        if key.startswith("code.") and key.rstrip("'").endswith(".seed"):
-            return value != settings.get("seed")
         return alters_scores(key) or (stops and key in ("eval.every", "eval.episodes"))
 
     return {key: value for key, value in settings.items() if decides(key, value)}
@@ -139,7 +142,7 @@ def _earlier(
         if each.key == "seed" or (each.key == "total_timesteps" and not follows_budget):
             continue
         if (
-            each.key == _STEP_LIMIT
+            each.key == STEP_LIMIT
             and each.before not in limits
             and settings[each.key] not in limits
         ):
@@ -153,14 +156,18 @@ def _limits_that_cut(
     runs: Sequence[tuple[RunFolder, RunRecord]],
     settings: Sequence[Mapping[str, Any]],
     changes: Sequence[list[Change]],
-) -> list[object]:
-    """The values of eval.max_steps that cut an episode of some run. Any other alters no score."""
-    limits = []
-    for (run, _), own, changed in zip(runs, settings, changes, strict=True):
+) -> list[set[object]]:
+    """For each run, the values of eval.max_steps that cut an episode of it or of a run like it.
+
+    Any other value alters no score.
+    """
+    kinds = [Experiment(_deciding(own, ())) for own in settings]
+    limits: dict[Experiment, set[object]] = defaultdict(set)
+    for (run, _), kind, own, changed in zip(runs, kinds, settings, changes, strict=True):
         for cut in (each for each in read_evaluations(run) if each.capped):
-            then = [each for each in changed if each.key == _STEP_LIMIT and each.step >= cut.step]
-            limits.append(then[0].before if then else own[_STEP_LIMIT])
-    return list(dict.fromkeys(limits))
+            then = [each for each in changed if each.key == STEP_LIMIT and each.step >= cut.step]
+            limits[kind].add(then[0].before if then else own[STEP_LIMIT])
+    return [limits[kind] for kind in kinds]
 
 
 def _init_weights(run: RunFolder, record: RunRecord) -> str | None:
@@ -179,6 +186,20 @@ def _name_inits(settings: Sequence[dict[str, Any]], weights: Sequence[str | None
         if start:
             is_shared = list(paths.values()).count(paths[start]) > 1
             own["init"] = f"{paths[start]} {DIGEST}{start[:6]}" if is_shared else paths[start]
+
+
+def _name_seeds_in_code(settings: Sequence[dict[str, Any]], seeds: Sequence[object]) -> None:
+    """A loop over seeds may hand each run's seed to its factory too, as ${seed} would."""
+    places = defaultdict(list)
+    for at, own in enumerate(settings):
+        for key in own:
+            if key.startswith("code.") and key.rstrip("'").lower().endswith("seed"):
+                places[key].append(at)
+    for key, runs in places.items():
+        values = [settings[at][key] for at in runs]
+        if values == [seeds[at] for at in runs] and len(set(values)) > 1:
+            for at in runs:
+                settings[at][key] = "${seed}"
 
 
 def _own_mark(run: RunFolder, record: RunRecord) -> str:
@@ -236,17 +257,18 @@ def _unrecorded_code(runs: Sequence[tuple[RunFolder, RunRecord]]) -> list[dict[s
 
 
 def _has_users_code(record: RunRecord) -> bool:
-    is_python = record.config.get("env", {}).get("family") == "python"
-    return bool(is_python or record.python_callbacks or named_code(record.config))
+    return bool(is_from_python(record) or record.python_callbacks or named_code(record.config))
 
 
 def _evidence(run: RunFolder, record: RunRecord) -> str:
     """A digest of what a run's folder shows of its code."""
+    inexact = [each.message for each in record.incidents if each.kind == INEXACT_RESUME]
+    if any("the source of" in message for message in inexact):
+        return digest(str(record.started))  # Its checkpoints show only the code after the edit.
     # Nothing shows the arguments of callbacks from Python.
     if not record.python_callbacks and (checkpoints := list_checkpoints(run)):
         with contextlib.suppress(Exception):  # A damaged pickle can raise anything.
-            is_python = record.config["env"]["family"] == "python"
-            factory = digest(run.env_factory.read_bytes()) if is_python else None
+            factory = digest(run.env_factory.read_bytes()) if is_from_python(record) else None
             with zipfile.ZipFile(checkpoints[-1].state(0)) as archive:
                 name = next(each for each in archive.namelist() if each.endswith("/data.pkl"))
                 state = _PlainValues(archive.open(name)).load()["trainee"]

@@ -14,6 +14,7 @@ from rlx.config.algorithms import ALGORITHM_CONFIGS
 from rlx.config.changes import alters_scores, is_note
 from rlx.config.environments import FAMILY_CONFIGS, SUCCESS_KEY
 from rlx.config.hyperparameters import SCHEDULE_KEYS
+from rlx.config.overrides import key_of
 from rlx.config.schema import SECTIONS, TrainConfig
 from rlx.config.secrets import MASK, masked
 from rlx.config.validation import defaults, flatten
@@ -24,7 +25,11 @@ from rlx.runs.record import Change, RunRecord, read_record
 from rlx.system.source_files import digest, source_digests
 from rlx.system.sources import is_library
 
-SOURCE = "source."
+# The keys under which a run's code is described, beside those of its settings.
+SOURCE, ENV, CALLBACKS, NAMED = "source.", "code.env", "code.callbacks", "code.named"
+# Marks a digest. As the last part of a key, it holds that of a function's or a class's own code.
+DIGEST = "#"
+
 _IMPORT_PATH = re.compile(r"([^\W\d][\w.]*):[\w./-]+|([^\W\d][\w.]*)\.[^\W\d]\w*")
 # They say where values came from, or when to stop; the run up to any step is the same.
 _NO_PART_OF_THE_PAST = re.compile(r"zoo|init|vecnormalize|env\.name|stop\..*")
@@ -124,22 +129,31 @@ def budget_schedules(settings: Mapping[str, Any]) -> list[str]:
 
 def may_follow_budget(settings: Mapping[str, Any]) -> bool:
     """Whether a run's course may depend on its budget, which a subclass or callback can read."""
-    has_callbacks = any(key.startswith(("callbacks.", "code.callbacks")) for key in settings)
+    has_callbacks = any(key.startswith(("callbacks.", CALLBACKS)) for key in settings)
     return bool(budget_schedules(settings) or settings.get("algo._target_") or has_callbacks)
 
 
 def continued(run: RunFolder, checkpoint: Checkpoint | None, record: RunRecord) -> RunRecord:
     """`record`, as it goes on from a checkpoint of `run`: with today's sources, and the changes."""
-    record = dataclasses.replace(record, sources=current_sources(record))
-    if checkpoint is None:
-        return dataclasses.replace(record, changes=[])
-    saved = record_at(run, checkpoint)
-    if saved.sources is None:
+    saved = record_at(run, checkpoint) if checkpoint else None
+    lacks_env = is_from_python(record) and not any(
+        key.startswith(ENV) for key in record.python_code
+    )
+    if lacks_env or (saved and saved.sources is None):
         # Nothing says what the code was up to here, so today's must not stand for the whole run.
         record = dataclasses.replace(record, sources=None, python_code={})
+    else:
+        record = dataclasses.replace(record, sources=current_sources(record))
+    if not (checkpoint and saved):
+        return dataclasses.replace(record, changes=[])
     earlier = [each for each in changes_of(run, saved) if each.step <= checkpoint.step]
     changes = [*earlier, *_differences(saved, record, checkpoint.step)]
     return dataclasses.replace(record, changes=changes)
+
+
+def is_from_python(record: RunRecord) -> bool:
+    """Whether a run's environment was given to `rlx.train` as a class or a function."""
+    return record.config.get("env", {}).get("family") == "python"
 
 
 def record_at(run: RunFolder, checkpoint: Checkpoint) -> RunRecord:
@@ -174,17 +188,29 @@ def changes_of(run: RunFolder, record: RunRecord) -> list[Change]:
     resumes = [each.step for each in record.incidents if each.kind == "resume"]
     if not (resumes := [step for step in resumes if step > start]):
         return inherited
-    # The typed words stay as they were at the start, and so do the older checkpoints' records.
     first = record_at(run, kept[0]) if (kept := list_checkpoints(run)) else record
-    for word in record.overrides:
-        with contextlib.suppress(ValueError):
-            if word.startswith("total_timesteps="):
-                budget = int(float(word.partition("=")[2]))
-                first = dataclasses.replace(
-                    first, config=first.config | {"total_timesteps": budget}
-                )
+    if budget := _first_budget(run, record):
+        first = dataclasses.replace(first, config=first.config | {"total_timesteps": budget})
     spent = [step for step in resumes if step >= first.config.get("total_timesteps", 0)]
     return inherited + _differences(first, record, (spent or resumes)[0])
+
+
+def _first_budget(run: RunFolder, record: RunRecord) -> int | None:
+    """A resume leaves the typed words, and Hydra's record of the first command, as they were."""
+    texts = [
+        word.partition("=")[2] for word in record.overrides if key_of(word) == "total_timesteps"
+    ]
+    texts = re.findall(r"(?m)^total_timesteps: (.*)", first_config(run)) + texts
+    with contextlib.suppress(ValueError, IndexError):
+        return int(float(texts[-1]))
+    return None
+
+
+def first_config(run: RunFolder) -> str:
+    """The YAML that Hydra composed for a run's first command, if the run has it."""
+    with contextlib.suppress(OSError):
+        return (run.path / ".hydra/config.yaml").read_text(errors="replace")
+    return ""
 
 
 def _changes_at_fork(record: RunRecord) -> list[Change]:

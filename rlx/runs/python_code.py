@@ -27,14 +27,12 @@ import numpy as np
 
 from rlx.config.secrets import MASK, looks_secret, masked
 from rlx.config.validation import flatten
+from rlx.runs.history import CALLBACKS, DIGEST, ENV, NAMED
 from rlx.system.source_files import digest, entry_point_module
 from rlx.system.sources import code_of, is_installed, is_library
 
-ENV, CALLBACKS, NAMED = "code.env", "code.callbacks", "code.named"
-# Marks a digest. As a name, it holds the digest of a function's or a class's own code.
-DIGEST = "#"
-
 _MOST_NAMES, _DEEPEST, _LONGEST_LIST = 30, 5, 8
+_LONGEST_CHAIN = 40  # of references; past it, a module's source stands for what it defines
 _SHORTEST_SECRET = 6  # USE_AUTH=true holds none
 # A long text may be a token or an address with a password, and so may letters mixed with digits.
 _MAY_BE_SECRET = re.compile(r".{81}|[^\w ./+-]|[^\W_]{25}|(?=[^\W_]{7})(\d+[^\W\d_]|[^\W\d_]+\d)")
@@ -87,7 +85,9 @@ class _Describer:
             for name, value in os.environ.items()
             if looks_secret(name) and len(value) >= _SHORTEST_SECRET
         }
-        self._seen: dict[int, tuple[object, Any]] = {}  # the object is kept, so that its id is too
+        # By id: the object, which keeps its id taken, its number and its description.
+        self._seen: dict[int, tuple[object, int, Any]] = {}
+        self._count = self._depth = 0
 
     def describe_whole(self, value: object) -> Any:
         """A value's description. One that cannot be made equals no other."""
@@ -121,10 +121,18 @@ class _Describer:
             return repr(value)
         if isinstance(value, bool | int | float | str | None):
             return value
-        if id(value) not in self._seen:
-            self._seen[id(value)] = value, "itself"
-            self._seen[id(value)] = value, self._describe_object(value)
-        return self._seen[id(value)][1]
+        if id(value) in self._seen:
+            _, place, found = self._seen[id(value)]
+            # Functions call each other, so a description at every mention could double each time.
+            is_reference = found is None or (isinstance(found, dict) and type(value) is not dict)
+            return f"{DIGEST}{place:x}" if is_reference else found
+        place = self._count = self._count + hasattr(value, "__dict__")
+        self._seen[id(value)] = value, place, None
+        self._depth += 1
+        found = self._describe_object(value)
+        self._depth -= 1
+        self._seen[id(value)] = value, place, found
+        return found
 
     def _describe_object(self, value: Any) -> Any:
         if isinstance(value, bytes | bytearray):
@@ -162,7 +170,8 @@ class _Describer:
         if isinstance(value, np.ndarray):
             if value.dtype.hasobject or value.size <= _LONGEST_LIST:
                 return self._describe(value.tolist())
-            return _digest_of([str(value.dtype), value.shape, digest(value.tobytes())])
+            content = np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
+            return _digest_of([str(value.dtype), value.shape, digest(content)])
         if isinstance(value, io.IOBase) and hasattr(value, "name"):
             return str(value.name)
         if value is os.environ or type(value).__module__ == "_thread":  # a lock holds no setting
@@ -210,28 +219,27 @@ class _Describer:
         is_importable = getattr(home, definition.__name__, None) is definition
         if is_importable:
             self._note_module(definition.__module__)
-        if _is_stock(definition) and (is_importable or isinstance(definition, type)):
+        is_far = (
+            is_importable and definition.__module__ != "__main__" and self._depth > _LONGEST_CHAIN
+        )
+        if is_far or (_is_stock(definition) and (is_importable or isinstance(definition, type))):
             return f"{definition.__module__}.{definition.__qualname__}"
         if isinstance(definition, FunctionType):
             return self._describe_function(definition)
-        found: dict[str, Any] = {}
-        bases = self._describe(definition.__bases__)
-        for base in reversed(bases):
-            found |= base if isinstance(base, dict) else {}
-        code = [
-            definition.__name__,
-            [each[DIGEST] if isinstance(each, dict) else each for each in bases],
-        ]
-        for name, member in sorted(vars(definition).items()):
+        return self._describe_class(definition)
+
+    def _describe_class(self, cls: type) -> dict[str, Any]:
+        attributes, parts = {}, {}
+        for name, member in sorted(vars(cls).items()):
             if isinstance(function := _function_of(member), FunctionType):
-                inner = dict(self._describe_function(function))
-                code.append([name, inner.pop(DIGEST)])
-                # A name that two methods read from one place, such as a global, is listed once.
-                for key, value in inner.items():
-                    found[key if found.get(key, value) == value else f"{name}.{key}"] = value
+                parts[name] = self._describe_function(function)
             elif not (name.startswith("__") or name in _OF_EVERY_CLASS or _is_descriptor(member)):
-                found |= self._named({name: member})
-        return found | {DIGEST: _digest_of(code)}
+                attributes[name] = member
+        for at, base in enumerate(cls.__bases__):
+            parts[f"base {at}"] = _joined(self._describe(base), {})
+        code = [cls.__name__, *([name, part[DIGEST]] for name, part in parts.items())]
+        read = [pair for part in parts.values() for pair in part.items() if pair[0] != DIGEST]
+        return _numbered([*self._named(attributes).items(), *read]) | {DIGEST: _digest_of(code)}
 
     def _describe_function(self, function: FunctionType) -> dict[str, Any]:
         code = function.__code__
@@ -382,12 +390,13 @@ def _assigned_attributes(code: CodeType) -> list[str]:
 
 def _joined(definition: Any, values: dict[str, Any]) -> dict[str, Any]:
     """The description of a class or a function, under the values that were given to it."""
-    return (definition if isinstance(definition, dict) else {DIGEST: definition}) | values
+    inner = definition if isinstance(definition, dict) else {DIGEST: definition}
+    return _numbered([*values.items(), *inner.items()])
 
 
-def _numbered(pairs: Iterable[tuple[str, object]]) -> dict[str, object]:
-    """A name that comes again gets a prime."""
-    found: dict[str, object] = {}
+def _numbered(pairs: Iterable[tuple[str, object]]) -> dict[str, Any]:
+    """Values by their names. A name that comes again gets a prime, so that none is lost."""
+    found: dict[str, Any] = {}
     for name, value in pairs:
         while name in found:
             name += "'"

@@ -115,6 +115,13 @@ class RunRecord:
         steps = [each.step for each in self.changes or [] if not _may_change_at_resume(each.key)]
         return max([*steps, self.parent.step if self.parent and self.parent.changed else 0])
 
+    @property
+    def evaluated_after(self) -> int:
+        """Likewise for evaluations alone, whose environment and manner a resume may change."""
+        keys = "eval.kwargs", "eval.deterministic"
+        steps = [each.step for each in self.changes or [] if each.key.startswith(keys)]
+        return max([*steps, self.scored_after])
+
 
 def _may_change_at_resume(key: str) -> bool:
     return key in SAFE or key.partition(".")[0] in SAFE

@@ -27,8 +27,8 @@ def progress_on_disk(run: RunFolder, record: RunRecord) -> dict[str, Any]:
 
 
 def last_evaluation(run: RunFolder, record: RunRecord) -> Evaluation | None:
-    """A run's last evaluation, unless that is one that it has from its parent."""
-    own = [each for each in read_evaluations(run) if each.step > record.scored_after]
+    """A run's last evaluation, unless that was made under other settings, as a parent's is."""
+    own = [each for each in read_evaluations(run) if each.step > record.evaluated_after]
     return own[-1] if own else None
 
 

@@ -20,7 +20,7 @@ _WITH_DOCSTRING = ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDe
 _loaded: dict[str, tuple[object, str]] = {}
 
 
-def digest(content: bytes | str) -> str:
+def digest(content: bytes | memoryview | str) -> str:
     """A short name for some content, which is the same in every process."""
     data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
     return hashlib.sha256(data).hexdigest()[:16]

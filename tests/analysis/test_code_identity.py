@@ -1,5 +1,6 @@
 """The same code has one description in every process, and any other code has another."""
 
+import importlib
 import json
 import os
 import subprocess
@@ -44,6 +45,7 @@ def described(source, name="__main__"):
         ("made = lambda *, price=X: Shop(price)", "price"),
         ("made = functools.partial(Shop, X)", "price"),
         ("made = functools.partial(functools.partial(Shop, stock=X), 3)", "stock"),
+        ("made = functools.partial(lambda price: Shop(price=X), price=5)", None),
         ("made = Shop(X).build", "self.price"),
         ("PRICE = X\nmade = lambda: Shop(PRICE)", "PRICE"),
         (
@@ -72,6 +74,16 @@ def test_whatever_the_code_can_read_counts(source, key, monkeypatch):
     assert one == again != other
     if key:
         assert (one[f"code.env.{key}"], other[f"code.env.{key}"]) == (1, 2)
+
+
+def test_functions_that_call_each_other_are_each_described_once():
+    layers = [
+        f"a{n} = lambda: a{n + 1}() + b{n + 1}()\nb{n} = lambda: a{n + 1}() - b{n + 1}()\n"
+        for n in range(60)
+    ]
+    source = "".join(layers) + "a60 = b60 = lambda: X\nmade = a0"
+    one, again, other = (described(source.replace("X", value)) for value in "112")
+    assert one == again != other
 
 
 def test_what_cannot_be_described_equals_nothing():
@@ -118,7 +130,7 @@ print(sorted(describe_code(lambda: Zoo(), [], []).values.items()))
         (script := tmp_path / f"script{number}.py").write_text("\n" * number + PRELUDE + own)
         variables = os.environ | {"PYTHONHASHSEED": str(number)}
         found.append(subprocess.check_output([sys.executable, script], env=variables))
-    assert found[0] == found[1] and b"'code.env.Zoo.price', 1" in found[0]
+    assert found[0] == found[1] and b"'code.env.Zoo.price', 3" in found[0]
 
 
 FILES = {
@@ -149,3 +161,18 @@ def test_the_source_of_a_module_is_all_that_it_imports(tmp_path, name, edit, cou
     (tmp_path / name).write_text(edit.format(FILES[name]))
     assert (source_digests(["maze"], str(tmp_path)) != before) == counts
     assert "maze" not in sys.modules
+
+
+def test_a_module_that_was_edited_and_not_reloaded_is_neither_version(tmp_path, monkeypatch):
+    def source():
+        return source_digests(["stale_maze"], str(tmp_path))["stale_maze"]
+
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "stale_maze.py").write_text("PAY = 1\n")
+    module, first = importlib.import_module("stale_maze"), source()
+    (tmp_path / "stale_maze.py").write_text("PAY = 100\n")
+    stale = source()
+    importlib.reload(module)
+    reloaded = source()
+    del sys.modules["stale_maze"]
+    assert first != stale != reloaded == source()

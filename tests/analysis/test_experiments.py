@@ -7,7 +7,7 @@ import shutil
 
 import numpy as np
 import pytest
-from analysis.logs import csv_rows, rlx_run, svg_texts
+from analysis.logs import csv_rows, rlx_run, svg_texts, write
 
 from rlx import load_episodes
 from rlx.analysis.data.loading import load_runs
@@ -98,8 +98,19 @@ def test_a_short_fork_has_only_its_own_score(rlx, tmp_path):
     groups = report_of(rlx)["environments"][0]["groups"]
     scores = {run["name"]: (run["score"], run["evaluation"]) for g in groups for run in g["runs"]}
     assert scores == {"short": (2, None), "unstarted": (None, None)}
+    rows = json.loads(rlx("status", ".", "json=true").out)
+    assert [(row["score"], row["evaluation"]) for row in rows] == [(2, None), (None, None)]
     assert "ppo: 2\n" in rlx("plot", "short", "csv=e.csv", "terminal=true").out
     assert [row["smoothed"] for row in csv_rows(tmp_path / "e.csv")[-3:]] == ["100", "1", "2"]
+
+
+def test_an_evaluation_from_before_the_variant_changed_is_not_the_runs_score(rlx, tmp_path):
+    changes, keys = [Change(200, "eval.kwargs.wind", 0)], {"eval": {"kwargs": {"wind": 9}}}
+    evaluated(rlx_run(tmp_path / "0", [3] * 4, changes=changes, settings=keys), 200, 50)
+    evaluated(rlx_run(tmp_path / "1", [1] * 4, seed=1, settings=keys), 400, 5)
+    groups = report_of(rlx)["environments"][0]["groups"]
+    found = [(each["label"], each["final_score"], each["evaluation"]) for each in groups]
+    assert found == [("eval.kwargs.wind was 0 until step 200", 3, None), ("ppo", 1, 5)]
 
 
 def test_a_fork_is_no_repeat_of_a_run_that_had_its_settings_from_the_start(rlx, tmp_path):
@@ -135,11 +146,15 @@ def test_a_new_budget_parts_runs_only_if_something_follows_it(
     alike = {"algo": algo, "settings": settings | {"total_timesteps": 400}, "sources": {}}
     rlx_run(tmp_path / "straight", [1] * 4, **alike)
     rlx_run(tmp_path / "0", [1] * 4, seed=1, changes=[Change(200, "total_timesteps", 200)], **alike)
-    # An earlier release recorded no changes, and left the typed words as they were.
-    old = {"overrides": ["total_timesteps=2e2"], "incidents": [Incident("resume", 200, "")]}
-    rlx_run(tmp_path / "old", [1] * 4, seed=2, **old, **alike)
-    apart = {"total_timesteps was 200 until step 200": (2, 2), algo: (1, 1)}
-    assert groups_of(rlx) == (apart if is_apart else {algo: (3, 3)})
+    # An earlier release recorded no changes, and left the first command's as they were.
+    old = {"incidents": [Incident("resume", 200, "")], **alike}
+    rlx_run(tmp_path / "typed", [1] * 4, seed=2, overrides=["total_timesteps=2e2"], **old)
+    write(
+        rlx_run(tmp_path / "tuned", [1] * 4, seed=3, **old).path / ".hydra/config.yaml",
+        "total_timesteps: 200\n",
+    )
+    apart = {"total_timesteps was 200 until step 200": (3, 3), algo: (1, 1)}
+    assert groups_of(rlx) == (apart if is_apart else {algo: (4, 4)})
 
 
 def test_the_algorithm_goes_by_the_name_that_was_typed(rlx, tmp_path):
@@ -183,6 +198,13 @@ def test_values_that_are_made_from_the_seed_are_one_setting(rlx, tmp_path):
     assert groups_of(rlx) == {"ppo": (2, 2)}
 
 
+@pytest.mark.parametrize(("given", "sizes"), [([0, 1], [2]), ([0, 0], [2]), ([5, 6], [1, 1])])
+def test_a_factory_may_be_given_the_runs_seed(rlx, tmp_path, given, sizes):
+    for seed, value in enumerate(given):
+        rlx_run(tmp_path / str(seed), [1], seed=seed, python_code={"code.env.seed": value})
+    assert [runs for runs, _ in groups_of(rlx).values()] == sizes
+
+
 def test_by_says_when_it_pools_different_experiments(rlx, tmp_path):
     for seed in 0, 1:
         rlx_run(tmp_path / str(seed), [1], seed=seed, tuned={"gamma": seed})
@@ -193,7 +215,7 @@ def test_a_step_limit_parts_runs_only_where_it_has_cut_an_episode(rlx, tmp_path)
     for seed, (limit, capped) in enumerate([(10_000, 0), ("auto", 0), (10, 3), (10, 0)]):
         keys = {"eval": {"max_steps": limit, "every": 100 * seed}}
         evaluated(rlx_run(tmp_path / str(seed), [1], seed=seed, settings=keys), 100, 1, capped)
-    assert groups_of(rlx) == {"eval.max_steps=10": (2, 2), "default": (2, 2)}
+    assert groups_of(rlx) == {"eval.max_steps=10": (2, 2), "eval.max_steps=10000 or auto": (2, 2)}
 
 
 def test_a_cut_evaluation_is_flagged_wherever_it_is_shown(rlx, tmp_path):

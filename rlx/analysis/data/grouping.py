@@ -12,7 +12,7 @@ from rlx.analysis.options import X_AXES
 from rlx.analysis.text import printable, rounded_numbers
 from rlx.errors import InputError, suggest
 from rlx.runs.filters import keys_ending, resolve_key
-from rlx.runs.python_code import CALLBACKS
+from rlx.runs.history import CALLBACKS
 
 _ALIASES = {"algo": "algo.label", "env": "env.name"}
 _FOLDER_KEYS = ("run", "parent")

@@ -2,17 +2,18 @@
 
 import json
 import re
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from rlx.analysis.text import printable
 from rlx.config.overrides import key_of
-from rlx.runs.experiment import EARLIER, UNRECORDED, Experiment, Identity
-from rlx.runs.history import SOURCE
-from rlx.runs.python_code import CALLBACKS, DIGEST
+from rlx.runs.experiment import EARLIER, STEP_LIMIT, UNRECORDED, Experiment, Identity
+from rlx.runs.history import CALLBACKS, DIGEST, SOURCE
 
 ALGO = "algo.label"
-_NAMES = ALGO, "env.name"
+# Repeats may differ in these, which can still be what tells one experiment from another.
+_MAY_DIFFER = ALGO, "env.name", STEP_LIMIT
 # These are no settings: they describe a run's code and its past.
 DESCRIPTIONS = ("code.", SOURCE, EARLIER)
 _LONG_DIGEST = re.compile(r"(?<![^#])([0-9a-f]{6})[0-9a-f]{10}\b")
@@ -29,23 +30,30 @@ def experiment_labels(
     `overrides` are the words that were typed for the runs. The key `but` is taken to be equal.
     """
     ignored = [but, EARLIER + but] if but else []
-    ignored += ["algo"] if but == ALGO else []
+    ignored += ["algo.name"] if but == ALGO else []
     rows = [
         (panel, each.experiment.without(*ignored))
         for panel, each in zip(panels, identities, strict=True)
     ]
-    shown: dict[tuple[Hashable, Experiment], dict[str, Any]] = {}
+    repeats = defaultdict(list)
     for row, identity in zip(rows, identities, strict=True):
-        shown.setdefault(
-            row, {key: identity.settings.get(key) for key in _NAMES} | dict(row[1].settings)
-        )
+        repeats[row].append(identity.settings)
+    shown = {
+        row: {key: _either(each.get(key) for each in own) for key in _MAY_DIFFER}
+        | {**row[1].settings}
+        for row, own in repeats.items()
+    }
     keys = _telling_keys(shown, set(map(key_of, overrides)), but) or [ALGO]
     labels = {row: _label(settings, keys) for row, settings in shown.items()}
-    places = [(panel, label) for (panel, _), label in labels.items()]
+    places = Counter((panel, label) for (panel, _), label in labels.items())
     for (panel, experiment), label in labels.items():
-        if places.count((panel, label)) > 1:  # 1 and "1" look alike.
+        if places[panel, label] > 1:  # 1 and "1" look alike.
             labels[panel, experiment] += f" {DIGEST}{experiment.id[:6]}"
     return [labels[row] for row in rows]
+
+
+def _either(values: Iterable[object]) -> str:
+    return " or ".join(sorted(set(map(value_text, values))))
 
 
 def value_text(value: object) -> str:

@@ -73,8 +73,13 @@ class Run:
         return self.folder.record.scored_after if self.folder.record else 0
 
     @property
+    def evaluated_after(self) -> int:
+        """The same for its evaluations."""
+        return self.folder.record.evaluated_after if self.folder.record else 0
+
+    @property
     def inherited_episodes(self) -> int:
-        """How many of its episodes had ended by that step."""
+        """How many of its episodes had ended by the step `scored_after`."""
         if not self.scored_after:
             return 0
         return int(np.searchsorted(self.episodes.timesteps, self.scored_after, "right"))

@@ -86,10 +86,11 @@ class Quantities:
 
     def inherited(self, run: Run) -> int:
         """How many of a run's values are from before its settings changed, as a fork's parent's."""
-        if self.is_per_episode or not run.scored_after:
+        if self.is_per_episode:
             return run.inherited_episodes
         steps = dataclasses.replace(self, x="timesteps").values(run)[0]
-        return int(np.searchsorted(steps, run.scored_after, "right"))
+        after = run.evaluated_after if self.source == "evaluations" else run.scored_after
+        return int(np.searchsorted(steps, after, "right")) if after else 0
 
     def has_x(self, run: Run) -> bool:
         """Whether a run's steps have a place on the x axis. Times need episodes or run.json."""

@@ -63,7 +63,8 @@ def score_curve(run: Run, kind: Score, window: int) -> tuple[np.ndarray, np.ndar
             evaluations.mean if kind == "eval" else evaluations.success,
         )
     has_score = len(values) and np.isfinite(values[-1])
-    is_inherited = has_score and run.scored_after and steps[-1] <= run.scored_after
+    after = run.evaluated_after if kind.startswith("eval") else run.scored_after
+    is_inherited = has_score and after and steps[-1] <= after
     return (steps, values) if has_score and not is_inherited else (steps[:0], values[:0])
 
 
