@@ -30,6 +30,7 @@ from rlx.runs.history import (
     settings_of,
     stated,
     weights_digest,
+    with_keys_from_seed,
 )
 from rlx.runs.record import INEXACT_RESUME, Change, RunRecord
 from rlx.system.source_files import digest
@@ -83,7 +84,7 @@ class Identity:
 
 def identify(runs: Sequence[tuple[RunFolder, RunRecord]]) -> list[Identity]:
     """The identity of each run among these. Where a record leaves doubt, runs are kept apart."""
-    settings = [settings_of(record) for _, record in runs]
+    settings = [settings_of(with_keys_from_seed(*each)) for each in runs]
     changes = [changes_of(*each) for each in runs]
     weights = [_init_weights(*each) for each in runs]
     for own, code in zip(settings, _unrecorded_code(runs), strict=True):

@@ -200,17 +200,27 @@ def _first_budget(run: RunFolder, record: RunRecord) -> int | None:
     texts = [
         word.partition("=")[2] for word in record.overrides if key_of(word) == "total_timesteps"
     ]
-    texts = re.findall(r"(?m)^total_timesteps: (.*)", first_config(run)) + texts
+    texts = re.findall(r"(?m)^total_timesteps: (.*)", _first_config(run)) + texts
     with contextlib.suppress(ValueError, IndexError):
         return int(float(texts[-1]))
     return None
 
 
-def first_config(run: RunFolder) -> str:
+def _first_config(run: RunFolder) -> str:
     """The YAML that Hydra composed for a run's first command, if the run has it."""
     with contextlib.suppress(OSError):
         return (run.path / ".hydra/config.yaml").read_text(errors="replace")
     return ""
+
+
+def with_keys_from_seed(run: RunFolder, record: RunRecord) -> RunRecord:
+    """An older run's record, with the keys that its first command made from the seed."""
+    if record.config.get("from_seed") or not re.search(r"\$\{.*seed", _first_config(run)):
+        return record
+    from rlx.config.resolving import stored_keys_from_seed  # Only these runs wait for OmegaConf.
+
+    found = {"from_seed": stored_keys_from_seed(run.path)}
+    return dataclasses.replace(record, config=record.config | found)
 
 
 def _changes_at_fork(record: RunRecord) -> list[Change]:

@@ -195,7 +195,9 @@ def test_values_that_are_made_from_the_seed_are_one_setting(rlx, tmp_path):
     for seed in 0, 1:
         keys = {"env": {"kwargs": {"map": seed}}, "from_seed": {"env.kwargs.map": "${seed}"}}
         rlx_run(tmp_path / str(seed), [1], seed=seed, settings=keys)
-    assert groups_of(rlx) == {"ppo": (2, 2)}
+    old = rlx_run(tmp_path / "old", [1], seed=2, settings={"env": {"kwargs": {"map": 2}}})
+    write(old.path / ".hydra/config.yaml", "seed: 2\nenv:\n  kwargs:\n    map: ${seed}\n")
+    assert groups_of(rlx) == {"ppo": (3, 3)}
 
 
 @pytest.mark.parametrize(("given", "sizes"), [([0, 1], [2]), ([0, 0], [2]), ([5, 6], [1, 1])])
