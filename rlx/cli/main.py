@@ -5,14 +5,12 @@ import logging
 import os
 import signal
 import sys
-import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
 from rlx.config.overrides import concealed_words
 from rlx.errors import InputError, RlxError, explain, is_disk_full, suggest
-from rlx.system.console import JOB_LABEL_VARIABLE, log_to_console
-from rlx.system.redaction import redacted, watched_secrets
+from rlx.system.console import JOB_LABEL_VARIABLE, log_to_console, redacting_traceback
 from rlx.system.streams import open_closed_streams
 
 # Only the chosen command is imported, which keeps --help instant and torch out of `rlx plot`.
@@ -55,14 +53,8 @@ def main(arguments: list[str]) -> int:
     """Run one command, and return its exit code."""
     open_closed_streams()
     log_to_console(os.environ.get(JOB_LABEL_VARIABLE, ""))
-    try:
+    with redacting_traceback():
         return exit_code_of(lambda: _dispatch(arguments))
-    except Exception:
-        if not watched_secrets():
-            raise
-        # Python's own report would quote an error that names a secret as it is.
-        sys.stderr.write(redacted(traceback.format_exc()))
-        return 1
 
 
 def exit_code_of(work: Callable[[], int]) -> int:

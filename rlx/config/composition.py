@@ -34,7 +34,7 @@ from rlx.config.algorithms import ALGORITHM_CONFIGS
 from rlx.config.environments import FAMILY_CONFIGS, TASK_KEYS
 from rlx.config.hydra_errors import explain
 from rlx.config.limits import MOST_JOBS
-from rlx.config.overrides import key_of
+from rlx.config.overrides import as_word, key_of, parse_value
 from rlx.config.presets import offer_id, offer_tuned_values, without_other_tasks_preset
 from rlx.config.provenance import note_files, note_overrides, noting_files, user_keys
 from rlx.config.resolving import Resolver
@@ -45,7 +45,7 @@ from rlx.config.suites import is_id
 from rlx.config.sweeps import SAMPLERS, SweepConfig, SweeperConfig
 from rlx.config.trackers import TENSORBOARD, TRACKERS
 from rlx.config.validation import defaults
-from rlx.config.yaml_times import times_as_text
+from rlx.config.yaml_files import reading_users_files
 from rlx.errors import InputError
 
 CONFIG_MODULE = "rlx.conf"
@@ -56,6 +56,7 @@ VERSION_BASE = "1.3"
 _FREE_FORM_KEY = re.compile(
     r"((env|eval)\.kwargs|algo\.(\w+_)?kwargs|hardware\.sbatch)(\.[\w.-]+)?=|callbacks(\.[\w.-]+=|=\{)"
 )
+_NAME = r"([\w./:-]|[^\x00-\x7f])+"
 
 
 def _register_schema() -> None:
@@ -96,7 +97,7 @@ def composing(config_name: str, config_dir: str | None) -> Iterator["Composer"]:
     OmegaConf.register_new_resolver("rlx_tag", _tag, use_cache=True, replace=True)
     OmegaConf.register_new_resolver("rlx.env", _checked_variable, replace=True)
     with (
-        times_as_text(),
+        reading_users_files(),
         _searching(config_dir) if config_dir is not None else contextlib.nullcontext(),
         hydra.initialize_config_module(CONFIG_MODULE, version_base=VERSION_BASE),
     ):
@@ -223,13 +224,26 @@ class Composer:
 
     def _compose(self, overrides: list[str]) -> DictConfig:
         try:
-            return hydra.compose(self._config_name, overrides, return_hydra_config=True)
+            composed = hydra.compose(self._config_name, overrides, return_hydra_config=True)
         except MissingConfigException as error:
             group, _, choice = str(error.missing_cfg_file).partition("/")
             if group != "env" or not is_id(choice):
+                _refuse_other_extension(str(error.missing_cfg_file))
                 raise
             offer_id(choice)
-        return hydra.compose(self._config_name, overrides, return_hydra_config=True)
+            composed = hydra.compose(self._config_name, overrides, return_hydra_config=True)
+        if "env" not in composed.hydra.runtime.choices:
+            raise InputError(
+                f"{self._config_name}.yaml does not inherit rlx's keys. Begin it with the line "
+                "`defaults: [config, _self_]`."
+            )
+        for name in "env", "algo":
+            if not OmegaConf.is_dict(composed.get(name)):
+                raise InputError(
+                    f"{name} is a group of keys, and a YAML file gives it one value. Choose it "
+                    f"with {name}=NAME, or with `- override {name}: NAME` in the defaults list."
+                )
+        return composed
 
     def choices(self, override: str, *, intervals: bool = True) -> list[str]:
         """The overrides that a sweep stands for; for a tuner's interval, its two ends."""
@@ -261,6 +275,17 @@ class Composer:
         with contextlib.suppress(Exception):
             return hydra.compose(self._config_name, groups, return_hydra_config=True)
         return None
+
+
+def _refuse_other_extension(missing: str) -> None:
+    """Hydra reads only NAME.yaml, and would say that there is no such choice."""
+    sources = GlobalHydra.instance().config_loader().get_sources()
+    for folder in (source.path for source in sources if source.scheme() == "file"):
+        for path in (Path(folder, missing + suffix) for suffix in (".yml", ".YAML", ".yaml.txt")):
+            if path.is_file():
+                raise InputError(
+                    f"Hydra cannot find {path}. Rename it to {Path(missing).name}.yaml."
+                )
 
 
 def _name_after_users_file(composed: DictConfig, users_files: list[str]) -> None:
@@ -319,6 +344,10 @@ def lenient(override: str) -> str:
     try:
         OverridesParser.create().parse_override(override)
     except HydraException:
+        # Hydra's grammar has only ASCII letters, and Zürich,Bern is two values all the same.
+        if re.fullmatch(rf"{_NAME}(,{_NAME})+", value):
+            choices = (as_word(parse_value("key", each)) for each in value.split(","))
+            return f"{key}={','.join(choices)}"
         if not re.match(r"\w+\(", value):
             return "{}='{}'".format(key, value.replace("'", "\\'"))
     return override

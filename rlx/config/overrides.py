@@ -94,7 +94,7 @@ def as_word(value: Any) -> str:
         return f"{{{','.join(f'{key}:{as_word(each)}' for key, each in value.items())}}}"
     if not isinstance(value, str):
         return "null" if value is None else repr(value).lower()
-    if re.fullmatch(r"[\w.-]+", value) and parse_value("key", value) == value:
+    if re.fullmatch(r"[\w.-]+", value, re.ASCII) and parse_value("key", value) == value:
         return value
     from hydra.core.override_parser.types import Quote, QuotedString
 

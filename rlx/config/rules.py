@@ -31,7 +31,7 @@ CALLBACKS_NEED_ONE_RANK = (
 def check_rules(config: TrainConfig) -> None:
     """Raise one error that names every pair of keys that do not go together."""
     problems = [*_hardware(config), *_ranks(config), *_algorithm(config), *_stopping(config)]
-    problems += _environment(config)
+    problems += [*_environment(config), *_keys_that_are_no_text(dataclasses.asdict(config), "")]
     if problems := [*broken_limits(config), *problems]:
         raise InputError("\n".join(problems))
 
@@ -81,6 +81,20 @@ def _environment(config: TrainConfig) -> Iterator[str]:
     for key, value in ("env.info_sums", env.info_sums), ("eval.kwargs", config.eval.kwargs):
         if value and not family_of(env).is_gymnasium:
             yield f"{key} is for Gymnasium environments, and not for {env.name}. Leave it out."
+
+
+def _keys_that_are_no_text(value: Any, key: str) -> Iterator[str]:
+    if isinstance(value, list):
+        for each in value:
+            yield from _keys_that_are_no_text(each, key)
+    for name, each in value.items() if isinstance(value, dict) else []:
+        if not isinstance(name, str):
+            yield (
+                f"{key[1:]} has the key {name}, which a run stores as text, so your code would "
+                f"get '{name}'. Write a list, or put the key in quotes."
+            )
+            return
+        yield from _keys_that_are_no_text(each, f"{key}.{name}")
 
 
 def _hardware(config: TrainConfig) -> Iterator[str]:

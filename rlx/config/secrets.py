@@ -228,6 +228,17 @@ def held_variables() -> dict[str, str]:
     return {name: text for name, text in os.environ.items() if name.startswith(_OWN_PREFIX)}
 
 
+def secret_variables() -> dict[str, str]:
+    """The values of this process's variables that look secret, longest first, with their names."""
+    found = {
+        text: name
+        for name, text in os.environ.items()
+        if len(text) >= 6 and (looks_secret(name) or _has_password(text))
+        if not _is_placeholder(text) and not name.startswith(_OWN_PREFIX)
+    }
+    return {text: found[text] for text in sorted(found, key=len, reverse=True)}
+
+
 def watch_references(values: Any) -> None:
     """Keep the values of the variables that some settings refer to out of the logs."""
     for match in REFERENCE.finditer(str(values)):

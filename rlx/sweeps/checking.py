@@ -22,7 +22,7 @@ from rlx.launch.starting import check_new_run
 from rlx.runs.folder import RunFolder, SweepFolder
 from rlx.runs.sweep import Job
 from rlx.system.children import describe_exit, guarding_descendants
-from rlx.system.console import log_to_console
+from rlx.system.console import log_to_console, redacting_traceback
 from rlx.system.fork_server import ForkServer
 from rlx.system.redaction import redacted
 
@@ -96,7 +96,7 @@ def main() -> None:
     log_to_console()
     sweep, exchange = map(Path, sys.argv[1:])
     (jobs, *options), problems = pickle.loads(exchange.read_bytes()), []
-    with guarding_descendants(), use_threads(1):
+    with redacting_traceback(), guarding_descendants(), use_threads(1):
         for label, job in jobs.items():
             try:
                 _check(RunFolder(sweep / job.folder), job, *options)

@@ -11,6 +11,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from rlx.analysis.text import marked_cut
 from rlx.config.composition import Composer
 from rlx.config.hydra_command import HydraCommand
 from rlx.config.limits import MOST_JOBS
@@ -22,6 +23,7 @@ from rlx.launch.run_table import run_rows, run_table
 from rlx.launch.slurm import is_queued
 from rlx.runs.creation import claim
 from rlx.runs.folder import RunFolder, SweepFolder, find_runs
+from rlx.runs.recovery import last_evaluation
 from rlx.runs.sweep import SweepRecord, unstarted_jobs, write_sweep
 from rlx.sweeps import planning
 from rlx.sweeps.checking import check_jobs
@@ -102,10 +104,9 @@ class Grid:
         self.done += 1
         if record.state != "finished":
             return f"Job {name} is submitted."
-        scores = {"score": record.score, "evaluation": record.evaluation}
-        said = "".join(
-            f", {kind} {value:.2f}" for kind, value in scores.items() if value is not None
-        )
+        said = "" if record.score is None else f", score {record.score:.2f}"
+        if evaluation := last_evaluation(run, record):
+            said += f", evaluation {marked_cut(f'{evaluation.mean:.2f}', evaluation.capped)}"
         return f"Job {name} finished{said}."
 
     def progress(self) -> Progress:

@@ -63,12 +63,8 @@ def job_server(config: TrainConfig, parallel: int) -> Iterator[ForkServer]:
 @contextlib.contextmanager
 def holding(sweep: SweepFolder) -> Iterator[StopRequest]:
     """Lock a sweep, and take the stop signals as a request to save its jobs."""
-    lock = sweep.lock()
-    try:
-        with StopRequest(may_exit=False).listening() as stop:
-            yield stop
-    finally:
-        lock.release()
+    with sweep.lock(), StopRequest(may_exit=False).listening() as stop:
+        yield stop
 
 
 def prepare_run(sweep: SweepFolder, record: SweepRecord, job: Job) -> RunFolder:

@@ -3,10 +3,11 @@
 import contextlib
 import logging
 import sys
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
-from rlx.system.redaction import redacted
+from rlx.system.redaction import redacted, watched_secrets
 
 # Set for a job of a sweep that shares the terminal with others.
 JOB_LABEL_VARIABLE = "RLX_JOB_LABEL"
@@ -68,6 +69,18 @@ def without_notices() -> Iterator[None]:
         yield
     finally:
         logger.setLevel(level)
+
+
+@contextlib.contextmanager
+def redacting_traceback() -> Iterator[None]:
+    """For a process's main function: Python's own report of an error could quote a secret."""
+    try:
+        yield
+    except Exception:
+        if not watched_secrets():
+            raise
+        sys.stderr.write(redacted(traceback.format_exc()))
+        raise SystemExit(1) from None
 
 
 def announce(text: str) -> None:

@@ -1,5 +1,6 @@
 """A secret is in no file and no message, and settings from the environment stay told apart."""
 
+import functools
 import io
 import os
 import pickle
@@ -7,8 +8,9 @@ import re
 import zipfile
 
 import pytest
-from commands import QUICK, contents, record
+from commands import contents, record
 
+from rlx.config import secret_pickles
 from rlx.config.changes import changed_config, changed_keys, without_secrets
 from rlx.config.composition import storable
 from rlx.config.hydra_command import HydraCommand, compose_one_run
@@ -199,21 +201,31 @@ def test_a_secret_is_refused_where_rlx_would_have_to_store_it(plain, variables, 
         changed_config(plain, {key: "${oc.env:VENUE_KEY}"})
 
 
+def test_a_function_from_python_is_stored_without_the_secrets_that_it_captured(variables):
+    variables["VENUE_KEY"] = SECRET
+    header = f"Bearer {variables['VENUE_KEY']}"
+    factory = functools.partial(lambda password, pay: (header, password, pay), password="plugh77")
+    stored = secret_pickles.dumps(factory)
+    assert SECRET.encode() not in stored and b"plugh77" not in stored
+    variables["VENUE_KEY"] = "rotated9"
+    assert secret_pickles.loads(stored)(pay=2) == ("Bearer rotated9", "plugh77", 2)
+
+
 @pytest.mark.long
-def test_no_file_of_a_sweep_holds_a_secret_and_a_resume_reads_it_again(start, tmp_path):
+def test_no_file_of_a_run_holds_a_secret_and_a_resume_reads_it_again(train, start, run, tmp_path):
     (tmp_path / "broker.py").write_text(BROKER)
+    database = f"algo.kwargs.database=pg://me:{SECRET}@db"
     words = [
         *("env=broker:Broker-v0", "env.kwargs.api_key=${oc.env:VENUE_KEY}", "total_timesteps=40"),
         "env.wrappers=[{broker.Signed:{login:'${env.kwargs.api_key}'}}]",
-        *("algo=a2c", "algo._target_=broker.Trader", f"algo.kwargs.database=pg://me:{SECRET}@db"),
+        *("algo=a2c", "algo._target_=broker.Trader", database),
         *("callbacks.r._target_=broker.Reporter", "callbacks.r.password=${oc.env:VENUE_KEY}"),
     ]
-    sweep, job = tmp_path / "sweep", tmp_path / "sweep/0"
-    first = start("train", "-m", *QUICK, *words, "hydra.sweep.dir=sweep", VENUE_KEY=SECRET).wait()
-    assert record(job)["config"]["algo"]["gamma"] == 0.6
-    more = "resume", job, "total_timesteps=60", words[6]
+    first = train(*words, VENUE_KEY=SECRET).wait()
+    assert record(run)["config"]["algo"]["gamma"] == 0.6
+    more = "resume", run, "total_timesteps=60", database
     assert "export VENUE_KEY=" in start(*more).wait(2).stderr
     rotated = start(*more, VENUE_KEY="xyzzy43r").wait(1)
     assert "${VENUE_KEY} has expired" in rotated.stderr
     assert "xyzzy4" not in first.stdout + first.stderr + rotated.stdout + rotated.stderr
-    assert files_with("xyzzy4", sweep) == []
+    assert files_with("xyzzy4", run) == []

@@ -8,6 +8,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from rlx.analysis.text import marked_cut
 from rlx.config.composition import Composer
 from rlx.config.hydra_command import HydraCommand
 from rlx.config.overrides import key_of, parse_value
@@ -48,12 +49,17 @@ def announce_study(
     sweep: SweepFolder, record: SweepRecord, study: StoredStudy, plan_job: PlanJob
 ) -> None:
     """Write and print the best trial of a stored study."""
+    from rlx.analysis.report.finalists import capped_episodes
+
     best, value = study.best()
     results = {"name": "optuna", "best_params": best.params, "best_value": value}
     with replacing(sweep.search_results) as partial:
         OmegaConf.save(OmegaConf.create(results), partial)
     words = plan_job([*study.search.fixed, *best.words], 0).overrides
-    announce(f"{_next_step(sweep)}\nThe study's best evaluation is {value:.2f}, from:")
+    own = (each for each in study.search.trials if each.params == best.params)
+    capped = sum(capped_episodes(sweep, each.folder, each.scores[-1:]) for each in own)
+    score = marked_cut(f"{value:.2f}", capped)
+    announce(f"{_next_step(sweep)}\nThe study's best evaluation is {score}, from:")
     announce(HydraCommand.of_line(record.command).repeating(words))
 
 
@@ -69,7 +75,7 @@ def announce_winner(
     from rlx.analysis.report.finalists import compare_finalists, finalists_table
     from rlx.analysis.report.text import as_columns
 
-    finals = compare_finalists(search, resume_command(sweep))
+    finals = compare_finalists(search, resume_command(sweep), sweep)
     winner = next(each for each in search.trials if each.folder == finals.winner)
     words = plan_job([*search.fixed, *winner.words], 0).overrides
     with replacing(sweep.winner) as partial:

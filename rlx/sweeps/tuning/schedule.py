@@ -10,6 +10,7 @@ import re
 import time
 from collections.abc import Callable
 
+from rlx.analysis.text import marked_cut
 from rlx.analysis.text import score as score_text
 from rlx.config.limits import MOST_JOBS
 from rlx.config.overrides import key_of
@@ -218,7 +219,9 @@ class SearchSchedule:
         last = entry.scores[-1]
         by_success = self._search.tune["score"] == "success"
         value = f"{last.value:.0%} success" if by_success else score_text(last.value)
-        return f"{_name(entry)} scores {value} at {last.step:,} steps."
+        evaluations = read_evaluations(RunFolder(self._sweep.path / str(entry.folder)))
+        is_cut = any(each.capped for each in evaluations if each.step == last.step)
+        return f"{_name(entry)} scores {marked_cut(value, is_cut)} at {last.step:,} steps."
 
 
 def _name(entry: Entry) -> str:

@@ -15,6 +15,7 @@ from rlx.config.composition import lenient
 from rlx.config.overrides import as_word
 from rlx.config.sweeps import SHIPPED_SPACE
 from rlx.config.validation import flatten
+from rlx.config.yaml_files import read_yaml
 from rlx.errors import InputError
 
 if TYPE_CHECKING:
@@ -80,14 +81,11 @@ def _shipped(algo: str) -> dict[str, Any]:
 
 def _read(name: str) -> dict[str, Any]:
     try:
-        # OmegaConf's loader reads 1e-3 as a number, and refuses a key that stands twice.
-        space = yaml.load(Path(name).expanduser().read_bytes(), get_yaml_loader())
+        space = read_yaml(Path(name).expanduser())
     except OSError as error:
         raise InputError(
             f"Cannot read tune.space={name}: {error.strerror}. Check the path."
         ) from None
-    except yaml.YAMLError as error:
-        raise InputError(f"tune.space={name} is not valid YAML: {error}") from None
     if not isinstance(space, dict) or not space:
         raise InputError(
             f"tune.space={name} has no keys. Write a line for each, as `algo.gamma: [0.9, 0.99]`."

@@ -1,0 +1,54 @@
+"""Users' YAML files, as editors save them and as people type them."""
+
+import pytest
+
+from rlx.config.composition import lenient
+from rlx.config.hydra_command import compose_one_run
+from rlx.config.yaml_files import read_yaml
+from rlx.errors import InputError
+from rlx.sweeps.tuning.space import distribution, space_words
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_values_are_read_as_they_were_meant(tmp_path, encoding):
+    text = "site: Genève\r\nzip:\xa001234\r\nlap: 1:30.5\r\nbias: -.5\r\nrate: 1e-3\r\nn: 0\r\n"
+    (tmp_path / "a.yaml").write_bytes(text.encode(encoding))
+    numbers = {"bias": -0.5, "rate": 0.001, "n": 0}
+    assert read_yaml(tmp_path / "a.yaml") == numbers | {
+        "site": "Genève",
+        "zip": "01234",
+        "lap": "1:30.5",
+    }
+
+
+def test_a_package_line_counts_after_a_byte_order_mark_and_a_comment(tmp_path):
+    (tmp_path / "env").mkdir()
+    text = "# Mine\n---\n# @package _global_\nenv: {id: Acrobot-v1}\nn_envs: 010\n"
+    (tmp_path / "env/mine.yaml").write_text(text, "utf-8-sig")
+    config = compose_one_run(["--config-dir", str(tmp_path), "env=mine"])[1]
+    assert (config.env.id, config.env.name, config.n_envs) == ("Acrobot-v1", "mine", 10)
+
+
+def test_names_with_accents_are_several_choices(tmp_path):
+    (tmp_path / "space.yaml").write_text("env.kwargs.site: [Genève, Bern]", "utf-8")
+    (word,) = space_words([str(tmp_path / "space.yaml")], "ppo")
+    assert word == lenient("env.kwargs.site=Genève,Bern")
+    assert len(distribution("site", word.partition("=")[2]).choices) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("env/mine.yml", "id: Acrobot-v1", "Rename it to mine.yaml"),
+        ("env/mine.yaml", "id: A-v1\nkwargs:\n\tpay: 1", "mine.yaml, line 3 is not valid YAML"),
+        ("env/mine.yaml", "id: A-v1\nkwargs: {pay: {0: 5}}", "env.kwargs.pay has the key 0"),
+        ("env/mine.yaml", "# @package _global_\nenv: pendulum", "override env: NAME"),
+        ("mine.yaml", "seed: 1", r"defaults: \[config, _self_\]"),
+    ],
+)
+def test_a_mistake_is_named(tmp_path, name, text, message):
+    (tmp_path / "env").mkdir()
+    (tmp_path / name).write_text(text)
+    choice = ["env=mine"] if "/" in name else ["--config-name", "mine"]
+    with pytest.raises(InputError, match=message):
+        compose_one_run(["--config-dir", str(tmp_path), *choice])
