@@ -83,9 +83,6 @@ class Policy:
                 model = _rebuild_stock(saved, algorithm, *architecture)
         return cls(model, saved.normalizer, algorithm, saved.files.read_env_state())
 
-    def take_over_normalization(self) -> None:
-        """Nothing."""
-
     @property
     def outside(self) -> list[str]:
         """What has to be done to the raw environment before the policy fits it."""

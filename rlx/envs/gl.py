@@ -30,9 +30,9 @@ def prepare_headless_rendering() -> None:
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
-    if sys.platform == "linux" and not os.environ.get("DISPLAY"):
+    if sys.platform == "linux" and not os.environ.get("DISPLAY") and "MUJOCO_GL" not in os.environ:
         only_osmesa = not ctypes.util.find_library("EGL") and ctypes.util.find_library("OSMesa")
-        os.environ.setdefault("MUJOCO_GL", "osmesa" if only_osmesa else "egl")
+        os.environ["MUJOCO_GL"] = "osmesa" if only_osmesa else "egl"
 
 
 def _raised_in(error: BaseException, *packages: str) -> bool:

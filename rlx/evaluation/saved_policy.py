@@ -18,6 +18,7 @@ from rlx.errors import InputError
 from rlx.runs.checkpoints import choose_checkpoint, list_checkpoints
 from rlx.runs.evaluations import Evaluation
 from rlx.runs.folder import PolicyFolder, RunFolder, is_checkpoint, one_run, run_of_checkpoint
+from rlx.runs.history import current_sources
 from rlx.runs.policy_files import PolicyFiles
 from rlx.runs.recent import read_recent
 from rlx.runs.record import read_config, read_record
@@ -93,10 +94,26 @@ class SavedPolicy:
         saved = SavedModel.read(self.files)
         check_complete(saved)
         check_can_act(saved)
+        self._warn_of_edits()
         policy = Policy.load(saved, self.config.algo)
         if self.is_moved:
             check_environment(saved, policy.algorithm, self.config, is_variant=bool(self.run))
         return policy
+
+    def _warn_of_edits(self) -> None:
+        """Say which of the user's modules have changed since the policy was trained."""
+        if self.files.source is None:
+            return
+        record = read_record(self.files.source)
+        with contextlib.suppress(InputError):
+            record = read_record(RunFolder(self.files.model.parent))  # a checkpoint's own copy
+        before, now = record.sources or {}, current_sources(record)
+        if edited := [name for name in before if now.get(name, before[name]) != before[name]]:
+            log.warning(
+                "The source of %s has changed since this policy was trained, so its score and "
+                "its actions may differ from the run's.",
+                ", ".join(edited),
+            )
 
     def for_raw_env(
         self,

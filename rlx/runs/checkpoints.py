@@ -108,11 +108,13 @@ def _evaluated_checkpoints(run: RunFolder) -> dict[Checkpoint, Evaluation]:
 
 
 def _is_scored_as_now(run: RunFolder, checkpoint: Checkpoint) -> bool:
-    """False if a fork or a resume has changed the environment or the evaluation since then."""
+    """False if a fork or a resume has since changed the environment, the code or `eval` keys."""
     try:
         now, then = read_record(run), read_record(RunFolder(checkpoint.path))
     except DamagedRecord:
         return True
+    if now.sources and then.sources and now.sources != then.sources:
+        return False
     if now.parent and checkpoint.step <= now.parent.step:
         return not any(key.startswith("env.") for key in now.parent.changed)
     ours, theirs = now.config["eval"], then.config["eval"]

@@ -55,6 +55,9 @@ def find_normalizer(model: Path) -> Path | None:
         errors = {path: _relative_error(state, attributes) for path, state in found.items()}
         had_one = any(error < 1 / _CLEAR_RATIO for error in errors.values()) or None
         found = {path: found[path] for path in found if errors[path] < _CLEAR_RATIO}
+    elif had_one is None:
+        # A model that has never been trained shows nothing, so only a file's name can tell.
+        found = {path: found[path] for path in found if "norm" in path.stem.lower()}
     named = [path for path in found if _is_named_after(path, model)]
     beside = [path for path in found if path.parent != model.parent.resolve().parent]
     # A file in the folder above may be anyone's, so it counts only for a model that lacks one.

@@ -80,22 +80,14 @@ class PolicyFiles:
             folder.env_state.write_bytes(state)
 
 
-def find_init(config: TrainConfig | str, working_dir: str) -> PolicyFiles:
+def find_init(config: TrainConfig, working_dir: str) -> PolicyFiles:
     """The policy that `init=` names: a run's latest, a checkpoint's, or an archive."""
-    text, vecnormalize = (
-        (config, None) if isinstance(config, str) else (config.init, config.vecnormalize)
-    )
-    path = Path(working_dir, Path(str(text)).expanduser())
-    if path.is_file():
-        return PolicyFiles.of_archive(path, vecnormalize, working_dir)
-    if not path.is_dir():
-        raise InputError(f"init={text}: there is no such run, checkpoint or model.zip.")
-    folder = PolicyFolder(path)
-    if folder.model.exists() and not RunFolder(path).checkpoints.exists():
-        return PolicyFiles.of_archive(folder.model, vecnormalize, working_dir)
-    run = one_run([path])
-    if list_checkpoints(run) or not run.model.exists():
-        folder = choose_checkpoint(run, "latest")
-    else:
-        folder = run
-    return PolicyFiles.of_archive(folder.model, vecnormalize, working_dir)
+    path = Path(working_dir, Path(str(config.init)).expanduser())
+    if not path.exists():
+        raise InputError(f"init={config.init}: there is no such run, checkpoint or model.zip.")
+    model = path if path.is_file() else PolicyFolder(path).model
+    if path.is_dir() and (list_checkpoints(RunFolder(path)) or not model.exists()):
+        run = one_run([path])
+        has_only_policy = run.model.exists() and not list_checkpoints(run)
+        model = run.model if has_only_policy else choose_checkpoint(run, "latest").model
+    return PolicyFiles.of_archive(model, config.vecnormalize, working_dir)

@@ -80,7 +80,7 @@ def test_python_and_the_command_line_give_the_same_run(train, run):
 
 
 def test_an_interrupt_saves_and_leaves_the_process_as_it_was(start):
-    words = *A2C, "total_timesteps=600", "hardware.threads=3", "eval.episodes=1"
+    words = *A2C, "total_timesteps=600", "hardware.threads=3", "eval.episodes=1", "eval.every=0"
     reference = rlx.train(*words, env=Levels, callbacks=[Interrupts()])
     before = process_state()
     with pytest.raises(KeyboardInterrupt, match="saved"):

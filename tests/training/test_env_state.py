@@ -164,3 +164,35 @@ def test_changed_spaces_are_named_and_the_run_is_untouched(train, start, run, tm
         said = start(*command).wait(2).stderr
         assert "its observation space is Box(-1.0, 1.0, (2,), float32)" in said
     assert contents(run) == before
+
+
+@pytest.mark.parametrize(("live_from", "spare_steps"), [(0, 2), (3, 15)])
+def test_a_replay_stops_at_its_first_difference(
+    train, start, run, tmp_path, live_from, spare_steps
+):
+    words = "env=plant:PlantExchange-v0", f"env.kwargs.live_from={live_from}", "algo=a2c"
+    train(*words, "total_timesteps=200").wait()
+    (tmp_path / "orders.txt").unlink()
+    assert "not exact" in start("resume", run, "total_timesteps=210").wait().stderr
+    orders = (tmp_path / "orders.txt").read_text().splitlines()
+    assert len(orders) == spare_steps + live_from + 10
+
+
+def test_saved_state_does_not_undo_the_keys_of_a_fork(train, start, run, tmp_path):
+    train(
+        "env=plant:PlantLevels-v0", "env.kwargs.length=5", "algo=a2c", "total_timesteps=10"
+    ).wait()
+    start("fork", run, "env.kwargs.length=10", "total_timesteps=30", "hydra.run.dir=fork").wait()
+    # The episodes take the new length, and the wage goes on rising.
+    assert all_rows(tmp_path / "fork", ("r", "l")) == [(5, 5), (10, 5), (30, 10), (40, 10)]
+
+
+def test_a_fork_and_an_evaluation_notice_an_edited_reward(train, start, run, tmp_path):
+    source = (TESTS / "plant.py").read_text().replace('"Plant', '"Own')
+    (tmp_path / "own.py").write_text(source)
+    train("env=own:OwnOven-v0", "algo=a2c", "total_timesteps=10", "hardware.vec=inline").wait()
+    assert "has changed" not in start("eval", run).wait().stderr
+    (tmp_path / "own.py").write_text(source.replace("return 1.0", "return -1.0"))
+    assert "The source of own has changed" in start("eval", run).wait().stderr
+    said = start("fork", run, "seed=1", "total_timesteps=15").wait().stderr
+    assert "the source of own has changed" in said

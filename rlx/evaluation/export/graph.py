@@ -30,6 +30,11 @@ def tensor_name(prefix: str, path: Path) -> str:
     return name_of((prefix, *path))
 
 
+def traced_type(dtype: Any) -> np.dtype[Any]:
+    """The type that stands for `dtype` in the trace, which has no unsigned integers but bytes."""
+    return np.dtype(np.int64 if dtype in (np.uint16, np.uint32, np.uint64) else dtype)
+
+
 def batch_axis(name: str) -> int:
     """The axis of an input or an output that counts environments. An LSTM's layers come first."""
     return int(name.removeprefix("next_") in STATES)
@@ -100,7 +105,7 @@ class PolicyGraph(torch.nn.Module):
     def _observation(self, inputs: tuple[Tensor, ...], steps: Tensor) -> Tensor | dict[str, Tensor]:
         adaptation, normalizer = self._policy.adaptation, self._policy.normalizer
         declared = self._wrapped_observations
-        raw = {path: _computable(x) for (path, _), x in zip(self.observed, inputs, strict=True)}
+        raw = dict(zip(dict(self.observed), inputs, strict=True))
         for wrapper in self._observation_wrappers:
             raw[()] = wrapper(raw[()])
         parts = {name_of(path): value for path, value in raw.items()}
@@ -152,7 +157,7 @@ def can_trace(conversion: Conversion) -> bool:
         source.seed(0)
         values = [source.sample() for _ in range(_SAMPLES)]
         expected = np.array([conversion.function(each) for each in values], np.float64)
-        found = twin(_computable(torch.as_tensor(np.array(values)))).double().numpy()
+        found = twin(torch.as_tensor(np.array(values, float))).double().numpy()
     except Exception:  # the function is the user's, and may refuse the values that measure it
         return False
     return found.shape == expected.shape and np.allclose(
@@ -170,7 +175,8 @@ def as_torch(conversion: Conversion) -> Callable[[Tensor], Tensor]:
         raise TypeError(f"{target} is no single array")
     if isinstance(source, spaces.Discrete):
         first = int(source.start)
-        table = torch.as_tensor(np.array([function(first + each) for each in range(source.n)]))
+        rows = [function(first + each) for each in range(source.n)]
+        table = torch.as_tensor(np.array(rows, traced_type(target.dtype)))
         return lambda value: table[value.long() - first]
     if not (isinstance(source, spaces.Box) and isinstance(target, spaces.Box)):
         raise TypeError(f"{source} has neither a table nor a scale")
@@ -189,7 +195,7 @@ def as_torch(conversion: Conversion) -> Callable[[Tensor], Tensor]:
         flat = value.double().flatten(1) * torch.as_tensor(scale) + torch.as_tensor(shift)
         if clips:
             flat = torch.minimum(torch.maximum(flat, torch.as_tensor(low)), torch.as_tensor(high))
-        return flat.reshape(-1, *target.shape).to(torch.as_tensor(target.low).dtype)
+        return _typed(flat.reshape(-1, *target.shape), target)
 
     return convert
 
@@ -208,11 +214,6 @@ def _line(
             break
     scale = (results[1] - results[0]) / np.maximum(points[1] - points[0], 1e-30).ravel()
     return scale, results[0] - scale * points[0].ravel()
-
-
-def _computable(value: Tensor) -> Tensor:
-    """torch and ONNX have few operations on the wider unsigned integers."""
-    return value.long() if value.dtype in (torch.uint16, torch.uint32, torch.uint64) else value
 
 
 def _converted(value: Tensor, declared: Any, adapted: Any) -> Tensor:
@@ -243,4 +244,4 @@ def _declared_part(values: Tensor, part: Any, is_mixed: bool) -> Tensor:
 
 
 def _typed(value: Tensor, space: Space[Any]) -> Tensor:
-    return value.to(torch.as_tensor(np.zeros(0, space.dtype)).dtype)
+    return value.to(torch.as_tensor(np.zeros(0, traced_type(space.dtype))).dtype)

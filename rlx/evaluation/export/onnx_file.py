@@ -19,12 +19,13 @@ from rlx.envs.checks.quick import trial_backend
 from rlx.envs.families.gym import make_raw_env
 from rlx.envs.global_rng import seeded_global_rng
 from rlx.envs.seeds import evaluation_seed
+from rlx.envs.spaces.nesting import leaves
 from rlx.envs.state import load_state
 from rlx.envs.vector.pool import EnvPool
 from rlx.envs.wrappers import with_step_limit
 from rlx.errors import RunError
 from rlx.evaluation.export.checking import Agreement, check
-from rlx.evaluation.export.graph import PolicyGraph, batch_axis, can_trace
+from rlx.evaluation.export.graph import PolicyGraph, batch_axis, can_trace, tensor_name, traced_type
 from rlx.evaluation.saved_policy import SavedPolicy
 
 _OPSET = 17
@@ -87,7 +88,7 @@ def _users_env(config: TrainConfig, policy: Policy) -> Iterator[gym.Env[Any, Any
 
 def _traced(graph: PolicyGraph) -> onnx.ModelProto:
     inputs, file = graph.example_inputs(_TRACED_BATCH), io.BytesIO()
-    tensors = tuple(map(torch.as_tensor, inputs.values()))
+    tensors = tuple(torch.as_tensor(x.astype(traced_type(x.dtype))) for x in inputs.values())
     try:
         # The tracer follows SB3's distributions as they are, and needs no further package.
         torch.onnx.export(
@@ -114,7 +115,26 @@ def _traced(graph: PolicyGraph) -> onnx.ModelProto:
         shape[batch_axis(output.name)] = "batch"
         kind = output.type.tensor_type.elem_type
         output.CopyFrom(onnx.helper.make_tensor_value_info(output.name, kind, shape))
+    types = {name: value.dtype for name, value in inputs.items()}
+    types |= {tensor_name("action", path): x.dtype for path, x in leaves(graph.action_space)}
+    _restore_types(model.graph, types)
     return model
+
+
+def _restore_types(graph: onnx.GraphProto, types: dict[str, Any]) -> None:
+    """Give the inputs and outputs that were traced in another type their own, through a cast."""
+    for value in *graph.input, *graph.output:
+        if (dtype := types.get(value.name)) is None or traced_type(dtype) == dtype:
+            continue
+        name, inner, tensor = value.name, f"{value.name}:traced", value.type.tensor_type
+        for node in graph.node:
+            for names in node.input, node.output:
+                names[:] = [inner if each == name else each for each in names]
+        traced, tensor.elem_type = tensor.elem_type, onnx.helper.np_dtype_to_tensor_dtype(dtype)
+        if value in graph.input:
+            graph.node.insert(0, onnx.helper.make_node("Cast", [name], [inner], to=traced))
+        else:
+            graph.node.append(onnx.helper.make_node("Cast", [inner], [name], to=tensor.elem_type))
 
 
 def _described(value: onnx.ValueInfoProto) -> str:
