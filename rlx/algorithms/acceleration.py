@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.buffers import ReplayBuffer, RolloutBuffer
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv
@@ -13,6 +14,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from rlx.algorithms.buffers.frame_buffer import FrameBuffer
 from rlx.algorithms.buffers.pinned import PinnedReplayBuffer, PinnedRolloutBuffer
 from rlx.algorithms.cpu.coverage import plain_buffer, stacks_frames, unsupported_reason
+from rlx.algorithms.cpu.fallback import FastPathGuard
 from rlx.algorithms.cpu.off_policy import FastOffPolicy
 from rlx.algorithms.cpu.on_policy import FastOnPolicy
 from rlx.config.algorithms import Algorithm, algorithm_of
@@ -46,11 +48,19 @@ def is_accelerated(model: BaseAlgorithm) -> bool:
     return isinstance(model, FastOnPolicy | FastOffPolicy)
 
 
-def stock_counterpart(model: BaseAlgorithm, algo: AlgoConfig) -> type[BaseAlgorithm]:
-    """The class that a fast model can turn into, with the buffers that it has."""
+def show_stock_classes(model: Any, algo: AlgoConfig) -> FastPathGuard | None:
+    """Make a model look to callbacks like SB3's own. A fast one is then trained by the guard."""
     stock = import_object(algorithm_of(algo).stock_class, "algo")
-    has_own_buffer = isinstance(getattr(model, "replay_buffer", None), FrameBuffer)
-    return _saving_no_buffer_class(stock) if has_own_buffer else stock
+    if getattr(model, "rollout_buffer_class", None) is PinnedRolloutBuffer:
+        model.rollout_buffer_class = RolloutBuffer
+    if getattr(model, "replay_buffer_class", None) in (FrameBuffer, PinnedReplayBuffer):
+        model.replay_buffer_class = ReplayBuffer
+    if isinstance(buffer := getattr(model, "replay_buffer", None), FrameBuffer):
+        buffer.keep_everything()
+    if is_accelerated(model):
+        return FastPathGuard(model, stock)
+    model.__class__ = stock
+    return None
 
 
 def _pinned_buffer(

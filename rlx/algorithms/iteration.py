@@ -15,6 +15,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
+from rlx.algorithms.cpu.fallback import FastPathGuard
 from rlx.algorithms.user_code.callbacks import Callbacks
 
 _LOSSES = ["loss", "policy_loss", "policy_gradient_loss", "value_loss", "entropy_loss"]
@@ -40,7 +41,8 @@ class Iterations:
     """Steps an SB3 model as its `learn` would: collect a rollout, then update.
 
     With `user_code` it also does the rest of `learn`: every event of the callbacks, and
-    `dump_logs` at SB3's usual interval. `fresh` says that the run starts at step 0.
+    `dump_logs` at SB3's usual interval. `fresh` says that the run starts at step 0. A `guard`
+    collects and updates in the model's place.
     """
 
     def __init__(
@@ -50,11 +52,16 @@ class Iterations:
         *,
         user_code: bool = False,
         fresh: bool = False,
+        guard: FastPathGuard | None = None,
     ) -> None:
         self._model: Any = model
         self._total_timesteps = total_timesteps
         self._collected = 0
         self.callbacks = Callbacks()
+        self._learner: Any = guard or model
+        if guard:
+            self.callbacks.guard = guard
+        _allow_minibatch_of_one(model)
         self._log_interval = _usual_log_interval(model) if user_code else None
         # With an observation in place SB3 leaves the environments alone, for a resume to replay.
         model._last_obs = np.empty(0)
@@ -100,7 +107,7 @@ class Iterations:
         if isinstance(model, OnPolicyAlgorithm):
             assert model.env is not None
             buffer = model.rollout_buffer
-            if not model.collect_rollouts(model.env, self._callback, buffer, model.n_steps):
+            if not self._learner.collect_rollouts(model.env, self._callback, buffer, model.n_steps):
                 return False
             model._update_current_progress_remaining(model.num_timesteps, self._total_timesteps)
             if self._log_interval:
@@ -110,9 +117,9 @@ class Iterations:
             return True
         if isinstance(model, OffPolicyAlgorithm):
             assert model.env is not None and model.replay_buffer is not None
-            rollout = model.collect_rollouts(
+            rollout = self._learner.collect_rollouts(
                 model.env,
-                train_freq=model.train_freq,  # type: ignore[arg-type]
+                train_freq=model.train_freq,
                 action_noise=model.action_noise,
                 callback=self._callback,
                 learning_starts=model.learning_starts,
@@ -137,11 +144,11 @@ class Iterations:
         """Learn from the rollout that was just collected."""
         model = self._model
         if isinstance(model, OnPolicyAlgorithm):
-            model.train()
+            self._learner.train()
         elif isinstance(model, OffPolicyAlgorithm) and model.num_timesteps > model.learning_starts:
             steps = model.gradient_steps if model.gradient_steps >= 0 else self._collected
             if steps > 0:
-                model.train(batch_size=model.batch_size, gradient_steps=steps)
+                self._learner.train(batch_size=model.batch_size, gradient_steps=steps)
 
     def run_own_learn(self, before_rollout: Callable[[], bool]) -> bool:
         """Train through a subclass's own `learn`, for as long as `before_rollout` allows.
@@ -177,6 +184,26 @@ def _overriding(model: Any, methods: dict[str, Any]) -> Iterator[None]:
         yield
     finally:
         model.__class__ = own
+
+
+def _allow_minibatch_of_one(model: Any) -> None:
+    """Have MaskablePPO skip `normalize_advantage` for one sample, as PPO does: it gives NaN."""
+    buffer = getattr(model, "rollout_buffer", None)
+    if buffer is None or not hasattr(buffer, "action_masks"):
+        return
+    if (model.n_steps * model.n_envs - 1) % model.batch_size:
+        return
+
+    def get(batch_size: int | None = None) -> Iterator[Any]:
+        for batch in type(buffer).get(buffer, batch_size):
+            normalizes = model.normalize_advantage
+            model.normalize_advantage = normalizes and len(batch.advantages) > 1
+            try:
+                yield batch
+            finally:
+                model.normalize_advantage = normalizes
+
+    buffer.get = get
 
 
 def _usual_log_interval(model: BaseAlgorithm) -> int:

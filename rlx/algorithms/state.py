@@ -1,17 +1,23 @@
 """Copying all that a model carries from one iteration to the next, bar its replay buffer."""
 
 import copy
+import inspect
 import io
 import logging
 import math
+import pickle
 from collections.abc import Iterator
 from typing import Any
 
+import cloudpickle
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.save_util import load_from_zip_file, recursive_getattr
+from stable_baselines3.common.utils import ConstantSchedule
 
 from rlx.algorithms.host_memory import HOST, copy_to, dumps
+from rlx.algorithms.user_code.edits import SCHEDULES, is_plain
 from rlx.runs.folder import PolicyFolder
 
 _COUNTERS = (
@@ -50,13 +56,35 @@ def read_weights(folder: PolicyFolder) -> dict[str, Any]:
     return {"parameters": parameters, "variables": variables or {}}
 
 
-def restore_weights(model: BaseAlgorithm, weights: dict[str, Any]) -> None:
-    """Load what `copy_weights` or `read_weights` gave into a model."""
-    model.set_parameters(copy.deepcopy(weights["parameters"]))
+def restore_weights(
+    model: BaseAlgorithm, weights: dict[str, Any], *, is_partial: bool = False
+) -> None:
+    """Load what `copy_weights` or `read_weights` gave into a model. It may be only a part.
+
+    An optimiser that a callback had replaced with one of another kind is left out.
+    """
+    parameters = {
+        name: saved
+        for name, saved in weights["parameters"].items()
+        if "param_groups" not in saved or _fits_optimizer(recursive_getattr(model, name), saved)
+    }
+    if is_partial or len(parameters) < len(weights["parameters"]):
+        for name, saved in copy.deepcopy(parameters).items():
+            recursive_getattr(model, name).load_state_dict(saved)
+    else:
+        model.set_parameters(copy.deepcopy(parameters))
     for name, value in weights["variables"].items():
         if value is not None:
             recursive_getattr(model, name).data.copy_(value)
     adopt_policy_weights(model)
+
+
+def _fits_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> bool:
+    def outline(groups: list[dict[str, Any]]) -> list[Any]:
+        telling = {"betas", "alpha", "momentum", "amsgrad", "rho", "lr_decay"}
+        return [(len(group["params"]), group.keys() & telling) for group in groups]
+
+    return outline(optimizer.param_groups) == outline(saved["param_groups"])
 
 
 def adopt_policy_weights(model: Any) -> None:
@@ -137,9 +165,17 @@ def save_policy(
     """Write model.zip with these weights, and the model's normaliser. It needs no working GPU."""
     # Through memory, because torch reports a full disk as an error of its own that names no cause.
     archive = io.BytesIO()
-    _with_weights(model, weights).save(archive)
+    saving, normalizer = _with_weights(model, weights), model.get_vec_normalize_env()
+    # So that an archive that is copied alone can say what it lacks.
+    beside = {
+        folder.normalizer: normalizer,
+        folder.algorithm_state: algorithm_state,
+        folder.env_state: env_state,
+    }
+    saving.saved_beside = [path.name for path, content in beside.items() if content]
+    saving.save(archive)
     folder.model.write_bytes(archive.getbuffer())
-    if (normalizer := model.get_vec_normalize_env()) is not None:
+    if normalizer is not None:
         normalizer.save(str(folder.normalizer))
     if algorithm_state:
         folder.algorithm_state.write_bytes(algorithm_state)
@@ -152,6 +188,7 @@ def _with_weights(model: Any, weights: dict[str, Any]) -> Any:
     parameters, own = weights["parameters"], type(model)
     saving = copy.copy(model)
     saving.__class__ = type(own.__name__, (own,), {"get_parameters": lambda _: parameters})
+    _leave_out_callbacks(saving)
     for path, value in weights["variables"].items():
         *owners, name = path.split(".")
         owner = saving
@@ -163,6 +200,35 @@ def _with_weights(model: Any, weights: dict[str, Any]) -> Any:
     if hasattr(model, "_last_lstm_states"):
         saving._last_lstm_states = copy_to(HOST, model._last_lstm_states)
     return saving
+
+
+def _leave_out_callbacks(saving: Any) -> None:
+    """Drop what callbacks have put on a model that cannot be saved, or would bring them along."""
+    networks = [
+        name.partition(".")[0] for names in saving._get_torch_save_params() for name in names
+    ]
+    for name in vars(saving).keys() - {*saving._excluded_save_params(), *networks}:
+        value = vars(saving)[name]
+        if inspect.isfunction(getattr(type(saving), name, None)):
+            del vars(saving)[name]  # It has replaced a method.
+        elif not (is_plain(value) or _stands_alone(value)):
+            del vars(saving)[name]
+            if name in SCHEDULES or name == "learning_rate":
+                vars(saving)[name] = ConstantSchedule(value(saving._current_progress_remaining))
+
+
+def _stands_alone(value: object) -> bool:
+    class Pickler(cloudpickle.Pickler):
+        def reducer_override(self, each: object) -> Any:
+            if isinstance(each, BaseCallback | BaseAlgorithm):
+                raise pickle.PicklingError
+            return super().reducer_override(each)
+
+    try:
+        Pickler(io.BytesIO()).dump(value)
+    except (pickle.PicklingError, TypeError, ValueError, RuntimeError):
+        return False
+    return True
 
 
 def _owners(model: BaseAlgorithm) -> tuple[Any, Any]:

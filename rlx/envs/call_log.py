@@ -11,7 +11,7 @@ MOST_CALLS = 20_000
 # The mark of a seed that came before even the calls with which training starts.
 _BEFORE_OPENING = -1
 # SB3 itself calls these all the time, and they change nothing.
-_QUERIES = ("action_masks", "compute_reward", "render")
+QUERIES = ("action_masks", "compute_reward", "render")
 
 
 class _Entry(NamedTuple):
@@ -39,7 +39,7 @@ class CallLog:
 
     def add(self, step: int, envs: Sequence[int], call: Call) -> None:
         """Note a call that has been made, unless it can have changed nothing."""
-        if call.kind not in ("set", "method") or call.name in _QUERIES:
+        if call.kind not in ("set", "method") or call.name in QUERIES:
             return
         if self.is_opening:
             self.opening.append((envs, call))
@@ -54,6 +54,16 @@ class CallLog:
         self._next_number += 1
         if len(self._entries) > MOST_CALLS:
             self._entries.popleft()
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether calls are so many that it is worth finding out which ones only read."""
+        return len(self._entries) >= MOST_CALLS // 20
+
+    def note_gap(self, reason: str) -> None:
+        """Note a change that is not in the log. A resume makes those of the start again itself."""
+        if not self.is_opening:
+            self.gap = reason
 
     def note_seed(self, env: int) -> None:
         """Mark the place among the calls at which an environment was seeded."""

@@ -56,6 +56,7 @@ class Checkpointer:
         }
         self._segments: dict[str, int] = manifest["replay"]
         self._buffer = getattr(trainer.model, "replay_buffer", None)
+        self._layout = {} if self._buffer is None else replay.layout(self._buffer)
         self._unwritten_rows: list[replay.Rows] = []
         self._copied_rows, self._copied_at = trainer.replay_rows or 0, trainer.steps
         if not trainer.replay_rows:
@@ -105,8 +106,9 @@ class Checkpointer:
                 "time_spent": context.time_spent(),
             }
             if self._buffer is not None:
+                self._follow_buffer()
                 state["replay"] = replay.copy_rest(self._buffer)
-                state["replay_layout"] = replay.layout(self._buffer)
+                state["replay_layout"] = self._layout
                 self._copy_new_rows()
                 state["replay_rows"] = self._copied_rows
                 if trainer.has_user_code:
@@ -172,6 +174,15 @@ class Checkpointer:
             finish_reason=self._trainer.finish_reason,
         )
         self._saved_step, self._saved_at = snapshot.step, self._context.elapsed
+
+    def _follow_buffer(self) -> None:
+        """Start the copy of the rows anew, if a callback has replaced or reshaped the buffer."""
+        buffer = self._trainer.model.replay_buffer
+        layout = replay.layout(buffer)
+        if buffer is not self._buffer or layout != self._layout:
+            self._buffer, self._layout = buffer, layout
+            self._unwritten_rows, self._segments = [], {}
+            self._copied_rows, self._copied_at = 0, self._trainer.steps
 
     def _copy_new_rows(self) -> None:
         assert self._buffer is not None

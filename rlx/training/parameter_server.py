@@ -20,6 +20,7 @@ from rlx.distributed.links import Link, Pull, Push, ServerLinks
 from rlx.runs.policy_files import PolicyFiles
 from rlx.runs.rewind import log_name
 from rlx.system.clock import AwakeClock, Unchanged
+from rlx.training.loggers.updates import UpdateLogger
 from rlx.training.preflight import spaces_only
 from rlx.training.restoring import load_model, warn_inexact
 from rlx.training.rollout_trainer import RolloutTrainer
@@ -47,7 +48,6 @@ class ServerTrainer(Trainer):
         if config.init and not self.resumed:
             SavedModel.read(PolicyFiles.in_folder(context.run.init)).initialize(self.model)
         self.steps = 0
-        self._scalars: dict[str, float] = {}
         self._iterations = Iterations(self.model, config.total_timesteps)
         self._received = [0] * workers  # gradients from each
         self._dropped = self._total_staleness = 0
@@ -67,9 +67,11 @@ class ServerTrainer(Trainer):
             warn_inexact(context, self.resumed, "a parameter server's workers keep no fixed order")
         context.heartbeat.set_stage("serving")
         self.start_reporting()
+        self._update_log = UpdateLogger([self.metrics], lambda: self.steps, config.total_timesteps)
+        self.model.set_logger(self._update_log)
 
     def scalars(self) -> dict[str, float]:
-        return self._scalars
+        return {}
 
     def env_state(self) -> bytes | None:
         return self._env_state
@@ -98,10 +100,17 @@ class ServerTrainer(Trainer):
             pull = None if self.is_ending else self._pull()
         for worker in pushes:
             self._links.answer(worker, pull)
-        self._scalars = pushes[worker].losses | {
+        scalars = pushes[worker].losses | {
             "server/staleness": sum(staleness) / len(staleness),
             "server/dropped": self._dropped,
         }
+        for name, value in scalars.items():
+            self._update_log.record(name, value)
+        self._update_log.send_if_due()
+
+    def flush_metrics(self) -> None:
+        self._update_log.send()
+        super().flush_metrics()
 
     def end_training(self) -> None:
         absent = [str(worker) for worker, count in enumerate(self._received) if not count]
@@ -122,6 +131,7 @@ class ServerTrainer(Trainer):
         )
 
     def state_dict(self) -> dict[str, Any]:
+        self._update_log.send()
         return {"steps": self.steps, "progress": copy_progress(self.model)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -188,6 +198,7 @@ class WorkerTrainer(RolloutTrainer):
             self._pull = self._exchange(self._compute_gradient(self._pull))
             if heartbeat.message.stage == "connected":
                 heartbeat.set_stage("first update done")
+        self.update_log.send()
         return stop.signal is None
 
     def _exchange(self, push: Push | None) -> Pull | None:
@@ -211,13 +222,14 @@ class WorkerTrainer(RolloutTrainer):
             with gradients.intercepting(model, found.append):
                 model.train()
         self.after_update(time.perf_counter() - start)
+        recorded = self.update_log.name_to_value.items()
         return Push(
             gradient=found[0].cpu().numpy(),
             version=pull.version,
             steps=self.steps - pull.steps,
             base=pull.moments,
             seen=statistics.seen_since(pull.moments, statistics.moments(normalizer)),
-            losses={name: value for name, value in self.scalars().items() if name.endswith("loss")},
+            losses={name: value for name, value in recorded if name.endswith("loss")},
             log_sizes={log_name(run, path): size for path, size in self.log_sizes().items()},
             buffers=gradients.flat_buffers(model),
             env_state=self.env_state(),

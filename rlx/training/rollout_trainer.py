@@ -1,9 +1,11 @@
 """A trainer that learns from environments of its own."""
 
+import functools
 import inspect
 import logging
 import math
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +40,7 @@ from rlx.training.episode_log import EpisodeLog
 from rlx.training.loggers.base import Logger
 from rlx.training.loggers.metrics import MetricsLogger, open_loggers, rollout_scalars
 from rlx.training.loggers.tensorboard import TensorBoardLogger
+from rlx.training.loggers.updates import UpdateLogger
 from rlx.training.restoring import ROUNDING_VERSION, USES_FAST_PATHS, resume_rollouts
 from rlx.training.trainer import Trainer
 
@@ -68,6 +71,8 @@ class RolloutTrainer(Trainer):
         context.waits.seconds = context.stopwatch.seconds.pop("communication", 0.0)
         if self.leads:
             self.start_reporting(self.own_metrics if strategy.size == 1 else None)
+            if strategy.size > 1:
+                self.update_log.loggers.append(self.metrics)
 
     def build(self) -> None:
         """Make the environments, their logs and the model, and join the other ranks."""
@@ -97,7 +102,7 @@ class RolloutTrainer(Trainer):
             log.info(
                 "The environment cannot be built twice in one process, so each copy has its own."
             )
-        self._env = TrainingVecEnv(self.tracker, self._log_episodes, lambda: context.elapsed)
+        self._env = self.make_env(self._log_episodes)
         self.tracker.with_infos = self.has_user_code or _stores_infos(config)
         self.resources.callback(self._env.close)
         self._loggers = self._open_loggers()
@@ -116,6 +121,8 @@ class RolloutTrainer(Trainer):
             files = PolicyFiles.in_folder(run.init)
             SavedModel.read(files).initialize(self.model)
             self.tracker.load_env_state(files.read_env_state(), only_wrappers=True)
+        self.update_log = self.make_logger()
+        self.model.set_logger(self.update_log)
         self._iterations = self.make_iterations()
         own = self.users_definitions()
         self.sources = source_checksums(own)
@@ -124,6 +131,20 @@ class RolloutTrainer(Trainer):
         self._pooled = statistics.moments(self.model.get_vec_normalize_env())
         context.heartbeat.message.device = describe_device(device)
         context.heartbeat.each_tick(self._fill_heartbeat)
+
+    def make_env(self, on_episodes: Callable[[list[Episode]], None]) -> TrainingVecEnv:
+        """The tracker's environments, as the model is to see them."""
+        return TrainingVecEnv(self.tracker, on_episodes)
+
+    def make_logger(self) -> UpdateLogger:
+        """The logger of the model that has just been built."""
+        steps = functools.partial(getattr, self.model, "num_timesteps")
+        return UpdateLogger(list(self._loggers), steps, self.context.config.total_timesteps)
+
+    @property
+    def uses_fast_paths(self) -> bool:
+        """Whether the next update takes the fast paths."""
+        return is_accelerated(self.model)
 
     def make_iterations(self) -> Iterations:
         """What steps the model that has just been built."""
@@ -157,7 +178,7 @@ class RolloutTrainer(Trainer):
         self._steps_offset = steps - self.tracker.steps * self._stride
 
     def scalars(self) -> dict[str, float]:
-        return dict(self.model.logger.name_to_value)
+        return {}
 
     @property
     def setup(self) -> dict[str, Any]:
@@ -166,7 +187,7 @@ class RolloutTrainer(Trainer):
             "device": self.model.device.type,
             "threads": self.threads,
             "ranks": self.strategy.size,
-            USES_FAST_PATHS: is_accelerated(self.model),
+            USES_FAST_PATHS: self.uses_fast_paths,
             ROUNDING_VERSION: kernels.ROUNDING,
             "the processor's instruction set": torch.backends.cpu.get_cpu_capability(),
             **{name: version for name, version in library_versions().items() if name != "rlx"},
@@ -201,7 +222,7 @@ class RolloutTrainer(Trainer):
 
         def scalars() -> dict[str, float]:
             recent = pooled([earlier, self.episodes.recent()])
-            return rollout_scalars(recent) | self.episodes.take_scalars() | self.scalars()
+            return rollout_scalars(recent) | self.episodes.take_scalars()
 
         self.own_metrics = MetricsLogger(
             self._loggers, lambda: self.steps, scalars, config.total_timesteps
@@ -237,6 +258,7 @@ class RolloutTrainer(Trainer):
         self.context.stopwatch.seconds["learning"] += seconds
         self._check_losses()
         assert self.own_metrics is not None
+        self.update_log.send_if_due()
         self.own_metrics.write_if_due()
 
     def _pool_statistics(self) -> None:
@@ -248,6 +270,8 @@ class RolloutTrainer(Trainer):
             statistics.set_moments(normalizer, self._pooled)
 
     def state_dict(self) -> dict[str, Any]:
+        # What was recorded before a checkpoint must be in the logs that it vouches for.
+        self.update_log.send()
         return {
             "steps": self.steps,
             "setup": self.setup,
@@ -272,6 +296,7 @@ class RolloutTrainer(Trainer):
 
     def flush_metrics(self) -> None:
         assert self.own_metrics is not None
+        self.update_log.send()
         self.own_metrics.write()
         super().flush_metrics()
 
@@ -290,6 +315,7 @@ class RolloutTrainer(Trainer):
         iterations, stop, now = self._iterations, self.context.stop, time.perf_counter
         model, metrics = self.model, self.model.logger.name_to_value.values()
         start = updated = now()
+        next_due = min(next_due, self.update_log.next_step)
         deadline, learning = start + _STRETCH_SECONDS, 0.0
         while True:
             iterations.collect()

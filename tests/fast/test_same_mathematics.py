@@ -76,15 +76,3 @@ def test_stock_updates_and_fast_updates_can_alternate(name):
     del mixed.train
     train(mixed)
     assert_same_change(start, state(mixed), state(stock))
-
-
-@pytest.mark.parametrize(
-    "name", [name for name in CASES if name.startswith(("a2c", "ppo", "mask"))]
-)
-def test_evaluating_each_step_for_callbacks_changes_no_bit(name):
-    results = []
-    for has_callbacks in False, True:
-        model = CASES[name].build(fast=True)
-        model.has_callbacks = has_callbacks
-        results.append(state(train(model, 18)))
-    torch.testing.assert_close(*results, rtol=0, atol=0)

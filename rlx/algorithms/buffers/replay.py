@@ -51,6 +51,30 @@ def checksum(buffer: ReplayBuffer) -> int:
     return crc
 
 
+def sum_of_observations(buffer: ReplayBuffer) -> int:
+    """Does for the other arrays what `checksum` does. A sum is quick enough for gigabytes.
+
+    A FrameBuffer's frames are left out, since users' code never gets at them.
+    """
+    rings, total = _rings(buffer), 0
+    for name in rings.keys() - {"actions", "rewards", "frames", "blanks"}:
+        filled = np.ascontiguousarray(rings[name][: buffer.size()]).reshape(-1).view(np.uint8)
+        whole = len(filled) // 8 * 8
+        total += int(filled[:whole].view(np.uint64).sum()) + int(filled[whole:].sum())
+    return total
+
+
+def reshape(buffer: ReplayBuffer, shapes: dict[str, tuple[int, ...]]) -> None:
+    """Give a buffer the `layout` into which a callback had changed it, and leave it empty."""
+    if isinstance(buffer, FrameBuffer):
+        buffer.become_replay_buffer()
+    for name, ring in _rings(buffer).items():
+        if shapes.get(name, ring.shape) != ring.shape:
+            attribute, _, key = name.partition("/")
+            owner = vars(buffer)[attribute] if key else vars(buffer)
+            owner[key or name] = np.zeros(shapes[name], ring.dtype)
+
+
 def copy_rows(buffer: ReplayBuffer, first: int, last: int) -> Rows:
     """Row k is vector step k. Row `last` is not filled yet, but may hold the next observation."""
     arrays = {

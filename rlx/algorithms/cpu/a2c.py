@@ -42,7 +42,7 @@ class FastA2C(FastOnPolicy, A2C):
         if self.normalize_advantage:
             advantages = standardize(advantages, count, strategy)
 
-        traced, self._activations = self._activations, None
+        traced = vars(self).pop("_activations", None)
         if traced is None or self.rollout_buffer.generator_ready:
             traced = self._network.extractor.trace(self._observations())
         actions = self.rollout_buffer.actions.reshape(count, -1)

@@ -5,15 +5,23 @@ from typing import Any
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.buffers import DictRolloutBuffer, ReplayBuffer
+from stable_baselines3.common.distributions import Distribution
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
+from stable_baselines3.common.torch_layers import (
+    CombinedExtractor,
+    FlattenExtractor,
+    MlpExtractor,
+    NatureCNN,
+)
 from stable_baselines3.common.vec_env import VecEnv
 
 from rlx.algorithms.cpu.networks import kernels
 from rlx.algorithms.cpu.networks.dense import ACTIVATIONS
 from rlx.algorithms.cpu.networks.extractors import Autograd, Flatten, extractor_kind
 from rlx.algorithms.cpu.networks.optimizer import covers_optimizer
+from rlx.algorithms.user_code.model_parts import is_foreign_function, is_sb3s
 
 _EXTRACTORS = {
     "MlpPolicy": FlattenExtractor,
@@ -46,7 +54,9 @@ def unsupported_reason(
     # An actor and a critic have one extractor in A2C and PPO, and one each in SAC.
     shares = issubclass(algorithm, OnPolicyAlgorithm)
     actions, problem = env.action_space, kernels.problem()
+    replaced = _replaced_method(algorithm, arguments["policy"])
     checks = {
+        f"{replaced}, which has been replaced": not replaced,
         f"the device {device}": device.type == "cpu",
         f"this installation: {problem}": not problem,
         "a custom rollout buffer": not arguments.get("rollout_buffer_class"),
@@ -61,6 +71,18 @@ def unsupported_reason(
         "this optimiser": covers_optimizer(options.get("optimizer_class", torch.optim.Adam)),
     }
     return next((name for name, passed in checks.items() if not passed), None)
+
+
+def _replaced_method(algorithm: type[BaseAlgorithm], policy: str) -> str | None:
+    """A method that a user's module has put into one of SB3's classes, as it was imported."""
+    is_on_policy = issubclass(algorithm, OnPolicyAlgorithm)
+    parts = [algorithm, algorithm.policy_aliases[policy], MlpExtractor, NatureCNN, FlattenExtractor]
+    parts += [DictRolloutBuffer if is_on_policy else ReplayBuffer, *Distribution.__subclasses__()]
+    for cls in dict.fromkeys(base for part in parts for base in part.__mro__):
+        for name, value in vars(cls).items() if is_sb3s(cls.__module__) else ():
+            if is_foreign_function(value):
+                return f"{cls.__name__}.{name}"
+    return None
 
 
 def stacks_frames(arguments: dict[str, Any], env: VecEnv) -> bool:

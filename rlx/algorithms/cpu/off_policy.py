@@ -44,7 +44,7 @@ class FastOffPolicy(OffPolicyAlgorithm):
         """The network that acts, and whatever else the update needs."""
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_networks", "has_callbacks"]
+        return [*super()._excluded_save_params(), "_networks"]
 
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
@@ -66,7 +66,8 @@ class FastOffPolicy(OffPolicyAlgorithm):
         """The actions that `predict` would give, but continuous ones between -1 and 1."""
 
     def _begin_update(self, *optimizers: torch.optim.Optimizer | None) -> None:
-        self.policy.set_training_mode(True)
+        if self._networks[0].extractor.has_modes:
+            self.policy.set_training_mode(True)
         self._update_learning_rate([each for each in optimizers if each is not None])
 
     def _sample_batch(self, size: int) -> Minibatch:

@@ -1,10 +1,8 @@
 """What A2C and PPO share: collecting a rollout."""
 
 import math
-from typing import Any
 
 import numpy as np
-import torch
 from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
@@ -26,16 +24,12 @@ _STRETCH = 32
 # A longer rollout remembers patches for only this many steps: where images hardly repeat, more
 # would fill the memory and slow it down.
 _MEMORY = 8
-_SAME_LOCALS = ["self", "env", "callback", "rollout_buffer", "n_rollout_steps", "actions"]
-_SAME_LOCALS += ["clipped_actions", "new_obs", "rewards", "dones", "infos"]
 
 
 class FastOnPolicy(OnPolicyAlgorithm):
     """The base of the on-policy fast classes."""
 
     _network: ActorCritic
-    # Callbacks then get, at each step, all that SB3's own rollout would show them.
-    has_callbacks = False
     # Its `train` does its own averaging over the ranks.
     takes_strategy = True
 
@@ -45,7 +39,7 @@ class FastOnPolicy(OnPolicyAlgorithm):
         self._network = ActorCritic(self.policy)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_network", "has_callbacks"]
+        return [*super()._excluded_save_params(), "_network"]
 
     def collect_rollouts(
         self,
@@ -54,23 +48,27 @@ class FastOnPolicy(OnPolicyAlgorithm):
         rollout_buffer: RolloutBuffer,
         n_rollout_steps: int,
     ) -> bool:
-        """Fill the buffer as SB3 does, but compute at each step only what the action needs."""
+        """Fill the buffer as SB3 does, but compute at each step only what the action needs.
+
+        It shows callbacks no locals. A run with callbacks uses `collect_with_callbacks`.
+        """
         network, buffer, space = self._network, rollout_buffer, self.action_space
-        action_shape, is_short = (env.num_envs, *(space.shape or ())), n_rollout_steps <= _STRETCH
+        action_shape = (env.num_envs, *(space.shape or ()))
+        stream_steps = steps_per_stream(n_rollout_steps)
         limits = (space.low, space.high) if isinstance(space, spaces.Box) else ()
         bounds = [np.full(action_shape, each) for each in limits]  # Broadcasting is slow.
         self._set_training_mode(False)
         buffer.reset()
-        self._resample_noise()
+        network.resample_noise(env.num_envs)
         callback.on_rollout_start()
         for step in range(n_rollout_steps):
             if self.sde_sample_freq > 0 and step % self.sde_sample_freq == 0:
-                self._resample_noise()
+                network.resample_noise(env.num_envs)
             if step % _STRETCH == 0:
                 features = []
-            if step % (_STRETCH if is_short else _MEMORY) == 0:
+            if step % stream_steps == 0:
                 extract = network.extractor.stream()
-            _store(buffer.observations, step, self._last_obs)
+            store_observations(buffer.observations, step, self._last_obs)
             features.append(extract(self._last_obs))
             actions = network.act(features[-1], self._ask_for_masks(env, step))
             buffer.actions[step] = actions
@@ -80,57 +78,30 @@ class FastOnPolicy(OnPolicyAlgorithm):
 
             new_obs, rewards, dones, infos = env.step(clipped_actions)
             self.num_timesteps += env.num_envs
-            if self.has_callbacks:
-                self._evaluate_steps(buffer, step + 1, features[-1:])
-                callback.update_locals(self._as_sb3s_locals(locals()))
             if not callback.on_step():
                 return False
 
-            if self.has_callbacks:
-                self._update_info_buffer(infos, dones)
-                buffer.pos = step + 1
             buffer.rewards[step] = rewards
             buffer.episode_starts[step] = self._last_episode_starts
             self._last_obs, self._last_episode_starts = new_obs, dones  # type: ignore[assignment]
             for index in dones.nonzero()[0].tolist():
                 self._end_episode(infos[index], buffer.rewards[step, index : index + 1])
-            if not self.has_callbacks and (
-                len(features) == _STRETCH or step == n_rollout_steps - 1
-            ):
+            if len(features) == _STRETCH or step == n_rollout_steps - 1:
                 self._evaluate_steps(buffer, step + 1, features)
 
         buffer.pos, buffer.full = n_rollout_steps, True
-        # A callback may change the weights, or the observations, before the update.
-        if is_short and not self.has_callbacks:
+        if n_rollout_steps <= _STRETCH:
             self._keep_activations(extract)
         last_values = network.critic(extract(new_obs)).copy()
-        _estimate_advantages(buffer, last_values.ravel(), dones)
-        if self.has_callbacks:
-            callback.update_locals({"values": torch.from_numpy(last_values), "n_steps": buffer.pos})
+        estimate_advantages(buffer, last_values.ravel(), dones)
         callback.on_rollout_end()
         return True
-
-    def _as_sb3s_locals(self, own: dict[str, Any]) -> dict[str, Any]:
-        buffer, step = own["rollout_buffer"], own["step"]
-        shown = {name: own[name] for name in _SAME_LOCALS} | {
-            "n_steps": step,
-            "obs_tensor": map_arrays(torch.as_tensor, self._last_obs),
-            "values": torch.from_numpy(buffer.values[step, :, None].copy()),
-            "log_probs": torch.from_numpy(buffer.log_probs[step].copy()),
-        }
-        if hasattr(buffer, "action_masks"):
-            shown |= {"action_masks": buffer.action_masks[step] != 0, "use_masking": True}
-        return shown
 
     def _ask_for_masks(self, env: VecEnv, step: int) -> np.ndarray | None:
         """The legal actions at this step, which go into the buffer. None allows all."""
 
     def _stored_masks(self, samples: np.ndarray | slice) -> np.ndarray | None:
         """The legal actions of some of the buffer's samples."""
-
-    def _resample_noise(self) -> None:
-        if isinstance(self._network.distribution, StateDependentGaussian):
-            self._network.distribution.matrices.resample(self.n_envs)
 
     def _set_training_mode(self, mode: bool) -> None:
         if self._network.extractor.has_modes:
@@ -140,8 +111,7 @@ class FastOnPolicy(OnPolicyAlgorithm):
         """Receives the stream that has seen exactly the rollout's observations."""
 
     def _end_episode(self, info: dict, reward: np.ndarray) -> None:
-        if not self.has_callbacks:
-            self._update_info_buffer([info], np.array([True]))
+        self._update_info_buffer([info], np.array([True]))
         last_observation = info.get("terminal_observation")
         if last_observation is not None and info.get("TimeLimit.truncated"):
             # The task would have gone on, so the reward includes what was still to come.
@@ -198,10 +168,16 @@ def standardize(advantages: np.ndarray, batch_size: int, strategy: Strategy) -> 
     return ((own - means.repeat(sizes)) / std.repeat(sizes)).astype(np.float32)
 
 
-def _store(stored: Observations, step: int, observations: Observations) -> None:
+def steps_per_stream(n_rollout_steps: int) -> int:
+    """For how many steps of a rollout the extractor remembers its work."""
+    return _STRETCH if n_rollout_steps <= _STRETCH else _MEMORY
+
+
+def store_observations(stored: Observations, step: int, observations: Observations) -> None:
+    """Put one step's observations into a rollout buffer's."""
     if isinstance(stored, dict):
         for key, part in stored.items():
-            _store(part, step, observations[key])
+            store_observations(part, step, observations[key])
     else:
         # Discrete observations are stored with one more axis.
         stored[step] = observations if observations.ndim > 1 else observations[:, None]
@@ -212,7 +188,7 @@ def _squared_deviations(samples: np.ndarray) -> float:
     return float(np.dot(centred, centred))
 
 
-def _estimate_advantages(buffer: RolloutBuffer, last_values: np.ndarray, dones: np.ndarray) -> None:
+def estimate_advantages(buffer: RolloutBuffer, last_values: np.ndarray, dones: np.ndarray) -> None:
     """Generalised advantage estimation."""
     discounts = buffer.gamma * (1.0 - np.concatenate([buffer.episode_starts[1:], dones[None]]))
     next_values = np.concatenate([buffer.values[1:], last_values[None]])

@@ -1,5 +1,6 @@
 """Users' SB3 callbacks: building them from the configuration, running them and their state."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Iterator, Sequence
@@ -8,6 +9,7 @@ from typing import Any
 from stable_baselines3.common import callbacks as sb3_callbacks
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback
 
+from rlx.config.secrets import revealed
 from rlx.errors import InputError, suggest
 from rlx.system.imports import import_object
 
@@ -41,22 +43,45 @@ class Callbacks(CallbackList):
     def __init__(self) -> None:
         super().__init__([])
         self.stopped_by: str | None = None
+        # Every event happens inside this context.
+        self.guard: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
         self._has_started = self._has_ended = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A callback's locals lead here, and a callback may be pickled with the model.
+        return vars(self) | {"guard": contextlib.nullcontext()}
+
+    def update_locals(self, locals_: dict[str, Any]) -> None:
+        # An off-policy rollout may be that of the model's fast twin.
+        if locals_.get("self", self.model) is not self.model:
+            locals_ = locals_ | {"self": self.model}
+        super().update_locals(locals_)
 
     def _init_callback(self) -> None:
         if not self._has_started:
-            super()._init_callback()
+            with self.guard:
+                super()._init_callback()
 
     def _on_training_start(self) -> None:
         if self._has_started:
             self.update_child_locals(self.locals)
         else:
             self._has_started = True
-            super()._on_training_start()
+            with self.guard:
+                super()._on_training_start()
+
+    def _on_rollout_start(self) -> None:
+        with self.guard:
+            super()._on_rollout_start()
+
+    def _on_rollout_end(self) -> None:
+        with self.guard:
+            super()._on_rollout_end()
 
     def _on_step(self) -> bool:
         for callback in self.callbacks:
-            answer: Any = callback.on_step()
+            with self.guard:
+                answer: Any = callback.on_step()
             if answer is None:
                 raise InputError(
                     f"{name_of(callback)} returned None from _on_step, which SB3 takes for a "
@@ -69,13 +94,15 @@ class Callbacks(CallbackList):
     def _on_training_end(self) -> None:
         if not self._has_ended:
             self._has_ended = True
-            super()._on_training_end()
+            with self.guard:
+                super()._on_training_end()
 
 
 def build_callbacks(configured: dict[str, dict[str, Any]], given: Sequence[Any]) -> list[Any]:
     """The callbacks of the configuration, and then those that were given from Python."""
     built = {
-        f"callbacks.{n}": _instantiate(keys, f"callbacks.{n}") for n, keys in configured.items()
+        f"callbacks.{n}": _instantiate(revealed(keys, f"callbacks.{n}"), f"callbacks.{n}")
+        for n, keys in configured.items()
     }
     built |= {f"callbacks[{number}]": each for number, each in enumerate(given)}
     return [_as_callback(each, key) for key, each in built.items()]

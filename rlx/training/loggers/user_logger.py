@@ -16,11 +16,12 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard import FileWriter, SummaryWriter
 
+from rlx.system.redaction import redacted
 from rlx.training.loggers.base import Logger
 from rlx.training.loggers.tensorboard import TensorBoardLogger
+from rlx.training.loggers.updates import UpdateLogger
 
 _POINTS_IN_A_RUN = 500
-_LONGEST_SECONDS = 2.0
 # rlx logs these itself, from whole games' raw returns.
 _RLXS_OWN = ("rollout/ep_rew_mean", "rollout/ep_len_mean")
 _OTHER_TYPES = str, np.ndarray, torch.Tensor, sb3.Figure, sb3.Image, sb3.HParam
@@ -28,8 +29,8 @@ _OTHER_TYPES = str, np.ndarray, torch.Tensor, sb3.Figure, sb3.Image, sb3.HParam
 log = logging.getLogger(__name__)
 
 
-class UserLogger(sb3.Logger):
-    """SB3's logger, which sends each value to the run's loggers once, at the step of its record.
+class UserLogger(UpdateLogger):
+    """Takes all that SB3's logger does: numbers, text, histograms, images and the rest.
 
     It does not wait for `dump`, which can be rare or never come. `renamed` maps keys to others.
     """
@@ -44,16 +45,14 @@ class UserLogger(sb3.Logger):
     ) -> None:
         (tensorboard,) = [each for each in loggers if isinstance(each, TensorBoardLogger)]
         self._format = _TensorBoardFormat(tensorboard)
-        super().__init__(str(folder), [self._format])
-        self._loggers, self._tensorboard, self._steps = loggers, tensorboard, steps
-        self._renamed, self._stride = renamed, total_timesteps // _POINTS_IN_A_RUN
-        self._unsent: dict[str, int] = {}  # the step at which each was recorded
+        super().__init__(loggers, steps, total_timesteps, _POINTS_IN_A_RUN)
+        self.dir, self.output_formats = str(folder), [self._format]
+        self._tensorboard, self._renamed = tensorboard, renamed
         self._refused: set[str] = set()
-        self._sent_at = 0, time.monotonic()
 
     def record(self, key: str, value: Any, exclude: Any = None) -> None:
-        super().record(key, value, exclude)
-        self._unsent[key] = self._steps()
+        super().record(key, value)
+        self.name_to_excluded[key] = self.to_tuple(exclude)
 
     def record_mean(self, key: str, value: float | None, exclude: Any = None) -> None:
         super().record_mean(key, value, exclude)
@@ -66,30 +65,6 @@ class UserLogger(sb3.Logger):
         self.send()
         for recorded in self.name_to_value, self.name_to_count, self.name_to_excluded:
             recorded.clear()
-
-    def send_if_due(self) -> None:
-        """Send what is new every so many steps, and at least every two seconds."""
-        step, then = self._sent_at
-        if self._steps() - step >= self._stride or time.monotonic() - then > _LONGEST_SECONDS:
-            self.send()
-
-    def send(self) -> None:
-        """Send what has been recorded since the last time."""
-        unsent, self._unsent, self._sent_at = self._unsent, {}, (self._steps(), time.monotonic())
-        scalars: dict[int, dict[str, float]] = {}
-        for key, step in unsent.items():
-            value: Any = self.name_to_value.get(key)
-            is_excluded = "tensorboard" in self.name_to_excluded.get(key, ())
-            if value is None or is_excluded or key in _RLXS_OWN:
-                continue
-            if _is_scalar(value):
-                number = float(value.item() if hasattr(value, "item") else value)
-                scalars.setdefault(step, {})[self._renamed.get(key, key)] = number
-            else:
-                self._send_other(key, value, step)
-        for step in sorted(scalars):
-            for logger in self._loggers:
-                logger.log(step, scalars[step])
 
     def state_dict(self) -> dict[str, Any]:
         """The numbers since the last `dump`, on which a callback may base what it does."""
@@ -106,6 +81,20 @@ class UserLogger(sb3.Logger):
         for name, values in state.items():
             getattr(self, name).update(values)
 
+    def _scalars(self, keys: list[str], step: int) -> dict[str, float]:
+        scalars = {}
+        for key in keys:
+            value: Any = self.name_to_value.get(key)
+            is_excluded = "tensorboard" in self.name_to_excluded.get(key, ())
+            if value is None or is_excluded or key in _RLXS_OWN:
+                continue
+            if _is_scalar(value):
+                number = float(value.item() if hasattr(value, "item") else value)
+                scalars[self._renamed.get(key, key)] = number
+            else:
+                self._send_other(key, value, step)
+        return scalars
+
     def _send_other(self, key: str, value: Any, step: int) -> None:
         try:
             if isinstance(value, sb3.Video):
@@ -114,7 +103,7 @@ class UserLogger(sb3.Logger):
                     Event(wall_time=time.time(), step=step, summary=summary)
                 )
             elif isinstance(value, _OTHER_TYPES):
-                self._format.write({key: value}, {key: ()}, step)
+                self._format.write({key: _without_secrets(value)}, {key: ()}, step)
             else:
                 raise TypeError(f"SB3's logger takes no {type(value).__name__}")
         except (TypeError, ValueError, AssertionError) as error:
@@ -161,6 +150,13 @@ class _FileWriter(FileWriter):
 
     def close(self) -> None:
         pass
+
+
+def _without_secrets(value: Any) -> Any:
+    if isinstance(value, sb3.HParam):
+        settings = {name: _without_secrets(each) for name, each in value.hparam_dict.items()}
+        return sb3.HParam(settings, value.metric_dict)
+    return redacted(value) if isinstance(value, str) else value
 
 
 def _is_scalar(value: Any) -> bool:

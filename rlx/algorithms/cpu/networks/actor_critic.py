@@ -40,6 +40,11 @@ class ActorCritic(Network):
         """Draw an action for each row."""
         return self.distribution.sample(self._acting.trace(features), masks)
 
+    def resample_noise(self, n_envs: int) -> None:
+        """Draw new exploration matrices, if the policy uses gSDE."""
+        if isinstance(self.distribution, distributions.StateDependentGaussian):
+            self.distribution.matrices.resample(n_envs)
+
     def predict_values(self, observations: Observations) -> np.ndarray:
         """The critic's value of each observation."""
         return self.critic(self.extractor(observations)).ravel()

@@ -2,13 +2,15 @@
 
 import ctypes
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from stable_baselines3.common.torch_layers import NatureCNN
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from rlx.algorithms.cpu.networks import kernels
 from rlx.algorithms.cpu.networks.flat import FlatParameters
@@ -30,6 +32,41 @@ def arrange_weights(policy: nn.Module) -> None:
             linear = module.linear[0]
             assert isinstance(linear, nn.Linear)
             linear.weight.data = linear.weight.data.T.contiguous().T
+
+
+class UsualLayout(TorchFunctionMode):
+    """Lets users' code flatten the weights that `arrange_weights` has reordered, in its block.
+
+    torch would refuse a `view` of them, and `flatten` would give a copy, whose edits are lost. So
+    each gets a contiguous copy, and what has been written into that is copied back at the end.
+    """
+
+    _RESHAPING = ("view", "view_as", "reshape", "reshape_as", "flatten", "ravel")
+
+    def __init__(self, flats: list[FlatParameters]) -> None:
+        super().__init__()
+        vectors = [vector for flat in flats for vector in (flat.values, flat.gradient)]
+        self._memory = {each.untyped_storage().data_ptr() for each in vectors}
+        self._copies: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if getattr(func, "__name__", "") in self._RESHAPING and args and self._is_ours(args[0]):
+            copied = args[0].contiguous()
+            self._copies.append((args[0].detach(), copied.detach(), copied.detach().clone()))
+            args = copied, *args[1:]
+        return func(*args, **kwargs or {})
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        while self._copies:
+            original, copied, before = self._copies.pop(0)
+            if not torch.equal(copied, before):
+                original.copy_(torch.where(copied != before, copied, original))
+
+    def _is_ours(self, tensor: torch.Tensor) -> bool:
+        return not tensor.is_contiguous() and tensor.untyped_storage().data_ptr() in self._memory
 
 
 class _Weights:
@@ -76,6 +113,9 @@ class Convolutions:
         self._module, self._flat = module, flat
         self._weights = _Weights(module, flat, flat.values)
         self._gradients = _Weights(module, flat, flat.gradient)
+        first, *_, last = (flat.view(flat.values, each) for each in module.cnn.parameters())
+        start, end = first.storage_offset(), last.storage_offset() + last.numel()
+        self._filters = flat.values.numpy()[start:end]
         assert module._observation_space.shape is not None
         self._image, self._features = module._observation_space.shape, module.features_dim
 
@@ -83,6 +123,10 @@ class Convolutions:
         for filters, matrix in self._weights.copies:
             matrix[:] = filters
         return _Stream(self._weights, self._image, self._features)
+
+    def filter_bytes(self) -> bytes:
+        """A copy of the weights on which a stream's memory depends: those of the convolutions."""
+        return self._filters.tobytes()
 
     def __call__(self, observations: np.ndarray) -> np.ndarray:
         with torch.no_grad():

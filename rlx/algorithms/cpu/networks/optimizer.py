@@ -73,12 +73,46 @@ class FlatOptimizer:
         for name in "state_dict", "load_state_dict":  # These too would import Dynamo.
             method = inspect.unwrap(getattr(type(optimizer), name))
             setattr(optimizer, name, MethodType(method, optimizer))
-        if self._state:
-            self._adopt_state(optimizer)
-            optimizer.register_load_state_dict_post_hook(self._adopt_state)
+        self._is_hidden = self._may_lack_gradients = False
+        self._after_loading = optimizer.register_load_state_dict_post_hook(self._adopt_state)
+        self._adopt_state(optimizer)
+
+    @property
+    def state_entries(self) -> int:
+        """For how many parameters the stock optimiser has a state."""
+        return len(self._optimizer.state)
+
+    def hide_if_unused(self) -> None:
+        """Before its first step, a stock optimiser has no state and its parameters no gradient."""
+        states = self._optimizer.state.values()
+        if not self._steps.any() and (self._state or not states):
+            self._is_hidden = True
+            for parameter in self.flat.parameters:
+                parameter.grad = None
+                self._optimizer.state.pop(parameter, None)
+
+    def prepare_update(self) -> int:
+        """Call when users' code, which may replace `grad`, has run. Returns `state_entries`."""
+        self._may_lack_gradients = True
+        return self.state_entries
+
+    def counts_steps_alike(self) -> bool:
+        """Whether all parameters have had the same number of steps, as the C code assumes."""
+        return len(set(self._steps.tolist())) < 2
+
+    def hand_back(self) -> None:
+        """Leave the stock optimiser to itself, with its state in the usual layout."""
+        self._after_loading.remove()
+        for state in self._optimizer.state.values():
+            state.update({k: v.contiguous() for k, v in state.items() if torch.is_tensor(v)})
 
     def step(self, max_grad_norm: float | None = None) -> None:
         """Apply `flat.gradient`, clipped like `clip_grad_norm_`."""
+        if self._is_hidden:
+            self._adopt_state(self._optimizer)
+        if self._may_lack_gradients:
+            self._may_lack_gradients = False
+            self._show_gradients()
         if max_grad_norm is not None:
             self._clip(max_grad_norm)
         optimizer, options = self._optimizer, self._optimizer.param_groups[0]
@@ -110,9 +144,13 @@ class FlatOptimizer:
     def _show_gradients(self) -> None:
         """For the stock optimiser, and for a callback that logs their norms."""
         for parameter, gradient in zip(self.flat.parameters, self._gradients, strict=True):
-            parameter.grad = gradient
+            if parameter.grad is not gradient:
+                parameter.grad = gradient
 
     def _adopt_state(self, optimizer: torch.optim.Optimizer) -> None:
+        self._is_hidden = False
+        if not self._state:
+            return
         for parameter, step in zip(
             self.flat.parameters, torch.from_numpy(self._steps), strict=True
         ):

@@ -1,0 +1,498 @@
+"""Whatever a callback does to a model under stock SB3, it does on the fast paths."""
+
+import contextlib
+import copy
+import functools
+import pickle
+from dataclasses import dataclass
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from fast.twins import CASES, CHOICES, IMAGES, Case, Wander, state
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from stable_baselines3 import DQN, PPO
+from stable_baselines3.common.buffers import ReplayBuffer, RolloutBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.utils import ConstantSchedule
+from torch import nn
+
+from rlx.algorithms.acceleration import show_stock_classes
+from rlx.algorithms.buffers.frame_buffer import FrameBuffer
+from rlx.algorithms.iteration import Iterations
+
+STEPS = 36
+EVENTS = "training_start", "rollout_start", "step", "rollout_end"
+EDITS = {}
+FOLLOWED = set()  # the edits that keep the fast paths
+
+
+def edit(*, followed=False):
+    """An edit takes the callback, and a number that chooses what it applies to."""
+
+    def register(function):
+        EDITS[function.__name__] = function
+        FOLLOWED.update([function.__name__] if followed else [])
+        return function
+
+    return register
+
+
+def pick(choices, number):
+    choices = list(choices)
+    return choices[number % len(choices)]
+
+
+def optimizer_owner(model, number):
+    return pick([model.actor, model.critic], number) if hasattr(model, "critic") else model.policy
+
+
+def optimizer(model, number):
+    return optimizer_owner(model, number).optimizer
+
+
+def trained(model, number):
+    return pick(optimizer(model, number).param_groups[0]["params"], number // 2)
+
+
+def layer(model, number, kind=nn.Linear):
+    named = [each for each in model.policy.named_modules() if isinstance(each[1], kind)]
+    path, found = pick(named, number)
+    parent, _, name = path.rpartition(".")
+    return model.policy.get_submodule(parent), name, found
+
+
+def buffer(model):
+    return model.replay_buffer if hasattr(model, "replay_buffer") else model.rollout_buffer
+
+
+def parts(value):
+    return value.values() if isinstance(value, dict) else [value]
+
+
+@edit()
+def clear_state(c, n):
+    optimizer(c.model, n).state.clear()
+
+
+@edit()
+def replace_averages(c, n):
+    for entries in optimizer(c.model, n).state.values():
+        entries.update({key: each * 4 for key, each in entries.items() if key != "step"})
+
+
+@edit(followed=True)
+def scale_averages(c, n):
+    for entries in optimizer(c.model, n).state.values():
+        for key in entries.keys() - {"step"}:
+            entries[key].mul_(4)
+
+
+@edit()
+def restart_one_count(c, n):
+    entries = optimizer(c.model, n).state.get(trained(c.model, n), {})
+    if "step" in entries:
+        entries["step"] *= 0
+
+
+@edit()
+def hook_optimizer(c, n):
+    weights = trained(c.model, n)
+    optimizer(c.model, n).register_step_post_hook(lambda *_: weights.data.mul_(0.9))
+
+
+@edit()
+def add_weight_decay(c, n):
+    optimizer(c.model, n).param_groups[0]["weight_decay"] = 0.5
+
+
+@edit(followed=True)
+def raise_epsilon(c, n):
+    optimizer(c.model, n).param_groups[0]["eps"] = 0.1
+
+
+@edit()
+def split_groups(c, n):
+    own = optimizer(c.model, n)
+    if len(own.param_groups) == 1:
+        own.add_param_group({"params": [own.param_groups[0]["params"].pop()], "eps": 1.0})
+
+
+@edit()
+def new_optimizer(c, n):
+    owner = optimizer_owner(c.model, n)
+    weights = owner.optimizer.param_groups[0]["params"]
+    owner.optimizer = torch.optim.SGD(weights, lr=0.1, momentum=0.5)
+
+
+@edit()
+def schedule_with_torch(c, n):
+    torch.optim.lr_scheduler.ConstantLR(optimizer(c.model, n), factor=0.1)
+    c.model._update_learning_rate = lambda optimizers: None
+
+
+@edit(followed=True)
+def set_hyperparameter(c, n):
+    values = {"gamma": 0.5, "vf_coef": 2.0, "max_grad_norm": 0.01, "tau": 0.5, "batch_size": 6}
+    values |= {"n_epochs": 1, "gradient_steps": 2, "policy_delay": 1, "target_entropy": 3.0}
+    values |= {"lr_schedule": ConstantSchedule(2e-4), "clip_range": lambda _: 0.3}
+    values |= {"target_kl": 1e-9, "target_update_interval": 3, "target_policy_noise": 1.0}
+    name = pick([name for name in values if hasattr(c.model, name)], n)
+    setattr(c.model, name, values[name])
+
+
+@edit(followed=True)
+def add_attribute(c, n):
+    c.model.note = c.model.policy.note = n
+
+
+@edit()
+def wrap_train(c, n):
+    original = c.model.train
+
+    def twice(*arguments, **keywords):
+        original(*arguments, **keywords)
+        original(*arguments, **keywords)
+
+    if "train" not in vars(c.model):
+        c.model.train = twice
+
+
+@edit()
+def replace_train_in_class(c, n):
+    c.patches.enter_context(mock.patch.object(type(c.model), "train", lambda *_, **__: None))
+
+
+@edit()
+def replace_forward_in_class(c, n):
+    activation = type(layer(c.model, n, nn.ReLU | nn.Tanh)[2])
+    c.patches.enter_context(mock.patch.object(activation, "forward", lambda _, x: x.sin()))
+
+
+@edit()
+def replace_clipping(c, n):
+    c.patches.enter_context(mock.patch("torch.nn.utils.clip_grad_norm_", lambda *_: None))
+
+
+@edit()
+def change_class(c, n):
+    c.model.__class__ = type("Idle", (type(c.model),), {"train": lambda *_, **__: None})
+
+
+@edit()
+def hook_layer(c, n):
+    layer(c.model, n)[2].register_forward_hook(lambda module, inputs, outputs: outputs * 0.5)
+
+
+@edit()
+def hook_all_layers(c, n):
+    register = nn.modules.module.register_module_forward_hook
+    c.patches.enter_context(register(lambda m, _, y: y * 0.9 if type(m) is nn.Linear else y))
+
+
+@edit()
+def hook_gradient(c, n):
+    if (weights := trained(c.model, n)).requires_grad:
+        weights.register_hook(torch.neg)
+
+
+@edit()
+def freeze(c, n):
+    trained(c.model, n).requires_grad_(False)
+
+
+@edit()
+def replace_parameter(c, n):
+    linear = layer(c.model, n)[2]
+    linear.bias = nn.Parameter(linear.bias.detach().clone())
+
+
+@edit()
+def replace_data(c, n):
+    weights = trained(c.model, n)
+    weights.data = weights.data * 0.5
+
+
+@edit(followed=True)
+def scale_weights(c, n):
+    trained(c.model, n).data.mul_(0.5)
+
+
+@edit(followed=True)
+def prune_through_a_view(c, n):
+    trained(c.model, n).data.view(-1)[::2] = 0
+
+
+@edit()
+def replace_layer(c, n):
+    parent, name, old = layer(c.model, n)
+    setattr(parent, name, nn.Linear(old.in_features, old.out_features))
+
+
+@edit()
+def add_dropout(c, n):
+    parent, name, old = layer(c.model, n, nn.ReLU | nn.Tanh)
+    setattr(parent, name, nn.Sequential(old, nn.Dropout(0.3)))
+
+
+@edit(followed=True)
+def set_training_mode(c, n):
+    c.model.policy.set_training_mode(not c.has_batch_norm)
+
+
+@edit()
+def load_parameters(c, n):
+    c.first = getattr(c, "first", None) or copy.deepcopy(c.model.get_parameters())
+    with contextlib.suppress(ValueError, RuntimeError):  # Another edit has changed the layers.
+        c.model.policy.load_state_dict(c.first["policy"])
+
+
+@edit(followed=True)
+def scale_buffer(c, n):
+    names = "rewards", "advantages", "returns", "values", "log_probs"
+    name = pick([name for name in names if hasattr(buffer(c.model), name)], n)
+    setattr(buffer(c.model), name, getattr(buffer(c.model), name) * np.float32(0.5))
+
+
+@edit(followed=True)
+def blank_observations(c, n):
+    for part in parts(buffer(c.model).observations):
+        part[n % 3] = 0
+
+
+@edit(followed=True)
+def shorten_horizon(c, n):
+    buffer(c.model).gae_lambda = 0.1
+
+
+@edit()
+def wrap_add(c, n):
+    original, place = buffer(c.model).add, 3 if hasattr(c.model, "replay_buffer") else 2
+
+    def negating(*arguments, **keywords):
+        original(*arguments[:place], -arguments[place], *arguments[place + 1 :], **keywords)
+
+    buffer(c.model).add = negating
+
+
+@edit()
+def replace_advantages(c, n):
+    buffer(c.model).compute_returns_and_advantage = lambda **_: None
+
+
+@edit(followed=True)
+def zero_local(c, n):
+    names = "actions", "clipped_actions", "buffer_actions", "values", "log_probs", "rewards"
+    present = [name for name in (*names, "new_obs", "obs_tensor") if name in c.locals]
+    for part in parts(c.locals[pick(present, n)]) if present else ():
+        part[n % 3] = 0
+
+
+@edit(followed=True)
+def end_episode(c, n):
+    if "dones" in c.locals:
+        c.locals["dones"][n % 3] = True
+
+
+@edit(followed=True)
+def flip_truncation(c, n):
+    for info in c.locals.get("infos", ()):
+        info["TimeLimit.truncated"] = not info["TimeLimit.truncated"]
+
+
+@edit(followed=True)
+def add_random_bonus(c, n):
+    if "rewards" in c.locals:
+        c.locals["rewards"] += np.random.rand() + torch.rand(1).item()
+
+
+class Editor(BaseCallback):
+    """Makes edits, each a name, an event, the first of those at which to, a number and `again`."""
+
+    def __init__(self, edits, patches):
+        super().__init__()
+        self.edits, self.patches, self.counts = edits, patches, dict.fromkeys(EVENTS, 0)
+        for event in EVENTS:
+            setattr(self, f"_on_{event}", functools.partial(self.edit, event))
+
+    def _init_callback(self):
+        self.has_batch_norm = any(type(m) is nn.BatchNorm1d for m in self.model.policy.modules())
+
+    def _on_step(self):
+        """Replaced, like the other events."""
+
+    def edit(self, event):
+        count, self.counts[event] = self.counts[event], self.counts[event] + 1
+        for name, when, first, number, again in self.edits:
+            first *= {"training_start": 0, "step": 4}.get(event, 1)
+            if when == event and (count == first or (again and count > first)):
+                EDITS[name](self, number)
+        return True
+
+
+class Stacking(Wander):
+    """Its observations are the last two frames, as Atari's are the last four."""
+
+    stacks_frames = True
+
+    def _observe(self):
+        older = self.frames[1] if self.age else np.zeros_like(self.frames[1])
+        self.frames = np.stack([older, super()._observe()[0]])
+        return self.frames
+
+    frames = np.zeros(IMAGES.shape, np.uint8)
+
+
+@dataclass
+class StackingCase(Case):
+    def env(self):
+        with mock.patch("fast.twins.Wander", Stacking):
+            return super().env()
+
+
+def steady(case):
+    """Adam's first steps are the sign of the gradient, which magnifies rounding near zero."""
+    case = copy.deepcopy(case)
+    options = case.arguments.setdefault("policy_kwargs", {})
+    options["optimizer_kwargs"] = options.get("optimizer_kwargs", {}) | {"eps": 1e-3}
+    options.setdefault("net_arch", [8])
+    return case
+
+
+FRAMES = StackingCase(DQN, IMAGES, CHOICES, CASES["dqn-images"].arguments)
+NAMES = "a2c", "a2c-images", "ppo", "ppo-gaussian", "ppo-sde", "ppo-parts-levers", "maskable"
+NAMES += "ppo-own-extractor", "dqn", "qrdqn", "sac", "sac-sde", "tqc", "td3", "ddpg"
+MODELS = {name: steady(CASES[name]) for name in NAMES} | {"dqn-frames": steady(FRAMES)}
+
+
+def train_stock(case, callback):
+    return case.build(fast=False).learn(STEPS, callback)
+
+
+def train_fast(case, callback):
+    """Returns the model, and whether it is still on the fast paths."""
+    model = case.build(fast=True)
+    name = case.algorithm.__name__.lower().replace("maskable", "maskable_")
+    guard = show_stock_classes(model, SimpleNamespace(name=name))
+    iterations = Iterations(model, STEPS, user_code=True, fresh=True, guard=guard)
+    iterations.start_callbacks([callback])
+    while model.num_timesteps < STEPS:
+        assert iterations.collect()
+        iterations.update()
+    guard.end_training()
+    iterations.end_callbacks()
+    return model, guard.is_fast
+
+
+def assert_trains_as_stock(name, edits):
+    case = MODELS[name]
+    with contextlib.ExitStack() as patches:
+        stock = train_stock(case, Editor(edits, patches))
+    with contextlib.ExitStack() as patches:
+        fast, is_fast = train_fast(case, Editor(edits, patches))
+    torch.testing.assert_close(state(fast), state(stock), rtol=2e-3, atol=2e-5)
+    assert is_fast or not FOLLOWED.issuperset(each[0] for each in edits)
+
+
+AN_EDIT = st.tuples(
+    st.sampled_from(sorted(EDITS)),
+    st.sampled_from(EVENTS),
+    st.integers(0, 2),
+    st.integers(0, 59),
+    st.booleans(),
+)
+
+
+@pytest.mark.long
+@settings(max_examples=100, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
+@given(st.sampled_from(sorted(MODELS)), st.lists(AN_EDIT, min_size=1, max_size=3))
+def test_any_edits_give_what_stock_sb3_gives(name, edits):
+    assert_trains_as_stock(name, edits)
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_each_edit_alone_in_the_middle_of_a_rollout(name):
+    assert_trains_as_stock("a2c", [(name, "step", 1, 2, name in FOLLOWED)])
+
+
+@pytest.mark.parametrize("name", ["scale_weights", "prune_through_a_view"])
+def test_filters_that_change_in_place_act_at_once(name):
+    assert_trains_as_stock("a2c-images", [(name, "step", 0, 4, True)])
+
+
+class Reader(BaseCallback):
+    """Reads as loggers do, without drawing from a generator."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def _on_step(self):
+        model, policy = self.model, self.model.policy
+        own = optimizer(model, 0)
+        gradients = [each.grad for each in own.param_groups[0]["params"]]
+        self.seen.append(
+            {
+                "own": [self.locals["self"] is model, policy.training, len(own.state)],
+                "weights": nn.utils.parameters_to_vector(policy.parameters()).detach(),
+                "gradients": [each.view(-1).clone() for each in gradients if each is not None],
+                "locals": {
+                    key: copy.deepcopy(value)
+                    for key, value in self.locals.items()
+                    if isinstance(value, np.ndarray | torch.Tensor)
+                },
+            }
+        )
+        if hasattr(model, "rollout_buffer"):
+            self.seen[-1]["entropy"] = policy.action_dist.entropy()
+        if self.n_calls == 8:
+            model.predict(self.locals["new_obs"], deterministic=True)
+            pickle.dumps(policy.state_dict())
+            model.get_parameters()
+        return True
+
+
+@pytest.mark.parametrize("name", sorted(MODELS))
+def test_a_reader_sees_what_sb3_shows_and_changes_no_bit(name):
+    case, expected, reader = MODELS[name], Reader(), Reader()
+    train_stock(case, expected)
+    model, is_fast = train_fast(case, reader)
+    assert is_fast
+    assert type(model) is case.algorithm
+    torch.testing.assert_close(reader.seen, expected.seen, rtol=2e-3, atol=1e-4)
+    alone = case.build(fast=True).learn(STEPS)
+    torch.testing.assert_close(state(model), state(alone), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("edits", [[], [("zero_local", "step", 1, 3, False)]])
+def test_a_frame_buffer_holds_what_sb3s_buffer_would(edits):
+    stock = train_stock(MODELS["dqn-frames"], Editor(edits, None)).replay_buffer
+    ours = train_fast(MODELS["dqn-frames"], Editor(edits, None))[0].replay_buffer
+    assert type(ours) is (ReplayBuffer if edits else FrameBuffer)
+    assert stock.dones.any()
+    np.testing.assert_array_equal(ours.next_observations, stock.next_observations)
+    np.testing.assert_array_equal(ours.observations, stock.observations)
+
+
+def test_a_method_that_was_replaced_before_the_run_keeps_it_on_stock_sb3(monkeypatch):
+    case = CASES["ppo"]
+    monkeypatch.setattr(RolloutBuffer, "compute_returns_and_advantage", lambda *_, **__: None)
+    assert case.accelerated(case.env())[0] is PPO
+
+
+def test_maskable_ppo_takes_a_last_minibatch_of_one_on_stock_sb3_too():
+    case = copy.deepcopy(MODELS["maskable"])
+    case.arguments["batch_size"] = 17
+    results = []
+    for fast in False, True:
+        model = case.build(fast=fast)
+        iterations = Iterations(model, STEPS)
+        iterations.start_episodes()
+        iterations.collect()
+        iterations.update()
+        assert model.normalize_advantage
+        results.append(state(model))
+    torch.testing.assert_close(*results, rtol=2e-3, atol=2e-5)
