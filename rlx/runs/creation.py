@@ -88,15 +88,11 @@ def _drafted(run: RunFolder) -> Iterator[RunFolder]:
 
     Half of a copy must never pass for a run: a fork's first checkpoint is its parent's.
     """
+    refuse_if_taken(run)
     stop, made = StopRequest(may_exit=False), folders_to_make(run)
     home = run.path.parent if made else run.path
     draft = RunFolder(home / f"{_DRAFT}{secrets.token_hex(4)}")
     with stop.listening(), contextlib.suppress(Abandoned), contextlib.ExitStack() as undo:
-        # This refuses a place that cannot hold a run, under the name that the user gave it.
-        claim(run)
-        if made:
-            run.lock_file.unlink()
-            run.path.rmdir()
         undo.callback(_remove_if_empty, made[1:])
         undo.callback(shutil.rmtree, draft.path, ignore_errors=True)
         _remove_abandoned_drafts(home)
@@ -116,13 +112,11 @@ def _publish(draft: RunFolder, run: RunFolder) -> None:
             draft.path.rename(run.path)
             return
     with _claimed(run):
-        # Either of these two makes a folder a run, and both have the new settings.
-        last = draft.checkpoints, draft.record
-        for path in sorted(
-            draft.path.iterdir(), key=lambda path: [path == end for end in last][::-1]
-        ):
-            if path != draft.lock_file:
-                path.replace(run.path / path.name)
+        # Either of these two makes a folder a run, and both have the new settings, so they go last.
+        last = [path for path in (draft.checkpoints, draft.record) if path.exists()]
+        first = [path for path in draft.path.iterdir() if path not in (*last, draft.lock_file)]
+        for path in *first, *last:
+            path.replace(run.path / path.name)
 
 
 def _remove_abandoned_drafts(home: Path) -> None:

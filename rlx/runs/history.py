@@ -31,8 +31,9 @@ SOURCE, ENV, CALLBACKS, NAMED = "source.", "code.env", "code.callbacks", "code.n
 DIGEST = "#"
 
 _IMPORT_PATH = re.compile(r"([^\W\d][\w.]*):[\w./-]+|([^\W\d][\w.]*)\.[^\W\d]\w*")
-# They say where values came from, or when to stop; the run up to any step is the same.
-_NO_PART_OF_THE_PAST = re.compile(r"zoo|init|vecnormalize|env\.name|stop\..*")
+# The run up to any step is the same under these: they name things, or say when to stop. env.adapt
+# cannot change, but a resume writes it into a record that lacks it.
+_NO_PART_OF_THE_PAST = re.compile(r"zoo|init|vecnormalize|env\.(name|adapt)|stop\..*")
 
 
 def settings_of(record: RunRecord) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import ast
 import contextlib
 import functools
-import importlib.util
 import inspect
 import sys
 import sysconfig
@@ -64,18 +63,6 @@ def edited_sources(before: dict[str, int], now: dict[str, int]) -> list[str]:
     """A reason for each source whose checksum has changed."""
     edited = [name for name in before if now.get(name, before[name]) != before[name]]
     return [f"the source of {name} has changed" for name in edited]
-
-
-def edited_modules(before: dict[str, int]) -> list[str]:
-    """The modules in a result of `source_checksums` whose file now has another checksum."""
-    edited = []
-    for name, checksum in before.items():
-        # A script's class is no module.
-        with contextlib.suppress(ImportError, OSError, SyntaxError, ValueError):
-            spec = importlib.util.find_spec(name)
-            if spec and spec.origin and _checksum(Path(spec.origin).read_bytes()) != checksum:
-                edited.append(name)
-    return edited
 
 
 def code_of(definition: Any) -> Iterator[CodeType]:

@@ -220,6 +220,13 @@ def test_a_step_limit_parts_runs_only_where_it_has_cut_an_episode(rlx, tmp_path)
     assert groups_of(rlx) == {"eval.max_steps=10": (2, 2), "eval.max_steps=10000 or auto": (2, 2)}
 
 
+def test_a_step_limit_that_cut_nothing_is_no_label(rlx, tmp_path):
+    for gamma, limit in (0.5, 10_000), (0.9, "auto"):
+        keys = {"eval": {"max_steps": limit}, "algo": {"gamma": gamma}}
+        rlx_run(tmp_path / str(gamma), [1], settings=keys)
+    assert list(groups_of(rlx)) == ["gamma=0.5", "gamma=0.9"]
+
+
 def test_a_cut_evaluation_is_flagged_wherever_it_is_shown(rlx, tmp_path):
     for env_id in "A-v0", "B-v0":
         for seed in 0, 1:
@@ -246,9 +253,10 @@ def test_a_cut_evaluation_is_flagged_wherever_it_is_shown(rlx, tmp_path):
     assert "ppo (cut at eval.max_steps)" in svg_texts(tmp_path / "f.svg")
 
 
-def test_a_search_flags_its_cut_scores(rlx, tmp_path):
+def test_a_search_flags_its_cut_scores_and_an_edit_of_its_source(rlx, tmp_path):
     for folder, score, capped in ("0", 7, 2), ("1", 5, 0), ("ours", 6, 1), ("theirs", 4, 0):
-        evaluated(rlx_run(tmp_path / folder, [1]), 100, score, capped)
+        run = rlx_run(tmp_path / folder, [1], sources={"maze": str(score > 4), "walls": "0"})
+        evaluated(run, 100, score, capped)
     search = SearchRecord(
         fixed=[],
         config={"algo": {"name": "ppo"}, "env": {"name": "toy"}},
@@ -268,6 +276,7 @@ def test_a_search_flags_its_cut_scores(rlx, tmp_path):
     write_sweep(SweepFolder(tmp_path), record)
     text = rlx("report", ".").out
     assert [text.count(f"{score} (cut)") for score in (7, 6, 5, 4)] == [3, 1, 0, 0]
+    assert text.count("The source of maze was edited during the search") == 1
 
 
 @pytest.mark.parametrize("noise", [0, 1])

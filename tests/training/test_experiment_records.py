@@ -187,7 +187,7 @@ def test_a_full_disk_leaves_nothing_of_a_copy(tmp_path, words):
     words = [*words, "total_timesteps=30", "hydra.run.dir=child"]
     full = Command(words, tmp_path, limits={resource.RLIMIT_FSIZE: 20_000}).wait(1)
     assert "The disk is full" in full.stderr
-    assert sorted(os.listdir("child")) == [".lock", "notes.txt"]
+    assert os.listdir("child") == ["notes.txt"]
     Command(words, tmp_path).wait()
     assert json.loads((tmp_path / "child/run.json").read_text())["timesteps"] == 30
 

@@ -129,4 +129,5 @@ def _obscurity(key: str, texts: Sequence[str | None]) -> tuple[bool, ...]:
     """A sort key: a name says more than a value, and a value more than a digest."""
     is_digest = key.startswith(SOURCE) or any(str(each).startswith(DIGEST) for each in texts)
     is_name = key.endswith((".name", "._target_")) or key == CALLBACKS
-    return key.endswith(DIGEST), is_digest, not is_name, key.startswith(EARLIER)
+    # Older runs have another step limit, which is seldom what sets them apart.
+    return key == STEP_LIMIT, key.endswith(DIGEST), is_digest, not is_name, key.startswith(EARLIER)

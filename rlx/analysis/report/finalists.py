@@ -1,15 +1,20 @@
 """A search's finalists against the defaults, on seeds that played no part in finding them."""
 
+import contextlib
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from rlx.analysis.report.statistics import SIGNIFICANCE, p_value, probability_of_improvement
 from rlx.analysis.report.tables import Table
 from rlx.analysis.text import CUT, counted, marked_cut, score
+from rlx.errors import InputError
 from rlx.runs.evaluations import read_evaluations
-from rlx.runs.folder import RunFolder, SweepFolder
+from rlx.runs.folder import RunFolder, SweepFolder, find_runs
+from rlx.runs.history import SOURCE, settings_of
+from rlx.runs.record import read_record
 from rlx.runs.search import FreshRun, Score, SearchRecord, Trial
 
 _MOST_SEEDS_SHOWN = 6
@@ -54,6 +59,24 @@ def capped_episodes(sweep: SweepFolder | None, folder: str | None, scores: Seque
     return sum(each.capped for each in evaluations if each.step in steps)
 
 
+def note_of_edits(sweep: SweepFolder | None) -> str | None:
+    """A warning if a search's runs were not all trained with the same source."""
+    digests = defaultdict(set)
+    for run in find_runs(sweep.path) if sweep else []:
+        with contextlib.suppress(InputError):
+            record = read_record(run)
+            earlier = [(each.key, each.before) for each in record.changes or []]
+            for key, value in *settings_of(record).items(), *earlier:
+                if key.startswith(SOURCE):
+                    digests[key.removeprefix(SOURCE)].add(value)
+    if not (edited := [module for module, found in digests.items() if len(found) > 1]):
+        return None
+    return (
+        f"The source of {', '.join(edited)} was edited during the search, so its runs are of "
+        "different experiments, and their scores may not compare."
+    )
+
+
 def compare_finalists(
     search: SearchRecord, resume: str, sweep: SweepFolder | None = None
 ) -> Finals:
@@ -93,6 +116,8 @@ def compare_finalists(
         )
     if winner.capped or defaults.capped:
         verdict += f"\nSome of those episodes were {CUT}, so the scores lack their rest."
+    if edits := note_of_edits(sweep):
+        verdict += f"\n{edits}"
     return Finals(is_success, candidates, winner.trial, beats, p, verdict)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rlx.analysis.report.finalists import Finals, capped_episodes, compare_finalists
+from rlx.analysis.report.finalists import Finals, capped_episodes, compare_finalists, note_of_edits
 from rlx.config.overrides import key_of, parse_value
 from rlx.config.sweeps import TuneConfig
 from rlx.errors import InputError
@@ -68,6 +68,7 @@ class SearchSummary:
     progress: list[TrialSummary]  # each finished trial that beat all before it
     importances: list[Importance]
     finals: Finals | None
+    edits: str | None  # a warning, if source was edited during the search
 
 
 def find_searches(paths: Sequence[Path]) -> dict[SweepFolder, SearchRecord]:
@@ -123,6 +124,7 @@ def summarise_search(sweep: SweepFolder, search: SearchRecord) -> SearchSummary:
         progress=list(map(summary, leaders)),
         importances=_importances(search),
         finals=compare_finalists(search, resume, sweep) if has_finals else None,
+        edits=note_of_edits(sweep),
     )
 
 

@@ -22,6 +22,8 @@ def search_section(search: SearchSummary, most_trials: int | None = MOST_TRIALS)
     if search.finals:
         tables.insert(0, finalists_table(search.finals))
         notes += search.finals.verdict.splitlines()
+    if search.edits and search.edits not in notes:
+        notes.append(search.edits)
     if len(search.trials) > len(search.trials[:most_trials]):
         notes.append(f"These are the best {most_trials} of {len(search.trials)} trials.")
     for failure, count in Counter(each.failure for each in search.trials if each.failure).items():
