@@ -110,7 +110,7 @@ class _Describer:
 
     def _describe(self, value: object) -> Any:
         if isinstance(value, enum.Enum):
-            return f"{type(value).__name__}.{value.name}"
+            return f"{type(value).__name__}.{value.name} {_as_json(self._describe(value.value))}"
         if isinstance(value, np.generic):
             value = value.item()
         if isinstance(value, os.PathLike):

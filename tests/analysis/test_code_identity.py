@@ -46,6 +46,7 @@ def described(source, name="__main__"):
         ("made = functools.partial(Shop, X)", "price"),
         ("made = functools.partial(functools.partial(Shop, stock=X), 3)", "stock"),
         ("made = functools.partial(lambda price: Shop(price=X), price=5)", None),
+        ("import enum\nmade = maker(enum.Enum('Price', {'LOW': X}).LOW)", None),
         ("made = Shop(X).build", "self.price"),
         ("PRICE = X\nmade = lambda: Shop(PRICE)", "PRICE"),
         (
