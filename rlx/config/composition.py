@@ -141,6 +141,11 @@ def storable(composed: DictConfig) -> dict[str, Any]:
     return concealed(values, hold=False)
 
 
+def has_written_secrets(composed: DictConfig) -> bool:
+    """Whether Hydra's own records of a configuration would hold a secret."""
+    return storable(composed) != OmegaConf.to_container(composed, enum_to_str=True)
+
+
 def _checked_variable(name: str, digest: str) -> str:
     return str(revealed(f"${{rlx.env:{name},{digest}}}"))
 

@@ -29,6 +29,8 @@ _WITH_DEFAULT = re.compile(r"\$\{oc\.env:\s*(\w+)\s*,\s*([^${}]+)\}")
 _FOR_USERS_CODE = re.compile(
     r"((env|eval|algo)\.kwargs(\..*)?|(env\.wrappers|callbacks)\..*)(?<!\._target_)", re.DOTALL
 )
+# Hydra's SLURM launcher writes these keys into a job's script.
+SCRIPT_KEYS = [f"hydra.launcher.{key}" for key in ("setup", "additional_parameters", "srun_args")]
 _FOR_LIBRARIES = ("logger.", "hydra.")
 
 _SECRET_NAME = re.compile(
@@ -48,7 +50,7 @@ _PLAIN_WORDS = re.compile(rf"[A-Za-z]?[a-z]{{0,11}}([_ -][a-z]{{1,12}}){{0,2}}|{
 _URI_TOKEN = re.compile(r"(https?://)([^/\s:@]+)(?=:?@)")
 _PARAMETER = re.compile(r"(?<![\w-])([\w-]+)=([^\s&;]+)")
 _NUMBER = r"[-+]?(\d{1,5}(_?000)*|\d{0,9}\.\d*)(e[-+]?\d{1,3})?|true|false|null|none"
-_NUMBERS = re.compile(rf"[\[\s]*(({_NUMBER})([\[\],\s]+|$))*", re.IGNORECASE)
+_NUMBERS = re.compile(rf"[\[\s]*(({_NUMBER})([\[\],\s]+|$))*+", re.IGNORECASE)
 _PATH = re.compile(
     r"(?![A-Za-z0-9+/=]{32,}$)(~|\.\.?)?/[^:?=@]*"
     r"|[^:?=@]*\.(csv|tsv|json|ya?ml|xml|txt|parquet|np[yz]|pkl|pt|h5|zip|db)"
@@ -113,6 +115,8 @@ def _has_password(text: str) -> bool:
 
 
 def _may_hold_secret(key: str) -> bool:
+    if key.startswith(tuple(SCRIPT_KEYS)):
+        return False
     return bool(_FOR_USERS_CODE.fullmatch(key)) or key.startswith(_FOR_LIBRARIES)
 
 
@@ -193,7 +197,8 @@ def _without_passwords(text: str, replace: Callable[[str], str]) -> str:
 
     def in_parameter(match: re.Match[str]) -> str:
         is_secret = looks_secret(match[1]) if "://" in text else _is_surely_secret(match[1])
-        if not is_secret or _is_hidden(match[2]):
+        is_shell_variable = re.match(r'"?\$([A-Z_]+"?$|\()', match[2])
+        if not is_secret or _is_hidden(match[2]) or is_shell_variable:
             return match[0]
         return f"{match[1]}={replace(match[2])}"
 

@@ -73,17 +73,17 @@ def unstarted_jobs(sweep: SweepFolder) -> Iterator[tuple[RunFolder, Job]]:
             yield run, job
 
 
-def copy_of_init(sweep: SweepFolder, record: SweepRecord, config: TrainConfig) -> Path | None:
-    """The copy that an earlier job has of the policy that `init=` names.
+def run_with_init(sweep: SweepFolder, record: SweepRecord, config: TrainConfig) -> RunFolder | None:
+    """An earlier job that has a copy of the policy that `init=` names.
 
-    Later jobs start from it, since the original may have moved, or trained on.
+    Later jobs start from that copy, since the original may have moved, or trained on.
     """
     wanted = config.init, config.vecnormalize
     for job in record.jobs if config.init else []:
         if (job.config.get("init"), job.config.get("vecnormalize")) == wanted:
             run = RunFolder(sweep.path / job.folder)
             if run.exists() and run.init.model.exists():
-                return run.init.path
+                return run
     return None
 
 

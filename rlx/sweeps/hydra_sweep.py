@@ -4,6 +4,7 @@ Its own sweeper is passed by, since that composes every job anew before it start
 """
 
 import contextlib
+import copy
 import functools
 import logging
 import math
@@ -23,8 +24,16 @@ from hydra.core.utils import JobReturn, JobStatus
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from rlx.config.composition import Composer, storable, typed_words, write_hydra_record
+from rlx.config.composition import (
+    Composer,
+    has_written_secrets,
+    storable,
+    typed_words,
+    write_hydra_record,
+)
 from rlx.config.hydra_command import folder_overrides
+from rlx.config.resolving import Resolver
+from rlx.config.secrets import REFERENCE, SCRIPT_KEYS, concealed
 from rlx.errors import RlxError, RunError
 from rlx.launch.ending import resume_command
 from rlx.launch.slurm import own_job
@@ -64,6 +73,10 @@ class HydraSweep:
         self.has_launcher = has_own_launcher(composed)
         launcher = composed.hydra.launcher._target_
         self._is_slurm = launcher.endswith(SLURM_LAUNCHER)
+        if self._is_slurm:
+            # This refuses a secret there.
+            present = [key for key in SCRIPT_KEYS if OmegaConf.select(composed, key)]
+            Resolver(composed).values(present)
         self.is_remote = self.has_launcher and not launcher.endswith("LocalLauncher")
 
     @contextlib.contextmanager
@@ -127,6 +140,8 @@ class HydraSweep:
 
     def _launch_batch(self, jobs: list[Job], first: int) -> None:
         config = with_resources(self._config, jobs) if self._is_slurm else self._config
+        if self._has_written_secrets(jobs):
+            config = _without_secrets(config)
         launcher = Plugins.instance().instantiate_launcher(
             HydraContext(GlobalHydra.instance().config_loader(), self._callbacks),
             self._task,
@@ -136,10 +151,31 @@ class HydraSweep:
         with running_array(runs) if self._is_slurm else contextlib.nullcontext():
             launcher.launch([job.overrides for job in jobs], first)
 
+    def _has_written_secrets(self, jobs: list[Job]) -> bool:
+        is_in_a_job = any(REFERENCE.search(str(job.config)) for job in jobs)
+        return is_in_a_job or has_written_secrets(self._config)
 
-def _task(path: Path, _: DictConfig) -> float:
+
+def _without_secrets(config: DictConfig) -> DictConfig:
+    """A launcher pickles the configuration, and has each job save its own as the files wrote it."""
+    config = copy.deepcopy(config)
+    config.hydra.job.env_set = storable(config)["hydra"]["job"]["env_set"]
+    _conceal_in_place(config)
+    config.hydra.overrides.hydra.append("hydra.output_subdir=null")
+    return config
+
+
+def _conceal_in_place(config: DictConfig) -> None:
+    written: Any = OmegaConf.to_container(config)
+    with open_dict(config):
+        for key in written.keys() - {"hydra"}:
+            config[key] = concealed(written[key], key, hold=False)
+
+
+def _task(path: Path, settings: DictConfig) -> float:
     """Runs wherever the launcher puts it, and again there if SLURM requeues it."""
     log_to_console()
+    _conceal_in_place(settings)  # the launcher pickles them with the result
     hydra, sweep = HydraConfig.get(), SweepFolder(path)
     record = read_sweep(sweep)
     job = record.jobs[hydra.job.num]

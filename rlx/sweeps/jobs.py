@@ -1,6 +1,7 @@
 """Running a sweep's jobs. Each is `rlx resume` in a process of its own, so no state leaks."""
 
 import contextlib
+import functools
 import logging
 import re
 import shutil
@@ -18,7 +19,7 @@ from rlx.launch.starting import thread_variables
 from rlx.runs.creation import create_run, new_record
 from rlx.runs.folder import RunFolder, SweepFolder
 from rlx.runs.record import DamagedRecord, RunRecord, read_record, update_record
-from rlx.runs.sweep import Job, SweepRecord, copy_of_init
+from rlx.runs.sweep import Job, SweepRecord, run_with_init
 from rlx.sweeps.view import ConsoleLog, Progress, SweepView
 from rlx.system.children import describe_exit, guarding_descendants, start_module
 from rlx.system.console import JOB_LABEL_VARIABLE
@@ -79,17 +80,20 @@ def prepare_run(sweep: SweepFolder, record: SweepRecord, job: Job) -> RunFolder:
         "sweep": "/".join(sweep.path.parts[-2 if is_dated else -1 :]),
     }
     if not run.exists() and not run.monitors.exists() and not run.checkpoints.exists():
-        init = copy_of_init(sweep, record, config)
-
-        def copy_init() -> None:
-            shutil.copytree(str(init), run.init.path, dirs_exist_ok=True)
-
-        create_run(run, config, **origin, fill=copy_init if init else None)
+        sibling = run_with_init(sweep, record, config)
+        fill = functools.partial(_copy_init, sibling) if sibling else None
+        create_run(run, config, **origin, fill=fill)
     try:
         read_record(run)
     except DamagedRecord:
         restore_record(run, new_record(config, **origin))
     return run
+
+
+def _copy_init(sibling: RunFolder, run: RunFolder, record: RunRecord) -> None:
+    shutil.copytree(sibling.init.path, run.init.path, dirs_exist_ok=True)
+    if theirs := readable_record(sibling):
+        record.init_weights, record.origin = theirs.init_weights, theirs.origin
 
 
 def readable_record(run: RunFolder) -> RunRecord | None:

@@ -3,7 +3,6 @@
 import dataclasses
 import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 
 from omegaconf import DictConfig
 
@@ -62,14 +61,14 @@ def plan_job(
     composer: Composer,
     overrides: list[str],
     number: int,
-    copy_of_init: Callable[[TrainConfig], Path | None] = lambda config: None,
+    run_with_init: Callable[[TrainConfig], RunFolder | None] = lambda config: None,
 ) -> Job:
     """One job, checked against the schema and its rules."""
     overrides = [each for each in overrides if key_of(each) != "parallel"]
     composed = composer.compose_job(overrides, number)
     typed = config = to_train_config(composed)
-    if copy := copy_of_init(typed):
-        config = dataclasses.replace(typed, init=str(copy), vecnormalize=None)
+    if sibling := run_with_init(typed):
+        config = dataclasses.replace(typed, init=str(sibling.init.path), vecnormalize=None)
     config = with_init_normalizer(config, overrides, os.getcwd())
     config = dataclasses.replace(config, init=typed.init, vecnormalize=typed.vecnormalize)
     if config.hardware.dry_run:

@@ -15,6 +15,7 @@ from rlx.cli.train_help import train_help
 from rlx.config.composition import (
     Composer,
     composing,
+    has_written_secrets,
     to_train_config,
     typed_words,
     write_hydra_record,
@@ -126,9 +127,10 @@ def _train_one(command: HydraCommand, composed: DictConfig, config: TrainConfig)
 
     corrections = [each for each in overrides if each.startswith(("env=", "env.name="))]
     corrections = [each for each in corrections if each not in command.overrides]
-    # Hydra's own copy of the configuration would hold the secrets that a YAML file writes out.
-    write_hydra_record(composed, run.path)
-    pinned = [*folder_overrides("hydra.run.dir", run.path), "hydra.output_subdir=null"]
+    pinned = folder_overrides("hydra.run.dir", run.path)
+    if has_written_secrets(composed):
+        write_hydra_record(composed, run.path)
+        pinned.append("hydra.output_subdir=null")
     with run.starting():
         command.run(task, *corrections, *pinned)
     return exit_codes[0]

@@ -25,7 +25,7 @@ from rlx.errors import InputError
 from rlx.runs.creation import claim
 from rlx.runs.folder import SweepFolder
 from rlx.runs.search import SearchRecord
-from rlx.runs.sweep import Job, SweepRecord, copy_of_init
+from rlx.runs.sweep import Job, SweepRecord, run_with_init
 from rlx.sweeps import planning
 from rlx.sweeps.checking import check_jobs
 from rlx.sweeps.hydra_sweep import HydraSweep
@@ -109,7 +109,7 @@ def _plan_job(
     composer: Composer, sweep: SweepFolder, record: SweepRecord, overrides: list[str], number: int
 ) -> Job:
     assert record.search is not None
-    init = functools.partial(copy_of_init, sweep, record)
+    init = functools.partial(run_with_init, sweep, record)
     with _where_it_began(record):
         job = planning.plan_job(composer, list(map(lenient, overrides)), number, init)
     if record.search.config["algo"].get("user_keys") is None:
