@@ -78,9 +78,9 @@ class MlflowTracker(Tracker):
             return self._client.create_experiment(name, artifacts)
         if found.lifecycle_stage == "deleted":
             raise InputError(
-                f"The experiment {name} has been deleted, and MLflow keeps its name taken. Choose "
-                "another with logger.mlflow.experiment=NAME, or restore it: "
-                f"mlflow experiments restore --experiment-id {found.experiment_id}"
+                f"The experiment {name} has been deleted, and MLflow keeps its name taken. Restore "
+                f"it with `mlflow experiments restore --experiment-id {found.experiment_id}`, or "
+                "choose another with logger.mlflow.experiment=NAME."
             )
         return found.experiment_id
 
