@@ -1,6 +1,7 @@
 """A task in its own units, with the wrappers and subclasses that users put around such a task."""
 
 import time
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -161,6 +162,19 @@ class Celsius(gym.ObservationWrapper):
 
     def observation(self, observation):
         return np.clip((observation - 450) / 30, -1, 1).astype("f")
+
+
+class Centring(gym.ObservationWrapper):
+    """Subtracts a running mean, and has no state_dict."""
+
+    def __init__(self, env, gain=1.0):
+        super().__init__(env)
+        self.gain, self.moments = gain, SimpleNamespace(total=np.zeros(1), count=0)
+
+    def observation(self, observation):
+        self.moments.total += observation
+        self.moments.count += 1
+        return np.float32(self.gain * (observation - self.moments.total / self.moments.count))
 
 
 class Peeking(gym.ObservationWrapper):

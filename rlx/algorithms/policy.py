@@ -240,8 +240,8 @@ def frame_ages(normalizer: VecNormalize | None, space: Space[Any]) -> dict[str, 
         repeats: Any = np.array(shape) // frame if is_alike else np.zeros(len(frame))
         if np.count_nonzero(repeats != 1) != 1 or tuple(repeats * frame) != shape:
             raise InputError(
-                f"The normaliser has statistics of the shape {frame}, and the model observes "
-                f"{shape}. Name the model's own with vecnormalize=FILE."
+                f"The normaliser's statistics do not fit {space}, which the model observes. "
+                f"Name the model's own with vecnormalize=FILE."
             )
         each.mean, each.var = np.tile(each.mean, repeats), np.tile(each.var, repeats)
         oldest_first = np.arange(repeats.max())[::-1].reshape(repeats)

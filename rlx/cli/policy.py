@@ -27,8 +27,16 @@ def split_env_words(arguments: list[str]) -> tuple[list[str], list[str]]:
     return words, [each for each in arguments if each not in words]
 
 
+def _holds_only_archive(path: Path) -> bool:
+    folder = RunFolder(path)
+    is_rlxs = folder.exists() or folder.has_lost_record() or is_checkpoint(path)
+    return folder.model.is_file() and not is_rlxs
+
+
 def find_policy(paths: list[Path], which: str | int, env_words: list[str]) -> SavedPolicy:
     """The policy of a run, of a checkpoint, or of an archive with its environment."""
+    if len(paths) == 1 and _holds_only_archive(paths[0]):
+        paths = [RunFolder(paths[0]).model]
     if len(paths) != 1 or not paths[0].is_file():
         texts = dict(word.lstrip("+").split("=", 1) for word in env_words)
         changes = {key: parse_value(key, text) for key, text in texts.items()}

@@ -1,9 +1,13 @@
 """What an environment and its wrappers carry from one episode to the next."""
 
+import copy
 import pickle
+from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 
 from rlx.envs.wrappers import layers
 
@@ -15,6 +19,12 @@ _ATTRIBUTES = {
     "MaxAndSkipEnv": ("_obs_buffer",),
     "RecordEpisodeStatistics": ("episode_count", "return_queue", "length_queue"),
 }
+_CHANGED_NUMBERS = "rlx.changed_numbers"
+_NO_HOLDERS = gym.Env, gym.Space, gym.envs.registration.EnvSpec, ModuleType, type
+# The statistics of a large image fit in this. Anything larger is data.
+_LARGEST_ARRAY_BYTES = 4 << 20
+
+Numbers = dict[tuple[str, ...], Any]  # by the names of the attributes that lead to each
 
 
 def has_state_dict(layer: object) -> bool:
@@ -22,15 +32,41 @@ def has_state_dict(layer: object) -> bool:
     return hasattr(type(layer), "state_dict") and hasattr(type(layer), "load_state_dict")
 
 
-def copy_state(env: gym.Env[Any, Any]) -> bytes | None:
-    """The name and state of each layer that has any, pickled. None if there is no such layer."""
+def copy_state(env: gym.Env[Any, Any], first_numbers: Mapping[int, Numbers] = {}) -> bytes | None:
+    """The name and state of each layer that has any, pickled. None if there is no such layer.
+
+    `first_numbers` has what `numbers_of` gave for some new wrappers, by their depth. If an array
+    has changed in one since, it may be a running mean, so the wrapper's changed numbers are saved.
+    """
     states = []
-    for layer in layers(env):
+    for depth, layer in enumerate(layers(env)):
         if has_state_dict(layer):
             states.append((type(layer).__name__, layer.state_dict()))
         elif names := _attributes_of(layer):
             states.append((type(layer).__name__, {name: getattr(layer, name) for name in names}))
+        elif depth in first_numbers:
+            first, now = first_numbers[depth], numbers_of(layer)
+            changed = {
+                key: x for key, x in now.items() if not np.array_equal(x, first.get(key, []))
+            }
+            if any(isinstance(each, np.ndarray) for each in changed.values()):
+                states.append((type(layer).__name__, {_CHANGED_NUMBERS: changed}))
     return pickle.dumps(states) if states else None
+
+
+def numbers_of(wrapper: object) -> Numbers:
+    """Copies of the numbers and arrays of a wrapper, and of plain objects that it holds."""
+    found: Numbers = {}
+    for name, value in vars(wrapper).items():
+        is_holder = hasattr(value, "__dict__") and not isinstance(value, _NO_HOLDERS)
+        parts = (
+            {(name, key): x for key, x in vars(value).items()} if is_holder else {(name,): value}
+        )
+        for path, each in parts.items():
+            is_array = isinstance(each, np.ndarray) and each.nbytes <= _LARGEST_ARRAY_BYTES
+            if isinstance(each, int | float | np.number) or (is_array and each.dtype.kind in "fiu"):
+                found[path] = copy.copy(each)
+    return found
 
 
 def load_state(
@@ -52,7 +88,12 @@ def load_state(
             lacking += [name] * isinstance(layer, gym.wrappers.NormalizeObservation)
             continue
         own = saved.pop(place)[1]
-        if has_state_dict(layer):
+        if _is_changed_numbers(own):
+            for (*holder, key), value in own[_CHANGED_NUMBERS].items():
+                owner = getattr(layer, holder[0], None) if holder else layer
+                if owner is not None:
+                    setattr(owner, key, value)
+        elif has_state_dict(layer):
             layer.load_state_dict(own)
         else:
             vars(layer).update({key: own[key] for key in _attributes_of(layer) if key in own})
@@ -62,8 +103,9 @@ def load_state(
 
 
 def saved_layers(state: bytes | None) -> list[str]:
-    """The class names of the layers that a saved state is of, outermost first."""
-    return [name for name, _ in pickle.loads(state)] if state else []
+    """The class names of the layers whose saved state is known to last across a reset."""
+    saved = pickle.loads(state) if state else []
+    return [name for name, own in saved if not _is_changed_numbers(own)]
 
 
 def with_changed_start(state: bytes, old_start: bytes | None, new_start: bytes | None) -> bytes:
@@ -86,6 +128,10 @@ def _merged(saved: Any, before: Any, after: Any) -> Any:
     shared = saved.keys() & before.keys() & after.keys()
     merged = {key: _merged(saved[key], before[key], after[key]) for key in shared}
     return saved | merged | {key: after[key] for key in after.keys() - before.keys()}
+
+
+def _is_changed_numbers(state: Any) -> bool:
+    return isinstance(state, dict) and _CHANGED_NUMBERS in state
 
 
 def _attributes_of(layer: object) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """Refusing a saved policy that lacks a part, or an environment in which it would act otherwise."""
 
 import dataclasses
+import math
 import shlex
 from typing import Any
 
@@ -88,8 +89,9 @@ def check_environment(
             f"Add {word}."
         )
     if misfits := saved.space_misfits(observations, actions):
-        stack = trained.get("frame_stack", 1)
-        example = f", such as env.frame_stack={stack}" if stack > 1 else ""
+        sizes = [math.prod(x.shape or ()) for x in (saved.data["observation_space"], observations)]
+        stack, rest = divmod(sizes[0] * getattr(env, "frame_stack", 1), sizes[1])
+        example = f", perhaps env.frame_stack={stack}" if sizes[0] > sizes[1] and not rest else ""
         raise InputError(
             f"{name} does not fit {env.name}: {'; '.join(misfits)}. "
             f"Give env= and the env.* keys that it was trained with{example}."

@@ -52,23 +52,22 @@ def check_init(config: TrainConfig, files: PolicyFiles, model: Any) -> None:
     from rlx.evaluation.policy_checks import check_complete, check_environment, trained_with
 
     saved = SavedModel.read(files)
-    trained_env, subclass = trained_with(saved)
+    subclass = trained_with(saved)[1]
     check_complete(saved)
+    # Whoever gives wrappers or a repeat of their own means the environment to be another.
+    is_variant = bool(getattr(config.env, "wrappers", ())) or config.env.frames_per_step > 1
+    check_environment(saved, algorithm_of(config.algo), config, is_variant=is_variant)
     if misfits := saved.misfits(model, config.algo):
         shaping = ("net_arch", "activation_fn")
         theirs = saved.data.get("policy_kwargs", {})
         had = {
             key: getattr(theirs[key], "__name__", theirs[key]) for key in shaping if key in theirs
         }
-        wrappers = f", under {trained_env['wrappers']}" if trained_env.get("wrappers") else ""
         raise InputError(
             f"init={config.init} does not fit this run: {'; '.join(misfits)}. Give the env, algo "
             "and algo.policy_kwargs that it was trained with "
-            f"({had or 'SB3 default networks'}{wrappers})."
+            f"({had or 'SB3 default networks'})."
         )
-    # Whoever gives wrappers or a repeat of their own means the environment to be another.
-    is_variant = bool(getattr(config.env, "wrappers", ())) or config.env.frames_per_step > 1
-    check_environment(saved, algorithm_of(config.algo), config, is_variant=is_variant)
     _check_normalizer(config, saved, model)
     if subclass and subclass != config.algo._target_:
         _check_without_subclass(config, saved, model, subclass)

@@ -92,6 +92,14 @@ def test_a_wrapper_with_a_memory_is_refused_or_left_to_the_caller(wrapper):
     np.testing.assert_allclose(oven.power, as_in_training(run, [3])[1][0], rtol=1e-5)
 
 
+def test_a_wrappers_own_running_mean_goes_with_the_policy():
+    run = trained("plant.Centring", "total_timesteps=400", "hardware.vec=inline", env="Lamp")
+    lamp = plant.Lamp()
+    observation, _ = run.policy(partial=True).wrap(lamp).reset(seed=0)
+    # With no history, a reading would be its own mean.
+    assert observation[0] == pytest.approx(4 * lamp.is_on - 2, abs=0.8)
+
+
 def test_a_stack_of_frames_is_asked_for_by_name():
     policy = trained("plant.Kilowatts", "env.frame_stack=3").policy()
     with pytest.raises(InputError, match="the last 3 observations joined"):

@@ -6,9 +6,9 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-import cloudpickle
 import gymnasium as gym
 
+from rlx.config import secret_pickles
 from rlx.config.environments import PythonConfig
 from rlx.config.secrets import revealed
 from rlx.config.suites import suite_of
@@ -29,7 +29,7 @@ def pickle_factory(factory: Factory) -> bytes:
             f"several. It got {factory!r}. For a registered one, pass 'env=gym', 'env.id=ID'."
         )
     try:
-        pickled = cloudpickle.dumps(factory)
+        pickled = secret_pickles.dumps(factory)
     except Exception as error:
         raise InputError(
             f"{factory_name(factory)} cannot be sent to other processes: {error}. "
@@ -69,7 +69,7 @@ def call_factory(config: PythonConfig, render_mode: str | None) -> gym.Env[Any, 
             "Give it again: rlx.resume(path, env=...)."
         )
     try:
-        factory = _originals.get(config.pickled) or cloudpickle.loads(config.pickled)
+        factory = _originals.get(config.pickled) or secret_pickles.loads(config.pickled)
     except (pickle.UnpicklingError, EOFError):
         raise InputError(
             f"The run's env.pkl, its copy of {config.id}, is damaged. "

@@ -13,7 +13,7 @@ from rlx.envs.gl import naming_gl_packages, prepare_headless_rendering
 from rlx.envs.global_rng import GlobalRng
 from rlx.envs.journal import LONGEST_REPLAY
 from rlx.envs.spaces.adaptation import Adapted
-from rlx.envs.state import copy_state, load_state
+from rlx.envs.state import copy_state, load_state, numbers_of
 from rlx.envs.vector.base import Call, EnvSnapshot, Observation
 from rlx.envs.wrappers import RawScore, as_number, layers
 from rlx.system.sources import code_of, source_checksums, users_classes, users_modules
@@ -95,6 +95,10 @@ class UsersInstance(Instance):
         self._history, self._trail = 0, array.array("I")
         self._first_attributes: dict[str, int] | None = None
         self._attributes_at_seed: dict[str, int] = {}
+        wrappers = enumerate(layers(env)[:-1])
+        self._first_numbers = {
+            at: numbers_of(each) for at, each in wrappers if users_classes([each])
+        }
         for name in _SPACES:
             # A space that is a class's attribute would share its generator with the other copies.
             if isinstance(getattr(type(env.unwrapped), name, None), gym.Space):
@@ -123,6 +127,8 @@ class UsersInstance(Instance):
         if call.kind == "history":
             return len(self._trail), self._history
         with self._rng:
+            if call.kind == "state":
+                return copy_state(self.env, self._first_numbers)
             return super().call(call)
 
     def snapshot(self) -> EnvSnapshot:
