@@ -70,9 +70,6 @@ class ServerTrainer(Trainer):
         self._update_log = UpdateLogger([self.metrics], lambda: self.steps, config.total_timesteps)
         self.model.set_logger(self._update_log)
 
-    def scalars(self) -> dict[str, float]:
-        return {}
-
     def env_state(self) -> bytes | None:
         return self._env_state
 

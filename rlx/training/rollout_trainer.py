@@ -177,9 +177,6 @@ class RolloutTrainer(Trainer):
     def steps(self, steps: int) -> None:
         self._steps_offset = steps - self.tracker.steps * self._stride
 
-    def scalars(self) -> dict[str, float]:
-        return {}
-
     @property
     def setup(self) -> dict[str, Any]:
         """What has to stay the same for a resume to be exact."""

@@ -143,10 +143,6 @@ class Trainer(ABC):
         """Make one iteration. A few short ones may follow it, until step `next_due` is reached."""
 
     @abstractmethod
-    def scalars(self) -> dict[str, float]:
-        """The metrics of the last update."""
-
-    @abstractmethod
     def state_dict(self) -> dict[str, Any]:
         """A copy of all but the weights and the replay buffer."""
 
@@ -188,7 +184,7 @@ class Trainer(ABC):
             metrics = MetricsLogger(
                 open_loggers(self.context.run, self.resumed.step if self.resumed else 0),
                 lambda: self.steps,
-                lambda: rollout_scalars(self.pooled_recent()) | self.scalars(),
+                lambda: rollout_scalars(self.pooled_recent()),
                 config.total_timesteps,
             )
             self.resources.callback(metrics.close)
