@@ -232,9 +232,10 @@ def test_each_run_of_a_search_has_its_own_name_and_all_its_evaluations(start, tm
 
 def test_a_tracker_that_hangs_or_is_not_logged_in_costs_a_warning(train, run):
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        uri = f"logger.mlflow.tracking_uri=http://127.0.0.1:{silent.getsockname()[1]}"
+        address = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        uri = f"logger.mlflow.tracking_uri={address}"
         keys = "logger=[wandb,mlflow]", uri, "logger.mlflow.timeout=3", "logger.wandb.timeout=150"
-        said = train(*SHORT, *keys, WANDB_MODE="online").wait().stderr
+        said = train(*SHORT, *keys, WANDB_MODE="online", WANDB_BASE_URL=address).wait().stderr
     assert record(run)["state"] == "finished" and "Traceback" not in said
     assert "warning: wandb: " in said and "login" in said
     assert (
