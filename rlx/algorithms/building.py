@@ -92,6 +92,7 @@ def construct(
     else:
         constructor = _subclass_constructor(algo, env)
         own = constructor.own_defaults
+        algo = _with_users_values(algo, _kind_of_noise(algo, own))
         arguments = stock_arguments(_users_parts(algo, own), env).items()
         ours = {
             key: merged(own[key], value) if key in own else value
@@ -107,7 +108,9 @@ def construct(
 def subclass_values(algo: AlgoConfig, env: VecEnv) -> dict[str, Any]:
     """The `algo` keys to which a subclass's own defaults give their values, as keys have them."""
     own = _subclass_constructor(algo, env).own_defaults
-    values, users = {}, _users_parts(algo, own)
+    values = _kind_of_noise(algo, own)
+    algo = _with_users_values(algo, values)
+    users = _users_parts(algo, own)
     for key in (key for key in argument_keys(algo) if key in own):
         if not _is_set(algo, key):
             values |= _as_keys(key, own[key])
@@ -124,6 +127,19 @@ def _subclass_constructor(algo: AlgoConfig, env: VecEnv) -> SubclassConstructor:
 
     kwargs = subclass_kwargs(algo)
     return SubclassConstructor(algorithm_class(algo), stock_class(algo), env, kwargs, value_of)
+
+
+def _kind_of_noise(algo: AlgoConfig, own: dict[str, Any]) -> dict[str, Any]:
+    """The subclass's kind of noise, if the user has set only its size."""
+    keys = _as_keys("action_noise", own.get("action_noise"))
+    is_sized = "action_noise_std" in keys and _is_set(algo, "action_noise_std")
+    if is_sized and not _is_set(algo, "action_noise"):
+        return {"action_noise": keys["action_noise"]}
+    return {}
+
+
+def _with_users_values(algo: AlgoConfig, values: dict[str, Any]) -> AlgoConfig:
+    return dataclasses.replace(algo, **values, user_keys=[*(algo.user_keys or []), *values])
 
 
 def _is_set(algo: AlgoConfig, key: str) -> bool:

@@ -85,7 +85,7 @@ class SubclassConstructor:
 
     def _other_names(self) -> dict[str, str]:
         """What the subclass calls `policy` and `env`, if it has names of its own for them."""
-        names = {}
+        names: dict[str, str] = {}
         for name in sorted(required_keywords(self._cls) - self._stock_keys - self._given.keys()):
             free = {"policy", "env"} - required_keywords(self._cls) - names.keys()
             key = _OTHER_NAMES.get(name)

@@ -51,7 +51,7 @@ class Resolver:
         value = parent[name]
         if isinstance(value, DictConfig):
             has_keys = is_key and is_group
-            value = {each: self._value(value, each, f"{key}.{each}", has_keys) for each in value}
+            value = {each: self._value(value, each, f"{key}.{each!s}", has_keys) for each in value}
         elif isinstance(value, ListConfig):
             value = [self._value(value, index, key, False) for index in range(len(value))]
         if is_key and not is_group and self._seed_reads > reads:

@@ -165,6 +165,8 @@ def test_its_own_noise_is_used_and_recorded():
     assert built(config, "Pendulum-v1").action_noise._sigma == [0.3]
     recorded = subclass_values(config.algo, environment("Pendulum-v1"))
     assert (recorded["action_noise"], recorded["action_noise_std"]) == ("normal", 0.3)
+    config = under(config, Noisy, action_noise_std=0.7)
+    assert built(config, "Pendulum-v1").action_noise._sigma == [0.7]
 
 
 def test_a_run_from_before_user_keys_keeps_the_values_that_it_trained_with(cartpole):
