@@ -18,6 +18,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
 from rlx.algorithms.rng import preserved_rng
+from rlx.config.secrets import revealed
 from rlx.errors import InputError
 from rlx.system.redaction import holds_secret, watched_secrets
 
@@ -220,9 +221,15 @@ def keep_secrets_out_of_saves(model: Any) -> None:
         names = [*stock_excluded(), "_excluded_save_params"]
         networks = [name.split(".")[0] for each in model._get_torch_save_params() for name in each]
         saved = vars(model).keys() - {*names, *networks, *_NEEDED_TO_LOAD}
-        return names + [name for name in saved if holds_secret(_pickled(vars(model)[name]))]
+        return names + [name for name in saved if _has_secret(vars(model)[name])]
 
     model._excluded_save_params = excluded
+
+
+def _has_secret(value: Any) -> bool:
+    # Text from `revealed` pickles as a call of that function, but SB3 would write it as JSON.
+    pickled = _pickled(value)
+    return holds_secret(pickled) or revealed.__module__.encode() in pickled
 
 
 def keywords_of(cls: type) -> set[str]:

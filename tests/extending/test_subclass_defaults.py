@@ -79,6 +79,7 @@ class Noisy(TD3):
 class Trading(PPO):
     def __init__(self, *args, api_key, **kwargs):
         self.headers, self.venue = {"Authorization": f"Bearer {api_key}"}, "paper"
+        self.api_key = api_key
         super().__init__(*args, **kwargs)
 
 
@@ -181,4 +182,4 @@ def test_an_attribute_with_a_secret_is_not_saved(cartpole, monkeypatch):
     assert model.headers == {"Authorization": "Bearer k3y-of-mine"}
     model.save(archive := io.BytesIO())
     saved = json.loads(zipfile.ZipFile(archive).read("data"))
-    assert saved["venue"] == "paper" and "headers" not in saved
+    assert saved["venue"] == "paper" and not {"headers", "api_key"} & saved.keys()
