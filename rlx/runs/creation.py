@@ -177,8 +177,9 @@ def claim(folder: RunFolder | SweepFolder) -> None:
             raise PermissionError(None, "Permission denied")
         folder.lock_file.touch()
     except OSError as error:
+        place = folder.path.parent if folder.path.name.startswith(_DRAFT) else folder.path
         raise InputError(
-            f"Cannot write to {folder.path}: {error.strerror}. Run rlx from another folder, "
+            f"Cannot write to {place}: {error.strerror}. Run rlx from another folder, "
             "or set hydra.run.dir=FOLDER (hydra.sweep.dir for a sweep)."
         ) from None
     try:

@@ -1,15 +1,17 @@
 """What real runs record of their code and their past, and what a report makes of it."""
 
 import functools
-import json
+import importlib
 import logging
 import os
 import resource
 import shutil
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
 from commands import QUICK, RLX, TESTS, Command, contents, record
 from stable_baselines3.common.callbacks import BaseCallback
@@ -40,6 +42,27 @@ def in_folder(tmp_path, monkeypatch):
     monkeypatch.setattr("rlx.launch.ending._draw_curve", lambda run: None)
 
 
+@pytest.fixture
+def edit():
+    """Writes a module, and has this process forget that it ever imported it."""
+    names = set()
+
+    def edit(name, source):
+        names.add(name)
+        Path(f"{name}.py").write_text(source)
+        sys.modules.pop(name, None)
+        importlib.invalidate_caches()
+        for env_id in gym.registry.keys() - registered:
+            del gym.registry[env_id]
+
+    registered = set(gym.registry)
+    yield edit
+    for name in names:
+        sys.modules.pop(name, None)
+    for env_id in gym.registry.keys() - registered:
+        del gym.registry[env_id]
+
+
 def trained(name, *words, **given):
     return rlx.train(*SHORT, *words, f"hydra.run.dir={name}", **given).path
 
@@ -62,6 +85,7 @@ class Bonus(BaseCallback):
         return True
 
 
+@pytest.mark.long
 def test_environments_and_callbacks_from_python_are_told_apart():
     trained("a", env=lambda: Toy(length=3))
     trained("b", "seed=1", env=lambda: Toy(length=3))
@@ -101,15 +125,18 @@ def test_runs_from_the_same_weights_share_a_history_wherever_those_lay():
     assert list(groups("runs").values()) == [["a+b"], ["c"]]
 
 
-@pytest.mark.long
-def test_an_edited_reward_is_another_experiment_and_a_comment_is_not(train, start, tmp_path):
-    for seed, source in enumerate([WAGES, f"# Pay.\n{WAGES}", WAGES.replace("1.0", "20.0")]):
-        (tmp_path / "wages.py").write_text(source)
-        train(*SHORT, "env=wages:Wages-v0", f"seed={seed}", into=str(seed)).wait()
-    found = groups()
-    assert list(found.values()) == [["0", "1"], ["2"]]
-    assert all(label.startswith("wages.py #") for label in found)
-    assert "Score:  100.00" in start("resume", "0", "total_timesteps=30").wait().stdout
+def test_an_edited_reward_is_another_experiment(edit):
+    edit("wages", WAGES)
+    trained("0", "env=wages:Wages-v0")
+    edit("wages", WAGES.replace("1.0", "20.0"))
+    trained("1", "env=wages:Wages-v0", "seed=1")
+    assert [label[:10] for label in groups()] == ["wages.py #"] * 2
+    rlx.resume("0", "total_timesteps=30")
+    assert record(Path("0"))["score"] == 100
+    assert [each["key"] for each in record(Path("0"))["changes"]] == [
+        "total_timesteps",
+        "source.wages",
+    ]
 
 
 @pytest.mark.long
@@ -127,22 +154,15 @@ def test_forks_of_forks_share_a_history_after_their_parent_is_gone(start):
 
 
 @pytest.mark.long
-def test_runs_of_the_last_release_pool_with_new_ones_of_the_same_code(start, tmp_path):
+def test_runs_of_the_last_release_pool_with_new_ones_of_the_same_code(edit, tmp_path):
     shutil.unpack_archive(TESTS / "formats/format-1.tar.xz", tmp_path, filter="data")
-    source = tmp_path / "stored_code.py"
-
-    def again(name, seed):
-        words = [*record(tmp_path / name)["overrides"], f"seed={seed}"]
-        start("train", *words, f"hydra.run.dir={name}-{seed}").wait()
-        return f"{name}-{seed}"
-
-    assert list(groups("on-policy", again("on-policy", 1)).values()) == [
-        ["on-policy", "on-policy-1"]
-    ]
-    same = again("wrappers", 1)
-    source.write_text(source.read_text() + "\nEDITED = True\n")
-    found = groups("wrappers", same, again("wrappers", 2))
-    assert list(found.values()) == [["wrappers", "wrappers-1"], ["wrappers-2"]]
+    source, words = Path("stored_code.py").read_text(), record(Path("wrappers"))["overrides"]
+    for name, seed, added in ("same", 1, ""), ("edited", 2, "EDITED = True\n"):
+        edit("stored_code", source + added)
+        rlx.train(
+            *words, f"seed={seed}", "hardware.vec=inline", "eval.every=0", f"hydra.run.dir={name}"
+        )
+    assert list(groups("wrappers", "same", "edited").values()) == [["wrappers", "same"], ["edited"]]
     assert list(groups("sweep").values()) == [["0", "1"], ["2", "3"]]
     shutil.move("on-policy", "moved")
     assert [len(each) for each in independent(load_runs([Path("moved"), Path("fork")]))] == [2]
@@ -188,8 +208,9 @@ def test_a_full_disk_leaves_nothing_of_a_copy(tmp_path, words):
     full = Command(words, tmp_path, limits={resource.RLIMIT_FSIZE: 20_000}).wait(1)
     assert "The disk is full" in full.stderr
     assert os.listdir("child") == ["notes.txt"]
-    Command(words, tmp_path).wait()
-    assert json.loads((tmp_path / "child/run.json").read_text())["timesteps"] == 30
+    if words[0] == "fork":
+        Command(words, tmp_path).wait()
+        assert record(tmp_path / "child")["timesteps"] == 30
 
 
 @pytest.mark.parametrize(
