@@ -45,17 +45,15 @@ def create_run(
     overrides: list[str],
     working_dir: str,
     *,
-    init: PolicyFiles | None = None,
     fill: Callable[[RunFolder, RunRecord], None] | None = None,
     **fields: Any,
 ) -> None:
     """Claim a folder and write the record of a new run, with any further `fields`.
 
     The run is "interrupted", so that starting it is a resume like any other. `fill` copies in
-    what it starts from; by default, that is `init`, or else the policy that `init=` names.
+    what it starts from; by default, that is the policy that `init=` names.
     """
-    if config.init and not (init or fill):
-        init = find_init(config, working_dir)
+    init = find_init(config, working_dir) if config.init and not fill else None
     record = new_record(config, command, overrides, working_dir, **fields)
     with _drafted(run) if fill or init else _claimed(run) as folder:
         if fill:

@@ -125,7 +125,11 @@ def budget_schedules(settings: Mapping[str, Any]) -> list[str]:
     keys = [f"algo.{name}" for name in SCHEDULE_KEYS]
     found = [key for key in keys if isinstance(settings.get(key), str)]
     first, last = (settings.get(f"algo.exploration_{end}_eps") for end in ("initial", "final"))
-    return [*found, "algo.exploration_fraction"] if first != last else found
+    # A fall that is over within the first step is none.
+    falls = (
+        first != last and settings["algo.exploration_fraction"] * settings["total_timesteps"] > 1
+    )
+    return [*found, "algo.exploration_fraction"] if falls else found
 
 
 def may_follow_budget(settings: Mapping[str, Any]) -> bool:

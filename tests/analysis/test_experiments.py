@@ -136,6 +136,7 @@ def test_init_counts_by_its_weights_and_is_a_shared_history(rlx, tmp_path):
         ("ppo", {"algo": {"learning_rate": "cos_0.1"}}, True),
         ("ppo", {"algo": {"clip_range": "lin_0.2"}}, True),
         ("dqn", {}, True),
+        ("dqn", {"algo": {"exploration_fraction": 1e-9}}, False),
         ("dqn", {"algo": {"exploration_initial_eps": 0.05}}, False),
         ("ppo", {"algo": {"_target_": "mine.Annealed"}}, True),
     ],
