@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 def explain_new_budget(record: RunRecord, step: int) -> None:
-    """Warn if `total_timesteps` changes at `step`, in a run in which something follows it."""
+    """Say what follows the budget, if `total_timesteps` changes at `step`."""
     settings, budget = settings_of(record), record.total_timesteps
     changed = {each.key: each.before for each in record.changes or [] if each.step == step}
     if "total_timesteps" not in changed or not may_follow_budget(settings):
@@ -23,7 +23,8 @@ def explain_new_budget(record: RunRecord, step: int) -> None:
         _course(key, settings, min(step / before, 1), min(step / budget, 1), key in changed)
         for key in budget_schedules(settings)
     ]
-    log.warning(
+    log.log(
+        logging.WARNING if courses else logging.INFO,
         "The budget changes from %s to %s steps. %s The run is then not the same experiment as one "
         "that had %s from the start, and plots and reports keep the two apart.",
         *(f"{before:,}", f"{budget:,}"),
