@@ -51,7 +51,6 @@ class SavedModel:
     def read(cls, files: PolicyFiles) -> "SavedModel":
         """Read the files, and raise InputError if they are not what SB3 saves."""
         data = read_attributes(files.model)
-        parameters: dict[str, Any]
         try:
             with open(files.model, "rb") as file:
                 _, parameters, variables = load_from_zip_file(file, load_data=False, device="cpu")
@@ -62,11 +61,12 @@ class SavedModel:
                 f"{files.model} holds no weights that torch can read. Name an undamaged archive "
                 "that SB3's save() wrote."
             )
+        weights = dict[str, Any](parameters)
         if isinstance(data.get("policy_kwargs"), dict):
-            data["policy_kwargs"], parameters["policy"] = _in_todays_layout(
-                data["policy_kwargs"], parameters["policy"]
+            data["policy_kwargs"], weights["policy"] = _in_todays_layout(
+                data["policy_kwargs"], weights["policy"]
             )
-        return cls(files, data, parameters, variables or {}, read_normalizer(files))
+        return cls(files, data, weights, variables or {}, read_normalizer(files))
 
     def unpickled(self, *names: str) -> dict[str, Any]:
         """Some attributes, or all, with their code. Only for a model that rlx has trained."""

@@ -70,8 +70,14 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module.partition(".")[0] == "numpy" and name in _NUMPY:
             return _NUMPY[name]
+        if (module, name) == ("_codecs", "encode"):  # how old protocols write bytes
+            return lambda text, _: text.encode("latin-1")
         plain = _PLAIN_TYPES.get(f"{module}.{name}")
         return plain or Reference(name, (Placeholder,), {"__module__": module})
+
+    def persistent_load(self, identifier: Any) -> Placeholder:
+        """torch keeps the numbers of a tensor outside the pickle."""
+        return Placeholder(identifier)
 
 
 def unpickle(pickled: bytes) -> Any:

@@ -6,7 +6,6 @@ it loads no torch and runs none of the user's code.
 
 import contextlib
 import json
-import pickle
 import zipfile
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
@@ -263,6 +262,8 @@ def _has_users_code(record: RunRecord) -> bool:
 
 def _evidence(run: RunFolder, record: RunRecord) -> str:
     """A digest of what a run's folder shows of its code."""
+    from rlx.runs.archive import unpickle  # Only these runs wait for Gymnasium's import.
+
     inexact = [each.message for each in record.incidents if each.kind == INEXACT_RESUME]
     if any("the source of" in message for message in inexact):
         return digest(str(record.started))  # Its checkpoints show only the code after the edit.
@@ -272,26 +273,7 @@ def _evidence(run: RunFolder, record: RunRecord) -> str:
             factory = digest(run.env_factory.read_bytes()) if is_from_python(record) else None
             with zipfile.ZipFile(checkpoints[-1].state(0)) as archive:
                 name = next(each for each in archive.namelist() if each.endswith("/data.pkl"))
-                state = _PlainValues(archive.open(name)).load()["trainee"]
+                state = unpickle(archive.read(name))["trainee"]
             checksums = state["sources"] | state["games"]["snapshots"][0]["sources"]
             return digest(json.dumps([factory, checksums], sort_keys=True))
     return _own_mark(run, record)
-
-
-class _Ignored:
-    """Takes the place of every class and function that a pickle names."""
-
-    def __init__(self, *arguments: object, **keywords: object) -> None:
-        pass
-
-    __call__ = __setstate__ = __setitem__ = extend = __init__
-
-
-class _PlainValues(pickle.Unpickler):
-    """Reads the numbers, texts, lists and dicts in a pickle. It imports and runs nothing."""
-
-    def find_class(self, module: str, name: str) -> type:
-        return _Ignored
-
-    def persistent_load(self, identifier: object) -> None:
-        return None

@@ -52,12 +52,12 @@ def test_a_run_finishes_after_its_minutes_with_a_last_evaluation(train, run, ran
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ("stop.score=400", "Add eval.every=5000."),
+        ("stop.score=400 eval.every=0", "Add eval.every=5000."),
         ("algo.learning_rate=cos_fast", "cos_NUMBER"),
         ("algo.learning_rate=user_code.makes_schedule", "returns a number"),
         ("algo.clip_range=user_code.halfs", "Did you mean halves?"),
     ],
 )
 def test_a_rule_or_schedule_that_cannot_work_is_refused(start, tmp_path, overrides, message):
-    assert message in start("train", overrides).wait(2).stderr
+    assert message in start("train", *overrides.split()).wait(2).stderr
     assert list(tmp_path.iterdir()) == []

@@ -115,7 +115,7 @@ def _traced(graph: PolicyGraph) -> onnx.ModelProto:
         shape[batch_axis(output.name)] = "batch"
         kind = output.type.tensor_type.elem_type
         output.CopyFrom(onnx.helper.make_tensor_value_info(output.name, kind, shape))
-    types = {name: value.dtype for name, value in inputs.items()}
+    types: dict[str, Any] = {name: value.dtype for name, value in inputs.items()}
     types |= {tensor_name("action", path): x.dtype for path, x in leaves(graph.action_space)}
     _restore_types(model.graph, types)
     return model
