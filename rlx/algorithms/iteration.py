@@ -20,6 +20,7 @@ from rlx.algorithms.user_code.callbacks import Callbacks
 
 _LOSSES = ["loss", "policy_loss", "policy_gradient_loss", "value_loss", "entropy_loss"]
 _LOSSES += ["actor_loss", "critic_loss", "ent_coef_loss"]
+_LOSS_KEYS = [f"train/{name}" for name in _LOSSES]
 
 
 class _NoCallback(BaseCallback):
@@ -214,8 +215,8 @@ def _usual_log_interval(model: BaseAlgorithm) -> int:
 def non_finite_loss(model: BaseAlgorithm) -> str | None:
     """The name and value of one of SB3's losses that was NaN or infinite in the last update."""
     logged = model.logger.name_to_value
-    for name in _LOSSES:
-        value = logged.get(f"train/{name}")
-        if isinstance(value, float | np.floating) and not math.isfinite(value):
-            return f"train/{name} is {value}"
+    for key in filter(logged.__contains__, _LOSS_KEYS):
+        value = logged[key]
+        if isinstance(value, (float, np.floating)) and not math.isfinite(value):
+            return f"{key} is {value}"
     return None

@@ -238,10 +238,15 @@ class UserCodeVecEnv(TrainingVecEnv, DummyVecEnv):
         return copy.deepcopy(observations)
 
     def step_wait(self) -> VecEnvStepReturn:
-        self.check_for_direct_edits()
+        if self._exposed:
+            self.check_for_direct_edits()
         observations, rewards, dones, self.buf_infos = super().step_wait()
         self.remember_attributes()
-        self._observations, self.buf_rews[:], self.buf_dones[:] = observations, rewards, dones
+        self._observations, self.buf_rews, self.buf_dones = (
+            observations,
+            rewards.copy(),
+            dones.copy(),
+        )
         # Users' code may write into what it gets, and the tracker keeps these observations.
         copied = observations.copy() if self.keys[0] is None else copy.deepcopy(observations)
         return copied, rewards, dones, self.buf_infos

@@ -414,7 +414,9 @@ def test_any_edits_give_what_stock_sb3_gives(name, edits):
 
 
 @pytest.mark.parametrize("name", EDITS)
-def test_each_edit_alone_in_the_middle_of_a_rollout(name):
+def test_each_edit_alone_in_the_middle_of_a_rollout(name, monkeypatch):
+    # As on Python 3.12 and later. The other tests have this Python's own way.
+    monkeypatch.setattr("rlx.algorithms.cpu.watch.HAS_VERSIONS", False)
     assert_trains_as_stock("a2c", [(name, "step", 1, 2, name in FOLLOWED)])
 
 

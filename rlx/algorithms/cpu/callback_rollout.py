@@ -32,6 +32,7 @@ def collect_with_callbacks(
     the buffer, `is_fast` is asked first: while it says yes, `network` does the same work.
     """
     is_masked = hasattr(rollout_buffer, "action_masks")
+    is_discrete = isinstance(model.action_space, spaces.Discrete)
     fast = _FastPolicy(model, network, n_rollout_steps)
     masks: dict[str, Any] = {}
     n_steps = 0
@@ -47,7 +48,9 @@ def collect_with_callbacks(
         if is_masked:
             masks = {"action_masks": np.stack(env.env_method("action_masks"))}
         if is_fast():
-            actions, values, log_probs = fast.act(n_steps, obs_tensor, **masks)
+            actions, value_array, log_prob_array = fast.act(n_steps, obs_tensor, **masks)
+            # Each shares its memory with its array.
+            values, log_probs = torch.from_numpy(value_array), torch.from_numpy(log_prob_array)
             clipped_actions = fast.clip(actions)
         else:
             with torch.no_grad():
@@ -73,14 +76,17 @@ def collect_with_callbacks(
             "dones": dones,
             "infos": infos,
         }
-        shown |= {"use_masking": True, **masks} if masks else {"clipped_actions": clipped_actions}
+        if is_masked:
+            shown |= {"use_masking": True, **masks}
+        else:
+            shown["clipped_actions"] = clipped_actions
         callback.update_locals(shown)
         if not callback.on_step():
             return False
 
         model._update_info_buffer(infos, dones)
         n_steps += 1
-        if isinstance(model.action_space, spaces.Discrete):
+        if is_discrete:
             actions = actions.reshape(-1, 1)
         for index in dones.nonzero()[0].tolist():
             last_obs = infos[index].get("terminal_observation")
@@ -96,11 +102,11 @@ def collect_with_callbacks(
                     terminal_value = model.policy.predict_values(terminal_obs)[0]
             rewards[index : index + 1] += model.gamma * terminal_value.numpy()
             callback.update_locals({"terminal_obs": terminal_obs, "terminal_value": terminal_value})
-        step = model._last_obs, actions, rewards, model._last_episode_starts, values, log_probs
+        step = model._last_obs, actions, rewards, model._last_episode_starts
         if is_fast():
-            _add(rollout_buffer, *step, **masks)
+            _add(rollout_buffer, *step, value_array, log_prob_array, **masks)
         else:
-            rollout_buffer.add(*step, **masks)
+            rollout_buffer.add(*step, values, log_probs, **masks)
         model._last_obs, model._last_episode_starts = new_obs, dones
 
     if is_fast():
@@ -132,6 +138,10 @@ class _FastPolicy:
         self._shape = (model.n_envs, *space.shape)
         limits = (space.low, space.high) if isinstance(space, spaces.Box) else ()
         self._bounds = [np.full(self._shape, each) for each in limits]
+        self._policy, self._action_dist = model.policy, vars(model.policy.action_dist)
+        # A stream remembers products with the filters, which a callback may change in place.
+        extractor = network.extractor
+        self._read_filters = extractor.filter_bytes if type(extractor) is Convolutions else bytes
         self._filters = b""
 
     def reset_noise(self, n_envs: int) -> None:
@@ -139,18 +149,16 @@ class _FastPolicy:
 
     def act(
         self, step: int, obs_tensor: Observations, action_masks: np.ndarray | None = None
-    ) -> tuple[np.ndarray, torch.Tensor, torch.Tensor]:
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The actions, their values and their log-probabilities."""
         network, model = self._network, self._model
         features = self._features(model._last_obs, is_due=step % self._steps_per_stream == 0)
         masks = None if action_masks is None else action_masks.reshape(len(features), -1) != 0
         actions = network.act(features, masks)
-        values, log_probs, _, _ = network.evaluate_actions((features, None), actions, masks)
-        vars(model.policy.action_dist)["distribution"] = _Deferred(model.policy, obs_tensor, masks)
-        return (
-            actions.reshape(self._shape),
-            torch.from_numpy(values[:, None].copy()),
-            torch.from_numpy(log_probs),
-        )
+        log_probs = network.distribution.log_probs(network.actor.trace(features), actions, masks)
+        values = network.critic(features).copy()
+        self._action_dist["distribution"] = _Deferred(self._policy, obs_tensor, masks)
+        return actions.reshape(self._shape), values, log_probs
 
     def clip(self, actions: np.ndarray) -> np.ndarray:
         bounds = self._bounds
@@ -161,11 +169,9 @@ class _FastPolicy:
         return torch.from_numpy(self._network.critic(features).copy())
 
     def _features(self, observations: Observations, *, is_due: bool) -> np.ndarray:
-        extractor = self._network.extractor
-        # A stream remembers products with the filters, which a callback may have changed in place.
-        filters = extractor.filter_bytes() if isinstance(extractor, Convolutions) else b""
+        filters = self._read_filters()
         if is_due or filters != self._filters:
-            self._stream, self._filters = extractor.stream(), filters
+            self._stream, self._filters = self._network.extractor.stream(), filters
         return self._stream(observations)
 
 
@@ -212,8 +218,8 @@ def _add(
     actions: np.ndarray,
     rewards: np.ndarray,
     episode_starts: np.ndarray,
-    values: torch.Tensor,
-    log_probs: torch.Tensor,
+    values: np.ndarray,
+    log_probs: np.ndarray,
     action_masks: np.ndarray | None = None,
 ) -> None:
     """`RolloutBuffer.add`, without its copies."""
@@ -222,8 +228,8 @@ def _add(
     buffer.actions[row] = actions.reshape(buffer.n_envs, -1)
     buffer.rewards[row] = rewards
     buffer.episode_starts[row] = episode_starts
-    buffer.values[row] = values.numpy()[:, 0]
-    buffer.log_probs[row] = log_probs.numpy()
+    buffer.values[row] = values.ravel()
+    buffer.log_probs[row] = log_probs
     if action_masks is not None:
         buffer.action_masks[row] = action_masks.reshape(buffer.n_envs, -1)
     buffer.pos += 1

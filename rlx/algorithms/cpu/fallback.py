@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -33,10 +34,11 @@ class FastPathGuard:
     def __init__(self, model: Any, stock: type[BaseAlgorithm]) -> None:
         self._model, self._fast_class = model, type(model)
         self._is_on_policy = isinstance(model, FastOnPolicy)
+        self._is_a2c = isinstance(model, FastA2C)
         name = "_network" if self._is_on_policy else "_networks"
         networks = vars(model).pop(name)
         vars(model.policy).pop("set_training_mode", None)
-        model.__class__ = self._stock = stock
+        model.__class__ = stock
         members = {name: networks} if self._is_on_policy else self._off_policy_members(networks)
         self._twin: Any = object.__new__(type(stock.__name__, (self._fast_class,), members))
         self._twin.__dict__ = vars(model)
@@ -54,16 +56,14 @@ class FastPathGuard:
         self.accept_model()
 
     def __enter__(self) -> None:
-        if self._layout is not None:
-            self._entered = self._layout
-            self._layout.__enter__()
+        self._entered = self._layout
+        if self._entered is not None:
+            self._entered.__enter__()
 
     def __exit__(self, *error: Any) -> None:
-        if layout := vars(self).pop("_entered", None):
-            layout.__exit__(*error)
+        if self._entered is not None:
+            self._entered.__exit__(*error)
         self._may_have_changed = True
-        if type(self._model) is not self._stock:
-            self.can_act()
 
     def accept_model(self) -> None:
         """Watch for changes from the model as it is now, after rlx itself has loaded into it."""
@@ -126,9 +126,9 @@ class FastPathGuard:
         if not self.can_update():
             self._model.train(**keywords)
             return
-        if issubclass(self._fast_class, FastA2C):
+        if self._is_a2c:
             # SB3 shuffles A2C's one batch, from the generator that callbacks draw from too.
-            np.random.permutation(self._model.n_steps * self._model.n_envs)
+            np.random.shuffle([0] * (self._model.n_steps * self._model.n_envs))
         entries = [each.prepare_update() for each in self._optimizers]
         self._twin.train(**keywords)
         if entries != [each.state_entries for each in self._optimizers]:
@@ -153,9 +153,15 @@ class FastPathGuard:
         self._watch = ModelWatch(self._model, in_torch)
 
     def _off_policy_members(self, networks: tuple[Any, ...]) -> dict[str, Any]:
-        def sample_action(twin: Any, *arguments: Any) -> Any:
-            if self.can_act():
-                return self._fast_class._sample_action(twin, *arguments)
-            return self._model._sample_action(*arguments)
+        def guarded(name: str) -> Callable[..., Any]:
+            fast = getattr(self._fast_class, name)
 
-        return {"_networks": networks, "_sample_action": sample_action}
+            def method(twin: Any, *arguments: Any) -> Any:
+                if self.can_act():
+                    return fast(twin, *arguments)
+                return getattr(self._model, name)(*arguments)
+
+            return method
+
+        methods = {name: guarded(name) for name in ("_sample_action", "_store_transition")}
+        return {"_networks": networks, **methods}

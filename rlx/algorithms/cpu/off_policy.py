@@ -61,6 +61,31 @@ class FastOffPolicy(OffPolicyAlgorithm):
         low, high = space.low[None], space.high[None]
         return low + 0.5 * (actions + 1.0) * (high - low), actions
 
+    def _store_transition(
+        self,
+        replay_buffer: ReplayBuffer,
+        buffer_action: np.ndarray,
+        new_obs: Observations,
+        reward: np.ndarray,
+        dones: np.ndarray,
+        infos: list[dict[str, Any]],
+    ) -> None:
+        """SB3's, without its copies in the usual case: a plain buffer, and no episode's end."""
+        buffer = replay_buffer
+        is_plain = type(buffer) is ReplayBuffer and not buffer.optimize_memory_usage
+        if not is_plain or self._vec_normalize_env or new_obs.ndim < 2 or True in dones.tolist():
+            super()._store_transition(buffer, buffer_action, new_obs, reward, dones, infos)
+            return
+        row = buffer.pos
+        buffer.observations[row] = self._last_original_obs = self._last_obs
+        buffer.next_observations[row] = self._last_obs = new_obs
+        buffer.actions[row] = buffer_action.reshape(buffer.n_envs, -1)
+        buffer.rewards[row], buffer.dones[row] = reward, dones
+        if buffer.handle_timeout_termination:
+            buffer.timeouts[row] = [info.get("TimeLimit.truncated", False) for info in infos]
+        buffer.pos = (row + 1) % buffer.buffer_size
+        buffer.full = buffer.full or buffer.pos == 0
+
     @abstractmethod
     def _explore(self, observations: Observations) -> np.ndarray:
         """The actions that `predict` would give, but continuous ones between -1 and 1."""

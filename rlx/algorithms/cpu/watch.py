@@ -5,16 +5,19 @@ change in place, such as weights, need no watching: the fast paths compute on th
 """
 
 import ctypes
-import gc
+import itertools
+import sys
 from collections.abc import Callable, Iterable
 from numbers import Real
 from operator import attrgetter, itemgetter
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from torch.optim import Optimizer
 
 from rlx.algorithms.user_code.model_parts import (
@@ -43,6 +46,8 @@ _HYPERPARAMETERS: dict[str, Callable[[Any], bool]] = {
     "ent_coef_tensor": torch.is_tensor,
     **dict.fromkeys(("learning_rate", "train_freq"), lambda value: True),
 }
+HAS_VERSIONS = sys.version_info < (3, 12)
+_TUPLE_HEADER, _POINTER = tuple.__basicsize__, tuple.__itemsize__
 _ABSENT = object()
 _TRAINING_OPTIONS = attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 
@@ -63,10 +68,13 @@ class ModelWatch:
         optimizers = [each for each in found if _is_optimizer(each)]
         acting = [each for each in found if not _only_for_updates(each)]
         updating = [each for each in found if _only_for_updates(each)]
-        running = [each for each in acting if _running_state(each)]
+        # Off-policy, the guard itself writes to the policy's dict before each rollout.
+        rewritten = vars(model.policy) if isinstance(model, OffPolicyAlgorithm) else None
+        running = [each for each in acting if _running_state(each) or each.entries is rewritten]
+        paths = {each.path for each in running}
         self._acting: list[_Dicts | _RunningObject] = [
             *map(_RunningObject, running),
-            _Dicts([each for each in acting if not _running_state(each)]),
+            _Dicts([each for each in acting if each.path not in paths]),
         ]
         self._updating: list[_Dicts | _RunningObject] = [
             _Dicts(updating + [part for each in optimizers for part in _optimizer_state(each)]),
@@ -76,16 +84,19 @@ class ModelWatch:
         owners = [each.owner for each in found if each.kind is Kind.ATTRIBUTES]
         self._objects = [each for each in owners if not isinstance(each, ReplayBuffer)]
         self._tensors = list(trained_tensors(model).values())
-        self._groups = [vars(each.owner)["param_groups"] for each in optimizers]
+        groups = [each.entries["param_groups"] for each in optimizers]
+        trained = [group["params"] for each in groups for group in each]
+        self._trained = list(itertools.chain.from_iterable(trained))
         self._averages = [
             value
             for each in optimizers
             for state in vars(each.owner)["state"].values()
-            for value in state.values()
-            if torch.is_tensor(value)
+            for name, value in state.items()
+            if name != "step" and torch.is_tensor(value)
         ]
         # SB3's critics keep their networks in a plain list too.
-        self._lists = [each.q_networks for each in self._objects if hasattr(each, "q_networks")]
+        critics = [each.q_networks for each in self._objects if hasattr(each, "q_networks")]
+        self._lists = [*groups, *trained, *critics]
         self._weights_outline, self._update_outline = self._of_weights(), self._of_updates()
 
     def acting_change(self) -> str | None:
@@ -110,36 +121,43 @@ class ModelWatch:
         return [*map(torch.Tensor.data_ptr, self._tensors), *map(type, self._objects)]
 
     def _of_updates(self) -> list[object]:
-        lists = [group["params"] for groups in self._groups for group in groups]
         return [
-            *map(_TRAINING_OPTIONS, self._tensors),
+            *map(_TRAINING_OPTIONS, self._trained),
             *map(torch.Tensor.data_ptr, self._averages),
-            *map(id, gc.get_referents(*self._groups, *lists, *self._lists)),
+            _addresses(tuple(itertools.chain.from_iterable(self._lists))),
         ]
 
 
 class _Dicts:
-    """Many dicts that seldom change, compared with their copies only if a value is another."""
+    """Many dicts that seldom change. They are compared with their copies only after a write."""
 
     def __init__(self, watched: list[Namespace]) -> None:
         self._watched = watched
-        self._dicts = [each.entries for each in watched]
-        self._remember()
+        self._copies = [dict(each.entries) for each in watched]
+        self._values = [each.entries.values() for each in watched]
+        self._versions = [_version(each.entries) for each in watched] if HAS_VERSIONS else []
+        self._seen = self._stamp()
 
     def change(self) -> str | None:
-        if _addresses(tuple(gc.get_referents(*self._dicts))) == self._addresses:
+        stamp = self._stamp()
+        if stamp == self._seen:
             return None
-        for namespace, before in zip(self._watched, self._copies, strict=True):
-            if change := _unfollowed_change(namespace, before):
+        written: Iterable[int] = range(len(self._watched))
+        if self._versions:
+            now, before = (np.frombuffer(each, np.uint64) for each in (stamp, self._seen))
+            written = np.flatnonzero(now != before).tolist()
+        for index in written:
+            if change := _unfollowed_change(self._watched[index], self._copies[index]):
                 return change
-        self._remember()
+            self._copies[index] = dict(self._watched[index].entries)
+        self._seen = stamp
         return None
 
-    def _remember(self) -> None:
-        self._copies = [dict(each) for each in self._dicts]
-        # Holding the values keeps their addresses from being used again.
-        self._values = tuple(gc.get_referents(*self._dicts))
-        self._addresses = _addresses(self._values)
+    def _stamp(self) -> bytes:
+        if self._versions:
+            return b"".join(self._versions)
+        # The copies keep the old values alive, and so their addresses from being used again.
+        return _addresses(tuple(itertools.chain.from_iterable(self._values)))
 
 
 class _RunningObject:
@@ -171,12 +189,18 @@ class _RunningObject:
         self._addresses = _addresses(self._fixed(self._copy))
 
 
+def _version(entries: dict[Any, Any]) -> memoryview:
+    """A live view of the number that CPython 3.11 raises at each write to a dict (PEP 509)."""
+    after_length = object.__basicsize__ + ctypes.sizeof(ctypes.c_ssize_t)
+    return memoryview(ctypes.c_uint64.from_address(id(entries) + after_length)).cast("B")
+
+
 def _addresses(values: tuple[object, ...]) -> bytes:
     """The `id` of every value, read from the tuple's memory: `map(id, ...)` takes 30 times as long.
 
     The values themselves cannot be compared, since a new tensor or dict may equal the old one.
     """
-    return ctypes.string_at(id(values) + tuple.__basicsize__, len(values) * tuple.__itemsize__)
+    return ctypes.string_at(id(values) + _TUPLE_HEADER, len(values) * _POINTER)
 
 
 def _unfollowed_change(namespace: Namespace, before: dict[Any, Any]) -> str | None:

@@ -35,6 +35,7 @@ _EVALUATIONS = (
     "evaluations_length",
     "evaluations_successes",
 )
+_EMPTY_EVENTS = {name: each for name, each in vars(BaseCallback).items() if "on_rollout" in name}
 
 
 class Callbacks(CallbackList):
@@ -55,7 +56,9 @@ class Callbacks(CallbackList):
         # An off-policy rollout may be that of the model's fast twin.
         if locals_.get("self", self.model) is not self.model:
             locals_ = locals_ | {"self": self.model}
-        super().update_locals(locals_)
+        self.locals.update(locals_)
+        for callback in self.callbacks:
+            callback.update_locals(locals_)
 
     def _init_callback(self) -> None:
         if not self._has_started:
@@ -71,12 +74,16 @@ class Callbacks(CallbackList):
                 super()._on_training_start()
 
     def _on_rollout_start(self) -> None:
-        with self.guard:
-            super()._on_rollout_start()
+        for callback in self.callbacks:
+            if _handles(callback, "on_rollout_start", "_on_rollout_start"):
+                with self.guard:
+                    callback.on_rollout_start()
 
     def _on_rollout_end(self) -> None:
-        with self.guard:
-            super()._on_rollout_end()
+        for callback in self.callbacks:
+            if _handles(callback, "on_rollout_end", "_on_rollout_end"):
+                with self.guard:
+                    callback.on_rollout_end()
 
     def _on_step(self) -> bool:
         for callback in self.callbacks:
@@ -134,6 +141,14 @@ def known_attributes(callback: Any) -> list[str]:
 def is_fully_known(callback: Any) -> bool:
     """Whether `known_attributes` are all the state that a callback has."""
     return _is_sb3s_own(type(callback)) and type(callback).__name__ in _STATE_OF_SB3S_OWN
+
+
+def _handles(callback: BaseCallback, public: str, private: str) -> bool:
+    """Whether an event runs any code of the callback's, after which the model must be checked."""
+    return not (
+        getattr(getattr(callback, private), "__func__", None) is _EMPTY_EVENTS[private]
+        and getattr(getattr(callback, public), "__func__", None) is _EMPTY_EVENTS[public]
+    )
 
 
 def _is_sb3s_own(cls: type) -> bool:

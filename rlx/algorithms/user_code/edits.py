@@ -22,6 +22,7 @@ from rlx.algorithms.host_memory import HOST, copy_to
 from rlx.algorithms.user_code.callbacks import name_of, with_children
 from rlx.algorithms.user_code.model_parts import (
     Kind,
+    Namespace,
     is_foreign_function,
     namespaces,
     running_state,
@@ -51,11 +52,12 @@ class ModelEdits:
         self._model = model
         everyone = enumerate(with_children(callbacks))
         self._referents = {"model": model} | {f"{n} {name_of(x)}": x for n, x in everyone}
-        self._built, self._built_schedules = self._settings(), self._schedules()
+        self._built, self._built_schedules = self._settings(namespaces(model)), self._schedules()
 
     def state_dict(self) -> dict[str, Any]:
         """The edits so far. A setting goes with the value that it was built with."""
-        settings, tensors = self._settings().items(), trained_tensors(self._model).items()
+        parts = namespaces(self._model)
+        settings, tensors = self._settings(parts).items(), trained_tensors(self._model).items()
         schedules = self._schedules().items()
         return {
             "settings": {
@@ -68,7 +70,7 @@ class ModelEdits:
                 path: (each.requires_grad, _owns_memory(each), copy_to(HOST, each.grad))
                 for path, each in tensors
             },
-            "code": dict(self._code()),
+            "code": dict(self._code(parts)),
         }
 
     def restore_settings(self, state: dict[str, Any], *, keep_newer: bool) -> None:
@@ -76,7 +78,8 @@ class ModelEdits:
 
         With `keep_newer`, those that a callback has just set at the start stay too.
         """
-        owners, now = dict(self._owners()), self._settings()
+        parts = namespaces(self._model)
+        owners, now = dict(self._owners(parts)), self._settings(parts)
         # A callback may have set one again at the start that it had since put back.
         unedited = {path: (value, value) for path, value in self._built.items()}
         for (path, name), (built, value) in (unedited | state["settings"]).items():
@@ -119,7 +122,7 @@ class ModelEdits:
 
     def missing(self, state: dict[str, Any]) -> list[str]:
         """The paths at which the model is not what it was in a saved state."""
-        saved, now = state["code"], dict(self._code())
+        saved, now = state["code"], dict(self._code(namespaces(self._model)))
         paths = [path for path in saved | now if saved.get(path) != now.get(path)]
         paths += [f"model.{name}" for name, each in state["schedules"].items() if each is None]
         # A new layer stands for all that is in it.
@@ -128,16 +131,16 @@ class ModelEdits:
     def _is_as_built(self, path: tuple[str, str], value: object) -> bool:
         return path in self._built and are_equal(value, self._built[path])
 
-    def _owners(self) -> Iterator[tuple[str, object]]:
-        for path, kind, owner, _ in namespaces(self._model):
+    def _owners(self, parts: list[Namespace]) -> Iterator[tuple[str, object]]:
+        for path, kind, owner, _ in parts:
             if kind is Kind.ATTRIBUTES:
                 yield path, owner
         if (normalizer := self._model.get_vec_normalize_env()) is not None:
             yield "model.env", normalizer
 
-    def _settings(self) -> dict[tuple[str, str], object]:
+    def _settings(self, parts: list[Namespace]) -> dict[tuple[str, str], object]:
         found: dict[tuple[str, str], object] = {}
-        for path, owner in self._owners():
+        for path, owner in self._owners(parts):
             names = vars(owner).keys() - running_state(owner)
             if isinstance(owner, VecEnv):
                 names &= set(_NORMALIZER_SETTINGS)
@@ -161,9 +164,9 @@ class ModelEdits:
                     found[name] = None
         return found
 
-    def _code(self) -> Iterator[tuple[str, object]]:
+    def _code(self, parts: list[Namespace]) -> Iterator[tuple[str, object]]:
         """By path, the name of every layer, optimiser, hook and function that training calls."""
-        for path, kind, owner, entries in namespaces(self._model):
+        for path, kind, owner, entries in parts:
             if kind is Kind.TABLE and entries:
                 yield path, [_label(each) for each in entries.values()]
             elif kind is Kind.CODE:
@@ -189,6 +192,8 @@ class ModelEdits:
 
 def is_plain(value: object) -> bool:
     """Whether a value is a number, text or the like, or a tuple or list of such."""
+    if isinstance(value, dict):  # Most of what a torch module holds.
+        return False
     if isinstance(value, tuple | list):
         return all(map(is_plain, value))
     if isinstance(value, np.ndarray):
@@ -198,6 +203,8 @@ def is_plain(value: object) -> bool:
 
 def are_equal(first: Any, second: Any) -> bool:
     """Whether two plain values, tensors or nests of them are equal."""
+    if first is second:
+        return True
     if isinstance(first, dict) and isinstance(second, dict):
         return first.keys() == second.keys() and all(are_equal(first[k], second[k]) for k in first)
     if isinstance(first, tuple | list) and isinstance(second, tuple | list):

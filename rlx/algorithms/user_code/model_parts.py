@@ -42,6 +42,7 @@ _RUNNING_STATE = {
 _TORCH_MODULES = ("torch.nn.modules.module", "torch.optim.optimizer")
 # Functions that SB3 looks up at each update.
 _TORCH_FUNCTIONS = "torch.nn.utils"
+_PARTS = nn.Module, Optimizer, BaseBuffer, Distribution
 _LIBRARIES = {"torch", "numpy", "rlx", *sys.stdlib_module_names}
 
 
@@ -112,7 +113,7 @@ def _walk(path: str, owner: object, seen: set[int]) -> Iterator[Namespace]:
     if isinstance(owner, nn.Module | Optimizer):
         yield from _tables(path, owner)
     for name, value in [*vars(owner).get("_modules", {}).items(), *vars(owner).items()]:
-        if isinstance(value, nn.Module | Optimizer | BaseBuffer | Distribution):
+        if not isinstance(value, dict) and isinstance(value, _PARTS):
             yield from _walk(f"{path}.{name}", value, seen)
 
 

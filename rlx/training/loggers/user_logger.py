@@ -51,7 +51,7 @@ class UserLogger(UpdateLogger):
         self._refused: set[str] = set()
 
     def record(self, key: str, value: Any, exclude: Any = None) -> None:
-        super().record(key, value)
+        self.name_to_value[key], self._unsent[key] = value, self._steps()
         self.name_to_excluded[key] = self.to_tuple(exclude)
 
     def record_mean(self, key: str, value: float | None, exclude: Any = None) -> None:

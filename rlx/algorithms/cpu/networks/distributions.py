@@ -6,7 +6,7 @@ with and without the fast paths, until rounding errors add up.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,14 +27,20 @@ class Likelihood(NamedTuple):
     backward: Callable[[np.ndarray, float], np.ndarray]
 
 
-class Distribution(Protocol):
+class Distribution:
     """A distribution for each row of an actor's forward pass. `masks` mark the legal actions."""
 
     def sample(self, trace: Trace, masks: np.ndarray | None) -> np.ndarray:
         """Draw one action for each row."""
+        raise NotImplementedError
 
     def evaluate(self, trace: Trace, actions: np.ndarray, masks: np.ndarray | None) -> Likelihood:
         """Evaluate one action for each row."""
+        raise NotImplementedError
+
+    def log_probs(self, trace: Trace, actions: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
+        """What `evaluate` gives, to the last bit, for a caller that needs no more."""
+        return self.evaluate(trace, actions, masks).log_probs
 
 
 class Noise:
@@ -53,7 +59,7 @@ class Noise:
         return array
 
 
-class Categorical:
+class Categorical(Distribution):
     """One or more discrete choices, of so many `sizes`, whose logits stand side by side."""
 
     def __init__(self, sizes: Sequence[int]) -> None:
@@ -87,6 +93,13 @@ class Categorical:
 
         return Likelihood(log_probs[taken].sum(axis=1), -float(terms.sum()) / count, backward)
 
+    def log_probs(self, trace: Trace, actions: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
+        if len(self._sizes) > 1:
+            return super().log_probs(trace, actions, masks)
+        shifted = self._shifted(trace.outputs, masks)
+        shifted -= np.log(self._by_choice(np.add, np.exp(shifted)))
+        return shifted[np.arange(len(actions)), actions[:, 0]]
+
     def _shifted(self, logits: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
         if masks is not None:
             logits = np.where(masks, logits, _MASKED)
@@ -98,7 +111,7 @@ class Categorical:
         return reduced.repeat(self._sizes, axis=1) if len(self._sizes) > 1 else reduced
 
 
-class Bernoulli:
+class Bernoulli(Distribution):
     """Independent switches, each with a logit."""
 
     def sample(self, trace: Trace, masks: np.ndarray | None) -> np.ndarray:
@@ -117,7 +130,7 @@ class Bernoulli:
         return Likelihood((chosen * logits - normalisers).sum(axis=1), entropy, backward)
 
 
-class Gaussian:
+class Gaussian(Distribution):
     """A diagonal Gaussian whose means are the actor's outputs and whose deviations are learnt."""
 
     def __init__(self, log_std: np.ndarray, log_std_gradient: np.ndarray) -> None:
@@ -198,7 +211,7 @@ class ExplorationMatrices:
         return np.maximum(self.log_std, 0) + self._distribution.epsilon
 
 
-class StateDependentGaussian:
+class StateDependentGaussian(Distribution):
     """The Gaussian of gSDE. No gradient goes from its noise into the latent features."""
 
     def __init__(self, matrices: ExplorationMatrices) -> None:
