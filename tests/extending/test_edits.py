@@ -14,6 +14,8 @@ import rlx
 A2C_KEYS = *toy("Levels"), "algo=a2c"
 DQN_KEYS = "algo=dqn", "algo.buffer_size=100", "algo.learning_starts=12", "algo.batch_size=4"
 DQN_KEYS += "algo.exploration_fraction=1e-9", "algo.policy_kwargs.net_arch=[8]"
+RECURRENT_KEYS = "algo=recurrent_ppo", "algo.n_steps=20", "algo.batch_size=20", "algo.n_epochs=1"
+RECURRENT_KEYS += ("algo.policy_kwargs.lstm_hidden_size=4",)
 
 
 class Counting(gym.Env):
@@ -65,6 +67,7 @@ def resumed(tmp_path, keys, what, at):
     [
         (A2C_KEYS, "settings", 17),
         (A2C_KEYS, "structure", 17),
+        ((*toy("Levels"), *RECURRENT_KEYS), "settings", 17),
         (A2C_KEYS, "everything", 0),
         ((*toy("Levels"), *DQN_KEYS), "demonstrations", 0),
         pytest.param(("env=pong", *DQN_KEYS), "peek", 21, marks=pytest.mark.long),

@@ -181,7 +181,7 @@ class ModelEdits:
                     for name, each in entries.items()
                     if (callable(each) or isinstance(each, _PARTS))
                     and not name.endswith("state_dict")
-                    and name not in ("learning_rate", "replay_buffer_class")
+                    and name not in {"learning_rate", "replay_buffer_class", *running_state(owner)}
                 )
                 if isinstance(owner, torch.optim.Optimizer):
                     yield f"{path}.param_groups", [len(x["params"]) for x in owner.param_groups]

@@ -30,7 +30,7 @@ _RUNNING_STATE = {
     BaseBuffer: {
         *("observations", "next_observations", "actions", "action_masks", "rewards", "dones"),
         *("timeouts", "episode_starts", "values", "log_probs", "advantages", "returns"),
-        *("pos", "full", "generator_ready", "mask_dims"),
+        *("pos", "full", "generator_ready", "mask_dims", "pad", "pad_and_flatten"),
         # A FrameBuffer's, which go if it turns into SB3's own.
         *("added", "frames", "blanks", "stack_size", "loose_ends", "last_observations"),
     },
