@@ -109,6 +109,12 @@ def under_own_settings(model: BaseAlgorithm, weights: dict[str, Any]) -> dict[st
     return own
 
 
+def restart_entropy_tuning(model: Any) -> None:
+    """Put a learnt entropy coefficient at the start that `ent_coef=auto_NUMBER` gives, if any."""
+    if start := str(model.ent_coef).partition("auto_")[2]:
+        model.log_ent_coef.data.fill_(math.log(float(start)))
+
+
 def _is_same_kind(fresh: list[dict[str, Any]], saved: list[dict[str, Any]]) -> bool:
     """Whether an optimiser with the first parameter groups can use the state of the second."""
 

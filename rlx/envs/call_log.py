@@ -10,8 +10,8 @@ from rlx.envs.vector.base import Call
 MOST_CALLS = 20_000
 # The mark of a seed that came before even the calls with which training starts.
 _BEFORE_OPENING = -1
-# SB3 itself calls these all the time, and they change nothing.
-QUERIES = ("action_masks", "compute_reward", "render")
+# These change nothing, and SB3 itself calls some of them all the time.
+QUERIES = ("action_masks", "compute_reward", "render", "get_action_meanings")
 
 
 class _Entry(NamedTuple):

@@ -23,6 +23,7 @@ from rlx.algorithms.threads import best_threads, use_threads
 from rlx.config.algorithms import algorithm_of
 from rlx.config.hyperparameters import SCHEDULE_KEYS, split_schedule, uses_her
 from rlx.config.schema import TrainConfig
+from rlx.config.validation import flatten
 from rlx.distributed import statistics
 from rlx.envs.tracker import Episode, EpisodeTracker
 from rlx.envs.vec_env import TrainingVecEnv
@@ -60,6 +61,8 @@ class RolloutTrainer(Trainer):
         elapsed = 0.0
         if self.resumed:
             elapsed = resume_rollouts(self, self.resumed)
+            if "algo.ent_coef" in self.forked_values():
+                agent_state.restart_entropy_tuning(self.model)
         else:
             self.start_episodes()
             self.start_user_code()
@@ -149,6 +152,14 @@ class RolloutTrainer(Trainer):
     def make_iterations(self) -> Iterations:
         """What steps the model that has just been built."""
         return Iterations(self.model, self.context.config.total_timesteps)
+
+    def forked_values(self) -> dict[str, Any]:
+        """The keys that a fork has changed since the checkpoint, with their new values."""
+        parent = read_record(self.context.run).parent
+        if not (parent and self.resumed and parent.step == self.resumed.step):
+            return {}
+        values = flatten(self.context.config.to_dict())
+        return {key: values.get(key) for key in parent.changed}
 
     def users_definitions(self) -> list[Any]:
         """The user's own classes and functions that go into learning, but for the environment's."""

@@ -16,11 +16,9 @@ from rlx.algorithms.user_code.callbacks import build_callbacks, with_children
 from rlx.algorithms.user_code.edits import ModelEdits, are_equal
 from rlx.algorithms.user_code.state import UserState
 from rlx.config.environments import SUCCESS_KEY
-from rlx.config.validation import flatten
 from rlx.distributed.strategy import Strategy
 from rlx.envs.tracker import Episode
 from rlx.envs.vec_env import UserCodeVecEnv
-from rlx.runs.record import read_record
 from rlx.system.sources import users_classes
 from rlx.training.context import RankContext
 from rlx.training.loggers.user_logger import UserLogger
@@ -89,7 +87,7 @@ class UserCodeTrainer(RolloutTrainer):
 
     def restore_user_code(self, state: dict[str, Any]) -> list[str]:
         """The callbacks have just had a start's events again, and may have edited the model."""
-        copies, forked, guard = state.get("user", {}), self._forked_values(), self._guard
+        copies, forked, guard = state.get("user", {}), self.forked_values(), self._guard
         # Then what the callbacks did at this start is meant to be new, and is not taken back.
         has_new_start = self._user_state.has_newcomers(copies) or any(
             key.startswith("callbacks") for key in forked
@@ -190,15 +188,6 @@ class UserCodeTrainer(RolloutTrainer):
             noise = state.get("episodes", {}).get("model", {}).get("action_noise")
             if noise is not None and type(noise) is type(model.action_noise):
                 vars(model.action_noise).update(copy.deepcopy(vars(noise)))
-
-    def _forked_values(self) -> dict[str, Any]:
-        """The keys that differ from those of the checkpoint, with their new values."""
-        parent, values = (
-            read_record(self.context.run).parent,
-            flatten(self.context.config.to_dict()),
-        )
-        is_fork = parent and self.resumed and parent.step == self.resumed.step
-        return {key: values.get(key) for key in parent.changed} if parent and is_fork else {}
 
     def _replay_layout(self) -> dict[str, tuple[int, ...]]:
         buffer = getattr(self.model, "replay_buffer", None)
