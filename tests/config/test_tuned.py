@@ -172,7 +172,7 @@ def test_a_zoo_file_takes_the_place_of_the_shipped_values(zoo):
         None,
         0.99,
     )
-    assert dataclasses.astuple(config.normalize) == (False, True, 10, 5)
+    assert dataclasses.astuple(config.normalize) == (False, True, 10, 5, None, 1e-8)
     assert config.algo.policy_kwargs == {
         "log_std_init": -2,
         "activation_fn": "torch.nn.ReLU",
