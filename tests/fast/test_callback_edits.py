@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from fast.twins import CASES, CHOICES, IMAGES, Case, Wander, state
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, given, note, settings
 from hypothesis import strategies as st
 from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.buffers import ReplayBuffer, RolloutBuffer
@@ -397,19 +397,19 @@ def assert_trains_as_stock(name, edits):
     assert is_fast or not FOLLOWED.issuperset(each[0] for each in edits)
 
 
-AN_EDIT = st.tuples(
-    st.sampled_from(sorted(EDITS)),
-    st.sampled_from(EVENTS),
-    st.integers(0, 2),
-    st.integers(0, 59),
-    st.booleans(),
-)
+def draw_edit(random):
+    name, event = random.choice(sorted(EDITS)), random.choice(EVENTS)
+    return name, event, random.randrange(3), random.randrange(60), random.random() < 0.5
 
 
+# Drawn from a generator, since hypothesis would spend most examples on variants of a few edits.
 @pytest.mark.long
-@settings(max_examples=100, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
-@given(st.sampled_from(sorted(MODELS)), st.lists(AN_EDIT, min_size=1, max_size=3))
-def test_any_edits_give_what_stock_sb3_gives(name, edits):
+@settings(max_examples=80, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
+@given(st.randoms(use_true_random=True))
+def test_any_edits_give_what_stock_sb3_gives(random):
+    name = random.choice(sorted(MODELS))
+    edits = [draw_edit(random) for _ in range(random.randint(1, 3))]
+    note(f"{name}: {edits}")
     assert_trains_as_stock(name, edits)
 
 
