@@ -95,12 +95,13 @@ def split_wrappers(
         return split
     with _wrapped_env(config, env_state) as (env, added):
         chain, saved = layers(env)[:-1], saved_layers(env_state)
-        # A raw environment comes with its own wrappers, but not with what they have learnt.
         learnt = [depth for depth, each in enumerate(chain) if type(each).__name__ in saved]
-        effects = [_effects(each) for each in chain[: max(added, *(at + 1 for at in learnt), 0)]]
+        # A raw environment comes with its own wrappers, but not with what they have learnt.
+        lacking = {*range(added), *learnt}
+        effects = [_effects(each) for each in chain[: max(lacking, default=-1) + 1]]
         for side, conversions in zip(_SIDES, (split.observations, split.actions), strict=True):
             changing = [depth for depth, each in enumerate(effects) if each[side] != Effect.NONE]
-            deepest = max((at for at in changing if at < added or at in learnt), default=-1)
+            deepest = max(lacking.intersection(changing), default=-1)
             left = [depth for depth in changing if depth <= deepest]
             while left and effects[left[0]][side] == Effect.FUNCTION:
                 conversion = _conversion(chain[left[0]], side)
@@ -108,22 +109,32 @@ def split_wrappers(
                     break
                 conversions.append(conversion)
                 split.places.append((side, left.pop(0)))
-            if left and (side == "action" or not _changes_shape(chain[left[0]], chain[left[-1]])):
-                split.easily_missed += [type(chain[depth]).__name__ for depth in left]
-            else:
-                split.easily_missed += [type(chain[at]).__name__ for at in left if at in learnt]
+            # If the wrappers that are left change the shape, forgetting them raises an error.
+            if left and side == "observation" and _changes_shape(chain[left[0]], chain[left[-1]]):
+                left = [depth for depth in left if depth in learnt]
+            split.easily_missed += [type(chain[depth]).__name__ for depth in left]
     split.observations.reverse()
-    inside = collections.Counter(type(chain[depth]).__name__ for _, depth in split.places)
+    inside = [type(chain[depth]).__name__ for _, depth in split.places]
+    place = int(config.action_repeat > 1)
+    split.outside[place:place] = _calls_except(config, inside)
+    return split
+
+
+def _calls_except(config: GymConfig, inside: list[str]) -> list[str]:
+    """The `env.wrappers` with their arguments, without the outermost ones of some class names."""
     calls: list[str] = []
     for path, keywords in reversed(config.wrapper_calls):
-        name = path.replace(":", ".").rpartition(".")[2]
-        inside[name] -= 1
-        if inside[name] < 0:
-            arguments = ", ".join(f"{key}={value!r}" for key, value in keywords.items())
-            calls.insert(0, f"{path}({arguments})" if keywords else path)
-    place = int(config.action_repeat > 1)
-    split.outside[place:place] = calls
-    return split
+        if (name := class_name(path)) in inside:
+            inside.remove(name)
+            continue
+        arguments = ", ".join(f"{key}={value!r}" for key, value in keywords.items())
+        calls.insert(0, f"{path}({arguments})" if keywords else path)
+    return calls
+
+
+def class_name(path: str) -> str:
+    """The last part of a wrapper's import path."""
+    return path.replace(":", ".").rpartition(".")[2]
 
 
 def changing_wrappers(config: GymConfig) -> dict[str, Effect]:

@@ -13,7 +13,7 @@ from rlx.config.overrides import as_word
 from rlx.config.schema import TrainConfig
 from rlx.envs.checks.quick import quick_check
 from rlx.envs.state import saved_layers
-from rlx.envs.wrapper_functions import Effect, changing_wrappers
+from rlx.envs.wrapper_functions import Effect, changing_wrappers, class_name
 from rlx.errors import InputError
 from rlx.runs.folder import PolicyFolder
 from rlx.runs.record import read_record
@@ -128,8 +128,7 @@ def _dropped_wrappers(
                 changing |= changing_wrappers(as_trained)
             except Exception:
                 # They do not fit this environment, so nothing shows that they can be left out.
-                paths = [path.replace(":", ".") for path, _ in as_trained.wrapper_calls]
-                changing |= {path.rpartition(".")[2]: Effect.OTHER for path in paths}
+                changing |= {class_name(path): Effect.OTHER for path, _ in as_trained.wrapper_calls}
     # Noise or a delay may be left out on purpose. A scale or learnt statistics may not.
     return [
         name
