@@ -17,14 +17,10 @@ from pathlib import Path
 import psutil
 
 _PRELOADED = [
-    "rlx.launch.rank",
+    "rlx.sweeps.preloading",
     "rlx.training.user_code_trainer",
     "rlx.cli.commands.train",
     "rlx.cli.commands.resume",
-    "rlx.analysis.plot.run_curve",
-    "torch._dynamo",
-    "sb3_contrib",
-    "scipy.special",
 ]
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(_PRELOADED)

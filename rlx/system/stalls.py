@@ -1,6 +1,7 @@
 """Noticing from another thread that a thread has stopped getting anywhere."""
 
 import contextlib
+import gc
 import logging
 import os
 import sys
@@ -17,6 +18,7 @@ _LOOPS = ("rlx.", "stable_baselines3.", "sb3_contrib.")
 _WRAPPERS = ("rlx.envs.wrappers", "stable_baselines3.common.atari_wrappers")
 _WAITS_WITH_A_LIMIT = "rlx.envs.vector.channel"
 _POLL_SECONDS = 0.5
+_reading_stack = threading.Lock()
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +42,7 @@ class StallWatch:
 
     def poll(self) -> tuple[float, str]:
         """The seconds spent in the current call, and where in the code it is."""
-        top = sys._current_frames().get(self._thread)
-        frames = [frame for frame, _ in traceback.walk_stack(top)] if top else []
+        frames = _frames_of(self._thread)
         depth = next((at for at, frame in enumerate(frames) if _is_loop(frame)), None)
         if depth is None or self._pauses or _module(frames[depth]) == _WAITS_WITH_A_LIMIT:
             return self._in_call.seconds(None), ""
@@ -77,6 +78,21 @@ def warning_of_stalls(watch: StallWatch, timeout: float) -> Iterator[None]:
     finally:
         ended.set()
         thread.join()
+
+
+def _frames_of(thread: int) -> list[FrameType]:
+    """Another thread's stack, innermost frame first."""
+    # Python 3.11 may collect garbage as it makes a frame object. A finaliser then lets the other
+    # thread return from that frame, and the object points into freed memory: a segfault.
+    with _reading_stack:
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            top = sys._current_frames().get(thread)
+            return [frame for frame, _ in traceback.walk_stack(top)] if top else []
+        finally:
+            if was_collecting:
+                gc.enable()
 
 
 def _module(frame: FrameType) -> str:

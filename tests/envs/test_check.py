@@ -98,7 +98,7 @@ def test_check_passes_a_sound_environment(start):
         (odd("Mistaken", mistake="bounds"), "bounds", "has the value 7, outside", None),
         (odd("Mistaken", mistake="unseeded"), "seeds", "gave another episode", None),
         (odd("Counting"), "resume", "Counting.episode lasts", None),
-        (odd("Costly", limit="machine"), "copies", "n_envs=1 eval.every=0", None),
+        (odd("Costly", limit="machine"), "copies", "Train with n_envs=1.", None),
         (
             odd("Mistaken", mistake="endless"),
             "episodes",

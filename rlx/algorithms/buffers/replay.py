@@ -58,6 +58,8 @@ def sum_of_observations(buffer: ReplayBuffer) -> int:
     """
     rings, total = _rings(buffer), 0
     for name in rings.keys() - {"actions", "rewards", "frames", "blanks"}:
+        if rings[name].dtype.hasobject:  # HER's infos
+            continue
         filled = np.ascontiguousarray(rings[name][: buffer.size()]).reshape(-1).view(np.uint8)
         whole = len(filled) // 8 * 8
         total += int(filled[:whole].view(np.uint64).sum()) + int(filled[whole:].sum())
