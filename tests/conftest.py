@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -6,6 +7,10 @@ from commands import QUICK, Command
 # The trackers' libraries would report on themselves to their makers.
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", WANDB_ERROR_REPORTING="false")
 os.environ.pop("MLFLOW_TRACKING_URI", None)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks through all that torch has imported
 
 
 @pytest.fixture

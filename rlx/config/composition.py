@@ -98,10 +98,25 @@ def composing(config_name: str, config_dir: str | None) -> Iterator["Composer"]:
     OmegaConf.register_new_resolver("rlx.env", _checked_variable, replace=True)
     with (
         reading_users_files(),
+        sharing_config_store(),
         _searching(config_dir) if config_dir is not None else contextlib.nullcontext(),
         hydra.initialize_config_module(CONFIG_MODULE, version_base=VERSION_BASE),
     ):
         yield Composer(config_name)
+
+
+@contextlib.contextmanager
+def sharing_config_store() -> Iterator[None]:
+    """Spare Hydra a copy of all stored schemas at each composition, which is a third of its time.
+
+    Composing only reads the store, and the store copies each schema that is read.
+    """
+    store = ConfigStore.instance()
+    vars(store)["__deepcopy__"] = lambda memo: store
+    try:
+        yield
+    finally:
+        vars(store).pop("__deepcopy__", None)
 
 
 @contextlib.contextmanager

@@ -21,6 +21,7 @@ from rlx.config.composition import (
     composing,
     hydra_set_aside,
     lenient,
+    sharing_config_store,
     to_train_config,
 )
 from rlx.config.hydra_errors import explain
@@ -119,7 +120,7 @@ class HydraCommand:
         sys.argv = ["rlx train", *self.overrides, *more_overrides, *spelled]
         # Without this Hydra prints errors its own way and exits with 1.
         os.environ["HYDRA_FULL_ERROR"] = "1"
-        with _unchecked_help_texts():
+        with _unchecked_help_texts(), sharing_config_store():
             hydra.main(f"pkg://{CONFIG_MODULE}", CONFIG_NAME, VERSION_BASE)(task)()
 
 
