@@ -27,8 +27,6 @@ from rlx.system.cores import available_cores
 # Without a time limit, an episode counts as endless once it is this long, and also this many times
 # as long as any recent one of training.
 _ENDLESS_STEPS, _ENDLESS_RATIO = 100_000, 10
-# An evaluation that has only so much time is given up when it has taken this many times as long.
-_MOST_OVERRUN = 4
 
 
 @dataclass(frozen=True)
@@ -39,6 +37,18 @@ class EvaluatedEpisode:
     length: int
     capped: bool
     success: bool | None = None  # None if the environment does not say
+
+
+@dataclass(frozen=True)
+class Ration:
+    """How much an evaluation may take."""
+
+    episodes: float = math.inf
+    seconds: float = math.inf  # no further episode starts that would end after this
+    most_seconds: float = math.inf  # after this it is given up, and has no result
+
+
+_UNLIMITED = Ration()
 
 
 class Evaluator:
@@ -57,20 +67,12 @@ class Evaluator:
         return self._pool
 
     def play(
-        self,
-        policy: Policy,
-        *,
-        deterministic: bool,
-        seconds: float = math.inf,
-        most: float = math.inf,
+        self, policy: Policy, *, deterministic: bool, ration: Ration = _UNLIMITED
     ) -> list[EvaluatedEpisode]:
-        """Play the episodes, or the first `most` of them, each from a seed of its own.
-
-        No episode starts after `seconds`. If those under way take far longer, the result is empty.
-        """
+        """Play the episodes that the ration allows, each from a seed of its own."""
         try:
             with seeded_rng(policy.model, evaluation_seed(self.config.seed, 0)):
-                played = self._play(policy, self.open(), deterministic, seconds, most)
+                played = self._play(policy, self.open(), deterministic, ration)
             if self._has_unsaved_state():
                 self.close()  # or a score would depend on how many evaluations came before it
             return played
@@ -119,11 +121,14 @@ class Evaluator:
         return max(_ENDLESS_STEPS, _ENDLESS_RATIO * self.longest_training_episode)
 
     def _play(
-        self, policy: Policy, pool: EnvPool, deterministic: bool, seconds: float, most: float
+        self, policy: Policy, pool: EnvPool, deterministic: bool, ration: Ration
     ) -> list[EvaluatedEpisode]:
         settings, count, start = self.config.eval, pool.count, time.monotonic()
         seeds = [evaluation_seed(self.config.seed, each) for each in range(settings.episodes)]
-        seeds, cap = seeds[: int(min(max(most, count), len(seeds)))], self._step_cap(pool)
+        seeds, cap = (
+            seeds[: int(min(max(ration.episodes, count), len(seeds)))],
+            self._step_cap(pool),
+        )
         # Each copy has its own episodes to finish: taking the first to end would favour short ones.
         playing = {env: env for env in range(count)}
         played: dict[int, EvaluatedEpisode] = {}
@@ -131,12 +136,15 @@ class Evaluator:
         first = policy.begin(pool, spaces, dict(enumerate(seeds[:count])), is_variant=is_variant)
         observations = stack([first[env] for env in playing], pool.observation_space)
         scores, lengths = np.zeros(count), np.zeros(count, dtype=int)
-        starts = np.ones(count, dtype=bool)
+        starts, steps = np.ones(count, dtype=bool), 0
         while playing:
-            if (spent := time.monotonic() - start) > _MOST_OVERRUN * seconds:
+            if (spent := time.monotonic() - start) > ration.most_seconds:
                 return []  # those that have ended are the short ones, and no fair sample
+            # If this step ends a round of episodes, the next round is likely to take as long.
+            rounds, after_step = len(played) // count + 1, spent * (steps + 1) / max(steps, 1)
+            is_late = after_step * (rounds + 1) / rounds > ration.seconds
             # Without a cap of the user's, one endless episode says all that more of them would.
-            if spent > seconds or (settings.max_steps == "auto" and lengths.max() + 1 >= cap):
+            if is_late or (settings.max_steps == "auto" and lengths.max() + 1 >= cap):
                 seeds = []
             upcoming = {
                 env: seeds[at + count] for env, at in playing.items() if at + count < len(seeds)
@@ -144,6 +152,7 @@ class Evaluator:
             step = pool.step(policy.act(pool, observations, starts, deterministic), upcoming)
             observations = step.observations
             scores += step.scores
+            steps += 1
             lengths[list(playing)] += 1
             starts[:] = False
             starts[[end.env for end in step.ends]] = True

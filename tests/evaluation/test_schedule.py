@@ -24,6 +24,16 @@ def no_time_limit(monkeypatch):
     monkeypatch.setattr("rlx.training.hooks.evaluation._SECONDS_IN_ANY_RUN", math.inf)
 
 
+@pytest.fixture
+def step_clock(monkeypatch):
+    """Time passes only in the environment's steps, so the count does not depend on the machine."""
+    steps = []
+    clock = SimpleNamespace(sleep=steps.append, monotonic=lambda: len(steps))
+    for module in "plant", "rlx.training.hooks.evaluation", "rlx.evaluation.scoring":
+        monkeypatch.setattr(f"{module}.time", clock)
+    monkeypatch.setattr("rlx.training.context.RankContext.elapsed", property(lambda _: len(steps)))
+
+
 def evaluations(run):
     return read_evaluations(RunFolder(run.path))
 
@@ -37,17 +47,18 @@ def test_a_short_run_is_evaluated_ten_times_and_keeps_its_best(no_time_limit):
     assert run.evaluate().mean < 12
 
 
-def test_costly_evaluations_play_fewer_episodes(monkeypatch):
-    """Time passes only in the environment's steps, so the count does not depend on the machine."""
-    steps = []
-    clock = SimpleNamespace(sleep=steps.append, monotonic=lambda: len(steps))
-    for module in "plant", "rlx.training.hooks.evaluation", "rlx.evaluation.scoring":
-        monkeypatch.setattr(f"{module}.time", clock)
-    monkeypatch.setattr("rlx.training.context.RankContext.elapsed", property(lambda _: len(steps)))
+def test_costly_evaluations_play_fewer_episodes(step_clock):
     words = "env=plant:PlantOven-v0", "total_timesteps=1000"
     *during, last = evaluations(rlx.train(*A2C, *words, "eval.episodes=20"))
     assert (len(during), last.episodes) == (9, 20)
     assert 50 <= 5 * sum(each.episodes for each in during) < 100
+
+
+def test_an_evaluation_that_outlasts_its_share_is_finished_and_paid_back(step_clock):
+    # Six copies play 30 steps at once, and a tenth of the run earns 7.
+    words = "env=plant:PlantOven-v0", "total_timesteps=1000", "eval.episodes=6", "eval.n_envs=6"
+    found = evaluations(rlx.train(*A2C, *words))
+    assert [(each.step, each.episodes) for each in found] == [(100, 6), (900, 6), (1000, 6)]
 
 
 def test_a_lucky_episode_is_not_the_best():

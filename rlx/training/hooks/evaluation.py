@@ -10,7 +10,7 @@ from rlx.config.algorithms import algorithm_of
 from rlx.envs.checks.quick import quick_check
 from rlx.errors import EnvironmentFault
 from rlx.evaluation.sampling import score_sampling_too
-from rlx.evaluation.scoring import Evaluator, describe, summarize
+from rlx.evaluation.scoring import Evaluator, Ration, describe, summarize
 from rlx.runs.checkpoints import is_new_best
 from rlx.runs.evaluations import Evaluation, append_evaluation
 from rlx.runs.record import note_incident
@@ -41,6 +41,7 @@ class EvaluationHook(Hook):
         self._is_rationed = config.eval.every == "auto" and not stops_by_score
         self._first_step, self._start_time = trainer.steps, self.context.elapsed
         self._seconds_playing, self._steps_played = 0.0, 0
+        self._round_seconds = 0.0  # what one episode in each copy took the last time
 
     def is_due(self) -> bool:
         if not self.context.config.eval.episodes or self.trainer.steps <= self._last:
@@ -80,20 +81,24 @@ class EvaluationHook(Hook):
         least = _SECONDS_IN_ANY_RUN * steps / config.total_timesteps
         seconds = max(_TIME_SHARE * training_seconds, least) - self._seconds_playing
         length = trainer.pooled_recent().length
-        if length is None or seconds <= length * self._seconds_a_step():
+        if length is None or seconds <= max(length * self._seconds_a_step(), self._round_seconds):
             return None
         # An environment that does not repeat may be the outside world, where every step counts.
         repeats = quick_check(config.env, config.hardware).trial.repeats
         episodes = math.inf if repeats else (_TIME_SHARE * steps - self._steps_played) / length
         if episodes < 1:
             return None
-        self._evaluator.open()  # the final evaluation needs the environments in any case
+        # Giving up wastes all that was spent, so an evaluation may borrow from the rest of the run.
+        whole_run = (config.total_timesteps - self._first_step) / steps * training_seconds
+        left = max(_TIME_SHARE * whole_run, _SECONDS_IN_ANY_RUN) - self._seconds_playing
+        ration = Ration(episodes, seconds, most_seconds=2 * max(left, seconds))
+        copies = self._evaluator.open().count  # the final evaluation needs them in any case
         start, deterministic = time.monotonic(), config.eval.deterministic
-        played = self._evaluator.play(
-            self._policy(), deterministic=deterministic, seconds=seconds, most=episodes
-        )
+        played = self._evaluator.play(self._policy(), deterministic=deterministic, ration=ration)
+        spent = time.monotonic() - start
+        self._round_seconds = spent / max(math.ceil(len(played) / copies), 1)
+        self._seconds_playing += spent
         self._steps_played += sum(each.length for each in played)
-        self._seconds_playing += time.monotonic() - start
         return summarize(trainer.steps, played) if played else None
 
     def _seconds_a_step(self) -> float:
