@@ -1,14 +1,14 @@
 """A report's numbers as tables of text, which every format shares."""
 
+# ruff: noqa: I001
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
 
 from rlx.analysis.report.aggregate import METRICS, Aggregate
 from rlx.analysis.report.comparison import EnvironmentReport, GroupSummary, Report
 from rlx.analysis.report.statistics import Estimate
 from rlx.analysis.text import CUT, duration, marked_cut, printable, score, short_number
+from rlx.analysis.text import Section, Table  # MOVED
 
 ACROSS = "Across environments"
 # The heading of each kind of score, and its field in a GroupSummary.
@@ -18,23 +18,6 @@ _SCORES = {
     "success": ("Success", "success_rate"),
     "eval_success": ("Eval success", "evaluation_success_rate"),
 }
-
-
-@dataclass(frozen=True)
-class Table:
-    """A header and rows of text, for any output format."""
-
-    header: list[str]
-    rows: list[list[str]]
-    numeric: range = range(0)  # the columns that are set flush right
-
-
-class Section(NamedTuple):
-    """One part of a printed report."""
-
-    title: str
-    tables: list[Table]
-    notes: list[str]
 
 
 def heading(section: EnvironmentReport) -> str:

@@ -2,9 +2,7 @@
 
 import dataclasses
 import io
-import re
 import textwrap
-from collections.abc import Callable
 from typing import Any
 
 import pyarrow as pa
@@ -15,7 +13,7 @@ from rlx.analysis.report.comparison import Report
 from rlx.analysis.report.search_tables import EXPLANATION, search_section
 from rlx.analysis.report.statistics import Estimate
 from rlx.analysis.report.tables import Section, Table, explanation, heading, sections
-from rlx.analysis.text import strict_json
+from rlx.analysis.text import escape_markdown, strict_json
 
 _CSV_COLUMNS = {
     "train": "final_score",
@@ -39,25 +37,19 @@ def as_text(report: Report) -> str:
     return "\n\n".join([*blocks, textwrap.fill(_explanation(report), 80)])
 
 
-def as_columns(table: Table) -> str:
+def as_columns(table: Table) -> str:  # OLD
     """One table as aligned plain text."""
-    return "\n".join("  ".join(row).rstrip() for row in _aligned(table))
+    return table.as_text()
 
 
 def as_markdown(report: Report) -> str:
     """The report as Markdown."""
     blocks = []
     for title, tables, notes in _sections(report):
-        blocks.append(f"## {_escaped(title)}")
-        for table in tables:
-            header, *rows = _aligned(table, _escaped)
-            rule = [
-                "-" * (len(cell) - 1) + (":" if at in table.numeric else "-")
-                for at, cell in enumerate(header)
-            ]
-            blocks.append("\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *rows]))
+        blocks.append(f"## {escape_markdown(title)}")
+        blocks += [table.as_markdown() for table in tables]
         if notes:
-            blocks.append("\n".join(f"- {_escaped(note)}" for note in notes))
+            blocks.append("\n".join(f"- {escape_markdown(note)}" for note in notes))
     return "\n\n".join([*blocks, _explanation(report)])
 
 
@@ -102,21 +94,3 @@ def _explanation(report: Report) -> str:
         report.environments
     )
     return " ".join(parts)
-
-
-def _aligned(table: Table, escape: Callable[[str], str] = str) -> list[list[str]]:
-    rows = [[escape(cell) for cell in row] for row in [table.header, *table.rows]]
-    widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        [
-            cell.rjust(width) if at in table.numeric else cell.ljust(width)
-            for at, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ]
-        for row in rows
-    ]
-
-
-def _escaped(text: str) -> str:
-    """Escape what would be markup; an underscore inside a word and a bare [1, 2] are not."""
-    markup = r"[\\`*|$~#]|(?<![^\W_])_|_(?![^\W_])|(?<=\])[(\[:]"
-    return re.sub(markup, r"\\\g<0>", text).replace("&", "&amp;").replace("<", "&lt;")
