@@ -13,7 +13,7 @@ import numpy as np
 
 from rlx.analysis.data.loading import Run
 from rlx.analysis.report.run_summary import collapse
-from rlx.analysis.text import score, short_number
+from rlx.analysis.text import format_score, short_number
 from rlx.config.hyperparameters import split_schedule
 from rlx.config.schema import TrainConfig
 from rlx.runs.record import Diagnosis
@@ -69,10 +69,14 @@ def diagnose(run: Run, config: TrainConfig, sample: Sample) -> list[Diagnosis]:
 def _collapsed(
     run: Run, config: TrainConfig, fall: tuple[float, float], has_cause: bool
 ) -> Diagnosis:
-    evidence = f"Its score collapsed from a peak of {score(fall[0])} to {score(fall[1])}."
+    evidence = (
+        f"Its score collapsed from a peak of {format_score(fall[0])} to {format_score(fall[1])}."
+    )
     scores = run.evaluations.mean
     if len(scores) and scores.max() > scores[-1]:
-        evidence += f" checkpoint=best has the policy that evaluated at {score(scores.max())}."
+        evidence += (
+            f" checkpoint=best has the policy that evaluated at {format_score(scores.max())}."
+        )
     remedy = "" if has_cause else f"Try {_lower_learning_rate(config)}."
     return Diagnosis("collapsed", evidence, remedy)
 
@@ -98,13 +102,13 @@ def _no_progress(run: Run, config: TrainConfig) -> str | None:
     verdict = "no better" if last.mean() <= starts[0].mean() else "not clearly better"
     return (
         f"It is {verdict} than a random policy: its last {len(last):,} episodes score "
-        f"{score(last.mean())}, and its first {len(starts[0])} scored {score(starts[0].mean())}."
+        f"{format_score(last.mean())}, and its first {len(starts[0])} scored {format_score(starts[0].mean())}."
     )
 
 
 def _general_remedy(run: Run, config: TrainConfig, peak: float | None) -> str:
     if peak is not None:
-        return f"It had reached {score(peak)}. Try {_lower_learning_rate(config)}."
+        return f"It had reached {format_score(peak)}. Try {_lower_learning_rate(config)}."
     longer = f"total_timesteps={10 * config.total_timesteps:_}"
     if np.ptp(run.episodes.reward):
         return f"Try {longer}, and `rlx check` on the environment."

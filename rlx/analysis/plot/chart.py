@@ -15,7 +15,7 @@ from rlx.analysis.options import WINDOW, X_AXES, PlotOptions
 from rlx.analysis.plot.content import Chart, Line, Panel
 from rlx.analysis.plot.curves import Points, Pooled, one_for_each_x, pool, thin_curve, thin_scatter
 from rlx.analysis.plot.sensitivity import sensitivity_panels
-from rlx.analysis.text import duration, printable, short_number, time_unit
+from rlx.analysis.text import format_duration, printable, short_number, time_unit
 from rlx.errors import InputError
 from rlx.runs.discovery import natural_order, rank_of, worker_of
 
@@ -258,7 +258,7 @@ def _lines_of_parts(
         silent = bool(points) and _went_silent(points.x, end)
         remark = "" if points else "no episodes"
         if silent:
-            shown = duration if quantities.x == "walltime" else short_number
+            shown = format_duration if quantities.x == "walltime" else short_number
             remark = f"silent after {shown(points.x[-1])}"
         with_scores = options.eval and name == names[0]
         yield Line(

@@ -7,7 +7,7 @@ import plotext
 
 from rlx.analysis.plot.content import Chart, Panel
 from rlx.analysis.plot.legend import Entry, legend_entries
-from rlx.analysis.text import score, tick_labels
+from rlx.analysis.text import format_score, tick_labels
 
 _SYMBOLS = "*o+x#@%=abcdefghijklmnpqrstuvwyz"
 _ASCII_FRAME = str.maketrans("─│┌┐└┘┤├┬┴┼", "-|+++++++++")
@@ -32,7 +32,7 @@ def render_text(chart: Chart, columns: int, rows: int, *, colour: bool, unicode:
             key = "━━" if markers[line.label] == "braille" else markers[line.label] * 2
             if colour:
                 key = plotext.colorize(key, _pixel(entries[line.label])).string()
-            latest = f": {score(line.curve.y[-1])}" if len(line.curve) else ""
+            latest = f": {format_score(line.curve.y[-1])}" if len(line.curve) else ""
             parts.append(f"  {key} {entries[line.label].text}{latest}")
     text = "\n".join(parts)
     return text if unicode else text.translate(_ASCII_FRAME).encode("ascii", "replace").decode()

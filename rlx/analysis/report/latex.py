@@ -7,7 +7,7 @@ from collections import defaultdict
 
 from rlx.analysis.report import tables
 from rlx.analysis.report.comparison import Report
-from rlx.analysis.report.tables import Table
+from rlx.analysis.text import Table
 
 _SPECIAL = {
     **{character: f"\\{character}" for character in "&%$#_{}"},

@@ -10,7 +10,7 @@ from rlx.analysis.data.loading import Run, why_empty
 from rlx.analysis.data.quantities import Quantities
 from rlx.analysis.data.smoothing import smooth
 from rlx.analysis.options import ReportOptions, Score
-from rlx.analysis.text import CUT, counted, printable, score, short_number
+from rlx.analysis.text import CUT, counted, format_score, printable, short_number
 from rlx.config.overrides import masked_command
 from rlx.runs.record import INEXACT_RESUME, Diagnosis
 
@@ -41,7 +41,7 @@ class RunSummary:
     success_rate: float | None = None  # over the same episodes as the score
     evaluation: float | None = None  # the last one
     evaluation_success_rate: float | None = None
-    score: float | None = None  # the one of these four that is ranked
+    format_score: float | None = None  # the one of these four that is ranked
     diagnoses: list[Diagnosis] = field(default_factory=list)
     evaluation_capped: int = 0  # the episodes of that evaluation that eval.max_steps cut
     experiment: str | None = None  # equal for runs that are repeats of one another
@@ -182,7 +182,9 @@ def _flags(run: Run, timesteps: int, window: int, capped: int) -> dict[str, str]
     elif count < window:
         flags["few_episodes"] = f"fewer than {window} episodes, so all of training is in the score"
     if fall := collapse(run.episodes.reward, window):
-        flags["collapsed"] = f"collapsed from a peak of {score(fall[0])} to {score(fall[1])}"
+        flags["collapsed"] = (
+            f"collapsed from a peak of {format_score(fall[0])} to {format_score(fall[1])}"
+        )
     if capped:
         flags["capped"] = f"its evaluation lacks the rest of {counted(capped, 'episode')} {CUT}"
     if run.problems:

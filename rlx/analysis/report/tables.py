@@ -7,7 +7,12 @@ from collections.abc import Callable
 from rlx.analysis.report.aggregate import METRICS, Aggregate
 from rlx.analysis.report.comparison import EnvironmentReport, GroupSummary, Report
 from rlx.analysis.report.statistics import Estimate
-from rlx.analysis.text import CUT, duration, marked_cut, printable, score, short_number
+from rlx.analysis.text import CUT
+from rlx.analysis.text import format_duration
+from rlx.analysis.text import marked_cut
+from rlx.analysis.text import printable
+from rlx.analysis.text import format_score
+from rlx.analysis.text import short_number
 from rlx.analysis.text import Section, Table  # MOVED
 
 ACROSS = "Across environments"
@@ -75,7 +80,7 @@ def cell(group: GroupSummary, kind: str) -> str:
     if kind.endswith("success"):
         text = "-" if mean is None else f"{mean:.0%}"
     else:
-        text = score(mean) + ("" if std is None else f" ± {score(std)}")
+        text = format_score(mean) + ("" if std is None else f" ± {format_score(std)}")
     return marked_cut(
         text, mean is not None and kind.startswith("eval") and group.evaluation_capped
     )
@@ -98,7 +103,10 @@ def aggregate_table(aggregate: Aggregate) -> Table:
 
 def reference_table(aggregate: Aggregate) -> Table:
     """The scale of each environment."""
-    rows = [[r.environment, score(r.low), score(r.high), r.rule] for r in aggregate.references]
+    rows = [
+        [r.environment, format_score(r.low), format_score(r.high), r.rule]
+        for r in aggregate.references
+    ]
     return Table(["Environment", "Low", "High", "From"], rows, range(1, 3))
 
 
@@ -135,7 +143,7 @@ def _score_row(group: GroupSummary, kinds: list[str]) -> list[str]:
         group.label,
         _run_count(len(group.runs), scored, group.independent_runs),
         *(cell(group, kind) for kind in kinds),
-        _estimate(group.iqm, score) if group.iqm else "-",
+        _estimate(group.iqm, format_score) if group.iqm else "-",
         short_number(group.steps_per_second) if group.steps_per_second else "-",
     ]
     if target := group.target:
@@ -143,7 +151,7 @@ def _score_row(group: GroupSummary, kinds: list[str]) -> list[str]:
         row += [
             f"{target.reached} of {target.reached + target.never_reached}",
             missing if target.median_steps is None else short_number(target.median_steps),
-            missing if target.median_seconds is None else duration(target.median_seconds),
+            missing if target.median_seconds is None else format_duration(target.median_seconds),
         ]
     return row
 

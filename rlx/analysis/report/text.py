@@ -12,8 +12,8 @@ from rlx.analysis.report.aggregate import METRICS
 from rlx.analysis.report.comparison import Report
 from rlx.analysis.report.search_tables import EXPLANATION, search_section
 from rlx.analysis.report.statistics import Estimate
-from rlx.analysis.report.tables import Section, Table, explanation, heading, sections
-from rlx.analysis.text import escape_markdown, strict_json
+from rlx.analysis.report.tables import explanation, heading, sections
+from rlx.analysis.text import Section, Table, escape_markdown, strict_json
 
 _CSV_COLUMNS = {
     "train": "final_score",
