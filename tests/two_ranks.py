@@ -14,7 +14,7 @@ from stable_baselines3.common.logger import Logger
 from rlx.algorithms.acceleration import accelerate
 from rlx.config.algorithms import ALGORITHMS
 from rlx.distributed.all_reduce import AllReduce
-from rlx.distributed.gradients import flat_weights
+from rlx.distributed.gradients import flat_weights, train_synchronously
 from rlx.distributed.strategy import PeerLost, PeerWaits
 
 STEPS, ENVS = 16, 4
@@ -66,7 +66,7 @@ def be_rank(rank, case, fast, rollout, store, results):
         getattr(model.rollout_buffer, name)[:] = values[:, 2 * rank : 2 * rank + 2]
     model.rollout_buffer.full = True
     with shuffle_alike(ENVS // 2, 2 * rank):
-        strategy.update(model)
+        model.train(strategy) if fast else train_synchronously(model, strategy)
     results.put((flat_weights(model).numpy(), model._n_updates))
 
 
@@ -83,4 +83,4 @@ def be_adder(rank, temporary, store, results):
     if rank < 2:
         with pytest.raises(PeerLost):
             strategy.any(True)
-    results.put((strategy._local_sum is not None, mean.tobytes()))
+    results.put((bool(strategy._sockets), mean.tobytes()))

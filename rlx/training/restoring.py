@@ -12,7 +12,7 @@ from rlx.algorithms.state import (
     move_recurrent_state,
     read_weights,
     restore_weights,
-    under_own_settings,
+    with_current_hyperparameters,
 )
 from rlx.config.schema import TrainConfig
 from rlx.envs.checks.quick import first_state, repeats_itself
@@ -47,7 +47,7 @@ def load_model(trainer: "Trainer", checkpoint: Checkpoint, part: int) -> dict[st
     saved = torch.load(checkpoint.state(part), map_location="cpu", weights_only=False)
     weights = read_weights(checkpoint)
     if any(key.startswith(("algo.", "callbacks")) for key in _forked_keys(context, checkpoint)):
-        weights = under_own_settings(model, weights)
+        weights = with_current_hyperparameters(model, weights)
     restore_weights(model, weights)
     if getattr(model, "replay_buffer", None) is not None:
         _load_replay_buffer(trainer, checkpoint, saved)

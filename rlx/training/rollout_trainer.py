@@ -24,7 +24,7 @@ from rlx.config.algorithms import algorithm_of
 from rlx.config.hyperparameters import SCHEDULE_KEYS, split_schedule, uses_her
 from rlx.config.schema import TrainConfig
 from rlx.config.validation import flatten
-from rlx.distributed import statistics
+from rlx.distributed import gradients, statistics
 from rlx.envs.tracker import Episode, EpisodeTracker
 from rlx.envs.vec_env import TrainingVecEnv
 from rlx.envs.vector.backend_choice import choose_backend
@@ -250,7 +250,10 @@ class RolloutTrainer(Trainer):
             return
         self.collect()
         start, waited = time.perf_counter(), self.context.waits.seconds
-        self.strategy.update(self.model)
+        if getattr(self.model, "takes_strategy", False):
+            self.model.train(self.strategy)
+        else:
+            gradients.train_synchronously(self.model, self.strategy)
         self._pool_statistics()
         self.after_update(time.perf_counter() - start - (self.context.waits.seconds - waited))
 

@@ -175,7 +175,7 @@ class UserCodeTrainer(RolloutTrainer):
             load_model(self, checkpoint, 0)
         weights = agent_state.read_weights(checkpoint)
         if any(key.startswith("algo.") for key in forked):
-            weights = agent_state.under_own_settings(model, weights)
+            weights = agent_state.with_current_hyperparameters(model, weights)
         now = agent_state.copy_weights(model)
         # Loading gives an optimiser new groups and state, to which a callback may hold references.
         changed = {

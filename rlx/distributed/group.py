@@ -1,0 +1,191 @@
+"""Process groups: the ranks that train in step, and the collective operations among them."""
+
+import contextlib
+import datetime
+import functools
+import socket
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from rlx.system.stalls import StallWatch
+
+# The supervisor can tell a slow rank from a dead one, which a time limit here could not.
+NO_TIMEOUT = datetime.timedelta(days=7)
+# Above this size gloo's ring is quicker, since each of its many messages carries only a part.
+_SMALL_TENSOR_BYTES = 1 << 19
+
+
+class PeerLost(Exception):
+    """Another rank has gone. The supervisor says which, and decides what happens next."""
+
+
+class PeerWaits:
+    """The time that this rank spends waiting for other ranks."""
+
+    def __init__(self, stalls: StallWatch | None = None) -> None:
+        self.seconds = 0.0
+        self.since: float | None = None  # the start of the wait that is under way
+        self._stalls = stalls or StallWatch()
+
+    @contextlib.contextmanager
+    def on_peers(self) -> Iterator[None]:
+        """Time a wait for other ranks, and raise PeerLost if one has gone."""
+        self.since = start = time.perf_counter()
+        try:
+            with self._stalls.paused():
+                yield
+        except (RuntimeError, ConnectionError) as error:
+            raise PeerLost(str(error)) from None
+        finally:
+            self.seconds += time.perf_counter() - start
+            self.since = None
+
+
+class ProcessGroup:
+    """A group of one process, in which no operation has anything to do. Larger ones extend it."""
+
+    rank = 0
+    size = 1
+
+    def connect(self) -> None:
+        """Wait until all ranks can talk to each other."""
+
+    def use_device(self, device: torch.device) -> None:
+        """Prepare for tensors on the kind of device that all ranks have chosen."""
+
+    def all_reduce(self, values: np.ndarray) -> np.ndarray:
+        """Return the sum of `values` over the ranks."""
+        return values
+
+    def average_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
+        """Replace a flat gradient with its mean over the ranks, and return it."""
+        return gradient
+
+    def any(self, *flags: bool) -> tuple[bool, ...]:
+        """Return, for each flag, whether it is true on any rank."""
+        return flags
+
+    def barrier(self) -> None:
+        """Wait until every rank has come this far."""
+        self.any(False)
+
+    def broadcast_parameters(self, module: torch.nn.Module) -> None:
+        """Give every rank the weights and buffers of rank 0."""
+
+
+SINGLE_PROCESS = ProcessGroup()
+
+
+class TorchProcessGroup(ProcessGroup):
+    """Several ranks, connected by torch.distributed: gloo for the CPU, and NCCL for GPUs."""
+
+    def __init__(self, rank: int, size: int, store: Path, waits: PeerWaits, nodes: int = 1) -> None:
+        """`store` is the file through which the ranks find each other."""
+        self.rank, self.size = rank, size
+        self._store, self._waits, self._nodes = store, waits, nodes
+        self._nccl_group: dist.ProcessGroup | None = None
+        self._sockets: list[socket.socket] = []
+
+    def connect(self) -> None:
+        with self._waits.on_peers():
+            dist.init_process_group(
+                "gloo",
+                store=dist.FileStore(str(self._store), -1),
+                rank=self.rank,
+                world_size=self.size,
+                timeout=NO_TIMEOUT,
+            )
+            if self._nodes == 1:
+                self._connect_sockets()
+
+    def use_device(self, device: torch.device) -> None:
+        if device.type == "cuda":
+            with self._waits.on_peers():
+                self._nccl_group = dist.new_group(backend="nccl", timeout=NO_TIMEOUT)
+
+    def all_reduce(self, values: np.ndarray) -> np.ndarray:
+        return self._sum_in_place(torch.tensor(values, dtype=torch.float64)).numpy()
+
+    def average_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
+        return self._sum_in_place(gradient).div_(self.size)
+
+    def any(self, *flags: bool) -> tuple[bool, ...]:
+        return tuple((self.all_reduce(np.array(flags)) > 0).tolist())
+
+    def broadcast_parameters(self, module: torch.nn.Module) -> None:
+        with self._waits.on_peers():
+            for tensor in module.state_dict().values():
+                dense = tensor.cpu().contiguous()
+                dist.broadcast(dense, 0)
+                tensor.copy_(dense)
+
+    def _sum_in_place(self, tensor: torch.Tensor) -> torch.Tensor:
+        with self._waits.on_peers():
+            if tensor.is_cuda:
+                dist.all_reduce(tensor, group=self._nccl_group)
+                # NCCL only queues the sum. A later wait for it would look like this rank's stall.
+                torch.cuda.synchronize(tensor.device)
+            elif tensor.nbytes > _SMALL_TENSOR_BYTES:
+                dist.all_reduce(tensor)
+            elif self._sockets:
+                self._sum_through_sockets(tensor.numpy())
+            else:
+                # Add in the order of the sockets, so that a run resumes exactly on other machines.
+                parts = [torch.empty_like(tensor) for _ in range(self.size)]
+                dist.all_gather(parts, tensor)
+                tensor.copy_(functools.reduce(torch.add, parts))
+        return tensor
+
+    def _connect_sockets(self) -> None:
+        """Connect rank 0 to each other rank of this machine by a Unix socket, if it can listen.
+
+        Each gloo message passes through two more threads. That takes a millisecond when the ranks
+        keep every core busy, which is several times a small network's whole minibatch.
+        """
+        with (
+            tempfile.TemporaryDirectory(prefix="rlx-") as folder,
+            socket.socket(socket.AF_UNIX) as listener,
+        ):
+            address = [""]
+            if self.rank == 0:
+                with contextlib.suppress(OSError):  # such as a path that is too long for a socket
+                    listener.bind(f"{folder}/ranks")
+                    listener.listen()
+                    address = [listener.getsockname()]
+            dist.broadcast_object_list(address)
+            if not address[0]:
+                return
+            for rank in range(1, self.size):
+                if self.rank == rank:
+                    self._sockets.append(socket.socket(socket.AF_UNIX))
+                    self._sockets[0].connect(address[0])
+                dist.barrier()
+                if self.rank == 0:
+                    self._sockets.append(listener.accept()[0])
+
+    def _sum_through_sockets(self, values: np.ndarray) -> None:
+        """Replace contiguous `values` with their sum, which rank 0 adds up and sends back."""
+        if self.rank != 0:
+            self._sockets[0].sendall(values.data)
+            _receive_into(values, self._sockets[0])
+            return
+        received = np.empty_like(values)
+        for peer in self._sockets:
+            _receive_into(received, peer)
+            values += received
+        for peer in self._sockets:
+            peer.sendall(values.data)
+
+
+def _receive_into(values: np.ndarray, peer: socket.socket) -> None:
+    remaining = values.data.cast("B")
+    while remaining:
+        if not (count := peer.recv_into(remaining)):
+            raise ConnectionError("a rank has closed its connection")
+        remaining = remaining[count:]
