@@ -13,9 +13,8 @@ from stable_baselines3.common.logger import Logger
 
 from rlx.algorithms.acceleration import accelerate
 from rlx.config.algorithms import ALGORITHMS
-from rlx.distributed.all_reduce import AllReduce
 from rlx.distributed.gradients import flat_weights, train_synchronously
-from rlx.distributed.strategy import PeerLost, PeerWaits
+from rlx.distributed.group import PeerLost, PeerWaits, TorchProcessGroup
 
 STEPS, ENVS = 16, 4
 ROLLOUT = "observations", "actions", "values", "log_probs", "advantages", "returns"
@@ -59,7 +58,7 @@ def shuffle_alike(n_envs, first_env):
 def be_rank(rank, case, fast, rollout, store, results):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    strategy = AllReduce(rank, 2, store, PeerWaits())
+    strategy = TorchProcessGroup(rank, 2, store, PeerWaits())
     model = build(case, ENVS // 2, fast)
     strategy.connect()
     for name, values in rollout.items():
@@ -77,7 +76,7 @@ def addends(rank):
 def be_adder(rank, temporary, store, results):
     """One of three ranks. The last leaves after the first sum."""
     os.environ["GLOO_SOCKET_IFNAME"], tempfile.tempdir = "lo", str(temporary)
-    strategy = AllReduce(rank, 3, store, PeerWaits())
+    strategy = TorchProcessGroup(rank, 3, store, PeerWaits())
     strategy.connect()
     mean = strategy.average_gradient(torch.from_numpy(addends(rank))).numpy()
     if rank < 2:

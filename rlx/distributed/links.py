@@ -14,8 +14,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from rlx.distributed.group import NO_TIMEOUT
 from rlx.distributed.statistics import Moments
-from rlx.distributed.strategy import NO_TIMEOUT
 
 _SERVER, _WORKER = 0, 1
 

@@ -4,8 +4,7 @@ import contextlib
 import logging
 from typing import NamedTuple
 
-from rlx.distributed.all_reduce import AllReduce
-from rlx.distributed.strategy import PeerLost, PeerWaits, Strategy
+from rlx.distributed.group import PeerLost, PeerWaits, ProcessGroup, TorchProcessGroup
 from rlx.errors import EnvironmentFault, InputError, RlxError, explain, is_disk_full
 from rlx.launch.caller import Caller
 from rlx.launch.supervision.worker_group import PEER_LOST
@@ -76,12 +75,14 @@ def run_rank(
 def _make_trainer(context: RankContext) -> Trainer:
     config, size = context.config, context.config.hardware.world_size
     if config.uses_parameter_server:
-        return (ServerTrainer if context.rank == size else WorkerTrainer)(context, Strategy())
+        return (ServerTrainer if context.rank == size else WorkerTrainer)(context, ProcessGroup())
     if config.callbacks or config.algo._target_ or context.callbacks:
         from rlx.training.user_code_trainer import UserCodeTrainer
 
         return UserCodeTrainer(context)
     if size == 1:
-        return RolloutTrainer(context, Strategy())
-    strategy = AllReduce(context.rank, size, context.store, context.waits, config.hardware.nodes)
+        return RolloutTrainer(context, ProcessGroup())
+    strategy = TorchProcessGroup(
+        context.rank, size, context.store, context.waits, config.hardware.nodes
+    )
     return RolloutTrainer(context, strategy)

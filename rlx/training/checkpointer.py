@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from rlx.algorithms.buffers import replay
-from rlx.algorithms.state import are_finite, copy_algorithm_state, copy_weights, save_policy
+from rlx.algorithms.sb3.weights import are_finite, copy_algorithm_state, copy_weights, save_policy
 from rlx.errors import DivergedError
 from rlx.runs import checkpoints
 from rlx.runs.rewind import log_name

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rlx.config.schema import TrainConfig
-from rlx.distributed.strategy import PeerWaits
+from rlx.distributed.group import PeerWaits
 from rlx.runs.folder import RunFolder
 from rlx.runs.ranks import store_file
 from rlx.system.signals import StopRequest

@@ -8,12 +8,8 @@ import torch
 
 from rlx.algorithms.buffers import replay
 from rlx.algorithms.rng import set_rng_state
-from rlx.algorithms.state import (
-    move_recurrent_state,
-    read_weights,
-    restore_weights,
-    with_current_hyperparameters,
-)
+from rlx.algorithms.sb3.weights import read_weights, restore_weights, with_current_hyperparameters
+from rlx.algorithms.state import move_recurrent_state
 from rlx.config.schema import TrainConfig
 from rlx.envs.checks.quick import first_state, repeats_itself
 from rlx.envs.state import with_changed_start

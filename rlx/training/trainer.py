@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from rlx.algorithms.rng import preserved_rng
-from rlx.algorithms.state import are_finite, copy_weights
-from rlx.distributed.strategy import PeerLost, Strategy
+from rlx.algorithms.sb3.weights import are_finite, copy_weights
+from rlx.distributed.group import PeerLost, ProcessGroup
 from rlx.errors import DivergedError, RlxError
 from rlx.runs.checkpoints import Checkpoint, list_checkpoints
 from rlx.runs.evaluations import read_evaluations
@@ -47,7 +47,7 @@ class Trainer(ABC):
     metrics: MetricsLogger  # the whole run's, which only the leading process has
     steps: int  # those of the whole run
 
-    def __init__(self, context: RankContext, strategy: Strategy) -> None:
+    def __init__(self, context: RankContext, strategy: ProcessGroup) -> None:
         self.context, self.strategy = context, strategy
         self.resources = contextlib.ExitStack()
         # The run has been rewound to this checkpoint.

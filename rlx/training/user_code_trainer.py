@@ -16,7 +16,7 @@ from rlx.algorithms.user_code.callbacks import build_callbacks, with_children
 from rlx.algorithms.user_code.edits import ModelEdits, are_equal
 from rlx.algorithms.user_code.state import UserState
 from rlx.config.environments import SUCCESS_KEY
-from rlx.distributed.strategy import Strategy
+from rlx.distributed.group import ProcessGroup
 from rlx.envs.tracker import Episode
 from rlx.envs.vec_env import UserCodeVecEnv
 from rlx.system.sources import users_classes
@@ -36,7 +36,7 @@ class UserCodeTrainer(RolloutTrainer):
     update_log: UserLogger
 
     def __init__(self, context: RankContext) -> None:
-        super().__init__(context, Strategy())
+        super().__init__(context, ProcessGroup())
         self.has_user_code = True
         self._is_mid_rollout = False
 
