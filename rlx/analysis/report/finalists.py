@@ -8,8 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from rlx.analysis.report.statistics import SIGNIFICANCE, p_value, probability_of_improvement
-from rlx.analysis.report.tables import Table
-from rlx.analysis.text import CUT, counted, marked_cut, score
+from rlx.analysis.text import CUT, Table, counted, format_score, marked_cut
 from rlx.errors import InputError
 from rlx.runs.evaluations import read_evaluations
 from rlx.runs.folder import RunFolder, SweepFolder, find_runs
@@ -48,7 +47,7 @@ class Finals:
 
 def score_format(is_success: bool) -> Callable[[float | None], str]:
     """How a search's scores are written."""
-    return lambda value: f"{value:.0%}" if is_success and value is not None else score(value)
+    return lambda value: f"{value:.0%}" if is_success and value is not None else format_score(value)
 
 
 def capped_episodes(sweep: SweepFolder | None, folder: str | None, scores: Sequence[Score]) -> int:

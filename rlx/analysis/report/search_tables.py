@@ -5,8 +5,16 @@ from typing import Any
 
 from rlx.analysis.report.finalists import finalists_table, score_format
 from rlx.analysis.report.search import FEWEST_FOR_IMPORTANCE, SearchSummary
-from rlx.analysis.report.tables import Section, Table
-from rlx.analysis.text import CUT, counted, marked_cut, printable, rounded_numbers, short_number
+from rlx.analysis.text import (
+    CUT,
+    Section,
+    Table,
+    counted,
+    marked_cut,
+    printable,
+    rounded_numbers,
+    short_number,
+)
 
 MOST_TRIALS = 20
 EXPLANATION = (

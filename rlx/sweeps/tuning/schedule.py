@@ -10,8 +10,8 @@ import re
 import time
 from collections.abc import Callable
 
+from rlx.analysis.text import format_score as score_text
 from rlx.analysis.text import marked_cut
-from rlx.analysis.text import score as score_text
 from rlx.config.limits import MOST_JOBS
 from rlx.config.overrides import key_of
 from rlx.errors import InputError, RlxError
