@@ -1,0 +1,156 @@
+"""Turning a command for Hydra's Optuna sweeper into the `rlx tune` command that replaces it.
+
+rlx does not run that sweeper. Placeholders under its names let a search file be composed, so that
+the refusal can spell out the search, and `rlx tune +search=NAME` can take the file's space.
+"""
+
+import os
+import shlex
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, cast
+
+from hydra.core.config_store import ConfigStore
+from hydra.core.plugins import Plugins
+from omegaconf import DictConfig, OmegaConf
+
+from rlx.config.overrides import as_word, key_of, masked_word
+from rlx.errors import InputError
+
+if TYPE_CHECKING:
+    from rlx.config.composition import Composer
+    from rlx.config.hydra_command import HydraCommand
+
+_SAMPLER_KEYS = ("hydra/sweeper/sampler", "hydra.sweeper.sampler")
+_KEYS_WITHOUT_COUNTERPART = ("storage", "study_name", "max_failure_rate", "custom_search_space")
+# The space that `+search=ppo` stands for.
+_PPO_SPACE = {
+    "algo.learning_rate": "tag(log,interval(1e-5,3e-3))",
+    "algo.ent_coef": "tag(log,interval(1e-6,3e-2))",
+    "algo.gamma": "0.98,0.99,0.995",
+    "algo.gae_lambda": "interval(0.8,1.0)",
+    "algo.n_epochs": "5,10,20",
+}
+
+
+def register_sweeper_placeholders() -> None:
+    """Tell Hydra the names that search files refer to. Nothing runs under these names."""
+    Plugins.instance()  # The real plugin, if installed, stores the same names. It must go first.
+    store = ConfigStore.instance()
+    sweeper = {"_target_": "OptunaSweeper", "n_trials": 20, "n_jobs": None}
+    unset = dict.fromkeys(["direction", "params", "search_space", *_KEYS_WITHOUT_COUNTERPART])
+    store.store(
+        "optuna", sweeper | unset | {"defaults": ["_self_", {"sampler": "tpe"}]}, "hydra/sweeper"
+    )
+    for sampler in "tpe", "motpe", "random", "grid", "cmaes", "nsgaii":
+        store.store(sampler, {}, "hydra/sweeper/sampler")
+    ppo_search = {
+        "defaults": [{"override /algo": "ppo"}, {"override /hydra/sweeper": "optuna"}],
+        "hydra": {"sweeper": {"params": _PPO_SPACE}},
+    }
+    store.store("ppo", ppo_search, "search", package="_global_")
+
+
+def without_sampler_keys(overrides: list[str]) -> list[str]:
+    """Drop the overrides of the sweeper's sampler, whose keys the placeholders lack."""
+    return [word for word in overrides if not key_of(word).startswith(_SAMPLER_KEYS)]
+
+
+def uses_optuna_sweeper(composed: DictConfig) -> bool:
+    """Return True if the command line or a YAML file has chosen Optuna as Hydra's sweeper."""
+    return "OptunaSweeper" in composed.hydra.sweeper._target_
+
+
+def sweeper_space(composed: DictConfig) -> list[str]:
+    """Return the space in `hydra.sweeper.params`, or else in `search_space`, as overrides."""
+    sweeper = cast(dict[str, Any], OmegaConf.to_container(composed.hydra.sweeper))
+    if sweeper.get("params") is None:
+        specs = sweeper.get("search_space") or {}
+        return [f"{key}={_sweep_expression(key, spec)}" for key, spec in specs.items()]
+    return [
+        f"{key}={values if isinstance(values, str) else as_word(values)}"
+        for key, values in sweeper["params"].items()
+    ]
+
+
+def refuse_optuna_sweeper(
+    command: "HydraCommand", composer: "Composer", composed: DictConfig
+) -> None:
+    """Raise an InputError with the equivalent `rlx tune` command, if `rlx train` asks to search."""
+    # With hydra.mode=RUN, a search file only gives its other settings to a single run.
+    is_one_run = str(composed.hydra.mode) == "RunMode.RUN" and "--multirun" not in command.flags
+    if not uses_optuna_sweeper(composed) or is_one_run or command.only_shows:
+        return
+    lines = ["Hydra's Optuna sweeper is not supported: rlx tune replaces it. Nothing was started."]
+    if dropped := _settings_without_counterpart(command, composed):
+        lines.append(f"These have no counterpart and are left out: {', '.join(dropped)}.")
+    has_launcher = not composed.hydra.launcher._target_.endswith("BasicLauncher")
+    if has_launcher and "hydra/launcher" not in map(key_of, command.overrides):
+        lines.append("Remove hydra/launcher and its keys from your YAML files first.")
+    lines += [
+        "The command below does the same search. Without its tune.rungs=1 and tune.seeds=0, it "
+        "would also pause weak trials early and test the winner on new seeds.",
+        shlex.join(["rlx", "tune", *_tune_arguments(command, composer, composed)]),
+    ]
+    raise InputError("\n".join(lines))
+
+
+def _tune_arguments(
+    command: "HydraCommand", composer: "Composer", composed: DictConfig
+) -> list[str]:
+    dropped = ("hydra/sweeper", "hydra.sweeper", "hydra/launcher", "hydra.launcher", "hydra.mode")
+    typed = [word for word in command.overrides if not key_of(word).startswith(dropped)]
+    config_dir = command.flags.get("--config-dir")
+    has_own_ppo_file = config_dir and os.path.exists(os.path.join(config_dir, "search", "ppo.yaml"))
+    if "+search=ppo" in typed and not has_own_ppo_file:
+        typed = ["algo=ppo", *(word for word in typed if word != "+search=ppo")]
+    # A typed key takes the place of the same key in the space.
+    words = {key_of(word): word for word in [*map(masked_word, sweeper_space(composed)), *typed]}
+    sweeper = composed.hydra.sweeper
+    tune = {"tune.trials": sweeper.n_trials, "tune.rungs": 1, "tune.seeds": 0}
+    if any(len(composer.choices(word)) > 1 for word in words.values()):
+        tune["tune.space"] = "[]"
+    if composed.get("parallel") is None:
+        n_jobs = sweeper.n_jobs or composed.hydra.launcher.get("n_jobs") or 1
+        tune["parallel"] = "auto" if n_jobs == -1 else n_jobs
+    if composed.hydra.launcher._target_.endswith("SlurmLauncher"):
+        tune["hardware.launcher"] = "slurm"
+    files = [
+        word
+        for flag in ("--config-dir", "--config-name")
+        if (value := command.flags.get(flag))
+        for word in (flag, value)
+    ]
+    return [*files, *words.values(), *(f"{key}={value}" for key, value in tune.items())]
+
+
+def _settings_without_counterpart(command: "HydraCommand", composed: DictConfig) -> list[str]:
+    """Return the names of the settings that `rlx tune` lacks. A value could hold a password."""
+    sweeper = cast(dict[str, Any], OmegaConf.to_container(composed.hydra.sweeper))
+    names = [f"hydra.sweeper.{key}" for key in _KEYS_WITHOUT_COUNTERPART if sweeper.get(key)]
+    typed = list(map(key_of, command.overrides))
+    sampler = composed.hydra.runtime.choices.get("hydra/sweeper/sampler", "tpe")
+    has_sampler_keys = sweeper.get("sampler") or any(key.startswith(_SAMPLER_KEYS) for key in typed)
+    if sampler != "tpe" or has_sampler_keys:
+        names.append("the sampler's settings (rlx tune uses TPE)")
+    if "hydra.sweeper.direction" in typed and str(sweeper["direction"]).lower() == "minimize":
+        names.append("hydra.sweeper.direction=minimize (rlx tune maximises the score)")
+    launcher_keys = [key for key in typed if key.startswith("hydra.launcher.")]
+    return names + [key for key in launcher_keys if key != "hydra.launcher.n_jobs"]
+
+
+def _sweep_expression(key: str, spec: Mapping[str, Any]) -> str:
+    """Write one entry of `hydra.sweeper.search_space` in Hydra's sweep syntax."""
+    try:
+        if spec["type"] == "categorical":
+            return ",".join(map(as_word, spec["choices"]))
+        number = {"int": int, "float": float}[spec["type"]]
+        low, high = number(spec["low"]), number(spec["high"])
+    except (KeyError, TypeError, ValueError):
+        raise InputError(
+            f"hydra.sweeper.search_space.{key} needs type: categorical with choices, or type: int "
+            "or float with low and high."
+        ) from None
+    if spec.get("step") and not spec.get("log"):
+        return f"range({low},{high},{number(spec['step'])})"
+    interval = f"{spec['type']}(interval({low},{high}))"
+    return f"tag(log,{interval})" if spec.get("log") else interval
