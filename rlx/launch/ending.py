@@ -21,7 +21,7 @@ from rlx.runs.checkpoints import (
 )
 from rlx.runs.folder import RunFolder, SweepFolder
 from rlx.runs.recent import read_recent
-from rlx.runs.record import RunRecord, State, read_record, update_record
+from rlx.runs.record import RunRecord, RunState, read_record, update_record
 from rlx.runs.recovery import last_evaluation, progress_on_disk
 from rlx.system.console import announce, short_path
 from rlx.training.stopwatch import describe_time_spent
@@ -41,7 +41,7 @@ def end_run(run: RunFolder, config: TrainConfig, code: int) -> int:
     try:
         record = _record_end(run, code)
     except OSError as error:
-        log.error("Could not update %s: %s", run.record, error.strerror)
+        log.error("Could not update %s: %s", run.record_file, error.strerror)
         announce(f"Continue with: {resume_command(run)}")
         return code or 1
     message = _summary(run, record)
@@ -58,13 +58,13 @@ def resume_command(folder: RunFolder | SweepFolder) -> str:
 
 
 def _record_end(run: RunFolder, code: int) -> RunRecord:
-    state: State = "finished" if code == 0 else "interrupted" if code > 128 else "failed"
+    state = RunState("finished" if code == 0 else "interrupted" if code > 128 else "failed")
     restore_record(run)
     record = read_record(run)
     progress = progress_on_disk(run, record)
     is_short = progress["timesteps"] < record.total_timesteps and not record.finish_reason
     if code == 0 and record.pause_at and is_short:
-        state = "paused"
+        state = RunState.PAUSED
     return update_record(run, state=state, pause_at=record.pause_at if code else None, **progress)
 
 

@@ -31,7 +31,7 @@ from rlx.runs.checkpoints import (
 from rlx.runs.folder import RunFolder
 from rlx.runs.history import continued
 from rlx.runs.ranks import forget_ranks
-from rlx.runs.record import note_incident, read_record, update_record, write_record
+from rlx.runs.record import RunState, note_incident, read_record, update_record, write_record
 from rlx.runs.recovery import progress_on_disk
 from rlx.runs.rewind import rewind
 from rlx.system.children import guarding_descendants
@@ -78,7 +78,7 @@ def _lead(
     if checkpoint:
         explain_new_budget(record, checkpoint.step)
     progress = progress_on_disk(run, record)
-    write_record(run, dataclasses.replace(record, state="running", diagnoses=[], **progress))
+    write_record(run, dataclasses.replace(record, state=RunState.RUNNING, diagnoses=[], **progress))
     run.start_marker.unlink(missing_ok=True)
     stop.on_second_interrupt = lambda: update_record(run, state="interrupted")
     with mirroring(run, config, stop):

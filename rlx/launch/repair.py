@@ -50,7 +50,7 @@ def check_writable(run: RunFolder) -> None:
 
 def _first_read_only(run: RunFolder) -> Path | None:
     folders = run.checkpoints, run.replay, run.videos, run.set_aside, run.monitors, run.tensorboard
-    files = run.lock_file, run.evaluations, run.incidents, *run.path.glob("*.log")
+    files = run.lock_file, run.evaluations, run.incidents_file, *run.path.glob("*.log")
     logs = (path for each in (run.monitors, run.tensorboard, run.ranks) for path in each.rglob("*"))
     paths = [run.path, *folders, run.ranks, *files, *logs]
     return next((path for path in paths if path.exists() and not os.access(path, os.W_OK)), None)
@@ -65,7 +65,7 @@ def restore_record(run: RunFolder, planned: RunRecord | None = None) -> None:
         if record is None:
             raise
         check_writable(run)
-        was = _set_aside(run, run.record)
+        was = _set_aside(run, run.record_file)
         write_record(run, record)
         source = "the sweep's plan" if record is planned else "a checkpoint's copy"
         _report(run, "repair", record.timesteps, f"{was}. It is restored from {source}.")

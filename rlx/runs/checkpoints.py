@@ -242,7 +242,7 @@ def _staged_manifest(path: Path) -> dict[str, Any] | None:
 def _commit(run: RunFolder, staging: Checkpoint, manifest: dict[str, Any]) -> None:
     """Rename a staged checkpoint into place. If that fails, it stays staged for a later try."""
     with contextlib.suppress(FileNotFoundError):
-        shutil.copyfile(run.record, staging.path / run.record.name)
+        shutil.copyfile(run.record_file, staging.path / run.record_file.name)
     staging.manifest_file.write_text(json.dumps(manifest, indent=1))
     sync(staging.manifest_file)
     sync(staging.path)

@@ -20,7 +20,7 @@ from rlx.errors import InputError, RunError
 from rlx.runs.folder import MONITOR_SUFFIX, RunFolder, SweepFolder, run_of_checkpoint
 from rlx.runs.history import current_sources, origin_of, weights_digest
 from rlx.runs.policy_files import PolicyFiles, find_init
-from rlx.runs.record import RunRecord, read_record, write_record
+from rlx.runs.record import RunRecord, RunState, read_record, write_record
 from rlx.system.atomic import PARTIAL_PREFIX, replacing
 from rlx.system.locks import check_locking
 from rlx.system.signals import Abandoned, StopRequest
@@ -113,7 +113,7 @@ def _publish(draft: RunFolder, run: RunFolder) -> None:
             return
     with _claimed(run):
         # Either of these two makes a folder a run, and both have the new settings, so they go last.
-        last = [path for path in (draft.checkpoints, draft.record) if path.exists()]
+        last = [path for path in (draft.checkpoints, draft.record_file) if path.exists()]
         first = [path for path in draft.path.iterdir() if path not in (*last, draft.lock_file)]
         for path in *first, *last:
             path.replace(run.path / path.name)
@@ -137,7 +137,7 @@ def new_record(
 ) -> RunRecord:
     """The record of a run that has not started."""
     record = RunRecord(
-        state="interrupted",
+        state=RunState.INTERRUPTED,
         total_timesteps=config.total_timesteps,
         started=time.time(),
         command=command,

@@ -1,11 +1,13 @@
 """Where everything in a run lies."""
 
 import contextlib
+import functools
 import itertools
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
@@ -52,15 +54,19 @@ class _Claimable:
     path: Path
 
     @property
-    def record(self) -> Path:
+    def record_file(self) -> Path:
         raise NotImplementedError
+
+    @functools.cached_property
+    def record(self) -> Any:  # OLD: the path is now `record_file`
+        return self.record_file
 
     @property
     def lock_file(self) -> Path:
         return self.path / ".lock"
 
     def exists(self) -> bool:
-        return os.path.isfile(self.record)
+        return os.path.isfile(self.record_file)
 
     def is_live(self) -> bool:
         """Whether a process is working on it now, whatever its record says."""
@@ -86,7 +92,7 @@ class RunFolder(PolicyFolder, _Claimable):
 
     def has_lost_record(self) -> bool:
         """Whether this was a run until its run.json was deleted."""
-        return not os.path.exists(self.record) and any(self.checkpoints.glob("*/state.0.pt"))
+        return not os.path.exists(self.record_file) and any(self.checkpoints.glob("*/state.0.pt"))
 
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:
@@ -106,7 +112,7 @@ class RunFolder(PolicyFolder, _Claimable):
         return self.path / ".starting"
 
     @property
-    def record(self) -> Path:
+    def record_file(self) -> Path:
         return self.path / "run.json"
 
     @property
@@ -157,7 +163,7 @@ class RunFolder(PolicyFolder, _Claimable):
         return self.path / "evaluations.csv"
 
     @property
-    def incidents(self) -> Path:
+    def incidents_file(self) -> Path:
         return self.path / "incidents.jsonl"
 
     @property
@@ -200,13 +206,13 @@ class SweepFolder(_Claimable):
     """The folder of a sweep, which holds a run for each job."""
 
     @property
-    def record(self) -> Path:
+    def record_file(self) -> Path:
         return self.path / "sweep.json"
 
     def has_lost_record(self) -> bool:
         """Whether this was a sweep until its sweep.json was deleted."""
         was_one = os.path.isfile(self.hydra_record) and os.path.exists(self.lock_file)
-        return was_one and not os.path.exists(self.record)
+        return was_one and not os.path.exists(self.record_file)
 
     @property
     def search_results(self) -> Path:
@@ -235,7 +241,7 @@ def run_of_checkpoint(path: Path) -> RunFolder | None:
     """The run in whose checkpoints/ a folder lies."""
     place = Path(os.path.realpath(path))
     run = RunFolder(place.parent.parent)
-    is_run = os.path.isfile(run.record) or os.path.isdir(run.monitors)
+    is_run = os.path.isfile(run.record_file) or os.path.isdir(run.monitors)
     return run if place.parent == run.checkpoints and is_run else None
 
 
@@ -251,10 +257,16 @@ def refuse_checkpoints(paths: list[Path]) -> None:
 def owner_of(path: Path) -> Path | None:
     """The run or sweep that keeps a file of its own at this path, if any does."""
     place = Path(os.path.realpath(path))
-    if place == SweepFolder(place.parent).record and place.exists():
+    if place == SweepFolder(place.parent).record_file and place.exists():
         return place.parent
     for run in map(RunFolder, place.parents):
-        files = run.record, run.evaluations, run.incidents, run.env_factory, *run.policy_files()
+        files = (
+            run.record_file,
+            run.evaluations,
+            run.incidents_file,
+            run.env_factory,
+            *run.policy_files(),
+        )
         folders = run.checkpoints, run.replay, run.monitors, run.set_aside, run.init.path
         is_own = place in files or any(map(place.is_relative_to, folders))
         if is_own and (run.exists() or run.has_lost_record()):

@@ -1,53 +1,121 @@
-"""run.json: what a run is, and how far it has got."""
+"""The contents of run.json: what a run is, and how far it has got."""
 
-import contextlib
-import dataclasses
-import json
-import shlex
+import enum
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
-from rlx.config.changes import SAFE, with_factory
-from rlx.config.environments import PythonConfig
-from rlx.config.schema import TrainConfig, parse_config
+from rlx.config.changes import SAFE
+from rlx.config.schema import TrainConfig
 from rlx.errors import InputError
 from rlx.runs.folder import RunFolder
-from rlx.system.atomic import AppendOnlyFile, replacing
-from rlx.system.console import short_path
-from rlx.system.redaction import redacted
 
 FORMAT = 1
-# Kinds of incident that reports repeat.
-INEXACT_RESUME, LOST_LOG = "inexact resume", "lost episodes"
-
-State = Literal["running", "finished", "interrupted", "failed", "paused"]
 
 
 class DamagedRecord(InputError):
     """A run.json is missing or cannot be read."""
 
 
+class RunState(enum.StrEnum):
+    """Where a run is in its life."""
+
+    RUNNING = "running"
+    FINISHED = "finished"
+    PAUSED = "paused"  # at a rung of a search
+    INTERRUPTED = "interrupted"  # also the state of a run that has not started
+    FAILED = "failed"
+    # The last two are never stored. `Run.state` derives them from the run's locks.
+    STARTING = "starting"
+    KILLED = "killed"
+
+
+class IncidentKind(enum.StrEnum):
+    """What an incident is about. The values are stored, so they must not be reworded."""
+
+    RESUME = "resume"
+    INEXACT_RESUME = "inexact resume"
+    UNSAVED_STATE = "unsaved state"  # replaying the episodes did not restore an attribute
+    REPAIR = "repair"
+    LOST_EPISODES = "lost episodes"
+    LOST_METRICS = "lost metrics"
+    WORKER_REPLACED = "worker"
+    RANK_FAILED = "rank"
+    EVALUATION_FAILED = "evaluation"
+    DETERMINISTIC_POLICY = "deterministic policy"  # it scores far below the sampled policy
+    FAILURE = "failure"  # an error ended training
+    OTHER = "other"
+
+    @classmethod
+    def _missing_(cls, value: object) -> "IncidentKind":
+        # A kind that a later release adds does not make the run unreadable.
+        return cls.OTHER
+
+
+class FailureCause(enum.StrEnum):
+    """The cause of a failure that a plain resume would repeat."""
+
+    DIVERGED = "diverged"
+    ENVIRONMENT = "environment"
+
+
 @dataclass(frozen=True)
 class Incident:
-    """Something a reader of the results should know: a resume, a replaced worker, a failure."""
+    """An event that a reader of the results should know of. `message` is only for display."""
 
-    kind: str
+    kind: IncidentKind
     step: int
     message: str
+    cause: FailureCause | None = None
+
+
+class FinishCause(enum.Enum):
+    """What finished a run before its budget."""
+
+    MINUTES = enum.auto()
+    SCORE = enum.auto()
+    PATIENCE = enum.auto()
+    CALLBACK = enum.auto()
+    LEARN_RETURNED = enum.auto()
+    MAIN_RANK = enum.auto()  # another rank follows the main rank, which knows the real cause
+
+
+@dataclass(frozen=True)
+class FinishReason:
+    """Why a run finished before its budget. `str()` gives the clause that follows "because"."""
+
+    cause: FinishCause
+    limit: float = 0.0  # the value of the `stop` key
+    score: float = 0.0  # the evaluation that reached stop.score, or the best one
+    name: str = ""  # the class of the callback or the algorithm
+
+    def __str__(self) -> str:
+        match self.cause:
+            case FinishCause.MINUTES:
+                return f"it had trained for stop.minutes={self.limit:g}"
+            case FinishCause.SCORE:
+                return f"its evaluation of {self.score:.2f} reached stop.score={self.limit:g}"
+            case FinishCause.PATIENCE:
+                return f"stop.patience={self.limit:.0f} evaluations did not beat {self.score:.2f}"
+            case FinishCause.CALLBACK:
+                return f"{self.name} returned False"
+            case FinishCause.LEARN_RETURNED:
+                return f"{self.name}.learn returned"
+            case FinishCause.MAIN_RANK:
+                return "the main rank finished"
 
 
 @dataclass(frozen=True)
 class Parent:
-    """Where a fork comes from, and the keys that differ from its first checkpoint's."""
+    """The run that a fork comes from."""
 
     path: str
     step: int
-    changed: list[str]
+    changed: list[str]  # the keys that differ from those of the checkpoint at `step`
 
 
 @dataclass(frozen=True)
 class Change:
-    """A setting, or a piece of code, that had another value up to some step of the run."""
+    """A setting, or a piece of the user's code, that had the value `before` up to `step`."""
 
     step: int
     key: str
@@ -56,7 +124,7 @@ class Change:
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """A sign of why a run did not learn: the evidence, and the keys to try."""
+    """A likely reason why a run did not learn: the evidence, and the keys to try."""
 
     kind: str
     evidence: str
@@ -68,10 +136,10 @@ class Diagnosis:
 
 @dataclass(kw_only=True)
 class RunRecord:
-    """The contents of run.json."""
+    """The fields of run.json. docs/run-format.md describes each one."""
 
     format: int = FORMAT
-    state: State = "running"
+    state: RunState = RunState.RUNNING
     timesteps: int = 0
     total_timesteps: int
     episodes: int = 0
@@ -82,22 +150,21 @@ class RunRecord:
     started: float = 0.0  # seconds since the epoch
     elapsed: float = 0.0  # seconds of training, without the time spent stopped
     time_spent: dict[str, float] = field(default_factory=dict)
-    command: str = ""  # for a job of a sweep, the one that makes it alone
-    sweep: str | None = None  # the name of the sweep that it is a job of
+    command: str = ""  # for a job of a sweep, the command that trains this job alone
+    sweep: str | None = None  # the name of the sweep that the run is a job of
     overrides: list[str] = field(default_factory=list)
     working_dir: str = ""
     versions: dict[str, str] = field(default_factory=dict)
     git_commit: str | None = None
     slurm_job: str | None = None
-    pause_at: int | None = None  # the step of the rung at which a search wants it evaluated
-    finish_reason: str | None = None  # why it finished before its budget
+    pause_at: int | None = None  # the step at which a search wants the run evaluated and paused
+    finish_reason: str | None = None  # a `FinishReason` as text; None unless it finished early
     parent: Parent | None = None
     python_callbacks: list[str] = field(default_factory=list)  # the classes given to rlx.train
-    python_code: dict[str, Any] = field(default_factory=dict)  # what rlx.train was given, described
-    python_modules: list[str] = field(default_factory=list)  # the user's modules that it comes from
+    python_code: dict[str, Any] = field(default_factory=dict)  # describes what rlx.train was given
+    python_modules: list[str] = field(default_factory=list)  # the user's modules that define it
     init_weights: str | None = None  # a digest of the policy that init= named
-    origin: float | None = None  # `started` of the first run in its line of forks and init=
-    # The next two are None in a run from before rlx recorded them.
+    origin: float | None = None  # `started` of the first run in this line of forks and init=
     sources: dict[str, str] | None = None  # a digest of each of the user's modules
     changes: list[Change] | None = None  # what resumes and forks have changed, oldest first
     incidents: list[Incident] = field(default_factory=list)
@@ -106,97 +173,66 @@ class RunRecord:
 
     @property
     def steps_per_second(self) -> float | None:
-        """The speed over all of the training time."""
+        """The mean speed over the whole training time."""
         return self.timesteps / self.elapsed if self.elapsed > 0 else None
 
     @property
     def scored_after(self) -> int:
-        """The step up to which episodes and evaluations were those of other settings or code."""
-        steps = [each.step for each in self.changes or [] if not _may_change_at_resume(each.key)]
+        """The last step at which settings or code changed. Only later scores are the run's own."""
+        steps = [change.step for change in self.changes or [] if not _may_change(change.key)]
         return max([*steps, self.parent.step if self.parent and self.parent.changed else 0])
 
     @property
     def evaluated_after(self) -> int:
-        """Likewise for evaluations alone, whose environment and manner a resume may change."""
+        """Like `scored_after`, for evaluations, whose settings a resume may also change."""
         keys = "eval.kwargs", "eval.deterministic"
-        steps = [each.step for each in self.changes or [] if each.key.startswith(keys)]
+        steps = [change.step for change in self.changes or [] if change.key.startswith(keys)]
         return max([*steps, self.scored_after])
 
+    @property
+    def last_failure(self) -> Incident | None:
+        """The latest error that ended training, if there was one."""
+        failures = (i for i in reversed(self.incidents) if i.kind is IncidentKind.FAILURE)
+        return next(failures, None)
 
-def _may_change_at_resume(key: str) -> bool:
+
+def _may_change(key: str) -> bool:
     return key in SAFE or key.partition(".")[0] in SAFE
 
 
-def write_record(run: RunFolder, record: RunRecord) -> None:
-    """Replace run.json at one stroke."""
-    with replacing(run.record) as partial:
-        partial.write_text(json.dumps(record, default=vars, indent=2) + "\n")
+# OLD: everything below. Use rlx.runs.run.Run.
+INEXACT_RESUME, LOST_LOG = IncidentKind.INEXACT_RESUME, IncidentKind.LOST_EPISODES
 
 
-def read_record(run: RunFolder) -> RunRecord:
-    """Read run.json, with the incidents that have been noted since it was written."""
-    try:
-        values = json.loads(run.record.read_bytes())
-        if values["format"] > FORMAT:
-            raise InputError(
-                f"{run.path} has format {values['format']}, and this rlx reads up to {FORMAT}. "
-                "Upgrade rlx."
-            )
-        recorded = [Incident(**each) for each in values.get("incidents", [])]
-        noted = noted_incidents(run)
-        # Either file may have lost some.
-        values["incidents"] = [each for each in recorded if each not in noted] + noted
-        values["parent"] = values.get("parent") and Parent(**values["parent"])
-        values["diagnoses"] = [Diagnosis(**each) for each in values.get("diagnoses", [])]
-        if values.get("changes"):
-            values["changes"] = [Change(**each) for each in values["changes"]]
-        known = {each.name for each in dataclasses.fields(RunRecord)}
-        return RunRecord(**{key: value for key, value in values.items() if key in known})
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        cause = "missing" if isinstance(error, FileNotFoundError) else f"damaged ({error})"
-        if any(run.checkpoints.glob(f"[0-9]*/{run.record.name}")):
-            folder = shlex.quote(short_path(run.path))
-            remedy = f"This restores it from a checkpoint's copy: rlx resume {folder}"
-        else:
-            remedy = "If rlx wrote it, restore it from a backup or train again."
-        raise DamagedRecord(f"{run.record} is {cause}. {remedy}") from None
+def _run(folder: RunFolder, record: RunRecord | None = None) -> Any:
+    from rlx.runs.run import Run
+
+    if record is None and isinstance(folder, Run):
+        return folder.reload()
+    return Run(folder.path, record) if record else Run.open(folder.path)
 
 
-def read_config(run: RunFolder) -> TrainConfig:
-    """The run's settings, with the factory of an environment that was given from Python."""
-    config = parse_config(read_record(run).config)
-    if isinstance(config.env, PythonConfig) and run.env_factory.exists():
-        return with_factory(config, run.env_factory.read_bytes())
-    return config
+def write_record(run: RunFolder, record: RunRecord) -> None:  # OLD
+    _run(run, record).save()
 
 
-def true_state(run: RunFolder, record: RunRecord) -> str:
-    """The recorded state, or "starting", or "killed" for a run that could not record its end."""
-    if run.is_starting():
-        return "starting"
-    return "killed" if record.state == "running" and not run.is_live() else record.state
+def read_record(run: RunFolder) -> RunRecord:  # OLD
+    return _run(RunFolder(run.path)).record
 
 
-def note_incident(run: RunFolder, kind: str, step: int, message: str) -> None:
-    """Add to the run's incidents. Any rank may, whereas run.json has one writer."""
-    line = json.dumps(dataclasses.asdict(Incident(kind, step, redacted(message)))) + "\n"
-    with contextlib.suppress(OSError), contextlib.closing(AppendOnlyFile(run.incidents)) as file:
-        is_torn = file.size and not run.incidents.read_bytes().endswith(b"\n")
-        file.write(b"\n" * bool(is_torn) + line.encode())
+def read_config(run: RunFolder) -> TrainConfig:  # OLD
+    return _run(run).config
 
 
-def update_record(run: RunFolder, **changes: Any) -> RunRecord:
-    """Change fields of run.json. Only the lock's holder may, or the rank that reports for it."""
-    record = dataclasses.replace(read_record(run), **changes)
-    write_record(run, record)
-    return record
+def true_state(run: RunFolder, record: RunRecord) -> str:  # OLD
+    return str(_run(run, record).state)
 
 
-def noted_incidents(run: RunFolder) -> list[Incident]:
-    """The whole lines of incidents.jsonl."""
-    incidents = []
-    with contextlib.suppress(FileNotFoundError):
-        for line in run.incidents.read_text(errors="replace").splitlines():
-            with contextlib.suppress(ValueError, TypeError):
-                incidents.append(Incident(**json.loads(line)))
-    return incidents
+def note_incident(run: RunFolder, kind: str, step: int, message: str) -> None:  # OLD
+    _run(run, RunRecord(total_timesteps=0, config={})).note(IncidentKind(kind), step, message)
+
+
+def update_record(run: RunFolder, **changes: Any) -> RunRecord:  # OLD
+    opened = _run(run)
+    opened.update(**changes)
+    return opened.record

@@ -8,7 +8,8 @@ from rlx.runs.checkpoints import list_checkpoints
 from rlx.runs.evaluations import Evaluation, read_evaluations
 from rlx.runs.folder import RunFolder
 from rlx.runs.recent import read_recent
-from rlx.runs.record import DamagedRecord, RunRecord, noted_incidents, read_record
+from rlx.runs.record import DamagedRecord, RunRecord, RunState, read_record
+from rlx.runs.run import read_incidents
 
 
 def progress_on_disk(run: RunFolder, record: RunRecord) -> dict[str, Any]:
@@ -41,9 +42,9 @@ def spare_record(run: RunFolder) -> RunRecord | None:
             is_done = run.model.exists() and (reason or checkpoint.step >= record.total_timesteps)
             return dataclasses.replace(
                 record,
-                state="finished" if is_done else "interrupted",
+                state=RunState.FINISHED if is_done else RunState.INTERRUPTED,
                 finish_reason=reason,
-                incidents=noted_incidents(run) or record.incidents,
+                incidents=read_incidents(run) or record.incidents,
                 **progress_on_disk(run, record),
             )
     return None
