@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-SOURCES := pyproject.toml constraints.txt $(shell find rlx/algorithms/cpu/networks/c -type f)
+SOURCES := pyproject.toml setup.py constraints.txt $(shell find rlx -name '*.[ch]')
 RUNNABLE := .venv/.runnable
 INSTALLED := .venv/.installed
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal --quiet
