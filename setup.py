@@ -7,8 +7,8 @@ from setuptools import Extension, find_packages, setup
 # A plain C library, loaded at run time. Without a compiler, rlx installs without it.
 kernels = Extension(
     "rlx.algorithms.cpu.networks._kernels",
-    sources=sorted(glob("rlx/**/*.c", recursive=True)),
-    depends=sorted(glob("rlx/**/*.h", recursive=True)),
+    sources=sorted(glob("rlx/algorithms/**/*.c", recursive=True)),
+    depends=sorted(glob("rlx/algorithms/**/*.h", recursive=True)),
     libraries=["m", "pthread"],
     extra_compile_args=[
         "-O3",
