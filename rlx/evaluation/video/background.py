@@ -9,7 +9,7 @@ from pathlib import Path
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from rlx.algorithms.state import copy_algorithm_state, copy_weights, save_policy
+from rlx.algorithms.sb3.weights import copy_algorithm_state, copy_weights, save_policy
 from rlx.config.schema import TrainConfig
 from rlx.runs.folder import PolicyFolder, RunFolder
 from rlx.system.atomic import partial_path
