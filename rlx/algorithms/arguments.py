@@ -1,32 +1,36 @@
-"""From the `algo` keys to an SB3 class and its constructor's arguments."""
+"""Turning the `algo` keys into an SB3 class and the arguments of its constructor."""
 
 import copy
+import inspect
+import math
+from collections.abc import Callable, Iterator
+from numbers import Real
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv
 
-from rlx.algorithms.subclass import keywords_of
-from rlx.algorithms.user_code.schedules import make_schedule
 from rlx.config.algorithms import ALGORITHMS, Algorithm, algorithm_of
-from rlx.config.hyperparameters import SCHEDULE_KEYS, AlgoConfig, ContinuousConfig
+from rlx.config.hyperparameters import SCHEDULE_KEYS, AlgoConfig, ContinuousConfig, split_schedule
 from rlx.config.secrets import revealed
 from rlx.config.validation import defaults
 from rlx.envs.spaces.observations import SMALLEST_IMAGE, is_large_image
 from rlx.errors import InputError, suggest
 from rlx.system.imports import import_object
 
-# Where a class given by its bare name is looked for.
-_HOMES = {
+# The modules in which to look for a class that is given by its bare name.
+_DEFAULT_MODULES = {
     "activation_fn": ["torch.nn"],
     "optimizer_class": ["torch.optim", "stable_baselines3.common.sb2_compat.rmsprop_tf_like"],
     "features_extractor_class": ["stable_baselines3.common.torch_layers"],
     "replay_buffer_class": ["stable_baselines3", "stable_baselines3.common.buffers"],
     "rollout_buffer_class": ["stable_baselines3.common.buffers"],
 }
+# The `algo` keys that are no arguments of SB3's class.
 _NO_ARGUMENTS = ("_target_", "kwargs", "action_noise_std")
 _ACTION_WORDS = {
     "Box": "continuous actions",
@@ -37,12 +41,12 @@ _ACTION_WORDS = {
 
 
 def stock_class(algo: AlgoConfig) -> type[Any]:
-    """SB3's or sb3-contrib's own class for an algorithm."""
+    """Return SB3's or sb3-contrib's own class for an algorithm."""
     return import_object(algorithm_of(algo).stock_class, "algo")
 
 
 def algorithm_class(algo: AlgoConfig) -> type[Any]:
-    """The user's subclass if `algo._target_` names one, and else the stock class."""
+    """Return the user's subclass if `algo._target_` names one, or else the stock class."""
     stock = stock_class(algo)
     if not algo._target_:
         return stock
@@ -50,7 +54,10 @@ def algorithm_class(algo: AlgoConfig) -> type[Any]:
     if isinstance(found, type) and issubclass(found, stock):
         return found
     bases = getattr(found, "__mro__", ())
-    by_class = {import_object(e.stock_class, "algo"): n for n, e in reversed(ALGORITHMS.items())}
+    by_class = {
+        import_object(entry.stock_class, "algo"): name
+        for name, entry in reversed(ALGORITHMS.items())
+    }
     fitting = next((by_class[base] for base in bases if base in by_class), None)
     remedy = f"Add algo={fitting}." if fitting else f"Derive it from {stock.__name__}."
     raise InputError(
@@ -60,7 +67,7 @@ def algorithm_class(algo: AlgoConfig) -> type[Any]:
 
 
 def constructor_arguments(algo: AlgoConfig, env: VecEnv) -> dict[str, Any]:
-    """Every recorded value that the algorithm's class takes, but for env, seed and device."""
+    """Return the arguments that the algorithm's class takes, except env, seed and device."""
     arguments = stock_arguments(algo, env)
     if not algo._target_:
         return arguments
@@ -69,7 +76,7 @@ def constructor_arguments(algo: AlgoConfig, env: VecEnv) -> dict[str, Any]:
 
 
 def stock_arguments(algo: AlgoConfig, env: VecEnv) -> dict[str, Any]:
-    """The keyword arguments of the stock class, but for env, seed and device."""
+    """Return the keyword arguments of the stock class, except env, seed and device."""
     arguments = {key: argument(algo, key, env) for key in argument_keys(algo)}
     if arguments.pop("lstm", False):
         arguments = _as_recurrent_a2c(arguments, env.num_envs)
@@ -77,12 +84,12 @@ def stock_arguments(algo: AlgoConfig, env: VecEnv) -> dict[str, Any]:
 
 
 def argument_keys(algo: AlgoConfig) -> list[str]:
-    """The `algo` keys that each stand for an argument of the stock class."""
+    """Return the `algo` keys that each stand for an argument of the stock class."""
     return [key for key in defaults(type(algo)) if key not in _NO_ARGUMENTS]
 
 
 def argument(algo: AlgoConfig, key: str, env: VecEnv) -> Any:
-    """One key's value as SB3 takes it, with classes, schedules and noise in place of names."""
+    """Return one key's value as SB3 takes it: names become classes, schedules and noise."""
     value = getattr(algo, key)
     if key == "policy":
         return _policy(algo, env.observation_space)
@@ -90,16 +97,16 @@ def argument(algo: AlgoConfig, key: str, env: VecEnv) -> Any:
         return make_schedule(value, f"algo.{key}")
     if isinstance(algo, ContinuousConfig) and key == "action_noise":
         return _noise(value, algo.action_noise_std, env.action_space)
-    return _with_classes({key: copy.deepcopy(value)}, "algo")[key]
+    return _import_classes({key: copy.deepcopy(value)}, "algo")[key]
 
 
 def subclass_kwargs(algo: AlgoConfig) -> dict[str, Any]:
-    """`algo.kwargs` as the subclass gets them."""
-    return _with_classes(revealed(algo.kwargs, "algo.kwargs"), "algo.kwargs")
+    """Return `algo.kwargs` as the subclass receives them."""
+    return _import_classes(revealed(algo.kwargs, "algo.kwargs"), "algo.kwargs")
 
 
 def explain_unknown_argument(algo: AlgoConfig, error: TypeError) -> InputError | None:
-    """The error for a key of `algo.kwargs` that the subclass turned out not to take.
+    """Return the error for a key of `algo.kwargs` that the subclass turned out not to take.
 
     Signatures alone cannot tell, since a class may take its own arguments out of **kwargs.
     """
@@ -112,9 +119,9 @@ def explain_unknown_argument(algo: AlgoConfig, error: TypeError) -> InputError |
 
 
 def check_spaces(algo: AlgoConfig, observations: Space[Any], actions: Space[Any]) -> None:
-    """Raise unless the algorithm can learn in these spaces."""
+    """Raise InputError unless the algorithm can learn in these spaces."""
     if not _takes(algorithm_of(algo), actions):
-        needed = " or ".join(_ACTION_WORDS[each] for each in algorithm_of(algo).actions)
+        needed = " or ".join(_ACTION_WORDS[kind] for kind in algorithm_of(algo).actions)
         others = [name for name, entry in ALGORITHMS.items() if _takes(entry, actions)]
         remedy = f"Use algo={', '.join(others)}." if others else "Leave out env.adapt=false."
         raise InputError(
@@ -126,16 +133,60 @@ def check_spaces(algo: AlgoConfig, observations: Space[Any], actions: Space[Any]
         raise InputError(f"SB3 cannot observe {observations}. Leave out env.adapt=false.")
 
 
+def make_schedule(text: str, key: str) -> Callable[[float], float]:
+    """Return the schedule that `lin_NUMBER`, `cos_NUMBER` or an import path stands for.
+
+    As in SB3, a schedule is a function of the remaining progress, which falls from 1 to 0.
+    """
+    parts = split_schedule(text)
+    if parts is None:
+        schedule = import_object(text, key)
+        _check_schedule(schedule, f"{key}={text}")
+        return schedule
+    shape, start = parts
+    if shape == "lin_":
+        return LinearSchedule(start, 0.0, 1.0)
+    # A lambda is pickled by value, so model.zip loads without rlx.
+    return lambda remaining: start * (1 - math.cos(math.pi * max(remaining, 0.0))) / 2
+
+
+def keywords_of(cls: type) -> set[str]:
+    """Return the keywords that a class takes, following **kwargs up to its base classes."""
+    parameters = (parameter for _, parameter in constructor_parameters(cls))
+    return {p.name for p in parameters if p.kind is not p.POSITIONAL_ONLY}
+
+
+def constructor_parameters(cls: type) -> Iterator[tuple[type, inspect.Parameter]]:
+    """Yield (class, parameter) for the named parameters of each constructor that **kwargs reach."""
+    variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    for base in (base for base in cls.__mro__ if "__init__" in vars(base)):
+        _, *parameters = inspect.signature(vars(base)["__init__"]).parameters.values()
+        yield from ((base, p) for p in parameters if p.kind not in variadic)
+        if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+            return
+
+
+def _check_schedule(function: Callable[[float], float], setting: str) -> None:
+    remedy = "A schedule takes the progress that remains, from 1 to 0, and returns a number."
+    try:
+        inspect.signature(function).bind(1.0)
+    except TypeError as error:
+        raise InputError(f"{setting} is no schedule: {error}. {remedy}") from None
+    value = function(1.0)
+    if not isinstance(value, Real) or not math.isfinite(value):
+        raise InputError(f"{setting} gives {value!r} at the start. {remedy}")
+
+
 def _takes(algorithm: Algorithm, actions: Space[Any]) -> bool:
     return isinstance(actions, tuple(getattr(spaces, name) for name in algorithm.actions))
 
 
-def _with_classes(values: dict[str, Any], prefix: str) -> dict[str, Any]:
+def _import_classes(values: dict[str, Any], prefix: str) -> dict[str, Any]:
     for key, value in values.items():
         if isinstance(value, dict):
-            _with_classes(value, f"{prefix}.{key}")
-        elif isinstance(value, str) and (key in _HOMES or key.endswith("_class")):
-            values[key] = import_object(value, f"{prefix}.{key}", *_HOMES.get(key, []))
+            _import_classes(value, f"{prefix}.{key}")
+        elif isinstance(value, str) and (key in _DEFAULT_MODULES or key.endswith("_class")):
+            values[key] = import_object(value, f"{prefix}.{key}", *_DEFAULT_MODULES.get(key, []))
     return values
 
 
@@ -153,7 +204,7 @@ def _policy(algo: AlgoConfig, observations: Space[Any]) -> Any:
 
 
 def explain_policy(algo: AlgoConfig, observations: Space[Any]) -> str | None:
-    """Why an observation that looks like an image gets no convolutions, if it gets none."""
+    """Return why an observation that looks like an image gets no convolutions, if it gets none."""
     if algo.policy != "auto" or "features_extractor_class" in algo.policy_kwargs:
         return None
     parts = observations.items() if isinstance(observations, spaces.Dict) else [("", observations)]

@@ -16,7 +16,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from rlx.algorithms.cpu.fallback import FastPathGuard
-from rlx.algorithms.user_code.callbacks import Callbacks
+from rlx.algorithms.sb3.callbacks import Callbacks
 
 _LOSSES = ["loss", "policy_loss", "policy_gradient_loss", "value_loss", "entropy_loss"]
 _LOSSES += ["actor_loss", "critic_loss", "ent_coef_loss"]

@@ -12,7 +12,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 
 def rng_state(model: BaseAlgorithm) -> dict[str, Any]:
-    """A copy of the state of every generator that the model draws from."""
+    """Return a copy of the state of every generator that the model draws from."""
     state = {
         "python": random.getstate(),
         "numpy": np.random.get_state(),
@@ -25,7 +25,7 @@ def rng_state(model: BaseAlgorithm) -> dict[str, Any]:
 
 
 def set_rng_state(model: BaseAlgorithm, state: dict[str, Any]) -> None:
-    """Put back what `rng_state` took."""
+    """Restore what `rng_state` returned."""
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
@@ -34,7 +34,7 @@ def set_rng_state(model: BaseAlgorithm, state: dict[str, Any]) -> None:
         return
     accelerator = torch.get_device_module(device)
     if state.get(device.type) is None:
-        # It was saved on another device. The run's own seed would give all ranks the same draws.
+        # The state comes from another device. The run's seed would give all ranks the same draws.
         accelerator.manual_seed(zlib.crc32(state["torch"].numpy().tobytes()))
     else:
         accelerator.set_rng_state(state[device.type], device)
@@ -47,7 +47,7 @@ def seed_rng(model: BaseAlgorithm, *keys: int) -> None:
 
 @contextlib.contextmanager
 def seeded_rng(model: BaseAlgorithm, seed: int) -> Iterator[None]:
-    """Start the generators from `seed` inside the block, without training noticing."""
+    """Seed the generators inside the block, and restore them after it."""
     state = rng_state(model)
     seed_rng(model, seed)
     try:
@@ -58,7 +58,7 @@ def seeded_rng(model: BaseAlgorithm, seed: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def preserved_rng() -> Iterator[None]:
-    """Put the global generators back after the block. Building an SB3 model seeds them all."""
+    """Restore the global generators after the block. Building an SB3 model seeds them all."""
     python, numpy = random.getstate(), np.random.get_state()
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     try:

@@ -18,7 +18,7 @@ from rlx.algorithms.device import check_device
 from rlx.algorithms.memory import check_buffers, refusing_huge_networks
 from rlx.algorithms.rng import preserved_rng
 from rlx.algorithms.saved_model import space_misfits
-from rlx.algorithms.user_code.callbacks import build_callbacks
+from rlx.algorithms.sb3.callbacks import build_callbacks
 from rlx.config.algorithms import algorithm_of
 from rlx.config.environments import family_of
 from rlx.config.hyperparameters import uses_her

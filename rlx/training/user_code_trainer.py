@@ -12,9 +12,9 @@ from rlx.algorithms.arguments import stock_class
 from rlx.algorithms.buffers import replay
 from rlx.algorithms.iteration import Iterations
 from rlx.algorithms.rng import preserved_rng
-from rlx.algorithms.user_code.callbacks import build_callbacks, with_children
-from rlx.algorithms.user_code.edits import ModelEdits, are_equal
-from rlx.algorithms.user_code.state import UserState
+from rlx.algorithms.sb3.callbacks import build_callbacks, with_children
+from rlx.algorithms.sb3.edits import ModelEdits, are_equal
+from rlx.algorithms.user_state import UserState
 from rlx.config.environments import SUCCESS_KEY
 from rlx.distributed.group import ProcessGroup
 from rlx.envs.tracker import Episode
@@ -89,7 +89,7 @@ class UserCodeTrainer(RolloutTrainer):
         """The callbacks have just had a start's events again, and may have edited the model."""
         copies, forked, guard = state.get("user", {}), self.forked_values(), self._guard
         # Then what the callbacks did at this start is meant to be new, and is not taken back.
-        has_new_start = self._user_state.has_newcomers(copies) or any(
+        has_new_start = bool(self._user_state.added_since(copies)) or any(
             key.startswith("callbacks") for key in forked
         )
         edits = state.get("edits") if self._callbacks else None
@@ -103,7 +103,13 @@ class UserCodeTrainer(RolloutTrainer):
                 self._edits.restore_settings(edits, keep_newer=has_new_start)
                 self._edits.restore_tensors(edits, keep_newer=has_new_start)
             as_built = state.get("as_built", {})
-            reasons += self._user_state.restore(copies, self.model.device, forked, as_built)
+            unknown = self._user_state.load_state_dict(copies, self.model.device, forked, as_built)
+            found = {
+                "rlx cannot know the state of {}, without state_dict and load_state_dict": unknown,
+                "the checkpoint was made without {}": self._user_state.added_since(copies),
+                "the checkpoint was made with {}": self._user_state.removed_since(copies),
+            }
+            reasons += [reason.format(", ".join(names)) for reason, names in found.items() if names]
             if edits:
                 self._edits.restore_schedules(edits, forked, keep_newer=has_new_start)
         if guard:
@@ -156,7 +162,7 @@ class UserCodeTrainer(RolloutTrainer):
     def state_dict(self) -> dict[str, Any]:
         self._env.check_for_direct_edits()
         return super().state_dict() | {
-            "user": self._user_state.copy(),
+            "user": self._user_state.state_dict(),
             "as_built": self._user_state.as_built,
             "edits": self._edits.state_dict() if self._callbacks else None,
             "left_fast_paths": self._guard.change if self._guard else None,

@@ -18,7 +18,7 @@ from stable_baselines3.common.save_util import load_from_zip_file, recursive_get
 from stable_baselines3.common.utils import ConstantSchedule
 
 from rlx.algorithms.host_memory import HOST, copy_to, dumps
-from rlx.algorithms.user_code.edits import SCHEDULES, is_plain
+from rlx.algorithms.sb3.edits import SCHEDULES, is_plain
 from rlx.distributed.gradients import replaced
 from rlx.runs.folder import PolicyFolder
 
@@ -73,7 +73,7 @@ def with_current_hyperparameters(model: BaseAlgorithm, weights: Weights) -> Weig
     """Return saved weights with the model's own optimiser settings, which a fork may change."""
     result = copy_weights(model)
     for name, current in result["parameters"].items():
-        saved = weights["parameters"].get(name, current)
+        saved: Any = weights["parameters"].get(name, current)
         if "param_groups" not in current:
             result["parameters"][name] = saved
         elif _keeps_same_averages(current["param_groups"], saved["param_groups"]):

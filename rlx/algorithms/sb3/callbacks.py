@@ -1,4 +1,4 @@
-"""Users' SB3 callbacks: building them from the configuration, running them and their state."""
+"""The user's SB3 callbacks: building them from the configuration, and sending them events."""
 
 import contextlib
 import functools
@@ -13,9 +13,9 @@ from rlx.config.secrets import revealed
 from rlx.errors import InputError, suggest
 from rlx.system.imports import import_object
 
-# What SB3's own callbacks carry from step to step. Those of any other class may have more.
+# The attributes that SB3's own callbacks change as they run. A checkpoint saves them.
 _COUNTERS = ("n_calls", "num_timesteps")
-_STATE_OF_SB3S_OWN = {
+_STOCK_STATE = {
     "CallbackList": (),
     "CheckpointCallback": (),
     "EventCallback": (),
@@ -27,7 +27,7 @@ _STATE_OF_SB3S_OWN = {
     "StopTrainingOnRewardThreshold": (),
 }
 # An EvalCallback also has an environment, whose state is lost.
-_EVALUATIONS = (
+_EVAL_CALLBACK_STATE = (
     "best_mean_reward",
     "last_mean_reward",
     "evaluations_results",
@@ -35,21 +35,24 @@ _EVALUATIONS = (
     "evaluations_length",
     "evaluations_successes",
 )
-_EMPTY_EVENTS = {name: each for name, each in vars(BaseCallback).items() if "on_rollout" in name}
+_EMPTY_EVENTS = {name: event for name, event in vars(BaseCallback).items() if "on_rollout" in name}
 
 
 class Callbacks(CallbackList):
-    """All of a run's callbacks. Each event of the start and the end reaches them once."""
+    """All of a run's callbacks.
+
+    The start and the end of training reach them once, even if a subclass's `learn` repeats those.
+    """
 
     def __init__(self) -> None:
         super().__init__([])
-        self.stopped_by: str | None = None
+        self.stopped_by: str | None = None  # the first callback that returned False
         # Every event happens inside this context.
         self.guard: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
         self._has_started = self._has_ended = False
 
     def __getstate__(self) -> dict[str, Any]:
-        # A callback's locals lead here, and a callback may be pickled with the model.
+        # A callback's locals refer to this object, and a callback may be pickled with the model.
         return vars(self) | {"guard": contextlib.nullcontext()}
 
     def update_locals(self, locals_: dict[str, Any]) -> None:
@@ -105,53 +108,55 @@ class Callbacks(CallbackList):
                 super()._on_training_end()
 
 
-def build_callbacks(configured: dict[str, dict[str, Any]], given: Sequence[Any]) -> list[Any]:
-    """The callbacks of the configuration, and then those that were given from Python."""
+def build_callbacks(
+    configured: dict[str, dict[str, Any]], given: Sequence[object]
+) -> list[BaseCallback]:
+    """Return the callbacks of the configuration, followed by those given from Python."""
     built = {
-        f"callbacks.{n}": _instantiate(revealed(keys, f"callbacks.{n}"), f"callbacks.{n}")
-        for n, keys in configured.items()
+        f"callbacks.{name}": _instantiate(revealed(keys, f"callbacks.{name}"), f"callbacks.{name}")
+        for name, keys in configured.items()
     }
-    built |= {f"callbacks[{number}]": each for number, each in enumerate(given)}
-    return [_as_callback(each, key) for key, each in built.items()]
+    built |= {f"callbacks[{number}]": value for number, value in enumerate(given)}
+    return [_as_callback(value, key) for key, value in built.items()]
 
 
-def name_of(callback: Any) -> str:
-    """A callback's class, or the function that it stands for."""
+def name_of(callback: BaseCallback) -> str:
+    """Return the name of a callback's class, or of the function that it wraps."""
     inner = callback.callback if type(callback) is ConvertCallback else callback
     return getattr(inner, "__name__", type(inner).__name__)
 
 
-def with_children(callbacks: Sequence[Any]) -> Iterator[Any]:
-    """The callbacks, each followed by those that it triggers."""
+def with_children(callbacks: Sequence[BaseCallback]) -> Iterator[BaseCallback]:
+    """Yield each callback, followed by the callbacks that it triggers."""
     for callback in callbacks:
         yield callback
         if type(callback) is not sb3_callbacks.LogEveryNTimesteps:
             children = [getattr(callback, n, None) for n in ("callback", "callback_on_new_best")]
             children += callback.callbacks if isinstance(callback, CallbackList) else []
-            yield from with_children([each for each in children if isinstance(each, BaseCallback)])
+            yield from with_children([c for c in children if isinstance(c, BaseCallback)])
 
 
-def known_attributes(callback: Any) -> list[str]:
-    """The attributes that SB3's own classes give a callback, and change as it runs."""
-    stock = [cls.__name__ for cls in type(callback).__mro__ if _is_sb3s_own(cls)]
-    names = [*_COUNTERS, *(name for cls in stock for name in _STATE_OF_SB3S_OWN.get(cls, ()))]
-    return [*names, *(_EVALUATIONS if "EvalCallback" in stock else ())]
+def known_attributes(callback: BaseCallback) -> list[str]:
+    """Return the attributes that SB3's own classes give a callback, and change as it runs."""
+    stock = [cls.__name__ for cls in type(callback).__mro__ if _is_stock(cls)]
+    names = [*_COUNTERS, *(name for cls in stock for name in _STOCK_STATE.get(cls, ()))]
+    return [*names, *(_EVAL_CALLBACK_STATE if "EvalCallback" in stock else ())]
 
 
-def is_fully_known(callback: Any) -> bool:
-    """Whether `known_attributes` are all the state that a callback has."""
-    return _is_sb3s_own(type(callback)) and type(callback).__name__ in _STATE_OF_SB3S_OWN
+def is_fully_known(callback: BaseCallback) -> bool:
+    """Return whether `known_attributes` are all the state that a callback has."""
+    return _is_stock(type(callback)) and type(callback).__name__ in _STOCK_STATE
 
 
 def _handles(callback: BaseCallback, public: str, private: str) -> bool:
-    """Whether an event runs any code of the callback's, after which the model must be checked."""
+    """Return whether the callback has code for an event. If not, the model needs no check."""
     return not (
         getattr(getattr(callback, private), "__func__", None) is _EMPTY_EVENTS[private]
         and getattr(getattr(callback, public), "__func__", None) is _EMPTY_EVENTS[public]
     )
 
 
-def _is_sb3s_own(cls: type) -> bool:
+def _is_stock(cls: type) -> bool:
     return cls.__module__ == sb3_callbacks.__name__
 
 
@@ -166,12 +171,12 @@ def _as_callback(value: Any, key: str) -> BaseCallback:
 
 
 def _instantiate(value: Any, key: str) -> Any:
-    """Hydra's idiom, without the wrapping that would bury the user's own traceback."""
+    """Build a `_target_` as Hydra would, but leave the traceback of user code unwrapped."""
     if isinstance(value, list):
-        return [_instantiate(each, key) for each in value]
+        return [_instantiate(item, key) for item in value]
     if not isinstance(value, dict):
         return value
-    keywords = {name: _instantiate(each, f"{key}.{name}") for name, each in value.items()}
+    keywords = {name: _instantiate(item, f"{key}.{name}") for name, item in value.items()}
     if "_target_" not in keywords:
         return keywords
     path, arguments = keywords.pop("_target_"), keywords.pop("_args_", [])
