@@ -14,7 +14,8 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from rlx.algorithms.building import build_model, subclass_values
+from rlx.algorithms.building import build_model
+from rlx.algorithms.sb3.subclass import subclass_values
 from rlx.config.changes import changed_config
 from rlx.config.hydra_command import compose_one_run
 
