@@ -198,7 +198,7 @@ def _set_attribute(owner: object, path: _Path, value: Any) -> None:
 def _insert_arguments(saved: Any, fresh: Any, arguments: dict[str, Any], depth: int) -> None:
     """Put a fork's arguments into a saved state, wherever a fresh state has them.
 
-    This reaches values that are no attributes of the object, such as the `gamma` of its torch scheduler.
+    This reaches values that are no attributes of the object, such as its scheduler's `gamma`.
     """
     if type(saved) is not type(fresh) or depth > _MAX_DEPTH:
         return
