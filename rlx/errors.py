@@ -1,4 +1,4 @@
-"""Errors that reach the user as a few lines and an exit code, with no traceback."""
+"""rlx's errors. The user sees their message and an exit code, but no traceback."""
 
 import difflib
 import errno
@@ -7,29 +7,33 @@ from collections.abc import Iterable
 
 
 class RlxError(Exception):
-    """The base of rlx's errors. Its message names the cause and the remedy."""
+    """The base class of rlx's errors. The message names the cause and the remedy."""
 
     exit_code = 1
 
 
 class InputError(RlxError):
-    """Bad input, or a request that is refused."""
+    """The user's input is invalid, or the request is refused."""
 
     exit_code = 2
 
 
 class BrokenEnvironment(InputError):
-    """An environment does not keep to Gymnasium's API or to its own spaces."""
+    """An environment violates Gymnasium's API or its own spaces."""
 
 
 class RunError(RlxError):
-    """The work was started and failed."""
+    """The work failed after it had started."""
 
 
 class EnvironmentFault(RunError):
     """An environment cannot be built, or raises the same error again and again."""
 
     REMEDY = "Mend the environment"
+
+
+class PermanentEnvironmentFault(EnvironmentFault):
+    """A new worker met the same error before any episode ended, so a resume would meet it too."""
 
 
 class DivergedError(RunError):
@@ -45,12 +49,12 @@ class DivergedError(RunError):
 
 
 def is_disk_full(error: BaseException) -> bool:
-    """Whether an error means that the disk or the quota is full."""
+    """Return True if an error means that the disk or the quota is full."""
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def explain(error: BaseException) -> str:
-    """An error's message, with a remedy if the disk is full."""
+    """Return an error's message, with a remedy if the disk is full."""
     if not is_disk_full(error):
         return str(error)
     return (
@@ -66,11 +70,14 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
 
 
-def users_traceback(error: BaseException) -> str:
-    """An error's traceback, without the frames of rlx that led to the user's code."""
+def user_traceback(error: BaseException) -> str:
+    """Return an error's traceback, without rlx's frames that led to the user's code."""
     start = trace = error.__traceback__
     while trace and trace.tb_next:
         if str(trace.tb_frame.f_globals.get("__package__")).startswith("rlx."):
             start = trace.tb_next
         trace = trace.tb_next
     return "".join(traceback.format_exception(type(error), error, start)).rstrip()
+
+
+users_traceback = user_traceback  # MOVED

@@ -6,7 +6,7 @@ from rlx.config.environments import family_of
 from rlx.config.hyperparameters import uses_her
 from rlx.config.schema import TrainConfig
 from rlx.errors import InputError
-from rlx.system.memory import require_memory
+from rlx.system.resources import require_memory
 
 # The least that each takes for itself, beside the libraries that all of them share.
 _RANK_BYTES, _WORKER_BYTES, _HER_ROW_BYTES = 150e6, 20e6, 80

@@ -21,10 +21,10 @@ from rlx.launch.local import launch
 from rlx.launch.node import Node, slurm_node
 from rlx.runs.folder import RunFolder
 from rlx.runs.record import note_incident, read_config, read_record, update_record
-from rlx.system.allocator import keep_freed_memory
-from rlx.system.children import guarding_descendants, without_own_variables
+from rlx.system.children import detached_environment, kill_descendants_on_exit
 from rlx.system.console import log_to_console, short_path
-from rlx.system.imports import look_for_modules_in
+from rlx.system.resources import keep_freed_memory
+from rlx.system.user_code import add_to_module_path
 
 # SLURM sends this ahead of the time limit.
 _TIME_LIMIT_SIGNAL = signal.SIGUSR2
@@ -118,7 +118,7 @@ def clean_environment(options: Iterable[str] = ()) -> AbstractContextManager[Non
         names.append(
             "SBATCH_" + {"time": "timelimit"}.get(option, option).upper().replace("-", "_")
         )
-    return without_own_variables(*names)
+    return detached_environment(*names)
 
 
 def own_job() -> str | None:
@@ -151,10 +151,10 @@ def _check_on_node(run: RunFolder, config: TrainConfig, node: Node) -> None:
     from rlx.training.preflight import trial_model
 
     record = read_record(run)
-    look_for_modules_in(record.working_dir)
+    add_to_module_path(record.working_dir)
     try:
         check_capacity(config)
-        with guarding_descendants():
+        with kill_descendants_on_exit():
             trial_model(config, on_this_machine=True)
     except InputError as error:
         hint = "\nA job asks for more with hardware.sbatch.mem." if "memory" in str(error) else ""

@@ -4,14 +4,27 @@ import contextlib
 import dataclasses
 import json
 from dataclasses import dataclass, field
+from enum import StrEnum
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from rlx.runs.folder import RunFolder
 from rlx.runs.recent import Result
-from rlx.system.atomic import replacing
+from rlx.system.files import atomic_write
 
 T = TypeVar("T")
+
+
+class Stage(StrEnum):
+    """How far a rank has got. The values are stored in the heartbeat files."""
+
+    STARTING = "starting"
+    REPLAYING = "replaying episodes"  # to bring the environments back to a checkpoint's state
+    JOINING = "joining"  # waiting for the other ranks
+    CONNECTED = "connected"
+    SERVING = "serving"  # a parameter server's stage while it trains
+    TRAINING = "first update done"
+    STOPPED = "stopped"
 
 
 @dataclass(kw_only=True)
@@ -24,7 +37,7 @@ class Heartbeat:
     pid: int
     is_server: bool = False
     time: float = 0.0
-    stage: str = "starting"
+    stage: str = Stage.STARTING  # OLD: becomes Stage
     device: str = ""
     steps: int = 0  # the whole run's, as this rank knows them
     own_steps: int = 0  # taken by this rank since it started
@@ -104,7 +117,7 @@ def _write(path: Path, message: Any) -> None:
     # A full disk is reported by the writers that matter more.
     with contextlib.suppress(OSError):
         path.parent.mkdir(exist_ok=True)
-        with replacing(path, durable=False) as partial:
+        with atomic_write(path, durable=False) as partial:
             partial.write_text(json.dumps(vars(message)))
 
 

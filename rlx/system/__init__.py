@@ -1,1 +1,1 @@
-"""Clocks, signals, locks, safe writes and child processes."""
+"""The operating system: child processes, signals, clocks, files, resources and the console."""

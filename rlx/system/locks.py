@@ -1,4 +1,4 @@
-"""Locks that end with the process that holds them."""
+"""File locks that are released when the process that holds them dies."""
 
 import errno
 import fcntl
@@ -14,16 +14,16 @@ REMEDY = "Put runs on a writable file system with flock (Lustre: mount with -o f
 
 
 class _HeldLock(FileLock):
-    """A lock that is held already. filelock would count `with` as a second hold, and keep one."""
+    """A lock that is already acquired. `with` only releases it, instead of acquiring it again."""
 
     def __enter__(self) -> Self:
         return self
 
 
 def acquire(lock_path: Path, busy_message: str, patience: float = 0.0) -> FileLock:
-    """Take a lock, or raise `busy_message` if it is still held after `patience` seconds.
+    """Acquire a lock, or raise InputError(busy_message) after waiting `patience` seconds.
 
-    It is held until `release`, or until the end of a `with` block on it.
+    The lock is held until `release`, or until the end of a `with` block on it.
     """
     check_locking(lock_path)
     # The lock file is never deleted: that would let a second holder in beside the first.
@@ -36,7 +36,7 @@ def acquire(lock_path: Path, busy_message: str, patience: float = 0.0) -> FileLo
 
 
 def check_locking(lock_path: Path) -> None:
-    """Raise if the file system cannot lock this file. filelock would take it for one in use."""
+    """Raise InputError if the file cannot be locked. filelock would report it as busy."""
     try:
         with open(lock_path, "ab") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -54,7 +54,7 @@ def check_locking(lock_path: Path) -> None:
 
 
 def is_held(lock_path: Path) -> bool:
-    """Whether a process holds a lock. It writes nothing, so read-only folders work."""
+    """Return True if a process holds the lock. This writes nothing, so read-only folders work."""
     try:
         with open(lock_path, "rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

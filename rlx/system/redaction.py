@@ -1,23 +1,24 @@
-"""Taking secrets out of text that is about to be shown or logged."""
+"""Removing secrets from text that is about to be shown or logged."""
 
 import os
 import re
 
 # The password in scheme://user:password@host.
 URI_PASSWORD = re.compile(r"(://(?:\$\{[^}]*\}|[^/\s:@$])*:)(?!\d+[/?])(\S+)(?=@)")
-# Anything shorter would be found all over a log.
-_SHORTEST, _SHORTEST_INSIDE_A_WORD = 4, 8
+# Shorter values would match all over a log by accident.
+_SHORTEST = 4
+_SHORTEST_INSIDE_A_WORD = 8
 
 _variables: set[str] = set()
 
 
 def watch_variable(name: str) -> None:
-    """Treat the value of an environment variable as a secret from here on."""
+    """Treat the value of an environment variable as a secret from now on."""
     _variables.add(name)
 
 
 def watched_secrets() -> dict[str, str]:
-    """The text of each known secret, longest first, with the name of its variable."""
+    """Return the text of each known secret, longest first, mapped to its variable's name."""
     found = {os.environ[name]: name for name in sorted(_variables) if name in os.environ}
     for value, name in list(found.items()):
         found |= {match[2]: name for match in URI_PASSWORD.finditer(value)}
@@ -25,8 +26,8 @@ def watched_secrets() -> dict[str, str]:
     return {value: found[value] for value in by_length if len(value) >= _SHORTEST}
 
 
-def redacted(text: str) -> str:
-    """The text with ${VARIABLE} in place of each known secret, and no password in any URI."""
+def redact(text: str) -> str:
+    """Replace each known secret with ${VARIABLE}, and the password of any URI with ***."""
     for value, name in watched_secrets().items():
         pattern = re.escape(value)
         if len(value) < _SHORTEST_INSIDE_A_WORD:
@@ -36,5 +37,8 @@ def redacted(text: str) -> str:
 
 
 def holds_secret(data: bytes) -> bool:
-    """Whether a pickle has the text of a known secret in it."""
+    """Return True if `data`, such as a pickle, contains the text of a known secret."""
     return any(os.fsencode(value) in data for value in watched_secrets())
+
+
+redacted = redact  # MOVED

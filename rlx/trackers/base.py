@@ -10,13 +10,13 @@ from rlx.config.secrets import masked
 from rlx.runs.folder import RunFolder, SweepFolder
 from rlx.runs.record import RunRecord
 from rlx.runs.scalars import Point
-from rlx.system.redaction import redacted
+from rlx.system.redaction import redact
 from rlx.trackers.identity import History, origin_id, sweep_start
 
 
 def without_login(text: str) -> str:
     """A text without known secrets, and without the logins of the addresses in it."""
-    text = re.sub(r"://\S*@", "://", redacted(text))
+    text = re.sub(r"://\S*@", "://", redact(text))
     return re.sub(r"(?i)\b(password|passwd|pwd|token)(=|%3D)[^\s&]+", r"\1=***", text)
 
 

@@ -11,7 +11,7 @@ from rlx.errors import InputError
 from rlx.runs.folder import RunFolder, SweepFolder, find_runs
 from rlx.runs.record import RunRecord, read_record
 from rlx.runs.scalars import event_files, read_points
-from rlx.system.atomic import replacing
+from rlx.system.files import atomic_write
 
 _SESSIONS, _OFFLINE_ID, _SWEEP_START = "sessions", "offline-id.json", ".tracked-since"
 
@@ -68,7 +68,7 @@ def offline_id(run: RunFolder, record: RunRecord) -> str:
             return str(known["id"])
         if known["inode"] == inode:
             run_id = known["id"]
-    with replacing(path) as partial:
+    with atomic_write(path) as partial:
         partial.write_text(json.dumps({"id": run_id, "inode": inode, "logs": logs}))
     return run_id
 
@@ -84,6 +84,6 @@ def sweep_start(sweep: SweepFolder) -> float:
             with contextlib.suppress(InputError):
                 starts.append(read_record(run).started)
         # It is kept, since that job's folder may be deleted.
-        with replacing(path) as partial:
+        with atomic_write(path) as partial:
             partial.write_text(repr(min(starts)))
         return min(starts)

@@ -19,7 +19,7 @@ from rlx.runs.record import read_record, write_record
 from rlx.runs.rewind import log_name
 from rlx.runs.scalars import Point, event_files, merged, read_events
 from rlx.system import locks
-from rlx.system.imports import import_object
+from rlx.system.user_code import import_object
 from rlx.trackers.base import Tracker, without_login
 from rlx.trackers.identity import History
 

@@ -16,7 +16,7 @@ from sqlalchemy import make_url
 from rlx.config.validation import flatten
 from rlx.errors import InputError
 from rlx.runs.scalars import Point
-from rlx.system.atomic import replacing
+from rlx.system.files import atomic_write
 from rlx.trackers.base import Tracker, without_login
 from rlx.trackers.identity import History
 
@@ -65,7 +65,7 @@ class MlflowTracker(Tracker):
         with FileLock(database.with_name(f".{database.name}.lock")):
             if not database.exists():
                 # MLflow cannot open a store whose tables were left half made.
-                with replacing(database) as partial:
+                with atomic_write(database) as partial:
                     new = url.set(database=str(partial), query={}).render_as_string()
                     MlflowClient(new).search_experiments()
             yield database.with_name("mlartifacts").as_uri()

@@ -9,9 +9,8 @@ from rlx.config.composition import composing, lenient, to_train_config
 from rlx.errors import InputError
 from rlx.launch.slurm import is_queued, job_script
 from rlx.runs.folder import RunFolder
-from rlx.system import cgroups
-from rlx.system.cores import available_cores
-from rlx.system.memory import memory_limit
+from rlx.system import resources
+from rlx.system.resources import available_cores, memory_limit
 
 
 @pytest.fixture
@@ -120,9 +119,10 @@ def test_the_limits_of_a_jobs_control_group_are_seen(tmp_path, monkeypatch, memb
     for name, text in {"membership": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(cgroups, "_MOUNT", tmp_path)
-    assert (memory_limit(), available_cores(), list(cgroups.core_limits())) == (5_000_000, 1, [1])
+    monkeypatch.setattr(resources, "_CGROUP_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(resources, "_CGROUP_MOUNT", tmp_path)
+    assert (memory_limit(), available_cores()) == (5_000_000, 1)
+    assert list(resources._cgroup_core_limits()) == [1]
 
 
 def test_times_in_a_yaml_file_are_not_read_in_base_60(options, tmp_path):

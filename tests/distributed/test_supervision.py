@@ -10,7 +10,7 @@ from commands import checkpoint_steps, habit, has_saved_past, heartbeats, is_tra
 from stable_baselines3 import A2C
 
 from rlx.envs.vector.pool import FAILURE_MEMORY_STEPS
-from rlx.system.stalls import StallWatch
+from rlx.system.clock import StallWatch
 
 TWO = "hardware.ranks=2", "algo=a2c", "hardware.vec=inline"
 

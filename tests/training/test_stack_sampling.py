@@ -5,7 +5,7 @@ import sys
 
 PROGRAM = """
 import gc, sys, threading, time
-from rlx.system.stalls import StallWatch
+from rlx.system.clock import StallWatch
 
 class Garbage:
     def __init__(self):

@@ -6,7 +6,7 @@ from pathlib import Path
 from rlx.cli.arguments import parse_arguments
 from rlx.cli.checks import CHECKS
 from rlx.config.validation import section
-from rlx.system.children import describe_exit, guarding_descendants, start_module
+from rlx.system.children import describe_exit, kill_descendants_on_exit, start_module
 
 USAGE = """\
 usage: rlx doctor [FOLDER]
@@ -26,7 +26,7 @@ def main(arguments: list[str]) -> int:
     paths, _ = parse_arguments(DoctorOptions, arguments, USAGE)
     folder = paths[0] if paths else Path("outputs" if Path("outputs").is_dir() else ".")
     healthy = True
-    with guarding_descendants():
+    with kill_descendants_on_exit():
         for name, check in CHECKS.items():
             passed, finding = _run_check(name, folder)
             healthy &= passed or check.optional

@@ -9,7 +9,7 @@ from rlx.config.overrides import parse_value
 from rlx.errors import InputError
 from rlx.runs.folder import RunFolder, find_runs, refuse_checkpoints
 from rlx.runs.record import read_config, read_record, true_state
-from rlx.system.console import announce, short_path
+from rlx.system.console import print_result, short_path
 from rlx.trackers.mirror import Mirror, brief, check_installed
 
 USAGE = """\
@@ -48,5 +48,5 @@ def _send(run: RunFolder, name: str, keys: dict[str, Any]) -> bool:
     except Exception as error:
         log.error("%s was not sent to %s: %s.", short_path(run.path), name, brief(error))
         return False
-    announce(f"{short_path(run.path)}: {place}")
+    print_result(f"{short_path(run.path)}: {place}")
     return True

@@ -12,9 +12,9 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from rlx.algorithms.sb3.weights import copy_algorithm_state, copy_weights, save_policy
 from rlx.config.schema import TrainConfig
 from rlx.runs.folder import PolicyFolder, RunFolder
-from rlx.system.atomic import partial_path
 from rlx.system.children import START_SECONDS, describe_exit, end_group, start_module
-from rlx.system.clock import AwakeClock, Unchanged
+from rlx.system.clock import AwakeClock, ChangeTimer
+from rlx.system.files import partial_path
 
 _MOST_WAITING = 4
 
@@ -94,7 +94,7 @@ class VideoQueue:
     def _watch(self, process: subprocess.Popen[bytes], touched: Path) -> bool:
         """Wait for the process, and say whether it hung."""
         timeout = self._config.hardware.timeout
-        silence, at_start = Unchanged(AwakeClock()), touched.stat().st_mtime_ns
+        silence, at_start = ChangeTimer(AwakeClock()), touched.stat().st_mtime_ns
         while process.poll() is None and not self._cancelled.wait(0.1):
             stamp = touched.stat().st_mtime_ns
             if silence.seconds(stamp) > (

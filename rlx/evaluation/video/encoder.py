@@ -11,7 +11,7 @@ import imageio_ffmpeg
 import numpy as np
 
 from rlx.errors import RunError
-from rlx.system.atomic import replacing
+from rlx.system.files import atomic_write
 
 FORMATS = {
     # H.264 needs even sides.
@@ -30,7 +30,7 @@ def encode(frames: Iterator[np.ndarray], frames_per_second: float, path: Path) -
     height, width = first.shape[:2]
     source = f"-f rawvideo -pix_fmt rgb24 -s {width}x{height} -r {frames_per_second:.4f} -i -"
     options = f"-v error -y {source} {FORMATS[path.suffix.lower()]} -threads 1".split()
-    with replacing(path) as partial, tempfile.TemporaryFile() as complaints:
+    with atomic_write(path) as partial, tempfile.TemporaryFile() as complaints:
         try:
             command = [imageio_ffmpeg.get_ffmpeg_exe(), *options, f"file:{partial}"]
             ffmpeg = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=complaints)

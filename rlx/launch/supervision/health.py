@@ -6,7 +6,7 @@ from rlx.config.schema import TrainConfig
 from rlx.runs.folder import RunFolder
 from rlx.runs.ranks import Heartbeat, read_exit, read_heartbeats
 from rlx.system.children import describe_exit
-from rlx.system.clock import AwakeClock, Unchanged
+from rlx.system.clock import AwakeClock, ChangeTimer
 
 
 class HealthMonitor:
@@ -23,7 +23,7 @@ class HealthMonitor:
         self.exits: dict[int, int] = {}
         self.faults: dict[int, str] = {}
         self._heartbeats: dict[int, Heartbeat] = {}
-        self._silence = {rank: Unchanged(AwakeClock()) for rank in self.ranks}
+        self._silence = {rank: ChangeTimer(AwakeClock()) for rank in self.ranks}
 
     @property
     def steps(self) -> int:

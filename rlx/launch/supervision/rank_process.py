@@ -7,12 +7,10 @@ from pathlib import Path
 
 from rlx.launch.caller import Caller
 from rlx.runs.folder import RunFolder
-from rlx.system.allocator import keep_freed_memory
-from rlx.system.children import guarding_descendants
-from rlx.system.console import log_to_console
-from rlx.system.log_file import logging_to
+from rlx.system.children import kill_descendants_on_exit
+from rlx.system.console import ignore_broken_pipes, log_to_console, log_to_file
+from rlx.system.resources import keep_freed_memory
 from rlx.system.signals import StopRequest
-from rlx.system.streams import outlive_readers
 from rlx.training.heartbeat import HeartbeatThread
 
 
@@ -21,12 +19,12 @@ def main(
 ) -> int:
     """Train as one rank, and return the exit code."""
     keep_freed_memory()
-    outlive_readers()
+    ignore_broken_pipes()
     if role == "rank" and rank > 0:
         log_to_console(f"rank {rank}: ", logging.WARNING)
     else:
         log_to_console()
-    with logging_to(run.log(0 if role == "server" else rank)), guarding_descendants():
+    with log_to_file(run.log(0 if role == "server" else rank)), kill_descendants_on_exit():
         # The heartbeat starts first, since importing torch from a shared disk can take minutes.
         heartbeat = HeartbeatThread(run, rank, attempt)
         from rlx.launch.rank import run_rank

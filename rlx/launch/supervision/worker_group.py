@@ -11,8 +11,8 @@ from rlx.launch.node import Node
 from rlx.runs.folder import RunFolder
 from rlx.runs.ranks import Directive, Exit, read_directive, write_exit
 from rlx.system.children import START_SECONDS, start_module
-from rlx.system.clock import AwakeClock, Unchanged
-from rlx.system.cores import cores_for_children
+from rlx.system.clock import AwakeClock, ChangeTimer
+from rlx.system.resources import core_share_variables
 from rlx.system.signals import StopRequest
 
 # A rank's exit code when it is healthy itself but has lost another.
@@ -63,7 +63,7 @@ class WorkerGroup:
         roles = dict.fromkeys(self._node.ranks, "rank")
         if self._node.leads and self._config.uses_parameter_server:
             roles[self._config.hardware.world_size] = "server"
-        variables = cores_for_children(self._node.per_host) | self._node.network_variables()
+        variables = core_share_variables(self._node.per_host) | self._node.network_variables()
         for rank, role in roles.items():
             arguments = [self._run.path, rank, attempt, role, self._owns_terminal]
             self._running[rank] = start_module(
@@ -73,7 +73,7 @@ class WorkerGroup:
 
 def follow_leader(run: RunFolder, config: TrainConfig, node: Node, stop: StopRequest) -> int:
     """Carry out the leading node's directives until it ends the run."""
-    group, silence = WorkerGroup(run, config, node, owns_terminal=False), Unchanged(AwakeClock())
+    group, silence = WorkerGroup(run, config, node, owns_terminal=False), ChangeTimer(AwakeClock())
     # A directive that an earlier launch left behind never changes.
     stale = read_directive(run)
     patience = max(config.hardware.timeout, START_SECONDS)
