@@ -1,10 +1,14 @@
 """Scoring a policy on whole episodes with seeds of their own."""
 
+import contextlib
 import dataclasses
+import logging
 import math
+import statistics
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.wrappers import TimeLimit
@@ -12,7 +16,10 @@ from gymnasium.wrappers import TimeLimit
 from rlx.algorithms.policy import Policy
 from rlx.algorithms.rng import seeded_rng
 from rlx.config.environments import SUCCESS_KEY, EnvConfig, family_of
-from rlx.config.schema import TrainConfig
+from rlx.config.schema import EvalConfig, TrainConfig
+from rlx.config.algorithms import algorithm_of
+from rlx.policies.loading import SavedPolicy
+from rlx.runs.record import read_record
 from rlx.config.suites import is_users_own
 from rlx.config.validation import merged
 from rlx.envs.seeds import evaluation_seed
@@ -21,12 +28,17 @@ from rlx.envs.vector.base import Call, set_row, stack
 from rlx.envs.vector.pool import EnvPool
 from rlx.errors import RunError
 from rlx.runs.evaluations import Evaluation
-from rlx.runs.recent import succeeded
+from rlx.runs.recent import read_recent, succeeded
 from rlx.system.cores import available_cores
 
 # Without a time limit, an episode counts as endless once it is this long, and also this many times
 # as long as any recent one of training.
 _ENDLESS_STEPS, _ENDLESS_RATIO = 100_000, 10
+# A deterministic policy is far below training if the gap is beyond noise, and also large.
+_GAP_STANDARD_ERRORS, _GAP_FRACTION = 3.0, 0.3
+_MIN_TRAINING_EPISODES = 5
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -40,7 +52,7 @@ class EvaluatedEpisode:
 
 
 @dataclass(frozen=True)
-class Ration:
+class EvaluationBudget:
     """How much an evaluation may take."""
 
     episodes: float = math.inf
@@ -48,7 +60,8 @@ class Ration:
     most_seconds: float = math.inf  # after this it is given up, and has no result
 
 
-_UNLIMITED = Ration()
+Ration = EvaluationBudget  # MOVED
+_UNLIMITED = EvaluationBudget()
 
 
 class Evaluator:
@@ -67,7 +80,7 @@ class Evaluator:
         return self._pool
 
     def play(
-        self, policy: Policy, *, deterministic: bool, ration: Ration = _UNLIMITED
+        self, policy: Policy, *, deterministic: bool, ration: EvaluationBudget = _UNLIMITED
     ) -> list[EvaluatedEpisode]:
         """Play the episodes that the ration allows, each from a seed of its own."""
         try:
@@ -121,7 +134,7 @@ class Evaluator:
         return max(_ENDLESS_STEPS, _ENDLESS_RATIO * self.longest_training_episode)
 
     def _play(
-        self, policy: Policy, pool: EnvPool, deterministic: bool, ration: Ration
+        self, policy: Policy, pool: EnvPool, deterministic: bool, ration: EvaluationBudget
     ) -> list[EvaluatedEpisode]:
         settings, count, start = self.config.eval, pool.count, time.monotonic()
         seeds = [evaluation_seed(self.config.seed, each) for each in range(settings.episodes)]
@@ -210,3 +223,91 @@ def describe(evaluation: Evaluation) -> str:
     if evaluation.success_rate is not None:
         text += f", success {evaluation.success_rate:.0%}"
     return text + (f", {evaluation.capped} cut at the step cap" if evaluation.capped else "")
+
+
+class SamplingCheck(NamedTuple):
+    """The score of a policy that samples its actions, and what that says about the policy."""
+
+    evaluation: Evaluation
+    message: str
+
+
+def score_sampling_too(
+    evaluator: Evaluator, policy: Policy, evaluation: Evaluation, training_returns: Sequence[float]
+) -> SamplingCheck | None:
+    """Score the sampling policy too, if the deterministic one is far below the training returns."""
+    config = evaluator.config
+    is_comparable = config.eval.deterministic and not config.eval.kwargs
+    if not (is_comparable and algorithm_of(config.algo).samples):
+        return None
+    if not _is_far_below(evaluation, training_returns):
+        return None
+    training_mean = statistics.fmean(training_returns)
+    sampled = summarize(evaluation.step, evaluator.play(policy, deterministic=False))
+    if sampled.mean > (evaluation.mean + training_mean) / 2:
+        cause = (
+            "It relies on its randomness: act with deterministic=False, and evaluate with "
+            "eval.deterministic=false."
+        )
+    else:
+        cause = (
+            "So sampling is not the cause. The policy has got worse lately (try checkpoint=best), "
+            "or evaluation's episodes differ from training's."
+        )
+    return SamplingCheck(
+        sampled,
+        f"The deterministic policy scores {evaluation.mean:.2f}, far below training's "
+        f"{training_mean:.2f}. Sampling its actions scores {describe(sampled)}. {cause}",
+    )
+
+
+def _is_far_below(evaluation: Evaluation, training_returns: Sequence[float]) -> bool:
+    if len(training_returns) < _MIN_TRAINING_EPISODES:
+        return False
+    mean, std = statistics.fmean(training_returns), statistics.stdev(training_returns)
+    # A few evaluation episodes may all be alike by chance, so their spread is at least training's.
+    variance = std**2 / len(training_returns) + max(evaluation.std, std) ** 2 / evaluation.episodes
+    noise = _GAP_STANDARD_ERRORS * math.sqrt(variance)
+    return mean - evaluation.mean > max(noise, _GAP_FRACTION * max(abs(mean), abs(evaluation.mean)))
+
+
+class PolicyScore(NamedTuple):
+    """The evaluation of a saved policy."""
+
+    summary: Evaluation
+    episodes: list[EvaluatedEpisode]
+    deterministic: bool
+    sampled: Evaluation | None  # see `score_sampling_too`
+
+
+def evaluate(
+    saved: SavedPolicy,
+    *,
+    episodes: int | None = None,
+    deterministic: bool | None = None,
+    max_steps: int | None = None,
+    seed: int | None = None,
+) -> PolicyScore:
+    """Score a saved policy. An argument that is None is taken from the policy's own settings."""
+    own = saved.config.eval
+    settings = dataclasses.replace(
+        own,
+        episodes=episodes or own.episodes or EvalConfig().episodes,
+        deterministic=own.deterministic if deterministic is None else deterministic,
+        max_steps=max_steps or own.max_steps,
+    )
+    seed = saved.config.seed if seed is None else seed
+    evaluator = Evaluator(dataclasses.replace(saved.config, eval=settings, seed=seed))
+    recent = read_recent(saved.run).latest if saved.run else []
+    evaluator.longest_training_episode = max((episode[2] for episode in recent), default=0)
+    with saved.playing() as policy, contextlib.closing(evaluator):
+        played = evaluator.play(policy, deterministic=settings.deterministic)
+        summary = summarize(policy.model.num_timesteps, played)
+        # The latest training episodes say nothing about an earlier policy, or about a variant.
+        is_latest = saved.run is not None and read_record(saved.run).timesteps == summary.step
+        returns = [episode[1] for episode in recent] if is_latest and not saved.has_new_env else []
+        sampling = score_sampling_too(evaluator, policy, summary, returns)
+    if sampling:
+        log.warning("%s", sampling.message)
+    sampled = sampling.evaluation if sampling else None
+    return PolicyScore(summary, played, settings.deterministic, sampled)

@@ -1,4 +1,4 @@
-"""A locked Monitor wrapper for people's own SB3 scripts."""
+"""A locked Monitor wrapper for users' own SB3 scripts."""
 
 import os
 import time
@@ -29,7 +29,7 @@ class Monitor(gym.Wrapper):
         info_keywords: Sequence[str] = (),
     ) -> None:
         super().__init__(env)
-        self._keywords = (info_keywords,) if isinstance(info_keywords, str) else (*info_keywords,)
+        self._keywords = [info_keywords] if isinstance(info_keywords, str) else list(info_keywords)
         header = {"t_start": time.time(), "env_id": env.spec.id if env.spec else None, "rlx": 1}
         if frame_skip := _frame_skip(env):
             header["frame_skip"] = frame_skip
@@ -67,14 +67,15 @@ class Monitor(gym.Wrapper):
 
 
 def _log_path(name: Path) -> Path:
-    bare = MONITOR_SUFFIX.lstrip(".")
-    if name.name.endswith(bare):
+    """Return the log's path, given that path, its prefix or its folder."""
+    default_name = MONITOR_SUFFIX.lstrip(".")
+    if name.name.endswith(default_name):
         return name
-    return name / bare if name.is_dir() else name.with_name(name.name + MONITOR_SUFFIX)
+    return name / default_name if name.is_dir() else name.with_name(name.name + MONITOR_SUFFIX)
 
 
 def _frame_skip(env: gym.Env) -> int | None:
-    """Frames in a step, where a wrapper inside this one skips them: lengths are then steps."""
+    """Return the frames in a step if an inner wrapper skips frames, so lengths count steps."""
     while isinstance(env, gym.Wrapper):
         # Gymnasium's AtariPreprocessing, and SB3's MaxAndSkipEnv.
         skip = vars(env).get("frame_skip", vars(env).get("_skip"))

@@ -1,4 +1,4 @@
-"""Writing a Monitor CSV: one locked writer, header first, each row whole."""
+"""Write a Monitor log: one writer at a time, the header first, and each row in one piece."""
 
 import io
 import json
@@ -7,16 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from rlx.errors import InputError
-from rlx.monitor.reader.text import CUT_MARK
+from rlx.monitor.lines import CUT_MARK
 from rlx.system import locks
 from rlx.system.atomic import AppendOnlyFile
 
 
 class MonitorWriter:
-    """Appends episodes to a Monitor file, which it never truncates.
+    """Appends episodes to a Monitor log, and holds the log's lock until it is closed.
 
-    A new file gets `header`, which must hold `t_start`. An existing one keeps its own, and
-    `self.header` is whichever stands in the file. `columns` are those after r, l and t.
+    A new file gets `header`, which must have `t_start`. An existing file is never truncated, and
+    keeps its own header. `self.header` is the one in the file. `columns` are the names of the
+    columns after r, l and t.
     """
 
     def __init__(self, path: Path, header: Mapping[str, Any], columns: Sequence[str] = ()) -> None:
@@ -28,9 +29,12 @@ class MonitorWriter:
         )
         try:
             self._file = AppendOnlyFile(path)
-            self.header = self._start(
-                dict(header), _line(",".join(["r,l,t", *map(_cell, columns)]))
-            )
+            column_line = _line(",".join(["r,l,t", *map(_cell, columns)]))
+            if self.size == 0:
+                self._file.write(_line(f"#{json.dumps(dict(header))}") + column_line)
+                self.header = dict(header)
+            else:
+                self.header = self._continue_file(column_line)
         except BaseException:
             self._lock.release()
             raise
@@ -40,11 +44,11 @@ class MonitorWriter:
         """The file's size in bytes."""
         return self._file.size
 
-    def write(self, reward: float, length: int, seconds: float, extras: Iterable[Any] = ()) -> None:
+    def write(self, reward: float, length: int, seconds: float, extras: Iterable[object] = ()) -> None:
         """Append one episode."""
         row = f"{round(float(reward), 6)},{int(length)},{seconds:.6f}"
         for extra in extras:
-            row += f",{extra}" if type(extra) is int else f",{_cell(extra)}"
+            row += f",{extra}" if type(extra) is int else f",{_cell(extra)}"  # an int is quicker so
         self._file.write(_line(row))
 
     def close(self) -> None:
@@ -52,14 +56,12 @@ class MonitorWriter:
         self._file.close()
         self._lock.release()
 
-    def _start(self, header: dict[str, Any], column_line: bytes) -> dict[str, Any]:
-        if self._file.size == 0:
-            self._file.write(f"#{json.dumps(header)}\n".encode() + column_line)
-            return header
+    def _continue_file(self, column_line: bytes) -> dict[str, Any]:
+        """Prepare to append to an existing file, and return its header."""
         with open(self.path, "rb") as file:
             first, second = file.readline(), file.readline()
             file.seek(-1, io.SEEK_END)
-            ends_whole = file.read() == b"\n"
+            has_line_end = file.read() == b"\n"
         try:
             header = json.loads(first.removeprefix(b"#"))
             fits = "t_start" in header and second.strip() == column_line.strip()
@@ -71,14 +73,14 @@ class MonitorWriter:
                 f"{self.path} exists and is not a Monitor file with the columns "
                 f"{column_line.decode().strip()}. Choose another file name."
             )
-        if not ends_whole:
+        if not has_line_end:
             # The mark keeps a row that was cut short from ever reading as a whole one.
-            self._file.write(f"{CUT_MARK}\n".encode())
+            self._file.write(_line(CUT_MARK))
         return header
 
 
 def monitor_lock(path: Path) -> Path:
-    """The lock file beside a log."""
+    """Return the path of a log's lock file."""
     return path.with_name(path.name + ".lock")
 
 
@@ -86,8 +88,9 @@ def _line(text: str) -> bytes:
     return (text + "\n").encode("utf-8", "backslashreplace")
 
 
-def _cell(value: Any) -> str:
-    """Quoted by hand, since making a csv.writer for each row costs more than writing the row."""
+def _cell(value: object) -> str:
+    """Format a value as a CSV cell that has no line end, and never looks cut short."""
+    # Not the csv module: it cannot be told to quote a cell for ending in CUT_MARK.
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, int | float):

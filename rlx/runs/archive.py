@@ -1,4 +1,4 @@
-"""Reading what SB3 pickles, as data: nothing in the file is imported or run.
+"""Read what SB3 pickles as plain data, without importing or running anything that the file names.
 
 A model.zip may come from another Python, from SB3 1.x or from a stranger. Its numbers, arrays and
 spaces are rebuilt. Every other class or function becomes a `Reference`, and every other object a
@@ -21,11 +21,11 @@ from gymnasium import spaces
 from rlx.errors import InputError
 
 _PLAIN_TYPES = {
-    f"{each.__module__}.{each.__name__}": each
-    for each in (set, frozenset, complex, slice, collections.OrderedDict, collections.deque)
+    f"{cls.__module__}.{cls.__name__}": cls
+    for cls in (set, frozenset, complex, slice, collections.OrderedDict, collections.deque)
 }
-# NumPy 1 kept these in numpy.core, and NumPy 2 keeps them in numpy._core.
-_NUMPY = {
+# What pickled arrays call, by name alone: NumPy 1 kept these in numpy.core, NumPy 2 in numpy._core.
+_NUMPY_CONSTRUCTORS = {
     "dtype": np.dtype,
     "ndarray": np.ndarray,
     "_reconstruct": np.zeros(1).__reduce__()[0],
@@ -35,7 +35,7 @@ _NUMPY = {
 
 
 class Reference(type):
-    """A class or a function that a pickle names. Its `__module__` and `__name__` are theirs."""
+    """Stands for a class or a function that a pickle names, and has its module and name."""
 
     @property
     def path(cls) -> str:
@@ -43,50 +43,51 @@ class Reference(type):
 
 
 class Placeholder(metaclass=Reference):
-    """An object that a pickle would have made: the arguments of the call, and the state."""
+    """Stands for an object that a pickle would have built, and keeps its arguments and state."""
 
     arguments: tuple[Any, ...]
     state: Any = None
 
-    def __new__(cls, *arguments: Any, **_: Any) -> "Placeholder":
+    def __new__(cls, *arguments: object, **_: object) -> "Placeholder":
         placeholder = super().__new__(cls)
         placeholder.arguments = arguments
         return placeholder
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: object) -> None:
         self.state = state
 
-    def __call__(self, *arguments: Any) -> "Placeholder":
+    # A pickle may also call the object, or fill it as a dict or a list.
+    def __call__(self, *arguments: object) -> "Placeholder":
         return Placeholder(*arguments)
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: object) -> None:
         pass
 
-    def extend(self, items: Any) -> None:
+    def extend(self, items: object) -> None:
         pass
 
 
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if module.partition(".")[0] == "numpy" and name in _NUMPY:
-            return _NUMPY[name]
+class _DataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> object:
+        if module.partition(".")[0] == "numpy" and name in _NUMPY_CONSTRUCTORS:
+            return _NUMPY_CONSTRUCTORS[name]
         if (module, name) == ("_codecs", "encode"):  # how old protocols write bytes
             return lambda text, _: text.encode("latin-1")
-        plain = _PLAIN_TYPES.get(f"{module}.{name}")
-        return plain or Reference(name, (Placeholder,), {"__module__": module})
+        plain_type = _PLAIN_TYPES.get(f"{module}.{name}")
+        return plain_type or Reference(name, (Placeholder,), {"__module__": module})
 
-    def persistent_load(self, identifier: Any) -> Placeholder:
-        """torch keeps the numbers of a tensor outside the pickle."""
+    def persistent_load(self, identifier: object) -> Placeholder:
+        """Stand in for the numbers of a tensor, which torch keeps outside the pickle."""
         return Placeholder(identifier)
 
 
 def unpickle(pickled: bytes) -> Any:
-    """The data in a pickle."""
-    return _with_spaces(_Unpickler(io.BytesIO(pickled)).load())
+    """Return the data in a pickle, with placeholders for its code."""
+    return _rebuild_spaces(_DataUnpickler(io.BytesIO(pickled)).load())
 
 
-def is_plain(value: Any) -> bool:
-    """Whether a value has been rebuilt whole."""
+def is_plain(value: object) -> bool:
+    """Return whether an unpickled value is whole, with no placeholder or reference in it."""
     if isinstance(value, dict):
         return all(map(is_plain, value.values()))
     if isinstance(value, list | tuple | collections.deque):
@@ -95,7 +96,7 @@ def is_plain(value: Any) -> bool:
 
 
 def read_attributes(model: Path) -> dict[str, Any]:
-    """The attributes of the model in a model.zip."""
+    """Return the attributes of the model in a model.zip."""
     if not zipfile.is_zipfile(model):
         raise InputError(f"{model} is no zip archive. Name one that SB3's save() wrote.")
     try:
@@ -106,7 +107,7 @@ def read_attributes(model: Path) -> dict[str, Any]:
     for name, value in attributes.items():
         if isinstance(value, dict) and ":serialized:" in value:
             attributes[name] = Placeholder()
-            # Most attributes play no part in acting, so one that cannot be read is no fault yet.
+            # Most attributes play no part in acting, so an unreadable one is not yet an error.
             with contextlib.suppress(Exception):
                 attributes[name] = unpickle(base64.b64decode(value[":serialized:"]))
     if not all(
@@ -117,20 +118,23 @@ def read_attributes(model: Path) -> dict[str, Any]:
     return attributes
 
 
-def _with_spaces(value: Any) -> Any:
+def _rebuild_spaces(value: Any) -> Any:
+    """Replace each placeholder for a space, at any depth, with the Gymnasium space."""
     if isinstance(value, dict):
-        return {key: _with_spaces(each) for key, each in value.items()}
+        return {key: _rebuild_spaces(item) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(map(_with_spaces, value))
+        return type(value)(map(_rebuild_spaces, value))
     if isinstance(value, Placeholder) and isinstance(value.state, dict):
-        value.state = _with_spaces(value.state)
-        if "dtype" in value.state and not value.state.keys().isdisjoint(["shape", "_shape"]):
-            return value if (space := _space(value.state)) is None else space
+        value.state = _rebuild_spaces(value.state)
+        if (space := _space_from(value.state)) is not None:
+            return space
     return value
 
 
-def _space(state: dict[str, Any]) -> Any:
-    """A space from its attributes, which gym, Gymnasium and users' subclasses all have."""
+def _space_from(state: dict[str, Any]) -> spaces.Space | None:
+    """Recognise a space by its attributes, which gym, Gymnasium and users' subclasses share."""
+    if "dtype" not in state or not ("shape" in state or "_shape" in state):
+        return None
     shape, dtype = state.get("_shape", state.get("shape")), state["dtype"]
     match state:
         case {"low": low, "high": high}:

@@ -5,10 +5,8 @@ import os
 import pytest
 from analysis.logs import START, header, write
 
-from rlx.monitor.reader import file as monitor_reader
-from rlx.monitor.reader.damage import Fault
-from rlx.monitor.reader.file import read_monitor
-from rlx.monitor.reader.text import MAX_FILE_BYTES, MAX_LINE_BYTES, UnreadableLog
+from rlx.monitor.lines import Fault, Layout, UnreadableLog
+from rlx.monitor.reader import MAX_FILE_BYTES, MAX_LINE_BYTES, read_monitor
 from rlx.monitor.writer import MonitorWriter
 
 TOP = header() + "r,l,t\n"
@@ -243,9 +241,9 @@ def test_a_huge_file_and_a_pipe_are_refused_unread(tmp_path):
 @pytest.mark.parametrize("reward", ["{}.5", "[{}.5]", '"{},5"'])
 def test_only_the_rows_near_a_bad_one_are_parsed_one_by_one(read, monkeypatch, reward):
     parsed = []
-    parse = monitor_reader.Layout.parse
+    parse = Layout.parse
     monkeypatch.setattr(
-        monitor_reader.Layout, "parse", lambda *call: parsed.append(call) or parse(*call)
+        Layout, "parse", lambda *call: parsed.append(call) or parse(*call)
     )
     lines = [f"{reward.format(at)},5,{at}\n" for at in range(100_000)]
     lines[70_000] = "oops\n"

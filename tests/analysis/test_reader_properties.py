@@ -15,10 +15,9 @@ from rlx.analysis.plot.chart import build_chart
 from rlx.analysis.report.comparison import build_report
 from rlx.analysis.report.text import as_json, as_text
 from rlx.errors import InputError
-from rlx.monitor.reader.columns import parse_block
-from rlx.monitor.reader.file import read_monitor
-from rlx.monitor.reader.layout import Layout
-from rlx.monitor.reader.text import UnreadableLog
+from rlx.monitor.columns import parse_csv_block
+from rlx.monitor.lines import Layout, UnreadableLog
+from rlx.monitor.reader import read_monitor
 from rlx.monitor.writer import MonitorWriter
 
 
@@ -128,7 +127,7 @@ cells = st.lists(st.sampled_from([*'12.-+e" []', "nan", "0x1", "1.5"]), max_size
 def test_the_vectorised_parser_takes_nothing_that_the_line_parser_reads_otherwise(at, cell, mark):
     layout = Layout(";", ("r", "l", "t", "note"), mark)
     line = ";".join(cell.replace(".", mark) if at == place else "3" for place in range(4))
-    if (block := parse_block(f"{line}\n".encode(), layout)) is not None:
+    if (block := parse_csv_block(f"{line}\n".encode(), layout)) is not None:
         assert (*block.reward, *block.length, *block.seconds) == layout.parse(line)[:3]
 
 

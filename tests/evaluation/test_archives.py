@@ -24,10 +24,11 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 import rlx
-from rlx.cli.policy import find_policy
+from rlx.policies.loading import find_policy
 from rlx.config.schema import HardwareConfig
 from rlx.errors import InputError
-from rlx.runs.normalizer_search import find_normalizer
+from rlx.evaluation.scoring import evaluate
+from rlx.policies.normalizer import find_normalizer
 
 LAMP = "env=plant:PlantLamp-v0"
 LINEAR = {"net_arch": []}
@@ -52,7 +53,7 @@ def learnt(env, algorithm=sb3.A2C, policy="MlpPolicy", **options):
 def score(archive, *words):
     saved = find_policy([Path(archive)], "latest", [LAMP, *words])
     inline = replace(saved.config, hardware=HardwareConfig(vec="inline"))
-    return replace(saved, config=inline).evaluate(0).summary.mean
+    return evaluate(replace(saved, config=inline), seed=0).summary.mean
 
 
 def rewrite(path, pickles=(), weights=None):
@@ -118,7 +119,7 @@ def test_frames_that_were_stacked_after_normalising_begin_as_zeros():
     assert score("model.zip", "env.frame_stack=3") == 4
 
     onnxruntime = pytest.importorskip("onnxruntime", reason="needs [export]")
-    from rlx.evaluation.export.onnx_file import export
+    from rlx.policies.export import export
 
     saved = find_policy([Path("model.zip")], "latest", [LAMP, "env.frame_stack=3"])
     session = onnxruntime.InferenceSession(export(saved, 2, 4).content)

@@ -92,7 +92,7 @@ def test_adapted_spaces_are_inside_the_file(train, start, run, observes, acts):
 def test_a_file_that_acts_otherwise_is_not_written(train, start, run):
     words = "algo=dqn", "algo._target_=user_code.Contrary", *f"{CARTPOLE} {OFF_POLICY}".split()
     train(*words).wait()
-    assert "acts otherwise than the trained one" in start("export", run).wait(1).stderr
+    assert "acts differently from the trained one" in start("export", run).wait(1).stderr
     assert not list(run.glob("*.onnx"))
 
 

@@ -10,7 +10,7 @@ import pytest
 from commands import QUICK
 
 import rlx
-from rlx.cli.policy import find_policy
+from rlx.policies.loading import find_policy
 from rlx.config.environments import GymConfig
 from rlx.envs.families.gym import make_env
 from rlx.envs.state import load_state
@@ -32,7 +32,7 @@ def trained(wrappers, *words, env="Oven"):
 
 
 def exported(run, **options):
-    from rlx.evaluation.export.onnx_file import export
+    from rlx.policies.export import export
 
     result = export(find_policy([run.path], "latest", []), 1, 5, **options)
     return onnxruntime.InferenceSession(result.content), result.outside

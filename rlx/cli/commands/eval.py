@@ -6,9 +6,8 @@ import math
 import sys
 
 from rlx.cli.arguments import parse_arguments
-from rlx.cli.policy import find_policy, split_env_words
 from rlx.config.validation import Count, PositiveCount, section, setting
-from rlx.evaluation.saved_policy import WHICH_HELP, Which
+from rlx.policies.loading import CHECKPOINT_HELP, CheckpointChoice, find_policy, split_policy_overrides
 
 USAGE = """\
 usage: rlx eval RUN [key=value...]
@@ -22,7 +21,7 @@ env.kwargs.KEY=VALUE and other env.* keys score it on a variant, and eval.n_envs
 class EvalOptions:
     """The keys of `rlx eval`."""
 
-    checkpoint: Which = setting("latest", WHICH_HELP)
+    checkpoint: CheckpointChoice = setting("latest", CHECKPOINT_HELP)
     episodes: PositiveCount | None = setting(None, "How many to play.")
     deterministic: bool | None = setting(None, "Take the likeliest action in place of sampling.")
     max_steps: PositiveCount | None = setting(None, "Cut an episode here and count it as capped.")
@@ -32,14 +31,15 @@ class EvalOptions:
 
 def main(arguments: list[str]) -> int:
     """Score a saved policy."""
-    env_words, arguments = split_env_words(arguments)
+    overrides, arguments = split_policy_overrides(arguments)
     paths, options = parse_arguments(EvalOptions, arguments, USAGE)
-    saved = find_policy(paths, options.checkpoint, env_words)
-    from rlx.evaluation.scoring import describe
+    saved = find_policy(paths, options.checkpoint, overrides)
+    from rlx.evaluation.scoring import describe, evaluate
 
     with contextlib.redirect_stdout(sys.stderr):
-        result = saved.evaluate(
-            options.seed,
+        result = evaluate(
+            saved,
+            seed=options.seed,
             episodes=options.episodes,
             deterministic=options.deterministic,
             max_steps=options.max_steps,

@@ -8,10 +8,9 @@ from pathlib import Path
 from rlx.analysis.outputs import output_path, writing
 from rlx.analysis.text import counted
 from rlx.cli.arguments import parse_arguments
-from rlx.cli.policy import find_policy, split_env_words
 from rlx.config.validation import PositiveCount, section, setting
 from rlx.errors import InputError
-from rlx.evaluation.saved_policy import WHICH_HELP, Which
+from rlx.policies.loading import CHECKPOINT_HELP, CheckpointChoice, find_policy, split_policy_overrides
 from rlx.system.console import short_path
 
 USAGE = """\
@@ -28,7 +27,7 @@ class ExportOptions:
     """The keys of `rlx export`."""
 
     out: str | None = setting(None, "FILE.onnx; by default, policy.onnx in the run's folder.")
-    checkpoint: Which = setting("latest", WHICH_HELP)
+    checkpoint: CheckpointChoice = setting("latest", CHECKPOINT_HELP)
     episodes: PositiveCount = setting(3, "How many the check plays.")
     max_steps: PositiveCount = setting(1_000, "The check cuts an episode here.")
     partial: bool = setting(False, "Write the file even if a wrapper that it needs stays outside.")
@@ -36,14 +35,14 @@ class ExportOptions:
 
 def main(arguments: list[str]) -> int:
     """Export a saved policy."""
-    env_words, arguments = split_env_words(arguments)
+    overrides, arguments = split_policy_overrides(arguments)
     paths, options = parse_arguments(ExportOptions, arguments, USAGE)
     if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
         raise InputError("rlx export needs other packages: pip install 'rlx[export]'")
-    saved = find_policy(paths, options.checkpoint, env_words)
+    saved = find_policy(paths, options.checkpoint, overrides)
     default = (saved.run.path if saved.run else Path()) / _DEFAULT_NAME
     out = output_path("out", options.out or str(default), [".onnx"])
-    from rlx.evaluation.export.onnx_file import export
+    from rlx.policies.export import export
 
     with contextlib.redirect_stdout(sys.stderr):
         exported = export(saved, options.episodes, options.max_steps, partial=options.partial)

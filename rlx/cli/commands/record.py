@@ -5,10 +5,9 @@ import os
 from pathlib import Path
 
 from rlx.cli.arguments import parse_arguments
-from rlx.cli.policy import find_policy, split_env_words
 from rlx.config.validation import Count, PositiveCount, section, setting
 from rlx.errors import InputError
-from rlx.evaluation.saved_policy import WHICH_HELP, Which
+from rlx.policies.loading import CHECKPOINT_HELP, CheckpointChoice, find_policy, split_policy_overrides
 from rlx.system.console import short_path
 
 USAGE = """\
@@ -23,7 +22,7 @@ class RecordOptions:
     """The keys of `rlx record`."""
 
     out: str | None = setting(None, "FILE.mp4 or FILE.gif; by default, in the run's videos/.")
-    checkpoint: Which = setting("latest", WHICH_HELP)
+    checkpoint: CheckpointChoice = setting("latest", CHECKPOINT_HELP)
     deterministic: bool | None = setting(None, "Take the likeliest action in place of sampling.")
     max_steps: PositiveCount | None = setting(None, "The longest video, in agent steps.")
     seed: Count | None = setting(None, "Chooses the episode.")
@@ -32,11 +31,11 @@ class RecordOptions:
 
 def main(arguments: list[str]) -> int:
     """Record a video of a saved policy."""
-    env_words, arguments = split_env_words(arguments)
+    overrides, arguments = split_policy_overrides(arguments)
     paths, options = parse_arguments(RecordOptions, arguments, USAGE)
     if options.out is not None and not options.out.lower().endswith((".mp4", ".gif")):
         raise InputError(f"out={options.out} is not a video. End it in .mp4 or .gif.")
-    saved = find_policy(paths, options.checkpoint, env_words)
+    saved = find_policy(paths, options.checkpoint, overrides)
     if options.live:
         from rlx.evaluation.video.window import open_display
 

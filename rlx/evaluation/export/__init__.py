@@ -1,1 +1,0 @@
-"""Writing a policy as an ONNX file, and checking that file."""

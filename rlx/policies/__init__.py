@@ -1,0 +1,1 @@
+"""Saved policies: finding their files, loading them, starting from them and exporting them."""

@@ -1,0 +1,245 @@
+"""The one loader of saved policies, for evaluation, video, export, `init=` and the Python API.
+
+    saved = find_policy([Path("outputs/run")], "best", ["env.kwargs.gravity=5"])
+    policy = saved.load()
+
+Finding a run's policy is quick. torch is imported only when the policy is loaded.
+"""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from rlx.config.changes import changed_config
+from rlx.config.environments import GymConfig
+from rlx.config.overrides import parse_value
+from rlx.config.schema import TrainConfig
+from rlx.config.validation import Count, merged
+from rlx.errors import InputError
+from rlx.policies.files import PolicyFiles, choose_policy_folder
+from rlx.runs.checkpoints import Checkpoint
+from rlx.runs.folder import PolicyFolder, RunFolder, is_checkpoint, one_run, run_of_checkpoint
+from rlx.runs.history import current_sources, record_at
+from rlx.runs.record import read_config, read_record
+from rlx.system.children import guarding_descendants
+from rlx.system.console import short_path
+from rlx.system.imports import look_for_modules_in
+
+if TYPE_CHECKING:
+    from rlx.algorithms.policy import Policy
+    from rlx.envs.wrapper_functions import Conversion
+
+CheckpointChoice = Literal["latest", "best"] | Count
+CHECKPOINT_HELP = "latest, best (by evaluation), or a checkpoint's step."
+
+# A `key=value` that says which environment a policy acts in, or how to rebuild a plain model.
+_POLICY_OVERRIDE = re.compile(
+    r"\+{0,2}((env|eval\.kwargs|algo\.policy_kwargs)(\.[\w.-]+)?"
+    r"|eval\.n_envs|zoo|algo|algo\.policy|vecnormalize)="
+)
+_ARCHIVE_ONLY_KEY = re.compile(r"env$|algo|zoo|vecnormalize")
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class SavedPolicy:
+    """A policy on disk, and the settings under which it is scored, recorded or exported.
+
+    Attributes:
+        working_dir: Where the user's modules are imported from.
+        run: The run that the files lie in, if there is one.
+        has_new_env: Whether the user has named the environment, which may differ from training's.
+    """
+
+    files: PolicyFiles
+    config: TrainConfig
+    working_dir: str
+    run: RunFolder | None = None
+    has_new_env: bool = False
+
+    @classmethod
+    def of_run(cls, paths: list[Path], checkpoint: str | int) -> "SavedPolicy":
+        """Return the policy that `checkpoint` picks from a run, or that of a checkpoint's folder."""
+        if len(paths) == 1 and is_checkpoint(paths[0]):
+            parent, name = run_of_checkpoint(paths[0]), paths[0].resolve().name
+            if parent and parent.exists() and name.isdecimal():
+                return cls.of_run([parent.path], int(name))
+            # A checkpoint that was copied out of its run has a run.json of its own.
+            run, source, folder = None, RunFolder(paths[0]), PolicyFolder(paths[0])
+        else:
+            run = source = one_run(paths)
+            folder = choose_policy_folder(run, checkpoint)
+        working_dir = read_record(source).working_dir
+        files = dataclasses.replace(PolicyFiles.in_folder(folder), source=source)
+        return cls(files, read_config(source), working_dir, run)
+
+    @classmethod
+    def of_archive(cls, files: PolicyFiles, config: TrainConfig) -> "SavedPolicy":
+        """Return the policy in a model.zip, to act in the environment of `config`."""
+        from rlx.envs.spaces.adaptation import RECIPE_ATTRIBUTE
+        from rlx.runs.archive import read_attributes
+
+        if isinstance(config.env, GymConfig):
+            # Adapt the spaces exactly as training did. Plain SB3 did not adapt them at all.
+            recipe = read_attributes(files.model).get(RECIPE_ATTRIBUTE, {})
+            as_trained = {"adapt": bool(recipe), "adapt_images": recipe.get("images", False)}
+            config = dataclasses.replace(config, env=dataclasses.replace(config.env, **as_trained))
+        if files.source is None:
+            return cls(files, config, os.getcwd(), has_new_env=True)
+        config = dataclasses.replace(config, algo=read_config(files.source).algo)
+        return cls(files, config, read_record(files.source).working_dir, has_new_env=True)
+
+    def with_changes(self, changes: Mapping[str, object]) -> "SavedPolicy":
+        """Return the same policy under other values of `env.*` and `eval.*` keys."""
+        if not changes:
+            return self
+        values: dict[str, Any] = {}
+        for key, value in changes.items():
+            if _ARCHIVE_ONLY_KEY.match(key):
+                raise InputError(
+                    f"{key}={value} is for a model.zip: a run has settings of its own. "
+                    "Change its env.* keys, or name its model.zip."
+                )
+            # As eval.kwargs they win over the run's own, and mark the environment as a variant.
+            values[re.sub(r"^env\.kwargs", "eval.kwargs", key)] = value
+        if "eval.kwargs" in values:
+            values["eval.kwargs"] = merged(self.config.eval.kwargs, values["eval.kwargs"])
+        config = changed_config(self.config, values)
+        return dataclasses.replace(self, config=config, has_new_env=config.env != self.config.env)
+
+    under = with_changes  # OLD
+
+    def evaluate(self, seed: int | None, **chosen: Any) -> Any:  # OLD
+        import importlib
+
+        return importlib.import_module("rlx.evaluation.scoring").evaluate(self, seed=seed, **chosen)
+
+    def load(self) -> "Policy":
+        """Load the policy onto the CPU. Raises InputError if it would not act as in training."""
+        look_for_modules_in(self.working_dir)
+        look_for_modules_in(os.getcwd())
+        from rlx.policies import compatibility
+        from rlx.policies.saved_model import SavedModel
+
+        saved = SavedModel.read(self.files)
+        compatibility.check_files(saved)
+        compatibility.check_subclass_not_needed(saved)
+        self._warn_of_edited_sources()
+        policy = saved.to_policy(self.config.algo)
+        if self.has_new_env:
+            is_variant = self.run is not None
+            compatibility.check_environment(
+                saved, policy.algorithm, self.config, is_variant=is_variant
+            )
+        return policy
+
+    @contextlib.contextmanager
+    def playing(self) -> Iterator["Policy"]:
+        """Load the policy to play on one thread. Processes that the block starts end with it."""
+        with guarding_descendants():
+            policy = self.load()
+            from rlx.algorithms.threads import use_threads
+
+            with use_threads(1):
+                yield policy
+
+    def for_raw_env(
+        self,
+        policy: "Policy",
+        remedy: str | None,
+        can_apply: "Callable[[Conversion], bool]" = lambda conversion: True,
+    ) -> "Policy":
+        """Move the run's wrappers into the loaded policy, so that it acts in the raw environment.
+
+        A wrapper stays outside if it is no pure function, or if `can_apply` rejects it. If the
+        caller could forget such a wrapper without any error, this raises InputError with `remedy`.
+        With no `remedy`, it returns the partial policy.
+        """
+        from rlx.envs.wrapper_functions import split_wrappers
+
+        policy.wrappers = split_wrappers(self.config.env, policy.env_state, can_apply)
+        if remedy and policy.wrappers.easily_missed:
+            names = ", ".join(dict.fromkeys(policy.wrappers.easily_missed))
+            raise InputError(
+                f"The policy was trained under {names}, which rlx cannot make a part of it, so it "
+                f"would act wrongly in the raw environment. {remedy}"
+            )
+        return policy
+
+    def _warn_of_edited_sources(self) -> None:
+        if self.files.source is None:
+            return
+        record = record_at(self.files.source, Checkpoint(self.files.model.parent, step=0))
+        trained, current = record.sources or {}, current_sources(record)
+        if edited := [name for name in trained if current.get(name, trained[name]) != trained[name]]:
+            log.warning(
+                "The source of %s has changed since this policy was trained, so its score and "
+                "its actions may differ from the run's.",
+                ", ".join(edited),
+            )
+
+
+def split_policy_overrides(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """Split a command's arguments into the overrides for `find_policy`, and the rest."""
+    overrides = [
+        word for word in arguments if _POLICY_OVERRIDE.match(word) and not os.path.exists(word)
+    ]
+    return overrides, [word for word in arguments if word not in overrides]
+
+
+def find_policy(
+    paths: list[Path], checkpoint: str | int = "latest", overrides: Sequence[str] = ()
+) -> SavedPolicy:
+    """Return the policy that a command's arguments name.
+
+    `paths` name a run, a checkpoint's folder or a model.zip. `overrides` are `key=value` words that
+    change the run's environment, or that name the environment of a model.zip.
+    """
+    if len(paths) == 1 and _holds_only_archive(paths[0]):
+        paths = [PolicyFolder(paths[0]).model]
+    if len(paths) != 1 or not paths[0].is_file():
+        texts = dict(word.lstrip("+").split("=", 1) for word in overrides)
+        changes = {key: parse_value(key, text) for key, text in texts.items()}
+        return SavedPolicy.of_run(paths, checkpoint).with_changes(changes)
+
+    model, folder = paths[0], RunFolder(paths[0].parent)
+    if checkpoint != "latest":
+        raise InputError(f"checkpoint={checkpoint} is for a run. Leave it out, or name the run.")
+    is_in_run = model == folder.model and (folder.exists() or is_checkpoint(folder.path))
+    if is_in_run and not any(re.match(r"\+*env(\.id)?=", word) for word in overrides):
+        return find_policy([folder.path], checkpoint, overrides)
+    if not any(re.match(r"\+*env[.=]", word) for word in overrides):
+        raise InputError(f"{model} does not say what it was trained on. Add env=NAME, or env=ID.")
+    return _archive_in_named_env(model, overrides)
+
+
+def _holds_only_archive(path: Path) -> bool:
+    """Return whether a folder has a model.zip, but is neither a run nor a checkpoint."""
+    folder = RunFolder(path)
+    is_from_rlx = folder.exists() or folder.has_lost_record() or is_checkpoint(path)
+    return folder.model.is_file() and not is_from_rlx
+
+
+def _archive_in_named_env(model: Path, overrides: Sequence[str]) -> SavedPolicy:
+    from rlx.config.composition import composing, lenient, to_train_config
+
+    look_for_modules_in(os.getcwd())
+    vecnormalize, words = None, []
+    for word in overrides:
+        if word.startswith("vecnormalize="):
+            vecnormalize = word.removeprefix("vecnormalize=")
+        else:
+            words.append(lenient(word))
+    with composing("config", None) as composer:
+        config = to_train_config(composer.compose(words))
+    files = PolicyFiles.of_archive(model, vecnormalize, os.getcwd())
+    if files.normalizer:
+        log.info("Normalising with %s.", short_path(files.normalizer))
+    return SavedPolicy.of_archive(files, config)
