@@ -21,7 +21,7 @@ from rlx.algorithms.host_memory import HOST, loads
 from rlx.algorithms.policy import Policy
 from rlx.algorithms.rng import preserved_rng
 from rlx.algorithms.sb3.inference import NO_REPLAY_BUFFER, build_for_inference
-from rlx.algorithms.state import adopt_policy_weights, restore_weights
+from rlx.algorithms.sb3.weights import adopt_policy_weights, restore_weights
 from rlx.config.algorithms import ALGORITHMS, Algorithm, algorithm_of
 from rlx.config.hyperparameters import AlgoConfig
 from rlx.envs.vec_env import SpacesVecEnv
