@@ -15,11 +15,9 @@ from gymnasium.wrappers import TimeLimit
 
 from rlx.algorithms.policy import Policy
 from rlx.algorithms.rng import seeded_rng
+from rlx.config.algorithms import algorithm_of
 from rlx.config.environments import SUCCESS_KEY, EnvConfig, family_of
 from rlx.config.schema import EvalConfig, TrainConfig
-from rlx.config.algorithms import algorithm_of
-from rlx.policies.loading import SavedPolicy
-from rlx.runs.record import read_record
 from rlx.config.suites import is_users_own
 from rlx.config.validation import merged
 from rlx.envs.seeds import evaluation_seed
@@ -27,8 +25,10 @@ from rlx.envs.vector.backend import Backend
 from rlx.envs.vector.base import Call, set_row, stack
 from rlx.envs.vector.pool import EnvPool
 from rlx.errors import RunError
+from rlx.policies.loading import SavedPolicy
 from rlx.runs.evaluations import Evaluation
 from rlx.runs.recent import read_recent, succeeded
+from rlx.runs.record import read_record
 from rlx.system.cores import available_cores
 
 # Without a time limit, an episode counts as endless once it is this long, and also this many times

@@ -68,13 +68,13 @@ def as_numbers(column: pa.Array) -> np.ndarray:
     """Return an extra column as floats. True and False are 1 and 0, and any other text is NaN."""
     try:
         if len(column) and not column.null_count:
-            return np.from_dlpack(column.cast(pa.float64()))
+            return _to_numpy(column.cast(pa.float64()))
     except pa.ArrowInvalid:
         pass
     # Parse each distinct cell once.
     encoded = column.dictionary_encode(null_encoding="encode")
     values = [cell_number(cell or "") for cell in encoded.dictionary.to_pylist()]
-    return np.array(values, float)[np.from_dlpack(encoded.indices)]
+    return np.array(values, float)[_to_numpy(encoded.indices)]
 
 
 def cell_number(cell: str) -> float | None:
@@ -127,7 +127,7 @@ def parse_json_block(block: bytes) -> Columns | None:
 def _columns_if_valid(required: list[pa.Array], extras: dict[str, pa.Array]) -> Columns | None:
     if any(column.null_count for column in required):
         return None
-    reward, length, seconds = map(np.from_dlpack, required)
+    reward, length, seconds = map(_to_numpy, required)
     is_count = (length >= 0) & (length < MAX_VALUE) & (length == np.floor(length))
     if not (np.isfinite(reward) & is_count & (abs(seconds) < MAX_VALUE)).all():
         return None
@@ -182,6 +182,10 @@ def _parse_printed(cells: pa.Array) -> pa.Array:
         if not matches.null_count:
             return matches.field("number").cast(pa.float64())
     raise pa.ArrowInvalid("returns in several forms")
+
+
+def _to_numpy(array: pa.Array) -> np.ndarray:
+    return np.from_dlpack(array)
 
 
 def _text_array(cells: Sequence[str]) -> pa.Array:

@@ -44,11 +44,13 @@ class MonitorWriter:
         """The file's size in bytes."""
         return self._file.size
 
-    def write(self, reward: float, length: int, seconds: float, extras: Iterable[object] = ()) -> None:
+    def write(
+        self, reward: float, length: int, seconds: float, extras: Iterable[object] = ()
+    ) -> None:
         """Append one episode."""
         row = f"{round(float(reward), 6)},{int(length)},{seconds:.6f}"
         for extra in extras:
-            row += f",{extra}" if type(extra) is int else f",{_cell(extra)}"  # an int is quicker so
+            row += f",{extra}" if type(extra) is int else f",{_cell(extra)}"  # ints are common
         self._file.write(_line(row))
 
     def close(self) -> None:

@@ -1,6 +1,6 @@
 """A policy as one torch module, from raw observations to final actions, that ONNX can trace.
 
-The module does in torch what `Policy.predict` does in NumPy. Every export checks that the two agree.
+The module does in torch what `Policy.predict` does in NumPy. Each export checks that they agree.
 """
 
 import copy
@@ -31,7 +31,7 @@ def tensor_name(prefix: str, path: Path) -> str:
     return name_of((prefix, *path))
 
 
-def traced_dtype(dtype: DTypeLike) -> np.dtype:
+def traced_dtype(dtype: DTypeLike | None) -> np.dtype:
     """Return the type that stands for `dtype` in a trace, where uint8 is the one unsigned type."""
     return np.dtype(np.int64 if dtype in (np.uint16, np.uint32, np.uint64) else dtype)
 
@@ -68,7 +68,9 @@ class PolicyGraph(torch.nn.Module):
         self._wrapped_observation_space = (
             wrappers.observations[-1].target if wrappers.observations else observation_space
         )
-        self._wrapped_action_space = wrappers.actions[0].source if wrappers.actions else action_space
+        self._wrapped_action_space = (
+            wrappers.actions[0].source if wrappers.actions else action_space
+        )
 
     def example_inputs(self, batch_size: int) -> dict[str, np.ndarray]:
         """Return inputs of the right shapes and types, as at the start of an episode."""

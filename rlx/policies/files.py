@@ -82,7 +82,9 @@ def _source_of(folder: PolicyFolder) -> RunFolder | None:
     if not source.record.exists():
         source = run_of_checkpoint(folder.path) or source
     # Other tools write a run.json too, so that file alone proves nothing.
-    is_from_rlx = is_checkpoint(folder.path) or source.monitors.is_dir() or source.lock_file.exists()
+    is_from_rlx = (
+        is_checkpoint(folder.path) or source.monitors.is_dir() or source.lock_file.exists()
+    )
     return source if is_from_rlx and source.record.exists() else None
 
 

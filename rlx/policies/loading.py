@@ -66,7 +66,7 @@ class SavedPolicy:
 
     @classmethod
     def of_run(cls, paths: list[Path], checkpoint: str | int) -> "SavedPolicy":
-        """Return the policy that `checkpoint` picks from a run, or that of a checkpoint's folder."""
+        """Return the policy that `checkpoint` picks from a run, or that in a checkpoint."""
         if len(paths) == 1 and is_checkpoint(paths[0]):
             parent, name = run_of_checkpoint(paths[0]), paths[0].resolve().name
             if parent and parent.exists() and name.isdecimal():
@@ -178,7 +178,9 @@ class SavedPolicy:
             return
         record = record_at(self.files.source, Checkpoint(self.files.model.parent, step=0))
         trained, current = record.sources or {}, current_sources(record)
-        if edited := [name for name in trained if current.get(name, trained[name]) != trained[name]]:
+        if edited := [
+            name for name in trained if current.get(name, trained[name]) != trained[name]
+        ]:
             log.warning(
                 "The source of %s has changed since this policy was trained, so its score and "
                 "its actions may differ from the run's.",

@@ -242,9 +242,7 @@ def test_a_huge_file_and_a_pipe_are_refused_unread(tmp_path):
 def test_only_the_rows_near_a_bad_one_are_parsed_one_by_one(read, monkeypatch, reward):
     parsed = []
     parse = Layout.parse
-    monkeypatch.setattr(
-        Layout, "parse", lambda *call: parsed.append(call) or parse(*call)
-    )
+    monkeypatch.setattr(Layout, "parse", lambda *call: parsed.append(call) or parse(*call))
     lines = [f"{reward.format(at)},5,{at}\n" for at in range(100_000)]
     lines[70_000] = "oops\n"
     log = read(TOP + "".join(lines))

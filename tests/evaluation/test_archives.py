@@ -24,10 +24,10 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 import rlx
-from rlx.policies.loading import find_policy
 from rlx.config.schema import HardwareConfig
 from rlx.errors import InputError
 from rlx.evaluation.scoring import evaluate
+from rlx.policies.loading import find_policy
 from rlx.policies.normalizer import find_normalizer
 
 LAMP = "env=plant:PlantLamp-v0"

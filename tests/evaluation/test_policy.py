@@ -10,11 +10,11 @@ import pytest
 from commands import QUICK
 
 import rlx
-from rlx.policies.loading import find_policy
 from rlx.config.environments import GymConfig
 from rlx.envs.families.gym import make_env
 from rlx.envs.state import load_state
 from rlx.errors import InputError
+from rlx.policies.loading import find_policy
 
 onnxruntime = pytest.importorskip("onnxruntime", reason="needs [export]")
 

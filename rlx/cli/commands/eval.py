@@ -7,7 +7,12 @@ import sys
 
 from rlx.cli.arguments import parse_arguments
 from rlx.config.validation import Count, PositiveCount, section, setting
-from rlx.policies.loading import CHECKPOINT_HELP, CheckpointChoice, find_policy, split_policy_overrides
+from rlx.policies.loading import (
+    CHECKPOINT_HELP,
+    CheckpointChoice,
+    find_policy,
+    split_policy_overrides,
+)
 
 USAGE = """\
 usage: rlx eval RUN [key=value...]

@@ -10,7 +10,12 @@ from rlx.analysis.text import counted
 from rlx.cli.arguments import parse_arguments
 from rlx.config.validation import PositiveCount, section, setting
 from rlx.errors import InputError
-from rlx.policies.loading import CHECKPOINT_HELP, CheckpointChoice, find_policy, split_policy_overrides
+from rlx.policies.loading import (
+    CHECKPOINT_HELP,
+    CheckpointChoice,
+    find_policy,
+    split_policy_overrides,
+)
 from rlx.system.console import short_path
 
 USAGE = """\
