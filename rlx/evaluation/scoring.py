@@ -29,7 +29,7 @@ from rlx.policies.loading import SavedPolicy
 from rlx.runs.evaluations import Evaluation
 from rlx.runs.recent import read_recent, succeeded
 from rlx.runs.record import read_record
-from rlx.system.cores import available_cores
+from rlx.system.resources import available_cores
 
 # Without a time limit, an episode counts as endless once it is this long, and also this many times
 # as long as any recent one of training.

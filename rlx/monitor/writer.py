@@ -9,7 +9,7 @@ from typing import Any
 from rlx.errors import InputError
 from rlx.monitor.lines import CUT_MARK
 from rlx.system import locks
-from rlx.system.atomic import AppendOnlyFile
+from rlx.system.files import AppendOnlyFile
 
 
 class MonitorWriter:

@@ -22,7 +22,7 @@ from rlx.errors import InputError
 from rlx.policies.saved_model import SavedModel
 from rlx.runs.folder import PolicyFolder
 from rlx.runs.record import read_record
-from rlx.system.imports import import_object
+from rlx.system.user_code import import_object
 
 _NORMALIZING_WRAPPER = "NormalizeObservation"
 # These `env` keys change the time between two actions, which no space shows.

@@ -27,9 +27,9 @@ from rlx.runs.checkpoints import Checkpoint
 from rlx.runs.folder import PolicyFolder, RunFolder, is_checkpoint, one_run, run_of_checkpoint
 from rlx.runs.history import current_sources, record_at
 from rlx.runs.record import read_config, read_record
-from rlx.system.children import guarding_descendants
+from rlx.system.children import kill_descendants_on_exit
 from rlx.system.console import short_path
-from rlx.system.imports import look_for_modules_in
+from rlx.system.user_code import add_to_module_path
 
 if TYPE_CHECKING:
     from rlx.algorithms.policy import Policy
@@ -123,8 +123,8 @@ class SavedPolicy:
 
     def load(self) -> "Policy":
         """Load the policy onto the CPU. Raises InputError if it would not act as in training."""
-        look_for_modules_in(self.working_dir)
-        look_for_modules_in(os.getcwd())
+        add_to_module_path(self.working_dir)
+        add_to_module_path(os.getcwd())
         from rlx.policies import compatibility
         from rlx.policies.saved_model import SavedModel
 
@@ -143,7 +143,7 @@ class SavedPolicy:
     @contextlib.contextmanager
     def playing(self) -> Iterator["Policy"]:
         """Load the policy to play on one thread. Processes that the block starts end with it."""
-        with guarding_descendants():
+        with kill_descendants_on_exit():
             policy = self.load()
             from rlx.algorithms.threads import use_threads
 
@@ -232,7 +232,7 @@ def _holds_only_archive(path: Path) -> bool:
 def _archive_in_named_env(model: Path, overrides: Sequence[str]) -> SavedPolicy:
     from rlx.config.composition import composing, lenient, to_train_config
 
-    look_for_modules_in(os.getcwd())
+    add_to_module_path(os.getcwd())
     vecnormalize, words = None, []
     for word in overrides:
         if word.startswith("vecnormalize="):

@@ -21,7 +21,7 @@ from rlx.algorithms.policy import by_key
 from rlx.algorithms.sb3.inference import last_observations
 from rlx.errors import InputError
 from rlx.runs.archive import Placeholder, is_plain, read_attributes, unpickle
-from rlx.system.imports import import_object
+from rlx.system.user_code import import_object
 
 _DEFAULT_CLIP = 10.0  # VecNormalize's clip_obs
 # One error is clearly smaller than another if it is smaller by this factor.

@@ -30,7 +30,7 @@ from rlx.policies.files import PolicyFiles
 from rlx.policies.normalizer import read_normalizer
 from rlx.runs.archive import Placeholder, Reference, is_plain, read_attributes
 from rlx.runs.record import read_record
-from rlx.system.imports import import_object
+from rlx.system.user_code import import_object
 
 _HYPERPARAMETERS = {
     name for algorithm in ALGORITHMS.values() for name in algorithm.config.__dataclass_fields__

@@ -9,9 +9,9 @@ import textwrap
 from rlx.cli.arguments import parse_arguments
 from rlx.config.validation import PositiveCount, section, setting
 from rlx.errors import InputError
-from rlx.system.children import guarding_descendants
-from rlx.system.imports import look_for_modules_in
-from rlx.system.stalls import StallWatch, warning_of_stalls
+from rlx.system.children import kill_descendants_on_exit
+from rlx.system.clock import StallWatch, warn_of_stalls
+from rlx.system.user_code import add_to_module_path
 
 USAGE = """\
 usage: rlx check env=ID [steps=N] [key=value...]
@@ -38,12 +38,12 @@ def main(arguments: list[str]) -> int:
     from rlx.config.hydra_command import compose_one_run
     from rlx.evaluation.env_report import check_environment
 
-    look_for_modules_in(os.getcwd())
+    add_to_module_path(os.getcwd())
     _, config, _ = compose_one_run(words)
     can_train, out = True, sys.stdout
     with (
-        guarding_descendants(),
-        warning_of_stalls(StallWatch(), config.hardware.timeout),
+        kill_descendants_on_exit(),
+        warn_of_stalls(StallWatch(), config.hardware.timeout),
         contextlib.redirect_stdout(sys.stderr),
     ):
         for verdict, topic, text in check_environment(config, options.steps):

@@ -34,7 +34,7 @@ from rlx.monitor.lines import (
 )
 from rlx.monitor.writer import monitor_lock
 from rlx.system import locks
-from rlx.system.text import decode
+from rlx.system.files import decode_text
 
 MAX_FILE_BYTES = 1 << 30
 MAX_LINE_BYTES = 1 << 20
@@ -123,7 +123,7 @@ def read_text(path: Path) -> bytes:
     if b"\0" in data or not data.isascii():  # nearly every log is plain ASCII, and skips this
         # A row that was cut short may end within a character.
         data = re.sub(rb"[\xc0-\xff][\x80-\xbf]{0,2}(?=<cut>)", b"", data)
-        data = decode(data).replace("\ufeff", "").encode()
+        data = decode_text(data).replace("\ufeff", "").encode()
         data = re.sub(rb"\x00\x00*", _replace_hole, data)
     # CR LF is replaced twice, since the csv module writes CR CR LF to a text file on Windows.
     for line_end in (b"\r\n", b"\r\n", b"\r"):
