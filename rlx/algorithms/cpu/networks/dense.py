@@ -1,123 +1,134 @@
-"""Fully connected networks on NumPy arrays, computed by `c/dense.c` in one call for each pass.
+"""Fully connected networks on NumPy arrays. Each pass is one call of `c/dense.c`.
 
-On a small network, autograd and module dispatch cost ten times the arithmetic.
+On a small network, autograd and torch's module calls cost ten times as much as the arithmetic.
 """
 
-import ctypes
 from collections.abc import Iterable
 
 import numpy as np
 from torch import nn
 
 from rlx.algorithms.cpu.networks import kernels
-from rlx.algorithms.cpu.networks.flat import FlatParameters
+from rlx.algorithms.cpu.networks.kernels import Pointer, ffi, floats
+from rlx.algorithms.cpu.networks.parameters import FlatParameters
 
-# In the order in which the C code numbers them.
-ACTIVATIONS = (nn.Identity, nn.ReLU, nn.Tanh, nn.ELU, nn.LeakyReLU)
-
-
-class _Layer(ctypes.Structure):
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("weight", "bias", "of_weight", "of_bias")),
-        *((name, ctypes.c_int64) for name in ("inputs", "outputs", "activation")),
-    )
-
-
-class _Pass(ctypes.Structure):
-    _fields_ = (
-        ("layers", ctypes.POINTER(_Layer)),
-        *((name, ctypes.c_int64) for name in ("members", "depth", "count", "is_acting")),
-        *((name, ctypes.c_void_p) for name in ("inputs", "activations", "gradients", "of_inputs")),
-    )
+# The supported activations, and their names in kernels.h.
+ACTIVATIONS = {
+    nn.Identity: "IDENTITY",
+    nn.ReLU: "RELU",
+    nn.Tanh: "TANH",
+    nn.ELU: "ELU",
+    nn.LeakyReLU: "LEAKY_RELU",
+}
 
 
-class Trace:
-    """The memory of a forward and a backward pass, which each batch of its size uses again."""
+class MlpPass:
+    """The arrays of a forward and a backward pass. The next batch of the same size reuses them."""
 
     def __init__(
-        self, layers: list[_Layer], members: int, shape: tuple[int, ...], acts: bool
+        self, layers: Pointer, n_members: int, input_shape: tuple[int, ...], for_acting: bool
     ) -> None:
-        own, (count, width) = layers[: len(layers) // members], shape
-        if own and width != own[0].inputs:
-            raise ValueError(f"Expected {own[0].inputs} inputs, not {width}.")
-        leading = (members,) if members > 1 else ()
-        self.inputs = np.empty(shape, np.float32)
-        self.input_gradient = np.empty((*leading, *shape), np.float32)
-        units, end = [self.inputs], 0
-        self._memory = np.empty((2, members * count * sum(x.outputs for x in own)), np.float32)
-        self.output_gradient = self.input_gradient
-        for layer in own:
-            start, end = end, end + members * count * layer.outputs
-            values, self.output_gradient = self._memory[:, start:end].reshape(
-                2, *leading, count, -1
-            )
-            units.append(values)
-        # The last layer's inputs and outputs.
-        self.latent, self.outputs = units[-2:] if own else units * 2
-        arrays = self.inputs, *self._memory, self.input_gradient
-        table, addresses = (_Layer * len(layers))(*layers), [x.ctypes.data for x in arrays]
-        self.pointer = ctypes.pointer(_Pass(table, members, len(own), count, acts, *addresses))
+        batch_size, input_width = input_shape
+        depth = len(layers) // n_members
+        if depth and input_width != layers[0].inputs:
+            raise ValueError(f"Expected {layers[0].inputs} inputs, not {input_width}.")
+        widths = [layers[index].outputs for index in range(depth)]
+        rows = (n_members, batch_size) if n_members > 1 else (batch_size,)
+        self.inputs = np.empty(input_shape, np.float32)
+        self.input_grad = np.empty((*rows, input_width), np.float32)
+        # All layers' activations, and then their gradients.
+        self._memory = np.empty((2, n_members * batch_size * sum(widths)), np.float32)
+
+        # `latent` is the last layer's input. A network without layers returns its inputs.
+        self.latent = self.outputs = self.inputs
+        self.output_grad = self.input_grad
+        end = 0
+        for width in widths:
+            start, end = end, end + n_members * batch_size * width
+            self.latent = self.outputs
+            self.outputs, self.output_grad = self._memory[:, start:end].reshape(2, *rows, width)
+
+        fields = {
+            "layers": layers,
+            "members": n_members,
+            "depth": depth,
+            "batch_size": batch_size,
+            "is_acting": for_acting,
+            "inputs": floats(self.inputs),
+            "activations": floats(self._memory[0]),
+            "activation_grads": floats(self._memory[1]),
+            "input_grad": floats(self.input_grad),
+        }
+        self.pointer = ffi.new("DensePass *", fields)
 
 
 class Mlp:
-    """Sequences of `nn.Linear` modules and their activations, on the memory of their parameters.
+    """Computes sequences of `nn.Linear` modules and activations, whose parameters are in `flat`.
 
-    One sequence is a network. Several, of one shape, are an ensemble: its members get the same
-    inputs, and its outputs have a leading axis for them. Results last until the next batch of
-    the same size. One that `acts` is quicker on a few rows, but rounds those in another way.
+    Several sequences of the same shape form an ensemble. Its members get the same inputs, and its
+    outputs have a leading axis for the members.
+
+    The results are overwritten by the next batch of the same size. With `for_acting`, a batch of a
+    few rows is computed faster, but is rounded differently from a large one.
     """
 
     def __init__(
-        self, flat: FlatParameters, *members: Iterable[nn.Module], acts: bool = False
+        self, flat: FlatParameters, *members: Iterable[nn.Module], for_acting: bool = False
     ) -> None:
-        self._flat, self._library, self._members = flat, kernels.library(), len(members)
-        self._layers = [layer for member in members for layer in _describe(member, flat)]
-        self._traces: dict[tuple[int, ...], Trace] = {}
-        self._acts = acts
+        self._flat = flat  # The C structs point into its memory.
+        self._library = kernels.library()
+        self._n_members = len(members)
+        self._for_acting = for_acting
+        layers = [layer for member in members for layer in _describe_layers(member, flat)]
+        self._layers = ffi.new("DenseLayer[]", layers)
+        self._passes: dict[tuple[int, ...], MlpPass] = {}
 
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
-        return self.trace(inputs).outputs
+        return self.forward(inputs).outputs
 
-    def trace(self, inputs: np.ndarray) -> Trace:
-        """The forward pass over rows of inputs."""
-        trace = self._traces.get(inputs.shape)
-        if trace is None:
-            trace = Trace(self._layers, self._members, inputs.shape, self._acts)
-            self._traces[inputs.shape] = trace
-        trace.inputs[...] = inputs
-        self._library.dense_forward(trace.pointer)
-        return trace
+    def forward(self, inputs: np.ndarray) -> MlpPass:
+        """Run the forward pass on a batch, with one row for each sample."""
+        mlp_pass = self._passes.get(inputs.shape)
+        if mlp_pass is None:
+            mlp_pass = MlpPass(self._layers, self._n_members, inputs.shape, self._for_acting)
+            self._passes[inputs.shape] = mlp_pass
+        mlp_pass.inputs[...] = inputs
+        self._library.dense_forward(mlp_pass.pointer)
+        return mlp_pass
 
     def backward(
-        self, trace: Trace, gradient: np.ndarray, *, weights: bool = True, inputs: bool = False
+        self,
+        mlp_pass: MlpPass,
+        output_grad: np.ndarray,
+        *,
+        weight_grads: bool = True,
+        input_grad: bool = False,
     ) -> np.ndarray:
-        """Go back from the gradient of the outputs, which may be of their first rows only.
+        """Backpropagate the gradient of the outputs, which may cover only their first rows.
 
-        Stores the gradients of the `weights` if asked, and returns that of the `inputs` if asked.
+        With `weight_grads`, store the weights' gradients in `flat.grad`. With `input_grad`, return
+        the gradient of the inputs; without it, the result has no meaning.
         """
-        rows = gradient.shape[-2]
-        assert 0 < rows <= len(trace.inputs)
-        trace.output_gradient[..., :rows, :] = gradient
-        self._library.dense_backward(trace.pointer, rows, weights, inputs)
-        if not inputs:
-            return gradient
-        result = trace.input_gradient[..., :rows, :]
-        return np.add.reduce(result) if self._members > 1 else result
+        rows = output_grad.shape[-2]
+        assert 0 < rows <= len(mlp_pass.inputs)
+        mlp_pass.output_grad[..., :rows, :] = output_grad
+        self._library.dense_backward(mlp_pass.pointer, rows, weight_grads, input_grad)
+        if not input_grad:
+            return output_grad
+        grad = mlp_pass.input_grad[..., :rows, :]
+        return np.add.reduce(grad) if self._n_members > 1 else grad
 
 
-def _describe(modules: Iterable[nn.Module], flat: FlatParameters) -> list[_Layer]:
-    layers: list[_Layer] = []
+def _describe_layers(modules: Iterable[nn.Module], flat: FlatParameters) -> list[dict[str, object]]:
+    """Return the fields of a C `DenseLayer` for each linear module and the activation after it."""
+    layers: list[dict[str, object]] = []
     for module in modules:
         if isinstance(module, nn.Linear):
-            assert module.bias is not None
-            parts = [
-                flat.view(vector, parameter)
-                for vector in (flat.values, flat.gradient)
-                for parameter in (module.weight, module.bias)
-            ]
-            assert all(part.is_contiguous() for part in parts)
-            addresses = [part.data_ptr() for part in parts]
-            layers.append(_Layer(*addresses, module.in_features, module.out_features))
+            layer: dict[str, object] = {}
+            layer["inputs"], layer["outputs"] = module.in_features, module.out_features
+            layer["weight"], layer["weight_grad"] = map(floats, flat.arrays(module.weight))
+            layer["bias"], layer["bias_grad"] = map(floats, flat.arrays(module.bias))
+            layers.append(layer)
         else:
-            layers[-1].activation = ACTIVATIONS.index(type(module))
+            layers[-1]["activation"] = getattr(kernels.library(), ACTIVATIONS[type(module)])
     return layers

@@ -1,149 +1,140 @@
 """Features extractors on NumPy arrays: SB3's standard ones by hand, and any other by autograd."""
 
-from collections.abc import Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import torch
 from gymnasium import Space, spaces
+from stable_baselines3.common import torch_layers
 from stable_baselines3.common.policies import BaseModel
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
 
-from rlx.algorithms.cpu.networks.convolutions import Convolutions, arrange_weights
-from rlx.algorithms.cpu.networks.flat import FlatParameters
-from rlx.algorithms.cpu.networks.observations import Observations, map_arrays, row_encoder
-from rlx.algorithms.cpu.networks.optimizer import FlatOptimizer
+from rlx.algorithms.cpu.networks.convolutions import CnnExtractor, Forward
 
-
-class Stream(Protocol):
-    """Extracts features from one batch after another, while the weights stay as they are."""
-
-    def __call__(self, observations: Observations) -> np.ndarray:
-        """Return the features of the next batch."""
-
-    def trace(self) -> tuple[np.ndarray, Any] | None:
-        """Return `Extractor.trace` of all the batches so far, if that saves work."""
+# A batch of observations: an array, or for a Dict space a dict of arrays. Only the space tells
+# which, so a type checker cannot.
+Observations: TypeAlias = Any
+Stream = Callable[[Observations], np.ndarray]
 
 
 class Extractor(Protocol):
-    """A features extractor with a backward pass of its own."""
+    """Turns a batch of observations into a row of features for each."""
 
     has_weights: bool
-    has_modes: bool  # It may compute otherwise in training, as dropout does.
+    depends_on_mode: bool  # whether it may differ between training and evaluation, as dropout does
 
     def __call__(self, observations: Observations) -> np.ndarray:
-        """Return the features of a batch."""
+        """Return the features."""
 
-    def trace(self, observations: Observations) -> tuple[np.ndarray, Any]:
-        """Return the features, and what `backward` needs."""
-
-    def backward(self, trace: Any, gradient: np.ndarray) -> None:
-        """Store the gradients of the weights, given that of the features."""
+    def forward(self, observations: Observations) -> Forward:
+        """Return the features and their backward function."""
 
     def stream(self) -> Stream:
-        """Start a stream, which is valid until the weights change."""
+        """Return a function like `__call__` that may cache its work until the weights change."""
 
 
-def extractor_kind(space: Space[Any], options: Mapping[str, Any]) -> type:
-    """The class that computes the features of a policy with these `policy_kwargs`."""
-    module, arguments = (
-        options["features_extractor_class"],
-        options.get("features_extractor_kwargs"),
-    )
-    parts = list(space.values()) if isinstance(space, spaces.Dict) else [space]
-    is_normalized = bool((arguments or {}).get("normalized_image"))
-    has_images = any(is_image_space(part, normalized_image=is_normalized) for part in parts)
-    if module in (FlattenExtractor, CombinedExtractor) and not has_images:
-        return Flatten
-    if module is NatureCNN and is_image_space(space) and options.get("normalize_images", True):
-        return Convolutions
-    return Autograd
+class FlattenExtractor:
+    """Flattens observations, and encodes discrete ones as one-hot vectors."""
+
+    has_weights = depends_on_mode = False
+
+    def __init__(self, space: Space[Any]) -> None:
+        self._flatten = _make_flattener(space)
+
+    def __call__(self, observations: Observations) -> np.ndarray:
+        return self._flatten(observations)
+
+    def forward(self, observations: Observations) -> Forward:
+        return self._flatten(observations), lambda feature_grad: None
+
+    def stream(self) -> Stream:
+        return self._flatten
 
 
-class Network:
-    """The extractor and the flat parameters of one of a policy's models, such as its critic."""
+class TorchExtractor:
+    """Runs any extractor in torch, with autograd. The layers above it still use the C code."""
 
-    extractor: Extractor
-    optimizer: FlatOptimizer  # A target network has none.
-
-    def __init__(
-        self, policy: BaseModel, model: BaseModel, optimizer: torch.optim.Optimizer | None = None
-    ) -> None:
-        kind = extractor_kind(policy.observation_space, vars(policy))
-        module: Any = model.features_extractor
-        if kind is Convolutions:
-            arrange_weights(module)
-        left_to_torch = list(module.parameters()) if kind is Autograd else []
-        if optimizer:
-            self.optimizer = FlatOptimizer(optimizer, left_to_torch)
-            self.flat = self.optimizer.flat
-        else:
-            self.flat = FlatParameters(model.parameters(), left_to_torch)
-        if kind is Convolutions:
-            self.extractor = Convolutions(module, self.flat)
-        else:
-            self.extractor = kind(model)
-
-
-class Flatten:
-    """The extractor that only flattens observations, with discrete ones as one-hot vectors."""
-
-    has_weights = has_modes = False
+    has_weights = depends_on_mode = True
 
     def __init__(self, model: BaseModel) -> None:
-        self._encode = row_encoder(model.observation_space)
-
-    def __call__(self, observations: Observations) -> np.ndarray:
-        return self._encode(observations)
-
-    def trace(self, observations: Observations) -> tuple[np.ndarray, None]:
-        return self._encode(observations), None
-
-    def backward(self, trace: None, gradient: np.ndarray) -> None:
-        """There are no weights."""
-
-    def stream(self) -> Stream:
-        return _Forgetful(self._encode)
-
-
-class Autograd:
-    """Any extractor, computed by torch. The layers above it still take the fast path."""
-
-    has_weights = has_modes = True
-
-    def __init__(self, model: Any) -> None:
         self._model = model
         self._parameters = list(model.features_extractor.parameters())
 
     def __call__(self, observations: Observations) -> np.ndarray:
         with torch.no_grad():
-            return self.trace(observations)[0]
+            return self.forward(observations)[0]
 
-    def trace(self, observations: Observations) -> tuple[np.ndarray, torch.Tensor]:
-        # MKL rounds differently with each alignment, and NumPy's is a matter of chance.
+    def forward(self, observations: Observations) -> Forward:
+        # MKL's rounding depends on memory alignment. A clone has torch's, and NumPy's varies.
         tensors = map_arrays(lambda array: torch.from_numpy(array).clone(), observations)
         features = self._model.extract_features(tensors, self._model.features_extractor)
-        return features.detach().contiguous().numpy(), features
-
-    def backward(self, trace: torch.Tensor, gradient: np.ndarray) -> None:
-        for parameter in self._parameters:
-            parameter.grad = None
-        if trace.requires_grad:
-            trace.backward(torch.from_numpy(gradient).clone())
+        return features.detach().contiguous().numpy(), partial(self._backward, features)
 
     def stream(self) -> Stream:
-        return _Forgetful(self)
+        return self
+
+    def _backward(self, features: torch.Tensor, feature_grad: np.ndarray) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+        if features.requires_grad:
+            features.backward(torch.from_numpy(feature_grad).clone())
 
 
-class _Forgetful:
-    """The stream of an extractor that has no work worth keeping."""
+def choose_extractor(space: Space[Any], policy_kwargs: Mapping[str, Any]) -> type[Extractor]:
+    """Return the class that computes the features of a policy with these arguments."""
+    sb3_class = policy_kwargs["features_extractor_class"]
+    extractor_kwargs = policy_kwargs.get("features_extractor_kwargs") or {}
+    is_normalized = bool(extractor_kwargs.get("normalized_image"))
+    parts = list(space.values()) if isinstance(space, spaces.Dict) else [space]
+    has_images = any(is_image_space(part, normalized_image=is_normalized) for part in parts)
+    scales_pixels = is_image_space(space) and policy_kwargs.get("normalize_images", True)
+    only_flattens = sb3_class in (torch_layers.FlattenExtractor, torch_layers.CombinedExtractor)
+    if only_flattens and not has_images:
+        return FlattenExtractor
+    if sb3_class is torch_layers.NatureCNN and scales_pixels:
+        return CnnExtractor
+    return TorchExtractor
 
-    def __init__(self, extract: Any) -> None:
-        self._extract = extract
 
-    def __call__(self, observations: Observations) -> np.ndarray:
-        return self._extract(observations)
+def map_arrays(function: Callable[[Any], Any], observations: Observations) -> Observations:
+    """Apply a function to an array, or to each array of a dict."""
+    if isinstance(observations, dict):
+        return {key: function(array) for key, array in observations.items()}
+    return function(observations)
 
-    def trace(self) -> None:
-        return None
+
+def _make_flattener(space: Space[Any]) -> Stream:
+    """Return a function that gives new float32 rows, as SB3's preprocessing and flattening do."""
+    if isinstance(space, spaces.Dict):
+        parts = [(key, _make_flattener(part)) for key, part in space.items()]
+        return lambda batch: np.concatenate([flatten(batch[key]) for key, flatten in parts], axis=1)
+    if isinstance(space, spaces.Discrete):
+        return _OneHot(np.array([space.n]))
+    if isinstance(space, spaces.MultiDiscrete):
+        return _OneHot(space.nvec.ravel())
+    if len(space.shape or ()) == 1:
+        return lambda batch: batch.astype(np.float32)
+    return lambda batch: batch.astype(np.float32, order="C").reshape(len(batch), -1)
+
+
+class _OneHot:
+    """Encodes discrete values, with `sizes` possibilities each, as one-hot vectors side by side."""
+
+    def __init__(self, sizes: np.ndarray) -> None:
+        self._sizes, self._width = sizes.astype(np.uint64), int(sizes.sum())
+        self._starts = np.cumsum(sizes, dtype=np.int64) - sizes.astype(np.int64)
+
+    def __call__(self, batch: np.ndarray) -> np.ndarray:
+        values = batch.astype(np.int64, order="C").reshape(len(batch), -1)
+        # Read as unsigned, a negative number is too large as well.
+        is_outside = values.view(np.uint64) >= self._sizes
+        if np.count_nonzero(is_outside):
+            raise ValueError(
+                f"The observation {values[is_outside][0]} lies outside its discrete space. "
+                "Fix the environment, or its observation_space."
+            )
+        rows = np.zeros((len(batch), self._width), np.float32)
+        rows[np.arange(len(batch))[:, None], values + self._starts] = 1
+        return rows

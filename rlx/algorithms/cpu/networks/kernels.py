@@ -1,79 +1,63 @@
-"""Loads the library that installing rlx builds from the C code in `c/`."""
+"""Load the C library that installing rlx builds from `c/`. `kernels.h` declares its functions."""
 
-import ctypes
 import importlib.util
-from ctypes import c_bool, c_char, c_double, c_float, c_int, c_int64, c_void_p
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
+import cffi
+
+HEADER = Path(__file__).with_name("kernels.h")
 SOURCES = Path(__file__).with_name("c")
-# Goes up with each change to how the fast paths or ranks round, so that runs say "not exact".
+# Raise this with each change to how the fast paths or the ranks round. A run that is resumed under
+# another value reports that the resume is not exact.
 ROUNDING = 2
 
+# cffi makes its objects from the header at run time, so they have no static types.
+Library: TypeAlias = Any
+Pointer: TypeAlias = Any
 
-class _Floats:
-    """The type of an argument that is a contiguous, writable array of float32."""
+ffi = cffi.FFI()
+ffi.cdef(HEADER.read_text())
 
-    @staticmethod
-    def from_param(array: Any) -> Any:
-        # Several times as quick as `array.ctypes`, and it refuses an array with gaps.
-        return ctypes.byref(c_char.from_buffer(array))
-
-
-_SQUASHED = _Floats, _Floats, c_int64, c_int64, _Floats
-# The type of each function's result, and those of its arguments.
-_FUNCTIONS: dict[str, tuple[Any, ...]] = {
-    "is_supported": (c_bool,),
-    "set_threads": (c_int, c_int),
-    "dense_forward": (None, c_void_p),
-    "dense_backward": (None, c_void_p, c_int64, c_bool, c_bool),
-    "squash": (None, *_SQUASHED, _Floats),
-    "squash_backward": (None, *_SQUASHED, _Floats, c_float, c_int64, _Floats),
-    "accumulate": (None, _Floats, _Floats, c_int64, c_int64),
-    "adam": (None, c_void_p, *[c_double] * 5),
-    "rmsprop": (None, c_void_p, c_double, c_double, c_double, c_bool),
-    "clip_gradient": (c_double, c_void_p, c_double, c_double),
-    "follow": (None, c_void_p, c_void_p, c_int64, c_double),
-    "quantile_losses": (None, *[_Floats, c_int64, c_int64] * 2, _Floats, _Floats),
-    "open_stream": (c_void_p, c_void_p, *[c_int64] * 4),
-    "close_stream": (None, c_void_p),
-    "convolve_forward": (c_bool, c_void_p, c_void_p, c_int64, _Floats),
-    "convolve_backward": (c_bool, c_void_p, _Floats, c_int64, c_void_p),
-}
+# floats(array) points at an array of float32, and refuses one that is not contiguous.
+floats = partial(ffi.from_buffer, ffi.typeof("float[]"))
 
 
 def problem() -> str | None:
-    """Why the library cannot be used, if it cannot."""
+    """Return why the library cannot be used, or None if it can."""
     path = _built_library()
     if path is None:
         return "rlx's C code is not built (install gcc or clang, then rlx again)"
-    # In an editable install, the sources may have moved on.
-    if any(source.stat().st_mtime > path.stat().st_mtime for source in SOURCES.rglob("*.[ch]")):
+    if any(source.stat().st_mtime > path.stat().st_mtime for source in editable_sources()):
         return "rlx's C code has changed since it was built (install rlx again)"
     try:
-        return None if library().is_supported() else "this CPU lacks AVX2 or FMA"
+        return None if library().cpu_is_supported() else "this CPU lacks AVX2 or FMA"
     except (OSError, AttributeError) as error:
         return f"rlx's C code does not load (install rlx again on this machine): {error}"
 
 
 @cache
-def library() -> ctypes.CDLL:
-    """The built library, loaded once. `problem` says whether there is one."""
+def library() -> Library:
+    """Return the built library. Call `problem` first, to see whether there is one."""
     path = _built_library()
     assert path is not None
     return load(path)
 
 
-def load(path: Path) -> ctypes.CDLL:
-    """Load a build of the library."""
-    kernels = ctypes.CDLL(str(path))
-    for name, (result, *arguments) in _FUNCTIONS.items():
-        function = getattr(kernels, name)
-        function.restype, function.argtypes = result, arguments
-    return kernels
+def load(path: Path) -> Library:
+    """Load a build of the library. Raise AttributeError if it lacks a function of the header."""
+    loaded = ffi.dlopen(str(path))
+    for name in dir(loaded):
+        getattr(loaded, name)
+    return loaded
+
+
+def editable_sources() -> list[Path]:
+    """Return the C files of an editable install. A wheel has only the header, and gives none."""
+    return [HEADER, *SOURCES.glob("*.[ch]")] if SOURCES.is_dir() else []
 
 
 def _built_library() -> Path | None:
-    found = importlib.util.find_spec(f"{__package__}._kernels")
-    return Path(found.origin) if found and found.origin else None
+    spec = importlib.util.find_spec(f"{__package__}._kernels")
+    return Path(spec.origin) if spec and spec.origin else None

@@ -1,97 +1,92 @@
-/* Optimisers' steps, and the like, over all the parameters of a network in one vector. */
+/* Optimiser steps, gradient clipping and target updates. kernels.h describes the arguments. */
 
 #include <float.h>
-#include <math.h>
-#include <stdbool.h>
 
-#include "machine.h"
+#include "common.h"
 #include "threads.h"
 
-/* Fixed, so that the threads have no say in the order of a sum. */
-#define MOST_PARTS 64
-#define FEWEST_VALUES 32768
+/* How a vector is split does not depend on the number of threads, so neither does a sum's order. */
+#define MAX_PARTS 64
+#define MIN_VALUES_PER_PART 32768
 
 typedef struct {
-    float *values, *gradient, *average, *square_average;
-    int64_t count;
-} Vectors;
-
-typedef struct {
-    Vectors vectors;
-    float rate, momentum_share, decay, square_share, root_scale, inner_epsilon, epsilon;
-} Step;
+    OptimizerState state;
+    float lr, one_minus_beta1, beta2, one_minus_beta2, bias_correction, eps_in_root, eps;
+} UpdateJob;
 
 typedef struct {
     float *to;
     const float *from;
     int64_t count;
-    float share;
-} Blend;
+    float factor;
+} ScaleJob;
 
 typedef struct {
     const float *values;
     int64_t count;
     double *sums;
-} Squares;
+} NormJob;
 
-static int64_t parts_of(int64_t count) { return least(pieces(count, FEWEST_VALUES), MOST_PARTS); }
+static int64_t count_parts(int64_t count) {
+    return min(ceil_div(count, MIN_VALUES_PER_PART), MAX_PARTS);
+}
 
-/* The average of a dead unit's gradients would end up subnormal, which is many times slower. */
-INLINE float flushed(float value) { return fabsf(value) < FLT_MIN ? 0 : value; }
+/* The running averages of a dead unit decay to subnormal numbers, which are many times slower. */
+INLINE float flush_to_zero(float value) { return fabsf(value) < FLT_MIN ? 0 : value; }
 
-INLINE void descend(const Step step, int64_t part, bool has_momentum) {
-    const Range own = part_of(step.vectors.count, part, parts_of(step.vectors.count));
-    float *restrict values = step.vectors.values, *restrict average = step.vectors.average;
-    float *restrict squares = step.vectors.square_average;
-    for (int64_t at = own.start; at < own.start + own.count; at++) {
-        float slope = step.vectors.gradient[at];
-        squares[at] = flushed(step.decay * squares[at] + step.square_share * slope * slope);
+/* One step of Adam. Without momentum and bias correction, that is one step of RMSprop. */
+INLINE void update_part(const UpdateJob update, int64_t part, bool has_momentum) {
+    const Range range = split_range(update.state.count, part, count_parts(update.state.count));
+    float *restrict params = update.state.params, *restrict exp_avg = update.state.exp_avg;
+    float *restrict square_avg = update.state.square_avg;
+    for (int64_t i = range.start; i < range.start + range.count; i++) {
+        float grad = update.state.grad[i];
+        square_avg[i] =
+            flush_to_zero(update.beta2 * square_avg[i] + update.one_minus_beta2 * grad * grad);
         if (has_momentum)
-            slope = average[at] =
-                flushed(average[at] + step.momentum_share * (slope - average[at]));
-        const float root = sqrtf(squares[at] + step.inner_epsilon) * step.root_scale;
-        values[at] -= step.rate * slope / (root + step.epsilon);
+            grad = exp_avg[i] =
+                flush_to_zero(exp_avg[i] + update.one_minus_beta1 * (grad - exp_avg[i]));
+        const float root = sqrtf(square_avg[i] + update.eps_in_root) * update.bias_correction;
+        params[i] -= update.lr * grad / (root + update.eps);
     }
 }
 
 VECTORISED static void adam_part(const void *job, int64_t part) {
-    descend(*(const Step *)job, part, true);
+    update_part(*(const UpdateJob *)job, part, true);
 }
 
 VECTORISED static void rmsprop_part(const void *job, int64_t part) {
-    descend(*(const Step *)job, part, false);
+    update_part(*(const UpdateJob *)job, part, false);
 }
 
-/* `age` counts the steps, this one included. */
-EXPORTED void adam(const Vectors *vectors, double rate, double beta1, double beta2, double epsilon,
-                   double age) {
-    const Step step = {*vectors,
-                       .rate = rate / (1 - pow(beta1, age)),
-                       .momentum_share = 1 - beta1,
-                       .decay = beta2,
-                       .square_share = 1 - beta2,
-                       .root_scale = 1 / sqrt(1 - pow(beta2, age)),
-                       .epsilon = epsilon};
-    run_tasks(adam_part, &step, parts_of(vectors->count));
+void adam_update(const OptimizerState *state, double lr, double beta1, double beta2, double eps,
+                 double step) {
+    const UpdateJob update = {*state,
+                              .lr = lr / (1 - pow(beta1, step)),
+                              .one_minus_beta1 = 1 - beta1,
+                              .beta2 = beta2,
+                              .one_minus_beta2 = 1 - beta2,
+                              .bias_correction = 1 / sqrt(1 - pow(beta2, step)),
+                              .eps = eps};
+    parallel_for(adam_part, &update, count_parts(state->count));
 }
 
-/* torch adds its epsilon to the root, and TensorFlow under it. */
-EXPORTED void rmsprop(const Vectors *vectors, double rate, double alpha, double epsilon,
-                      bool is_under_root) {
-    const Step step = {*vectors,
-                       .rate = rate,
-                       .decay = alpha,
-                       .square_share = 1 - alpha,
-                       .root_scale = 1,
-                       .inner_epsilon = is_under_root ? epsilon : 0,
-                       .epsilon = is_under_root ? 0 : epsilon};
-    run_tasks(rmsprop_part, &step, parts_of(vectors->count));
+void rmsprop_update(const OptimizerState *state, double lr, double alpha, double eps,
+                    bool eps_inside_root) {
+    const UpdateJob update = {*state,
+                              .lr = lr,
+                              .beta2 = alpha,
+                              .one_minus_beta2 = 1 - alpha,
+                              .bias_correction = 1,
+                              .eps_in_root = eps_inside_root ? eps : 0,
+                              .eps = eps_inside_root ? 0 : eps};
+    parallel_for(rmsprop_part, &update, count_parts(state->count));
 }
 
 VECTORISED static void sum_squares(const void *job, int64_t part) {
-    const Squares squares = *(const Squares *)job;
-    const Range own = part_of(squares.count, part, parts_of(squares.count));
-    const float *values = squares.values + own.start, *end = values + own.count;
+    const NormJob squares = *(const NormJob *)job;
+    const Range range = split_range(squares.count, part, count_parts(squares.count));
+    const float *values = squares.values + range.start, *end = values + range.count;
     Vector sums = {0};
     for (; values + LANES <= end; values += LANES)
         sums += *(const Vector *)values * *(const Vector *)values;
@@ -102,36 +97,33 @@ VECTORISED static void sum_squares(const void *job, int64_t part) {
 }
 
 VECTORISED static void scale_part(const void *job, int64_t part) {
-    const Blend blend = *(const Blend *)job;
-    const Range own = part_of(blend.count, part, parts_of(blend.count));
-    for (int64_t at = own.start; at < own.start + own.count; at++)
-        blend.to[at] *= blend.share;
+    const ScaleJob scale = *(const ScaleJob *)job;
+    const Range range = split_range(scale.count, part, count_parts(scale.count));
+    for (int64_t i = range.start; i < range.start + range.count; i++)
+        scale.to[i] *= scale.factor;
 }
 
-/* Clips the gradient as torch's clip_grad_norm_ would, together with others whose norm is given.
- * Returns the factor. */
-EXPORTED double clip_gradient(const Vectors *vectors, double max_norm, double other_norm) {
-    const int64_t count = vectors->count, parts = parts_of(count);
-    double sums[MOST_PARTS], sum = other_norm * other_norm;
-    run_tasks(sum_squares, &(Squares){vectors->gradient, count, sums}, parts);
+double clip_grad_norm(const OptimizerState *state, double max_norm, double other_norm) {
+    const int64_t count = state->count, parts = count_parts(count);
+    double sums[MAX_PARTS], sum = other_norm * other_norm;
+    parallel_for(sum_squares, &(NormJob){state->grad, count, sums}, parts);
     for (int64_t part = 0; part < parts; part++)
         sum += sums[part];
     const double factor = max_norm / (sqrt(sum) + 1e-6);
     if (factor >= 1)
         return 1;
-    run_tasks(scale_part, &(Blend){vectors->gradient, .count = count, .share = factor}, parts);
+    parallel_for(scale_part, &(ScaleJob){state->grad, .count = count, .factor = factor}, parts);
     return factor;
 }
 
-VECTORISED static void follow_part(const void *job, int64_t part) {
-    const Blend blend = *(const Blend *)job;
-    const Range own = part_of(blend.count, part, parts_of(blend.count));
-    const float kept = 1 - blend.share;
-    for (int64_t at = own.start; at < own.start + own.count; at++)
-        blend.to[at] = kept * blend.to[at] + blend.share * blend.from[at];
+VECTORISED static void polyak_part(const void *job, int64_t part) {
+    const ScaleJob scale = *(const ScaleJob *)job;
+    const Range range = split_range(scale.count, part, count_parts(scale.count));
+    const float kept = 1 - scale.factor;
+    for (int64_t i = range.start; i < range.start + range.count; i++)
+        scale.to[i] = kept * scale.to[i] + scale.factor * scale.from[i];
 }
 
-/* Moves a target network's values the share `tau` of the way to those of its `source`. */
-EXPORTED void follow(float *values, const float *source, int64_t count, double tau) {
-    run_tasks(follow_part, &(Blend){values, source, count, tau}, parts_of(count));
+void polyak_update(float *target, const float *source, int64_t count, double tau) {
+    parallel_for(polyak_part, &(ScaleJob){target, source, count, tau}, count_parts(count));
 }

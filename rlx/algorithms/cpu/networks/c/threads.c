@@ -4,19 +4,18 @@
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
-#include <stdbool.h>
 #include <time.h>
 
-#include "machine.h"
+#include "common.h"
 
-/* A thread with nothing to do stays awake this long, since waking it takes longer than a task. */
+/* An idle thread spins this long before it sleeps, because waking it takes longer than a task. */
 #define SPIN_NANOSECONDS 200000
 
 static struct Pool {
-    pthread_mutex_t caller, sleep;
-    pthread_cond_t has_tasks, is_done, is_wanted;
-    int helpers;
-    /* These three stay as they are until the last of their tasks has ended. */
+    pthread_mutex_t in_use, sleep;
+    pthread_cond_t has_tasks, is_done, thread_count_changed;
+    int workers;
+    /* The arguments of the running parallel_for. They do not change until it returns. */
     Task *task;
     const void *job;
     int64_t count;
@@ -26,20 +25,20 @@ static struct Pool {
 static _Atomic int threads = 1;
 static _Thread_local bool is_in_task;
 
-/* Also for the child of a fork, which has none of its parent's helpers. */
-static void empty_pool(void) {
+/* This also runs in the child of a fork, which has none of its parent's threads. */
+static void reset_pool(void) {
     pool = (struct Pool){
-        .caller = PTHREAD_MUTEX_INITIALIZER,
+        .in_use = PTHREAD_MUTEX_INITIALIZER,
         .sleep = PTHREAD_MUTEX_INITIALIZER,
         .has_tasks = PTHREAD_COND_INITIALIZER,
         .is_done = PTHREAD_COND_INITIALIZER,
-        .is_wanted = PTHREAD_COND_INITIALIZER,
+        .thread_count_changed = PTHREAD_COND_INITIALIZER,
     };
 }
 
-__attribute__((constructor)) static void open_pool(void) {
-    empty_pool();
-    pthread_atfork(NULL, NULL, empty_pool);
+__attribute__((constructor)) static void init_pool(void) {
+    reset_pool();
+    pthread_atfork(NULL, NULL, reset_pool);
 }
 
 static int64_t nanoseconds(void) {
@@ -52,80 +51,81 @@ static bool has_tasks(void) { return pool.unclaimed > 0; }
 
 static bool is_done(void) { return pool.unfinished == 0; }
 
-static void wait_until(bool (*holds)(void), pthread_cond_t *change) {
+static void wait_until(bool (*condition)(void), pthread_cond_t *changed) {
     for (const int64_t end = nanoseconds() + SPIN_NANOSECONDS; nanoseconds() < end; sched_yield())
-        if (holds())
+        if (condition())
             return;
     pthread_mutex_lock(&pool.sleep);
-    while (!holds())
-        pthread_cond_wait(change, &pool.sleep);
+    while (!condition())
+        pthread_cond_wait(changed, &pool.sleep);
     pthread_mutex_unlock(&pool.sleep);
 }
 
-static void announce(pthread_cond_t *change) {
+static void notify_all(pthread_cond_t *changed) {
     pthread_mutex_lock(&pool.sleep);
-    pthread_mutex_unlock(&pool.sleep); /* Whoever saw the old state is asleep by now. */
-    pthread_cond_broadcast(change);
+    pthread_mutex_unlock(&pool.sleep); /* Any thread that saw the old state is now waiting. */
+    pthread_cond_broadcast(changed);
 }
 
-static void work_off(void) {
+static void run_unclaimed_tasks(void) {
     is_in_task = true;
-    for (int64_t left; (left = pool.unclaimed) > 0;) {
-        if (!atomic_compare_exchange_weak(&pool.unclaimed, &left, left - 1))
+    for (int64_t remaining; (remaining = pool.unclaimed) > 0;) {
+        if (!atomic_compare_exchange_weak(&pool.unclaimed, &remaining, remaining - 1))
             continue;
-        pool.task(pool.job, pool.count - left);
+        pool.task(pool.job, pool.count - remaining);
         if (--pool.unfinished == 0)
-            announce(&pool.is_done);
+            notify_all(&pool.is_done);
     }
     is_in_task = false;
 }
 
-static void *help(void *number) {
+static void *worker_loop(void *number) {
     for (;;) {
         wait_until(has_tasks, &pool.has_tasks);
         pthread_mutex_lock(&pool.sleep);
         while ((intptr_t)number >= threads)
-            pthread_cond_wait(&pool.is_wanted, &pool.sleep);
+            pthread_cond_wait(&pool.thread_count_changed, &pool.sleep);
         pthread_mutex_unlock(&pool.sleep);
-        work_off();
+        run_unclaimed_tasks();
     }
     return NULL;
 }
 
-/* If the system has no more threads to give, the others do the work. */
-static void start_helpers(void) {
-    sigset_t all, before;
+/* If a thread cannot be created, the others do its work. */
+static void start_workers(void) {
+    sigset_t all, previous;
     sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before); /* Signals are for Python's threads. */
-    pthread_t helper;
-    while (pool.helpers + 1 < threads)
-        if (!pthread_create(&helper, NULL, help, (void *)(intptr_t)++pool.helpers))
-            pthread_detach(helper);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    pthread_sigmask(SIG_SETMASK, &all, &previous); /* Only Python's threads should get signals. */
+    pthread_t worker;
+    while (pool.workers + 1 < threads)
+        if (!pthread_create(&worker, NULL, worker_loop, (void *)(intptr_t)++pool.workers))
+            pthread_detach(worker);
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
 }
 
-/* Sets the number of threads, the caller's included, and returns what it was. */
-EXPORTED int set_threads(int count) {
-    const int before = atomic_exchange(&threads, count);
-    announce(&pool.is_wanted);
-    return before;
+bool cpu_is_supported(void) { return CPU_IS_SUPPORTED; }
+
+int set_threads(int count) {
+    const int previous = atomic_exchange(&threads, count);
+    notify_all(&pool.thread_count_changed);
+    return previous;
 }
 
 int thread_count(void) { return is_in_task ? 1 : threads; }
 
-void run_tasks(Task *task, const void *job, int64_t count) {
-    if (count < 2 || thread_count() < 2 || pthread_mutex_trylock(&pool.caller)) {
+void parallel_for(Task *task, const void *job, int64_t count) {
+    if (count < 2 || thread_count() < 2 || pthread_mutex_trylock(&pool.in_use)) {
         for (int64_t index = 0; index < count; index++)
             task(job, index);
         return;
     }
-    if (pool.helpers + 1 < threads)
-        start_helpers();
+    if (pool.workers + 1 < threads)
+        start_workers();
     pool.task = task, pool.job = job, pool.count = count;
     pool.unfinished = count;
     pool.unclaimed = count;
-    announce(&pool.has_tasks);
-    work_off();
+    notify_all(&pool.has_tasks);
+    run_unclaimed_tasks();
     wait_until(is_done, &pool.is_done);
-    pthread_mutex_unlock(&pool.caller);
+    pthread_mutex_unlock(&pool.in_use);
 }

@@ -1,0 +1,104 @@
+/* Parts of RL algorithms that are slow in NumPy. kernels.h describes the arguments. */
+
+#include "common.h"
+#include "threads.h"
+
+/* ---- Generalised advantage estimation ---- */
+
+void discounted_cumsum(float *values, const float *discounts, int64_t n_steps, int64_t n_envs) {
+    for (int64_t i = (n_steps - 1) * n_envs - 1; i >= 0; i--)
+        values[i] += discounts[i] * values[i + n_envs];
+}
+
+/* ---- SAC's squashed Gaussian ---- */
+
+/* SB3's constants. EPSILON keeps the logarithm of tanh's slope finite. */
+#define LOG_STD_MIN -20
+#define LOG_STD_MAX 2
+#define EPSILON 1e-6f
+#define HALF_LOG_2PI 0.9189385332f
+
+INLINE float clamp_log_std(float log_std) {
+    return log_std < LOG_STD_MIN ? LOG_STD_MIN : log_std > LOG_STD_MAX ? LOG_STD_MAX : log_std;
+}
+
+void squashed_gaussian_forward(const float *mean_and_log_std, const float *noise,
+                               int64_t batch_size, int64_t action_dim, float *actions,
+                               float *log_probs) {
+    for (int64_t row = 0; row < batch_size; row++) {
+        log_probs[row] = 0;
+        for (int64_t i = row * action_dim; i < (row + 1) * action_dim; i++) {
+            const float log_std = clamp_log_std(mean_and_log_std[batch_size * action_dim + i]);
+            const float action = fast_tanh(mean_and_log_std[i] + noise[i] * expf(log_std));
+            const float gaussian_log_prob = -0.5f * noise[i] * noise[i] - log_std - HALF_LOG_2PI;
+            actions[i] = action;
+            log_probs[row] += gaussian_log_prob - logf(1 - action * action + EPSILON);
+        }
+    }
+}
+
+void squashed_gaussian_backward(const float *mean_and_log_std, const float *noise,
+                                int64_t batch_size, int64_t action_dim, const float *actions,
+                                const float *action_grad, float log_prob_grad, int64_t rows,
+                                float *mean_and_log_std_grad) {
+    for (int64_t i = 0; i < rows * action_dim; i++) {
+        const float log_std = mean_and_log_std[batch_size * action_dim + i],
+                    tanh_slope = 1 - actions[i] * actions[i];
+        const float correction_grad = 2 * log_prob_grad * actions[i] / (tanh_slope + EPSILON);
+        mean_and_log_std_grad[i] = (action_grad[i] + correction_grad) * tanh_slope;
+        const float log_std_grad =
+            mean_and_log_std_grad[i] * noise[i] * expf(log_std) - log_prob_grad;
+        mean_and_log_std_grad[rows * action_dim + i] =
+            clamp_log_std(log_std) == log_std ? log_std_grad : 0;
+    }
+}
+
+/* ---- The quantile Huber loss, without an array of all the (quantile, target) pairs ---- */
+
+#define PAIRS_PER_TASK 100000
+
+typedef struct {
+    const float *quantiles, *targets;
+    float *losses, *grad;
+    int64_t rows, n_quantiles, batch_size, n_targets, parts;
+} QuantileJob;
+
+VECTORISED static void quantile_huber_rows(const void *argument, int64_t part) {
+    const QuantileJob job = *(const QuantileJob *)argument;
+    const Range range = split_range(job.rows, part, job.parts);
+    for (int64_t row = range.start; row < range.start + range.count; row++) {
+        const float *targets = job.targets + row % job.batch_size * job.n_targets;
+        const float *quantiles = job.quantiles + row * job.n_quantiles;
+        for (int64_t first = 0; first < job.n_quantiles; first += LANES) {
+            const int64_t used = min(LANES, job.n_quantiles - first);
+            float values[LANES] = {0}, taus[LANES], losses[LANES] = {0}, grads[LANES] = {0};
+            for (int lane = 0; lane < LANES; lane++) {
+                values[lane] = lane < used ? quantiles[first + lane] : 0;
+                taus[lane] = (first + lane + 0.5f) / job.n_quantiles;
+            }
+            for (int64_t target = 0; target < job.n_targets; target++) {
+#pragma GCC unroll 1 /* or GCC would unroll it, and then fail to vectorise it */
+                for (int lane = 0; lane < LANES; lane++) {
+                    const float error = values[lane] - targets[target];
+                    const float huber_grad = error < -1 ? -1 : error > 1 ? 1 : error;
+                    const float weighted = huber_grad * (error > 0 ? 1 - taus[lane] : taus[lane]);
+                    losses[lane] += weighted * (error - 0.5f * huber_grad);
+                    grads[lane] += weighted;
+                }
+            }
+            for (int lane = 0; lane < used; lane++) {
+                job.losses[row * job.n_quantiles + first + lane] = losses[lane];
+                job.grad[row * job.n_quantiles + first + lane] = grads[lane];
+            }
+        }
+    }
+}
+
+void quantile_huber_loss(const float *quantiles, int64_t rows, int64_t n_quantiles,
+                         const float *targets, int64_t batch_size, int64_t n_targets, float *losses,
+                         float *grad) {
+    const int64_t parts = min(rows, ceil_div(rows * n_quantiles * n_targets, PAIRS_PER_TASK));
+    const QuantileJob job = {quantiles,   targets,    losses,    grad, rows,
+                             n_quantiles, batch_size, n_targets, parts};
+    parallel_for(quantile_huber_rows, &job, parts);
+}

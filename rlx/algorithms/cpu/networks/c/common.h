@@ -1,0 +1,68 @@
+/* Vector instructions, and the small functions that all kernels use. */
+
+#pragma once
+
+#include <math.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+/* The library exports the functions of kernels.h, and nothing else. */
+#pragma GCC visibility push(default)
+#include "../kernels.h"
+#pragma GCC visibility pop
+
+/* -march=native is not used, because a cluster's nodes may have different CPUs. Outside x86, every
+ * CPU has 16-byte vectors. The tests define PORTABLE to try that build on x86. */
+#if defined(__x86_64__) && !defined(PORTABLE)
+#define LANES 8
+#define VECTORISED __attribute__((target("avx2,fma")))
+#define CPU_IS_SUPPORTED (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+#else
+#define LANES 4
+#define VECTORISED
+#define CPU_IS_SUPPORTED 1
+#endif
+
+/* A function that a VECTORISED one calls gets the vector instructions only if it is inlined. */
+#define INLINE static inline __attribute__((always_inline))
+
+typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+
+typedef struct {
+    int64_t start, count;
+} Range;
+
+INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
+
+INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+/* Splits `length` items into `parts` ranges of nearly equal size, and returns number `part`. */
+INLINE Range split_range(int64_t length, int64_t part, int64_t parts) {
+    const int64_t start = length * part / parts;
+    return (Range){start, length * (part + 1) / parts - start};
+}
+
+/* The comparison is this way round so that a NaN stays a NaN. */
+INLINE float relu(float value) { return value < 0 ? 0 : value; }
+
+/* exp(x) - 1 in a form that the compiler can vectorise, for the range in which tanh and ELU vary.
+ * With x = n ln 2 + r, exp(x) is 2^n exp(r), and r is small enough for a short series. */
+INLINE float fast_expm1(float x) {
+    x = x < -20 ? -20 : x > 20 ? 20 : x;
+    /* Adding this rounds to a whole number, and leaves n + 127 in the float's lowest bits. */
+    const float rounder = 0x1.8p23f + 127;
+    union {
+        float value;
+        uint32_t bits;
+    } power = {x * (float)M_LOG2E + rounder};
+    const float n = power.value - rounder, r = x - n * 0.693359375f + n * 2.12194440e-4f;
+    power.bits <<= 23;
+    const float tail = 1 / 24.f + r * (1 / 120.f + r * (1 / 720.f + r * (1 / 5040.f)));
+    const float series = r + r * r * (1 / 2.f + r * (1 / 6.f + r * tail));
+    return power.value * series + (power.value - 1);
+}
+
+INLINE float fast_tanh(float x) {
+    const float e = fast_expm1(2 * x);
+    return e / (e + 2);
+}

@@ -1,0 +1,120 @@
+/* The functions of rlx's C library that Python calls.
+ *
+ * The C code in c/ includes this file, and kernels.py gives it to cffi. cffi has no preprocessor,
+ * so the file must contain only comments and declarations. All arrays are contiguous, with the
+ * last axis varying fastest. Comments give their shapes.
+ */
+
+/* ---- c/threads.c ---- */
+
+/* Returns whether this CPU has the vector instructions that the library was compiled for. */
+bool cpu_is_supported(void);
+
+/* Sets the number of threads, the caller's included, and returns the previous number. */
+int set_threads(int count);
+
+/* ---- c/dense.c: fully connected networks ---- */
+
+typedef enum { IDENTITY, RELU, TANH, ELU, LEAKY_RELU } Activation;
+
+typedef struct {
+    const float *weight, *bias;     /* (outputs, inputs) as in torch, and (outputs) */
+    float *weight_grad, *bias_grad; /* the same shapes */
+    int64_t inputs, outputs;
+    int64_t activation; /* an Activation */
+} DenseLayer;
+
+/* An ensemble, and its memory for one batch. An ensemble is one or more networks of the same shape,
+ * its members, which all get the same inputs. */
+typedef struct {
+    const DenseLayer *layers; /* (members, depth) */
+    int64_t members, depth, batch_size;
+    int64_t is_acting;       /* If set, small batches take a faster path that rounds differently. */
+    float *inputs;           /* (batch_size, inputs of the first layer) */
+    float *activations;      /* for each layer in turn, (members, batch_size, outputs) */
+    float *activation_grads; /* the same shape */
+    float *input_grad;       /* (members, batch_size, inputs of the first layer) */
+} DensePass;
+
+/* Computes the activations from the inputs. The last layer's activations are the outputs. */
+void dense_forward(const DensePass *pass);
+
+/* Backpropagates through the first `rows` of the batch. The caller puts the gradient of the outputs
+ * in the last layer's `activation_grads`. The flags say which gradients to store. */
+void dense_backward(const DensePass *pass, int64_t rows, bool weight_grads, bool input_grad);
+
+/* ---- c/cnn.c: SB3's NatureCNN ---- */
+
+/* The weights of one layer, or their gradients. */
+typedef struct {
+    float *matrix; /* (inputs of a patch, outputs) */
+    float *bias;
+} CnnWeights;
+
+/* A NatureCNN that caches its work on earlier images. It is valid until the weights change. */
+typedef struct Cnn Cnn;
+
+/* `weights` are those of the three convolutions and the linear layer. Returns NULL if out of
+ * memory. */
+Cnn *cnn_create(const CnnWeights *weights, int64_t channels, int64_t height, int64_t width,
+                int64_t n_features);
+void cnn_free(Cnn *cnn);
+
+/* Computes the features of the next batch. Returns false if out of memory.
+ * images: (count, channels, height, width). features: (count, n_features). */
+bool cnn_forward(Cnn *cnn, const uint8_t *images, int64_t count, float *features);
+
+/* Backpropagates through the first `count` images that cnn_forward was given, and stores the four
+ * layers' `weight_grads`. Returns false if out of memory.
+ * feature_grad: (count, n_features), and is overwritten. */
+bool cnn_backward(const Cnn *cnn, float *feature_grad, int64_t count,
+                  const CnnWeights *weight_grads);
+
+/* ---- c/optimizer.c: updates of all of a network's parameters, which lie in one vector ---- */
+
+typedef struct {
+    float *params, *grad, *exp_avg, *square_avg; /* (count) each. RMSprop has no exp_avg. */
+    int64_t count;
+} OptimizerState;
+
+/* `step` is the number of this update, from 1. */
+void adam_update(const OptimizerState *state, double lr, double beta1, double beta2, double eps,
+                 double step);
+
+/* torch adds `eps` to the square root, and TensorFlow adds it inside the root. */
+void rmsprop_update(const OptimizerState *state, double lr, double alpha, double eps,
+                    bool eps_inside_root);
+
+/* Clips the gradient as torch's clip_grad_norm_ does, and returns the factor that it applied.
+ * `other_norm` is the norm of any gradients that lie outside this vector. */
+double clip_grad_norm(const OptimizerState *state, double max_norm, double other_norm);
+
+/* target = (1 - tau) * target + tau * source */
+void polyak_update(float *target, const float *source, int64_t count, double tau);
+
+/* ---- c/algorithms.c: parts of RL algorithms that are slow in NumPy ---- */
+
+/* The recursion of GAE: values[t] += discounts[t] * values[t + 1], from the last step to the first.
+ * values, discounts: (n_steps, n_envs). */
+void discounted_cumsum(float *values, const float *discounts, int64_t n_steps, int64_t n_envs);
+
+/* SAC's policy: actions = tanh(mean + noise * exp(log_std)), with their log-probabilities.
+ * mean_and_log_std: (2, batch_size, action_dim). noise, actions: (batch_size, action_dim).
+ * log_probs: (batch_size). */
+void squashed_gaussian_forward(const float *mean_and_log_std, const float *noise,
+                               int64_t batch_size, int64_t action_dim, float *actions,
+                               float *log_probs);
+
+/* Backpropagates through the first `rows`, whose log-probabilities all have the same gradient.
+ * action_grad: (rows, action_dim). mean_and_log_std_grad: (2, rows, action_dim). */
+void squashed_gaussian_backward(const float *mean_and_log_std, const float *noise,
+                                int64_t batch_size, int64_t action_dim, const float *actions,
+                                const float *action_grad, float log_prob_grad, int64_t rows,
+                                float *mean_and_log_std_grad);
+
+/* The loss of QR-DQN and TQC. Each quantile's loss and gradient are summed over its row's targets.
+ * quantiles, losses, grad: (rows, n_quantiles). targets: (batch_size, n_targets).
+ * `rows` is the number of critics times `batch_size`; all critics have the same targets. */
+void quantile_huber_loss(const float *quantiles, int64_t rows, int64_t n_quantiles,
+                         const float *targets, int64_t batch_size, int64_t n_targets, float *losses,
+                         float *grad);
