@@ -1,85 +1,192 @@
-"""Choosing the classes that train a configuration fastest."""
+"""Building the agent that trains a configuration fastest, and deciding what the fast paths cover."""
 
+import contextlib
 import logging
-from functools import cache
 from typing import Any
 
 import torch
+from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.buffers import ReplayBuffer, RolloutBuffer
+from stable_baselines3.common.buffers import DictRolloutBuffer, ReplayBuffer, RolloutBuffer
+from stable_baselines3.common.distributions import Distribution
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.torch_layers import (
+    CombinedExtractor,
+    FlattenExtractor,
+    MlpExtractor,
+    NatureCNN,
+)
 from stable_baselines3.common.vec_env import VecEnv
 
 from rlx.algorithms.buffers.frame_buffer import FrameBuffer
-from rlx.algorithms.buffers.pinned import PinnedReplayBuffer, PinnedRolloutBuffer
-from rlx.algorithms.cpu.coverage import plain_buffer, stacks_frames, unsupported_reason
-from rlx.algorithms.cpu.fallback import FastPathGuard
-from rlx.algorithms.cpu.off_policy import FastOffPolicy
-from rlx.algorithms.cpu.on_policy import FastOnPolicy
-from rlx.config.algorithms import Algorithm, algorithm_of
-from rlx.config.hyperparameters import AlgoConfig
+from rlx.algorithms.cpu.a2c import FastA2CAgent
+from rlx.algorithms.cpu.agent import FastAgent
+from rlx.algorithms.cpu.dqn import FastDQNAgent, FastQRDQNAgent
+from rlx.algorithms.cpu.networks import extractors, kernels
+from rlx.algorithms.cpu.networks.dense import ACTIVATIONS
+from rlx.algorithms.cpu.networks.parameters import building_without_dynamo, supports_optimizer
+from rlx.algorithms.cpu.old.acceleration import accelerate, is_accelerated, show_stock_classes  # noqa: F401  # OLD
+from rlx.algorithms.cpu.ppo import FastPPOAgent
+from rlx.algorithms.cpu.sac import FastSACAgent, FastTQCAgent
+from rlx.algorithms.cpu.td3 import FastTD3Agent
+from rlx.algorithms.host_memory import PinnedReplayBuffer, PinnedRolloutBuffer
+from rlx.algorithms.sb3.agents import SB3Agent, adapter_for
+from rlx.algorithms.user_code.model_parts import is_foreign_function, is_sb3s
+from rlx.config.algorithms import Algorithm
+from rlx.distributed.group import SINGLE_PROCESS, ProcessGroup
 from rlx.system.imports import import_object
+
+# The fast agent for each of SB3's classes that has one.
+FAST_AGENTS: dict[str, type[FastAgent]] = {
+    "A2C": FastA2CAgent,
+    "PPO": FastPPOAgent,
+    "MaskablePPO": FastPPOAgent,
+    "DQN": FastDQNAgent,
+    "QRDQN": FastQRDQNAgent,
+    "SAC": FastSACAgent,
+    "TQC": FastTQCAgent,
+    "TD3": FastTD3Agent,
+    "DDPG": FastTD3Agent,
+}
+_DEFAULT_EXTRACTORS = {
+    "MlpPolicy": FlattenExtractor,
+    "CnnPolicy": NatureCNN,
+    "MultiInputPolicy": CombinedExtractor,
+}
+# The policy arguments that the fast paths follow, or that `_unsupported_feature` checks.
+_KNOWN_POLICY_KWARGS = {
+    *("activation_fn", "net_arch", "n_critics", "n_quantiles", "ortho_init"),
+    *("features_extractor_class", "features_extractor_kwargs", "share_features_extractor"),
+    *("normalize_images", "optimizer_class", "optimizer_kwargs"),
+    *("clip_mean", "full_std", "log_std_init", "use_expln", "use_sde"),
+}
+_STOCK_BUFFERS = {"replay_buffer_class": ReplayBuffer, "rollout_buffer_class": RolloutBuffer}
 
 log = logging.getLogger(__name__)
 
 
-def accelerate(
-    entry: Algorithm, arguments: dict[str, Any], env: VecEnv, device: torch.device, ranks: int = 1
-) -> tuple[type[BaseAlgorithm], dict[str, Any]]:
-    """Return the class and constructor arguments that train this configuration fastest."""
+def build_fast_agent(
+    entry: Algorithm,
+    arguments: dict[str, Any],
+    env: VecEnv,
+    *,
+    seed: int | None,
+    device: torch.device,
+    group: ProcessGroup = SINGLE_PROCESS,
+    ranks: int = 1,
+    has_callbacks: bool = False,
+) -> SB3Agent:
+    """Build SB3's model from its constructor's `arguments`, and return the fastest agent for it."""
     algorithm = import_object(entry.stock_class, "algo")
-    if entry.shares_frames and stacks_frames(arguments, env):
-        buffer: dict[str, type] = {"replay_buffer_class": FrameBuffer}
-    else:
-        buffer = _pinned_buffer(algorithm, arguments, env, device) if entry.fast_class else {}
-    if entry.fast_class:
-        if reason := unsupported_reason(algorithm, arguments, env, device, ranks):
-            log.info("Updates run on stock SB3: the fast paths do not cover %s.", reason)
-        else:
-            algorithm = import_object(entry.fast_class, "algo")
-    if buffer:
-        return _saving_no_buffer_class(algorithm), arguments | buffer
-    return algorithm, arguments
+    agent_class = choose_fast_agent(algorithm, arguments, env, device, ranks)
+    buffers = choose_buffers(entry, arguments, env, device)
+    with building_without_dynamo() if agent_class else contextlib.nullcontext():
+        model = algorithm(env=env, seed=seed, device=device, **arguments | buffers)
+    for name in buffers:
+        # model.zip records the buffer's class, and has to load without rlx.
+        setattr(model, name, _STOCK_BUFFERS[name])
+    if has_callbacks and isinstance(getattr(model, "replay_buffer", None), FrameBuffer):
+        model.replay_buffer.prepare_for_callbacks()
+    return (agent_class or adapter_for(model))(model, group)
 
 
-def is_accelerated(model: BaseAlgorithm) -> bool:
-    """Whether a model updates on the fast paths."""
-    return isinstance(model, FastOnPolicy | FastOffPolicy)
+def choose_fast_agent(
+    algorithm: type[BaseAlgorithm],
+    arguments: dict[str, Any],
+    env: VecEnv,
+    device: torch.device,
+    ranks: int = 1,
+) -> type[FastAgent] | None:
+    """Return the class of the fast agent, or None if SB3's own methods have to train the model."""
+    if algorithm.__name__ not in FAST_AGENTS:
+        return None
+    if feature := _unsupported_feature(algorithm, arguments, env, device, ranks):
+        log.info("Updates run on stock SB3: the fast paths do not cover %s.", feature)
+        return None
+    return FAST_AGENTS[algorithm.__name__]
 
 
-def show_stock_classes(model: Any, algo: AlgoConfig) -> FastPathGuard | None:
-    """Make a model look to callbacks like SB3's own. A fast one is then trained by the guard."""
-    stock = import_object(algorithm_of(algo).stock_class, "algo")
-    if getattr(model, "rollout_buffer_class", None) is PinnedRolloutBuffer:
-        model.rollout_buffer_class = RolloutBuffer
-    if getattr(model, "replay_buffer_class", None) in (FrameBuffer, PinnedReplayBuffer):
-        model.replay_buffer_class = ReplayBuffer
-    if isinstance(buffer := getattr(model, "replay_buffer", None), FrameBuffer):
-        buffer.keep_everything()
-    if is_accelerated(model):
-        return FastPathGuard(model, stock)
-    model.__class__ = stock
+def choose_buffers(
+    entry: Algorithm, arguments: dict[str, Any], env: VecEnv, device: torch.device
+) -> dict[str, type]:
+    """Return the argument that gives a model one of rlx's buffers for images, if one suits it."""
+    algorithm = import_object(entry.stock_class, "algo")
+    if algorithm.__name__ not in FAST_AGENTS or not is_image_space(env.observation_space):
+        return {}
+    if issubclass(algorithm, OnPolicyAlgorithm):
+        is_suited = device.type == "cuda" and not arguments.get("rollout_buffer_class")
+        return {"rollout_buffer_class": PinnedRolloutBuffer} if is_suited else {}
+    if (
+        arguments.get("replay_buffer_class")
+        or arguments.get("optimize_memory_usage")
+        or arguments.get("n_steps", 1) > 1
+    ):
+        return {}
+    if entry.shares_frames and _stacks_frames(env):
+        return {"replay_buffer_class": FrameBuffer}
+    return {"replay_buffer_class": PinnedReplayBuffer} if device.type == "cuda" else {}
+
+
+def _unsupported_feature(
+    algorithm: type[BaseAlgorithm],
+    arguments: dict[str, Any],
+    env: VecEnv,
+    device: torch.device,
+    ranks: int,
+) -> str | None:
+    """Name the first thing in a configuration that the fast paths do not compute as SB3 does."""
+    policy = arguments["policy"]
+    if policy not in _DEFAULT_EXTRACTORS:
+        return "this policy class"
+    if method := _patched_method(algorithm, policy):
+        return f"{method}, which has been replaced"
+    if device.type != "cpu":
+        return f"the device {device}"
+    if problem := kernels.problem():
+        return f"this installation: {problem}"
+    if arguments.get("rollout_buffer_class"):
+        return "a custom rollout buffer"
+    if not isinstance(env.action_space, spaces.Box) and len(env.action_space.shape or ()) > 1:
+        return "this action space"
+
+    options = {"features_extractor_class": _DEFAULT_EXTRACTORS[policy]}
+    options |= arguments.get("policy_kwargs") or {}
+    if unknown := [name for name in sorted(options.keys() - _KNOWN_POLICY_KWARGS) if options[name]]:
+        return f"policy_kwargs {', '.join(unknown)}"
+    if not options.get("full_std", True):
+        return "policy_kwargs full_std"
+    extractor = extractors.choose_extractor(env.observation_space, options)
+    # By default the actor and the critic share an extractor in A2C and PPO, and do not in SAC.
+    shares_by_default = issubclass(algorithm, OnPolicyAlgorithm)
+    shares = options.get("share_features_extractor", shares_by_default)
+    if extractor is not extractors.FlattenExtractor and shares != shares_by_default:
+        return "policy_kwargs share_features_extractor"
+    if extractor is extractors.TorchExtractor and ranks > 1:
+        return "this features extractor on several ranks"
+    if options.get("activation_fn", torch.nn.ReLU) not in ACTIVATIONS:
+        return "this activation"
+    if not supports_optimizer(options.get("optimizer_class", torch.optim.Adam)):
+        return "this optimiser"
     return None
 
 
-def _pinned_buffer(
-    algorithm: type[BaseAlgorithm], arguments: dict[str, Any], env: VecEnv, device: torch.device
-) -> dict[str, type]:
-    if device.type != "cuda" or not is_image_space(env.observation_space):
-        return {}
-    if issubclass(algorithm, OnPolicyAlgorithm):
-        custom = arguments.get("rollout_buffer_class")
-        return {} if custom else {"rollout_buffer_class": PinnedRolloutBuffer}
-    return {"replay_buffer_class": PinnedReplayBuffer} if plain_buffer(arguments) else {}
+def _patched_method(algorithm: type[BaseAlgorithm], policy: str) -> str | None:
+    """Name a method of SB3's classes that one of the user's modules has replaced, if any."""
+    buffer = DictRolloutBuffer if issubclass(algorithm, OnPolicyAlgorithm) else ReplayBuffer
+    classes = [algorithm, algorithm.policy_aliases[policy], MlpExtractor, NatureCNN]
+    classes += [FlattenExtractor, buffer, *Distribution.__subclasses__()]
+    for base in dict.fromkeys(base for cls in classes for base in cls.__mro__):
+        if is_sb3s(base.__module__):
+            for name, value in vars(base).items():
+                if is_foreign_function(value):
+                    return f"{base.__name__}.{name}"
+    return None
 
 
-@cache
-def _saving_no_buffer_class(algorithm: type[BaseAlgorithm]) -> type[BaseAlgorithm]:
-    """Keep rlx's buffers out of model.zip: without rlx, SB3 then picks its own."""
-
-    def excluded(model: BaseAlgorithm) -> list[str]:
-        stock = algorithm._excluded_save_params(model)
-        return [*stock, "replay_buffer_class", "rollout_buffer_class"]
-
-    return type(algorithm.__name__, (algorithm,), {"_excluded_save_params": excluded})
+def _stacks_frames(env: VecEnv) -> bool:
+    """Return whether each observation is the previous one with a new frame appended."""
+    try:
+        return env.get_attr("stacks_frames")[0] is True
+    except AttributeError:
+        return False

@@ -12,7 +12,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 
 from rlx.algorithms.host_memory import HOST
 from rlx.config.schema import TrainConfig
-from rlx.distributed.strategy import Strategy
+from rlx.distributed.group import ProcessGroup
 from rlx.errors import InputError
 from rlx.system.cores import SLOT_VARIABLE
 
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 def choose_device(
-    config: TrainConfig, observations: Space[Any], local_rank: int, strategy: Strategy
+    config: TrainConfig, observations: Space[Any], local_rank: int, strategy: ProcessGroup
 ) -> torch.device:
     """The device that a rank trains on. Ranks in step call this together, and choose alike.
 

@@ -13,7 +13,7 @@ import torch
 from fast.twins import CASES, IMAGES, Wander, state, train
 from stable_baselines3 import SAC
 
-from rlx.algorithms.state import copy_weights, read_weights, save_policy
+from rlx.algorithms.sb3.weights import copy_weights, read_weights, save_policy
 from rlx.algorithms.threads import use_threads
 from rlx.runs.folder import PolicyFolder
 

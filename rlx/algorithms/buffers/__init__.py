@@ -1,1 +1,1 @@
-"""rlx's own replay and rollout buffers, and saving a replay buffer."""
+"""A replay buffer for stacked frames, and saving any replay buffer in pieces."""

@@ -1,4 +1,9 @@
-"""Copying a replay buffer a little at a time, so that each row is written to disk once."""
+"""Saving and restoring a replay buffer in pieces, so that each row is written to disk once.
+
+A buffer keeps its transitions in ring arrays, with a row for each step of all environments. Step k
+is in row k modulo the array's length. A checkpoint copies the rows that are new (`copy_rows`), and
+all the buffer's other attributes (`copy_rest`).
+"""
 
 import copy
 import zlib
@@ -11,40 +16,51 @@ from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer
 
 from rlx.algorithms.buffers.frame_buffer import FrameBuffer
 
-_REBUILT = ("observation_space", "action_space", "device", "env")
+# A resume builds the buffer again, which sets these.
+_NOT_SAVED = ("observation_space", "action_space", "device", "env")
 # HER rewrites these in old rows, as episodes end and are overwritten.
 _EPISODE_BOUNDS = ("ep_start", "ep_length")
 
 
 class Rows(NamedTuple):
-    """For each array of a buffer, its rows up to and including number `last`."""
+    """Consecutive rows of each ring array, up to and including step `last`.
+
+    Checkpoints pickle this class, so its module and name are part of the format.
+    """
 
     last: int
     arrays: dict[str, np.ndarray]
 
 
 def capacity(buffer: ReplayBuffer) -> int:
-    """How many of the latest rows it takes to rebuild the buffer."""
+    """Return how many of the latest rows it takes to rebuild the buffer."""
     return max((len(ring) for ring in _rings(buffer).values()), default=0)
 
 
-def rows_added(buffer: ReplayBuffer, known: int, expected: int) -> int:
-    """How many rows a buffer has had in all, given that it once had `known`.
+def layout(buffer: ReplayBuffer) -> dict[str, tuple[int, ...]]:
+    """Return the shape of each ring array."""
+    return {name: ring.shape for name, ring in _rings(buffer).items()}
 
-    Each vector step should have added one, which makes `expected`. But users' code may add more,
-    and a step at which a callback stops training adds none, so the buffer's position decides.
+
+def rows_added(buffer: ReplayBuffer, known: int, expected: int) -> int:
+    """Return how many rows were ever added to a buffer, given that it was `known` earlier.
+
+    `expected` assumes one row for each step. But users' code may add more, and a step at which a
+    callback stops training adds none. So the buffer's position decides.
     """
     if not _rings(buffer):
         return expected
-    if isinstance(buffer, FrameBuffer):
+    if isinstance(buffer, FrameBuffer) and buffer.stores_frames:
         return buffer.added
     size = buffer.buffer_size
-    least = max(known, expected - (size > 1), size) if buffer.full else known
-    return least + (buffer.pos - least) % size
+    at_least = known
+    if buffer.full:
+        at_least = max(known, size, expected - 1 if size > 1 else expected)
+    return at_least + (buffer.pos - at_least) % size
 
 
 def checksum(buffer: ReplayBuffer) -> int:
-    """A CRC-32 of the stored actions and rewards, which shows whether old rows were rewritten."""
+    """Return a CRC-32 of the actions and rewards, which shows whether old rows were rewritten."""
     rings, crc = _rings(buffer), 0
     for name in sorted(rings.keys() & {"actions", "rewards"}):
         crc = zlib.crc32(rings[name][: buffer.size()].tobytes(), crc)
@@ -52,33 +68,22 @@ def checksum(buffer: ReplayBuffer) -> int:
 
 
 def sum_of_observations(buffer: ReplayBuffer) -> int:
-    """Does for the other arrays what `checksum` does. A sum is quick enough for gigabytes.
+    """Return a checksum of the arrays that `checksum` leaves out. A sum is fast on gigabytes.
 
-    A FrameBuffer's frames are left out, since users' code never gets at them.
+    A FrameBuffer's frames are left out here too, since users' code never sees them.
     """
     rings, total = _rings(buffer), 0
     for name in rings.keys() - {"actions", "rewards", "frames", "blanks"}:
         if rings[name].dtype.hasobject:  # HER's infos
             continue
-        filled = np.ascontiguousarray(rings[name][: buffer.size()]).reshape(-1).view(np.uint8)
-        whole = len(filled) // 8 * 8
-        total += int(filled[:whole].view(np.uint64).sum()) + int(filled[whole:].sum())
+        data = np.ascontiguousarray(rings[name][: buffer.size()]).reshape(-1).view(np.uint8)
+        end_of_words = len(data) // 8 * 8
+        total += int(data[:end_of_words].view(np.uint64).sum()) + int(data[end_of_words:].sum())
     return total
 
 
-def reshape(buffer: ReplayBuffer, shapes: dict[str, tuple[int, ...]]) -> None:
-    """Give a buffer the `layout` into which a callback had changed it, and leave it empty."""
-    if isinstance(buffer, FrameBuffer):
-        buffer.become_replay_buffer()
-    for name, ring in _rings(buffer).items():
-        if shapes.get(name, ring.shape) != ring.shape:
-            attribute, _, key = name.partition("/")
-            owner = vars(buffer)[attribute] if key else vars(buffer)
-            owner[key or name] = np.zeros(shapes[name], ring.dtype)
-
-
 def copy_rows(buffer: ReplayBuffer, first: int, last: int) -> Rows:
-    """Row k is vector step k. Row `last` is not filled yet, but may hold the next observation."""
+    """Copy steps `first` to `last`. The last is not added yet, but may hold a next observation."""
     arrays = {
         name: ring[np.arange(max(first, last + 1 - len(ring)), last + 1) % len(ring)]
         for name, ring in _rings(buffer).items()
@@ -87,25 +92,32 @@ def copy_rows(buffer: ReplayBuffer, first: int, last: int) -> Rows:
 
 
 def copy_rest(buffer: ReplayBuffer) -> dict[str, Any]:
-    """All but the rows. For a buffer that may rewrite old rows, that is everything."""
-    in_rings = {name.partition("/")[0] for name in _rings(buffer)}
-    kept = {name: value for name, value in vars(buffer).items() if name not in in_rings}
+    """Copy the attributes other than the ring arrays. For a user's own buffer that is all."""
+    skipped = {*_NOT_SAVED, *(name.partition("/")[0] for name in _rings(buffer))}
+    rest = {name: value for name, value in vars(buffer).items() if name not in skipped}
     if type(buffer) is HerReplayBuffer:
-        kept |= {name: kept[name][: buffer.size()] for name in _EPISODE_BOUNDS}
-    return copy.deepcopy({name: value for name, value in kept.items() if name not in _REBUILT})
+        rest |= {name: rest[name][: buffer.size()] for name in _EPISODE_BOUNDS}
+    return copy.deepcopy(rest)
 
 
-def layout(buffer: ReplayBuffer) -> dict[str, tuple[int, ...]]:
-    """The shape of each array that is saved row by row."""
-    return {name: ring.shape for name, ring in _rings(buffer).items()}
+def reshape(buffer: ReplayBuffer, shapes: dict[str, tuple[int, ...]]) -> None:
+    """Give an empty buffer the `layout` to which a callback had changed it."""
+    if isinstance(buffer, FrameBuffer) and buffer.stores_frames:
+        buffer.store_whole_observations()
+    for name, ring in _rings(buffer).items():
+        if shapes.get(name, ring.shape) != ring.shape:
+            attribute, _, key = name.partition("/")
+            owner = vars(buffer)[attribute] if key else vars(buffer)
+            owner[key or name] = np.zeros(shapes[name], ring.dtype)
 
 
 def restore(buffer: ReplayBuffer, rest: dict[str, Any], pieces: Iterable[Rows]) -> None:
-    """`pieces` come oldest first, so that later rows overwrite earlier ones as they first did."""
+    """Load what `copy_rest` and `copy_rows` returned. The pieces must come oldest first."""
     rest = dict(rest)
-    for name in _EPISODE_BOUNDS if type(buffer) is HerReplayBuffer else ():
-        filled = rest.pop(name)
-        getattr(buffer, name)[: len(filled)] = filled
+    if type(buffer) is HerReplayBuffer:
+        for name in _EPISODE_BOUNDS:
+            saved = rest.pop(name)
+            getattr(buffer, name)[: len(saved)] = saved
     vars(buffer).update(rest)
     rings = _rings(buffer)
     for last, arrays in pieces:
@@ -114,26 +126,27 @@ def restore(buffer: ReplayBuffer, rest: dict[str, Any], pieces: Iterable[Rows]) 
 
 
 def restore_resized(
-    buffer: ReplayBuffer, rest: dict[str, Any], pieces: Iterable[Rows], rows: int
+    buffer: ReplayBuffer, rest: dict[str, Any], pieces: Iterable[Rows], n_added: int
 ) -> None:
-    """Fill a buffer of another size with the newest of the `rows` that were added."""
-    kept, rings = min(rows, rest["buffer_size"] - 1, buffer.buffer_size), _rings(buffer)
+    """Fill a buffer of another size with the newest of the `n_added` rows that were added."""
+    n_kept, rings = min(n_added, rest["buffer_size"] - 1, buffer.buffer_size), _rings(buffer)
     for last, arrays in pieces:
-        for name, block in arrays.items():
-            places = np.arange(last + 1 - len(block), last + 1) - (rows - kept)
-            wanted = (places >= 0) & (places < kept)
-            rings[name][places[wanted]] = block[wanted]
-    buffer.pos, buffer.full = kept % buffer.buffer_size, kept == buffer.buffer_size
+        for name, rows in arrays.items():
+            positions = np.arange(last + 1 - len(rows), last + 1) - (n_added - n_kept)
+            is_kept = (positions >= 0) & (positions < n_kept)
+            rings[name][positions[is_kept]] = rows[is_kept]
+    buffer.pos, buffer.full = n_kept % buffer.buffer_size, n_kept == buffer.buffer_size
 
 
 def _rings(buffer: ReplayBuffer) -> dict[str, np.ndarray]:
-    stock = type(buffer) in (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer, HerReplayBuffer)
-    if not (stock or getattr(buffer, "append_only", False)):
+    """Return the ring arrays by name, or none for a class that might rewrite old rows."""
+    is_stock = type(buffer) in (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer, HerReplayBuffer)
+    if not (is_stock or getattr(buffer, "append_only", False)):
         return {}
     candidates = dict(vars(buffer))
     if isinstance(buffer, DictReplayBuffer):
         for name in ("observations", "next_observations"):
-            candidates |= {f"{name}/{key}": part for key, part in candidates[name].items()}
+            candidates |= {f"{name}/{key}": array for key, array in candidates[name].items()}
     return {
         name: value
         for name, value in candidates.items()

@@ -1,1 +1,1 @@
-"""Faster subclasses of SB3's algorithms, with the same mathematics. See docs/performance.md."""
+"""The fast paths: agents that do SB3's mathematics in NumPy and C. See docs/performance.md."""

@@ -1,58 +1,66 @@
 """A2C's update, without autograd."""
 
-from typing import Any
-
 import numpy as np
+import torch
 from stable_baselines3 import A2C
 
+from rlx.algorithms.cpu.networks.convolutions import CnnStream, Forward
 from rlx.algorithms.cpu.networks.extractors import Stream
-from rlx.algorithms.cpu.on_policy import ALONE, FastOnPolicy, standardize
-from rlx.distributed.strategy import Strategy
+from rlx.algorithms.cpu.old.a2c import FastA2C  # noqa: F401  # OLD
+from rlx.algorithms.cpu.on_policy import FastOnPolicyAgent
+from rlx.distributed.gradients import flat_gradient
 
 
-class FastA2C(FastOnPolicy, A2C):
-    """A2C with a hand-written update."""
+class FastA2CAgent(FastOnPolicyAgent):
+    """Advantage Actor-Critic (Mnih et al., 2016): one gradient step on each rollout."""
 
-    # The one update starts from the weights that acted, so their forward pass is not repeated.
-    _activations: tuple[np.ndarray, Any] | None = None
+    model: A2C
 
-    def _keep_activations(self, stream: Stream) -> None:
-        self._activations = stream.trace()
+    # The update starts from the weights that acted, so it can reuse the rollout's convolutions.
+    _rollout_features: Forward | None = None
 
-    def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_activations"]
+    def on_short_rollout(self, stream: Stream) -> None:
+        if isinstance(stream, CnnStream):
+            self._rollout_features = stream.forward_so_far()
 
-    def set_parameters(self, *arguments: Any, **options: Any) -> None:
-        self._activations = None
-        super().set_parameters(*arguments, **options)
+    def fast_update(self) -> dict[str, float]:
+        if self.has_callbacks:
+            # SB3 shuffles A2C's single batch, with a generator that callbacks draw from too.
+            np.random.shuffle([0] * (self.model.n_steps * self.model.n_envs))
+        metrics = self._backpropagate()
+        self.optimizer_step()
+        return metrics
 
-    def train(self, strategy: Strategy = ALONE) -> None:
-        losses = self._backward(strategy)
-        self._step(strategy)
-        self._record_update(**losses)
+    def compute_gradient(self) -> torch.Tensor:
+        self.begin_update()
+        self.end_update(self._backpropagate())
+        return flat_gradient(self.model)
 
-    def store_gradient(self) -> None:
-        """The update but for its step: the gradient is left in the parameters' `grad`."""
-        self._record_update(**self._backward(ALONE))
+    def _backpropagate(self) -> dict[str, float]:
+        """Store the gradient of the loss, and return the loss's three terms.
 
-    def _backward(self, strategy: Strategy) -> dict[str, float]:
-        self._begin_update()
-        advantages = self.rollout_buffer.advantages.ravel()
-        count = len(advantages)
-        if self.normalize_advantage:
-            advantages = standardize(advantages, count, strategy)
+        loss = -mean(advantage * log_prob) + vf_coef * mean((value - return)^2) - ent_coef * entropy
+        """
+        model, buffer = self.model, self.model.rollout_buffer
+        advantages = buffer.advantages.ravel()
+        batch_size = len(advantages)
+        if model.normalize_advantage:
+            advantages = self.normalize_advantages(advantages, batch_size)
 
-        traced = vars(self).pop("_activations", None)
-        if traced is None or self.rollout_buffer.generator_ready:
-            traced = self._network.extractor.trace(self._observations())
-        actions = self.rollout_buffer.actions.reshape(count, -1)
-        values, log_probs, entropy, backward = self._network.evaluate_actions(traced, actions, None)
-        errors = values - self.rollout_buffer.returns.ravel()
-        backward(errors * (2 * self.vf_coef / count), advantages / -count, -self.ent_coef)
+        features, self._rollout_features = self._rollout_features, None
+        if features is None or buffer.generator_ready:
+            features = self.network.extractor.forward(self.stored_observations())
+        actions = buffer.actions.reshape(batch_size, -1)
+        values, log_probs, entropy, backward = self.network.evaluate_actions(
+            features, actions, None
+        )
+        errors = values - buffer.returns.ravel()
 
-        self._n_updates += 1
+        value_grad = errors * (2 * model.vf_coef / batch_size)
+        backward(value_grad, advantages / -batch_size, -model.ent_coef)
+        self.n_updates += 1
         return {
             "entropy_loss": -entropy,
-            "policy_loss": -float(np.dot(advantages, log_probs)) / count,
-            "value_loss": float(np.dot(errors, errors)) / count,
+            "policy_loss": -float(np.dot(advantages, log_probs)) / batch_size,
+            "value_loss": float(np.dot(errors, errors)) / batch_size,
         }

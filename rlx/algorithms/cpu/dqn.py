@@ -1,68 +1,98 @@
-"""DQN's update, without autograd."""
+"""The updates of DQN and QR-DQN, without autograd."""
 
 from typing import Any
 
 import numpy as np
 from stable_baselines3 import DQN
 
-from rlx.algorithms.cpu.networks.observations import Observations
-from rlx.algorithms.cpu.networks.sequential import Sequential
-from rlx.algorithms.cpu.off_policy import FastOffPolicy
+from rlx.algorithms.cpu.networks.extractors import Observations
+from rlx.algorithms.cpu.networks.policies import FeedForward
+from rlx.algorithms.cpu.off_policy import (
+    FastOffPolicyAgent,
+    History,
+    huber_loss,
+    quantile_huber_loss,
+)
+from rlx.distributed.group import SINGLE_PROCESS, ProcessGroup
 
 
-class QLearning(FastOffPolicy):
-    """The update of DQN, whose methods about values QR-DQN overrides.
+class FastDQNAgent(FastOffPolicyAgent):
+    """Deep Q-Network (Mnih et al., 2015).
 
-    Values are by (row, quantile, action), and DQN has one quantile.
+    Q values have the shape (sample, quantile, action), so that QR-DQN can share this update. DQN
+    has one quantile. SB3 itself copies the weights to the target network, during the rollout.
     """
 
-    # These come from the stock class.
-    exploration_rate: float
-    max_grad_norm: Any
+    model: DQN
 
-    def _explore(self, observations: Observations) -> np.ndarray:
-        if np.random.rand() < self.exploration_rate:
-            return np.array([self.action_space.sample() for _ in range(self.n_envs)])
-        return self._by_action(self._networks[0](observations)).sum(axis=1).argmax(axis=1)
+    def __init__(self, model: DQN, group: ProcessGroup = SINGLE_PROCESS) -> None:
+        super().__init__(model, group)
+        self.q_net, self.target_net = self._make_networks()
+        self.networks, self.optimizers = [self.q_net, self.target_net], [self.q_net.optimizer]
 
-    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
-        self._begin_update(self.policy.optimizer)
-        online, target = self._networks
+    def explore(self, observations: Observations) -> np.ndarray:
+        model = self.model
+        if np.random.rand() < model.exploration_rate:
+            return np.array([model.action_space.sample() for _ in range(model.n_envs)])
+        return _greedy_actions(self._q_values(self.q_net(observations)))
+
+    def fast_update(self, gradient_steps: int, batch_size: int) -> History:
         losses = []
         for _ in range(gradient_steps):
-            batch = self._sample_batch(batch_size)
-            rows, taken = np.arange(len(batch.rewards)), batch.actions.ravel().astype(np.int64)
-            next_values = self._by_action(target(batch.next_observations))
-            best = next_values.sum(axis=1).argmax(axis=1)
-            targets = batch.rewards + batch.discounts * next_values[rows, :, best]
+            batch = self.sample_minibatch(batch_size)
+            rows, actions = np.arange(len(batch.rewards)), batch.actions.ravel().astype(np.int64)
 
-            outputs, backward = online.trace(batch.observations)
-            loss, slopes = self._loss(self._by_action(outputs)[rows, :, taken], targets)
+            # target = r + gamma * max over a' of Q_target(s', a')
+            next_q = self._q_values(self.target_net(batch.next_observations))
+            targets = batch.rewards + batch.discounts * next_q[rows, :, _greedy_actions(next_q)]
+
+            # Only the Q values of the actions that were taken have a gradient.
+            outputs, backward = self.q_net.forward(batch.observations)
+            loss, q_grad = self._loss(self._q_values(outputs)[rows, :, actions], targets)
             losses.append(loss)
-            gradient = np.zeros_like(outputs)
-            self._by_action(gradient)[rows, :, taken] = slopes
-            backward(gradient)
-            del backward  # Frees the activations before the next ones are made.
-            online.optimizer.step(self.max_grad_norm)
-        self._n_updates += gradient_steps
-        self._record_update(loss=losses)
+            output_grad = np.zeros_like(outputs)
+            self._q_values(output_grad)[rows, :, actions] = q_grad
+            backward(output_grad)
+            del backward  # Free the activations before the next ones are allocated.
+            self.q_net.optimizer.step(self.model.max_grad_norm)
+        self.n_updates += gradient_steps
+        return {"loss": losses}
 
-    def _by_action(self, outputs: np.ndarray) -> np.ndarray:
+    def _make_networks(self) -> tuple[FeedForward, FeedForward]:
+        policy, online, target = self.policy, self.model.q_net, self.model.q_net_target
+        return (
+            FeedForward(policy, online, online.q_net, policy.optimizer),
+            FeedForward(policy, target, target.q_net),
+        )
+
+    def _q_values(self, outputs: np.ndarray) -> np.ndarray:
+        """View a network's outputs as (sample, quantile, action)."""
         return outputs[:, None]
 
-    def _loss(self, values: np.ndarray, targets: np.ndarray) -> tuple[float, np.ndarray]:
-        """The Huber loss and its gradient, which is the error up to 1."""
-        errors = values - targets
-        slopes = errors.clip(-1, 1)
-        return float(np.vdot(slopes, errors - 0.5 * slopes)) / len(errors), slopes / len(errors)
+    def _loss(self, q_values: np.ndarray, targets: np.ndarray) -> tuple[float, np.ndarray]:
+        return huber_loss(q_values, targets)
 
 
-class FastDQN(QLearning, DQN):
-    """DQN with a hand-written update."""
+class FastQRDQNAgent(FastDQNAgent):
+    """Quantile Regression DQN (Dabney et al., 2018), which learns quantiles of each return."""
 
-    def _make_networks(self) -> tuple[Sequential, Sequential]:
-        policy, online, target = self.policy, self.q_net, self.q_net_target
+    model: Any  # sb3-contrib's QRDQN, which is no subclass of DQN
+
+    def _make_networks(self) -> tuple[FeedForward, FeedForward]:
+        policy, online, target = self.policy, self.model.quantile_net, self.model.quantile_net_target
         return (
-            Sequential(policy, online, online.q_net, policy.optimizer),
-            Sequential(policy, target, target.q_net),
+            FeedForward(policy, online, online.quantile_net, policy.optimizer),
+            FeedForward(policy, target, target.quantile_net),
         )
+
+    def _q_values(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs.reshape(len(outputs), self.model.n_quantiles, -1)
+
+    def _loss(self, q_values: np.ndarray, targets: np.ndarray) -> tuple[float, np.ndarray]:
+        # QR-DQN sums over the quantiles, where the loss takes their mean.
+        loss, grad = quantile_huber_loss(q_values, targets)
+        return loss * self.model.n_quantiles, grad * self.model.n_quantiles
+
+
+def _greedy_actions(q_values: np.ndarray) -> np.ndarray:
+    return q_values.sum(axis=1).argmax(axis=1)

@@ -1,4 +1,4 @@
-"""What the off-policy algorithms share: acting and sampling a batch."""
+"""What the off-policy algorithms share: the rollout, sampling a minibatch, and the losses."""
 
 from abc import abstractmethod
 from typing import Any, NamedTuple
@@ -8,100 +8,119 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.type_aliases import TrainFreq
+from stable_baselines3.common.utils import should_collect_more_steps
 
-from rlx.algorithms.cpu.networks.extractors import Network
-from rlx.algorithms.cpu.networks.observations import Observations, map_arrays
-from rlx.algorithms.cpu.networks.optimizer import building_without_dynamo
+from rlx.algorithms.cpu.agent import FastAgent
+from rlx.algorithms.cpu.networks import kernels
+from rlx.algorithms.cpu.networks.extractors import Observations, map_arrays
+from rlx.algorithms.cpu.networks.kernels import floats
+from rlx.algorithms.sb3.agents import OffPolicyAgent
+
+# For each metric, its value at each gradient step.
+History = dict[str, list[float]]
 
 
 class Minibatch(NamedTuple):
-    """Transitions sampled from the replay buffer."""
+    """Transitions from the replay buffer. `rewards` and `discounts` have one column."""
 
     observations: Observations
     actions: np.ndarray
     next_observations: Observations
     rewards: np.ndarray
-    # The weight of the next state's value: zero where the episode ended.
-    discounts: np.ndarray
+    discounts: np.ndarray  # the weight of the next state's value: 0 where the episode terminated
 
 
-class FastOffPolicy(OffPolicyAlgorithm):
-    """The base of the off-policy fast classes."""
-
-    _networks: tuple[Any, ...]
-
-    def _setup_model(self) -> None:
-        with building_without_dynamo():
-            super()._setup_model()
-        self._networks = self._make_networks()
-        if not self._networks[0].extractor.has_modes:
-            # SB3 would visit every layer at each step.
-            self.policy.set_training_mode = lambda mode: None  # type: ignore[method-assign]
+class FastOffPolicyAgent(FastAgent, OffPolicyAgent):
+    """The base class of the fast DQN, SAC and TD3, and of their variants."""
 
     @abstractmethod
-    def _make_networks(self) -> tuple[Network, *tuple[Any, ...]]:
-        """The network that acts, and whatever else the update needs."""
+    def explore(self, observations: Observations) -> np.ndarray:
+        """Return the actions that `predict` would, with continuous ones scaled to [-1, 1]."""
 
-    def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_networks"]
+    @abstractmethod
+    def fast_update(self, gradient_steps: int, batch_size: int) -> History:
+        """Take gradient steps on minibatches from the replay buffer."""
 
-    def _sample_action(
-        self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """SB3's pair of actions, to take and to store, without the checks of its `predict`."""
-        if self.num_timesteps < learning_starts:
-            return super()._sample_action(learning_starts, action_noise, n_envs)
-        actions, space = self._explore(self._last_obs), self.action_space
-        if not isinstance(space, spaces.Box):
-            return actions, actions
-        actions = actions.reshape(-1, *space.shape)
-        if action_noise is not None:
-            actions = np.clip(actions + action_noise(), -1, 1)
-        low, high = space.low[None], space.high[None]
-        return low + 0.5 * (actions + 1.0) * (high - low), actions
-
-    def _store_transition(
-        self,
-        replay_buffer: ReplayBuffer,
-        buffer_action: np.ndarray,
-        new_obs: Observations,
-        reward: np.ndarray,
-        dones: np.ndarray,
-        infos: list[dict[str, Any]],
-    ) -> None:
-        """SB3's, without its copies in the usual case: a plain buffer, and no episode's end."""
-        buffer = replay_buffer
-        is_plain = type(buffer) is ReplayBuffer and not buffer.optimize_memory_usage
-        if not is_plain or self._vec_normalize_env or new_obs.ndim < 2 or True in dones.tolist():
-            super()._store_transition(buffer, buffer_action, new_obs, reward, dones, infos)
+    def train(self, gradient_steps: int, batch_size: int) -> None:
+        if not self.uses_fast_path():
+            super().train(gradient_steps, batch_size)
             return
-        row = buffer.pos
-        buffer.observations[row] = self._last_original_obs = self._last_obs
-        buffer.next_observations[row] = self._last_obs = new_obs
-        buffer.actions[row] = buffer_action.reshape(buffer.n_envs, -1)
-        buffer.rewards[row], buffer.dones[row] = reward, dones
-        if buffer.handle_timeout_termination:
-            buffer.timeouts[row] = [info.get("TimeLimit.truncated", False) for info in infos]
-        buffer.pos = (row + 1) % buffer.buffer_size
-        buffer.full = buffer.full or buffer.pos == 0
+        self.begin_update()
+        history = self.fast_update(gradient_steps, batch_size)
+        self.end_update({name: sum(values) / len(values) for name, values in history.items()})
 
-    @abstractmethod
-    def _explore(self, observations: Observations) -> np.ndarray:
-        """The actions that `predict` would give, but continuous ones between -1 and 1."""
+    def collect_transitions(self) -> tuple[int, bool]:
+        """Follow SB3's `collect_rollouts` line by line, with faster acting and storing."""
+        if not self.acts_on_fast_path():
+            return super().collect_transitions()
+        model, callback = self.model, self.callback
+        env, buffer, train_freq = model.env, model.replay_buffer, model.train_freq
+        action_noise, learning_starts = model.action_noise, model.learning_starts
+        assert env is not None and buffer is not None and isinstance(train_freq, TrainFreq)
+        n_envs, steps, episodes = env.num_envs, 0, 0
+        self.begin_rollout()
+        if model.use_sde:
+            self._reset_sde_noise()
+        callback.on_rollout_start()
 
-    def _begin_update(self, *optimizers: torch.optim.Optimizer | None) -> None:
-        if self._networks[0].extractor.has_modes:
-            self.policy.set_training_mode(True)
-        self._update_learning_rate([each for each in optimizers if each is not None])
+        while should_collect_more_steps(train_freq, steps, episodes):
+            if model.use_sde and model.sde_sample_freq > 0 and steps % model.sde_sample_freq == 0:
+                self._reset_sde_noise()
+            actions, buffer_actions = self._choose_actions(learning_starts, action_noise, n_envs)
+            new_obs, rewards, dones, infos = env.step(actions)
+            model.num_timesteps += n_envs
+            steps += 1
+            if self.has_callbacks:
+                sb3_locals = {
+                    "self": model,
+                    "env": env,
+                    "callback": callback,
+                    "train_freq": train_freq,
+                    "replay_buffer": buffer,
+                    "action_noise": action_noise,
+                    "learning_starts": learning_starts,
+                    "log_interval": self.log_interval,
+                    "continue_training": True,
+                    "num_collected_steps": steps,
+                    "num_collected_episodes": episodes,
+                    "actions": actions,
+                    "buffer_actions": buffer_actions,
+                    "new_obs": new_obs,
+                    "rewards": rewards,
+                    "dones": dones,
+                    "infos": infos,
+                }
+                callback.update_locals(sb3_locals)
+                if not callback.on_step():
+                    return steps * n_envs, False
 
-    def _sample_batch(self, size: int) -> Minibatch:
-        buffer, normalizer = self.replay_buffer, self._vec_normalize_env
+            ended = dones.nonzero()[0].tolist()
+            if ended or self.has_callbacks:
+                self.record_episodes(infos, dones)
+            if ended or not self._can_store_directly(buffer, new_obs):
+                self.store_transition(buffer, buffer_actions, new_obs, rewards, dones, infos)
+            else:
+                self._store_directly(buffer, buffer_actions, new_obs, rewards, infos)
+            self.end_step()
+            for index in ended:
+                episodes += 1
+                self._end_episode(index, action_noise)
+            if self.has_callbacks and should_collect_more_steps(train_freq, steps, episodes):
+                # SB3's loop over the environments leaves these among the next step's locals.
+                callback.update_locals({"idx": n_envs - 1, "done": dones[-1]})
+
+        callback.on_rollout_end()
+        return steps * n_envs, True
+
+    def sample_minibatch(self, batch_size: int) -> Minibatch:
+        """Return the transitions that the replay buffer's `sample` would."""
+        buffer, gamma = self.model.replay_buffer, self.model.gamma
         assert buffer is not None
-        if type(buffer) is ReplayBuffer and not (buffer.optimize_memory_usage or normalizer):
-            return _sample_rows(buffer, size, self.gamma)
-        data = buffer.sample(size, env=normalizer)
-        discounts = self.gamma if data.discounts is None else data.discounts.numpy()
+        if self._is_plain(buffer):
+            return _sample_directly(buffer, batch_size, gamma)
+        data = buffer.sample(batch_size, env=self.normalizer)
+        discounts = gamma if data.discounts is None else data.discounts.numpy()
         return Minibatch(
             map_arrays(torch.Tensor.numpy, data.observations),
             data.actions.numpy(),
@@ -110,29 +129,124 @@ class FastOffPolicy(OffPolicyAlgorithm):
             ((1 - data.dones.numpy()) * discounts).astype(np.float32, copy=False),
         )
 
-    def _record_update(self, **histories: list[float]) -> None:
-        for name, history in histories.items():
-            if history:
-                self.logger.record(f"train/{name}", sum(history) / len(history))
-        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+    def _reset_sde_noise(self) -> None:
+        actor: Any = self.model.actor
+        actor.reset_noise(self.model.n_envs)
+
+    def _choose_actions(
+        self, learning_starts: int, action_noise: ActionNoise | None, n_envs: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the actions for the environments, and the actions to store."""
+        if not self.acts_on_fast_path() or self.model.num_timesteps < learning_starts:
+            return self.sample_action(learning_starts, action_noise, n_envs)
+        actions, space = self.explore(self.last_obs), self.model.action_space
+        if not isinstance(space, spaces.Box):
+            return actions, actions
+        actions = actions.reshape(-1, *space.shape)
+        if action_noise is not None:
+            actions = np.clip(actions + action_noise(), -1, 1)
+        low, high = space.low[None], space.high[None]
+        return low + 0.5 * (actions + 1.0) * (high - low), actions
+
+    def _is_plain(self, buffer: ReplayBuffer) -> bool:
+        """Return whether transitions go into the buffer's arrays, and come out, unchanged."""
+        is_stock = type(buffer) is ReplayBuffer and not buffer.optimize_memory_usage
+        return is_stock and self.normalizer is None
+
+    def _can_store_directly(self, buffer: ReplayBuffer, new_obs: Observations) -> bool:
+        return self.acts_on_fast_path() and self._is_plain(buffer) and new_obs.ndim > 1
+
+    def _store_directly(
+        self,
+        buffer: ReplayBuffer,
+        actions: np.ndarray,
+        new_obs: Observations,
+        rewards: np.ndarray,
+        infos: list[dict[str, Any]],
+    ) -> None:
+        """Do what `store_transition` does when no episode has ended, without its copies."""
+        row = buffer.pos
+        buffer.observations[row] = self.last_original_obs = self.last_obs
+        buffer.next_observations[row] = self.last_obs = new_obs
+        buffer.actions[row] = actions.reshape(buffer.n_envs, -1)
+        buffer.rewards[row], buffer.dones[row] = rewards, False
+        if buffer.handle_timeout_termination:
+            buffer.timeouts[row] = [info.get("TimeLimit.truncated", False) for info in infos]
+        buffer.pos = (row + 1) % buffer.buffer_size
+        buffer.full = buffer.full or buffer.pos == 0
+
+    def _end_episode(self, index: int, action_noise: Any) -> None:
+        self.n_episodes += 1
+        if action_noise is not None and self.model.n_envs > 1:
+            action_noise.reset(indices=[index])  # SB3 has vectorised the noise.
+        elif action_noise is not None:
+            action_noise.reset()
+        if self.log_interval is not None and self.n_episodes % self.log_interval == 0:
+            self.model.dump_logs()
 
 
-def _sample_rows(buffer: ReplayBuffer, size: int, gamma: float) -> Minibatch:
-    """The transitions that `buffer.sample` would draw, in a third of its time."""
-    rows = np.random.randint(0, buffer.size(), size=size)
+def _sample_directly(buffer: ReplayBuffer, batch_size: int, gamma: float) -> Minibatch:
+    """Draw the transitions that `buffer.sample` would, in a third of its time."""
+    rows = np.random.randint(0, buffer.size(), size=batch_size)
     if buffer.n_envs > 1:
-        rows = rows * buffer.n_envs + np.random.randint(0, buffer.n_envs, size=size)
-    observations, actions, following = (
-        each.reshape(-1, *each.shape[2:]).take(rows, axis=0)
-        for each in (buffer.observations, buffer.actions, buffer.next_observations)
+        rows = rows * buffer.n_envs + np.random.randint(0, buffer.n_envs, size=batch_size)
+    observations, actions, next_observations = (
+        array.reshape(-1, *array.shape[2:]).take(rows, axis=0)
+        for array in (buffer.observations, buffer.actions, buffer.next_observations)
     )
     rows = rows[:, None]
-    goes_on = buffer.dones.take(rows) <= buffer.timeouts.take(rows)
-    discounts = goes_on * np.float32(gamma)
-    return Minibatch(observations, actions, following, buffer.rewards.take(rows), discounts)
+    is_not_terminal = buffer.dones.take(rows) <= buffer.timeouts.take(rows)
+    discounts = is_not_terminal * np.float32(gamma)
+    return Minibatch(observations, actions, next_observations, buffer.rewards.take(rows), discounts)
 
 
-def copy_statistics(sources: list[torch.Tensor], targets: list[torch.Tensor]) -> None:
-    """Give a target network's BatchNorm layers the running statistics of their sources."""
+def copy_batch_norm_stats(sources: list[torch.Tensor], targets: list[torch.Tensor]) -> None:
+    """Copy the running statistics of BatchNorm layers to a target network."""
     for source, target in zip(sources, targets, strict=True):
         target.copy_(source)
+
+
+# Each loss is returned with its gradient with respect to the first argument.
+
+
+def mse_loss(
+    q_values: np.ndarray, targets: np.ndarray, weight: float = 1.0
+) -> tuple[float, np.ndarray]:
+    """Return `weight` times the sum of the critics' mean squared errors."""
+    errors, weight = q_values - targets, weight / len(targets)
+    return weight * float(np.vdot(errors, errors)), errors * (2 * weight)
+
+
+def huber_loss(q_values: np.ndarray, targets: np.ndarray) -> tuple[float, np.ndarray]:
+    """Return the mean Huber loss: quadratic for errors up to 1, and linear beyond."""
+    errors = q_values - targets
+    slopes = errors.clip(-1, 1)
+    return float(np.vdot(slopes, errors - 0.5 * slopes)) / len(errors), slopes / len(errors)
+
+
+def quantile_huber_loss(quantiles: np.ndarray, targets: np.ndarray) -> tuple[float, np.ndarray]:
+    """Return the mean quantile Huber loss over all pairs of a sample's quantiles and targets.
+
+    `quantiles` has the shape (sample, quantile), or (critic, sample, quantile).
+    """
+    quantiles = np.ascontiguousarray(quantiles, np.float32)
+    targets = np.ascontiguousarray(targets, np.float32)
+    assert quantiles.shape[-2] == len(targets)
+    losses, grad = np.empty_like(quantiles), np.empty_like(quantiles)
+    n_quantiles, n_pairs = quantiles.shape[-1], quantiles.size * targets.shape[1]
+    kernels.library().quantile_huber_loss(
+        floats(quantiles),
+        quantiles.size // n_quantiles,
+        n_quantiles,
+        floats(targets),
+        *targets.shape,
+        floats(losses),
+        floats(grad),
+    )
+    return float(losses.sum()) / n_pairs, grad / n_pairs
+
+
+def mean_value(q_values: np.ndarray) -> tuple[float, np.ndarray]:
+    """Return the mean of all Q values, which the actors of TD3 and TQC maximise."""
+    grad = np.full_like(q_values, 1 / q_values.size)
+    return float(np.vdot(q_values, grad)), grad

@@ -1,198 +1,422 @@
-"""What A2C and PPO share: collecting a rollout."""
+"""The rollout of A2C and PPO, and the parts of an update that the two share."""
 
 import math
+from abc import abstractmethod
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
-from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
+from rlx.algorithms.cpu.agent import FastAgent
 from rlx.algorithms.cpu.networks import kernels
-from rlx.algorithms.cpu.networks.actor_critic import ActorCritic
+from rlx.algorithms.cpu.networks.convolutions import CnnExtractor
 from rlx.algorithms.cpu.networks.distributions import Gaussian, StateDependentGaussian
-from rlx.algorithms.cpu.networks.extractors import Stream
-from rlx.algorithms.cpu.networks.observations import Observations, map_arrays
-from rlx.algorithms.cpu.networks.optimizer import building_without_dynamo
-from rlx.distributed.strategy import Strategy
+from rlx.algorithms.cpu.networks.extractors import Observations, Stream, map_arrays, no_backward
+from rlx.algorithms.cpu.networks.kernels import floats
+from rlx.algorithms.cpu.networks.policies import ActorCritic, clip
+from rlx.algorithms.sb3.agents import OnPolicyAgent
+from rlx.distributed.group import SINGLE_PROCESS, ProcessGroup
 
-ALONE = Strategy()
-
-# Vector steps whose values and log-probabilities are computed together.
-_STRETCH = 32
-# A longer rollout remembers patches for only this many steps: where images hardly repeat, more
-# would fill the memory and slow it down.
-_MEMORY = 8
+# The values and log-probabilities of this many steps are computed in one batch.
+_STEPS_PER_BATCH = 32
+# In a longer rollout, a CNN's cache is dropped this often. Where images hardly repeat, a larger
+# cache would fill the memory and slow the rollout down.
+_STEPS_PER_STREAM = 8
 
 
-class FastOnPolicy(OnPolicyAlgorithm):
-    """The base of the on-policy fast classes."""
+class FastOnPolicyAgent(FastAgent, OnPolicyAgent):
+    """The base class of the fast A2C and PPO."""
 
-    _network: ActorCritic
-    # Its `train` does its own averaging over the ranks.
-    takes_strategy = True
+    def __init__(self, model: OnPolicyAlgorithm, group: ProcessGroup = SINGLE_PROCESS) -> None:
+        super().__init__(model, group)
+        self.network = ActorCritic(model.policy)
+        self.networks, self.optimizers = [self.network], [self.network.optimizer]
+        self.uses_masks = hasattr(model.rollout_buffer, "action_masks")
 
-    def _setup_model(self) -> None:
-        with building_without_dynamo():
-            super()._setup_model()
-        self._network = ActorCritic(self.policy)
+    def fill_rollout_buffer(self) -> bool:
+        env = self.model.env
+        assert env is not None
+        lacks_masks = self.uses_masks and not env.has_attr("action_masks")  # SB3 reports that.
+        if lacks_masks or not self.acts_on_fast_path():
+            return super().fill_rollout_buffer()
+        self.begin_rollout()
+        if self.has_callbacks:
+            return _CallbackRollout(self).collect(env)
+        self._collect_without_callbacks(env)
+        return True
 
-    def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_network"]
+    def update(self) -> None:
+        if self.uses_fast_path():
+            self.begin_update()
+            self.end_update(self.fast_update())
+        else:
+            super().update()
 
-    def collect_rollouts(
-        self,
-        env: VecEnv,
-        callback: BaseCallback,
-        rollout_buffer: RolloutBuffer,
-        n_rollout_steps: int,
-    ) -> bool:
-        """Fill the buffer as SB3 does, but compute at each step only what the action needs.
+    @abstractmethod
+    def fast_update(self) -> dict[str, float]:
+        """Learn from the rollout buffer, and return the metrics to log."""
 
-        It shows callbacks no locals. A run with callbacks uses `collect_with_callbacks`.
-        """
-        network, buffer, space = self._network, rollout_buffer, self.action_space
-        action_shape = (env.num_envs, *(space.shape or ()))
-        stream_steps = steps_per_stream(n_rollout_steps)
-        limits = (space.low, space.high) if isinstance(space, spaces.Box) else ()
-        bounds = [np.full(action_shape, each) for each in limits]  # Broadcasting is slow.
-        self._set_training_mode(False)
+    def end_update(self, metrics: dict[str, float]) -> None:
+        buffer, distribution = self.model.rollout_buffer, self.network.distribution
+        variance = _explained_variance(buffer.values.ravel(), buffer.returns.ravel())
+        metrics["explained_variance"] = variance
+        if isinstance(distribution, Gaussian | StateDependentGaussian):
+            metrics["std"] = float(np.exp(distribution.log_std).mean())
+        super().end_update(metrics)
+
+    def end_training(self) -> None:
+        super().end_training()
+        buffer = self.model.rollout_buffer
+        if self.has_callbacks and self.fallback_reason is None and self.has_updated and buffer.full:
+            # SB3's update leaves the buffer flattened, which `get` does as a side effect.
+            rng_state = np.random.get_state()
+            next(buffer.get(1))
+            np.random.set_state(rng_state)
+
+    def optimizer_step(self) -> None:
+        """Average the stored gradient over the ranks, clip it and apply it."""
+        self.group.average_gradient(self.network.flat.grad)
+        self.network.optimizer.step(self.model.max_grad_norm)
+
+    def stored_observations(self) -> Observations:
+        """Return the buffer's observations, with one axis for its steps and environments."""
+        buffer = self.model.rollout_buffer
+        if buffer.generator_ready:
+            return buffer.observations
+        return map_arrays(lambda array: array.reshape(-1, *array.shape[2:]), buffer.observations)
+
+    def stored_masks(self, samples: np.ndarray | slice) -> np.ndarray | None:
+        """Return the legal actions of some of the buffer's samples, or None if all are legal."""
+        if not self.uses_masks:
+            return None
+        buffer: Any = self.model.rollout_buffer
+        return buffer.action_masks.reshape(-1, buffer.mask_dims)[samples] != 0
+
+    def normalize_advantages(self, advantages: np.ndarray, batch_size: int) -> np.ndarray:
+        """Normalise each minibatch of an epoch over all ranks, in one exchange between them."""
+        starts = np.arange(0, len(advantages), batch_size)
+        sizes = np.minimum(len(advantages) - starts, batch_size)
+        values = advantages.astype(np.float64)
+        sums = [sizes, np.add.reduceat(values, starts), np.add.reduceat(values * values, starts)]
+        counts, totals, squares = self.group.all_reduce(np.array(sums))
+        means = totals / counts
+        stds = np.sqrt(np.maximum(squares - totals * means, 0) / np.maximum(counts - 1, 1)) + 1e-8
+        if counts[-1] == 1:
+            means[-1], stds[-1] = 0, 1  # PPO does not normalise a last minibatch of one sample.
+        return ((values - means.repeat(sizes)) / stds.repeat(sizes)).astype(np.float32)
+
+    def on_short_rollout(self, stream: Stream) -> None:
+        """Receive the extractor's stream, if it has seen exactly the rollout's observations."""
+
+    @cached_property
+    def clip_actions(self) -> Callable[[np.ndarray], np.ndarray]:
+        """The function that clips a step's actions to the action space."""
+        space = self.model.action_space
+        if not isinstance(space, spaces.Box):
+            return lambda actions: actions
+        shape = (self.model.n_envs, *space.shape)
+        low, high = np.full(shape, space.low), np.full(shape, space.high)  # Broadcasting is slow.
+        return lambda actions: clip(actions, low, high)
+
+    def _collect_without_callbacks(self, env: VecEnv) -> None:
+        """Fill the buffer as SB3 does, but at each step compute only the actions."""
+        model, network, n_steps = self.model, self.network, self.model.n_steps
+        buffer: Any = model.rollout_buffer
+        action_shape = (env.num_envs, *(model.action_space.shape or ()))
+        steps_per_stream = _steps_per_stream(n_steps)
+        observations, episode_starts = self.last_obs, self.last_episode_starts
+        features: list[np.ndarray] = []  # of the steps that have no values yet
+        masks = None
         buffer.reset()
-        network.resample_noise(env.num_envs)
-        callback.on_rollout_start()
-        for step in range(n_rollout_steps):
-            if self.sde_sample_freq > 0 and step % self.sde_sample_freq == 0:
-                network.resample_noise(env.num_envs)
-            if step % _STRETCH == 0:
-                features = []
-            if step % stream_steps == 0:
+        network.reset_noise(env.num_envs)
+
+        for step in range(n_steps):
+            if model.sde_sample_freq > 0 and step % model.sde_sample_freq == 0:
+                network.reset_noise(env.num_envs)
+            if step % steps_per_stream == 0:
                 extract = network.extractor.stream()
-            store_observations(buffer.observations, step, self._last_obs)
-            features.append(extract(self._last_obs))
-            actions = network.act(features[-1], self._ask_for_masks(env, step))
+            _store_observations(buffer.observations, step, observations)
+            features.append(extract(observations))
+            if self.uses_masks:
+                buffer.action_masks[step] = _action_masks(env).reshape(env.num_envs, -1)
+                masks = buffer.action_masks[step] != 0
+            actions = network.sample_actions(features[-1], masks)
             buffer.actions[step] = actions
-            actions = clipped_actions = actions.reshape(action_shape)
-            if bounds:
-                clipped_actions = np.minimum(np.maximum(actions, bounds[0]), bounds[1])
+
+            actions = self.clip_actions(actions.reshape(action_shape))
+            observations, rewards, dones, infos = env.step(actions)
+            model.num_timesteps += env.num_envs
+
+            buffer.rewards[step] = rewards
+            buffer.episode_starts[step] = episode_starts
+            episode_starts = dones
+            for index in dones.nonzero()[0].tolist():
+                self.record_episodes([infos[index]], dones[index : index + 1])
+                if (final_obs := _truncated_observation(infos[index])) is not None:
+                    value = network.predict_values(_as_batch(final_obs))
+                    buffer.rewards[step, index : index + 1] += model.gamma * value
+            if len(features) == _STEPS_PER_BATCH or step == n_steps - 1:
+                self._evaluate_steps(step + 1, features)
+                features = []
+
+        self.last_obs, self.last_episode_starts = observations, episode_starts
+        buffer.pos, buffer.full = n_steps, True
+        if n_steps <= steps_per_stream:
+            self.on_short_rollout(extract)
+        _compute_advantages(buffer, network.critic(extract(observations)).ravel(), dones)
+
+    def _evaluate_steps(self, end: int, features: list[np.ndarray]) -> None:
+        """Store the values and log-probabilities of the last steps before `end`."""
+        buffer, n_envs = self.model.rollout_buffer, self.model.n_envs
+        start = end - len(features)
+        values, log_probs, _, _ = self.network.evaluate_actions(
+            (np.concatenate(features), no_backward),
+            buffer.actions[start:end].reshape(-1, buffer.action_dim),
+            self.stored_masks(slice(start * n_envs, end * n_envs)),
+        )
+        buffer.values[start:end] = values.reshape(-1, n_envs)
+        buffer.log_probs[start:end] = log_probs.reshape(-1, n_envs)
+
+
+class _CallbackRollout:
+    """One rollout of a run with callbacks. It follows SB3's `collect_rollouts` line by line.
+
+    Callbacks get the same locals as under SB3, and their edits to those arrays reach the buffer.
+    Any event may make the agent fall back, so each use of the policy or the buffer asks first.
+    The results are bit for bit those of a rollout without callbacks.
+    """
+
+    def __init__(self, agent: FastOnPolicyAgent) -> None:
+        self._agent, self._model, self._network = agent, agent.model, agent.network
+        self._is_fast = agent.acts_on_fast_path
+        self._steps_per_stream = _steps_per_stream(agent.model.n_steps)
+        self._action_shape = (agent.model.n_envs, *(agent.model.action_space.shape or ()))
+        self._filters = b""
+
+    def collect(self, env: VecEnv) -> bool:
+        """Fill the rollout buffer. Return False if a callback has asked to stop."""
+        agent, model, callback = self._agent, self._model, self._agent.callback
+        buffer, n_rollout_steps = model.rollout_buffer, model.n_steps
+        is_discrete = isinstance(model.action_space, spaces.Discrete)
+        masks: dict[str, Any] = {}  # the keyword that maskable PPO's policy and buffer take
+        buffer.reset()
+        self._network.reset_noise(env.num_envs)
+        callback.on_rollout_start()
+
+        for step in range(n_rollout_steps):
+            if model.use_sde and model.sde_sample_freq > 0 and step % model.sde_sample_freq == 0:
+                (self._network if self._is_fast() else model.policy).reset_noise(env.num_envs)
+            obs_tensor = map_arrays(torch.from_numpy, agent.last_obs)
+            if agent.uses_masks:
+                masks = {"action_masks": _action_masks(env)}
+            if self._is_fast():
+                actions, value_array, log_prob_array = self._act(step, obs_tensor, **masks)
+                values, log_probs = torch.from_numpy(value_array), torch.from_numpy(log_prob_array)
+                clipped_actions = agent.clip_actions(actions)
+            else:
+                actions, clipped_actions, values, log_probs = self._act_in_torch(obs_tensor, masks)
 
             new_obs, rewards, dones, infos = env.step(clipped_actions)
-            self.num_timesteps += env.num_envs
+            model.num_timesteps += env.num_envs
+            sb3_locals = {
+                "self": model,
+                "env": env,
+                "callback": callback,
+                "rollout_buffer": buffer,
+                "n_rollout_steps": n_rollout_steps,
+                "n_steps": step,
+                "obs_tensor": obs_tensor,
+                "actions": actions,
+                "values": values,
+                "log_probs": log_probs,
+                "new_obs": new_obs,
+                "rewards": rewards,
+                "dones": dones,
+                "infos": infos,
+            }
+            if agent.uses_masks:
+                sb3_locals |= {"use_masking": True, **masks}
+            else:
+                sb3_locals["clipped_actions"] = clipped_actions
+            callback.update_locals(sb3_locals)
             if not callback.on_step():
                 return False
 
-            buffer.rewards[step] = rewards
-            buffer.episode_starts[step] = self._last_episode_starts
-            self._last_obs, self._last_episode_starts = new_obs, dones  # type: ignore[assignment]
+            agent.record_episodes(infos, dones)
+            if is_discrete:
+                actions = actions.reshape(-1, 1)
             for index in dones.nonzero()[0].tolist():
-                self._end_episode(infos[index], buffer.rewards[step, index : index + 1])
-            if len(features) == _STRETCH or step == n_rollout_steps - 1:
-                self._evaluate_steps(buffer, step + 1, features)
+                if (final_obs := _truncated_observation(infos[index])) is not None:
+                    value = self._terminal_value(final_obs)
+                    rewards[index : index + 1] += model.gamma * value.numpy()
+            transition = agent.last_obs, actions, rewards, agent.last_episode_starts
+            if self._is_fast():
+                _add_to_buffer(buffer, *transition, value_array, log_prob_array, **masks)
+            else:
+                buffer.add(*transition, values, log_probs, **masks)
+            agent.last_obs, agent.last_episode_starts = new_obs, dones
 
-        buffer.pos, buffer.full = n_rollout_steps, True
-        if n_rollout_steps <= _STRETCH:
-            self._keep_activations(extract)
-        last_values = network.critic(extract(new_obs)).copy()
-        estimate_advantages(buffer, last_values.ravel(), dones)
+        if self._is_fast():
+            values = torch.from_numpy(self._network.critic(self._features(new_obs)).copy())
+            _compute_advantages(buffer, values.numpy().ravel(), dones)
+        else:
+            with torch.no_grad():
+                last_obs: Any = obs_as_tensor(agent.last_obs, model.device)
+                values = model.policy.predict_values(last_obs)
+            buffer.compute_returns_and_advantage(last_values=values, dones=dones)
+        if not agent.uses_masks:
+            sb3_locals = {"n_steps": n_rollout_steps, "actions": actions, "values": values}
+            callback.update_locals(sb3_locals)
         callback.on_rollout_end()
         return True
 
-    def _ask_for_masks(self, env: VecEnv, step: int) -> np.ndarray | None:
-        """The legal actions at this step, which go into the buffer. None allows all."""
+    def _act(
+        self, step: int, obs_tensor: Observations, action_masks: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return a step's actions, values and log-probabilities."""
+        network, policy = self._network, self._model.policy
+        features = self._features(self._agent.last_obs, step % self._steps_per_stream == 0)
+        masks = None if action_masks is None else action_masks.reshape(len(features), -1) != 0
+        actions = network.sample_actions(features, masks)
+        log_probs = network.distribution.log_prob(network.actor.forward(features), actions, masks)
+        values = network.critic(features).copy()
+        vars(policy.action_dist)["distribution"] = _LazyDistribution(policy, obs_tensor, masks)
+        return actions.reshape(self._action_shape), values, log_probs
 
-    def _stored_masks(self, samples: np.ndarray | slice) -> np.ndarray | None:
-        """The legal actions of some of the buffer's samples."""
+    def _act_in_torch(
+        self, obs_tensor: Observations, masks: dict[str, Any]
+    ) -> tuple[np.ndarray, np.ndarray, torch.Tensor, torch.Tensor]:
+        """Return a step's actions, clipped actions, values and log-probabilities."""
+        policy, space = self._model.policy, self._model.action_space
+        with torch.no_grad():
+            action_tensor, values, log_probs = policy(obs_tensor, **masks)
+        actions = clipped = action_tensor.cpu().numpy()
+        if isinstance(space, spaces.Box) and policy.squash_output:
+            clipped = policy.unscale_action(actions)
+        elif isinstance(space, spaces.Box):
+            clipped = np.clip(actions, space.low, space.high)
+        return actions, clipped, values, log_probs
 
-    def _set_training_mode(self, mode: bool) -> None:
-        if self._network.extractor.has_modes:
-            self.policy.set_training_mode(mode)
+    def _terminal_value(self, final_obs: Observations) -> torch.Tensor:
+        policy = self._model.policy
+        terminal_obs = policy.obs_to_tensor(final_obs)[0]
+        if self._is_fast():
+            value = torch.tensor(self._network.predict_values(_as_batch(final_obs)))
+        else:
+            with torch.no_grad():
+                value = policy.predict_values(terminal_obs)[0]
+        self._agent.callback.update_locals({"terminal_obs": terminal_obs, "terminal_value": value})
+        return value
 
-    def _keep_activations(self, stream: Stream) -> None:
-        """Receives the stream that has seen exactly the rollout's observations."""
-
-    def _end_episode(self, info: dict, reward: np.ndarray) -> None:
-        self._update_info_buffer([info], np.array([True]))
-        last_observation = info.get("terminal_observation")
-        if last_observation is not None and info.get("TimeLimit.truncated"):
-            # The task would have gone on, so the reward includes what was still to come.
-            batch = map_arrays(lambda part: np.asarray(part)[None], last_observation)
-            reward += self.gamma * self._network.predict_values(batch)
-
-    def _evaluate_steps(self, buffer: RolloutBuffer, end: int, features: list[np.ndarray]) -> None:
-        steps, n_envs = slice(end - len(features), end), self.n_envs
-        values, log_probs, _, _ = self._network.evaluate_actions(
-            (np.concatenate(features), None),
-            buffer.actions[steps].reshape(-1, buffer.action_dim),
-            self._stored_masks(slice(steps.start * n_envs, end * n_envs)),
-        )
-        buffer.values[steps] = values.reshape(-1, n_envs)
-        buffer.log_probs[steps] = log_probs.reshape(-1, n_envs)
-
-    def _observations(self) -> Observations:
-        """The buffer's observations, with one axis for its steps and environments."""
-        buffer = self.rollout_buffer
-        if buffer.generator_ready:
-            return buffer.observations
-        return map_arrays(lambda part: part.reshape(-1, *part.shape[2:]), buffer.observations)
-
-    def _begin_update(self) -> None:
-        self._set_training_mode(True)
-        self._update_learning_rate(self.policy.optimizer)
-
-    def _step(self, strategy: Strategy) -> None:
-        strategy.average_gradient(self._network.flat.gradient)
-        self._network.optimizer.step(self.max_grad_norm)
-
-    def _record_update(self, **metrics: float) -> None:
-        returns, values = self.rollout_buffer.returns.ravel(), self.rollout_buffer.values.ravel()
-        spread = _squared_deviations(returns)
-        unexplained = _squared_deviations(returns - values) / spread if spread else math.nan
-        metrics["explained_variance"] = 1 - unexplained
-        if isinstance(self._network.distribution, Gaussian | StateDependentGaussian):
-            metrics["std"] = float(np.exp(self._network.distribution.log_std).mean())
-        for name, value in metrics.items():
-            self.logger.record(f"train/{name}", value)
-        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+    def _features(self, observations: Observations, restart_stream: bool = False) -> np.ndarray:
+        # A CNN's stream caches products with the filters, which a callback may change in place.
+        extractor = self._network.extractor
+        filters = extractor.filter_bytes() if isinstance(extractor, CnnExtractor) else b""
+        if restart_stream or filters != self._filters:
+            self._stream, self._filters = extractor.stream(), filters
+        return self._stream(observations)
 
 
-def standardize(advantages: np.ndarray, batch_size: int, strategy: Strategy) -> np.ndarray:
-    """`normalize_advantage` for each minibatch, over that of all the ranks, in one exchange."""
-    starts = np.arange(0, len(advantages), batch_size)
-    sizes, own = np.minimum(len(advantages) - starts, batch_size), advantages.astype(np.float64)
-    sums = [sizes, np.add.reduceat(own, starts), np.add.reduceat(own * own, starts)]
-    counts, totals, squares = strategy.all_reduce(np.array(sums))
-    means = totals / counts
-    std = np.sqrt(np.maximum(squares - totals * means, 0) / np.maximum(counts - 1, 1)) + 1e-8
-    if counts[-1] == 1:
-        means[-1], std[-1] = 0, 1  # PPO leaves a last minibatch of one sample as it is.
-    return ((own - means.repeat(sizes)) / std.repeat(sizes)).astype(np.float32)
+class _LazyDistribution:
+    """The torch distribution that SB3's forward pass leaves in `action_dist`, made on first use."""
+
+    def __init__(self, policy: BasePolicy, obs: Observations, masks: np.ndarray | None) -> None:
+        self._policy: Any = policy
+        self._arguments = [obs] if masks is None else [obs, masks]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._distribution(), name)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._distribution()[index]
+
+    def __len__(self) -> int:
+        return len(self._distribution())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._distribution().__reduce_ex__(protocol)
+
+    def _distribution(self) -> Any:
+        if "_cached" not in vars(self):
+            with torch.no_grad():
+                self._cached = self._policy.get_distribution(*self._arguments).distribution
+        return self._cached
 
 
-def steps_per_stream(n_rollout_steps: int) -> int:
-    """For how many steps of a rollout the extractor remembers its work."""
-    return _STRETCH if n_rollout_steps <= _STRETCH else _MEMORY
+def _steps_per_stream(n_steps: int) -> int:
+    """Return for how many steps of a rollout the extractor may cache its work."""
+    return _STEPS_PER_BATCH if n_steps <= _STEPS_PER_BATCH else _STEPS_PER_STREAM
 
 
-def store_observations(stored: Observations, step: int, observations: Observations) -> None:
-    """Put one step's observations into a rollout buffer's."""
+def _action_masks(env: VecEnv) -> np.ndarray:
+    return np.stack(env.env_method("action_masks"))
+
+
+def _truncated_observation(info: dict[str, Any]) -> Observations | None:
+    """Return an episode's last observation if a time limit ended it, so that it is bootstrapped."""
+    return info.get("terminal_observation") if info.get("TimeLimit.truncated") else None
+
+
+def _as_batch(observation: Observations) -> Observations:
+    return map_arrays(lambda part: np.asarray(part)[None], observation)
+
+
+def _store_observations(stored: Observations, step: int, observations: Observations) -> None:
     if isinstance(stored, dict):
-        for key, part in stored.items():
-            store_observations(part, step, observations[key])
+        for key, array in stored.items():
+            _store_observations(array, step, observations[key])
     else:
         # Discrete observations are stored with one more axis.
         stored[step] = observations if observations.ndim > 1 else observations[:, None]
 
 
-def _squared_deviations(samples: np.ndarray) -> float:
-    centred = samples - samples.sum() / len(samples)
-    return float(np.dot(centred, centred))
+def _add_to_buffer(
+    buffer: Any,
+    observations: Observations,
+    actions: np.ndarray,
+    rewards: np.ndarray,
+    episode_starts: np.ndarray,
+    values: np.ndarray,
+    log_probs: np.ndarray,
+    action_masks: np.ndarray | None = None,
+) -> None:
+    """Do what the rollout buffer's `add` does, without its copies."""
+    step = buffer.pos
+    _store_observations(buffer.observations, step, observations)
+    buffer.actions[step] = actions.reshape(buffer.n_envs, -1)
+    buffer.rewards[step] = rewards
+    buffer.episode_starts[step] = episode_starts
+    buffer.values[step] = values.ravel()
+    buffer.log_probs[step] = log_probs
+    if action_masks is not None:
+        buffer.action_masks[step] = action_masks.reshape(buffer.n_envs, -1)
+    buffer.pos += 1
+    buffer.full = buffer.pos == buffer.buffer_size
 
 
-def estimate_advantages(buffer: RolloutBuffer, last_values: np.ndarray, dones: np.ndarray) -> None:
-    """Generalised advantage estimation."""
+def _compute_advantages(buffer: RolloutBuffer, last_values: np.ndarray, dones: np.ndarray) -> None:
+    """Store the advantages and returns, by generalised advantage estimation."""
     discounts = buffer.gamma * (1.0 - np.concatenate([buffer.episode_starts[1:], dones[None]]))
     next_values = np.concatenate([buffer.values[1:], last_values[None]])
+    # These are the TD errors at first.
     advantages = (buffer.rewards + discounts * next_values - buffer.values).astype(np.float32)
-    discounts = (discounts * buffer.gae_lambda).astype(np.float32)
-    kernels.library().accumulate(advantages, discounts, *advantages.shape)
+    decays = (discounts * buffer.gae_lambda).astype(np.float32)
+    kernels.library().discounted_cumsum(floats(advantages), floats(decays), *advantages.shape)
     buffer.advantages, buffer.returns = advantages, advantages + buffer.values
+
+
+def _explained_variance(values: np.ndarray, returns: np.ndarray) -> float:
+    def squared_deviations(samples: np.ndarray) -> float:
+        centered = samples - samples.sum() / len(samples)
+        return float(np.dot(centered, centered))
+
+    total = squared_deviations(returns)
+    return 1 - squared_deviations(returns - values) / total if total else math.nan

@@ -1,24 +1,25 @@
-"""PPO's update, without autograd."""
+"""The update of PPO and maskable PPO, without autograd."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from stable_baselines3 import PPO
 
-from rlx.algorithms.cpu.networks.observations import Observations, map_arrays
-from rlx.algorithms.cpu.on_policy import ALONE, FastOnPolicy, standardize
-from rlx.distributed.strategy import KL_MARGIN, Strategy
+from rlx.algorithms.cpu.networks.extractors import Observations, map_arrays
+from rlx.algorithms.cpu.networks.policies import clip
+from rlx.algorithms.cpu.on_policy import FastOnPolicyAgent
+from rlx.distributed.strategy import KL_MARGIN
 
 
 class _Minibatch(NamedTuple):
     observations: Observations
     actions: np.ndarray
     advantages: np.ndarray
-    log_probs: np.ndarray
-    values: np.ndarray
+    old_log_probs: np.ndarray
+    old_values: np.ndarray
     returns: np.ndarray
     masks: np.ndarray | None
 
@@ -33,106 +34,106 @@ class _Metrics(NamedTuple):
     approx_kl: float
 
 
-class ProximalPolicyOptimization(FastOnPolicy):
-    """The update of PPO, with or without masks."""
+class FastPPOAgent(FastOnPolicyAgent):
+    """Proximal Policy Optimization (Schulman et al., 2017), with or without action masks."""
 
-    # All of these come from the stock class.
-    batch_size: Any
-    n_epochs: int
-    clip_range: Any
-    clip_range_vf: Any
-    normalize_advantage: bool
-    target_kl: float | None
+    model: PPO  # or MaskablePPO, which has the same hyperparameters
 
-    def train(self, strategy: Strategy = ALONE) -> None:
-        self._begin_update()
-        clips = {"clip_range": self.clip_range, "clip_range_vf": self.clip_range_vf}
-        ranges = {
-            name: float(schedule(self._current_progress_remaining))
-            for name, schedule in clips.items()
+    def fast_update(self) -> dict[str, float]:
+        model = self.model
+        schedules = {"clip_range": model.clip_range, "clip_range_vf": model.clip_range_vf}
+        clip_ranges = {
+            name: float(schedule(self.progress_remaining))
+            for name, schedule in schedules.items()
             if callable(schedule)
         }
         history: list[_Metrics] = []
-        too_far = False
-        for _ in range(self.n_epochs):
+        stopped_early = False
+        for _ in range(model.n_epochs):
             epoch_start = len(history)
-            for batch in self._minibatches(strategy):
-                metrics, backward = self._loss(batch, **ranges)
+            for batch in self._minibatches():
+                metrics, backward = self._loss(batch, **clip_ranges)
                 history.append(metrics)
-                if self.target_kl is not None:
-                    kl = strategy.all_reduce(np.array([metrics.approx_kl]))[0] / strategy.size
-                    if too_far := kl > KL_MARGIN * self.target_kl:
-                        break
+                if stopped_early := self._exceeds_target_kl(metrics.approx_kl):
+                    break
                 backward()
-                del backward, batch  # Frees the activations before the next ones are made.
-                self._step(strategy)
-            self._n_updates += 1
-            if too_far:
+                del backward, batch  # Free the activations before the next ones are allocated.
+                self.optimizer_step()
+            self.n_updates += 1
+            if stopped_early:
                 break
 
+        # SB3 logs the KL divergence of the last epoch, and the total loss of the last minibatch.
         means = _Metrics(*np.mean(history, axis=0).tolist())._asdict()
-        means["approx_kl"] = float(np.mean([each.approx_kl for each in history[epoch_start:]]))
+        means["approx_kl"] = float(np.mean([entry.approx_kl for entry in history[epoch_start:]]))
         last = history[-1]
-        loss = last.policy_gradient_loss + self.ent_coef * last.entropy_loss
-        self._record_update(loss=loss + self.vf_coef * last.value_loss, **means, **ranges)
-
-    def _minibatches(self, strategy: Strategy) -> Iterator[_Minibatch]:
-        """One epoch, with the samples that SB3 would put in each minibatch."""
-        buffer, count = self.rollout_buffer, self.n_steps * self.n_envs
-        order = np.random.permutation(count)
-        if not buffer.generator_ready:
-            # SB3 numbers the samples environment by environment; they lie step by step.
-            environments, steps = np.divmod(order, self.n_steps)
-            order = steps * self.n_envs + environments
-        advantages = buffer.advantages.take(order)
-        if self.normalize_advantage:
-            advantages = standardize(advantages, self.batch_size, strategy)
-        observations, actions = self._observations(), buffer.actions.reshape(count, -1)[order]
-        log_probs, values, returns = (
-            each.take(order) for each in (buffer.log_probs, buffer.values, buffer.returns)
-        )
-        for start in range(0, count, self.batch_size):
-            part = slice(start, start + self.batch_size)
-            yield _Minibatch(
-                map_arrays(itemgetter(order[part]), observations),
-                actions[part],
-                advantages[part],
-                log_probs[part],
-                values[part],
-                returns[part],
-                self._stored_masks(order[part]),
-            )
+        loss = last.policy_gradient_loss + model.ent_coef * last.entropy_loss
+        return {"loss": loss + model.vf_coef * last.value_loss, **means, **clip_ranges}
 
     def _loss(
         self, batch: _Minibatch, clip_range: float, clip_range_vf: float | None = None
     ) -> tuple[_Metrics, Callable[[], None]]:
         """Return a minibatch's losses, and the function that stores their gradient."""
-        network, count = self._network, len(batch.actions)
+        model, network, batch_size = self.model, self.network, len(batch.actions)
         values, log_probs, entropy, backward = network.evaluate_actions(
-            network.extractor.trace(batch.observations), batch.actions, batch.masks
+            network.extractor.forward(batch.observations), batch.actions, batch.masks
         )
-        log_ratios = log_probs - batch.log_probs
-        ratios = np.exp(log_ratios)
-        bounded = np.minimum(np.maximum(ratios, 1 - clip_range), 1 + clip_range)
-        gains, bounded_gains = batch.advantages * ratios, batch.advantages * bounded
-        log_prob_gradient = gains * (gains <= bounded_gains) / -count
 
-        value_slope: Any = 2 * self.vf_coef / count
+        # The clipped surrogate objective. It has no gradient where the clipped term is smaller.
+        log_ratios = log_probs - batch.old_log_probs
+        ratios = np.exp(log_ratios)
+        clipped_ratios = clip(ratios, 1 - clip_range, 1 + clip_range)
+        surrogate, clipped_surrogate = batch.advantages * ratios, batch.advantages * clipped_ratios
+        policy_loss = -float(np.minimum(surrogate, clipped_surrogate).sum()) / batch_size
+        log_prob_grad = surrogate * (surrogate <= clipped_surrogate) / -batch_size
+
+        # The mean squared error of the values, which may be clipped around their old values.
+        value_weight: float | np.ndarray = 2 * model.vf_coef / batch_size
         if clip_range_vf is not None:
-            changes = values - batch.values
-            values = batch.values + changes.clip(-clip_range_vf, clip_range_vf)
-            value_slope = np.float32(value_slope) * (np.abs(changes) <= clip_range_vf)
+            changes = values - batch.old_values
+            values = batch.old_values + changes.clip(-clip_range_vf, clip_range_vf)
+            value_weight = np.float32(value_weight) * (np.abs(changes) <= clip_range_vf)
         errors = values - batch.returns
 
         metrics = _Metrics(
-            policy_gradient_loss=-float(np.minimum(gains, bounded_gains).sum()) / count,
-            value_loss=float(np.dot(errors, errors)) / count,
+            policy_gradient_loss=policy_loss,
+            value_loss=float(np.dot(errors, errors)) / batch_size,
             entropy_loss=-entropy,
-            clip_fraction=int(np.count_nonzero(bounded != ratios)) / count,
-            approx_kl=float((ratios - 1.0 - log_ratios).sum()) / count,
+            clip_fraction=int(np.count_nonzero(clipped_ratios != ratios)) / batch_size,
+            approx_kl=float((ratios - 1.0 - log_ratios).sum()) / batch_size,
         )
-        return metrics, partial(backward, errors * value_slope, log_prob_gradient, -self.ent_coef)
+        return metrics, partial(backward, errors * value_weight, log_prob_grad, -model.ent_coef)
 
+    def _exceeds_target_kl(self, approx_kl: float) -> bool:
+        if self.model.target_kl is None:
+            return False
+        mean_kl = self.group.all_reduce(np.array([approx_kl]))[0] / self.group.size
+        return bool(mean_kl > KL_MARGIN * self.model.target_kl)
 
-class FastPPO(ProximalPolicyOptimization, PPO):
-    """PPO with a hand-written update."""
+    def _minibatches(self) -> Iterator[_Minibatch]:
+        """Yield one epoch, with the samples that SB3 would put in each minibatch."""
+        model, buffer = self.model, self.model.rollout_buffer
+        n_samples = model.n_steps * model.n_envs
+        order = np.random.permutation(n_samples)
+        if not buffer.generator_ready:
+            # SB3 numbers the samples by environment and then step. They are stored the other way.
+            envs, steps = np.divmod(order, model.n_steps)
+            order = steps * model.n_envs + envs
+        advantages = buffer.advantages.take(order)
+        if model.normalize_advantage:
+            advantages = self.normalize_advantages(advantages, model.batch_size)
+        observations = self.stored_observations()
+        actions = buffer.actions.reshape(n_samples, -1)[order]
+        log_probs, values = buffer.log_probs.take(order), buffer.values.take(order)
+        returns = buffer.returns.take(order)
+        for start in range(0, n_samples, model.batch_size):
+            rows = slice(start, start + model.batch_size)
+            yield _Minibatch(
+                map_arrays(itemgetter(order[rows]), observations),
+                actions[rows],
+                advantages[rows],
+                log_probs[rows],
+                values[rows],
+                returns[rows],
+                self.stored_masks(order[rows]),
+            )

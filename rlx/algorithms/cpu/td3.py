@@ -1,55 +1,80 @@
-"""TD3's update, without autograd."""
+"""The update of TD3 and DDPG, without autograd."""
+
+from collections import defaultdict
 
 import numpy as np
-from stable_baselines3 import DDPG, TD3
+from stable_baselines3 import TD3
 
-from rlx.algorithms.cpu.networks.critics import Critics, squared_errors
 from rlx.algorithms.cpu.networks.distributions import Noise
-from rlx.algorithms.cpu.networks.observations import Observations
-from rlx.algorithms.cpu.networks.sequential import Sequential
-from rlx.algorithms.cpu.off_policy import FastOffPolicy, copy_statistics
+from rlx.algorithms.cpu.networks.extractors import Observations
+from rlx.algorithms.cpu.networks.policies import Critics, FeedForward
+from rlx.algorithms.cpu.off_policy import (
+    FastOffPolicyAgent,
+    History,
+    copy_batch_norm_stats,
+    mean_value,
+    mse_loss,
+)
+from rlx.distributed.group import SINGLE_PROCESS, ProcessGroup
 
 
-class FastTD3(FastOffPolicy, TD3):
-    """TD3 with a hand-written update."""
+class FastTD3Agent(FastOffPolicyAgent):
+    """Twin Delayed DDPG (Fujimoto et al., 2018).
 
-    def _make_networks(self) -> tuple[Sequential, Sequential, Critics, Noise]:
-        policy, actor, target = self.policy, self.actor, self.actor_target
-        return (
-            Sequential(policy, actor, actor.mu, actor.optimizer),
-            Sequential(policy, target, target.mu),
-            Critics(policy),
-            Noise(),
-        )
+    SB3 defines DDPG as TD3 with one critic, no delay and no target noise, so this trains it too.
+    """
 
-    def _explore(self, observations: Observations) -> np.ndarray:
-        return self._networks[0](observations).copy()
+    model: TD3
 
-    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
-        self._begin_update(self.actor.optimizer, self.critic.optimizer)
-        actor, target, critics, normal_noise = self._networks
-        actor_losses, critic_losses = [], []
+    def __init__(self, model: TD3, group: ProcessGroup = SINGLE_PROCESS) -> None:
+        super().__init__(model, group)
+        policy, actor, target = model.policy, model.actor, model.actor_target
+        self.actor = FeedForward(policy, actor, actor.mu, actor.optimizer)
+        self.target_actor = FeedForward(policy, target, target.mu)
+        self.critics = Critics(policy)
+        self.networks = [self.actor, self.target_actor, self.critics, self.critics.target]
+        self.optimizers = [self.actor.optimizer, self.critics.optimizer]
+        self._noise = Noise()
+
+    def explore(self, observations: Observations) -> np.ndarray:
+        return self.actor(observations).copy()
+
+    def fast_update(self, gradient_steps: int, batch_size: int) -> History:
+        model, actor, critics = self.model, self.actor, self.critics
+        history: History = defaultdict(list)
         for _ in range(gradient_steps):
-            self._n_updates += 1
-            observations, actions, following, rewards, discounts = self._sample_batch(batch_size)
-            noise = normal_noise(actions.shape) * self.target_policy_noise
-            noise = noise.clip(-self.target_noise_clip, self.target_noise_clip)
-            next_values = critics.target_values(following, (target(following) + noise).clip(-1, 1))
-            targets = rewards + discounts * np.minimum.reduce(next_values)
-            critic_losses.append(critics.fit(observations, actions, targets, squared_errors))
+            self.n_updates += 1
+            batch = self.sample_minibatch(batch_size)
 
-            if self._n_updates % self.policy_delay == 0:
-                actions, backward = actor.trace(observations)
-                value, action_gradient = critics.mean(observations, actions, only_first=True)
-                actor_losses.append(-value)
-                backward(-action_gradient)
+            # The critics learn r + gamma * min Q_target(s', pi_target(s') + clipped noise).
+            noise = self._noise(batch.actions.shape) * model.target_policy_noise
+            noise = noise.clip(-model.target_noise_clip, model.target_noise_clip)
+            next_actions = (self.target_actor(batch.next_observations) + noise).clip(-1, 1)
+            next_q = critics.target_values(batch.next_observations, next_actions)
+            targets = batch.rewards + batch.discounts * np.minimum.reduce(next_q)
+            q_values, backward = critics.forward(batch.observations, batch.actions)
+            critic_loss, q_grad = mse_loss(q_values, targets)
+            history["critic_loss"].append(critic_loss)
+            backward(q_grad)
+            del backward  # Free the activations before the next ones are allocated.
+            critics.optimizer.step()
+
+            if self.n_updates % model.policy_delay == 0:
+                # The actor maximises the first critic's Q(s, pi(s)).
+                actions, actor_backward = actor.forward(batch.observations)
+                q_values, backward_to_actions = critics.forward_for_actor(
+                    batch.observations, actions, only_first=True
+                )
+                value, q_grad = mean_value(q_values)
+                history["actor_loss"].append(-value)
+                actor_backward(-backward_to_actions(q_grad))
                 actor.optimizer.step()
-                critics.update_targets(self.tau)
-                target.flat.follow(actor.flat, self.tau)
-                copy_statistics(self.critic_batch_norm_stats, self.critic_batch_norm_stats_target)
-                copy_statistics(self.actor_batch_norm_stats, self.actor_batch_norm_stats_target)
-        self._record_update(actor_loss=actor_losses, critic_loss=critic_losses)
+                self._update_targets()
+        return history
 
-
-class FastDDPG(FastTD3, DDPG):
-    """DDPG, which SB3 defines as TD3 with one critic, no delay and no target noise."""
+    def _update_targets(self) -> None:
+        model = self.model
+        self.critics.update_targets(model.tau)
+        self.target_actor.flat.polyak_update(self.actor.flat, model.tau)
+        copy_batch_norm_stats(model.critic_batch_norm_stats, model.critic_batch_norm_stats_target)
+        copy_batch_norm_stats(model.actor_batch_norm_stats, model.actor_batch_norm_stats_target)

@@ -1,13 +1,18 @@
-"""Noticing that users' code has changed a model in a way that the fast paths would not follow.
+"""Noticing that a callback has changed a model in a way that the fast paths would not follow.
 
-Any change counts, except those listed here, which the fast paths are known to follow. Numbers that
-change in place, such as weights, need no watching: the fast paths compute on the same memory.
+A model consists of dicts: the attributes of its objects, torch's tables of layers and hooks, and
+the methods of their classes (see `namespaces`). Any replaced, added or removed entry counts as a
+change, except those that are listed here as followed. Numbers that change in place, such as
+weights, need no watching, because the fast paths compute on the same memory.
+
+The check runs at every step, over thousands of entries, so two functions at the end of this file
+read CPython's memory directly. FIGURES
 """
 
 import ctypes
 import itertools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from numbers import Real
 from operator import attrgetter, itemgetter
 from types import ModuleType
@@ -17,7 +22,6 @@ import numpy as np
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import ReplayBuffer
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from torch.optim import Optimizer
 
 from rlx.algorithms.user_code.model_parts import (
@@ -28,8 +32,7 @@ from rlx.algorithms.user_code.model_parts import (
     trained_tensors,
 )
 
-# The hyperparameters that the fast paths read at each use, and the values that they can take.
-_NUMBERS = (
+_FOLLOWED_NUMBERS = (
     *("ent_coef", "vf_coef", "max_grad_norm", "n_epochs", "batch_size", "normalize_advantage"),
     *("gamma", "gae_lambda", "tau", "gradient_steps", "learning_starts", "sde_sample_freq"),
     *("target_entropy", "target_update_interval", "top_quantiles_to_drop_per_net"),
@@ -37,222 +40,221 @@ _NUMBERS = (
     *("exploration_initial_eps", "exploration_final_eps", "exploration_fraction"),
     *("lr", "initial_lr", "eps", "alpha"),
 )
-_HYPERPARAMETERS: dict[str, Callable[[Any], bool]] = {
-    **dict.fromkeys(_NUMBERS, lambda value: isinstance(value, Real)),
+# The attributes that the fast paths read anew at each use, and a test of the values they support.
+_FOLLOWED: dict[str, Callable[[Any], bool]] = {
+    **dict.fromkeys(_FOLLOWED_NUMBERS, lambda value: isinstance(value, Real)),
     **dict.fromkeys(("lr_schedule", "clip_range", "exploration_schedule"), callable),
     "clip_range_vf": lambda value: value is None or callable(value),
     "target_kl": lambda value: value is None or isinstance(value, Real),
-    "betas": lambda value: all(isinstance(each, Real) for each in value),
+    "betas": lambda value: all(isinstance(beta, Real) for beta in value),
     "ent_coef_tensor": torch.is_tensor,
     **dict.fromkeys(("learning_rate", "train_freq"), lambda value: True),
 }
-HAS_VERSIONS = sys.version_info < (3, 12)
-_TUPLE_HEADER, _POINTER = tuple.__basicsize__, tuple.__itemsize__
-_ABSENT = object()
-_TRAINING_OPTIONS = attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
+DICTS_HAVE_VERSIONS = sys.version_info < (3, 12)
+_MISSING = object()
+_GRAD_SETTINGS = attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 class ModelWatch:
-    """Remembers what a model consists of. A check takes microseconds, to be made at every step.
+    """Remembers what a model consists of, and names the first change that is not followed.
 
-    `in_torch` are the modules that torch runs even on the fast paths, which may keep any state.
+    What only an update uses is checked separately, so that the check at each step stays short.
+    `run_by_torch` are the modules that torch runs even on the fast paths. They may keep any state.
     """
 
-    def __init__(self, model: BaseAlgorithm, in_torch: Iterable[torch.nn.Module]) -> None:
-        unwatched = set(map(id, in_torch))
-        found = [
-            each
-            for each in namespaces(model)
-            if not (each.kind is Kind.ATTRIBUTES and id(each.owner) in unwatched)
+    def __init__(self, model: BaseAlgorithm, run_by_torch: Iterable[torch.nn.Module]) -> None:
+        unwatched = set(map(id, run_by_torch))
+        spaces = [
+            space
+            for space in namespaces(model)
+            if not (space.kind is Kind.ATTRIBUTES and id(space.owner) in unwatched)
         ]
-        optimizers = [each for each in found if _is_optimizer(each)]
-        acting = [each for each in found if not _only_for_updates(each)]
-        updating = [each for each in found if _only_for_updates(each)]
-        # Off-policy, the guard itself writes to the policy's dict before each rollout.
-        rewritten = vars(model.policy) if isinstance(model, OffPolicyAlgorithm) else None
-        running = [each for each in acting if _running_state(each) or each.entries is rewritten]
-        paths = {each.path for each in running}
-        self._acting: list[_Dicts | _RunningObject] = [
-            *map(_RunningObject, running),
-            _Dicts([each for each in acting if each.path not in paths]),
+        objects = [space for space in spaces if space.kind is Kind.ATTRIBUTES]
+        optimizers = [(s.path, s.owner) for s in objects if isinstance(s.owner, Optimizer)]
+
+        for_acting = [space for space in spaces if not _is_only_for_updates(space)]
+        self._acting_watches: list[_QuietDicts | _BusyDict] = [
+            *(_BusyDict(space) for space in for_acting if _running_state(space)),
+            _QuietDicts([space for space in for_acting if not _running_state(space)]),
         ]
-        self._updating: list[_Dicts | _RunningObject] = [
-            _Dicts(updating + [part for each in optimizers for part in _optimizer_state(each)]),
-            *(_RunningObject(group) for each in optimizers for group in _groups(each)),
+        for_updates = [space for space in spaces if _is_only_for_updates(space)]
+        self._update_watches: list[_QuietDicts | _BusyDict] = [
+            _QuietDicts([*for_updates, *_optimizer_states(optimizers)]),
+            *map(_BusyDict, _param_groups(optimizers)),
         ]
-        # A replay buffer of another class than SB3's is sampled through its own methods.
-        owners = [each.owner for each in found if each.kind is Kind.ATTRIBUTES]
-        self._objects = [each for each in owners if not isinstance(each, ReplayBuffer)]
-        self._tensors = list(trained_tensors(model).values())
-        groups = [each.entries["param_groups"] for each in optimizers]
-        trained = [group["params"] for each in groups for group in each]
-        self._trained = list(itertools.chain.from_iterable(trained))
+
+        # The rest is not kept in dicts. A replay buffer of any class is sampled correctly.
+        self._objects = [s.owner for s in objects if not isinstance(s.owner, ReplayBuffer)]
+        self._weights = list(trained_tensors(model).values())
+        group_lists = [optimizer.param_groups for _, optimizer in optimizers]
+        parameter_lists = [group["params"] for groups in group_lists for group in groups]
+        critic_lists = [owner.q_networks for owner in self._objects if hasattr(owner, "q_networks")]
+        self._lists = [*group_lists, *parameter_lists, *critic_lists]
+        self._optimized = list(itertools.chain.from_iterable(parameter_lists))
         self._averages = [
             value
-            for each in optimizers
-            for state in vars(each.owner)["state"].values()
+            for _, optimizer in optimizers
+            for state in optimizer.state.values()
             for name, value in state.items()
             if name != "step" and torch.is_tensor(value)
         ]
-        # SB3's critics keep their networks in a plain list too.
-        critics = [each.q_networks for each in self._objects if hasattr(each, "q_networks")]
-        self._lists = [*groups, *trained, *critics]
-        self._weights_outline, self._update_outline = self._of_weights(), self._of_updates()
+        self._initial_for_acting = self._acting_fingerprint()
+        self._initial_for_updates = self._update_fingerprint()
 
-    def acting_change(self) -> str | None:
-        """What has changed, of all that goes into a rollout."""
-        for each in self._acting:
-            if change := each.change():
+    def find_acting_change(self) -> str | None:
+        """Return what has changed among the things that a rollout uses, or None."""
+        for watch in self._acting_watches:
+            if change := watch.find_change():
                 return change
-        if self._of_weights() != self._weights_outline:
+        if self._acting_fingerprint() != self._initial_for_acting:
             return "a parameter's memory or an object's class"
         return None
 
-    def update_change(self) -> str | None:
-        """What has changed, of all else that goes into an update."""
-        for each in self._updating:
-            if change := each.change():
+    def find_update_change(self) -> str | None:
+        """Return what has changed among the things that only an update uses, or None."""
+        for watch in self._update_watches:
+            if change := watch.find_change():
                 return change
-        if self._of_updates() != self._update_outline:
+        if self._update_fingerprint() != self._initial_for_updates:
             return "which parameters are trained, or how"
         return None
 
-    def _of_weights(self) -> list[object]:
-        return [*map(torch.Tensor.data_ptr, self._tensors), *map(type, self._objects)]
+    def _acting_fingerprint(self) -> list[object]:
+        return [*map(torch.Tensor.data_ptr, self._weights), *map(type, self._objects)]
 
-    def _of_updates(self) -> list[object]:
+    def _update_fingerprint(self) -> list[object]:
         return [
-            *map(_TRAINING_OPTIONS, self._trained),
+            *map(_GRAD_SETTINGS, self._optimized),
             *map(torch.Tensor.data_ptr, self._averages),
-            _addresses(tuple(itertools.chain.from_iterable(self._lists))),
+            _ids(tuple(itertools.chain.from_iterable(self._lists))),
         ]
 
 
-class _Dicts:
-    """Many dicts that seldom change. They are compared with their copies only after a write."""
+class _QuietDicts:
+    """Watches many dicts that are seldom written. It looks inside one only after a write."""
 
-    def __init__(self, watched: list[Namespace]) -> None:
-        self._watched = watched
-        self._copies = [dict(each.entries) for each in watched]
-        self._values = [each.entries.values() for each in watched]
-        self._versions = [_version(each.entries) for each in watched] if HAS_VERSIONS else []
-        self._seen = self._stamp()
+    def __init__(self, spaces: list[Namespace]) -> None:
+        self._spaces = spaces
+        # The copies also keep the old values alive, so that their ids cannot be reused.
+        self._copies = [dict(space.entries) for space in spaces]
+        self._values = [space.entries.values() for space in spaces]
+        self._versions = [_version(s.entries) for s in spaces] if DICTS_HAVE_VERSIONS else []
+        self._last_fingerprint = self._fingerprint()
 
-    def change(self) -> str | None:
-        stamp = self._stamp()
-        if stamp == self._seen:
+    def find_change(self) -> str | None:
+        fingerprint = self._fingerprint()
+        if fingerprint == self._last_fingerprint:
             return None
-        written: Iterable[int] = range(len(self._watched))
+        written: Iterable[int] = range(len(self._spaces))
         if self._versions:
-            now, before = (np.frombuffer(each, np.uint64) for each in (stamp, self._seen))
-            written = np.flatnonzero(now != before).tolist()
+            new_versions = np.frombuffer(fingerprint, np.uint64)
+            old_versions = np.frombuffer(self._last_fingerprint, np.uint64)
+            written = np.flatnonzero(new_versions != old_versions).tolist()
         for index in written:
-            if change := _unfollowed_change(self._watched[index], self._copies[index]):
+            if change := _find_unfollowed_change(self._spaces[index], self._copies[index]):
                 return change
-            self._copies[index] = dict(self._watched[index].entries)
-        self._seen = stamp
+            self._copies[index] = dict(self._spaces[index].entries)
+        self._last_fingerprint = fingerprint
         return None
 
-    def _stamp(self) -> bytes:
+    def _fingerprint(self) -> bytes:
         if self._versions:
             return b"".join(self._versions)
-        # The copies keep the old values alive, and so their addresses from being used again.
-        return _addresses(tuple(itertools.chain.from_iterable(self._values)))
+        return _ids(tuple(itertools.chain.from_iterable(self._values)))
 
 
-class _RunningObject:
-    """One dict, some of whose values change at every step."""
+class _BusyDict:
+    """Watches one dict in which some values, such as the step count, change all the time."""
 
-    def __init__(self, watched: Namespace) -> None:
-        self._watched = watched
+    def __init__(self, space: Namespace) -> None:
+        self._space = space
         self._remember()
 
-    def change(self) -> str | None:
-        entries = self._watched.entries
+    def find_change(self) -> str | None:
+        entries = self._space.entries
         try:
-            is_same = _addresses(self._fixed(entries)) == self._addresses
+            if len(entries) == len(self._copy) and _ids(self._get_fixed(entries)) == self._fixed_ids:
+                return None
         except KeyError:
-            is_same = False
-        if is_same and len(entries) == len(self._copy):
-            return None
-        if change := _unfollowed_change(self._watched, self._copy):
+            pass  # An entry has been removed.
+        if change := _find_unfollowed_change(self._space, self._copy):
             return change
         self._remember()
         return None
 
     def _remember(self) -> None:
-        running = _running_state(self._watched)
-        # Without the running values, so that no old observations are kept alive.
-        self._copy = {k: None if k in running else v for k, v in self._watched.entries.items()}
-        fixed = [name for name in self._copy if name not in running]
-        self._fixed = itemgetter(*fixed, fixed[0]) if fixed else lambda entries: ()
-        self._addresses = _addresses(self._fixed(self._copy))
+        running, entries = _running_state(self._space), self._space.entries
+        # The running values are left out, so that no old observations are kept alive.
+        self._copy = {name: None if name in running else value for name, value in entries.items()}
+        fixed = [name for name in entries if name not in running]
+        # The first name is repeated, because `itemgetter` returns a tuple only for two or more.
+        self._get_fixed = itemgetter(*fixed, fixed[0]) if fixed else lambda entries: ()
+        self._fixed_ids = _ids(self._get_fixed(entries))
 
 
-def _version(entries: dict[Any, Any]) -> memoryview:
-    """A live view of the number that CPython 3.11 raises at each write to a dict (PEP 509)."""
-    after_length = object.__basicsize__ + ctypes.sizeof(ctypes.c_ssize_t)
-    return memoryview(ctypes.c_uint64.from_address(id(entries) + after_length)).cast("B")
-
-
-def _addresses(values: tuple[object, ...]) -> bytes:
-    """The `id` of every value, read from the tuple's memory: `map(id, ...)` takes 30 times as long.
-
-    The values themselves cannot be compared, since a new tensor or dict may equal the old one.
-    """
-    return ctypes.string_at(id(values) + _TUPLE_HEADER, len(values) * _POINTER)
-
-
-def _unfollowed_change(namespace: Namespace, before: dict[Any, Any]) -> str | None:
-    """The path of an entry that has changed in a way that the fast paths do not follow."""
-    path, kind, owner, entries = namespace
-    running = _running_state(namespace)
-    for name in before.keys() | entries.keys():
-        value = entries.get(name, _ABSENT)
-        if value is before.get(name, _ABSENT) or name in running:
+def _find_unfollowed_change(space: Namespace, before: dict[Any, Any]) -> str | None:
+    """Return the path of an entry that has changed in a way that the fast paths do not follow."""
+    running = _running_state(space)
+    for name in before.keys() | space.entries.keys():
+        value = space.entries.get(name, _MISSING)
+        if value is before.get(name, _MISSING) or name in running:
             continue
-        if kind is Kind.TABLE:
-            return path
-        if name not in before and not _hides_another(owner, name):
-            continue
-        is_followed = _HYPERPARAMETERS.get(name) if kind is Kind.ATTRIBUTES else None
-        if value is _ABSENT or not (is_followed and is_followed(value)):
-            return f"{path}.{name}"
+        if space.kind is Kind.TABLE:
+            return space.path
+        if name not in before and not _shadows_class_attribute(space.owner, name):
+            continue  # SB3 never looks at a new attribute.
+        is_supported = _FOLLOWED.get(name) if space.kind is Kind.ATTRIBUTES else None
+        if value is _MISSING or not (is_supported and is_supported(value)):
+            return f"{space.path}.{name}"
     return None
 
 
-def _hides_another(owner: object, name: str) -> bool:
-    """Whether a new attribute takes the place of a method. If not, SB3 never looks at it."""
-    if name in ("__annotations__", "__slotnames__"):  # Python caches these in a class.
+def _shadows_class_attribute(owner: object, name: str) -> bool:
+    """Return whether a new attribute takes the place of an inherited one, such as a method."""
+    if name in ("__annotations__", "__slotnames__"):  # Python itself caches these in a class.
         return False
     bases = owner.__mro__[1:] if isinstance(owner, type) else type(owner).__mro__
-    return any(name in vars(cls) for cls in bases)
+    return any(name in vars(base) for base in bases)
 
 
-def _running_state(namespace: Namespace) -> set[str]:
-    """The fast paths read these afresh at each use."""
-    return running_state(namespace.owner) if namespace.kind is Kind.ATTRIBUTES else set()
+def _running_state(space: Namespace) -> set[str]:
+    """Return the entries that training itself changes. The fast paths read them at each use."""
+    return running_state(space.owner) if space.kind is Kind.ATTRIBUTES else set()
 
 
-def _is_optimizer(namespace: Namespace) -> bool:
-    return namespace.kind is Kind.ATTRIBUTES and isinstance(namespace.owner, Optimizer)
-
-
-def _only_for_updates(namespace: Namespace) -> bool:
-    owner = namespace.owner
-    if namespace.kind is Kind.TABLE:
-        return isinstance(owner, Optimizer) or "backward" in namespace.path.rpartition(".")[2]
+def _is_only_for_updates(space: Namespace) -> bool:
+    owner = space.owner
+    if space.kind is Kind.TABLE:
+        return isinstance(owner, Optimizer) or "backward" in space.path.rpartition(".")[2]
     if isinstance(owner, ModuleType):
         return not owner.__name__.endswith(("policies", "distributions", "on_policy_algorithm"))
     return issubclass(owner if isinstance(owner, type) else type(owner), Optimizer)
 
 
-def _groups(optimizer: Namespace) -> Iterable[Namespace]:
-    for group in optimizer.entries["param_groups"]:
-        yield Namespace(f"{optimizer.path}.param_groups", Kind.ATTRIBUTES, group, group)
+def _param_groups(optimizers: list[tuple[str, Optimizer]]) -> Iterator[Namespace]:
+    for path, optimizer in optimizers:
+        for group in optimizer.param_groups:
+            yield Namespace(f"{path}.param_groups", Kind.ATTRIBUTES, group, group)
 
 
-def _optimizer_state(optimizer: Namespace) -> Iterable[Namespace]:
-    state = optimizer.entries["state"]
-    for entries in state, *state.values():
-        yield Namespace(f"{optimizer.path}.state", Kind.TABLE, optimizer.owner, entries)
+def _optimizer_states(optimizers: list[tuple[str, Optimizer]]) -> Iterator[Namespace]:
+    for path, optimizer in optimizers:
+        for entries in optimizer.state, *optimizer.state.values():
+            yield Namespace(f"{path}.state", Kind.TABLE, optimizer, entries)
+
+
+def _version(entries: dict[Any, Any]) -> memoryview:
+    """Return a live view of the counter that CPython 3.11 raises at each write to a dict.
+
+    It is `ma_version_tag` of PEP 509, which follows the object's header and the dict's length.
+    """
+    offset = object.__basicsize__ + ctypes.sizeof(ctypes.c_ssize_t)
+    return memoryview(ctypes.c_uint64.from_address(id(entries) + offset)).cast("B")
+
+
+def _ids(values: tuple[object, ...]) -> bytes:
+    """Return the `id` of every value, by copying the tuple's array of pointers.
+
+    Comparing the values themselves would not do, since a new tensor or dict may equal the old one.
+    """
+    return ctypes.string_at(id(values) + tuple.__basicsize__, len(values) * tuple.__itemsize__)

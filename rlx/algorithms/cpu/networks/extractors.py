@@ -47,7 +47,7 @@ class FlattenExtractor:
         return self._flatten(observations)
 
     def forward(self, observations: Observations) -> Forward:
-        return self._flatten(observations), lambda feature_grad: None
+        return self._flatten(observations), no_backward
 
     def stream(self) -> Stream:
         return self._flatten
@@ -96,6 +96,10 @@ def choose_extractor(space: Space[Any], policy_kwargs: Mapping[str, Any]) -> typ
     if sb3_class is torch_layers.NatureCNN and scales_pixels:
         return CnnExtractor
     return TorchExtractor
+
+
+def no_backward(feature_grad: np.ndarray) -> None:
+    """Do nothing. This is the backward function of features that depend on no weights."""
 
 
 def map_arrays(function: Callable[[Any], Any], observations: Observations) -> Observations:

@@ -85,7 +85,7 @@ class FlatOptimizer:
     """
 
     def __init__(self, optimizer: Optimizer, left_to_torch: Iterable[torch.Tensor] = ()) -> None:
-        self._optimizer, self._library = optimizer, kernels.library()
+        self.torch_optimizer, self._library = optimizer, kernels.library()
         options = optimizer.param_groups[0]
         self.flat = flat = FlatParameters(options["params"], left_to_torch)
         self._grads = [flat.view(flat.grad, parameter) for parameter in flat.parameters]
@@ -116,7 +116,7 @@ class FlatOptimizer:
 
     def step(self, max_grad_norm: float | None = None) -> None:
         """Apply `flat.grad`, clipped as by `clip_grad_norm_`."""
-        optimizer, options = self._optimizer, self._optimizer.param_groups[0]
+        optimizer, options = self.torch_optimizer, self.torch_optimizer.param_groups[0]
         if self._is_state_hidden:
             self._adopt_state(optimizer)
         if self.grads_may_be_detached or not self._is_compiled:
@@ -143,27 +143,22 @@ class FlatOptimizer:
             finally:
                 options["params"] = all_parameters
 
-    @property
-    def state_size(self) -> int:
-        """The number of parameters for which the torch optimiser has a state."""
-        return len(self._optimizer.state)
-
     def has_equal_step_counts(self) -> bool:
         """Return whether all parameters have had equally many steps, as the C code assumes."""
         return len(set(self._step_counts.tolist())) < 2
 
     def hide_unused_state(self) -> None:
         """Before the first step, show callbacks no state and no gradients, as torch would."""
-        if not self._step_counts.any() and (self._is_compiled or not self._optimizer.state):
+        if not self._step_counts.any() and (self._is_compiled or not self.torch_optimizer.state):
             self._is_state_hidden = True
             for parameter in self.flat.parameters:
                 parameter.grad = None
-                self._optimizer.state.pop(parameter, None)
+                self.torch_optimizer.state.pop(parameter, None)
 
     def release(self) -> None:
         """Let the torch optimiser take its own steps from now on, with a contiguous state."""
         self._load_hook.remove()
-        for state in self._optimizer.state.values():
+        for state in self.torch_optimizer.state.values():
             for name, value in state.items():
                 if torch.is_tensor(value):
                     state[name] = value.contiguous()

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
-from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
 from stable_baselines3.common import distributions as sb3
 from stable_baselines3.common.policies import ActorCriticPolicy, BaseModel
 from stable_baselines3.common.torch_layers import NatureCNN
@@ -74,9 +73,9 @@ class Evaluation(NamedTuple):
 
 
 class ActorCritic(Network):
-    """The policy of A2C, PPO and maskable PPO."""
+    """The policy of A2C and PPO, and that of maskable PPO, which has the same layers."""
 
-    def __init__(self, policy: ActorCriticPolicy | MaskableActorCriticPolicy) -> None:
+    def __init__(self, policy: ActorCriticPolicy) -> None:
         super().__init__(policy, policy, policy.optimizer)
         actor_layers = [*policy.mlp_extractor.policy_net, policy.action_net]
         # A rollout with callbacks evaluates each step alone, and one without evaluates many steps
@@ -122,7 +121,7 @@ class ActorCritic(Network):
 
 
 def _make_distribution(
-    policy: ActorCriticPolicy | MaskableActorCriticPolicy, flat: FlatParameters
+    policy: ActorCriticPolicy, flat: FlatParameters
 ) -> distributions.Distribution:
     stock = policy.action_dist
     if isinstance(stock, sb3.DiagGaussianDistribution):
@@ -133,7 +132,8 @@ def _make_distribution(
     if isinstance(stock, sb3.BernoulliDistribution):
         return distributions.Bernoulli()
     # The maskable Bernoulli distribution is a choice of two for each action.
-    return distributions.Categorical(vars(stock).get("action_dims") or [vars(stock)["action_dim"]])
+    sizes = stock.action_dims if hasattr(stock, "action_dims") else [vars(stock)["action_dim"]]
+    return distributions.Categorical(sizes)
 
 
 class FeedForward(Network):

@@ -9,7 +9,7 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
 
-from rlx.algorithms.cpu.ppo import ProximalPolicyOptimization
+from rlx.algorithms.cpu.old.ppo import ProximalPolicyOptimization
 
 
 class FastMaskablePPO(ProximalPolicyOptimization, MaskablePPO):

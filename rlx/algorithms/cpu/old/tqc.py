@@ -3,10 +3,10 @@
 import numpy as np
 from sb3_contrib import TQC
 
-from rlx.algorithms.cpu.networks.critics import Critics
-from rlx.algorithms.cpu.networks.observations import Observations
-from rlx.algorithms.cpu.networks.quantiles import quantile_loss
-from rlx.algorithms.cpu.sac import SoftActorCritic
+from rlx.algorithms.cpu.old.networks.critics import Critics
+from rlx.algorithms.cpu.old.networks.observations import Observations
+from rlx.algorithms.cpu.old.networks.quantiles import quantile_loss
+from rlx.algorithms.cpu.old.sac import SoftActorCritic
 
 
 class FastTQC(SoftActorCritic, TQC):

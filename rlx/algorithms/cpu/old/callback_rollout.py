@@ -11,10 +11,10 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
-from rlx.algorithms.cpu.networks.actor_critic import ActorCritic
-from rlx.algorithms.cpu.networks.convolutions import Convolutions
-from rlx.algorithms.cpu.networks.observations import Observations, map_arrays
-from rlx.algorithms.cpu.on_policy import estimate_advantages, steps_per_stream, store_observations
+from rlx.algorithms.cpu.old.networks.actor_critic import ActorCritic
+from rlx.algorithms.cpu.old.networks.convolutions import Convolutions
+from rlx.algorithms.cpu.old.networks.observations import Observations, map_arrays
+from rlx.algorithms.cpu.old.on_policy import estimate_advantages, steps_per_stream, store_observations
 
 
 def collect_with_callbacks(

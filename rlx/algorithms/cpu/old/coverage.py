@@ -17,10 +17,10 @@ from stable_baselines3.common.torch_layers import (
 )
 from stable_baselines3.common.vec_env import VecEnv
 
-from rlx.algorithms.cpu.networks import kernels
-from rlx.algorithms.cpu.networks.dense import ACTIVATIONS
-from rlx.algorithms.cpu.networks.extractors import Autograd, Flatten, extractor_kind
-from rlx.algorithms.cpu.networks.optimizer import covers_optimizer
+from rlx.algorithms.cpu.old.networks import kernels
+from rlx.algorithms.cpu.old.networks.dense import ACTIVATIONS
+from rlx.algorithms.cpu.old.networks.extractors import Autograd, Flatten, extractor_kind
+from rlx.algorithms.cpu.old.networks.optimizer import covers_optimizer
 from rlx.algorithms.user_code.model_parts import is_foreign_function, is_sb3s
 
 _EXTRACTORS = {

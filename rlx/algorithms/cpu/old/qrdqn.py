@@ -3,9 +3,9 @@
 import numpy as np
 from sb3_contrib import QRDQN
 
-from rlx.algorithms.cpu.dqn import QLearning
-from rlx.algorithms.cpu.networks.quantiles import quantile_loss
-from rlx.algorithms.cpu.networks.sequential import Sequential
+from rlx.algorithms.cpu.old.dqn import QLearning
+from rlx.algorithms.cpu.old.networks.quantiles import quantile_loss
+from rlx.algorithms.cpu.old.networks.sequential import Sequential
 
 
 class FastQRDQN(QLearning, QRDQN):

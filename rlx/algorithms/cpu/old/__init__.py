@@ -1,0 +1,1 @@
+"""The fast subclasses of SB3 algorithms, until the trainer uses agents."""  # OLD

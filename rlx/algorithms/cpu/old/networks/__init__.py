@@ -1,0 +1,1 @@
+"""Forward passes, backward passes and optimiser steps without autograd."""
