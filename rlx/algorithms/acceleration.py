@@ -32,10 +32,10 @@ from rlx.algorithms.cpu.sac import FastSACAgent, FastTQCAgent
 from rlx.algorithms.cpu.td3 import FastTD3Agent
 from rlx.algorithms.host_memory import PinnedReplayBuffer, PinnedRolloutBuffer
 from rlx.algorithms.sb3.agents import SB3Agent, adapter_for
-from rlx.algorithms.user_code.model_parts import is_foreign_function, is_sb3s
+from rlx.algorithms.sb3.namespaces import is_foreign_function, is_sb3s
 from rlx.config.algorithms import Algorithm
 from rlx.distributed.group import SINGLE_PROCESS, ProcessGroup
-from rlx.system.imports import import_object
+from rlx.system.user_code import import_object
 
 # The fast agent for each of SB3's classes that has one.
 FAST_AGENTS: dict[str, type[FastAgent]] = {

@@ -14,7 +14,7 @@ from rlx.algorithms.host_memory import HOST
 from rlx.config.schema import TrainConfig
 from rlx.distributed.group import ProcessGroup
 from rlx.errors import InputError
-from rlx.system.cores import SLOT_VARIABLE
+from rlx.system.resources import SLOT_VARIABLE
 
 # Below this width a layer takes less time than launching its kernel.
 _GPU_WORTHY_WIDTH = 1024

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from rlx.errors import InputError
-from rlx.system.memory import require_memory
+from rlx.system.resources import require_memory
 
 # A weight, its gradient, an optimiser's average of it, and a snapshot of the first and the last.
 _COPIES_OF_A_WEIGHT = 5

@@ -11,7 +11,7 @@ from stable_baselines3 import PPO
 from rlx.algorithms.cpu.networks.extractors import Observations, map_arrays
 from rlx.algorithms.cpu.networks.policies import clip
 from rlx.algorithms.cpu.on_policy import FastOnPolicyAgent
-from rlx.distributed.strategy import KL_MARGIN
+from rlx.distributed.gradients import KL_MARGIN
 
 
 class _Minibatch(NamedTuple):

@@ -24,7 +24,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import ReplayBuffer
 from torch.optim import Optimizer
 
-from rlx.algorithms.user_code.model_parts import (
+from rlx.algorithms.sb3.namespaces import (
     Kind,
     Namespace,
     namespaces,
@@ -173,7 +173,10 @@ class _BusyDict:
     def find_change(self) -> str | None:
         entries = self._space.entries
         try:
-            if len(entries) == len(self._copy) and _ids(self._get_fixed(entries)) == self._fixed_ids:
+            if (
+                len(entries) == len(self._copy)
+                and _ids(self._get_fixed(entries)) == self._fixed_ids
+            ):
                 return None
         except KeyError:
             pass  # An entry has been removed.

@@ -7,7 +7,7 @@ from stable_baselines3 import A2C
 
 from rlx.algorithms.cpu.old.networks.extractors import Stream
 from rlx.algorithms.cpu.old.on_policy import ALONE, FastOnPolicy, standardize
-from rlx.distributed.strategy import Strategy
+from rlx.distributed.group import ProcessGroup
 
 
 class FastA2C(FastOnPolicy, A2C):
@@ -26,7 +26,7 @@ class FastA2C(FastOnPolicy, A2C):
         self._activations = None
         super().set_parameters(*arguments, **options)
 
-    def train(self, strategy: Strategy = ALONE) -> None:
+    def train(self, strategy: ProcessGroup = ALONE) -> None:
         losses = self._backward(strategy)
         self._step(strategy)
         self._record_update(**losses)
@@ -35,7 +35,7 @@ class FastA2C(FastOnPolicy, A2C):
         """The update but for its step: the gradient is left in the parameters' `grad`."""
         self._record_update(**self._backward(ALONE))
 
-    def _backward(self, strategy: Strategy) -> dict[str, float]:
+    def _backward(self, strategy: ProcessGroup) -> dict[str, float]:
         self._begin_update()
         advantages = self.rollout_buffer.advantages.ravel()
         count = len(advantages)

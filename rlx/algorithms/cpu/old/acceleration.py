@@ -12,14 +12,14 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv
 
 from rlx.algorithms.buffers.frame_buffer import FrameBuffer
-from rlx.algorithms.host_memory import PinnedReplayBuffer, PinnedRolloutBuffer
 from rlx.algorithms.cpu.old.coverage import plain_buffer, stacks_frames, unsupported_reason
 from rlx.algorithms.cpu.old.fallback import FastPathGuard
 from rlx.algorithms.cpu.old.off_policy import FastOffPolicy
 from rlx.algorithms.cpu.old.on_policy import FastOnPolicy
+from rlx.algorithms.host_memory import PinnedReplayBuffer, PinnedRolloutBuffer
 from rlx.config.algorithms import Algorithm, algorithm_of
 from rlx.config.hyperparameters import AlgoConfig
-from rlx.system.imports import import_object
+from rlx.system.user_code import import_object
 
 log = logging.getLogger("rlx.algorithms.acceleration")
 

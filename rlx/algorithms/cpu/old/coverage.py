@@ -21,7 +21,7 @@ from rlx.algorithms.cpu.old.networks import kernels
 from rlx.algorithms.cpu.old.networks.dense import ACTIVATIONS
 from rlx.algorithms.cpu.old.networks.extractors import Autograd, Flatten, extractor_kind
 from rlx.algorithms.cpu.old.networks.optimizer import covers_optimizer
-from rlx.algorithms.user_code.model_parts import is_foreign_function, is_sb3s
+from rlx.algorithms.sb3.namespaces import is_foreign_function, is_sb3s
 
 _EXTRACTORS = {
     "MlpPolicy": FlattenExtractor,

@@ -15,9 +15,9 @@ from rlx.algorithms.cpu.old.networks.distributions import Gaussian, StateDepende
 from rlx.algorithms.cpu.old.networks.extractors import Stream
 from rlx.algorithms.cpu.old.networks.observations import Observations, map_arrays
 from rlx.algorithms.cpu.old.networks.optimizer import building_without_dynamo
-from rlx.distributed.strategy import Strategy
+from rlx.distributed.group import ProcessGroup
 
-ALONE = Strategy()
+ALONE = ProcessGroup()
 
 # Vector steps whose values and log-probabilities are computed together.
 _STRETCH = 32
@@ -139,7 +139,7 @@ class FastOnPolicy(OnPolicyAlgorithm):
         self._set_training_mode(True)
         self._update_learning_rate(self.policy.optimizer)
 
-    def _step(self, strategy: Strategy) -> None:
+    def _step(self, strategy: ProcessGroup) -> None:
         strategy.average_gradient(self._network.flat.gradient)
         self._network.optimizer.step(self.max_grad_norm)
 
@@ -155,7 +155,7 @@ class FastOnPolicy(OnPolicyAlgorithm):
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 
 
-def standardize(advantages: np.ndarray, batch_size: int, strategy: Strategy) -> np.ndarray:
+def standardize(advantages: np.ndarray, batch_size: int, strategy: ProcessGroup) -> np.ndarray:
     """`normalize_advantage` for each minibatch, over that of all the ranks, in one exchange."""
     starts = np.arange(0, len(advantages), batch_size)
     sizes, own = np.minimum(len(advantages) - starts, batch_size), advantages.astype(np.float64)

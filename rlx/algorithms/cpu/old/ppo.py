@@ -10,7 +10,8 @@ from stable_baselines3 import PPO
 
 from rlx.algorithms.cpu.old.networks.observations import Observations, map_arrays
 from rlx.algorithms.cpu.old.on_policy import ALONE, FastOnPolicy, standardize
-from rlx.distributed.strategy import KL_MARGIN, Strategy
+from rlx.distributed.gradients import KL_MARGIN
+from rlx.distributed.group import ProcessGroup
 
 
 class _Minibatch(NamedTuple):
@@ -44,7 +45,7 @@ class ProximalPolicyOptimization(FastOnPolicy):
     normalize_advantage: bool
     target_kl: float | None
 
-    def train(self, strategy: Strategy = ALONE) -> None:
+    def train(self, strategy: ProcessGroup = ALONE) -> None:
         self._begin_update()
         clips = {"clip_range": self.clip_range, "clip_range_vf": self.clip_range_vf}
         ranges = {
@@ -76,7 +77,7 @@ class ProximalPolicyOptimization(FastOnPolicy):
         loss = last.policy_gradient_loss + self.ent_coef * last.entropy_loss
         self._record_update(loss=loss + self.vf_coef * last.value_loss, **means, **ranges)
 
-    def _minibatches(self, strategy: Strategy) -> Iterator[_Minibatch]:
+    def _minibatches(self, strategy: ProcessGroup) -> Iterator[_Minibatch]:
         """One epoch, with the samples that SB3 would put in each minibatch."""
         buffer, count = self.rollout_buffer, self.n_steps * self.n_envs
         order = np.random.permutation(count)

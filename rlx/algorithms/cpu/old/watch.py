@@ -20,7 +20,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from torch.optim import Optimizer
 
-from rlx.algorithms.user_code.model_parts import (
+from rlx.algorithms.sb3.namespaces import (
     Kind,
     Namespace,
     namespaces,
