@@ -1,4 +1,4 @@
-"""Building the agent that trains a configuration fastest, and deciding what the fast paths cover."""
+"""Choosing and building the agent that trains a configuration fastest."""
 
 import contextlib
 import logging

@@ -10,7 +10,7 @@ from rlx.algorithms.threads import torch_threads
 def portable_library(tmp_path_factory):
     built = tmp_path_factory.mktemp("kernels") / "portable.so"
     options = ["-O1", "-DPORTABLE", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", "-pthread"]
-    subprocess.run(["cc", *options, *kernels.SOURCES.rglob("*.c"), "-o", built, "-lm"], check=True)
+    subprocess.run(["cc", *options, *kernels.SOURCES.glob("*.c"), "-o", built, "-lm"], check=True)
     return kernels.load(built)
 
 

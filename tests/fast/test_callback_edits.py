@@ -5,24 +5,22 @@ import copy
 import functools
 import pickle
 from dataclasses import dataclass
-from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from fast.twins import CASES, CHOICES, IMAGES, Case, Wander, state
+from fast.twins import CASES, CHOICES, IMAGES, Case, Wander, state, train
 from hypothesis import Phase, given, note, settings
 from hypothesis import strategies as st
-from stable_baselines3 import DQN, PPO
-from stable_baselines3.common.buffers import ReplayBuffer, RolloutBuffer
+from stable_baselines3 import DQN
+from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.utils import ConstantSchedule
 from torch import nn
 
-from rlx.algorithms.acceleration import show_stock_classes
 from rlx.algorithms.buffers.frame_buffer import FrameBuffer
-from rlx.algorithms.iteration import Iterations
+from rlx.algorithms.sb3.callbacks import Callbacks
 
 STEPS = 36
 EVENTS = "training_start", "rollout_start", "step", "rollout_end"
@@ -369,22 +367,24 @@ MODELS = {name: steady(CASES[name]) for name in NAMES} | {"dqn-frames": steady(F
 
 
 def train_stock(case, callback):
-    return case.build(fast=False).learn(STEPS, callback)
+    agent = case.build(fast=False)
+    agent.model.learn(STEPS, callback)
+    return agent
 
 
 def train_fast(case, callback):
-    """Returns the model, and whether it is still on the fast paths."""
-    model = case.build(fast=True)
-    name = case.algorithm.__name__.lower().replace("maskable", "maskable_")
-    guard = show_stock_classes(model, SimpleNamespace(name=name))
-    iterations = Iterations(model, STEPS, user_code=True, fresh=True, guard=guard)
-    iterations.start_callbacks([callback])
-    while model.num_timesteps < STEPS:
-        assert iterations.collect()
-        iterations.update()
-    guard.end_training()
-    iterations.end_callbacks()
-    return model, guard.is_fast
+    agent, callbacks = case.build(fast=True, has_callbacks=True), Callbacks()
+    callbacks.guard = agent.running_callbacks()
+    agent.set_up(STEPS, callbacks, is_new_run=True)
+    callbacks.callbacks = [callback]
+    callbacks.init_callback(agent.model)
+    agent.start_callbacks()
+    while agent.model.num_timesteps < STEPS:
+        assert agent.collect()
+        agent.update()
+    agent.end_training()
+    callbacks.on_training_end()
+    return agent
 
 
 def assert_trains_as_stock(name, edits):
@@ -392,9 +392,9 @@ def assert_trains_as_stock(name, edits):
     with contextlib.ExitStack() as patches:
         stock = train_stock(case, Editor(edits, patches))
     with contextlib.ExitStack() as patches:
-        fast, is_fast = train_fast(case, Editor(edits, patches))
+        fast = train_fast(case, Editor(edits, patches))
     torch.testing.assert_close(state(fast), state(stock), rtol=2e-3, atol=2e-5)
-    assert is_fast or not FOLLOWED.issuperset(each[0] for each in edits)
+    assert fast.fallback_reason is None or not FOLLOWED.issuperset(name for name, *_ in edits)
 
 
 def draw_edit(random):
@@ -416,7 +416,7 @@ def test_any_edits_give_what_stock_sb3_gives(random):
 @pytest.mark.parametrize("name", EDITS)
 def test_each_edit_alone_in_the_middle_of_a_rollout(name, monkeypatch):
     # As on Python 3.12 and later. The other tests have this Python's own way.
-    monkeypatch.setattr("rlx.algorithms.cpu.watch.HAS_VERSIONS", False)
+    monkeypatch.setattr("rlx.algorithms.cpu.watch.DICTS_HAVE_VERSIONS", False)
     assert_trains_as_stock("a2c", [(name, "step", 1, 2, name in FOLLOWED)])
 
 
@@ -461,19 +461,20 @@ class Reader(BaseCallback):
 def test_a_reader_sees_what_sb3_shows_and_changes_no_bit(name):
     case, expected, reader = MODELS[name], Reader(), Reader()
     train_stock(case, expected)
-    model, is_fast = train_fast(case, reader)
-    assert is_fast
-    assert type(model) is case.algorithm
+    agent = train_fast(case, reader)
+    assert agent.fallback_reason is None
+    assert type(agent.model) is case.algorithm
     torch.testing.assert_close(reader.seen, expected.seen, rtol=2e-3, atol=1e-4)
-    alone = case.build(fast=True).learn(STEPS)
-    torch.testing.assert_close(state(model), state(alone), rtol=0, atol=0)
+    alone = train(case.build(fast=True), STEPS)
+    torch.testing.assert_close(state(agent), state(alone), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("edits", [[], [("zero_local", "step", 1, 3, False)]])
 def test_a_frame_buffer_holds_what_sb3s_buffer_would(edits):
     stock = train_stock(MODELS["dqn-frames"], Editor(edits, None)).replay_buffer
-    ours = train_fast(MODELS["dqn-frames"], Editor(edits, None))[0].replay_buffer
-    assert type(ours) is (ReplayBuffer if edits else FrameBuffer)
+    ours = train_fast(MODELS["dqn-frames"], Editor(edits, None)).replay_buffer
+    assert isinstance(ours, FrameBuffer)
+    assert ours.stores_frames == (not edits)
     assert stock.dones.any()
     np.testing.assert_array_equal(ours.next_observations, stock.next_observations)
     np.testing.assert_array_equal(ours.observations, stock.observations)
@@ -482,7 +483,7 @@ def test_a_frame_buffer_holds_what_sb3s_buffer_would(edits):
 def test_a_method_that_was_replaced_before_the_run_keeps_it_on_stock_sb3(monkeypatch):
     case = CASES["ppo"]
     monkeypatch.setattr(RolloutBuffer, "compute_returns_and_advantage", lambda *_, **__: None)
-    assert case.accelerated(case.env())[0] is PPO
+    assert case.fast_agent_class() is None
 
 
 def test_maskable_ppo_takes_a_last_minibatch_of_one_on_stock_sb3_too():
@@ -490,11 +491,11 @@ def test_maskable_ppo_takes_a_last_minibatch_of_one_on_stock_sb3_too():
     case.arguments["batch_size"] = 17
     results = []
     for fast in False, True:
-        model = case.build(fast=fast)
-        iterations = Iterations(model, STEPS)
-        iterations.start_episodes()
-        iterations.collect()
-        iterations.update()
-        assert model.normalize_advantage
-        results.append(state(model))
+        agent = case.build(fast=fast)
+        agent.set_up(STEPS)
+        agent.reset_episodes()
+        agent.collect()
+        agent.update()
+        assert agent.model.normalize_advantage
+        results.append(state(agent))
     torch.testing.assert_close(*results, rtol=2e-3, atol=2e-5)

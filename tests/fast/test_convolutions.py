@@ -15,8 +15,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from stable_baselines3.common.torch_layers import NatureCNN
 
-from rlx.algorithms.cpu.networks.convolutions import Convolutions, arrange_weights
-from rlx.algorithms.cpu.networks.flat import FlatParameters
+from rlx.algorithms.cpu.networks.convolutions import CnnExtractor, reorder_weights
+from rlx.algorithms.cpu.networks.parameters import FlatParameters
 from rlx.algorithms.threads import use_threads
 
 
@@ -37,9 +37,9 @@ def noise(*shape, shades=256):
 def network(images, width=16):
     torch.manual_seed(0)
     module = NatureCNN(spaces.Box(0, 255, images.shape[1:], np.uint8), features_dim=width)
-    arrange_weights(module)
+    reorder_weights(module)
     flat = FlatParameters(module.parameters())
-    return module, flat, Convolutions(module, flat)
+    return module, flat, CnnExtractor(module, flat, images.shape[1:])
 
 
 def assert_same_as_torch(images, width=16):
@@ -53,14 +53,14 @@ def assert_same_as_torch(images, width=16):
     stream = fast.stream()
     one_by_one = np.concatenate([stream(image[None]) for image in images])
     np.testing.assert_allclose(one_by_one, expected.detach(), atol=1e-6)
-    streamed = stream.trace()
-    stream(255 - images[:2])  # What comes after a trace, as A2C's last values do, must not count.
-    for features, trace in filter(None, (fast.trace(images), streamed)):
-        flat.gradient.fill_(1.0)  # Nor must what the last update left there.
-        fast.backward(trace, gradient.float().numpy())
+    streamed = stream.forward_so_far()
+    stream(255 - images[:2])  # Later images, such as those of A2C's last values, must not count.
+    for features, backward in filter(None, (fast.forward(images), streamed)):
+        flat.grad.fill_(1.0)  # Nor must what the last update left there.
+        backward(gradient.float().numpy())
         np.testing.assert_allclose(features, expected.detach(), atol=1e-6)
         for ours, theirs in zip(module.parameters(), reference.parameters(), strict=True):
-            error = flat.view(flat.gradient, ours) - theirs.grad
+            error = flat.view(flat.grad, ours) - theirs.grad
             assert error.norm() <= 1e-5 * theirs.grad.norm()
 
 
@@ -73,10 +73,13 @@ def test_a_minibatch_of_a_game(pacman, width):
 def test_only_a_large_batch_that_hardly_repeats_is_left_to_torch(shades, by_torch):
     images = noise(300, 1, 44, 44)
     images[[0, -1]] = noise(2, 1, 44, 44, shades=shades)  # The two that are looked at.
-    fast = network(images)[2]
-    assert isinstance(fast.trace(images)[1], torch.Tensor) is by_torch
-    assert not isinstance(fast.trace(images[:32])[1], torch.Tensor)
-    np.testing.assert_array_equal(fast(images), fast.trace(images)[0])
+    module, _, fast = network(images)
+    torch_batch_sizes = []
+    module.register_forward_pre_hook(lambda _, inputs: torch_batch_sizes.append(len(inputs[0])))
+    fast.forward(images)
+    fast.forward(images[:32])
+    assert torch_batch_sizes == ([300] if by_torch else [])
+    np.testing.assert_array_equal(fast(images), fast.forward(images)[0])
     assert_same_as_torch(images)
 
 
@@ -111,9 +114,9 @@ def test_the_number_of_threads_changes_no_bit(pacman):
     results = set()
     for threads in (1, 2, 7):
         with use_threads(threads):
-            features, trace = fast.trace(pacman)
-            fast.backward(trace, features.copy())
-        results.add(features.tobytes() + flat.gradient.numpy().tobytes())
+            features, backward = fast.forward(pacman)
+            backward(features.copy())
+        results.add(features.tobytes() + flat.grad.numpy().tobytes())
     assert len(results) == 1
 
 
@@ -135,8 +138,8 @@ def test_repeats_take_no_memory_and_finished_batches_give_theirs_back():
     stream, used = fast.stream(), []
     for _ in range(20):
         stream(images)
-        features, trace = fast.trace(images)
-        fast.backward(trace, features)
+        features, backward = fast.forward(images)
+        backward(features)
         used.append(psutil.Process().memory_info().rss)
     assert used[-1] - used[4] < 60e6
 

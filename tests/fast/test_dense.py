@@ -8,12 +8,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sb3_contrib.common.utils import quantile_huber_loss
+from sb3_contrib.common import utils as sb3_contrib_utils
 from torch import nn
 
 from rlx.algorithms.cpu.networks.dense import ACTIVATIONS, Mlp
-from rlx.algorithms.cpu.networks.flat import FlatParameters
-from rlx.algorithms.cpu.networks.quantiles import quantile_loss
+from rlx.algorithms.cpu.networks.parameters import FlatParameters
+from rlx.algorithms.cpu.off_policy import quantile_huber_loss
 from rlx.algorithms.threads import use_threads
 
 SIZES = st.sampled_from([1, 2, 7, 8, 9, 33, 63, 64, 65, 128, 300])
@@ -24,11 +24,11 @@ def ensemble(widths, activation, members):
     torch.manual_seed(0)
     pairs = list(itertools.pairwise(widths))
     modules = nn.ModuleList(
-        nn.Sequential(*[each for pair in pairs for each in (nn.Linear(*pair), activation())][:-1])
+        nn.Sequential(*[m for pair in pairs for m in (nn.Linear(*pair), activation())][:-1])
         for _ in range(members)
     )
     flat = FlatParameters(modules.parameters())
-    return modules, flat, Mlp(flat, *modules, acts=members > 1)
+    return modules, flat, Mlp(flat, *modules, for_acting=members > 1)
 
 
 def assert_near(ours, theirs):
@@ -43,18 +43,20 @@ def assert_same_as_torch(widths, activation, members, count, rows):
     gradient = torch.randn(members, rows, widths[-1])
     expected[:, :rows].backward(gradient.double())
 
-    trace = fast.trace(inputs.numpy())
-    flat.gradient.fill_(1.0)
-    assert_near(trace.outputs, expected.detach())
-    assert_near(fast.backward(trace, gradient.squeeze(0).numpy(), inputs=True), exact.grad[:rows])
+    mlp_pass = fast.forward(inputs.numpy())
+    flat.grad.fill_(1.0)
+    assert_near(mlp_pass.outputs, expected.detach())
+    assert_near(
+        fast.backward(mlp_pass, gradient.squeeze(0).numpy(), input_grad=True), exact.grad[:rows]
+    )
     for ours, theirs in zip(modules.parameters(), reference.parameters(), strict=True):
-        assert_near(flat.view(flat.gradient, ours), theirs.grad)
+        assert_near(flat.view(flat.grad, ours), theirs.grad)
 
 
 @SEEDED
 @given(
     st.lists(SIZES, min_size=2, max_size=4),
-    st.sampled_from(ACTIVATIONS),
+    st.sampled_from(list(ACTIVATIONS)),
     st.integers(1, 3),
     st.tuples(SIZES, SIZES),
     st.integers(1, 3),
@@ -91,10 +93,10 @@ def test_the_quantile_loss(width, n_targets, count, critics):
     torch.manual_seed(0)
     quantiles, targets = torch.randn(critics, count, width), torch.randn(count, n_targets)
     exact = quantiles.double().requires_grad_()
-    expected = quantile_huber_loss(
+    expected = sb3_contrib_utils.quantile_huber_loss(
         exact.transpose(0, 1), targets[:, None].double(), sum_over_quantiles=False
     )
     expected.backward()
-    loss, gradient = quantile_loss(quantiles.numpy(), targets.numpy())
+    loss, gradient = quantile_huber_loss(quantiles.numpy(), targets.numpy())
     assert loss == pytest.approx(expected.item(), rel=1e-5)
     assert_near(gradient, exact.grad)

@@ -12,13 +12,16 @@ from stable_baselines3 import A2C, DQN, PPO
 from stable_baselines3.common.buffers import ReplayBuffer, RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 
-from rlx.algorithms.acceleration import accelerate
+from rlx.algorithms.acceleration import build_fast_agent, choose_buffers
 from rlx.algorithms.buffers.frame_buffer import FrameBuffer
-from rlx.algorithms.buffers.pinned import PinnedReplayBuffer, PinnedRolloutBuffer
 from rlx.algorithms.cpu.networks import kernels
+from rlx.algorithms.host_memory import PinnedReplayBuffer, PinnedRolloutBuffer
+from rlx.algorithms.sb3.agents import OnPolicyAgent
 from rlx.algorithms.threads import use_threads
 from rlx.config.algorithms import algorithm_of
 from rlx.config.hyperparameters import A3CConfig
+
+CPU = torch.device("cpu")
 
 
 class OwnAdam(torch.optim.Adam):
@@ -45,16 +48,15 @@ UNCOVERED = {
 def test_uncovered_configurations_stay_stock_and_say_so(name, caplog):
     case = UNCOVERED[name]
     with caplog.at_level(logging.INFO, logger="rlx.algorithms.acceleration"):
-        assert case.accelerated(case.env()) == (case.algorithm, case.all_arguments())
+        assert case.fast_agent_class() is None
     assert "stock SB3" in caplog.text
     assert name in caplog.text
 
 
 def test_other_algorithms_stay_stock():
-    arguments = {"policy": "MlpLstmPolicy"}
     entry = algorithm_of(A3CConfig(name="a3c", lstm=True))
-    chosen = accelerate(entry, arguments, ppo().env(), torch.device("cpu"))
-    assert chosen == (RecurrentPPO, arguments)
+    agent = build_fast_agent(entry, {"policy": "MlpLstmPolicy"}, ppo().env(), seed=0, device=CPU)
+    assert (type(agent), type(agent.model)) == (OnPolicyAgent, RecurrentPPO)
 
 
 @pytest.mark.parametrize(
@@ -71,7 +73,8 @@ def test_other_algorithms_stay_stock():
 def test_frames_are_stored_once_only_where_they_stack(stacked, arguments, expected, monkeypatch):
     monkeypatch.setattr(Wander, "stacks_frames", stacked, raising=False)
     case = Case(DQN, IMAGES, CHOICES, arguments)
-    assert case.accelerated(case.env())[1].get("replay_buffer_class") is expected
+    chosen = arguments | choose_buffers(case.entry, case.all_arguments(), case.env(), CPU)
+    assert chosen.get("replay_buffer_class") is expected
 
 
 @pytest.mark.parametrize(
@@ -83,10 +86,15 @@ def test_frames_are_stored_once_only_where_they_stack(stacked, arguments, expect
 )
 def test_a_gpu_gets_stock_updates_and_pinned_buffers(algorithm, key, buffer):
     case = Case(algorithm, IMAGES, CHOICES)
-    chosen, arguments = case.accelerated(case.env(), "cuda")
-    assert chosen.train is algorithm.train
-    assert arguments[key] is buffer
-    assert key in chosen(env=case.env(), device="cpu", **arguments)._excluded_save_params()
+    assert case.fast_agent_class("cuda") is None
+    chosen = choose_buffers(case.entry, case.all_arguments(), case.env(), torch.device("cuda"))
+    assert chosen == {key: buffer}
+
+
+def test_the_model_names_sb3s_buffer_class_so_that_it_loads_without_rlx(monkeypatch):
+    monkeypatch.setattr(Wander, "stacks_frames", True, raising=False)
+    model = Case(DQN, IMAGES, CHOICES).build(fast=True).model
+    assert (type(model.replay_buffer), model.replay_buffer_class) == (FrameBuffer, ReplayBuffer)
 
 
 @pytest.mark.parametrize(
@@ -97,12 +105,12 @@ def test_without_the_c_code_models_train_on_stock_sb3(age, reason, tmp_path, mon
     built = tmp_path / "foreign.so"
     if age:
         built.write_text("no library of this machine")
-        edited = max(source.stat().st_mtime for source in kernels.SOURCES.rglob("*"))
+        edited = max(source.stat().st_mtime for source in kernels.editable_sources())
         os.utime(built, (edited + age,) * 2)
     monkeypatch.setattr(kernels, "_built_library", lambda: built if age else None)
     monkeypatch.setattr(kernels, "library", kernels.library.__wrapped__)
     with caplog.at_level(logging.INFO, logger="rlx.algorithms.acceleration"):
-        assert ppo(IMAGES).accelerated(ppo(IMAGES).env())[0] is PPO
+        assert ppo(IMAGES).fast_agent_class() is None
     assert reason in caplog.text
     with use_threads(2):
-        assert train(ppo().build(fast=False))._n_updates
+        assert train(ppo().build(fast=False)).has_updated

@@ -39,9 +39,10 @@ def breakout():
     return transitions
 
 
-def everything(buffer):
+def sample_all_rows(buffer):
     np.random.seed(0)
-    return buffer._get_samples(np.arange(buffer.size()).repeat(6))
+    sample = buffer.sample_rows if isinstance(buffer, FrameBuffer) else buffer._get_samples
+    return sample(np.arange(buffer.size()).repeat(6))
 
 
 @pytest.mark.parametrize("timeouts", [True, False])
@@ -56,7 +57,7 @@ def test_samples_match_stock_as_the_ring_turns(breakout, timeouts):
         stock.add(*transition)
         loose_ends |= fast.loose_ends.keys()
         if step % 7 == 0:
-            ours, theirs = everything(fast), everything(stock)
+            ours, theirs = sample_all_rows(fast), sample_all_rows(stock)
             for name in ("observations", "actions", "rewards", "dones"):
                 assert torch.equal(getattr(ours, name), getattr(theirs, name)), (step, name)
             used = theirs.dones.ravel() == 0

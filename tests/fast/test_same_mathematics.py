@@ -1,4 +1,4 @@
-"""From one seed, a fast model and a stock one collect the same data and learn the same."""
+"""From one seed, a fast agent and stock SB3 collect the same data and learn the same."""
 
 import pytest
 import torch
@@ -27,6 +27,8 @@ def test_data_losses_and_weights_match_stock(name):
         assert torch.equal(state(fast)[key], weights), key
     train(fast)
 
+    assert_same_change(start, state(fast), state(stock))
+    fast, stock = fast.model, stock.model
     if isinstance(stock, OnPolicyAlgorithm):
         for model in (fast, stock):
             next(model.rollout_buffer.get())  # Puts both in one layout.
@@ -39,23 +41,22 @@ def test_data_losses_and_weights_match_stock(name):
     logged = dict(stock.logger.name_to_value)
     assert dict(fast.logger.name_to_value) == pytest.approx(logged, rel=1e-3, abs=1e-5)
     assert stock._n_updates > 0
-    assert_same_change(start, state(fast), state(stock))
 
 
 def test_the_ppo_cases_reach_the_clip_and_the_early_stop():
-    clipped = train(CASES["ppo-gaussian"].build(fast=True))
+    clipped = train(CASES["ppo-gaussian"].build(fast=True)).model
     assert 0 < clipped.logger.name_to_value["train/clip_fraction"] < 1
-    stopped = train(CASES["ppo-early-stop"].build(fast=True))
+    stopped = train(CASES["ppo-early-stop"].build(fast=True)).model
     assert stopped._n_updates < 2 * stopped.n_epochs
 
 
 def test_sac_passes_no_gradient_through_a_clamped_deviation():
     models = []
     for fast in (False, True):
-        model = CASES["sac"].build(fast=fast)
-        model.actor.log_std.bias.data[0] = 5.0
-        model.learning_starts = 33
-        models.append(train(model))
+        agent = CASES["sac"].build(fast=fast)
+        agent.model.actor.log_std.bias.data[0] = 5.0
+        agent.model.learning_starts = 33
+        models.append(train(agent).model)
     for model in models:
         assert model.actor.log_std.bias[0] == 5.0
     torch.testing.assert_close(models[1].actor.log_std.bias, models[0].actor.log_std.bias)
@@ -64,15 +65,15 @@ def test_sac_passes_no_gradient_through_a_clamped_deviation():
 @pytest.mark.parametrize("name", ["a2c", "a2c-images", "ppo-gaussian"])
 @pytest.mark.long
 def test_stock_updates_and_fast_updates_can_alternate(name):
-    """A callback may call SB3's own `train` on a fast model."""
+    """A callback may call SB3's own `train` on a fast agent's model."""
     case = CASES[name]
     stock = case.build(fast=False)
     start = state(stock)
     train(train(stock))
 
     mixed = case.build(fast=True)
-    mixed.train = lambda: case.algorithm.train(mixed)
+    mixed.update = mixed.model.train
     train(mixed)
-    del mixed.train
+    del mixed.update
     train(mixed)
     assert_same_change(start, state(mixed), state(stock))

@@ -1,4 +1,4 @@
-"""Fast models resume bit for bit, and what they save belongs to stock SB3."""
+"""Fast agents resume bit for bit, and what they save belongs to stock SB3."""
 
 import copy
 import os
@@ -23,7 +23,8 @@ COUNTERS = ["num_timesteps", "_n_updates", "_n_calls", "exploration_rate", "acti
 CARRIED = [*COUNTERS, "_last_obs", "_last_episode_starts", "action_space", "replay_buffer"]
 
 
-def snapshot(model):
+def snapshot(agent):
+    model = agent.model
     return copy.deepcopy(
         {
             "parameters": model.get_parameters(),
@@ -35,8 +36,8 @@ def snapshot(model):
     )
 
 
-def restore(model, saved):
-    saved = copy.deepcopy(saved)
+def restore(agent, saved):
+    model, saved = agent.model, copy.deepcopy(saved)
     model.set_parameters(saved["parameters"])
     if saved["log_ent_coef"] is not None:
         model.log_ent_coef.data.copy_(saved["log_ent_coef"])
@@ -46,7 +47,7 @@ def restore(model, saved):
     random.setstate(saved["generators"][0])
     np.random.set_state(saved["generators"][1])
     torch.set_rng_state(saved["generators"][2])
-    return model
+    return agent
 
 
 @pytest.fixture
@@ -58,32 +59,32 @@ def two_threads():
 @pytest.mark.usefixtures("two_threads")
 @pytest.mark.parametrize("name", RESUMED)
 def test_a_restored_model_continues_bit_for_bit(name):
-    model = train(CASES[name].build(fast=True), 18)
-    saved = snapshot(model)
-    expected = state(train(model, 18))
+    agent = train(CASES[name].build(fast=True), 18)
+    saved = snapshot(agent)
+    expected = state(train(agent, 18))
 
-    for resumed in (CASES[name].build(fast=True, seed=2), model):
+    for resumed in (CASES[name].build(fast=True, seed=2), agent):
         restore(resumed, saved)
-        resumed.policy.predict(resumed._last_obs, deterministic=True)
+        resumed.policy.predict(resumed.last_obs, deterministic=True)
         torch.testing.assert_close(state(train(resumed, 18)), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("name", ["a2c", "a2c-images", "ppo", "sac-wide", "ppo-own-extractor"])
 @pytest.mark.parametrize("first_fast", [True, False])
 def test_checkpoints_pass_between_fast_and_stock(name, first_fast):
-    model = train(CASES[name].build(fast=first_fast), 18)
-    saved = snapshot(model)
-    expected = state(train(model, 18))
+    agent = train(CASES[name].build(fast=first_fast), 18)
+    saved = snapshot(agent)
+    expected = state(train(agent, 18))
     other = restore(CASES[name].build(fast=not first_fast, seed=2), saved)
     torch.testing.assert_close(state(train(other, 18)), expected, rtol=1e-3, atol=1e-5)
 
 
 def test_a_checkpoint_from_before_the_first_step_clears_the_optimiser():
     case = CASES["a2c-images"]
-    untrained = case.build(fast=False).get_parameters()
-    model = train(case.build(fast=True), 12)
-    model.set_parameters(untrained)
-    torch.testing.assert_close(state(model), state(case.build(fast=True)), rtol=0, atol=0)
+    untrained = case.build(fast=False).model.get_parameters()
+    agent = train(case.build(fast=True), 12)
+    agent.model.set_parameters(untrained)
+    torch.testing.assert_close(state(agent), state(case.build(fast=True)), rtol=0, atol=0)
 
 
 WITHOUT_RLX = """
@@ -123,7 +124,7 @@ def test_model_zip_acts_and_learns_without_rlx(tmp_path, monkeypatch):
     for name in names:
         case = copy.deepcopy(CASES[name])
         case.arguments["learning_rate"] = 1e-3  # The schedule is a function of this test suite.
-        model = train(case.build(fast=True), 18)
+        model = train(case.build(fast=True), 18).model
         if name == "dqn-images":
             assert model.replay_buffer.frames.shape[2:] == IMAGES.shape[1:]
         model.save(tmp_path / name)
@@ -141,7 +142,7 @@ def test_training_and_saving_leave_torchs_compiler_unloaded(tmp_path):
 import sys
 from fast.twins import CASES, train
 for name in "ppo", "sac":
-    model = train(CASES[name].build(fast=True))
+    model = train(CASES[name].build(fast=True)).model
     model.save(name)
     model.set_parameters(name)
 assert "torch._dynamo" not in sys.modules

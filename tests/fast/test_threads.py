@@ -29,7 +29,7 @@ SAC_DEFAULTS = {"batch_size": 256, "policy_kwargs": {}}
     ],
 )
 def test_only_large_networks_get_threads(case, cores, expected):
-    assert best_threads(case.build(fast=False), cores) == expected
+    assert best_threads(case.build(fast=False).model, cores) == expected
 
 
 def test_threads_are_set_inside_the_block_and_put_back():
@@ -48,9 +48,9 @@ def test_the_number_of_threads_changes_no_bit(name):
     case, results = copy.deepcopy(CASES[name]), []
     case.arguments |= {"batch_size": 99} | ({"n_steps": 33} if case.algorithm is PPO else {})
     for threads in (1, 2, 5):
-        model = case.build(fast=True)
+        agent = case.build(fast=True)
         with use_threads(threads):
-            results.append(state(train(model, 24)))
+            results.append(state(train(agent, 24)))
     torch.testing.assert_close(results[1:], results[:-1], rtol=0, atol=0)
 
 
@@ -59,13 +59,13 @@ def test_python_threads_may_compute_at_once():
     networks = [ensemble([64, 128, 64], torch.nn.ReLU, 2)[2] for _ in range(3)]
     expected = {networks[0](inputs).tobytes()}
     with use_threads(3), ThreadPoolExecutor(3) as pool:
-        results = pool.map(lambda each: {each(inputs).tobytes() for _ in range(100)}, networks)
+        results = pool.map(lambda mlp: {mlp(inputs).tobytes() for _ in range(100)}, networks)
         assert list(results) == [expected] * 3
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 @pytest.mark.long
-def test_helpers_sleep_when_idle_and_a_fork_gets_its_own():
+def test_workers_sleep_when_idle_and_a_fork_gets_its_own():
     script = """
 import os, time, numpy as np, torch
 from fast.test_dense import ensemble

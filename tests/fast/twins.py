@@ -1,4 +1,4 @@
-"""Small environments, and pairs of models that differ only in `accelerate`."""
+"""Small environments, and pairs of agents that differ only in whether they are fast."""
 
 import copy
 from dataclasses import dataclass, field
@@ -17,7 +17,8 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from torch import nn
 
-from rlx.algorithms.acceleration import accelerate
+from rlx.algorithms.acceleration import build_fast_agent, choose_fast_agent
+from rlx.algorithms.sb3.agents import adapter_for
 from rlx.config.algorithms import ALGORITHMS
 
 VECTORS = spaces.Box(-np.inf, np.inf, (5,), np.float64)
@@ -103,9 +104,13 @@ class Case:
         env = DummyVecEnv([lambda: Wander(self.observations, self.actions)] * 3)
         return VecNormalize(env) if self.normalize else env
 
-    def accelerated(self, env, device="cpu"):
-        entry = ALGORITHMS[self.algorithm.__name__.lower().replace("maskable", "maskable_")]
-        return accelerate(entry, self.all_arguments(), env, torch.device(device))
+    @property
+    def entry(self):
+        return ALGORITHMS[self.algorithm.__name__.lower().replace("maskable", "maskable_")]
+
+    def fast_agent_class(self, device="cpu"):
+        device = torch.device(device)
+        return choose_fast_agent(self.algorithm, self.all_arguments(), self.env(), device)
 
     def all_arguments(self):
         policy = "CnnPolicy" if self.observations.dtype == np.uint8 else "MlpPolicy"
@@ -113,23 +118,39 @@ class Case:
             policy = "MultiInputPolicy"
         return copy.deepcopy({"policy": policy, **_SMALL[self.algorithm], **self.arguments})
 
-    def build(self, *, fast, seed=1):
-        env = self.env()
-        algorithm, arguments = self.algorithm, self.all_arguments()
+    def build(self, *, fast, seed=1, has_callbacks=False):
+        env, arguments, cpu = self.env(), self.all_arguments(), torch.device("cpu")
         if fast:
-            algorithm, arguments = self.accelerated(env)
-            assert algorithm is not self.algorithm
-        model = algorithm(env=env, seed=seed, device="cpu", **arguments)
-        model.set_logger(Logger(None, []))
-        return model
+            agent = build_fast_agent(
+                self.entry, arguments, env, seed=seed, device=cpu, has_callbacks=has_callbacks
+            )
+            assert agent.uses_fast_path()
+        else:
+            model = self.algorithm(env=env, seed=seed, device=cpu, **arguments)
+            agent = adapter_for(model)(model)
+        agent.model.set_logger(Logger(None, []))
+        return agent
 
 
-def train(model, steps=36):
-    return model.learn(steps, log_interval=None, reset_num_timesteps=False)
+def train(agent, steps=36):
+    """Train for `steps` more: with SB3's own `learn`, or with a fast agent in the same way."""
+    if not agent.uses_fast_path():
+        agent.model.learn(steps, log_interval=None, reset_num_timesteps=False)
+        return agent
+    last_obs = agent.last_obs
+    agent.set_up(steps)
+    agent.last_obs, agent.total_timesteps = last_obs, agent.model.num_timesteps + steps
+    if last_obs is None:
+        agent.reset_episodes()
+    while agent.model.num_timesteps < agent.total_timesteps:
+        agent.collect()
+        agent.update()
+    return agent
 
 
-def state(model):
-    """Every weight and every number in the optimisers, by name."""
+def state(agent):
+    """Return every weight and every number in the optimisers, by name."""
+    model = agent.model
     found = {}
     for owner, content in model.get_parameters().items():
         if "param_groups" not in content:

@@ -79,7 +79,11 @@ class FastQRDQNAgent(FastDQNAgent):
     model: Any  # sb3-contrib's QRDQN, which is no subclass of DQN
 
     def _make_networks(self) -> tuple[FeedForward, FeedForward]:
-        policy, online, target = self.policy, self.model.quantile_net, self.model.quantile_net_target
+        policy, online, target = (
+            self.policy,
+            self.model.quantile_net,
+            self.model.quantile_net_target,
+        )
         return (
             FeedForward(policy, online, online.quantile_net, policy.optimizer),
             FeedForward(policy, target, target.quantile_net),

@@ -3,7 +3,6 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -116,22 +115,12 @@ class FastOnPolicyAgent(FastAgent, OnPolicyAgent):
     def on_short_rollout(self, stream: Stream) -> None:
         """Receive the extractor's stream, if it has seen exactly the rollout's observations."""
 
-    @cached_property
-    def clip_actions(self) -> Callable[[np.ndarray], np.ndarray]:
-        """The function that clips a step's actions to the action space."""
-        space = self.model.action_space
-        if not isinstance(space, spaces.Box):
-            return lambda actions: actions
-        shape = (self.model.n_envs, *space.shape)
-        low, high = np.full(shape, space.low), np.full(shape, space.high)  # Broadcasting is slow.
-        return lambda actions: clip(actions, low, high)
-
     def _collect_without_callbacks(self, env: VecEnv) -> None:
         """Fill the buffer as SB3 does, but at each step compute only the actions."""
         model, network, n_steps = self.model, self.network, self.model.n_steps
         buffer: Any = model.rollout_buffer
         action_shape = (env.num_envs, *(model.action_space.shape or ()))
-        steps_per_stream = _steps_per_stream(n_steps)
+        clip_actions, steps_per_stream = _make_action_clipper(model), _steps_per_stream(n_steps)
         observations, episode_starts = self.last_obs, self.last_episode_starts
         features: list[np.ndarray] = []  # of the steps that have no values yet
         masks = None
@@ -151,7 +140,7 @@ class FastOnPolicyAgent(FastAgent, OnPolicyAgent):
             actions = network.sample_actions(features[-1], masks)
             buffer.actions[step] = actions
 
-            actions = self.clip_actions(actions.reshape(action_shape))
+            actions = clip_actions(actions.reshape(action_shape))
             observations, rewards, dones, infos = env.step(actions)
             model.num_timesteps += env.num_envs
 
@@ -205,6 +194,7 @@ class _CallbackRollout:
         """Fill the rollout buffer. Return False if a callback has asked to stop."""
         agent, model, callback = self._agent, self._model, self._agent.callback
         buffer, n_rollout_steps = model.rollout_buffer, model.n_steps
+        clip_actions = _make_action_clipper(model)
         is_discrete = isinstance(model.action_space, spaces.Discrete)
         masks: dict[str, Any] = {}  # the keyword that maskable PPO's policy and buffer take
         buffer.reset()
@@ -220,7 +210,7 @@ class _CallbackRollout:
             if self._is_fast():
                 actions, value_array, log_prob_array = self._act(step, obs_tensor, **masks)
                 values, log_probs = torch.from_numpy(value_array), torch.from_numpy(log_prob_array)
-                clipped_actions = agent.clip_actions(actions)
+                clipped_actions = clip_actions(actions)
             else:
                 actions, clipped_actions, values, log_probs = self._act_in_torch(obs_tensor, masks)
 
@@ -354,6 +344,16 @@ class _LazyDistribution:
 def _steps_per_stream(n_steps: int) -> int:
     """Return for how many steps of a rollout the extractor may cache its work."""
     return _STEPS_PER_BATCH if n_steps <= _STEPS_PER_BATCH else _STEPS_PER_STREAM
+
+
+def _make_action_clipper(model: OnPolicyAlgorithm) -> Callable[[np.ndarray], np.ndarray]:
+    """Return the function that clips a step's actions to the action space."""
+    space = model.action_space
+    if not isinstance(space, spaces.Box):
+        return lambda actions: actions
+    shape = (model.n_envs, *space.shape)
+    low, high = np.full(shape, space.low), np.full(shape, space.high)  # Broadcasting is slow.
+    return lambda actions: clip(actions, low, high)
 
 
 def _action_masks(env: VecEnv) -> np.ndarray:

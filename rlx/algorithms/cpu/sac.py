@@ -65,7 +65,9 @@ class FastSACAgent(FastOffPolicyAgent):
             critics.optimizer.step()
 
             # The actor minimises alpha * log pi(a | s) - min Q(s, a).
-            q_values, backward_to_actions = critics.forward_for_actor(batch.observations, actions[:n])
+            q_values, backward_to_actions = critics.forward_for_actor(
+                batch.observations, actions[:n]
+            )
             value, q_grad = self._actor_value(q_values)
             history["actor_loss"].append(alpha * mean_log_prob - value)
             actor_backward(-backward_to_actions(q_grad), alpha / n)

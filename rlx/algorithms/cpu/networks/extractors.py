@@ -59,8 +59,9 @@ class TorchExtractor:
     has_weights = depends_on_mode = True
 
     def __init__(self, model: BaseModel) -> None:
-        self._model = model
-        self._parameters = list(model.features_extractor.parameters())
+        assert model.features_extractor is not None
+        self._model, self._module = model, model.features_extractor
+        self._parameters = list(self._module.parameters())
 
     def __call__(self, observations: Observations) -> np.ndarray:
         with torch.no_grad():
@@ -69,7 +70,7 @@ class TorchExtractor:
     def forward(self, observations: Observations) -> Forward:
         # MKL's rounding depends on memory alignment. A clone has torch's, and NumPy's varies.
         tensors = map_arrays(lambda array: torch.from_numpy(array).clone(), observations)
-        features = self._model.extract_features(tensors, self._model.features_extractor)
+        features = self._model.extract_features(tensors, self._module)
         return features.detach().contiguous().numpy(), partial(self._backward, features)
 
     def stream(self) -> Stream:

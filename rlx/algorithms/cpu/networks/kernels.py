@@ -17,7 +17,7 @@ ROUNDING = 2
 Library: TypeAlias = Any
 Pointer: TypeAlias = Any
 
-ffi = cffi.FFI()
+ffi: Any = cffi.FFI()
 ffi.cdef(HEADER.read_text())
 
 # floats(array) points at an array of float32, and refuses one that is not contiguous.

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from stable_baselines3.common import distributions as sb3
 from stable_baselines3.common.policies import ActorCriticPolicy, BaseModel
 from stable_baselines3.common.torch_layers import NatureCNN
@@ -42,6 +43,7 @@ class Network:
         self, policy: BaseModel, model: BaseModel, optimizer: Optimizer | None = None
     ) -> None:
         space, module = policy.observation_space, model.features_extractor
+        assert module is not None
         extractor_class = choose_extractor(space, vars(policy))
         if extractor_class is CnnExtractor:
             assert isinstance(module, NatureCNN)
@@ -234,8 +236,11 @@ class SquashedActor(Network):
         actor = policy.actor
         super().__init__(policy, actor, actor.optimizer)
         self._body = Mlp(self.flat, actor.latent_pi, for_acting=True)
-        head_class = _StateDependentHead if actor.use_sde else _GaussianHead
-        self._head = head_class(policy, self.flat)
+        self._head: _GaussianHead | _StateDependentHead = (
+            _StateDependentHead(policy, self.flat)
+            if actor.use_sde
+            else _GaussianHead(policy, self.flat)
+        )
 
     def act(self, observations: Observations) -> np.ndarray:
         """Draw one action for each observation."""
@@ -265,8 +270,7 @@ class _GaussianHead:
     """SAC's usual head, which computes a mean and a standard deviation for each action."""
 
     def __init__(self, policy: SACPolicy, flat: FlatParameters) -> None:
-        mu, log_std = policy.actor.mu, policy.actor.log_std
-        assert isinstance(mu, nn.Linear) and isinstance(log_std, nn.Linear)
+        mu, log_std = policy.actor.mu, policy.actor.get_submodule("log_std")
         self._mean_and_log_std = Mlp(flat, [mu], [log_std])
         self._action_dim = mu.out_features
         self._noise, self._library = Noise(), kernels.library()
@@ -359,6 +363,6 @@ class _StateDependentHead:
         return _HeadSample(actions, log_probs.sum(axis=1, keepdims=True), backward)
 
 
-def clip(values: np.ndarray, low: np.ndarray | float, high: np.ndarray | float) -> np.ndarray:
+def clip(values: np.ndarray, low: ArrayLike, high: ArrayLike) -> np.ndarray:
     """Do what `np.clip` does, several times as fast on a small array."""
     return np.minimum(np.maximum(values, low), high)

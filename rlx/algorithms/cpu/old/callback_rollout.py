@@ -14,7 +14,11 @@ from stable_baselines3.common.vec_env import VecEnv
 from rlx.algorithms.cpu.old.networks.actor_critic import ActorCritic
 from rlx.algorithms.cpu.old.networks.convolutions import Convolutions
 from rlx.algorithms.cpu.old.networks.observations import Observations, map_arrays
-from rlx.algorithms.cpu.old.on_policy import estimate_advantages, steps_per_stream, store_observations
+from rlx.algorithms.cpu.old.on_policy import (
+    estimate_advantages,
+    steps_per_stream,
+    store_observations,
+)
 
 
 def collect_with_callbacks(
