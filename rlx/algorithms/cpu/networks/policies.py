@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from stable_baselines3.common import distributions as sb3
 from stable_baselines3.common.policies import ActorCriticPolicy, BaseModel
+from stable_baselines3.common.preprocessing import get_action_dim
 from stable_baselines3.common.torch_layers import NatureCNN
 from stable_baselines3.sac.policies import SACPolicy
 from stable_baselines3.td3.policies import TD3Policy
@@ -272,7 +273,7 @@ class _GaussianHead:
     def __init__(self, policy: SACPolicy, flat: FlatParameters) -> None:
         mu, log_std = policy.actor.mu, policy.actor.get_submodule("log_std")
         self._mean_and_log_std = Mlp(flat, [mu], [log_std])
-        self._action_dim = mu.out_features
+        self._action_dim = get_action_dim(policy.action_space)
         self._noise, self._library = Noise(), kernels.library()
 
     def act(self, latent: np.ndarray) -> np.ndarray:
