@@ -51,11 +51,11 @@ class Faults(BaseCallback):
 
 
 class ShowsSteps(Faults):
-    """Says where the optimiser counts its steps."""
+    """Prints where the optimiser counts its steps."""
 
     def _on_step(self):
         states = self.model.policy.optimizer.state.values()
-        print({(each["step"].device.type, each["exp_avg"].device.type) for each in states})
+        print({(state["step"].device.type, state["exp_avg"].device.type) for state in states})
         return True
 
 

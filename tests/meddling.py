@@ -11,7 +11,7 @@ from user_code import Watcher
 
 
 class Meddler(Watcher):
-    """Calls its method `what` once: at step `at`, or with 0 at every start of training."""
+    """Calls the method named `what` at step `at`. With `at=0`, at every start of training."""
 
     rate = 0.01
 
@@ -80,8 +80,8 @@ class EnvReader(Watcher):
                 "pictures": [env.render(), env.get_images()[1], first.render()],
                 "rendering": [env.render_mode, env.metadata, env.get_attr("render_mode")],
                 "is_monitor": [env.env_is_wrapped(Monitor), isinstance(first, Monitor)],
-                "returns": [list(each) for each in env.env_method("get_episode_rewards")],
-                "lengths": [list(each) for each in env.get_attr("episode_lengths")],
+                "returns": [list(scores) for scores in env.env_method("get_episode_rewards")],
+                "lengths": [list(lengths) for lengths in env.get_attr("episode_lengths")],
                 "times": len(first.get_episode_times()),
                 "steps": [env.env_method("get_total_steps"), list(first.rewards)],
                 "own": [first.unwrapped.age, first.get_wrapper_attr("age"), env.env_method("half")],
@@ -92,15 +92,15 @@ class EnvReader(Watcher):
 
 
 class Pacing(Watcher):
-    """Its state holds its arguments: as they are, derived, and inside a torch scheduler."""
+    """A callback whose state depends on its arguments: directly, and through a scheduler."""
 
     def __init__(self, every, gamma):
         super().__init__()
         self.period, self.gamma, self.turns = 2 * every, gamma, 0
 
     def _on_training_start(self):
-        own = torch.optim.SGD([torch.zeros(1)], lr=1)
-        self.scheduler = torch.optim.lr_scheduler.ExponentialLR(own, self.gamma)
+        optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
+        self.scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, self.gamma)
 
     def _on_step(self):
         self.turns += 1

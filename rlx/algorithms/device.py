@@ -16,35 +16,39 @@ from rlx.distributed.group import ProcessGroup
 from rlx.errors import InputError
 from rlx.system.resources import SLOT_VARIABLE
 
-# Below this width a layer takes less time than launching its kernel.
-_GPU_WORTHY_WIDTH = 1024
-# Unless a cluster hides them, a job sees the GPUs of other jobs too.
-_ALLOCATED = "SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE", "CUDA_VISIBLE_DEVICES"
+# A narrower layer takes less time on the CPU than launching its kernel on a GPU does.
+_MIN_WIDTH_FOR_GPU = 1024
+# One of these is set in a SLURM job that was given a GPU. Other jobs may see GPUs all the same.
+_GPU_VARIABLES = "SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE", "CUDA_VISIBLE_DEVICES"
 
 log = logging.getLogger(__name__)
 
 
 def choose_device(
-    config: TrainConfig, observations: Space[Any], local_rank: int, strategy: ProcessGroup
+    config: TrainConfig, observations: Space[Any], local_rank: int, group: ProcessGroup
 ) -> torch.device:
-    """The device that a rank trains on. Ranks in step call this together, and choose alike.
+    """Return the device that this rank trains on. All ranks of `group` must call this together.
 
-    `auto` takes a GPU only for a large network, and only one that has run a kernel.
+    `auto` takes a GPU only for a large network, and only if every rank has one that works.
     """
     wanted, ranks = config.hardware.wanted_device, config.hardware.ranks
+    is_large = _has_large_network(config, observations)
     if wanted != "auto":
         check_device(wanted, ranks)
-        device = _own_gpu(wanted, ranks, local_rank) if "cuda" in wanted else torch.device(wanted)
-        if device.type != "cpu" and (fault := try_gpu(device)):
-            raise InputError(f"{fault} hardware=cpu trains without it.")
-        if device.type != "cpu" and not _is_large(config, observations):
-            log.info("A network this small is likely to train faster with hardware=cpu.")
+        device = _rank_gpu(wanted, ranks, local_rank) if "cuda" in wanted else torch.device(wanted)
+        if device.type != "cpu":
+            if problem := try_gpu(device):
+                raise InputError(f"{problem} hardware=cpu trains without it.")
+            if not is_large:
+                log.info("A network this small is likely to train faster with hardware=cpu.")
         return device
+
     device, problem = HOST, unusable_gpu()
-    if _is_large(config, observations):
+    if is_large:
         if torch.cuda.is_available():
-            device, problem = _working_gpu(ranks, local_rank)
-        if strategy.any(device == HOST)[0] and device != HOST:
+            device, problem = _find_working_gpu(ranks, local_rank)
+        (any_rank_on_cpu,) = group.any(device == HOST)
+        if any_rank_on_cpu and device != HOST:
             device, problem = HOST, "Another rank has no GPU that works."
     if problem:
         log.warning("%s Training on the CPU.", problem)
@@ -52,7 +56,7 @@ def choose_device(
 
 
 def check_device(wanted: str, ranks: int) -> None:
-    """Refuse a GPU that this machine lacks, or fewer GPUs than ranks."""
+    """Raise InputError if this machine lacks the wanted device, or has fewer GPUs than ranks."""
     if wanted == "mps" and not torch.backends.mps.is_available():
         raise InputError("hardware.device=mps needs a Mac with a GPU. hardware=cpu needs none.")
     if not wanted.startswith("cuda"):
@@ -72,7 +76,7 @@ def check_device(wanted: str, ranks: int) -> None:
 
 
 def try_gpu(device: torch.device) -> str | None:
-    """Make a GPU the current one and compute on it. Returns what went wrong, if anything did."""
+    """Make a GPU the current one and compute on it. Return what went wrong, or None."""
     try:
         if device.type == "cuda":
             torch.cuda.set_device(device)
@@ -87,7 +91,7 @@ def try_gpu(device: torch.device) -> str | None:
 
 
 def unusable_gpu() -> str | None:
-    """Why torch cannot use the GPU that this machine has; None if it can, or there is none."""
+    """Return why torch cannot use this machine's GPU, or None if it can or there is none."""
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if hidden or not shutil.which("nvidia-smi") or torch.cuda.is_available():
         return None
@@ -104,34 +108,34 @@ def unusable_gpu() -> str | None:
 
 
 def describe_device(device: torch.device) -> str:
-    """A device's name, with the model of a GPU."""
-    return (
-        f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device.type
-    )
+    """Return a device's name, with the model if it is a GPU."""
+    if device.type == "cuda":
+        return f"{device} ({torch.cuda.get_device_name(device)})"
+    return device.type
 
 
-def _working_gpu(ranks: int, local_rank: int) -> tuple[torch.device, str | None]:
-    """This rank's GPU, or else the CPU and why a GPU that is present is not used."""
-    if "SLURM_JOB_ID" in os.environ and not any(map(os.environ.get, _ALLOCATED)):
+def _find_working_gpu(ranks: int, local_rank: int) -> tuple[torch.device, str | None]:
+    """Return this rank's GPU, or else the CPU and the reason why no GPU can be used."""
+    if "SLURM_JOB_ID" in os.environ and not any(map(os.environ.get, _GPU_VARIABLES)):
         return HOST, "This SLURM job was given no GPU; hardware.gpus=1 asks for one."
     if (present := torch.cuda.device_count()) < ranks:
         return HOST, f"{ranks} ranks need a GPU each, and torch sees {present}."
-    device = _own_gpu("cuda", ranks, local_rank)
-    return (HOST, fault) if (fault := try_gpu(device)) else (device, None)
+    device = _rank_gpu("cuda", ranks, local_rank)
+    return (HOST, problem) if (problem := try_gpu(device)) else (device, None)
 
 
-def _own_gpu(wanted: str, ranks: int, local_rank: int) -> torch.device:
-    """Jobs that run side by side take the GPUs in turn, unless they name one."""
+def _rank_gpu(wanted: str, ranks: int, local_rank: int) -> torch.device:
+    """Return a rank's GPU. A sweep's parallel jobs take the GPUs in turn, unless they name one."""
     first = torch.device(wanted).index
     if first is None:
         first = int(os.environ.get(SLOT_VARIABLE, 0)) * ranks
     return torch.device("cuda", (first + local_rank) % torch.cuda.device_count())
 
 
-def _is_large(config: TrainConfig, observations: Space[Any]) -> bool:
+def _has_large_network(config: TrainConfig, observations: Space[Any]) -> bool:
     parts = observations.values() if isinstance(observations, spaces.Dict) else [observations]
     layers = config.algo.policy_kwargs.get("net_arch") or []
     if isinstance(layers, dict):
         layers = [width for widths in layers.values() for width in widths]
-    wide = any(isinstance(width, int) and width >= _GPU_WORTHY_WIDTH for width in layers)
-    return wide or any(map(is_image_space, parts))
+    is_wide = any(isinstance(width, int) and width >= _MIN_WIDTH_FOR_GPU for width in layers)
+    return is_wide or any(map(is_image_space, parts))

@@ -22,6 +22,6 @@ def portable_build(portable_library, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def one_thread():
-    """More would spin against the other process of the test run."""
+    """Use one thread, since idle ones would spin and slow down the test run's other process."""
     with torch_threads(1):
         yield

@@ -1,4 +1,4 @@
-"""Whatever a callback does to a model under stock SB3, it does on the fast paths."""
+"""A callback's edits have the same effect on the fast paths as under stock SB3."""
 
 import contextlib
 import copy
@@ -29,7 +29,7 @@ FOLLOWED = set()  # the edits that keep the fast paths
 
 
 def edit(*, followed=False):
-    """An edit takes the callback, and a number that chooses what it applies to."""
+    """Register an edit. It takes the callback, and a number `n` that chooses what to edit."""
 
     def register(function):
         EDITS[function.__name__] = function
@@ -57,7 +57,7 @@ def trained(model, number):
 
 
 def layer(model, number, kind=nn.Linear):
-    named = [each for each in model.policy.named_modules() if isinstance(each[1], kind)]
+    named = [pair for pair in model.policy.named_modules() if isinstance(pair[1], kind)]
     path, found = pick(named, number)
     parent, _, name = path.rpartition(".")
     return model.policy.get_submodule(parent), name, found
@@ -72,243 +72,256 @@ def parts(value):
 
 
 @edit()
-def clear_state(c, n):
-    optimizer(c.model, n).state.clear()
+def clear_state(callback, n):
+    optimizer(callback.model, n).state.clear()
 
 
 @edit()
-def replace_averages(c, n):
-    for entries in optimizer(c.model, n).state.values():
-        entries.update({key: each * 4 for key, each in entries.items() if key != "step"})
+def replace_averages(callback, n):
+    for entries in optimizer(callback.model, n).state.values():
+        entries.update({key: value * 4 for key, value in entries.items() if key != "step"})
 
 
 @edit(followed=True)
-def scale_averages(c, n):
-    for entries in optimizer(c.model, n).state.values():
+def scale_averages(callback, n):
+    for entries in optimizer(callback.model, n).state.values():
         for key in entries.keys() - {"step"}:
             entries[key].mul_(4)
 
 
 @edit()
-def restart_one_count(c, n):
-    entries = optimizer(c.model, n).state.get(trained(c.model, n), {})
+def restart_one_count(callback, n):
+    entries = optimizer(callback.model, n).state.get(trained(callback.model, n), {})
     if "step" in entries:
         entries["step"] *= 0
 
 
 @edit()
-def hook_optimizer(c, n):
-    weights = trained(c.model, n)
-    optimizer(c.model, n).register_step_post_hook(lambda *_: weights.data.mul_(0.9))
+def hook_optimizer(callback, n):
+    weights = trained(callback.model, n)
+    optimizer(callback.model, n).register_step_post_hook(lambda *_: weights.data.mul_(0.9))
 
 
 @edit()
-def add_weight_decay(c, n):
-    optimizer(c.model, n).param_groups[0]["weight_decay"] = 0.5
+def add_weight_decay(callback, n):
+    optimizer(callback.model, n).param_groups[0]["weight_decay"] = 0.5
 
 
 @edit(followed=True)
-def raise_epsilon(c, n):
-    optimizer(c.model, n).param_groups[0]["eps"] = 0.1
+def raise_epsilon(callback, n):
+    optimizer(callback.model, n).param_groups[0]["eps"] = 0.1
 
 
 @edit()
-def split_groups(c, n):
-    own = optimizer(c.model, n)
-    if len(own.param_groups) == 1:
-        own.add_param_group({"params": [own.param_groups[0]["params"].pop()], "eps": 1.0})
+def split_groups(callback, n):
+    chosen = optimizer(callback.model, n)
+    if len(chosen.param_groups) == 1:
+        chosen.add_param_group({"params": [chosen.param_groups[0]["params"].pop()], "eps": 1.0})
 
 
 @edit()
-def new_optimizer(c, n):
-    owner = optimizer_owner(c.model, n)
+def new_optimizer(callback, n):
+    owner = optimizer_owner(callback.model, n)
     weights = owner.optimizer.param_groups[0]["params"]
     owner.optimizer = torch.optim.SGD(weights, lr=0.1, momentum=0.5)
 
 
 @edit()
-def schedule_with_torch(c, n):
-    torch.optim.lr_scheduler.ConstantLR(optimizer(c.model, n), factor=0.1)
-    c.model._update_learning_rate = lambda optimizers: None
+def schedule_with_torch(callback, n):
+    torch.optim.lr_scheduler.ConstantLR(optimizer(callback.model, n), factor=0.1)
+    callback.model._update_learning_rate = lambda optimizers: None
 
 
 @edit(followed=True)
-def set_hyperparameter(c, n):
+def set_hyperparameter(callback, n):
     values = {"gamma": 0.5, "vf_coef": 2.0, "max_grad_norm": 0.01, "tau": 0.5, "batch_size": 6}
     values |= {"n_epochs": 1, "gradient_steps": 2, "policy_delay": 1, "target_entropy": 3.0}
     values |= {"lr_schedule": ConstantSchedule(2e-4), "clip_range": lambda _: 0.3}
     values |= {"target_kl": 1e-9, "target_update_interval": 3, "target_policy_noise": 1.0}
-    name = pick([name for name in values if hasattr(c.model, name)], n)
-    setattr(c.model, name, values[name])
+    name = pick([name for name in values if hasattr(callback.model, name)], n)
+    setattr(callback.model, name, values[name])
 
 
 @edit(followed=True)
-def add_attribute(c, n):
-    c.model.note = c.model.policy.note = n
+def add_attribute(callback, n):
+    callback.model.note = callback.model.policy.note = n
 
 
 @edit()
-def wrap_train(c, n):
-    original = c.model.train
+def wrap_train(callback, n):
+    original = callback.model.train
 
     def twice(*arguments, **keywords):
         original(*arguments, **keywords)
         original(*arguments, **keywords)
 
-    if "train" not in vars(c.model):
-        c.model.train = twice
+    if "train" not in vars(callback.model):
+        callback.model.train = twice
 
 
 @edit()
-def replace_train_in_class(c, n):
-    c.patches.enter_context(mock.patch.object(type(c.model), "train", lambda *_, **__: None))
+def replace_train_in_class(callback, n):
+    callback.patches.enter_context(
+        mock.patch.object(type(callback.model), "train", lambda *_, **__: None)
+    )
 
 
 @edit()
-def replace_forward_in_class(c, n):
-    activation = type(layer(c.model, n, nn.ReLU | nn.Tanh)[2])
-    c.patches.enter_context(mock.patch.object(activation, "forward", lambda _, x: x.sin()))
+def replace_forward_in_class(callback, n):
+    activation = type(layer(callback.model, n, nn.ReLU | nn.Tanh)[2])
+    callback.patches.enter_context(mock.patch.object(activation, "forward", lambda _, x: x.sin()))
 
 
 @edit()
-def replace_clipping(c, n):
-    c.patches.enter_context(mock.patch("torch.nn.utils.clip_grad_norm_", lambda *_: None))
+def replace_clipping(callback, n):
+    callback.patches.enter_context(mock.patch("torch.nn.utils.clip_grad_norm_", lambda *_: None))
 
 
 @edit()
-def change_class(c, n):
-    c.model.__class__ = type("Idle", (type(c.model),), {"train": lambda *_, **__: None})
+def change_class(callback, n):
+    callback.model.__class__ = type(
+        "Idle", (type(callback.model),), {"train": lambda *_, **__: None}
+    )
 
 
 @edit()
-def hook_layer(c, n):
-    layer(c.model, n)[2].register_forward_hook(lambda module, inputs, outputs: outputs * 0.5)
+def hook_layer(callback, n):
+    layer(callback.model, n)[2].register_forward_hook(lambda module, inputs, outputs: outputs * 0.5)
 
 
 @edit()
-def hook_all_layers(c, n):
+def hook_all_layers(callback, n):
     register = nn.modules.module.register_module_forward_hook
-    c.patches.enter_context(register(lambda m, _, y: y * 0.9 if type(m) is nn.Linear else y))
+    callback.patches.enter_context(register(lambda m, _, y: y * 0.9 if type(m) is nn.Linear else y))
 
 
 @edit()
-def hook_gradient(c, n):
-    if (weights := trained(c.model, n)).requires_grad:
+def hook_gradient(callback, n):
+    if (weights := trained(callback.model, n)).requires_grad:
         weights.register_hook(torch.neg)
 
 
 @edit()
-def freeze(c, n):
-    trained(c.model, n).requires_grad_(False)
+def freeze(callback, n):
+    trained(callback.model, n).requires_grad_(False)
 
 
 @edit()
-def replace_parameter(c, n):
-    linear = layer(c.model, n)[2]
+def replace_parameter(callback, n):
+    linear = layer(callback.model, n)[2]
     linear.bias = nn.Parameter(linear.bias.detach().clone())
 
 
 @edit()
-def replace_data(c, n):
-    weights = trained(c.model, n)
+def replace_data(callback, n):
+    weights = trained(callback.model, n)
     weights.data = weights.data * 0.5
 
 
 @edit(followed=True)
-def scale_weights(c, n):
-    trained(c.model, n).data.mul_(0.5)
+def scale_weights(callback, n):
+    trained(callback.model, n).data.mul_(0.5)
 
 
 @edit(followed=True)
-def prune_through_a_view(c, n):
-    trained(c.model, n).data.view(-1)[::2] = 0
+def prune_through_a_view(callback, n):
+    trained(callback.model, n).data.view(-1)[::2] = 0
 
 
 @edit()
-def replace_layer(c, n):
-    parent, name, old = layer(c.model, n)
+def replace_layer(callback, n):
+    parent, name, old = layer(callback.model, n)
     setattr(parent, name, nn.Linear(old.in_features, old.out_features))
 
 
 @edit()
-def add_dropout(c, n):
-    parent, name, old = layer(c.model, n, nn.ReLU | nn.Tanh)
+def add_dropout(callback, n):
+    parent, name, old = layer(callback.model, n, nn.ReLU | nn.Tanh)
     setattr(parent, name, nn.Sequential(old, nn.Dropout(0.3)))
 
 
 @edit(followed=True)
-def set_training_mode(c, n):
-    c.model.policy.set_training_mode(not c.has_batch_norm)
+def set_training_mode(callback, n):
+    callback.model.policy.set_training_mode(not callback.has_batch_norm)
 
 
 @edit()
-def load_parameters(c, n):
-    c.first = getattr(c, "first", None) or copy.deepcopy(c.model.get_parameters())
+def load_parameters(callback, n):
+    callback.first = getattr(callback, "first", None) or copy.deepcopy(
+        callback.model.get_parameters()
+    )
     with contextlib.suppress(ValueError, RuntimeError):  # Another edit has changed the layers.
-        c.model.policy.load_state_dict(c.first["policy"])
+        callback.model.policy.load_state_dict(callback.first["policy"])
 
 
 @edit(followed=True)
-def scale_buffer(c, n):
+def scale_buffer(callback, n):
     names = "rewards", "advantages", "returns", "values", "log_probs"
-    name = pick([name for name in names if hasattr(buffer(c.model), name)], n)
-    setattr(buffer(c.model), name, getattr(buffer(c.model), name) * np.float32(0.5))
+    name = pick([name for name in names if hasattr(buffer(callback.model), name)], n)
+    setattr(buffer(callback.model), name, getattr(buffer(callback.model), name) * np.float32(0.5))
 
 
 @edit(followed=True)
-def blank_observations(c, n):
-    for part in parts(buffer(c.model).observations):
+def blank_observations(callback, n):
+    for part in parts(buffer(callback.model).observations):
         part[n % 3] = 0
 
 
 @edit(followed=True)
-def shorten_horizon(c, n):
-    buffer(c.model).gae_lambda = 0.1
+def shorten_horizon(callback, n):
+    buffer(callback.model).gae_lambda = 0.1
 
 
 @edit()
-def wrap_add(c, n):
-    original, place = buffer(c.model).add, 3 if hasattr(c.model, "replay_buffer") else 2
+def wrap_add(callback, n):
+    original, place = (
+        buffer(callback.model).add,
+        3 if hasattr(callback.model, "replay_buffer") else 2,
+    )
 
     def negating(*arguments, **keywords):
         original(*arguments[:place], -arguments[place], *arguments[place + 1 :], **keywords)
 
-    buffer(c.model).add = negating
+    buffer(callback.model).add = negating
 
 
 @edit()
-def replace_advantages(c, n):
-    buffer(c.model).compute_returns_and_advantage = lambda **_: None
+def replace_advantages(callback, n):
+    buffer(callback.model).compute_returns_and_advantage = lambda **_: None
 
 
 @edit(followed=True)
-def zero_local(c, n):
+def zero_local(callback, n):
     names = "actions", "clipped_actions", "buffer_actions", "values", "log_probs", "rewards"
-    present = [name for name in (*names, "new_obs", "obs_tensor") if name in c.locals]
-    for part in parts(c.locals[pick(present, n)]) if present else ():
+    present = [name for name in (*names, "new_obs", "obs_tensor") if name in callback.locals]
+    for part in parts(callback.locals[pick(present, n)]) if present else ():
         part[n % 3] = 0
 
 
 @edit(followed=True)
-def end_episode(c, n):
-    if "dones" in c.locals:
-        c.locals["dones"][n % 3] = True
+def end_episode(callback, n):
+    if "dones" in callback.locals:
+        callback.locals["dones"][n % 3] = True
 
 
 @edit(followed=True)
-def flip_truncation(c, n):
-    for info in c.locals.get("infos", ()):
+def flip_truncation(callback, n):
+    for info in callback.locals.get("infos", ()):
         info["TimeLimit.truncated"] = not info["TimeLimit.truncated"]
 
 
 @edit(followed=True)
-def add_random_bonus(c, n):
-    if "rewards" in c.locals:
-        c.locals["rewards"] += np.random.rand() + torch.rand(1).item()
+def add_random_bonus(callback, n):
+    if "rewards" in callback.locals:
+        callback.locals["rewards"] += np.random.rand() + torch.rand(1).item()
 
 
 class Editor(BaseCallback):
-    """Makes edits, each a name, an event, the first of those at which to, a number and `again`."""
+    """Applies edits to the model.
+
+    Each is a tuple: the edit's name, the event, the occurrence of that event at which to apply it,
+    the number that it takes, and whether to repeat it at every later occurrence.
+    """
 
     def __init__(self, edits, patches):
         super().__init__()
@@ -320,7 +333,7 @@ class Editor(BaseCallback):
         self.has_batch_norm = any(type(m) is nn.BatchNorm1d for m in self.model.policy.modules())
 
     def _on_step(self):
-        """Replaced, like the other events."""
+        """`__init__` replaces this method, as it does those of the other events."""
 
     def edit(self, event):
         count, self.counts[event] = self.counts[event], self.counts[event] + 1
@@ -415,7 +428,7 @@ def test_any_edits_give_what_stock_sb3_gives(random):
 
 @pytest.mark.parametrize("name", EDITS)
 def test_each_edit_alone_in_the_middle_of_a_rollout(name, monkeypatch):
-    # As on Python 3.12 and later. The other tests have this Python's own way.
+    # Watch as on Python 3.12 and later. The other tests watch as this Python does by default.
     monkeypatch.setattr("rlx.algorithms.cpu.watch.DICTS_HAVE_VERSIONS", False)
     assert_trains_as_stock("a2c", [(name, "step", 1, 2, name in FOLLOWED)])
 
@@ -434,13 +447,13 @@ class Reader(BaseCallback):
 
     def _on_step(self):
         model, policy = self.model, self.model.policy
-        own = optimizer(model, 0)
-        gradients = [each.grad for each in own.param_groups[0]["params"]]
+        chosen = optimizer(model, 0)
+        gradients = [p.grad for p in chosen.param_groups[0]["params"]]
         self.seen.append(
             {
-                "own": [self.locals["self"] is model, policy.training, len(own.state)],
+                "basics": [self.locals["self"] is model, policy.training, len(chosen.state)],
                 "weights": nn.utils.parameters_to_vector(policy.parameters()).detach(),
-                "gradients": [each.view(-1).clone() for each in gradients if each is not None],
+                "gradients": [grad.view(-1).clone() for grad in gradients if grad is not None],
                 "locals": {
                     key: copy.deepcopy(value)
                     for key, value in self.locals.items()

@@ -169,5 +169,5 @@ def test_a_policy_is_saved_with_the_weights_that_it_is_given(tmp_path):
     saved = read_weights(PolicyFolder(tmp_path))
     for found, expected in (saved, earlier), (copy_weights(model), later):
         torch.testing.assert_close(found["variables"], expected["variables"], rtol=0, atol=0)
-        torch.testing.assert_close(*(each["parameters"]["policy"] for each in (found, expected)))
+        torch.testing.assert_close(*(side["parameters"]["policy"] for side in (found, expected)))
     assert (earlier["variables"]["extras.scale"], later["variables"]["extras.scale"]) == (1, 2)

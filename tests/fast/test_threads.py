@@ -1,3 +1,5 @@
+"""How many threads a model gets, and that their number changes no result."""
+
 import copy
 import os
 import subprocess
@@ -13,7 +15,7 @@ from fast.twins import CASES, FORCES, VECTORS, Case, state, train
 from stable_baselines3 import PPO, SAC
 from threadpoolctl import threadpool_info
 
-from rlx.algorithms.threads import best_threads, use_threads
+from rlx.algorithms.resources import best_threads, use_threads
 
 SAC_DEFAULTS = {"batch_size": 256, "policy_kwargs": {}}
 
@@ -69,11 +71,11 @@ def test_workers_sleep_when_idle_and_a_fork_gets_its_own():
     script = """
 import os, time, numpy as np, torch
 from fast.test_dense import ensemble
-from rlx.algorithms.threads import use_threads
+from rlx.algorithms.resources import use_threads
 
 def states():
-    lines = [open(f"/proc/self/task/{each}/stat").read() for each in os.listdir("/proc/self/task")]
-    return [each.rpartition(")")[2].split()[0] for each in lines]
+    lines = [open(f"/proc/self/task/{tid}/stat").read() for tid in os.listdir("/proc/self/task")]
+    return [line.rpartition(")")[2].split()[0] for line in lines]
 
 network, inputs = ensemble([64, 64], torch.nn.ReLU, 1)[2], np.ones((200, 64), np.float32)
 with use_threads(3):

@@ -12,21 +12,22 @@ LARGE = *toy(), "algo=a2c", "algo.policy_kwargs.net_arch=[1024]", "total_timeste
 
 
 def devices(run):
-    return [each.device.split()[0] for each in heartbeats(run).values()]
+    return [beat.device.split()[0] for beat in heartbeats(run).values()]
 
 
 @pytest.mark.long
 def test_the_stand_in_refuses_what_cuda_refuses(gpu):
     script = """
 import pytest, torch
-there, here = torch.ones(2, device="cuda"), torch.ones(2)
+on_gpu, on_cpu = torch.ones(2, device="cuda"), torch.ones(2)
 layer = torch.nn.Linear(2, 2).to("cuda")
-layer(there).sum().backward()
-assert layer.weight.grad.is_cuda and (there * here.sum()).is_cuda and there.cpu().is_cpu
-for refused in there.numpy, lambda: there + here, lambda: layer(here), lambda: here[there.long()]:
+layer(on_gpu).sum().backward()
+assert layer.weight.grad.is_cuda and (on_gpu * on_cpu.sum()).is_cuda and on_gpu.cpu().is_cpu
+mixed = lambda: on_gpu + on_cpu, lambda: layer(on_cpu), lambda: on_cpu[on_gpu.long()]
+for refused in on_gpu.numpy, *mixed:
     pytest.raises((TypeError, RuntimeError), refused)
 before = torch.get_rng_state()
-there.normal_()
+on_gpu.normal_()
 assert torch.equal(torch.get_rng_state(), before)
 """
     subprocess.run([sys.executable, "-c", script, "rlx"], env=os.environ | gpu, check=True)
@@ -43,8 +44,8 @@ def test_auto_takes_the_gpu_for_a_large_network_only(train, run, tmp_path, gpu):
     [({"STAND_IN_BROKEN": "0"}, "no kernel image"), ({"SLURM_JOB_ID": "7"}, "was given no GPU")],
 )
 def test_auto_warns_and_takes_the_cpu(train, run, variables, reason):
-    said = train(*LARGE, **stand_in_gpus(1, **variables)).wait().stderr
-    assert reason in said and "Training on the CPU" in said
+    stderr = train(*LARGE, **stand_in_gpus(1, **variables)).wait().stderr
+    assert reason in stderr and "Training on the CPU" in stderr
     assert devices(run) == ["cpu"] and len(all_rows(run)) == 4
 
 
@@ -58,7 +59,7 @@ def test_a_gpu_that_was_asked_for_and_fails_is_an_error(train, start, run):
 
 @pytest.mark.long
 @pytest.mark.parametrize(("broken", "expected"), [("", ["cuda:0", "cuda:1"]), ("1", ["cpu"] * 2)])
-def test_ranks_make_one_choice(train, run, broken, expected):
+def test_all_ranks_choose_the_same_kind_of_device(train, run, broken, expected):
     train(*LARGE, "hardware.ranks=2", **stand_in_gpus(2, STAND_IN_BROKEN=broken)).wait()
     assert devices(run) == expected
 

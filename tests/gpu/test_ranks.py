@@ -13,9 +13,9 @@ RANKS = "hardware.ranks=2", "algo.n_steps=10"
 
 
 def generators(run):
-    folder = max(run.glob("checkpoints/[0-9]*"), key=lambda each: int(each.name))
-    states = [torch.load(each, weights_only=False) for each in sorted(folder.glob("*.pt"))]
-    return [each["trainee"]["generators"]["cuda"].numpy().tobytes() for each in states]
+    folder = max(run.glob("checkpoints/[0-9]*"), key=lambda path: int(path.name))
+    states = [torch.load(path, weights_only=False) for path in sorted(folder.glob("*.pt"))]
+    return [state["trainee"]["generators"]["cuda"].numpy().tobytes() for state in states]
 
 
 def test_ranks_in_step_resume_exactly(train, start, run, tmp_path):
@@ -35,8 +35,8 @@ def test_ranks_that_come_from_the_cpu_get_a_seed_each(train, start, run):
 def test_a_parameter_server_learns_from_workers_on_gpus(train, run):
     # With one gradient to an update, whichever worker starts first can finish the run alone.
     keys = "algo=a3c", "gradients_per_update=2", "n_envs=2", "hardware=gpu", "total_timesteps=120"
-    said = train(*toy(), *keys, *RANKS, **GPUS).wait().stderr
-    assert "Hardware: cuda:0" in said and "Server: 6 gradients" in said
+    stderr = train(*toy(), *keys, *RANKS, **GPUS).wait().stderr
+    assert "Hardware: cuda:0" in stderr and "Server: 6 gradients" in stderr
     assert [heartbeats(run)[rank].device[:6] for rank in range(3)] == ["cuda:0", "cuda:1", "cpu"]
     assert checkpoint_steps(run) == [120]
 
@@ -44,6 +44,6 @@ def test_a_parameter_server_learns_from_workers_on_gpus(train, run):
 def test_the_rank_that_stalls_is_named_and_not_the_one_that_waits_for_nccl(train):
     keys = "env=gym", "env.id=gpu_code:HangsOnSecondGpu-v0", "algo=a2c", "hardware.vec=inline"
     keys += "hardware=gpu", "hardware.timeout=12", "hardware.max_restarts=0"
-    said = train(*keys, *RANKS, "total_timesteps=400", **GPUS).wait(1).stderr
-    assert "Rank 1 " in said and "stuck in step" in said
-    assert "Rank 0 (" not in said
+    stderr = train(*keys, *RANKS, "total_timesteps=400", **GPUS).wait(1).stderr
+    assert "Rank 1 " in stderr and "stuck in step" in stderr
+    assert "Rank 0 (" not in stderr

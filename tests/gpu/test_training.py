@@ -35,7 +35,7 @@ CASES = {
 SMALL = "algo.policy_kwargs.net_arch=[8]", "env.max_episode_steps=12", "hardware=gpu"
 
 
-def reasons(command):
+def inexact_reasons(command):
     return re.findall("not exact: (.*)", command.stderr)
 
 
@@ -48,8 +48,8 @@ def test_it_trains_and_resumes_across_devices(train, start, run, gpu, no_gpu, na
     for steps, choice, variables in (96, "cpu", no_gpu), (144, "gpu", gpu):
         before = weights(run)
         words = f"total_timesteps={steps}", f"hardware={choice}"
-        said = reasons(start("resume", run, *words, **variables).wait())
-        assert said[0].startswith("device changed from")
+        found = inexact_reasons(start("resume", run, *words, **variables).wait())
+        assert found[0].startswith("device changed from")
         assert record(run)["timesteps"] == steps and weights(run) != before
 
 
@@ -58,7 +58,7 @@ def test_a_resume_on_the_gpu_is_exact(train, start, run, tmp_path, gpu, name):
     keys = *CASES[name].split(), *SMALL
     train(*keys, "total_timesteps=96", into=tmp_path / "reference", **gpu).wait()
     train(*keys, "total_timesteps=48", **gpu).wait()
-    assert reasons(start("resume", run, "total_timesteps=96", **gpu).wait()) == []
+    assert inexact_reasons(start("resume", run, "total_timesteps=96", **gpu).wait()) == []
     assert_same_run(run, tmp_path / "reference")
 
 

@@ -30,17 +30,19 @@ class Gpus:
     queued = []  # noqa: RUF012
 
 
-def count():
+def gpu_count():
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     present = int(os.environ["STAND_IN_GPUS"])
-    return present if visible is None else len(visible.split(",")) * bool(visible)
+    if visible is None:
+        return present
+    return len(visible.split(",")) if visible else 0
 
 
 def gpu_of(tensor):
     return getattr(tensor.untyped_storage(), "gpu", None)
 
 
-def number(device):
+def gpu_number(device):
     device = torch.device(device)
     if device.type != "cuda":
         return None
@@ -53,7 +55,7 @@ def synchronize(device=None):
 
 
 def run_kernel(gpu):
-    if gpu >= count():
+    if gpu >= gpu_count():
         raise RuntimeError("CUDA error: invalid device ordinal")
     if str(gpu) in os.environ.get("STAND_IN_BROKEN", ""):
         raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
@@ -63,10 +65,10 @@ def run_kernel(gpu):
 
 
 def tensors(nest):
-    return [each for each in tree_leaves(nest) if isinstance(each, torch.Tensor)]
+    return [leaf for leaf in tree_leaves(nest) if isinstance(leaf, torch.Tensor)]
 
 
-def placed(result, gpu):
+def mark_device(result, gpu):
     for tensor in tensors(result):
         tensor.untyped_storage().gpu = gpu
     return result
@@ -74,11 +76,11 @@ def placed(result, gpu):
 
 @contextlib.contextmanager
 def own_generator():
-    hosts = torch.get_rng_state()
+    host_state = torch.get_rng_state()
     torch.set_rng_state(Gpus.generator.get_state())
     yield
     Gpus.generator.set_state(torch.get_rng_state())
-    torch.set_rng_state(hosts)
+    torch.set_rng_state(host_state)
 
 
 def attribute(func, tensor):
@@ -86,28 +88,28 @@ def attribute(func, tensor):
     if gpu is None:
         return value
     answers = {"device": torch.device("cuda", gpu), "is_cuda": True, "is_cpu": False}
-    return answers.get(getattr(func.__self__, "__name__", ""), placed(value, gpu))
+    return answers.get(getattr(func.__self__, "__name__", ""), mark_device(value, gpu))
 
 
 def move(name, tensor, *args, copy=False, **kwargs):
     source, dtype = gpu_of(tensor), None
     if name != "to":
-        target = number(name)
+        target = gpu_number(name)
     elif args and isinstance(args[0], torch.Tensor):
         target, dtype = gpu_of(args[0]), args[0].dtype
     else:
         device, dtype, _, _ = torch._C._nn._parse_to(*args, **kwargs)
-        target = source if device is None else number(device)
+        target = source if device is None else gpu_number(device)
     for gpu in {source, target} - {None}:
         run_kernel(gpu)
-    return placed(tensor.to(dtype or tensor.dtype, copy=copy or source != target), target)
+    return mark_device(tensor.to(dtype or tensor.dtype, copy=copy or source != target), target)
 
 
 def compute(func, name, args, kwargs):
-    given = tensors((args, kwargs))
-    gpus = {gpu_of(each) for each in given} - {None}
+    operands = tensors((args, kwargs))
+    gpus = {gpu_of(tensor) for tensor in operands} - {None}
     if kwargs.get("device") is not None:
-        target = number(kwargs["device"])
+        target = gpu_number(kwargs["device"])
         for gpu in (gpus | {target}) - {None}:
             run_kernel(gpu)
         with (
@@ -115,7 +117,7 @@ def compute(func, name, args, kwargs):
         ):
             result = func(*args, **kwargs | {"device": "cpu"})
         is_shared = name in ("as_tensor", "asarray") and (gpus or {None}) != {target}
-        return placed(result.clone() if is_shared else result, target)
+        return mark_device(result.clone() if is_shared else result, target)
     if not gpus:
         return func(*args, **kwargs)
     gpu = min(gpus)
@@ -130,14 +132,14 @@ def compute(func, name, args, kwargs):
     if name in _COPIES:
         return func(*args, **kwargs)
     is_indexing = name in ("__getitem__", "__setitem__")
-    checked = given[:1] if is_indexing else given
-    if len(gpus) > 1 or any(gpu_of(each) is None and each.ndim for each in checked):
+    checked = operands[:1] if is_indexing else operands
+    if len(gpus) > 1 or any(gpu_of(tensor) is None and tensor.ndim for tensor in checked):
         raise RuntimeError(f"{_MIXED}, in {name}")
     try:
         with own_generator() if name in _RANDOM else contextlib.nullcontext():
-            return placed(func(*args, **kwargs), gpu)
+            return mark_device(func(*args, **kwargs), gpu)
     except IndexError:
-        if not is_indexing or len(given) < 2:
+        if not is_indexing or len(operands) < 2:
             raise
         Gpus.has_faulted = True  # Only the kernel could see these indices.
         raise RuntimeError(_ASSERT) from None
@@ -166,7 +168,7 @@ def _tag(storage):
 def _restore(storage, location):
     if not location.startswith("cuda"):
         return None
-    run_kernel(gpu := number(location))
+    run_kernel(gpu := gpu_number(location))
     storage.gpu = gpu
     return storage
 
@@ -181,11 +183,11 @@ def install():
     import torch._dynamo  # It would ask much more of a GPU as it loads.
 
     functions = {
-        "is_available": lambda: count() > 0,
-        "is_initialized": lambda: count() > 0,
-        "device_count": count,
+        "is_available": lambda: gpu_count() > 0,
+        "is_initialized": lambda: gpu_count() > 0,
+        "device_count": gpu_count,
         "current_device": lambda: Gpus.current,
-        "set_device": lambda device: setattr(Gpus, "current", number(device)),
+        "set_device": lambda device: setattr(Gpus, "current", gpu_number(device)),
         "get_device_name": lambda device=None: "Stand-in",
         "max_memory_allocated": lambda device=None: 0,
         "is_current_stream_capturing": lambda: False,

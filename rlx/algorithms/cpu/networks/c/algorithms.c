@@ -42,8 +42,8 @@ void squashed_gaussian_backward(const float *mean_and_log_std, const float *nois
                                 const float *action_grad, float log_prob_grad, int64_t rows,
                                 float *mean_and_log_std_grad) {
     for (int64_t i = 0; i < rows * action_dim; i++) {
-        const float log_std = mean_and_log_std[batch_size * action_dim + i],
-                    tanh_slope = 1 - actions[i] * actions[i];
+        const float log_std = mean_and_log_std[batch_size * action_dim + i];
+        const float tanh_slope = 1 - actions[i] * actions[i];
         const float correction_grad = 2 * log_prob_grad * actions[i] / (tanh_slope + EPSILON);
         mean_and_log_std_grad[i] = (action_grad[i] + correction_grad) * tanh_slope;
         const float log_std_grad =

@@ -6,9 +6,9 @@
  *
  * 1. The image is cut into 4x4 *patches*, which do not overlap. A hash table gives equal patches
  *    the same id (patches.c). In a batch of Atari frames, about one patch in five is new.
- * 2. The kernel always covers 2x2 patches, so a patch lies under each quarter of the kernel in
- * turn. One matrix product multiplies each new patch by all four quarters. The results are the
- * patch's *partials* (partial sums).
+ * 2. The kernel always covers 2x2 patches, so a patch lies under each of the kernel's quarters in
+ *    turn. One matrix product multiplies each new patch by all four quarters. The results are the
+ *    patch's *partials* (partial sums).
  * 3. An output is the bias plus four partials, one from each patch that the kernel covers.
  *
  * A patch of the next layer consists of a few such outputs. It is therefore determined by the ids
@@ -163,8 +163,7 @@ static void sum_partials_forward(Sums sums, const float *bias) {
     parallel_for(sum_partials_task, &job, ceil_div(sums.window_count, windows_per_task));
 }
 
-/* Here `outputs` and `partials` hold gradients. Writes the partials of the first `patches` patches.
- */
+/* The reverse: from the outputs' gradients to the partials' gradients, for the first `patches`. */
 static void sum_partials_backward(Sums sums, int64_t patches) {
     const SumJob job = {sums, .patches = patches};
     parallel_for(sum_partials_backward_task, &job,
@@ -174,8 +173,8 @@ static void sum_partials_backward(Sums sums, int64_t patches) {
 /* ---- Operations on the rows of a table ---- */
 
 typedef struct {
-    float *values;
-    const float *outputs;
+    float *to;
+    const float *from;
     int64_t count, width, lines;
 } RowJob;
 
@@ -184,8 +183,8 @@ typedef struct {
 static void transpose_row(const void *job, int64_t index) {
     const RowJob rows = *(const RowJob *)job;
     const int64_t columns = rows.width / rows.lines;
-    const float *from = rows.outputs + index * rows.width;
-    float *to = rows.values + index * rows.width;
+    const float *from = rows.from + index * rows.width;
+    float *to = rows.to + index * rows.width;
     for (int64_t column = 0; column < columns; column++)
         for (int64_t line = 0; line < rows.lines; line++)
             *to++ = from[line * columns + column];
@@ -201,8 +200,8 @@ VECTORISED static void relu_backward_task(const void *job, int64_t task) {
     const RowJob rows = *(const RowJob *)job;
     const int64_t end = min((task + 1) * ROWS_PER_TASK, rows.count) * rows.width;
     for (int64_t index = task * ROWS_PER_TASK * rows.width; index < end; index++) {
-        const float value = rows.values[index];
-        rows.values[index] = rows.outputs[index] <= 0 ? 0 : value;
+        const float grad = rows.to[index], output = rows.from[index];
+        rows.to[index] = output <= 0 ? 0 : grad;
     }
 }
 
@@ -230,6 +229,7 @@ static float *matmul_new_rows(Table *results, const Table *inputs, const float *
     return added;
 }
 
+/* Makes room in every table for the new patches and for `images` more images. */
 static bool reserve_rows(Cnn *cnn, int64_t images) {
     bool has_memory =
         table_reserve(cnn->inputs + N_CONV, images) && table_reserve(&cnn->features, images);
@@ -241,6 +241,7 @@ static bool reserve_rows(Cnn *cnn, int64_t images) {
     return has_memory;
 }
 
+/* Adds the new patches of pixels to the first layer's inputs, scaled to [0, 1]. */
 VECTORISED static void scale_pixels(Table *inputs, const Table *patches) {
     const uint8_t *restrict pixels = table_row(patches, inputs->count);
     const int64_t count = (patches->count - inputs->count) * inputs->width;

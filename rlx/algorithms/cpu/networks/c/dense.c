@@ -67,8 +67,7 @@ INLINE float activation_backward(int activation, float output, float grad) {
     return grad;
 }
 
-/* Calls `function` with the activation as a constant, so that its loops compile without a branch.
- */
+/* Calls `function` with the activation as a constant, so that its loops have no branch. */
 #define CALL_SPECIALISED(activation, function, ...)                                                \
     ((activation) == RELU         ? function(RELU, __VA_ARGS__)                                    \
      : (activation) == TANH       ? function(TANH, __VA_ARGS__)                                    \

@@ -1,8 +1,6 @@
-/* A matrix product that skips the zeros of its left operand. Half or more of a ReLU's outputs are
- * 0.
+/* A matrix product that skips the zeros of its left operand, such as half of a ReLU's outputs.
  *
- * The terms of each sum are added in a fixed order, so neither threads nor alignment change a
- * result.
+ * Each sum's terms are added in a fixed order, so neither threads nor alignment change a result.
  */
 
 #include "matmul.h"
@@ -22,9 +20,10 @@
 #define MIN_PRODUCTS_PER_THREAD 100000
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
-#error "find_nonzero reads eight_flags bytes as one little-endian word"
+#error "find_nonzero reads eight bytes as one little-endian word"
 #endif
 
+/* Loops over the positions `i` of the bits that are set. */
 #define FOR_EACH_BIT(i, bits)                                                                      \
     for (uint64_t rest = (bits), i; rest && (i = __builtin_ctzll(rest), 1); rest &= rest - 1)
 
@@ -74,8 +73,7 @@ INLINE uint64_t find_nonzero(uint64_t *masks, Matrix left, int height, int depth
     return any;
 }
 
-/* Copies the rows that `mask` selects from a block of the right operand, and prefetches the next
- * block. */
+/* Copies the rows that `mask` selects from a block of `right`, and prefetches the next block. */
 INLINE void pack_block(Row *block, Matrix right, uint64_t mask, int width) {
     const int64_t stride = right.column_stride;
     if (width < BLOCK) {
