@@ -3,7 +3,7 @@ import subprocess
 import pytest
 
 from rlx.algorithms.cpu.networks import kernels
-from rlx.algorithms.threads import torch_threads
+from rlx.algorithms.resources import torch_threads
 
 
 @pytest.fixture(scope="session")

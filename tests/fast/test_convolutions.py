@@ -17,7 +17,7 @@ from stable_baselines3.common.torch_layers import NatureCNN
 
 from rlx.algorithms.cpu.networks.convolutions import CnnExtractor, reorder_weights
 from rlx.algorithms.cpu.networks.parameters import FlatParameters
-from rlx.algorithms.threads import use_threads
+from rlx.algorithms.resources import use_threads
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ from torch import nn
 from rlx.algorithms.cpu.networks.dense import ACTIVATIONS, Mlp
 from rlx.algorithms.cpu.networks.parameters import FlatParameters
 from rlx.algorithms.cpu.off_policy import quantile_huber_loss
-from rlx.algorithms.threads import use_threads
+from rlx.algorithms.resources import use_threads
 
 SIZES = st.sampled_from([1, 2, 7, 8, 9, 33, 63, 64, 65, 128, 300])
 SEEDED = settings(max_examples=80, derandomize=True, deadline=None, database=None)

@@ -16,8 +16,8 @@ from rlx.algorithms.acceleration import build_fast_agent, choose_buffers
 from rlx.algorithms.buffers.frame_buffer import FrameBuffer
 from rlx.algorithms.cpu.networks import kernels
 from rlx.algorithms.host_memory import PinnedReplayBuffer, PinnedRolloutBuffer
+from rlx.algorithms.resources import use_threads
 from rlx.algorithms.sb3.agents import OnPolicyAgent
-from rlx.algorithms.threads import use_threads
 from rlx.config.algorithms import algorithm_of
 from rlx.config.hyperparameters import A3CConfig
 

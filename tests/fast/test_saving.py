@@ -13,8 +13,8 @@ import torch
 from fast.twins import CASES, IMAGES, Wander, state, train
 from stable_baselines3 import SAC
 
+from rlx.algorithms.resources import use_threads
 from rlx.algorithms.sb3.weights import copy_weights, read_weights, save_policy
-from rlx.algorithms.threads import use_threads
 from rlx.runs.folder import PolicyFolder
 
 RESUMED = ["a2c", "a2c-images", "ppo-wide-relu", "ppo-images", "dqn-images", "sac-wide", "td3"]
