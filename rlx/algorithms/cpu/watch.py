@@ -5,16 +5,17 @@ the methods of their classes (see `namespaces`). Any replaced, added or removed 
 change, except those that are listed here as followed. Numbers that change in place, such as
 weights, need no watching, because the fast paths compute on the same memory.
 
-The check runs at every step, over thousands of entries, so two functions at the end of this file
-read CPython's memory directly. FIGURES
+The check runs at every step, over about a hundred dicts. On Python 3.11 it reads the version
+counter of each dict from CPython's memory, which takes 1.4 microseconds in all. Later Pythons have
+no such counter, so there it compares every entry, which takes 17, or a tenth of a small PPO's step.
 """
 
 import ctypes
-import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, repeat, starmap, zip_longest
 from numbers import Real
-from operator import attrgetter, itemgetter
+from operator import attrgetter, is_
 from types import ModuleType
 from typing import Any
 
@@ -90,7 +91,8 @@ class ModelWatch:
         parameter_lists = [group["params"] for groups in group_lists for group in groups]
         critic_lists = [owner.q_networks for owner in self._objects if hasattr(owner, "q_networks")]
         self._lists = [*group_lists, *parameter_lists, *critic_lists]
-        self._optimized = list(itertools.chain.from_iterable(parameter_lists))
+        self._list_items = list(chain.from_iterable(self._lists))
+        self._optimized = list(chain.from_iterable(parameter_lists))
         self._averages = [
             value
             for _, optimizer in optimizers
@@ -115,7 +117,8 @@ class ModelWatch:
         for watch in self._update_watches:
             if change := watch.find_change():
                 return change
-        if self._update_fingerprint() != self._initial_for_updates:
+        has_same_lists = _are_identical(chain.from_iterable(self._lists), self._list_items)
+        if not has_same_lists or self._update_fingerprint() != self._initial_for_updates:
             return "which parameters are trained, or how"
         return None
 
@@ -126,7 +129,6 @@ class ModelWatch:
         return [
             *map(_GRAD_SETTINGS, self._optimized),
             *map(torch.Tensor.data_ptr, self._averages),
-            _ids(tuple(itertools.chain.from_iterable(self._lists))),
         ]
 
 
@@ -135,32 +137,37 @@ class _QuietDicts:
 
     def __init__(self, spaces: list[Namespace]) -> None:
         self._spaces = spaces
-        # The copies also keep the old values alive, so that their ids cannot be reused.
         self._copies = [dict(space.entries) for space in spaces]
-        self._values = [space.entries.values() for space in spaces]
-        self._versions = [_version(s.entries) for s in spaces] if DICTS_HAVE_VERSIONS else []
-        self._last_fingerprint = self._fingerprint()
+        self._live_values = [space.entries.values() for space in spaces]
+        self._live_versions = [_version(s.entries) for s in spaces] if DICTS_HAVE_VERSIONS else []
+        self._remember()
 
     def find_change(self) -> str | None:
-        fingerprint = self._fingerprint()
-        if fingerprint == self._last_fingerprint:
-            return None
-        written: Iterable[int] = range(len(self._spaces))
-        if self._versions:
-            new_versions = np.frombuffer(fingerprint, np.uint64)
-            old_versions = np.frombuffer(self._last_fingerprint, np.uint64)
-            written = np.flatnonzero(new_versions != old_versions).tolist()
+        written = self._find_written()
         for index in written:
             if change := _find_unfollowed_change(self._spaces[index], self._copies[index]):
                 return change
             self._copies[index] = dict(self._spaces[index].entries)
-        self._last_fingerprint = fingerprint
+        if written:
+            self._remember()
         return None
 
-    def _fingerprint(self) -> bytes:
-        if self._versions:
-            return b"".join(self._versions)
-        return _ids(tuple(itertools.chain.from_iterable(self._values)))
+    def _find_written(self) -> list[int]:
+        """Return the indices of the dicts that may have been written since `_remember`."""
+        if not self._live_versions:
+            is_same = _are_identical(chain.from_iterable(self._live_values), self._values)
+            return [] if is_same else list(range(len(self._spaces)))
+        versions = b"".join(self._live_versions)
+        if versions == self._versions:
+            return []
+        differs = np.frombuffer(versions, np.uint64) != np.frombuffer(self._versions, np.uint64)
+        return np.flatnonzero(differs).tolist()
+
+    def _remember(self) -> None:
+        if self._live_versions:
+            self._versions = b"".join(self._live_versions)
+        else:
+            self._values = list(chain.from_iterable(self._live_values))
 
 
 class _BusyDict:
@@ -172,14 +179,9 @@ class _BusyDict:
 
     def find_change(self) -> str | None:
         entries = self._space.entries
-        try:
-            if (
-                len(entries) == len(self._copy)
-                and _ids(self._get_fixed(entries)) == self._fixed_ids
-            ):
-                return None
-        except KeyError:
-            pass  # An entry has been removed.
+        values = map(entries.get, self._fixed_names, repeat(_MISSING))
+        if len(entries) == len(self._copy) and all(map(is_, values, self._fixed_values)):
+            return None
         if change := _find_unfollowed_change(self._space, self._copy):
             return change
         self._remember()
@@ -189,10 +191,8 @@ class _BusyDict:
         running, entries = _running_state(self._space), self._space.entries
         # The running values are left out, so that no old observations are kept alive.
         self._copy = {name: None if name in running else value for name, value in entries.items()}
-        fixed = [name for name in entries if name not in running]
-        # The first name is repeated, because `itemgetter` returns a tuple only for two or more.
-        self._get_fixed = itemgetter(*fixed, fixed[0]) if fixed else lambda entries: ()
-        self._fixed_ids = _ids(self._get_fixed(entries))
+        self._fixed_names = [name for name in entries if name not in running]
+        self._fixed_values = [entries[name] for name in self._fixed_names]
 
 
 def _find_unfollowed_change(space: Namespace, before: dict[Any, Any]) -> str | None:
@@ -255,9 +255,6 @@ def _version(entries: dict[Any, Any]) -> memoryview:
     return memoryview(ctypes.c_uint64.from_address(id(entries) + offset)).cast("B")
 
 
-def _ids(values: tuple[object, ...]) -> bytes:
-    """Return the `id` of every value, by copying the tuple's array of pointers.
-
-    Comparing the values themselves would not do, since a new tensor or dict may equal the old one.
-    """
-    return ctypes.string_at(id(values) + tuple.__basicsize__, len(values) * tuple.__itemsize__)
+def _are_identical(first: Iterable[object], second: Iterable[object]) -> bool:
+    """Compare items by identity, since a new tensor or dict may equal the one it replaced."""
+    return all(starmap(is_, zip_longest(first, second, fillvalue=_MISSING)))
