@@ -512,3 +512,31 @@ def test_maskable_ppo_takes_a_last_minibatch_of_one_on_stock_sb3_too():
         assert agent.model.normalize_advantage
         results.append(state(agent))
     torch.testing.assert_close(*results, rtol=2e-3, atol=2e-5)
+
+
+class LocalsRecorder(BaseCallback):
+    def __init__(self):
+        super().__init__()
+        self.names, self.counters = [], []
+
+    def _on_step(self):
+        self.names.append(set(self.locals))
+        keys = "num_collected_steps", "num_collected_episodes", "idx", "done"
+        self.counters.append([self.model._episode_num, *map(self.locals.get, keys)])
+        return True
+
+
+def test_an_off_policy_rollout_has_sb3s_locals():
+    expected, found = LocalsRecorder(), LocalsRecorder()
+    train_stock(MODELS["dqn"], expected)
+    train_fast(MODELS["dqn"], found)
+    assert all(theirs <= ours for theirs, ours in zip(expected.names, found.names, strict=True))
+    assert found.counters == expected.counters
+
+
+def test_a_callback_can_flatten_the_filters_of_a_target_critic():
+    agent = CASES["sac-images"].build(fast=True, has_callbacks=True)
+    filters = agent.model.critic_target.features_extractor.cnn[2].weight
+    with agent.running_callbacks():
+        filters.data.view(-1).zero_()
+    assert not filters.any()
