@@ -7,10 +7,10 @@ from pathlib import Path
 
 from rlx.algorithms.threads import use_threads
 from rlx.errors import RlxError
-from rlx.evaluation.saved_policy import SavedPolicy
 from rlx.evaluation.video.recording import record_episode
+from rlx.policies.files import PolicyFiles
+from rlx.policies.loading import SavedPolicy
 from rlx.runs.folder import PolicyFolder, RunFolder
-from rlx.runs.policy_files import PolicyFiles
 from rlx.runs.record import read_config
 from rlx.system.signals import ignore_stop_signals
 
