@@ -4,7 +4,7 @@ from glob import glob
 
 from setuptools import Extension, find_packages, setup
 
-# A plain C library, loaded at run time. Without a compiler, rlx installs without it.
+# A plain C library, loaded through cffi. Without a compiler, rlx installs without it.
 kernels = Extension(
     "rlx.algorithms.cpu.networks._kernels",
     sources=sorted(glob("rlx/algorithms/**/*.c", recursive=True)),

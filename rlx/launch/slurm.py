@@ -1,4 +1,8 @@
-"""A run as a SLURM job: one task on each node, which starts that node's ranks."""
+"""Running a run as a SLURM job, with one task on each node that starts the node's ranks.
+
+The first part submits and queries jobs on the login node. The second is the job's task itself,
+`python -m rlx.launch.slurm RUN`.
+"""
 
 import logging
 import os
@@ -13,43 +17,44 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from rlx.config.sbatch import minutes, sbatch_options
-from rlx.config.schema import TrainConfig, parse_config
+from rlx.config.schema import HardwareConfig, TrainConfig
 from rlx.errors import InputError, RlxError
 from rlx.launch.caller import Caller
-from rlx.launch.capacity import check_capacity
-from rlx.launch.local import launch
-from rlx.launch.node import Node, slurm_node
+from rlx.launch.node import Node, check_capacity
 from rlx.runs.folder import RunFolder
-from rlx.runs.record import note_incident, read_config, read_record, update_record
+from rlx.runs.record import IncidentKind, RunState
+from rlx.runs.run import Run
 from rlx.system.children import detached_environment, kill_descendants_on_exit
 from rlx.system.console import log_to_console, short_path
 from rlx.system.resources import keep_freed_memory
 from rlx.system.user_code import add_to_module_path
 
-# SLURM sends this ahead of the time limit.
+# SLURM sends this signal shortly before the time limit.
 _TIME_LIMIT_SIGNAL = signal.SIGUSR2
 _WARNING_SECONDS = 90
-# In SLURM 22.05 and 23.02, srun gives a task one core, whatever sbatch has asked for.
-PASS_ON_CORES = '[ -z "$SLURM_CPUS_PER_TASK" ] || export SRUN_CPUS_PER_TASK="$SLURM_CPUS_PER_TASK"'
-# A job that was sent to another cluster is known there only.
+# A job that was sent to another cluster is known only there, so it records the cluster's name.
 _CLUSTER_VARIABLE = "RLX_SLURM_CLUSTER"
+# Lines for job scripts. In SLURM 22.05 and 23.02, srun gives a task one core unless told otherwise.
+PASS_ON_CORES = '[ -z "$SLURM_CPUS_PER_TASK" ] || export SRUN_CPUS_PER_TASK="$SLURM_CPUS_PER_TASK"'
 NAME_CLUSTER = f'export {_CLUSTER_VARIABLE}="$SLURM_CLUSTER_NAME"'
-# These describe the job that rlx itself may run in, but for those that lead to the cluster.
-_OF_A_JOB = "SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_", _CLUSTER_VARIABLE, "CUDA_VISIBLE_DEVICES"
-_OF_THE_CLUSTER = "SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT"
+# Prefixes of the variables that describe the job in which rlx itself may be running.
+_JOB_PREFIXES = "SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_", _CLUSTER_VARIABLE, "CUDA_VISIBLE_DEVICES"
+# The exceptions, which sbatch needs in order to reach the cluster.
+_CLUSTER_PREFIXES = "SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT"
 
-log = logging.getLogger("rlx.launch.slurm")  # also where this module is the job's main one
+log = logging.getLogger("rlx.launch.slurm")  # In a job, __name__ is "__main__".
 
 
 def job_script(run: RunFolder, config: TrainConfig) -> str:
-    """The script that would be submitted. Making it needs no SLURM on this machine."""
+    """Return the batch script for a run. This works without SLURM on this machine."""
     folder = str(run.slurm.absolute())
     if re.search(r"[\r\n\\]", folder):
         raise InputError(
             f"A job's script cannot name {folder!r}. "
             "Use a folder without line breaks or backslashes."
         )
-    # SLURM fills in the job (%j) and the task (%t). submitit cannot escape a folder's own %.
+    # SLURM fills in the job (%j) and the task (%t). The script is not left to submitit, which
+    # cannot escape a % in the folder's name.
     logs, limit = folder.replace("%", "%%"), minutes(config.hardware)
     warning = min(_WARNING_SECONDS, 20 * limit) if limit else _WARNING_SECONDS
     options = {
@@ -70,7 +75,7 @@ def job_script(run: RunFolder, config: TrainConfig) -> str:
 
 
 def check_submittable(run: RunFolder, config: TrainConfig) -> None:
-    """Raise unless SLURM would accept the run's job."""
+    """Raise InputError unless SLURM would accept the run's job."""
     if not shutil.which("sbatch"):
         raise InputError(
             "hardware=slurm needs sbatch, which is not on PATH. Run rlx on the cluster's login "
@@ -89,9 +94,9 @@ def check_submittable(run: RunFolder, config: TrainConfig) -> None:
 
 def submit(run: RunFolder, config: TrainConfig) -> str:
     """Submit the run's job, and return what to tell the user."""
-    lock = run.lock()
-    try:
-        update_record(run, config=config.to_dict(), total_timesteps=config.total_timesteps)
+    run = Run.open(run.path)  # OLD: take a Run
+    with run.lock():
+        run.update(config=config.to_dict(), total_timesteps=config.total_timesteps)
         run.slurm.mkdir(exist_ok=True)
         script = run.slurm.absolute() / "job.sh"
         script.write_bytes(os.fsencode(job_script(run, config)))
@@ -99,30 +104,29 @@ def submit(run: RunFolder, config: TrainConfig) -> str:
             answer = subprocess.run(
                 ["sbatch", "--parsable", script], capture_output=True, text=True
             )
-        # It is ID, or ID;CLUSTER. A site's wrapper may print more around it.
+        # sbatch prints ID or ID;CLUSTER. A site's wrapper may print more around it.
         jobs = re.findall(r"(?m)^(?:Submitted batch job )?(\d+(?:;\S+)?)$", answer.stdout)
         if answer.returncode or not jobs:
             raise InputError(f"SLURM refuses this job: {(answer.stderr + answer.stdout).strip()}")
-        update_record(run, slurm_job=jobs[-1])
-    finally:
-        lock.release()
+        run.update(slurm_job=jobs[-1])
     folder, job = shlex.quote(short_path(run.path)), jobs[-1].replace(";", " on cluster ")
     return f"Submitted SLURM job {job}.\nFollow it with: rlx status {folder}"
 
 
 def clean_environment(options: Iterable[str] = ()) -> AbstractContextManager[None]:
-    """The environment to submit in, which a job inherits. None of it overrules the `options`."""
-    names = [name for name in os.environ if name.startswith(_OF_A_JOB)]
-    names = [name for name in names if not name.startswith(_OF_THE_CLUSTER)]
-    for option in options:
-        names.append(
-            "SBATCH_" + {"time": "timelimit"}.get(option, option).upper().replace("-", "_")
-        )
-    return detached_environment(*names)
+    """Hide the variables that a new job must not inherit, or that would overrule its `options`."""
+    of_outer_job = [
+        name
+        for name in os.environ
+        if name.startswith(_JOB_PREFIXES) and not name.startswith(_CLUSTER_PREFIXES)
+    ]
+    names = ["timelimit" if option == "time" else option for option in options]
+    overruling = ["SBATCH_" + name.upper().replace("-", "_") for name in names]
+    return detached_environment(*of_outer_job, *overruling)
 
 
 def own_job() -> str | None:
-    """The SLURM job that this process runs in: its ID as squeue has it, or ID;CLUSTER."""
+    """Return the SLURM job that this process runs in, as ID or ID;CLUSTER, or else None."""
     job = os.environ.get("SLURM_JOB_ID")
     if "SLURM_ARRAY_JOB_ID" in os.environ:
         job = "{SLURM_ARRAY_JOB_ID}_{SLURM_ARRAY_TASK_ID}".format_map(os.environ)
@@ -131,7 +135,7 @@ def own_job() -> str | None:
 
 
 def is_queued(job: str | None, *, if_unknown: bool = False) -> bool:
-    """Whether SLURM has this job waiting or running; `if_unknown` when it does not answer."""
+    """Return True if a job is waiting or running, or `if_unknown` if SLURM does not answer."""
     if job is None or not shutil.which("squeue"):
         return False
     number, _, cluster = job.partition(";")
@@ -146,48 +150,60 @@ def is_queued(job: str | None, *, if_unknown: bool = False) -> bool:
     return any(line.strip() and not line.startswith(b"CLUSTER:") for line in lines)
 
 
-def _check_on_node(run: RunFolder, config: TrainConfig, node: Node) -> None:
-    """Raise unless the run fits the memory that the job was given, which no login node knows."""
-    from rlx.training.preflight import trial_model
-
-    record = read_record(run)
-    add_to_module_path(record.working_dir)
-    try:
-        check_capacity(config)
-        with kill_descendants_on_exit():
-            trial_model(config, on_this_machine=True)
-    except InputError as error:
-        hint = "\nA job asks for more with hardware.sbatch.mem." if "memory" in str(error) else ""
-        message = f"{error}{hint}"
-        if node.leads:
-            note_incident(run, "failure", record.timesteps, message)
-            update_record(run, state="failed")
-        raise InputError(message) from None
+# Inside the job
 
 
-def _work_in_job(path: Path) -> None:
+def _run_task(path: Path) -> int:
+    """Train this node's part of the run, requeue the job if needed, and return the exit code."""
+    # Imported here, because that module imports this one to submit jobs.
+    from rlx.launch.local import launch
+
     log_to_console()
     keep_freed_memory()
-    run = RunFolder(path)
     try:
-        before = read_record(run)
-        node = slurm_node(parse_config(before.config).hardware)
-        config = read_config(run)
-        _check_on_node(run, config, node)
-        code = launch(run, node, config, Caller(owns_terminal=False))
+        run = Run.open(path)
+        first_step, node = run.record.timesteps, _node_of_task(run.config.hardware)
+        _check_on_node(run, node)
+        code = launch(run, node, run.config, Caller(owns_terminal=False))
     except RlxError as error:
         log.error("%s", error)
-        raise SystemExit(error.exit_code) from None
+        return error.exit_code
     # On pre-emption SLURM requeues the job itself, and after scancel nobody should.
-    if node.leads and code == 128 + _TIME_LIMIT_SIGNAL:
-        if read_record(run).timesteps > before.timesteps:
+    if node.is_main and code == 128 + _TIME_LIMIT_SIGNAL:
+        if run.reload().record.timesteps > first_step:
             log.info("Requeueing the job, to continue in the same folder.")
             subprocess.run(["scontrol", "requeue", os.environ["SLURM_JOB_ID"]])
         else:
             log.error("The time limit came before any progress. Raise hardware.time and resume.")
-    if code:
-        raise SystemExit(code)
+    return code
+
+
+def _node_of_task(hardware: HardwareConfig) -> Node:
+    from submitit.slurm.slurm import SlurmJobEnvironment
+
+    job = SlurmJobEnvironment()
+    first_rank = job.global_rank * hardware.ranks
+    peer = job.hostnames[(job.node + 1) % job.num_nodes] if job.num_nodes > 1 else None
+    return Node(range(first_rank, first_rank + hardware.ranks), hardware.ranks, peer)
+
+
+def _check_on_node(run: Run, node: Node) -> None:
+    """Raise InputError unless the run fits the job's memory, which the login node cannot know."""
+    from rlx.training.preflight import trial_model
+
+    add_to_module_path(run.record.working_dir)
+    try:
+        check_capacity(run.config)
+        with kill_descendants_on_exit():
+            trial_model(run.config, on_this_machine=True)
+    except InputError as error:
+        hint = "\nA job asks for more with hardware.sbatch.mem." if "memory" in str(error) else ""
+        message = f"{error}{hint}"
+        if node.is_main:
+            run.note(IncidentKind.FAILURE, run.record.timesteps, message)
+            run.update(state=RunState.FAILED)
+        raise InputError(message) from None
 
 
 if __name__ == "__main__":
-    _work_in_job(Path(sys.argv[1]))
+    sys.exit(_run_task(Path(sys.argv[1])))

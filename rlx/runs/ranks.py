@@ -1,16 +1,26 @@
-"""The files in ranks/, through which a run's processes watch each other on any number of hosts."""
+"""The files in a run's ranks/ folder, through which its processes watch each other.
+
+Each rank writes a heartbeat. Each node writes an exit notice for its ranks. The main node writes
+the directive that all nodes follow. Only a shared file system is needed, on any number of hosts.
+"""
 
 import contextlib
-import dataclasses
+import functools
 import json
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
+
+import pydantic
 
 from rlx.runs.folder import RunFolder
 from rlx.runs.recent import Result
 from rlx.system.files import atomic_write
+
+# The exit code of a rank that is healthy itself, but has lost the connection to another.
+PEER_LOST = 75
+_DIRECTIVE_FILE = "order.json"
 
 T = TypeVar("T")
 
@@ -32,41 +42,51 @@ class Heartbeat:
     """A process's sign of life. A parameter server's rank is the number of workers."""
 
     rank: int
-    attempt: str
+    attempt: str  # identifies one start of all ranks; a restart gets a new one
     host: str
     pid: int
     is_server: bool = False
     time: float = 0.0
     stage: str = Stage.STARTING  # OLD: becomes Stage
     device: str = ""
-    steps: int = 0  # the whole run's, as this rank knows them
-    own_steps: int = 0  # taken by this rank since it started
+    steps: int = 0  # the global step, as this rank knows it
+    own_steps: int = 0  # the steps that this rank has taken since it started
     waiting: float = 0.0  # seconds spent in the current wait for other ranks
-    stuck: float = 0.0  # seconds spent in the current call, unless that is a wait
-    stuck_in: str = ""
-    connection_error: str = ""  # with which it lost the others
-    unheard: dict[str, float] = field(default_factory=dict)  # server: seconds, for each worker
+    stuck: float = 0.0  # seconds spent in the current call, unless that is such a wait
+    stuck_in: str = ""  # the function, file and line of that call
+    connection_error: str = ""  # the error with which it lost the other ranks
+    # For a parameter server: the seconds since each worker's last message.
+    unheard: dict[str, float] = field(default_factory=dict)
     episodes: int = 0
     recent: list[Result] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
-class Exit:
+class ExitNotice:
     """The exit code of a rank in one attempt."""
 
     attempt: str
     code: int
 
 
+class Order(StrEnum):
+    """What the nodes are to do with their ranks."""
+
+    TRAIN = "train"  # start them, if they do not run in this attempt yet
+    SAVE = "save"  # ask them to save and stop
+    HALT = "halt"  # kill them
+    END = "end"  # kill them, and exit
+
+
 @dataclass(frozen=True)
 class Directive:
-    """What the leading node asks of all nodes. `beat` changes for as long as it lives."""
+    """The main node's instruction to all nodes."""
 
     attempt: str
-    command: Literal["train", "save", "halt", "end"]
-    beat: int = 0
-    dropped: list[int] = field(default_factory=list)
-    exit_code: int = 0
+    command: Order
+    beat: int = 0  # rises for as long as the main node lives
+    dropped: list[int] = field(default_factory=list)  # failed ranks, which are to be killed
+    exit_code: int = 0  # the run's, with Order.END
 
 
 def write_heartbeat(run: RunFolder, heartbeat: Heartbeat) -> None:
@@ -75,56 +95,59 @@ def write_heartbeat(run: RunFolder, heartbeat: Heartbeat) -> None:
 
 
 def read_heartbeats(run: RunFolder) -> dict[int, Heartbeat]:
-    """The latest heartbeat of each rank."""
-    paths = [path for path in run.ranks.glob("*.json") if path.stem.isdecimal()]
-    found = [heartbeat for path in paths if (heartbeat := _read(path, Heartbeat))]
-    return {each.rank: each for each in sorted(found, key=lambda each: each.rank)}
+    """Return the latest heartbeat of each rank, in the order of the ranks."""
+    ranks = sorted(int(path.stem) for path in run.ranks.glob("*.json") if path.stem.isdecimal())
+    heartbeats = (_read(run.ranks / f"{rank}.json", Heartbeat) for rank in ranks)
+    return {heartbeat.rank: heartbeat for heartbeat in heartbeats if heartbeat}
 
 
-def write_exit(run: RunFolder, rank: int, notice: Exit) -> None:
+def write_exit(run: RunFolder, rank: int, notice: ExitNotice) -> None:
     """Publish how a rank ended."""
     _write(run.ranks / f"{rank}.exit.json", notice)
 
 
-def read_exit(run: RunFolder, rank: int) -> Exit | None:
-    """How a rank ended, if it has."""
-    return _read(run.ranks / f"{rank}.exit.json", Exit)
+def read_exit(run: RunFolder, rank: int) -> ExitNotice | None:
+    """Return how a rank ended, or None if it has not."""
+    return _read(run.ranks / f"{rank}.exit.json", ExitNotice)
 
 
 def write_directive(run: RunFolder, directive: Directive) -> None:
-    """Publish the leading node's directive."""
-    _write(run.ranks / "order.json", directive)
+    """Publish the main node's directive."""
+    _write(run.ranks / _DIRECTIVE_FILE, directive)
 
 
 def read_directive(run: RunFolder) -> Directive | None:
-    """The leading node's latest directive."""
-    return _read(run.ranks / "order.json", Directive)
+    """Return the main node's latest directive, if there is one."""
+    return _read(run.ranks / _DIRECTIVE_FILE, Directive)
 
 
 def store_file(run: RunFolder, attempt: str) -> Path:
-    """Where the ranks of one attempt find each other's addresses."""
+    """Return the file in which the ranks of one attempt exchange their addresses."""
     return run.ranks / f"{attempt}.store"
 
 
 def forget_ranks(run: RunFolder) -> None:
     """Delete the heartbeats and exit notices of earlier attempts."""
     for path in run.ranks.glob("*"):
-        if path.name != "order.json":
+        if path.name != _DIRECTIVE_FILE:
             path.unlink(missing_ok=True)
 
 
-def _write(path: Path, message: Any) -> None:
-    # A full disk is reported by the writers that matter more.
+def _write(path: Path, message: Heartbeat | ExitNotice | Directive) -> None:
+    # If the disk is full, the writers of logs and checkpoints report it.
     with contextlib.suppress(OSError):
         path.parent.mkdir(exist_ok=True)
         with atomic_write(path, durable=False) as partial:
             partial.write_text(json.dumps(vars(message)))
 
 
-def _read(path: Path, kind: type[T]) -> T | None:
+def _read(path: Path, cls: type[T]) -> T | None:
     try:
-        values = json.loads(path.read_bytes())
-        known = {each.name for each in dataclasses.fields(kind)}  # type: ignore[arg-type]
-        return kind(**{key: value for key, value in values.items() if key in known})
-    except (OSError, ValueError, TypeError, AttributeError):
+        return _adapter(cls).validate_python(json.loads(path.read_bytes()))
+    except (OSError, ValueError):
         return None
+
+
+@functools.cache
+def _adapter(cls: type) -> pydantic.TypeAdapter[Any]:
+    return pydantic.TypeAdapter(cls)

@@ -1,4 +1,4 @@
-"""MLflow."""
+"""The tracker for MLflow."""
 
 import contextlib
 import json
@@ -13,32 +13,37 @@ from mlflow import MlflowClient, MlflowException
 from mlflow.entities import Metric, Param, Run
 from sqlalchemy import make_url
 
+from rlx.config.trackers import MlflowConfig
 from rlx.config.validation import flatten
 from rlx.errors import InputError
+from rlx.runs.record import RunState
 from rlx.runs.scalars import Point
 from rlx.system.files import atomic_write
-from rlx.trackers.base import Tracker, without_login
-from rlx.trackers.identity import History
+from rlx.trackers.base import History, Tracker, without_login
 
-_STATUSES = {"finished": "FINISHED", "failed": "FAILED", "running": "RUNNING"}
-_MOST_METRICS, _MOST_PARAMS, _LONGEST_VALUE = 1000, 100, 6000  # in one request
-_ID, _SESSION, _UPLOADS = "rlx.id", "rlx.session", "rlx.uploads"  # rlx's own tags
-_MOST_UPLOADS = 500  # whose digests fit in a tag
-_RETRIES = "MLFLOW_HTTP_REQUEST_MAX_RETRIES"
+_STATUSES = {RunState.FINISHED: "FINISHED", RunState.FAILED: "FAILED", RunState.RUNNING: "RUNNING"}
+# MLflow's limits for one request.
+_MAX_METRICS = 1000
+_MAX_PARAMS = 100
+_MAX_VALUE_LENGTH = 6000
+# rlx's own tags on a run.
+_ID, _SESSION, _UPLOADS = "rlx.id", "rlx.session", "rlx.uploads"
+_MAX_UPLOADS = 500  # the number of digests that fit in a tag
+_RETRIES_VARIABLE = "MLFLOW_HTTP_REQUEST_MAX_RETRIES"
 
 
-class MlflowTracker(Tracker):
+class MlflowTracker(Tracker[MlflowConfig]):
     """One MLflow run, found by its tag `rlx.id`. The jobs of a sweep have a parent run."""
 
     def connect(self, history: History) -> None:
-        # Its links would stand among the results of rlx sync.
+        # MLflow would print its links among the results of rlx sync.
         os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
         uri = self.settings.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
         self._uri: str = uri or "sqlite:///mlflow.db"
-        with self._opening() as artifacts:
+        with self._lock_store() as artifacts:
             self._client = client = MlflowClient(self._uri)
             self._experiment = self._find_experiment(artifacts)
-            run, self._last_steps = self._find_own_run(history) or (self._make_run(), {})
+            run, self._last_steps = self._find_own_run(history) or (self._create_run(), {})
             self._id = run.info.run_id
             client.set_tag(self._id, _SESSION, history.session)
         client.update_run(self._id, status="RUNNING", name=self.name)
@@ -47,24 +52,28 @@ class MlflowTracker(Tracker):
         self.uploads = run.data.tags.get(_UPLOADS, "").split()
 
     @contextlib.contextmanager
-    def _opening(self) -> Iterator[str | None]:
-        """Jobs that start together must not each make the store. Yields a place for artifacts."""
+    def _lock_store(self) -> Iterator[str | None]:
+        """Hold a lock, so that jobs that start together create the store and parent run once.
+
+        For SQLite, this creates the database and yields the URI of a folder for artifacts.
+        """
         if not re.match(r"sqlite(\+\w+)?:", self._uri):
-            folder = self.sweep_folder if self.record.sweep else self.run.trackers
+            folder = self.sweep_folder if self.run.record.sweep else self.run.trackers
             with FileLock(folder / ".mlflow-parent.lock"):
                 yield None
             return
         url = make_url(self._uri)
-        # With uri=true, SQLite takes the name for a URI, which starts with this.
+        # With uri=true, SQLite reads the database's name as a URI.
         scheme = "file:" if "uri" in url.query else ""
-        here = self.record.working_dir if os.path.isdir(self.record.working_dir) else os.getcwd()
-        database = Path(here, (url.database or "").removeprefix(scheme))
+        working_dir = self.run.record.working_dir
+        base = working_dir if os.path.isdir(working_dir) else os.getcwd()
+        database = Path(base, (url.database or "").removeprefix(scheme))
         if database.is_dir() or database.name == ":memory:":
             raise InputError(f"{self._uri} names no file. Write it as sqlite:///mlflow.db.")
         self._uri = url.set(database=f"{scheme}{database}").render_as_string()
         with FileLock(database.with_name(f".{database.name}.lock")):
             if not database.exists():
-                # MLflow cannot open a store whose tables were left half made.
+                # MLflow cannot open a store whose tables were only partly created.
                 with atomic_write(database) as partial:
                     new = url.set(database=str(partial), query={}).render_as_string()
                     MlflowClient(new).search_experiments()
@@ -87,59 +96,60 @@ class MlflowTracker(Tracker):
     def _check_reachable(self, experiment: str) -> None:
         """Raise at once if the server is down.
 
-        MLflow tries each request for minutes. That outlasts a limit on the rate of requests (429),
-        so only this first request is made without it.
+        MLflow retries each request for minutes. That is needed to outlast a rate limit (HTTP 429),
+        so retries are turned off for this first request only.
         """
-        if _RETRIES in os.environ:
+        if _RETRIES_VARIABLE in os.environ:
             return
-        os.environ[_RETRIES] = "0"
+        os.environ[_RETRIES_VARIABLE] = "0"
         try:
             self._client.get_experiment_by_name(experiment)
         except MlflowException as error:
             if isinstance(error.__context__, requests.ConnectionError | requests.Timeout):
                 raise
         finally:
-            del os.environ[_RETRIES]
+            del os.environ[_RETRIES_VARIABLE]
 
     def _find_own_run(self, history: History) -> tuple[Run, dict[str, int]] | None:
-        """The run that this folder continues, and the last step of each of its curves."""
-        for run in self._tagged(self.origin_id):
-            curves = (self._client.get_metric_history(run.info.run_id, k) for k in run.data.metrics)
-            ends = [max(curve, key=lambda each: each.step) for curve in curves]
+        """Return the MLflow run that this folder continues, and the last step of each curve."""
+        for run in self._runs_with_id(self.origin_id):
+            run_id = run.info.run_id
+            curves = (self._client.get_metric_history(run_id, key) for key in run.data.metrics)
+            ends = [max(curve, key=lambda metric: metric.step) for curve in curves]
             last_point = max(((end.step, end.timestamp / 1000) for end in ends), default=None)
             if history.continues(run.data.tags.get(_SESSION), last_point):
                 return run, {end.key: end.step for end in ends}
         return None
 
-    def _make_run(self) -> Run:
+    def _create_run(self) -> Run:
         tags = {_ID: self.origin_id}
-        if self.record.sweep:
-            tags["mlflow.parentRunId"] = self._parent(self.record.sweep)
-        started = int(self.record.started * 1000)
+        if self.run.record.sweep:
+            tags["mlflow.parentRunId"] = self._parent_run_id(self.run.record.sweep)
+        started = int(self.run.record.started * 1000)
         return self._client.create_run(self._experiment, started, tags, self.name)
 
-    def _parent(self, sweep: str) -> str:
-        """The id of the run that stands for the sweep."""
+    def _parent_run_id(self, sweep: str) -> str:
+        """Return the id of the MLflow run that stands for the sweep, creating it if needed."""
         identity, started = f"sweep {sweep.encode().hex()}", int(self.sweep_start() * 1000)
-        for run in self._tagged(identity):
+        for run in self._runs_with_id(identity):
             if run.info.start_time == started:
                 return run.info.run_id
         run = self._client.create_run(self._experiment, started, {_ID: identity}, sweep)
         self._client.set_terminated(run.info.run_id)
         return run.info.run_id
 
-    def _tagged(self, identity: str) -> list[Run]:
+    def _runs_with_id(self, identity: str) -> list[Run]:
         return self._client.search_runs([self._experiment], f"tags.`{_ID}` = '{identity}'")
 
     def _send_settings(self, sent: dict[str, str], tags: dict[str, str]) -> None:
-        """A parameter cannot change, so what a resume has changed becomes a tag."""
+        """Send the settings as parameters. Those cannot change, so a changed one becomes a tag."""
         texts = {
-            _key(key): (value if isinstance(value, str) else json.dumps(value))[:_LONGEST_VALUE]
+            _valid_key(key): (value if isinstance(value, str) else json.dumps(value))[:_MAX_VALUE_LENGTH]
             for key, value in flatten(self.config).items()
         }
         new = [Param(key, text) for key, text in texts.items() if key not in sent]
-        for at in range(0, len(new), _MOST_PARAMS):
-            self._client.log_batch(self._id, params=new[at : at + _MOST_PARAMS])
+        for start in range(0, len(new), _MAX_PARAMS):
+            self._client.log_batch(self._id, params=new[start : start + _MAX_PARAMS])
         for key, text in texts.items():
             if tags.get(f"changed.{key}", sent.get(key, text)) != text:
                 self._client.set_tag(self._id, f"changed.{key}", text)
@@ -149,11 +159,11 @@ class MlflowTracker(Tracker):
             Metric(key, value, int(point.time * 1000), point.step)
             for point in points
             for tag, value in point.scalars.items()
-            if point.step > self._last_steps.get(key := _key(tag), -1)
+            if point.step > self._last_steps.get(key := _valid_key(tag), -1)
         ]
-        for at in range(0, len(metrics), _MOST_METRICS):
-            self._client.log_batch(self._id, metrics[at : at + _MOST_METRICS])
-        self._last_steps |= {each.key: each.step for each in metrics}
+        for start in range(0, len(metrics), _MAX_METRICS):
+            self._client.log_batch(self._id, metrics[start : start + _MAX_METRICS])
+        self._last_steps |= {metric.key: metric.step for metric in metrics}
 
     def send_video(self, video: Path) -> None:
         self._client.log_artifact(self._id, str(video), "videos")
@@ -162,14 +172,14 @@ class MlflowTracker(Tracker):
         for path in files:
             self._client.log_artifact(self._id, str(path), "model")
 
-    def close(self, state: str) -> str:
-        self._client.set_tag(self._id, _UPLOADS, " ".join(self.uploads[-_MOST_UPLOADS:]))
+    def close(self, state: RunState) -> str:
+        self._client.set_tag(self._id, _UPLOADS, " ".join(self.uploads[-_MAX_UPLOADS:]))
         self._client.set_tag(self._id, _SESSION, "")
         self._client.set_terminated(self._id, _STATUSES.get(state, "KILLED"))
         return f"{without_login(self._uri)}, run {self._id}"
 
 
-def _key(name: str) -> str:
-    """MLflow refuses other characters, and names that would be odd as paths."""
+def _valid_key(name: str) -> str:
+    """Return `name` without the characters and path parts, such as `..`, that MLflow refuses."""
     parts = [re.sub(r"[^\w .:-]|^\.+", "_", part) for part in name.split("/") if part]
     return "/".join(parts)[:250] or "_"

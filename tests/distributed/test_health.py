@@ -1,7 +1,7 @@
 from commands import wait_for
 
 from rlx.config.schema import parse_config
-from rlx.launch.supervision.health import HealthMonitor
+from rlx.launch.supervisor import HealthMonitor
 from rlx.runs.folder import RunFolder
 from rlx.training.heartbeat import HeartbeatThread
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from commands import all_rows, record, toy
 
-from rlx.evaluation.video.encoder import encode
+from rlx.evaluation.video_output import encode
 
 needs_gl = pytest.mark.skipif(not ctypes.util.find_library("EGL"), reason="libegl1 is missing")
 UNTRAINED = "algo=a2c", "n_envs=1", "total_timesteps=5"

@@ -14,10 +14,10 @@ from types import SimpleNamespace
 import pytest
 
 from rlx.errors import InputError
-from rlx.runs.folder import RunFolder
-from rlx.runs.record import RunRecord, write_record
-from rlx.trackers.identity import start_session
-from rlx.trackers.mirror import Mirror, brief
+from rlx.runs.record import RunRecord, RunState
+from rlx.runs.run import Run
+from rlx.trackers.base import start_session
+from rlx.trackers.mirror import Mirror, summarize_error
 from rlx.training.loggers.tensorboard import TensorBoardLogger
 
 pytestmark = pytest.mark.long
@@ -27,10 +27,10 @@ wandb = pytest.importorskip("wandb", reason="needs [wandb]")
 
 @pytest.fixture
 def run(tmp_path):
-    run = RunFolder(tmp_path / "run")
-    run.trackers.mkdir(parents=True)
     record = RunRecord(total_timesteps=9, started=time.time(), working_dir=str(tmp_path), config={})
-    write_record(run, record)
+    run = Run(tmp_path / "run", record)
+    run.trackers.mkdir(parents=True)
+    run.save()
     return trained(run, 1)
 
 
@@ -43,12 +43,12 @@ def trained(run, step):
 
 
 def copy_of(run):
-    return RunFolder(shutil.copytree(run.path, run.path.with_name("copy")))
+    return Run.open(shutil.copytree(run.path, run.path.with_name("copy")))
 
 
 def send(run, name, **keys):
     with Mirror(run, name, keys) as mirror:
-        return mirror.finish("finished")
+        return mirror.finish(RunState.FINISHED)
 
 
 def test_an_sqlite_store_with_options_two_live_copies_and_a_deleted_experiment(run, tmp_path):
@@ -64,7 +64,7 @@ def test_an_sqlite_store_with_options_two_live_copies_and_a_deleted_experiment(r
     with Mirror(run, "mlflow", {"tracking_uri": uri}) as training:
         training.update()
         assert not send(copy, "mlflow", tracking_uri=uri).endswith(first)
-        assert training.finish("finished").endswith(first)
+        assert training.finish(RunState.FINISHED).endswith(first)
 
     client = mlflow.MlflowClient(f"sqlite:///{tmp_path}/store/runs.db")
     client.delete_experiment(experiment := client.get_run(first).info.experiment_id)
@@ -99,7 +99,7 @@ def test_mlflow_outlasts_a_limit_on_requests_but_not_a_server_that_is_down(run, 
         closed.bind(("127.0.0.1", 0))
         send(run, "mlflow", tracking_uri=f"http://me:hunter2@127.0.0.1:{closed.getsockname()[1]}")
     assert len(attempts) == 1
-    assert "refused" in brief(raised.value) and "hunter2" not in brief(raised.value)
+    assert "refused" in summarize_error(raised.value) and "hunter2" not in summarize_error(raised.value)
 
 
 class WandbRun:

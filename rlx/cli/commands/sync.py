@@ -1,4 +1,4 @@
-"""`rlx sync`."""
+"""`rlx sync`: send runs to W&B or MLflow after training."""
 
 import logging
 from typing import Any
@@ -7,10 +7,10 @@ from rlx.cli.arguments import exit_on_help, split_arguments
 from rlx.config.changes import changed_config
 from rlx.config.overrides import parse_value
 from rlx.errors import InputError
-from rlx.runs.folder import RunFolder, find_runs, refuse_checkpoints
-from rlx.runs.record import read_config, read_record, true_state
+from rlx.runs.folder import find_runs, refuse_checkpoints
+from rlx.runs.run import Run
 from rlx.system.console import print_result, short_path
-from rlx.trackers.mirror import Mirror, brief, check_installed
+from rlx.trackers.mirror import Mirror, summarize_error, check_installed
 
 USAGE = """\
 usage: rlx sync PATH... [logger=wandb|mlflow] [logger.NAME.KEY=value...]
@@ -29,24 +29,25 @@ def main(arguments: list[str]) -> int:
         if key.partition(".")[0] != "logger":
             raise InputError(f"Unknown key {key}. rlx sync takes logger= and logger.NAME.KEY=.")
     refuse_checkpoints(paths)
-    runs = [RunFolder(run.path.absolute()) for path in paths for run in find_runs(path)]
+    runs = [Run.open(run.path.absolute()) for path in paths for run in find_runs(path)]
     if not runs:
         raise InputError("Name a run, or a folder of them. `rlx status` lists the runs.")
     overrides = {key: parse_value(key, text) for key, text in texts.items()}
-    trackers = {run: changed_config(read_config(run), overrides).logger for run in runs}
+    trackers = {run: changed_config(run.config, overrides).logger for run in runs}
     if not any(trackers.values()):
         raise InputError("No tracker was chosen in training. Add logger=wandb or logger=mlflow.")
     check_installed({name for chosen in trackers.values() for name in chosen})
     sent = [_send(run, name, keys) for run in runs for name, keys in trackers[run].items()]
-    return int(not all(sent))
+    return 0 if all(sent) else 1
 
 
-def _send(run: RunFolder, name: str, keys: dict[str, Any]) -> bool:
+def _send(run: Run, name: str, keys: dict[str, Any]) -> bool:
+    """Send one run to one tracker, and return True if that succeeded."""
     try:
-        with Mirror(run, name, keys) as mirror:
-            place = mirror.finish(true_state(run, read_record(run)))
+        with Mirror(run.reload(), name, keys) as mirror:
+            address = mirror.finish(run.state)
     except Exception as error:
-        log.error("%s was not sent to %s: %s.", short_path(run.path), name, brief(error))
+        log.error("%s was not sent to %s: %s.", short_path(run.path), name, summarize_error(error))
         return False
-    print_result(f"{short_path(run.path)}: {place}")
+    print_result(f"{short_path(run.path)}: {address}")
     return True

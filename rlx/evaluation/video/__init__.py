@@ -1,1 +1,1 @@
-"""Recording a video of a policy."""
+# MOVED
