@@ -19,7 +19,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 from rlx.algorithms.policy import Policy
 from rlx.algorithms.rng import seeded_rng
-from rlx.algorithms.state import copy_algorithm_state, copy_weights, save_policy
+from rlx.algorithms.sb3.weights import copy_algorithm_state, copy_weights, save_policy
 from rlx.algorithms.threads import use_threads
 from rlx.config.schema import TrainConfig
 from rlx.envs.registry import make_renderer
