@@ -5,12 +5,11 @@ the directive that all nodes follow. Only a shared file system is needed, on any
 """
 
 import contextlib
-import functools
 import json
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import pydantic
 
@@ -89,6 +88,11 @@ class Directive:
     exit_code: int = 0  # the run's, with Order.END
 
 
+_HEARTBEAT = pydantic.TypeAdapter(Heartbeat)
+_EXIT_NOTICE = pydantic.TypeAdapter(ExitNotice)
+_DIRECTIVE = pydantic.TypeAdapter(Directive)
+
+
 def write_heartbeat(run: RunFolder, heartbeat: Heartbeat) -> None:
     """Publish a rank's heartbeat."""
     _write(run.ranks / f"{heartbeat.rank}.json", heartbeat)
@@ -97,7 +101,7 @@ def write_heartbeat(run: RunFolder, heartbeat: Heartbeat) -> None:
 def read_heartbeats(run: RunFolder) -> dict[int, Heartbeat]:
     """Return the latest heartbeat of each rank, in the order of the ranks."""
     ranks = sorted(int(path.stem) for path in run.ranks.glob("*.json") if path.stem.isdecimal())
-    heartbeats = (_read(run.ranks / f"{rank}.json", Heartbeat) for rank in ranks)
+    heartbeats = (_read(run.ranks / f"{rank}.json", _HEARTBEAT) for rank in ranks)
     return {heartbeat.rank: heartbeat for heartbeat in heartbeats if heartbeat}
 
 
@@ -108,7 +112,7 @@ def write_exit(run: RunFolder, rank: int, notice: ExitNotice) -> None:
 
 def read_exit(run: RunFolder, rank: int) -> ExitNotice | None:
     """Return how a rank ended, or None if it has not."""
-    return _read(run.ranks / f"{rank}.exit.json", ExitNotice)
+    return _read(run.ranks / f"{rank}.exit.json", _EXIT_NOTICE)
 
 
 def write_directive(run: RunFolder, directive: Directive) -> None:
@@ -118,7 +122,7 @@ def write_directive(run: RunFolder, directive: Directive) -> None:
 
 def read_directive(run: RunFolder) -> Directive | None:
     """Return the main node's latest directive, if there is one."""
-    return _read(run.ranks / _DIRECTIVE_FILE, Directive)
+    return _read(run.ranks / _DIRECTIVE_FILE, _DIRECTIVE)
 
 
 def store_file(run: RunFolder, attempt: str) -> Path:
@@ -141,13 +145,8 @@ def _write(path: Path, message: Heartbeat | ExitNotice | Directive) -> None:
             partial.write_text(json.dumps(vars(message)))
 
 
-def _read(path: Path, cls: type[T]) -> T | None:
+def _read(path: Path, adapter: pydantic.TypeAdapter[T]) -> T | None:
     try:
-        return _adapter(cls).validate_python(json.loads(path.read_bytes()))
+        return adapter.validate_python(json.loads(path.read_bytes()))
     except (OSError, ValueError):
         return None
-
-
-@functools.cache
-def _adapter(cls: type) -> pydantic.TypeAdapter[Any]:
-    return pydantic.TypeAdapter(cls)

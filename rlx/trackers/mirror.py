@@ -231,7 +231,7 @@ class _Sender:
         except (ChildFailed, RlxError) as error:
             if not self._address:
                 ending = without_login(str(error))
-                log.info("The sender to %s ended: %s", self._name, ending, extra={"file_only": True})
+                log.info("Sending to %s ended: %s", self._name, ending, extra={"file_only": True})
 
 
 def _send_while_training(parent: Channel, path: Path, name: str) -> None:

@@ -143,10 +143,8 @@ class MlflowTracker(Tracker[MlflowConfig]):
 
     def _send_settings(self, sent: dict[str, str], tags: dict[str, str]) -> None:
         """Send the settings as parameters. Those cannot change, so a changed one becomes a tag."""
-        texts = {
-            _valid_key(key): (value if isinstance(value, str) else json.dumps(value))[:_MAX_VALUE_LENGTH]
-            for key, value in flatten(self.config).items()
-        }
+        settings = flatten(self.config)
+        texts = {_valid_key(key): _valid_value(value) for key, value in settings.items()}
         new = [Param(key, text) for key, text in texts.items() if key not in sent]
         for start in range(0, len(new), _MAX_PARAMS):
             self._client.log_batch(self._id, params=new[start : start + _MAX_PARAMS])
@@ -183,3 +181,8 @@ def _valid_key(name: str) -> str:
     """Return `name` without the characters and path parts, such as `..`, that MLflow refuses."""
     parts = [re.sub(r"[^\w .:-]|^\.+", "_", part) for part in name.split("/") if part]
     return "/".join(parts)[:250] or "_"
+
+
+def _valid_value(value: object) -> str:
+    text = value if isinstance(value, str) else json.dumps(value)
+    return text[:_MAX_VALUE_LENGTH]

@@ -31,7 +31,7 @@ class WandbTracker(Tracker[WandbConfig]):
     def __init__(self, run: Run, settings: WandbConfig) -> None:
         super().__init__(run, settings)
         self._wandb_run: wandb.Run | None = None
-        # These come from the environment, and from the files that `wandb offline` and `wandb init` write.
+        # Set by environment variables, `wandb offline` and `wandb init`.
         self._user_settings = wandb.setup(wandb.Settings(silent=True)).settings
         if self._user_settings.mode == "disabled":
             raise InputError("W&B is disabled here. Unset WANDB_MODE, or run `wandb enabled`.")
@@ -114,7 +114,7 @@ class WandbTracker(Tracker[WandbConfig]):
             dir=self.run.trackers,
             # By default W&B would hand back any run that is still open in this process.
             reinit="create_new",
-            # The console, the statistics and the metadata would describe this process, not training.
+            # The console, statistics and metadata would describe this process, not training.
             settings=wandb.Settings(
                 console="off",
                 x_disable_stats=True,
@@ -155,7 +155,7 @@ class WandbTracker(Tracker[WandbConfig]):
 
     def _save(self, path: Path, base: Path) -> str:
         """Copy a file into the W&B run's folder, and return the copy's path."""
-        (saved,) = self._remote.save(str(path), str(base), policy="now", glob=False)
+        (saved,) = self._remote.save(str(path), str(base), policy="now", glob=False)  # type: ignore[misc]
         return str(saved)
 
     def close(self, state: RunState) -> str:

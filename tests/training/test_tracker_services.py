@@ -99,7 +99,9 @@ def test_mlflow_outlasts_a_limit_on_requests_but_not_a_server_that_is_down(run, 
         closed.bind(("127.0.0.1", 0))
         send(run, "mlflow", tracking_uri=f"http://me:hunter2@127.0.0.1:{closed.getsockname()[1]}")
     assert len(attempts) == 1
-    assert "refused" in summarize_error(raised.value) and "hunter2" not in summarize_error(raised.value)
+    assert "refused" in summarize_error(raised.value) and "hunter2" not in summarize_error(
+        raised.value
+    )
 
 
 class WandbRun:

@@ -1,12 +1,12 @@
 """`rlx doctor`. Each check runs in a process of its own, since a bad driver can crash or hang."""
 
-import subprocess
+import os
 from pathlib import Path
 
 from rlx.cli.arguments import parse_arguments
 from rlx.cli.checks import CHECKS
 from rlx.config.validation import section
-from rlx.system.children import describe_exit, kill_descendants_on_exit, start_module
+from rlx.system.children import Channel, Child, ChildFailed, ChildTimedOut, kill_descendants_on_exit
 
 USAGE = """\
 usage: rlx doctor [FOLDER]
@@ -39,16 +39,18 @@ def main(arguments: list[str]) -> int:
 
 
 def _run_check(name: str, folder: Path) -> tuple[bool, str]:
-    process = start_module(
-        "rlx.cli.checks", [name, folder], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-    )
+    """Run a check in a child process. Return whether it passed, and what it found."""
+    with Child.start(_check_in_child, name, folder, output=Path(os.devnull)) as child:
+        try:
+            return child.receive(_CHECK_SECONDS)
+        except ChildTimedOut:
+            return False, f"no answer in {_CHECK_SECONDS} s"
+        except ChildFailed as error:
+            return False, f"it {error}"
+
+
+def _check_in_child(parent: Channel, name: str, folder: Path) -> None:
     try:
-        output, _ = process.communicate(timeout=_CHECK_SECONDS)
-    except subprocess.TimeoutExpired:
-        process.kill()
-        process.wait()
-        return False, f"no answer in {_CHECK_SECONDS} s"
-    lines = output.decode(errors="replace").splitlines()
-    if process.returncode < 0 or not lines:
-        return process.returncode == 0, f"it {describe_exit(process.returncode)}"
-    return process.returncode == 0, lines[-1]
+        parent.send((True, CHECKS[name].run(folder)))
+    except Exception as error:
+        parent.send((False, str(error).partition("\n")[0] or repr(error)))

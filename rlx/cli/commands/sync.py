@@ -10,7 +10,7 @@ from rlx.errors import InputError
 from rlx.runs.folder import find_runs, refuse_checkpoints
 from rlx.runs.run import Run
 from rlx.system.console import print_result, short_path
-from rlx.trackers.mirror import Mirror, summarize_error, check_installed
+from rlx.trackers.mirror import Mirror, check_installed, summarize_error
 
 USAGE = """\
 usage: rlx sync PATH... [logger=wandb|mlflow] [logger.NAME.KEY=value...]
