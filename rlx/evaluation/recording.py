@@ -18,9 +18,9 @@ import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from rlx.algorithms.policy import Policy
+from rlx.algorithms.resources import use_threads
 from rlx.algorithms.rng import seeded_rng
 from rlx.algorithms.sb3.weights import copy_algorithm_state, copy_weights, save_policy
-from rlx.algorithms.threads import use_threads
 from rlx.config.schema import TrainConfig
 from rlx.envs.registry import make_renderer
 from rlx.envs.seeds import evaluation_seed
