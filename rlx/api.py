@@ -18,14 +18,14 @@ from rlx.config.overrides import concealed_word, concealed_words
 from rlx.config.schema import TrainConfig
 from rlx.config.validation import Count, PositiveCount, section, validate
 from rlx.errors import InputError, RunError
-from rlx.evaluation.saved_policy import SavedPolicy, Which
+from rlx.policies.loading import CheckpointChoice, SavedPolicy
 from rlx.runs.evaluations import Evaluation
 from rlx.runs.folder import RunFolder, one_run
 from rlx.runs.history import CALLBACKS, ENV, named_code
 from rlx.runs.python_code import PythonCode, describe_code
 from rlx.runs.record import RunRecord, read_record, true_state, update_record
-from rlx.system.console import announce, log_to_console, short_path
-from rlx.system.imports import look_for_modules_in
+from rlx.system.console import log_to_console, print_result, short_path
+from rlx.system.user_code import add_to_module_path
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -56,7 +56,7 @@ class EvaluationResult(Evaluation):
 
 @section
 class _PolicyOptions:
-    checkpoint: Which
+    checkpoint: CheckpointChoice
     episodes: PositiveCount | None = None
     deterministic: bool | None = None
     max_steps: PositiveCount | None = None
@@ -119,12 +119,16 @@ class Run:
 
         `env_kwargs` change those of the environment, to score the policy on a variant.
         """
+        from rlx.evaluation.scoring import evaluate
+
         chosen = {"episodes": episodes, "deterministic": deterministic, "max_steps": max_steps}
         options = validate(_PolicyOptions, chosen | {"checkpoint": checkpoint, "seed": seed})
         saved = SavedPolicy.of_run([self.path], options.checkpoint)
-        saved = saved.under({"env.kwargs": env_kwargs} if env_kwargs else {})
+        saved = saved.with_changes({"env.kwargs": env_kwargs} if env_kwargs else {})
         with _leaving_process_unchanged():
-            result = saved.evaluate(options.seed, **{key: getattr(options, key) for key in chosen})
+            result = evaluate(
+                saved, seed=options.seed, **{key: getattr(options, key) for key in chosen}
+            )
         return EvaluationResult(
             **vars(result.summary),
             returns=[each.score for each in result.episodes],
@@ -153,7 +157,7 @@ def train(*words: str, env: Factory | None = None, callbacks: Any = None) -> Run
 
     given, arguments = _as_list(callbacks), _as_words(words)
     with _leaving_process_unchanged():
-        look_for_modules_in(os.getcwd())
+        add_to_module_path(os.getcwd())
         composed, config, folder = compose_one_run([*_words_for(env, arguments), *arguments])
         run, overrides = RunFolder(folder.absolute()), typed_words(composed.hydra.overrides.task)
         refuse_if_taken(run)
@@ -186,7 +190,7 @@ def resume(path: PathLike, *words: str, env: Factory | None = None, callbacks: A
         record, config = read_record(run), resuming.resumed_config(run, typed)
         if resuming.is_complete(record, config):
             resuming.resume_finished(run, config)
-            announce(resuming.describe_completion(run, record))
+            print_result(resuming.describe_completion(run, record))
             return Run(run.path)
         if record.python_callbacks and callbacks is None:
             raise InputError(

@@ -10,8 +10,12 @@ from typing import NoReturn
 
 from rlx.config.overrides import concealed_words
 from rlx.errors import InputError, RlxError, explain, is_disk_full, suggest
-from rlx.system.console import JOB_LABEL_VARIABLE, log_to_console, redacting_traceback
-from rlx.system.streams import open_closed_streams
+from rlx.system.console import (
+    JOB_LABEL_VARIABLE,
+    log_to_console,
+    open_closed_streams,
+    redact_traceback,
+)
 
 # Only the chosen command is imported, which keeps --help instant and torch out of `rlx plot`.
 COMMANDS = {
@@ -53,7 +57,7 @@ def main(arguments: list[str]) -> int:
     """Run one command, and return its exit code."""
     open_closed_streams()
     log_to_console(os.environ.get(JOB_LABEL_VARIABLE, ""))
-    with redacting_traceback():
+    with redact_traceback():
         return exit_code_of(lambda: _dispatch(arguments))
 
 

@@ -9,8 +9,6 @@ import shlex
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, cast
 
-from hydra.core.config_store import ConfigStore
-from hydra.core.plugins import Plugins
 from omegaconf import DictConfig, OmegaConf
 
 from rlx.config.overrides import as_word, key_of, masked_word
@@ -30,24 +28,25 @@ _PPO_SPACE = {
     "algo.gae_lambda": "interval(0.8,1.0)",
     "algo.n_epochs": "5,10,20",
 }
-
-
-def register_sweeper_placeholders() -> None:
-    """Tell Hydra the names that search files refer to. Nothing runs under these names."""
-    Plugins.instance()  # The real plugin, if installed, stores the same names. It must go first.
-    store = ConfigStore.instance()
-    sweeper = {"_target_": "OptunaSweeper", "n_trials": 20, "n_jobs": None}
-    unset = dict.fromkeys(["direction", "params", "search_space", *_KEYS_WITHOUT_COUNTERPART])
-    store.store(
-        "optuna", sweeper | unset | {"defaults": ["_self_", {"sampler": "tpe"}]}, "hydra/sweeper"
-    )
-    for sampler in "tpe", "motpe", "random", "grid", "cmaes", "nsgaii":
-        store.store(sampler, {}, "hydra/sweeper/sampler")
-    ppo_search = {
+# The config files that a search refers to, by their path. Nothing runs under these names.
+SWEEPER_PLACEHOLDERS: dict[str, dict[str, Any]] = {
+    "hydra/sweeper/optuna": {
+        "defaults": ["_self_", {"sampler": "tpe"}],
+        "_target_": "OptunaSweeper",
+        "n_trials": 20,
+        **dict.fromkeys(["n_jobs", "direction", "params", "search_space"]),
+        **dict.fromkeys(_KEYS_WITHOUT_COUNTERPART),
+    },
+    **{
+        f"hydra/sweeper/sampler/{name}": {}
+        for name in ("tpe", "motpe", "random", "grid", "cmaes", "nsgaii")
+    },
+    "search/ppo": {
+        "_package_": "_global_",
         "defaults": [{"override /algo": "ppo"}, {"override /hydra/sweeper": "optuna"}],
         "hydra": {"sweeper": {"params": _PPO_SPACE}},
-    }
-    store.store("ppo", ppo_search, "search", package="_global_")
+    },
+}
 
 
 def without_sampler_keys(overrides: list[str]) -> list[str]:
@@ -113,7 +112,7 @@ def _tune_arguments(
         n_jobs = sweeper.n_jobs or composed.hydra.launcher.get("n_jobs") or 1
         tune["parallel"] = "auto" if n_jobs == -1 else n_jobs
     if composed.hydra.launcher._target_.endswith("SlurmLauncher"):
-        tune["hardware.launcher"] = "slurm"
+        tune["hardware.launcher" if "hardware" in words else "hardware"] = "slurm"
     files = [
         word
         for flag in ("--config-dir", "--config-name")

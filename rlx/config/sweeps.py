@@ -1,4 +1,4 @@
-"""The keys of sweeps and searches. They are no settings of any run."""
+"""The keys of sweeps and searches. They are not part of any run's configuration."""
 
 from typing import Annotated, Any, Literal
 
@@ -14,7 +14,9 @@ from rlx.config.validation import (
     setting,
 )
 
-SHIPPED_SPACE, USUAL_TRIALS = "shipped", 50
+SHIPPED_SPACE = "shipped"
+DEFAULT_TRIALS = 50
+# The keys that `rlx resume` takes for a search, besides the hardware keys.
 RESUME_KEYS = ("tune.trials", "tune.minutes", "tune.finalists", "tune.seeds", "parallel")
 
 Names = Annotated[
@@ -36,7 +38,7 @@ class TuneConfig:
     """The `tune` keys."""
 
     trials: PositiveCount | None = setting(
-        None, f"Settings to try. {USUAL_TRIALS}, unless tune.minutes is set."
+        None, f"Settings to try. {DEFAULT_TRIALS}, unless tune.minutes is set."
     )
     minutes: Positive | None = setting(None, "Start no new trial after this long.")
     score: Literal["eval", "success"] = setting(
@@ -46,19 +48,19 @@ class TuneConfig:
         [SHIPPED_SPACE], "A YAML file in place of rlx's space; [shipped,FILE] adds; [] is none."
     )
     rungs: Annotated[PositiveCount, Field(le=10)] = setting(
-        3, "How often trials are compared, the end included. 1 trains all to the end."
+        3, "How many times trials are compared, the end included. 1 pauses no trial."
     )
     reduction: Annotated[Integer, Field(ge=2, le=100)] = setting(
-        3, "One trial in so many goes on from a rung, to one that is so many times as far."
+        3, "The best 1/N of the trials go on from a rung, to N times as many steps."
     )
-    finalists: PositiveCount = setting(3, "The best trials that are trained on fresh seeds.")
+    finalists: PositiveCount = setting(3, "How many of the best trials are trained on fresh seeds.")
     seeds: Annotated[Count, Field(le=1000)] = setting(
         5, "Fresh seeds for each finalist and for the defaults."
     )
 
 
 @section
-class SweeperConfig:
+class SweeperConfig:  # OLD, and all below
     """The `hydra.sweeper` keys under `hydra/sweeper=optuna`, named as in Hydra's own plugin."""
 
     _target_: str = setting("OptunaSweeper", "Marks a sweep as a search.")

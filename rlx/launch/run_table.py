@@ -1,15 +1,15 @@
-"""Runs as rows: a table that fits a terminal, or plain values for JSON."""
+"""The table of runs that `rlx status` and a sweep print, and the rows of `rlx status json=true`."""
 
-import dataclasses
+import enum
 import os
 import textwrap
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from rlx.analysis.data.labels import ALGO, experiment_labels
-from rlx.analysis.text import CUT, marked_cut, printable, rounded_numbers
+from rlx.analysis.text import CUT, Table, marked_cut, printable, rounded_numbers
 from rlx.config.overrides import key_of, masked_command, masked_word
 from rlx.config.secrets import masked
 from rlx.errors import InputError
@@ -17,23 +17,39 @@ from rlx.launch.slurm import is_queued
 from rlx.runs.experiment import Identity, identify
 from rlx.runs.folder import RunFolder
 from rlx.runs.recent import read_recent
-from rlx.runs.record import RunRecord, read_record, true_state
+from rlx.runs.record import RunState
 from rlx.runs.recovery import last_evaluation
+from rlx.runs.run import Run
 from rlx.runs.sweep import Job
 from rlx.system.console import short_path
 
-COLUMNS = 100
-_NARROWEST_SETTINGS = 32
-_STYLES = {"steps": ",", "done": ".0%", "steps/s": ",.0f", "score": ".2f", "eval": ".2f"}
-_STYLES |= {"success": ".0%"}
+_WIDTH = 100
+# With less room than this beside a row, the row's settings go below it.
+_MIN_SETTINGS_WIDTH = 32
+_NUMBER_FORMATS = {
+    "steps": ",",
+    "done": ".0%",
+    "steps/s": ",.0f",
+    "score": ".2f",
+    "eval": ".2f",
+    "success": ".0%",
+}
+
+
+class ListedState(enum.StrEnum):
+    """The states that a row can have besides a `RunState`."""
+
+    NOT_STARTED = "not started"  # a job of a sweep that has no run yet
+    QUEUED = "queued"  # waiting in SLURM's queue
+    UNREADABLE = "unreadable"
 
 
 @dataclass(frozen=True)
 class RunRow:
-    """What `rlx status` knows of a run. Its fields are those of the JSON."""
+    """What `rlx status` shows of one run. The fields are those of the JSON."""
 
     path: str
-    state: str
+    state: RunState | ListedState
     name: str | None = None
     tags: list[str] = field(default_factory=list)
     timesteps: int | None = None
@@ -41,167 +57,186 @@ class RunRow:
     steps_per_second: float | None = None
     score: float | None = None
     evaluation: float | None = None
-    evaluation_capped: int | None = None  # the episodes of it that eval.max_steps cut
+    evaluation_capped: int | None = None  # the episodes of that evaluation that eval.max_steps cut
     success_rate: float | None = None
     started: float | None = None
     command: str | None = None
-    problem: str | None = None  # why it is unreadable
+    problem: str | None = None  # why the run is unreadable
     overrides: list[str] = field(default_factory=list)
     config: dict[str, Any] = field(default_factory=dict)
     python_code: dict[str, Any] = field(default_factory=dict)
     experiment: str | None = None  # equal for runs that are repeats of one another
     lineage: int | None = None  # equal for runs that share a history
-    differences: str = ""  # what sets it apart from runs for which the same words were typed
+    differences: str = ""  # what distinguishes the run from others with the same overrides
 
     @classmethod
-    def of_run(cls, run: RunFolder, record: RunRecord, identity: Identity) -> "RunRow":
-        """The row of a run on disk."""
-        state = true_state(run, record)
-        if state in ("interrupted", "killed") and is_queued(record.slurm_job):
-            state = "queued"
-        copied = "timesteps", "total_timesteps", "steps_per_second", "score", "evaluation"
-        copied_too = "success_rate", "started", "python_code"
-        fields = {name: getattr(record, name) for name in (*copied, *copied_too)}
-        fields |= _without_secrets(record.overrides, record.config)
-        fields["command"] = masked_command(record.command)
-        if record.evaluated_after:  # The record of an older fork has its parent's scores.
+    def of_run(cls, run: Run, identity: Identity, differences: str) -> Self:
+        """Return the row of a run on disk."""
+        record = run.record
+        state: RunState | ListedState = run.state
+        if state in (RunState.INTERRUPTED, RunState.KILLED) and is_queued(record.slurm_job):
+            state = ListedState.QUEUED
+        score, success_rate, evaluation = record.score, record.success_rate, record.evaluation
+        if record.evaluated_after:
+            # The settings have changed, and the record may still hold scores from before that.
             recent = read_recent(run, record.scored_after)
-            fields |= {
-                "score": recent.score,
-                "success_rate": recent.success_rate,
-                "evaluation": None,
-            }
-        if evaluation := last_evaluation(run, record):
-            fields |= {"evaluation": evaluation.mean, "evaluation_capped": evaluation.capped}
-        fields |= {"experiment": identity.experiment.id, "lineage": identity.lineage}
-        return cls(short_path(run.path), state, **_names(record.config), **fields)
+            score, success_rate, evaluation = recent.score, recent.success_rate, None
+        last = last_evaluation(run, record)
+        return cls(
+            path=short_path(run.path),
+            state=state,
+            timesteps=record.timesteps,
+            total_timesteps=record.total_timesteps,
+            steps_per_second=record.steps_per_second,
+            score=score,
+            evaluation=last.mean if last else evaluation,
+            evaluation_capped=last.capped if last else None,
+            success_rate=success_rate,
+            started=record.started,
+            command=masked_command(record.command),
+            python_code=record.python_code,
+            experiment=identity.experiment.id,
+            lineage=identity.lineage,
+            differences=differences,
+            **_settings_fields(record.overrides, record.config),
+        )
 
     @classmethod
-    def of_job(cls, run: RunFolder, job: Job) -> "RunRow":
-        """The row of a job that has no run yet."""
-        planned = _without_secrets(job.overrides, job.config)
-        return cls(short_path(run.path), "not started", **_names(job.config), **planned)
+    def of_job(cls, folder: RunFolder, job: Job) -> Self:
+        """Return the row of a job that has no run yet."""
+        settings = _settings_fields(job.overrides, job.config)
+        return cls(short_path(folder.path), ListedState.NOT_STARTED, **settings)
 
     def numbers(self) -> dict[str, float | None]:
-        """The numeric columns, by their headings."""
+        """Return the numeric columns, by their headings."""
         done = None
         if self.timesteps is not None and self.total_timesteps:
-            done = min(100, 100 * self.timesteps // self.total_timesteps) / 100
-        values = self.timesteps, done, self.steps_per_second, self.score, self.evaluation
-        return dict(zip(_STYLES, (*values, self.success_rate), strict=True))
+            done = min(100, 100 * self.timesteps // self.total_timesteps) / 100  # rounded down
+        return {
+            "steps": self.timesteps,
+            "done": done,
+            "steps/s": self.steps_per_second,
+            "score": self.score,
+            "eval": self.evaluation,
+            "success": self.success_rate,
+        }
 
-    def words(self) -> list[str]:
-        """The settings that were typed, with the name and the tags as they are now."""
-        typed = [word for word in self.overrides if not word.startswith(("name=", "tags="))]
-        name = [f"name={self.name}"] * bool(self.name)
-        return [
-            *name,
-            *[f"tags=[{','.join(self.tags)}]"] * bool(self.tags),
-            *typed,
-            *filter(None, [self.differences]),
-        ]
+    def settings(self) -> list[str]:
+        """Return the overrides to show, with the name and the tags as they are now."""
+        words = [f"name={self.name}"] if self.name else []
+        if self.tags:
+            words.append(f"tags=[{','.join(self.tags)}]")
+        words += [word for word in self.overrides if not word.startswith(("name=", "tags="))]
+        return [*words, self.differences] if self.differences else words
+
+
+def _settings_fields(overrides: list[str], config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "name": config.get("name"),
+        "tags": config.get("tags", []),
+        "overrides": list(map(masked_word, overrides)),
+        "config": masked(config),
+    }
 
 
 def run_rows(
-    runs: Sequence[RunFolder], unstarted: Sequence[tuple[RunFolder, Job]] = ()
+    folders: Sequence[RunFolder], unstarted: Sequence[tuple[RunFolder, Job]] = ()
 ) -> list[RunRow]:
-    """The rows of some runs, and of the jobs of a sweep that have not started."""
-    rows, records = {}, {}
-    for run in runs:
+    """Return a row for each run, followed by a row for each job that has not started."""
+    rows, runs = {}, []
+    for folder in folders:
         try:
-            records[run] = read_record(run)
+            runs.append(Run.open(folder.path))
         except InputError as error:
-            rows[run] = RunRow(short_path(run.path), "unreadable", problem=str(error))
-    identities = dict(zip(records, identify(list(records.items())), strict=True))
-    differences = _differences(records, identities)
-    for run, record in records.items():
-        row = RunRow.of_run(run, record, identities[run])
-        rows[run] = dataclasses.replace(row, differences=differences.get(run, ""))
-    return [*(rows[run] for run in runs), *(RunRow.of_job(*each) for each in unstarted)]
+            path = short_path(folder.path)
+            rows[folder.path] = RunRow(path, ListedState.UNREADABLE, problem=str(error))
+    identities = dict(zip(runs, identify([(run, run.record) for run in runs]), strict=True))
+    differences = _differences(identities)
+    for run in runs:
+        rows[run.path] = RunRow.of_run(run, identities[run], differences.get(run, ""))
+    return [rows[folder.path] for folder in folders] + [RunRow.of_job(*job) for job in unstarted]
 
 
-def _differences(
-    records: Mapping[RunFolder, RunRecord], identities: Mapping[RunFolder, Identity]
-) -> dict[RunFolder, str]:
-    """A label for each run that its typed words do not tell from a run of another experiment."""
-    alike = defaultdict(list)
-    for run, record in records.items():
-        # A resume can change the budget, and leaves the typed words as they were.
+def _differences(identities: Mapping[Run, Identity]) -> dict[Run, str]:
+    """Return labels for runs that have the same overrides, yet are different experiments."""
+    look_alikes = defaultdict(list)
+    for run in identities:
+        # A resume can change the budget without changing the overrides, so the record's counts.
         ignored = "seed", "name", "tags", "total_timesteps"
-        words = frozenset(word for word in record.overrides if key_of(word) not in ignored)
-        alike[words, record.total_timesteps].append(run)
-    found: dict[RunFolder, str] = {}
-    for runs in alike.values():
+        words = frozenset(word for word in run.record.overrides if key_of(word) not in ignored)
+        look_alikes[words, run.record.total_timesteps].append(run)
+    differences = {}
+    for runs in look_alikes.values():
         if len({identities[run].experiment for run in runs}) > 1:
             labels = experiment_labels([identities[run] for run in runs], [0] * len(runs), [])
             for run, label in zip(runs, labels, strict=True):
-                found[run] = "" if label == identities[run].settings[ALGO] else f"({label})"
-    return found
+                if label != identities[run].settings[ALGO]:
+                    differences[run] = f"({label})"
+    return differences
 
 
-def run_table(rows: Sequence[RunRow]) -> str:
-    """A table of up to 100 columns. What all rows share stands once, below it."""
-    words = [row.words() for row in rows if row.config]
-    shared = [word for word in (words or [[]])[0] if all(word in each for each in words)]
-    own = [[word for word in row.words() if word not in shared] for row in rows]
-    short = rounded_numbers([word for each in own for word in each])
-    settings = [" ".join(printable(short[word]) for word in each) for each in own]
+def format_run_table(rows: Sequence[RunRow]) -> str:
+    """Format rows as a table of up to 100 columns. What all rows share is shown once, below it."""
+    shared, own = _split_settings(rows)
     paths = [printable(row.path) for row in rows]
-    lines, notes = _lines(rows, paths), []
-    too_wide = len(lines[0]) + max(map(len, settings), default=0) > COLUMNS
-    if too_wide and (folder := _shared_folder(paths)):
-        lines = _lines(rows, [path.removeprefix(folder + os.sep) for path in paths])
-        notes.append(f"In {folder}{os.sep}")
+    header, *lines = _aligned_columns(rows, paths)
+    notes = []
+    is_too_wide = len(header) + max(map(len, own), default=0) > _WIDTH
+    if is_too_wide and (folder := _shared_folder(paths)):
+        header, *lines = _aligned_columns(rows, [path.removeprefix(folder) for path in paths])
+        notes.append(f"In {folder}")
     if shared:
-        label = "All have:" if len(rows) > 1 else "Settings:"
-        notes += _wrapped(f"{label} ", printable(" ".join(shared)))
+        notes += _wrap("All have: " if len(rows) > 1 else "Settings: ", shared)
     if any(row.evaluation_capped for row in rows):
-        notes.append(f"(cut): episodes of that evaluation were {CUT}, so it lacks their rest.")
+        notes.append(f"(cut): episodes of that evaluation were {CUT}, so its score is incomplete.")
     notes += [row.problem for row in rows if row.problem]
-    texts = ["settings" * (any(settings) and len(lines[0]) + len("settings") <= COLUMNS), *settings]
-    table = [each for line, text in zip(lines, texts, strict=True) for each in _wrapped(line, text)]
-    return "\n".join([*table, *notes])
+    if any(own) and len(header + "settings") <= _WIDTH:
+        header += "settings"
+    body = [line for start, text in zip(lines, own, strict=True) for line in _wrap(start, text)]
+    return "\n".join([header.rstrip(), *body, *notes])
 
 
-def aligned(rows: Sequence[Sequence[str]]) -> str:
-    """Rows of text in aligned columns."""
-    return "\n".join(line.rstrip() for line in _padded(rows))
+def _split_settings(rows: Sequence[RunRow]) -> tuple[str, list[str]]:
+    """Return the settings that all rows share, and each row's other settings."""
+    known = [row.settings() for row in rows if row.config]
+    shared = [word for word in known[0] if all(word in words for words in known)] if known else []
+    own = [[word for word in row.settings() if word not in shared] for row in rows]
+    rounded = rounded_numbers([word for words in own for word in words])
+    own_texts = [printable(" ".join(rounded[word] for word in words)) for words in own]
+    return printable(" ".join(shared)), own_texts
+
+
+def _aligned_columns(rows: Sequence[RunRow], paths: Sequence[str]) -> list[str]:
+    """Return the header and the rows without their settings, padded to where those begin."""
+    formats = dict(_NUMBER_FORMATS)
+    if all(row.success_rate is None for row in rows):
+        del formats["success"]
+    cells = []
+    for path, row in zip(paths, rows, strict=True):
+        numbers = row.numbers()
+        texts = {
+            name: "-" if numbers[name] is None else format(numbers[name], spec)
+            for name, spec in formats.items()
+        }
+        texts["eval"] = marked_cut(texts["eval"], row.evaluation_capped)
+        cells.append([path, str(row.state), *texts.values()])
+    lines = Table(["run", "state", *formats], cells).as_text().splitlines()
+    width = max(map(len, lines)) + 2
+    return [line.ljust(width) for line in lines]
 
 
 def _shared_folder(paths: Sequence[str]) -> str:
-    is_mixed = len(set(map(os.path.isabs, paths))) > 1
-    return "" if is_mixed else os.path.commonpath(list(map(os.path.dirname, paths))).rstrip(os.sep)
+    """Return the folder that holds all paths, with a final separator, or else an empty string."""
+    if len(set(map(os.path.isabs, paths))) > 1:
+        return ""
+    folder = os.path.commonpath(list(map(os.path.dirname, paths))).rstrip(os.sep)
+    return folder + os.sep if folder else ""
 
 
-def _without_secrets(overrides: list[str], config: dict[str, Any]) -> dict[str, Any]:
-    return {"overrides": list(map(masked_word, overrides)), "config": masked(config)}
-
-
-def _names(config: dict[str, Any]) -> dict[str, Any]:
-    return {"name": config.get("name"), "tags": config.get("tags", [])}
-
-
-def _lines(rows: Sequence[RunRow], paths: Sequence[str]) -> list[str]:
-    has_success = any(row.success_rate is not None for row in rows)
-    styles = {name: style for name, style in _STYLES.items() if has_success or name != "success"}
-    cells = [["run", "state", *styles]]
-    for path, row in zip(paths, rows, strict=True):
-        numbers = row.numbers()
-        texts = {k: "-" if numbers[k] is None else format(numbers[k], styles[k]) for k in styles}
-        texts["eval"] = marked_cut(texts["eval"], row.evaluation_capped)
-        cells.append([path, row.state, *texts.values()])
-    return _padded(cells)
-
-
-def _padded(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)]
-    return ["".join(map(str.ljust, row, widths)) for row in rows]
-
-
-def _wrapped(start: str, text: str) -> list[str]:
-    """`text` after `start`, wrapped; or below it, if little room is left."""
-    is_beside = len(start) + min(len(text), _NARROWEST_SETTINGS) <= COLUMNS
-    indent = " " * (len(start) if is_beside else 4)
-    lines = textwrap.wrap(text, max(1, COLUMNS - len(indent)), break_on_hyphens=False)
-    first = start + lines.pop(0) if is_beside and lines else start
+def _wrap(start: str, text: str) -> list[str]:
+    """Return lines with `text` wrapped beside `start`, or below it if there is little room."""
+    fits_beside = len(start) + min(len(text), _MIN_SETTINGS_WIDTH) <= _WIDTH
+    indent = " " * (len(start) if fits_beside else 4)
+    lines = textwrap.wrap(text, max(1, _WIDTH - len(indent)), break_on_hyphens=False)
+    first = start + lines.pop(0) if fits_beside and lines else start
     return [first.rstrip(), *(indent + line for line in lines)]

@@ -1,19 +1,29 @@
-"""sweep.json: every job of a sweep, so that those that never started can be started later."""
+"""The contents of sweep.json: every job of a sweep, and for a search also its trials and scores.
 
+The file lists jobs before they start, so that a resume can start those that never did.
+"""
+
+import enum
 import json
 import logging
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import pydantic
+from natsort import natsorted
+
 from rlx.config.schema import TrainConfig
+from rlx.config.sweeps import TuneConfig
+from rlx.config.validation import validator
 from rlx.errors import InputError
+from rlx.runs.evaluations import read_evaluations
 from rlx.runs.folder import RunFolder, SweepFolder
-from rlx.runs.record import FORMAT
-from rlx.runs.search import SearchRecord
-from rlx.system.atomic import replacing
+from rlx.runs.record import DamagedRecord
+from rlx.runs.sweep_migration import FORMAT, migrate_sweep
+from rlx.system.files import atomic_write
 
 log = logging.getLogger(__name__)
 
@@ -22,46 +32,195 @@ log = logging.getLogger(__name__)
 class Job:
     """One run of a sweep, as it was planned."""
 
-    folder: str
+    folder: str  # relative to the sweep's folder
     overrides: list[str]
     config: dict[str, Any]
 
 
+@dataclass(frozen=True)
+class Score:
+    """One evaluation of a run of a search."""
+
+    step: int
+    value: float  # what tune.score chooses: the mean return, or the success rate
+    mean_return: float
+
+
+class TrialState(enum.StrEnum):
+    """How far a trial has got."""
+
+    UNFINISHED = "unfinished"  # on its way to a rung
+    PAUSED = "paused"  # at a rung before the last
+    FINISHED = "finished"
+    FAILED = "failed"
+
+
+@dataclass(kw_only=True)
+class Trial:
+    """One choice of settings that a search tries."""
+
+    params: dict[str, Any]  # string values are in Hydra's override grammar
+    folder: str | None = None  # None if the settings are invalid, so that there is no run
+    rung: int = 0  # the index of the last rung that the trial was told to train to
+    scores: list[Score] = field(default_factory=list)  # one for each rung that it has reached
+    failure: str | None = None
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether the trial still has to train to `rung`."""
+        return len(self.scores) <= self.rung and not self.failure
+
+    @property
+    def overrides(self) -> list[str]:
+        """The trial's settings as key=value words."""
+        return [f"{key}={value}" for key, value in self.params.items()]
+
+
+@dataclass(kw_only=True)
+class FreshRun:
+    """A run of a finalist's settings, or of the defaults, on a seed that no trial had."""
+
+    trial: str | None  # the finalist's folder, or None for the defaults
+    seed: int
+    folder: str
+    scores: list[Score] = field(default_factory=list)  # empty, or the final score
+    failure: str | None = None
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether the run still has to train."""
+        return not self.scores and not self.failure
+
+
+@dataclass(kw_only=True)
+class SearchRecord:
+    """The plan of a search, and its results so far."""
+
+    fixed: list[str]  # the overrides that all runs share
+    pinned: list[str] = field(
+        default_factory=list
+    )  # likewise, but left out of the winner's command
+    space: dict[str, str]  # the values of each searched key, in Hydra's sweep syntax
+    rungs: list[int]  # the steps at which trials are compared; the last is total_timesteps
+    tune: TuneConfig
+    minimize: bool = False  # whether a lower score is better
+    # What `fixed` and `config_overrides` resolved to when the search began. A resume compares
+    # against it, to notice edits of the YAML files.
+    config: dict[str, Any]
+    config_overrides: list[str] = field(default_factory=list)
+    elapsed: float = 0.0  # seconds, summed over all resumes
+    trials: list[Trial] = field(default_factory=list)
+    fresh: list[FreshRun] = field(default_factory=list)
+
+    @property
+    def sign(self) -> int:
+        """The factor that makes a better score higher."""
+        return -1 if self.minimize else 1
+
+    @property
+    def tunes_success(self) -> bool:
+        """Whether the scores are success rates, and not returns."""
+        return self.tune.score == "success"
+
+    def is_out_of_time(self, elapsed: float) -> bool:
+        """Return True if `tune.minutes` is used up after `elapsed` seconds."""
+        return self.tune.minutes is not None and elapsed >= 60 * self.tune.minutes
+
+    def state_of(self, trial: Trial) -> TrialState:
+        """Return how far a trial has got."""
+        if trial.failure:
+            return TrialState.FAILED
+        if trial.is_pending:
+            return TrialState.UNFINISHED
+        return TrialState.FINISHED if len(trial.scores) == len(self.rungs) else TrialState.PAUSED
+
+    def score_key(self, score: Score) -> tuple[float, float]:
+        """Return a sort key that is higher for a better score. The mean return breaks ties."""
+        return self.sign * score.value, self.sign * score.mean_return
+
+    def trial_key(self, trial: Trial) -> tuple[float, ...]:
+        """Return a sort key that is higher for a better trial: rungs reached, then last score."""
+        if trial.failure or not trial.scores:
+            return (0,)
+        return len(trial.scores), *self.score_key(trial.scores[-1])
+
+    def ranked_trials(self) -> list[Trial]:
+        """Return all trials, best first."""
+        return sorted(self.trials, key=self.trial_key, reverse=True)
+
+    def finished_trials(self) -> list[Trial]:
+        """Return the trials that have reached the last rung, best first."""
+        ranked = self.ranked_trials()
+        return [trial for trial in ranked if self.state_of(trial) is TrialState.FINISHED]
+
+    def finalists(self) -> list[Trial]:
+        """Return the best finished trials, leaving out repeats of the same settings."""
+        distinct: dict[tuple[str, ...], Trial] = {}
+        for trial in self.finished_trials():
+            distinct.setdefault(tuple(trial.overrides), trial)
+        return list(distinct.values())[: self.tune.finalists]
+
+
 @dataclass(frozen=True, kw_only=True)
 class SweepRecord:
-    """The contents of sweep.json."""
+    """The fields of sweep.json."""
 
     format: int = FORMAT
     command: str
     working_dir: str
     parallel: int  # jobs at a time on one machine
-    jobs: list[Job]  # a search adds to them as it goes
+    jobs: list[Job]  # a search adds jobs as it goes
     search: SearchRecord | None = None
 
 
 def write_sweep(sweep: SweepFolder, record: SweepRecord) -> None:
-    """Replace sweep.json at one stroke."""
-    with replacing(sweep.record) as partial:
+    """Replace sweep.json atomically."""
+    with atomic_write(sweep.record_file) as partial:
         partial.write_text(json.dumps(record, default=vars, indent=2) + "\n")
 
 
-def read_sweep(sweep: SweepFolder) -> SweepRecord:
-    """Read sweep.json."""
+def read_sweep(sweep: SweepFolder, *, for_resume: bool = False) -> SweepRecord:
+    """Read sweep.json, and migrate it in memory if it has an older format.
+
+    Pass `for_resume` if the record will be written back: the migration then adds its slow part.
+    """
     try:
-        values = json.loads(sweep.record.read_bytes())
-        jobs = [Job(**job) for job in values["jobs"]]
-        search = values.get("search") and SearchRecord.from_dict(values["search"])
-        return SweepRecord(**values | {"jobs": jobs, "search": search})
+        values = json.loads(sweep.record_file.read_bytes())
+        if values["format"] > FORMAT:
+            raise InputError(
+                f"{sweep.path} has format {values['format']}, and this rlx reads up to {FORMAT}. "
+                "Upgrade rlx."
+            )
+        if values["format"] < FORMAT:
+            values = migrate_sweep(sweep, values, for_resume=for_resume)
+        record: SweepRecord = validator(SweepRecord).validate_python(values)
+        return record
+    except FileNotFoundError:
+        problem = "missing"
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        problem = f"damaged ({'.'.join(map(str, first['loc']))}: {first['msg']})"
     except (OSError, ValueError, KeyError, TypeError) as error:
-        cause = "missing" if isinstance(error, FileNotFoundError) else f"damaged ({error})"
-        raise InputError(
-            f"{sweep.record} is {cause}, so any jobs that had not started are unknown. "
-            "The others are not affected."
-        ) from None
+        problem = f"damaged ({error})"
+    raise DamagedRecord(
+        f"{sweep.record_file} is {problem}, so any jobs that had not started are unknown. "
+        "The others are not affected."
+    )
+
+
+def find_sweeps(path: Path) -> Iterator[SweepFolder]:
+    """Yield the sweeps at or under a folder, in natural order."""
+    for folder, children, _ in os.walk(path):
+        sweep = SweepFolder(Path(folder))
+        if sweep.exists() or sweep.has_lost_record():
+            yield sweep
+        if sweep.exists() or RunFolder(sweep.path).exists():
+            children.clear()
+        children[:] = natsorted(name for name in children if not name.startswith("."))
 
 
 def unstarted_jobs(sweep: SweepFolder) -> Iterator[tuple[RunFolder, Job]]:
-    """The jobs that have no run yet, with the folder that each will have."""
+    """Yield each job that has no run yet, with the folder that its run will have."""
     try:
         jobs = read_sweep(sweep).jobs
     except InputError as error:
@@ -74,25 +233,24 @@ def unstarted_jobs(sweep: SweepFolder) -> Iterator[tuple[RunFolder, Job]]:
 
 
 def run_with_init(sweep: SweepFolder, record: SweepRecord, config: TrainConfig) -> RunFolder | None:
-    """An earlier job that has a copy of the policy that `init=` names.
+    """Return a run of the sweep that holds a copy of the policy that `config.init` names.
 
-    Later jobs start from that copy, since the original may have moved, or trained on.
+    Later jobs start from that copy, because the original may have moved or trained further.
     """
-    wanted = config.init, config.vecnormalize
-    for job in record.jobs if config.init else []:
-        if (job.config.get("init"), job.config.get("vecnormalize")) == wanted:
-            run = RunFolder(sweep.path / job.folder)
-            if run.exists() and run.init.model.exists():
-                return run
+    if not config.init:
+        return None
+    for job in record.jobs:
+        run = RunFolder(sweep.path / job.folder)
+        init = job.config.get("init"), job.config.get("vecnormalize")
+        if init == (config.init, config.vecnormalize) and run.exists() and run.init.model.exists():
+            return run
     return None
 
 
-def find_sweeps(path: Path) -> Iterator[SweepFolder]:
-    """The sweeps at or under a folder."""
-    for folder, children, _ in os.walk(path):
-        sweep = SweepFolder(Path(folder))
-        if sweep.exists() or sweep.has_lost_record():
-            yield sweep
-        if sweep.exists() or RunFolder(sweep.path).exists():
-            children.clear()
-        children[:] = sorted(name for name in children if not name.startswith("."))
+def count_capped_episodes(sweep: SweepFolder, folder: str | None, scores: list[Score]) -> int:
+    """Count the episodes that eval.max_steps cut in the evaluations behind some scores of a run."""
+    if folder is None:
+        return 0
+    steps = {score.step for score in scores}
+    evaluations = read_evaluations(RunFolder(sweep.path / folder))
+    return sum(evaluation.capped for evaluation in evaluations if evaluation.step in steps)

@@ -1,19 +1,20 @@
-"""What Hydra does around the jobs of a multirun: its records, callbacks and launchers.
+"""Hydra's part in a sweep: its records, the user's Hydra callbacks, and launchers such as submitit.
 
-Its own sweeper is passed by, since that composes every job anew before it starts the first.
+Hydra's own sweeper is not used, because it composes every job anew before it starts the first.
 """
 
 import contextlib
 import copy
 import functools
+import itertools
 import logging
 import math
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 import psutil
 from hydra._internal.callbacks import Callbacks
@@ -33,51 +34,53 @@ from rlx.config.composition import (
 )
 from rlx.config.hydra_command import folder_overrides
 from rlx.config.resolving import Resolver
+from rlx.config.sbatch import resources
+from rlx.config.schema import parse_config
 from rlx.config.secrets import REFERENCE, SCRIPT_KEYS, concealed
 from rlx.errors import RlxError, RunError
 from rlx.launch.ending import resume_command
-from rlx.launch.slurm import own_job
+from rlx.launch.slurm import NAME_CLUSTER, PASS_ON_CORES, clean_environment, is_queued, own_job
 from rlx.runs.folder import RunFolder, SweepFolder
-from rlx.runs.record import update_record
+from rlx.runs.record import RunState
 from rlx.runs.sweep import Job, SweepRecord, read_sweep
-from rlx.sweeps.jobs import failure_of, prepare_run, readable_record
-from rlx.sweeps.slurm_array import SLURM_LAUNCHER, running_array, with_resources
-from rlx.system.children import start_module
+from rlx.sweeps.jobs import check_exit, open_if_readable, prepare_run
+from rlx.system.children import Child
 from rlx.system.console import log_to_console
 from rlx.system.signals import STOP_SIGNALS, Abandoned, StopRequest
 
-_JOB_WORDS = ["-m", "rlx", "resume"]
+_SLURM_LAUNCHER = "SlurmLauncher"
+_SQUEUE_SECONDS = 5.0
 
 log = logging.getLogger(__name__)
 
 
-def has_own_launcher(composed: DictConfig) -> bool:
-    """Whether the jobs go to a launcher of Hydra's. rlx stands in for the basic one and joblib."""
+def uses_hydra_launcher(composed: DictConfig) -> bool:
+    """Return True unless the launcher is the basic one or joblib, which `JobRunner` replaces."""
     return not composed.hydra.launcher._target_.endswith(("BasicLauncher", "JoblibLauncher"))
 
 
 class HydraSweep:
-    """Hydra's side of one sweep."""
+    """Does for one sweep what Hydra does in a multirun."""
 
     def __init__(
         self, composer: Composer, composed: DictConfig, sweep: SweepFolder, record: SweepRecord
     ) -> None:
         self._composer, self._sweep, self._record = composer, sweep, record
         pinned = folder_overrides("hydra.sweep.dir", sweep.path)
-        self._words = [*typed_words(composed.hydra.overrides.hydra), *pinned]
-        self._config = composer.compose([*typed_words(composed.hydra.overrides.task), *self._words])
+        self._hydra_words = [*typed_words(composed.hydra.overrides.hydra), *pinned]
+        task_words = typed_words(composed.hydra.overrides.task)
+        self._config = composer.compose([*task_words, *self._hydra_words])
         self._config.hydra.mode = RunMode.MULTIRUN
         self._callbacks = Callbacks(self._config)
-        self._task = functools.partial(_task, sweep.path)
-        self._jobs: dict[RunFolder, DictConfig] = {}
-        self.has_launcher = has_own_launcher(composed)
+        self._task = functools.partial(_run_launched_job, sweep.path)
+        self._running: dict[RunFolder, DictConfig] = {}
         launcher = composed.hydra.launcher._target_
-        self._is_slurm = launcher.endswith(SLURM_LAUNCHER)
-        if self._is_slurm:
-            # This refuses a secret there.
-            present = [key for key in SCRIPT_KEYS if OmegaConf.select(composed, key)]
-            Resolver(composed).values(present)
+        self.has_launcher = uses_hydra_launcher(composed)
         self.is_remote = self.has_launcher and not launcher.endswith("LocalLauncher")
+        self._is_slurm = launcher.endswith(_SLURM_LAUNCHER)
+        if self._is_slurm:
+            # These keys go into the job script. Resolving them raises if one holds a secret.
+            Resolver(composed).values([k for k in SCRIPT_KEYS if OmegaConf.select(composed, k)])
 
     @contextlib.contextmanager
     def multirun(self) -> Iterator[None]:
@@ -89,10 +92,10 @@ class HydraSweep:
         self._callbacks.on_multirun_end(config=self._config, config_name=name)
 
     def on_job_start(self, run: RunFolder) -> tuple[dict[str, str], Path | None]:
-        """Write the job's .hydra/. Returns its `hydra.job.env_set`, and the folder of `chdir`."""
-        number = self.number_of(run)
-        overrides = [*self._record.jobs[number].overrides, *self._words]
-        self._jobs[run] = composed = self._composer.compose_job(overrides, number)
+        """Write the job's .hydra/. Return its `hydra.job.env_set`, and its folder under `chdir`."""
+        number = [self._sweep.path / job.folder for job in self._record.jobs].index(run.path)
+        overrides = [*self._record.jobs[number].overrides, *self._hydra_words]
+        self._running[run] = composed = self._composer.compose_job(overrides, number)
         with open_dict(composed.hydra):
             composed.hydra.mode = RunMode.MULTIRUN
             composed.hydra.runtime.output_dir = str(run.path).replace("${", "\\${")
@@ -103,8 +106,9 @@ class HydraSweep:
         return variables, run.path if composed.hydra.job.chdir else None
 
     def on_job_end(self, run: RunFolder) -> None:
-        """Give the user's Hydra callbacks the job's evaluation score."""
-        if (composed := self._jobs.pop(run, None)) is None or not self._callbacks.callbacks:
+        """Call the user's Hydra callbacks, with the job's evaluation as its return value."""
+        composed = self._running.pop(run, None)
+        if composed is None or not self._callbacks.callbacks:
             return
         result = JobReturn(
             overrides=typed_words(composed.hydra.overrides.task),
@@ -113,51 +117,39 @@ class HydraSweep:
             working_dir=self._record.working_dir,
             task_name=composed.hydra.job.name,
             status=JobStatus.COMPLETED,
-            _return_value=_evaluation(run),
+            _return_value=_final_evaluation(run),
         )
         self._callbacks.on_job_end(config=composed, job_return=result)
 
-    def number_of(self, run: RunFolder) -> int:
-        """A job's place in the sweep."""
-        folders = (self._sweep.path / job.folder for job in self._record.jobs)
-        return next(number for number, folder in enumerate(folders) if folder == run.path)
-
-    def launch(self, numbers: range, stop: StopRequest) -> None:
-        """Have the launcher run these jobs, and wait for them."""
-        size = self._config.hydra.sweeper.get("max_batch_size") or len(numbers)
+    def launch(self, stop: StopRequest) -> None:
+        """Have Hydra's launcher run all jobs, and wait for them."""
+        jobs = self._record.jobs
+        size = self._config.hydra.sweeper.get("max_batch_size") or len(jobs)
         try:
             with stop.abandon_after(0.0):
-                for first in numbers[::size]:
-                    batch = self._record.jobs[first : min(first + size, numbers.stop)]
-                    self._launch_batch(batch, first)
+                for first in range(0, len(jobs), size):
+                    self._launch_batch(jobs[first : first + size], first)
         except Abandoned:
-            _save_running_jobs()
+            _stop_descendant_jobs()
         except Exception as error:
             raise RunError(
-                f"The launcher failed: {error}\nCheck the hydra.launcher keys. What has not "
-                f"finished goes on with: {resume_command(self._sweep)}"
+                f"The launcher failed: {error}\nCheck the hydra.launcher keys. To continue the "
+                f"unfinished jobs: {resume_command(self._sweep)}"
             ) from None
 
-    def _launch_batch(self, jobs: list[Job], first: int) -> None:
-        config = with_resources(self._config, jobs) if self._is_slurm else self._config
-        if self._has_written_secrets(jobs):
+    def _launch_batch(self, jobs: list[Job], first_number: int) -> None:
+        config = _with_slurm_resources(self._config, jobs) if self._is_slurm else self._config
+        if has_written_secrets(config) or any(REFERENCE.search(str(job.config)) for job in jobs):
             config = _without_secrets(config)
-        launcher = Plugins.instance().instantiate_launcher(
-            HydraContext(GlobalHydra.instance().config_loader(), self._callbacks),
-            self._task,
-            config,
-        )
+        context = HydraContext(GlobalHydra.instance().config_loader(), self._callbacks)
+        launcher = Plugins.instance().instantiate_launcher(context, self._task, config)
         runs = [RunFolder(self._sweep.path / job.folder) for job in jobs]
-        with running_array(runs) if self._is_slurm else contextlib.nullcontext():
-            launcher.launch([job.overrides for job in jobs], first)
-
-    def _has_written_secrets(self, jobs: list[Job]) -> bool:
-        is_in_a_job = any(REFERENCE.search(str(job.config)) for job in jobs)
-        return is_in_a_job or has_written_secrets(self._config)
+        with _slurm_array(runs) if self._is_slurm else contextlib.nullcontext():
+            launcher.launch([job.overrides for job in jobs], first_number)
 
 
 def _without_secrets(config: DictConfig) -> DictConfig:
-    """A launcher pickles the configuration, and has each job save its own as the files wrote it."""
+    """Return a copy that a launcher may pickle, and under which Hydra writes no .hydra/."""
     config = copy.deepcopy(config)
     config.hydra.job.env_set = storable(config)["hydra"]["job"]["env_set"]
     _conceal_in_place(config)
@@ -166,45 +158,45 @@ def _without_secrets(config: DictConfig) -> DictConfig:
 
 
 def _conceal_in_place(config: DictConfig) -> None:
-    written: Any = OmegaConf.to_container(config)
+    written = cast(dict[str, Any], OmegaConf.to_container(config))
     with open_dict(config):
         for key in written.keys() - {"hydra"}:
             config[key] = concealed(written[key], key, hold=False)
 
 
-def _task(path: Path, settings: DictConfig) -> float:
-    """Runs wherever the launcher puts it, and again there if SLURM requeues it."""
+def _run_launched_job(sweep_path: Path, settings: DictConfig) -> float:
+    """Hydra's task function. It runs where the launcher puts it, and again if SLURM requeues it."""
     log_to_console()
-    _conceal_in_place(settings)  # the launcher pickles them with the result
-    hydra, sweep = HydraConfig.get(), SweepFolder(path)
+    _conceal_in_place(settings)  # The launcher pickles the settings along with the result.
+    hydra, sweep = HydraConfig.get(), SweepFolder(sweep_path)
     record = read_sweep(sweep)
     job = record.jobs[hydra.job.num]
     if "submitit" in hydra.launcher._target_:
         _save_before_submitit_requeues()
     try:
         run = prepare_run(sweep, record, job)
-        if hydra.launcher._target_.endswith(SLURM_LAUNCHER):
-            update_record(run, slurm_job=own_job())
+        if hydra.launcher._target_.endswith(_SLURM_LAUNCHER):
+            run.update(slurm_job=own_job())
         log.info("Job %s: %s", job.folder, " ".join(job.overrides))
         with run.starting():
-            code = start_module("rlx", ["resume", run.path]).wait()
-        if failure := failure_of(run, code):
-            log.error("Job %s %s. The others go on.", job.folder, failure)
+            code = Child.start_command(["resume", run.path]).wait()
+        check_exit(run, job.folder, code)
     except RlxError as error:
         log.error("Job %s: %s", job.folder, error)
-    return _evaluation(RunFolder(path / job.folder))
+    return _final_evaluation(RunFolder(sweep_path / job.folder))
 
 
-def _evaluation(run: RunFolder) -> float:
-    record = readable_record(run)
-    if record is None or record.state != "finished" or record.evaluation is None:
+def _final_evaluation(folder: RunFolder) -> float:
+    """Return the evaluation of a finished run, or else NaN."""
+    run = open_if_readable(folder)
+    if run is None or run.record.state is not RunState.FINISHED or run.record.evaluation is None:
         return math.nan
-    return record.evaluation
+    return run.record.evaluation
 
 
-def _save_running_jobs() -> None:
-    """Ask the jobs among this process's descendants to save, and wait until they have."""
-    while jobs := [each for each in psutil.Process().children(recursive=True) if _is_job(each)]:
+def _stop_descendant_jobs() -> None:
+    """Ask the jobs among this process's descendants to save, and wait until they have ended."""
+    while jobs := list(filter(_is_job, psutil.Process().children(recursive=True))):
         for job in jobs:
             with contextlib.suppress(psutil.Error):
                 job.terminate()
@@ -213,18 +205,71 @@ def _save_running_jobs() -> None:
 
 def _is_job(process: psutil.Process) -> bool:
     try:
-        return bool(process.cmdline()[2:5] == _JOB_WORDS)
+        return ("rlx", "resume") in itertools.pairwise(process.cmdline())
     except psutil.Error:
         return False
 
 
 def _save_before_submitit_requeues() -> None:
-    submitits: dict[int, Any] = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    """Wrap submitit's signal handlers, so that the job has saved by the time that they run."""
+    original_handlers = {int(number): signal.getsignal(number) for number in STOP_SIGNALS}
 
     def save_first(number: int, frame: FrameType | None) -> None:
-        _save_running_jobs()
-        if callable(submitits[number]):
-            submitits[number](number, frame)
+        _stop_descendant_jobs()
+        if callable(handler := original_handlers[number]):
+            handler(number, frame)
 
     for number in STOP_SIGNALS:
         signal.signal(number, save_first)
+
+
+def _with_slurm_resources(config: DictConfig, jobs: Sequence[Job]) -> DictConfig:
+    """Return a copy in which the launcher asks for the cores and GPUs of the most demanding job."""
+    config = copy.deepcopy(config)
+    launcher = config.hydra.launcher
+    keys = cast(dict[str, Any], OmegaConf.to_container(launcher))
+    user_options = keys | keys["additional_parameters"]
+    needs = [parse_config(job.config).hardware for job in jobs]
+    options = resources(max(needs, key=lambda hardware: hardware.gpu_request[1]), user_options)
+    if cores := max(resources(need, user_options).get("cpus-per-task", 0) for need in needs):
+        options["cpus-per-task"] = cores
+    launcher.additional_parameters = options | keys["additional_parameters"]
+    launcher.setup = [PASS_ON_CORES, *(keys["setup"] or [])]
+    if "clusters" in user_options:
+        launcher.setup.append(NAME_CLUSTER)
+    sweep = Path(config.hydra.sweep.dir).absolute()
+    if "%" in str(sweep) and Path(keys["submitit_folder"]).parts[0] == "${hydra.sweep.dir}":
+        # submitit and SLURM would both read the % as a pattern, and submitit has no escape for it.
+        safe_parent = next(parent for parent in sweep.parents if "%" not in str(parent))
+        launcher.submitit_folder = str(safe_parent / ".submitit" / "%j")
+    return config
+
+
+@contextlib.contextmanager
+def _slurm_array(runs: Sequence[RunFolder]) -> Iterator[None]:
+    """Submit an array inside this block. The block ends when SLURM has no job for the runs.
+
+    The launcher returns as soon as each job has ended once, though a pre-empted job will run again.
+    """
+    try:
+        with clean_environment():
+            yield
+    except Exception:
+        _wait_for_requeued(runs)
+        raise
+    _wait_for_requeued(runs)
+
+
+def _wait_for_requeued(runs: Sequence[RunFolder]) -> None:
+    for run in runs:
+        if _is_requeued(run):
+            log.info("Waiting for job %s, which SLURM still has.", run.path.name)
+        while _is_requeued(run):
+            time.sleep(_SQUEUE_SECONDS)
+
+
+def _is_requeued(folder: RunFolder) -> bool:
+    run = open_if_readable(folder)
+    if run is None or run.record.state in (RunState.FINISHED, RunState.FAILED):
+        return False
+    return is_queued(run.record.slurm_job, if_unknown=True)

@@ -1,4 +1,8 @@
-"""Running a sweep's jobs. Each is `rlx resume` in a process of its own, so no state leaks."""
+"""Running a sweep's jobs on this machine.
+
+A job is `rlx resume` on a prepared folder, in a process of its own. So a crash of one job stops no
+other, and no state leaks between jobs.
+"""
 
 import contextlib
 import functools
@@ -7,7 +11,9 @@ import re
 import shutil
 import time
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
 
 from rlx.config.hydra_command import HydraCommand
 from rlx.config.schema import TrainConfig, parse_config
@@ -18,176 +24,198 @@ from rlx.launch.slurm import is_queued
 from rlx.launch.starting import thread_variables
 from rlx.runs.creation import create_run, new_record
 from rlx.runs.folder import RunFolder, SweepFolder
-from rlx.runs.record import DamagedRecord, RunRecord, read_record, update_record
+from rlx.runs.record import DamagedRecord, RunRecord, RunState
+from rlx.runs.run import Run
 from rlx.runs.sweep import Job, SweepRecord, run_with_init
 from rlx.sweeps.view import ConsoleLog, Progress, SweepView
-from rlx.system.children import describe_exit, guarding_descendants, start_module
+from rlx.system.children import Child, describe_exit, kill_descendants_on_exit
 from rlx.system.console import JOB_LABEL_VARIABLE
-from rlx.system.cores import SLOT_VARIABLE, cores_for_children
 from rlx.system.fork_server import POLL_SECONDS, ForkServer
+from rlx.system.resources import SLOT_VARIABLE, core_share_variables
 from rlx.system.signals import STOP_SIGNALS, StopRequest
 
-if TYPE_CHECKING:
-    from rlx.sweeps.hydra_sweep import HydraSweep
-
 _VIEW_SECONDS = 0.5
-# Between questions to SLURM about a job that is still to train, and about one that is exiting.
-_SQUEUE_SECONDS, _SQUEUE_EXIT_SECONDS = 15.0, 1.0
+# How often SLURM is asked about a job that is training, and about one that is about to exit.
+_SQUEUE_SECONDS = 15.0
+_SQUEUE_EXIT_SECONDS = 1.0
 
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Failure:
+    """How a job failed."""
+
+    message: str
+    was_killed: bool = False  # by a signal, before it could report an error
+
+
 class Schedule(Protocol):
-    """Decides which run trains next."""
+    """Decides which run trains next: a `Grid`, or a `SearchSchedule`."""
 
     def next_run(self) -> RunFolder | None:
-        """A run that is ready to start; None if there is none until another has ended."""
+        """Return a run that is ready to start, or None if there is none until a job ends."""
 
-    def on_end(self, run: RunFolder, failure: str | None) -> str:
-        """Take note that a run's job has ended, and return what to say of it."""
+    def on_end(self, run: RunFolder, failure: Failure | None) -> str:
+        """Record that a run's job has ended, and return a sentence that tells the user so."""
 
     def progress(self) -> Progress:
-        """How far the sweep is."""
+        """Return how far the sweep is."""
+
+
+class JobHooks(Protocol):
+    """What `HydraSweep` does before and after each job."""
+
+    def on_job_start(self, run: RunFolder) -> tuple[dict[str, str], Path | None]:
+        """Return the job's extra environment variables, and its working directory if it has one."""
+
+    def on_job_end(self, run: RunFolder) -> None:
+        """Take note that the job has ended."""
 
 
 @contextlib.contextmanager
 def job_server(config: TrainConfig, parallel: int) -> Iterator[ForkServer]:
-    """The process from which jobs start. It and they end with the block, or with this process."""
+    """Start the process that jobs are forked from. It and the jobs end with the block."""
     variables = thread_variables(config, parallel)
     with (
-        guarding_descendants(),
+        kill_descendants_on_exit(),
         contextlib.closing(ForkServer("rlx.sweeps.preloading", variables)) as server,
     ):
         yield server
 
 
 @contextlib.contextmanager
-def holding(sweep: SweepFolder) -> Iterator[StopRequest]:
-    """Lock a sweep, and take the stop signals as a request to save its jobs."""
+def locked_sweep(sweep: SweepFolder) -> Iterator[StopRequest]:
+    """Lock a sweep, and turn the stop signals into a request to save its jobs."""
     with sweep.lock(), StopRequest(may_exit=False).listening() as stop:
         yield stop
 
 
-def prepare_run(sweep: SweepFolder, record: SweepRecord, job: Job) -> RunFolder:
-    """Make a job's run if it has none, or restore its run.json if that is damaged."""
-    run, config = RunFolder(sweep.path / job.folder), parse_config(job.config)
-    # Folders are named by the time of day, so the day's belongs to the name.
+def prepare_run(sweep: SweepFolder, record: SweepRecord, job: Job) -> Run:
+    """Open a job's run. Create it if it is missing, and restore its run.json if that is damaged."""
+    folder, config = RunFolder(sweep.path / job.folder), parse_config(job.config)
+    # A default folder is named by the time of day, so the sweep's name includes the date above it.
     is_dated = re.fullmatch(r"\d{4}-\d\d-\d\d", sweep.path.parent.name)
     origin: dict[str, Any] = {
         "command": HydraCommand.of_line(record.command).repeating(job.overrides),
         "overrides": job.overrides,
         "working_dir": record.working_dir,
-        "sweep": "/".join(sweep.path.parts[-2 if is_dated else -1 :]),
+        "sweep": "/".join(sweep.path.parts[-2:]) if is_dated else sweep.path.name,
     }
-    if not run.exists() and not run.monitors.exists() and not run.checkpoints.exists():
+    if not (folder.exists() or folder.monitors.exists() or folder.checkpoints.exists()):
         sibling = run_with_init(sweep, record, config)
         fill = functools.partial(_copy_init, sibling) if sibling else None
-        create_run(run, config, **origin, fill=fill)
+        create_run(folder, config, **origin, fill=fill)
     try:
-        read_record(run)
+        return Run.open(folder.path)
     except DamagedRecord:
-        restore_record(run, new_record(config, **origin))
-    return run
+        restore_record(folder, new_record(config, **origin))
+        return Run.open(folder.path)
 
 
 def _copy_init(sibling: RunFolder, run: RunFolder, record: RunRecord) -> None:
+    """Give a new run the copy of the `init=` policy that an earlier job has."""
     shutil.copytree(sibling.init.path, run.init.path, dirs_exist_ok=True)
-    if theirs := readable_record(sibling):
-        record.init_weights, record.origin = theirs.init_weights, theirs.origin
+    if source := open_if_readable(sibling):
+        record.init_weights, record.origin = source.record.init_weights, source.record.origin
 
 
-def readable_record(run: RunFolder) -> RunRecord | None:
-    """A run's record. No job's damage is to stop another."""
+def open_if_readable(folder: RunFolder) -> Run | None:
+    """Open a job's run, or return None: one damaged job must not stop the others."""
     try:
-        return read_record(run)
+        return Run.open(folder.path)
     except InputError:
         return None
 
 
-def is_taken(run: RunFolder) -> bool:
-    """Whether a process is training a run, or SLURM has a job for it."""
-    record = readable_record(run)
-    return run.is_live() or is_queued(record.slurm_job if record else None, if_unknown=True)
+def is_taken(folder: RunFolder) -> bool:
+    """Return True if a process is training the run, or SLURM has a job for it."""
+    run = open_if_readable(folder)
+    return folder.is_live() or is_queued(run.record.slurm_job if run else None, if_unknown=True)
 
 
-def failure_of(run: RunFolder, code: int) -> str | None:
-    """How a job's process failed, which its record then says too. A stop is no failure."""
-    # A second stop signal, as SLURM sends, may meet a job that has saved and is exiting.
+def check_exit(folder: RunFolder, name: str, code: int) -> Failure | None:
+    """If a job's exit code is a failure, log it and mark the run as failed. A stop is not one."""
+    # A second stop signal, as SLURM sends, may hit a job that has saved and is exiting.
     if code == 0 or code > 128 or -code in STOP_SIGNALS:
         return None
-    record = readable_record(run)
-    if record and not run.is_live() and record.state not in ("finished", "paused"):
-        update_record(run, state="failed")
-    return describe_exit(code)
+    run = open_if_readable(folder)
+    if run and not run.is_live() and run.record.state not in (RunState.FINISHED, RunState.PAUSED):
+        run.update(state=RunState.FAILED)
+    log.error("Job %s %s. The others go on.", name, describe_exit(code))
+    return Failure(describe_exit(code), was_killed=code < 0)
 
 
 class JobRunner:
-    """Runs what a schedule gives it on this machine, some jobs at a time."""
+    """Runs the jobs that a schedule hands out, `record.parallel` at a time."""
 
     def __init__(
         self,
         sweep: SweepFolder,
         record: SweepRecord,
         server: ForkServer,
-        words: Sequence[str] = (),
-        hydra: "HydraSweep | None" = None,
+        overrides: Sequence[str] = (),
+        hooks: JobHooks | None = None,
     ) -> None:
-        """`words` go to each `rlx resume`."""
-        self._sweep, self._server, self._words, self._hydra = sweep, server, words, hydra
-        self._parallel, self._search = record.parallel, record.search
+        """`overrides` are passed to each job's `rlx resume`."""
+        self._sweep, self._server, self._overrides, self._hooks = sweep, server, overrides, hooks
+        self._parallel = record.parallel
+        self._is_search = record.search is not None
         self._running: list[_RunningJob] = []
-        self._warnings: set[str] = set()
+        self._shown_messages: set[str] = set()
 
     def run(self, schedule: Schedule, stop: StopRequest) -> None:
-        """Return when the schedule has no more, or a stop has come and the jobs have saved."""
+        """Run jobs until the schedule has no more, or a stop is requested and they have saved."""
         with contextlib.closing(SweepView()) as view:
             try:
-                self._fill(schedule, view, stop)
+                self._start_jobs(schedule, view, stop)
                 while self._running and not stop.signal:
-                    self._collect(schedule, view, stop)
-                    self._fill(schedule, view, stop)
+                    ended = self._wait_for_jobs()
+                    # Ctrl-C reaches the jobs too, and must not count as their failure.
+                    if not stop.signal:
+                        for job in ended:
+                            self._finish(job, schedule, view)
+                    self._update_view(schedule, view)
+                    self._start_jobs(schedule, view, stop)
             finally:
-                self._save_running_jobs()
+                self._stop_running_jobs()
 
-    def _fill(self, schedule: Schedule, view: SweepView, stop: StopRequest) -> None:
+    def _start_jobs(self, schedule: Schedule, view: SweepView, stop: StopRequest) -> None:
         while len(self._running) < self._parallel and not stop.signal:
             if (run := schedule.next_run()) is None:
                 return
-            # A trial of rlx tune starts many times, and would bury the search's own lines.
-            is_quiet = view.has_terminal or bool(self._search and not self._search.sweeper)
-            self._running.append(self._start(run, is_quiet))
+            name = run.path.relative_to(self._sweep.path).as_posix()
+            # A trial starts once for each rung, and its output would bury the search's own lines.
+            is_quiet = view.has_bar or self._is_search
+            console = ConsoleLog(run, f"Job {name}", self._shown_messages) if is_quiet else None
+            job = _RunningJob(run, name, console, waits_for_slurm=self._is_search)
+            # A resumed search may find a trial that is still training, and then only watches it.
+            if not (self._is_search and is_taken(run)):
+                self._start_process(job)
+            self._running.append(job)
 
-    def _start(self, run: RunFolder, is_quiet: bool) -> "_RunningJob":
-        name = run.path.relative_to(self._sweep.path).as_posix()
-        console = ConsoleLog(run, f"Job {name}", self._warnings) if is_quiet else None
-        job = _RunningJob(run, name, console, follows_slurm=self._search is not None)
-        if self._search and is_taken(run):
-            return job
-        taken = {each.slot for each in self._running}
-        job.slot = next(slot for slot in range(self._parallel) if slot not in taken)
-        variables = cores_for_children(self._parallel) | {SLOT_VARIABLE: str(job.slot)}
-        variables |= held_variables()
-        if not is_quiet:
-            log.info("Job %s: %s", name, " ".join(job.record.overrides if job.record else []))
-            variables |= {JOB_LABEL_VARIABLE: f"[job {name}] "} if self._parallel > 1 else {}
-        own, folder = self._hydra.on_job_start(run) if self._hydra else ({}, None)
-        job.starting.enter_context(run.starting())
-        arguments, output = (
-            ["resume", run.path, *self._words],
-            run.console_log if is_quiet else None,
+    def _start_process(self, job: "_RunningJob") -> None:
+        used_slots = {other.slot for other in self._running}
+        job.slot = next(slot for slot in range(self._parallel) if slot not in used_slots)
+        variables = core_share_variables(self._parallel) | held_variables()
+        variables[SLOT_VARIABLE] = str(job.slot)
+        if not job.console:
+            log.info("Job %s: %s", job.name, " ".join(job.record.overrides if job.record else []))
+            if self._parallel > 1:
+                variables[JOB_LABEL_VARIABLE] = f"[job {job.name}] "
+        own_variables, cwd = self._hooks.on_job_start(job.folder) if self._hooks else ({}, None)
+        job.marked_as_starting.enter_context(job.folder.starting())
+        job.child = Child.start_command(
+            ["resume", job.folder.path, *self._overrides],
+            variables=variables | own_variables,
+            output=job.folder.console_log if job.console else None,
+            cwd=cwd,
+            # Libraries read their variables as they are imported, so a fork would miss the job's.
+            server=None if own_variables or cwd else self._server,
         )
-        if own or folder:
-            # Libraries read their variables as they are loaded, so a fork would miss these.
-            file = output and job.starting.enter_context(open(output, "ab"))  # noqa: SIM115
-            job.process = start_module(
-                "rlx", arguments, variables | own, cwd=folder, stdout=file, stderr=file
-            )
-        else:
-            job.process = self._server.start_module("rlx", arguments, variables, output)
-        return job
 
-    def _collect(self, schedule: Schedule, view: SweepView, stop: StopRequest) -> None:
-        """Wait until a job ends or the view is due."""
+    def _wait_for_jobs(self) -> list["_RunningJob"]:
+        """Wait until a job ends or the view is due, and return the jobs that have ended."""
         deadline = time.monotonic() + _VIEW_SECONDS
         while not (ended := [job for job in self._running if job.has_ended()]):
             if time.monotonic() > deadline:
@@ -195,85 +223,87 @@ class JobRunner:
             time.sleep(POLL_SECONDS)
         for job in self._running:
             job.refresh()
-        # The terminal's Ctrl-C reaches the jobs too, and is no failure of theirs.
-        for job in [] if stop.signal else ended:
-            self._running.remove(job)
-            failure = failure_of(job.run, job.wait())
-            if failure:
-                log.error("Job %s %s. The others go on.", job.name, failure)
-            if self._hydra:
-                self._hydra.on_job_end(job.run)
-            cause = job.console.last_error if failure and job.console else ""
-            note = schedule.on_end(job.run, cause or failure)
-            view.add_steps(job.new_steps)
-            self._show(schedule, view)
-            view.note(note)
-        self._show(schedule, view)
+        return ended
 
-    def _show(self, schedule: Schedule, view: SweepView) -> None:
+    def _finish(self, job: "_RunningJob", schedule: Schedule, view: SweepView) -> None:
+        self._running.remove(job)
+        failure = check_exit(job.folder, job.name, job.wait())
+        if failure and job.console and job.console.last_error:
+            failure = Failure(job.console.last_error)
+        if self._hooks:
+            self._hooks.on_job_end(job.folder)
+        sentence = schedule.on_end(job.folder, failure)
+        view.add_steps(job.new_steps)
+        self._update_view(schedule, view)
+        view.log_job_end(sentence)
+
+    def _update_view(self, schedule: Schedule, view: SweepView) -> None:
         steps = sum(job.new_steps for job in self._running)
-        view.show(schedule.progress(), steps, "; ".join(map(str, self._running)))
+        view.update(schedule.progress(), steps, "; ".join(map(str, self._running)))
 
-    def _save_running_jobs(self) -> None:
+    def _stop_running_jobs(self) -> None:
+        """Ask the jobs to save, and wait until they have."""
         for job in self._running:
-            if job.process:
-                job.process.terminate()
+            if job.child:
+                job.child.terminate()
         for job in self._running:
             job.wait()
             job.refresh()
 
 
 class _RunningJob:
-    """A job's process, and for a search also the SLURM job that this submits."""
+    """A job's process. With `waits_for_slurm`, also the SLURM job that the process submits."""
 
     def __init__(
-        self, run: RunFolder, name: str, console: ConsoleLog | None, *, follows_slurm: bool
+        self, folder: RunFolder, name: str, console: ConsoleLog | None, *, waits_for_slurm: bool
     ) -> None:
-        self.run, self.name, self.console = run, name, console
-        self.process: Any = None  # None for a run that was going already
-        self.slot: int | None = None
-        self.starting = contextlib.ExitStack()
-        self.record = readable_record(run)
+        self.folder, self.name, self.console = folder, name, console
+        self.child: Child | None = None  # None for a run that was training already
+        self.slot: int | None = None  # which share of the cores and GPUs the job has
+        self.marked_as_starting = contextlib.ExitStack()
+        self.record: RunRecord | None = None  # the last readable one
+        self.refresh()
         self._first_step = self.record.timesteps if self.record else 0
-        self._follows_slurm, self._asked = follows_slurm, 0.0
+        self._waits_for_slurm = waits_for_slurm
+        self._asked_slurm_at = 0.0
 
     def __str__(self) -> str:
         if not self.record or self.record.score is None:
             return f"job {self.name} starts"
-        part = min(self.record.timesteps / self.record.total_timesteps, 1)
-        return f"job {self.name} at {part:.0%}, score {self.record.score:.4g}"
+        fraction = min(self.record.timesteps / self.record.total_timesteps, 1)
+        return f"job {self.name} at {fraction:.0%}, score {self.record.score:.4g}"
 
     @property
     def new_steps(self) -> int:
-        """Those that it has taken since this start."""
+        """The steps that the run has taken since this job started."""
         return max(self.record.timesteps - self._first_step, 0) if self.record else 0
 
     def refresh(self) -> None:
-        """Read what it has written."""
-        self.record = readable_record(self.run) or self.record
+        """Read the job's record and its new output."""
+        if run := open_if_readable(self.folder):
+            self.record = run.record
         if self.console:
-            self.console.pass_on()
+            self.console.forward_new_lines()
 
     def has_ended(self) -> bool:
-        """Whether nothing trains the run any more, or is about to."""
-        if self.process and self.process.poll() is None:
+        """Return True if nothing is training the run any more, or is queued to."""
+        if self.child and self.child.poll() is None:
             return False
-        self.starting.close()
-        if not self._follows_slurm:
+        self.marked_as_starting.close()
+        if not self._waits_for_slurm:
             return True
-        is_exiting = self.record and self.record.state in ("finished", "paused", "failed")
-        if (
-            time.monotonic() - self._asked
-            < (_SQUEUE_SECONDS, _SQUEUE_EXIT_SECONDS)[bool(is_exiting)]
-        ):
+        end_states = RunState.FINISHED, RunState.PAUSED, RunState.FAILED
+        is_exiting = self.record is not None and self.record.state in end_states
+        interval = _SQUEUE_EXIT_SECONDS if is_exiting else _SQUEUE_SECONDS
+        if time.monotonic() - self._asked_slurm_at < interval:
             return False
-        self._asked = time.monotonic()
-        return not is_taken(self.run)
+        self._asked_slurm_at = time.monotonic()
+        return not is_taken(self.folder)
 
     def wait(self) -> int:
-        """The exit code of its process."""
-        with self.starting:
-            code = int(self.process.wait()) if self.process else 0
+        """Wait for the job's process, and return its exit code."""
+        with self.marked_as_starting:
+            code = self.child.wait() if self.child else 0
         if self.console:
-            self.console.redact()
+            self.console.remove_secrets()
         return code

@@ -1,30 +1,58 @@
-"""From a command's words to a sweep's folder and its jobs, before anything is written."""
+"""Planning a sweep's jobs and checking them, before anything is written.
+
+Each job is checked twice: here against the schema, and then in a child process that builds its
+environment and model. That way the sweep's own process imports neither torch nor the user's code.
+"""
 
 import dataclasses
+import json
+import logging
 import os
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
 
 from omegaconf import DictConfig
 
 from rlx.config.composition import Composer, to_train_config, typed_words
+from rlx.config.environments import SUCCESS_KEY
 from rlx.config.hydra_command import folder_of
 from rlx.config.overrides import key_of
-from rlx.config.schema import TrainConfig
+from rlx.config.schema import TrainConfig, parse_config
+from rlx.config.secrets import held_variables
 from rlx.config.sweeps import SweepConfig
-from rlx.config.validation import validate
-from rlx.errors import InputError
+from rlx.config.validation import flatten, validate
+from rlx.envs.checks.quick import with_success_column
+from rlx.errors import InputError, RunError
 from rlx.launch.ending import resume_command
 from rlx.launch.node import torchrun_shape
-from rlx.launch.warm_start import with_init_normalizer
+from rlx.launch.starting import check_new_run
+from rlx.policies.warm_start import with_init_normalizer
 from rlx.runs.creation import refuse_if_taken
 from rlx.runs.folder import RunFolder, SweepFolder, find_runs
 from rlx.runs.sweep import Job
-from rlx.sweeps.checking import refuse
-from rlx.system.cores import available_cores
+from rlx.system.children import Channel, Child, ChildFailed, kill_descendants_on_exit
+from rlx.system.console import log_to_console, redact_traceback
+from rlx.system.fork_server import ForkServer
+from rlx.system.redaction import redact
+from rlx.system.resources import available_cores
+
+_MAX_PROBLEMS_SHOWN = 5
+# From this many configurations on, the check takes long enough to be announced.
+_SLOW_CHECK = 50
+_NOT_BUILT = re.compile(r"seed|name|tags|(checkpoint|stop|video)\..*|eval\.(every|episodes)")
+_COUNTS = (
+    "n_epochs",
+    "gradient_steps",
+    "learning_starts",
+    "target_update_interval",
+    "policy_delay",
+)
+
+log = logging.getLogger(__name__)
 
 
-def free_folder(composed: DictConfig) -> SweepFolder:
-    """The folder of a new sweep, which must hold no other."""
+def new_sweep_folder(composed: DictConfig) -> SweepFolder:
+    """Return the folder that `hydra.sweep.dir` names. Raise if a sweep cannot start there."""
     if torchrun_shape():
         raise InputError(
             "torchrun starts one run. Start a sweep without it, with hardware.ranks=N."
@@ -36,38 +64,42 @@ def free_folder(composed: DictConfig) -> SweepFolder:
             f"{resume_command(folder)}, or add seeds to a sweep: {resume_command(folder)} seed=3,4"
         )
     refuse_if_taken(folder)
-    for earlier in (each for each in find_runs(folder.path) if each.path.parent == folder.path):
-        raise InputError(
-            f"{folder.path} holds a run already, {earlier.path}. Choose another folder."
-        )
+    for run in find_runs(folder.path):
+        if run.path.parent == folder.path:
+            raise InputError(
+                f"{folder.path} holds a run already, {run.path}. Choose another folder."
+            )
     return folder
 
 
-def jobs_at_a_time(wanted: object, config: TrainConfig) -> int:
-    """The number that a value of `parallel` stands for."""
-    parallel = validate(SweepConfig, {"parallel": wanted}).parallel or 1
-    return max(1, available_cores() // config.hardware.ranks) if parallel == "auto" else parallel
-
-
-def parallel_of(composed: DictConfig) -> object:
-    """The value of `parallel`, or what the joblib launcher's `n_jobs` says in its place."""
+def requested_parallel(composed: DictConfig) -> object:
+    """Return the unchecked value of `parallel`, or else the joblib launcher's `n_jobs`."""
     if composed.get("parallel") is not None or "Joblib" not in composed.hydra.launcher._target_:
         return composed.get("parallel")
-    wanted = composed.hydra.launcher.n_jobs
-    return wanted if wanted > 0 else max(1, available_cores() + 1 + wanted)
+    n_jobs = composed.hydra.launcher.n_jobs
+    return n_jobs if n_jobs > 0 else max(1, available_cores() + 1 + n_jobs)
+
+
+def jobs_at_a_time(parallel: object, config: TrainConfig) -> int:
+    """Check a value of `parallel`, and return the number of jobs that it stands for."""
+    count = validate(SweepConfig, {"parallel": parallel}).parallel or 1
+    return max(1, available_cores() // config.hardware.ranks) if count == "auto" else count
 
 
 def plan_job(
     composer: Composer,
     overrides: list[str],
     number: int,
-    run_with_init: Callable[[TrainConfig], RunFolder | None] = lambda config: None,
+    find_init_copy: Callable[[TrainConfig], RunFolder | None] = lambda config: None,
 ) -> Job:
-    """One job, checked against the schema and its rules."""
-    overrides = [each for each in overrides if key_of(each) != "parallel"]
+    """Resolve one job's overrides, and check them against the schema.
+
+    `find_init_copy` returns an earlier job's run whose copy of the `init=` policy is to be used.
+    """
+    overrides = [word for word in overrides if key_of(word) != "parallel"]
     composed = composer.compose_job(overrides, number)
     typed = config = to_train_config(composed)
-    if sibling := run_with_init(typed):
+    if sibling := find_init_copy(typed):
         config = dataclasses.replace(typed, init=str(sibling.init.path), vecnormalize=None)
     config = with_init_normalizer(config, overrides, os.getcwd())
     config = dataclasses.replace(config, init=typed.init, vecnormalize=typed.vecnormalize)
@@ -78,16 +110,100 @@ def plan_job(
 
 
 def plan_jobs(
-    composer: Composer, sweep: SweepFolder, combinations: Mapping[str, list[str]]
+    composer: Composer, sweep: SweepFolder, overrides_by_label: Mapping[str, list[str]]
 ) -> dict[str, Job]:
-    """The job of each labelled list of overrides. One that is invalid refuses them all."""
+    """Plan several jobs, and raise if any is invalid. A label names its job in an error."""
     jobs, problems = {}, []
-    for number, (label, overrides) in enumerate(combinations.items()):
+    for number, (label, overrides) in enumerate(overrides_by_label.items()):
         try:
             jobs[label] = job = plan_job(composer, overrides, number)
             if os.path.lexists(sweep.path / job.folder):
                 refuse_if_taken(RunFolder(sweep.path / job.folder))
         except InputError as error:
             problems.append(f"{label}: {error}")
-    refuse(problems)
+    _raise_for_problems(problems)
     return jobs
+
+
+def check_jobs(
+    server: ForkServer,
+    sweep: SweepFolder,
+    jobs_by_label: Mapping[str, Job],
+    *,
+    needs_success: bool = False,
+    is_remote: bool = False,
+) -> None:
+    """Build the jobs' environments and models in a child process, and raise if any fails.
+
+    :param needs_success: The environments must report `is_success`.
+    :param is_remote: The jobs run elsewhere, so this machine's GPUs and memory do not matter.
+    """
+    distinct: dict[str, tuple[str, Job]] = {}
+    for label, job in jobs_by_label.items():
+        distinct.setdefault(_build_settings(job), (label, job))
+    if len(distinct) >= _SLOW_CHECK:
+        log.info("Checking %s configurations.", f"{len(distinct):,}")
+    child = Child.start(
+        _find_problems,
+        *(sweep, dict(distinct.values()), needs_success, is_remote),
+        foreground=True,
+        variables=held_variables(),
+        server=server,
+    )
+    with child:
+        try:
+            problems = child.receive()
+        except ChildFailed as error:
+            raise RunError(f"Nothing was started: the check of the jobs {error}.") from None
+        child.wait()
+    _raise_for_problems(problems)
+
+
+def _build_settings(job: Job) -> str:
+    """Return the settings that can make a job's build fail. Jobs that share them are built once."""
+    values, algo = flatten(job.config), job.config["algo"]
+    idle = [key for key in values if _NOT_BUILT.fullmatch(key)]
+    if not algo["_target_"]:
+        idle += [f"algo.{key}" for key in algo if isinstance(algo[key], float) or key in _COUNTS]
+    return json.dumps(values | dict.fromkeys(idle, ""))
+
+
+def _find_problems(
+    parent: Channel,
+    sweep: SweepFolder,
+    jobs_by_label: dict[str, Job],
+    needs_success: bool,
+    is_remote: bool,
+) -> None:
+    """In the child process: try each job, and send back a message for each that cannot start."""
+    from rlx.algorithms.resources import use_threads
+
+    log_to_console()
+    problems = []
+    with redact_traceback(), kill_descendants_on_exit(), use_threads(1):
+        for label, job in jobs_by_label.items():
+            run, config = RunFolder(sweep.path / job.folder), parse_config(job.config)
+            try:
+                config = check_new_run(run, config, job.overrides, is_remote=is_remote)
+                if needs_success:
+                    _check_reports_success(config)
+            except InputError as error:
+                problems.append(redact(f"{label}: {error}"))
+    parent.send(problems)
+
+
+def _check_reports_success(config: TrainConfig) -> None:
+    if SUCCESS_KEY not in with_success_column(config).env.info_keys:
+        raise InputError(
+            f"tune.score=success needs {SUCCESS_KEY} in info, and {config.env.name} gave none in "
+            f"a short trial. If it comes later, add env.info_keys=[{SUCCESS_KEY}]."
+        )
+
+
+def _raise_for_problems(problems: Sequence[str]) -> None:
+    if not problems:
+        return
+    lines = ["Nothing was started.", *problems[:_MAX_PROBLEMS_SHOWN]]
+    if len(problems) > _MAX_PROBLEMS_SHOWN:
+        lines.append(f"... and {len(problems) - _MAX_PROBLEMS_SHOWN} more.")
+    raise InputError("\n".join(lines))

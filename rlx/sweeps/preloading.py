@@ -1,6 +1,6 @@
-"""What every job would import or build for itself. The fork server does it once, on import.
+"""The slow imports and set-up that every job needs. The fork server imports this module once.
 
-None of it is the user's, whose modules each job imports afresh, and none of it starts CUDA.
+Nothing here may import the user's modules, which each job imports afresh, or start CUDA.
 """
 
 import importlib
@@ -12,12 +12,12 @@ from rlx.config.validation import validator
 from rlx.runs.creation import library_versions
 
 for module in (
-    "rlx.sweeps.resuming",
+    "rlx.sweeps.grid",
     "rlx.launch.rank",
     "rlx.envs.families.gym",
     "rlx.analysis.diagnosis",
     "rlx.analysis.plot.run_curve",
-    "torch._dynamo",  # for the first optimiser
+    "torch._dynamo",  # torch imports this for the first optimiser
     "sb3_contrib",
     "scipy.special",
 ):

@@ -1,6 +1,7 @@
-"""One view of a whole sweep: a line that is redrawn on a terminal, and plain lines elsewhere."""
+"""What the user sees of a running sweep: a progress line, and the jobs' warnings and errors."""
 
 import contextlib
+import enum
 import logging
 import os
 import sys
@@ -11,94 +12,110 @@ from tqdm import tqdm
 
 from rlx.runs.folder import RunFolder
 from rlx.system.console import short_path
-from rlx.system.redaction import holds_secret, redacted
+from rlx.system.redaction import holds_secret, redact
 
-_BAR = "{percentage:3.0f}%|{bar:12}| {desc}"
-_LEVELS = {"warning": logging.WARNING, "error": logging.ERROR}
+_BAR_FORMAT = "{percentage:3.0f}%|{bar:12}| {desc}"
 
 log = logging.getLogger(__name__)
 
 
-class Progress(NamedTuple):
-    """How far a sweep is, apart from what its running jobs have done since they started."""
+class JobState(enum.StrEnum):
+    """The states by which the progress line counts jobs."""
 
-    counts: dict[str, int]  # by their words, in the order in which they are shown
-    steps_left: float
-    seconds_more: float = 0.0  # of work that is limited by time, and not by steps
+    DONE = "done"
+    PAUSED = "paused"
+    RUNNING = "running"
+    FAILED = "failed"
+    WAITING = "waiting"
+
+
+class Progress(NamedTuple):
+    """How far a sweep is."""
+
+    counts: dict[JobState, int]  # in the order in which they are shown
+    steps_left: float  # includes the steps that running jobs have taken since they started
+    seconds_left: float = 0.0  # further work that is limited by time, and not by steps
 
 
 class SweepView:
-    """Shows what is done, running and failed, and the time left."""
+    """Shows the job counts and the time left: on a terminal as a bar, elsewhere in log lines."""
 
     def __init__(self) -> None:
         self._started = time.monotonic()
-        self._steps_done = 0  # by the jobs that have ended
+        self._steps_of_ended_jobs = 0
         self._status = ""
         self._bar = None
         if sys.stderr.isatty():
-            self._bar = tqdm(total=1.0, bar_format=_BAR, dynamic_ncols=True, leave=False)
+            self._bar = tqdm(total=1.0, bar_format=_BAR_FORMAT, dynamic_ncols=True, leave=False)
 
     @property
-    def has_terminal(self) -> bool:
-        """Whether it redraws a line, which the jobs' own output would tear."""
+    def has_bar(self) -> bool:
+        """Whether a bar is drawn. The jobs must then not print, or they would break it up."""
         return self._bar is not None
 
     def add_steps(self, steps: int) -> None:
-        """Count those of a job that has ended."""
-        self._steps_done += steps
+        """Count the steps of a job that has ended."""
+        self._steps_of_ended_jobs += steps
 
-    def show(self, progress: Progress, running_steps: int, detail: str) -> None:
-        """Bring the line up to date."""
-        done, seconds = self._steps_done + running_steps, time.monotonic() - self._started
-        steps_left = max(progress.steps_left - running_steps, 0)
-        left = seconds * steps_left / done + progress.seconds_more if done else None
-        self._status = ", ".join(f"{count:,} {word}" for word, count in progress.counts.items())
-        self._status += f"; {tqdm.format_interval(left)} left" if left else ""
+    def update(self, progress: Progress, running_steps: int, running_jobs: str) -> None:
+        """Update the status. `running_steps` and `running_jobs` describe the jobs that run now."""
+        steps_done = self._steps_of_ended_jobs + running_steps
+        elapsed, time_left = time.monotonic() - self._started, None
+        if steps_done:
+            steps_left = max(progress.steps_left - running_steps, 0)
+            time_left = elapsed * steps_left / steps_done + progress.seconds_left
+        self._status = ", ".join(f"{count:,} {state}" for state, count in progress.counts.items())
+        if time_left:
+            self._status += f"; {tqdm.format_interval(time_left)} left"
         if self._bar is not None:
-            self._bar.n = 0.0 if left is None else seconds / (seconds + left)
-            self._bar.set_description_str(self._status + (f"; {detail}" if detail else ""))
+            self._bar.n = 0.0 if time_left is None else elapsed / (elapsed + time_left)
+            self._bar.set_description_str("; ".join(filter(None, [self._status, running_jobs])))
 
-    def note(self, text: str) -> None:
-        """Say how a job ended."""
-        log.info("%s", text if self.has_terminal else f"{text} [{self._status}]")
+    def log_job_end(self, text: str) -> None:
+        """Log how a job ended. Without a bar, the status follows on the same line."""
+        log.info("%s", text if self.has_bar else f"{text} [{self._status}]")
 
     def close(self) -> None:
-        """Erase the line."""
+        """Erase the bar."""
         if self._bar is not None:
             self._bar.close()
 
 
 class ConsoleLog:
-    """What a job prints to its file. Warnings and errors are passed on, each once in a sweep."""
+    """Follows a job's console.log, and repeats the warnings and errors in it to the user."""
 
-    def __init__(self, run: RunFolder, label: str, seen: set[str]) -> None:
-        self._path, self._label, self._seen = run.console_log, label, seen
-        self._read = self._path.stat().st_size if self._path.exists() else 0
+    def __init__(self, run: RunFolder, label: str, shown: set[str]) -> None:
+        """`shown` is shared by all jobs, so that a sweep shows each message only once."""
+        self._path, self._label, self._shown = run.console_log, label, shown
+        self._offset = self._path.stat().st_size if self._path.exists() else 0
         self.last_error = ""
 
-    def redact(self) -> None:
-        """Take out the secrets that the user's code has printed. Call it once the job has ended."""
-        self.pass_on()
-        with contextlib.suppress(OSError):
-            printed = self._path.read_bytes()
-            if holds_secret(printed):
-                self._path.write_bytes(os.fsencode(redacted(os.fsdecode(printed))))
-                self._read = self._path.stat().st_size
-
-    def pass_on(self) -> None:
-        """Read the lines that are new."""
+    def forward_new_lines(self) -> None:
+        """Log the warnings and errors that the job has printed since the last call."""
         try:
             with open(self._path, "rb") as file:
-                file.seek(self._read)
+                file.seek(self._offset)
                 lines = [line for line in file if line.endswith(b"\n")]
         except OSError:
             return
-        self._read += sum(map(len, lines))
+        self._offset += sum(map(len, lines))
         for line in lines:
             level, _, message = line.decode(errors="replace").rstrip().partition(": ")
             if level == "error":
                 self.last_error = message
-            if level in _LEVELS and message not in self._seen:
-                self._seen.add(message)
-                more = f" See {short_path(self._path)}." * (level == "error")
-                log.log(_LEVELS[level], "%s: %s%s", self._label, message, more)
+            if level not in ("warning", "error") or message in self._shown:
+                continue
+            self._shown.add(message)
+            if level == "error":
+                log.error("%s: %s See %s.", self._label, message, short_path(self._path))
+            else:
+                log.warning("%s: %s", self._label, message)
+
+    def remove_secrets(self) -> None:
+        """Remove any secrets that the user's code has printed. The job must have ended."""
+        self.forward_new_lines()
+        with contextlib.suppress(OSError):
+            printed = self._path.read_bytes()
+            if holds_secret(printed):
+                self._path.write_bytes(os.fsencode(redact(os.fsdecode(printed))))
+                self._offset = self._path.stat().st_size

@@ -1,6 +1,7 @@
 """Adding seeds to a sweep, planned without training."""
 
 import dataclasses
+import json
 import shutil
 
 import pytest
@@ -10,10 +11,10 @@ from rlx.config.composition import composing, lenient, write_hydra_record
 from rlx.config.schema import parse_config
 from rlx.errors import InputError
 from rlx.runs.folder import SweepFolder
-from rlx.runs.sweep import SweepRecord
+from rlx.runs.sweep import SweepRecord, read_sweep
+from rlx.sweeps.grid import with_more_seeds
 from rlx.sweeps.jobs import prepare_run
 from rlx.sweeps.planning import plan_job
-from rlx.sweeps.seeds import with_more_seeds
 
 MAZES = """
 id: CartPole-v1
@@ -79,6 +80,8 @@ def test_a_sweep_that_did_not_note_what_follows_from_the_seed_gets_the_same(swee
     record = planned(sweep, started=["1"])
     for job in record.jobs:
         del job.config["from_seed"]
+    sweep.record_file.write_text(json.dumps(vars(record) | {"format": 1}, default=vars))
+    record = read_sweep(sweep, for_resume=True)
     assert_derived_anew(with_more_seeds(sweep, record, "7").jobs[4:])
 
 

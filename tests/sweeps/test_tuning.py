@@ -4,13 +4,9 @@ import json
 import re
 import shlex
 import signal
-import sqlite3
-import zipfile
-from pathlib import Path
 
 import pytest
 from commands import (
-    TESTS,
     advice,
     all_end,
     assert_same_run,
@@ -23,7 +19,7 @@ from commands import (
     toy,
 )
 
-optuna = pytest.importorskip("optuna")
+pytest.importorskip("optuna")
 pytestmark = pytest.mark.long
 
 HERE = "hydra.sweep.dir=search"
@@ -161,104 +157,3 @@ def test_a_simulator_with_one_copy_to_a_machine_is_scored_at_each_rung(start, se
 def test_a_search_that_cannot_work_is_refused_before_it_starts(start, tmp_path, words, message):
     assert message in start("tune", *words.split()).wait(2).stderr
     assert list(tmp_path.iterdir()) == []
-
-
-def study_of(folder, name):
-    return optuna.load_study(study_name=name, storage=f"sqlite:///{folder}/tuning.db")
-
-
-def test_a_study_of_format_1_keeps_its_trials_and_takes_more(start, tmp_path):
-    zipfile.ZipFile(Path(__file__).with_name("format-1-search.zip")).extractall(tmp_path)
-    old = (tmp_path / "tuning.db").read_bytes()
-    with sqlite3.connect(tmp_path / "tuning.db") as database:
-        assert database.execute("select library_version from version_info").fetchone() == (
-            "2.10.1",
-        )
-    report = start("report", "search").wait().stdout
-    assert re.findall(r"\n(\d) +finished +512 +([\d.]+) +(\S+)", report) == [
-        ("0", "120.5", "0.000108"),
-        ("2", "100.5", "2.23e-05"),
-        ("1", "99.5", "0.000216"),
-    ]
-
-    words = "+search=ppo", "env=cartpole", "total_timesteps=500", "eval.episodes=2"
-    more = "hydra.sweeper.n_trials=1", "eval.max_steps=5", "hydra.sweep.dir=more"
-    command = start("train", "-m", *words, *more).wait()
-    trials = study_of(tmp_path, "cartpole-ppo").trials
-    assert [each.value for each in trials] == [120.5, 99.5, 100.5, 5.0]
-    assert trials[1].params["algo.gamma"] == 0.995
-    assert [each.read_bytes() for each in tmp_path.glob("tuning.db.before-*")] == [old]
-    assert "best evaluation is 120.50" in command.stdout
-    assert "best_value: 120.5" in (tmp_path / "more/optimization_results.yaml").read_text()
-    start(
-        *[word for word in pasted(command) if "max_steps" not in word], "hydra.run.dir=best"
-    ).wait()
-    rate = record(tmp_path / "best")["config"]["algo"]["learning_rate"]
-    assert rate == trials[0].params["algo.learning_rate"]
-
-    refused = start("train", "-m", *words, "algo.gamma=0.5,0.6").wait(2)
-    assert "differs from this search in the values of algo.gamma" in refused.stderr
-
-
-USERS_SEARCH = """\
-# @package _global_
-defaults:
-  - override /algo: a2c
-  - override /hydra/sweeper: optuna
-  - override /hydra/sweeper/sampler: grid
-hydra:
-  sweeper:
-    storage: sqlite:///tuning.db
-    study_name: mine
-    params:
-      +env.kwargs.length: range(4, 8, 2)
-      +env.kwargs.fault: null, raise
-"""
-
-
-def test_a_users_search_file_survives_failed_trials_and_a_stop(start, search, tmp_path):
-    (tmp_path / "conf/search").mkdir(parents=True)
-    (tmp_path / "conf/search/mine.yaml").write_text(USERS_SEARCH)
-    words = "--config-dir", "conf", "+search=mine", *toy(at=25, delay=0.01), *BRIEF[:2]
-    words += ("hardware.max_restarts=0",)  # The stop would start a count of restarts anew.
-    command = start("train", "-m", *words, "total_timesteps=100", HERE)
-    command.until(lambda: has_episodes(search / "1")).signal(signal.SIGTERM).wait(143)
-    command = start(*advice(command.stdout)).wait()
-    trials = study_of(tmp_path, "mine").trials
-    assert sorted((t.state.name, t.value or 0) for t in trials) == [
-        *(("COMPLETE", 4), ("COMPLETE", 6), ("FAIL", 0), ("FAIL", 0))
-    ]
-    start(*pasted(command), "hydra.run.dir=best").wait()
-    assert record(tmp_path / "best")["evaluation"] == 6
-
-
-def test_a_search_runs_under_a_launcher_of_hydras(start, tmp_path):
-    words = "hydra/sweeper=optuna", "hydra/launcher=submitit_local", "hydra.sweeper.n_trials=2"
-    space = "env.kwargs.length=4,6", "hydra/sweeper/sampler=grid", "total_timesteps=20"
-    command = start("train", "-m", *toy(), *BRIEF, *words, *space, HERE, PYTHONPATH=str(TESTS))
-    assert "best evaluation is 6.00" in command.wait().stdout
-
-
-@pytest.mark.parametrize("sampler", ["tpe", "motpe", "random", "cmaes", "nsgaii"])
-def test_each_sampler_of_hydras_plugin_proposes_settings(tmp_path, monkeypatch, sampler):
-    from rlx.config.composition import composing
-    from rlx.config.hydra_command import HydraCommand
-    from rlx.runs.folder import SweepFolder
-    from rlx.runs.search import Score
-    from rlx.sweeps.tuning.plans import plan_sweepers_search
-    from rlx.sweeps.tuning.study import StoredStudy
-
-    monkeypatch.chdir(tmp_path)
-    words = ["+search=ppo", f"hydra/sweeper/sampler={sampler}", "hydra.sweeper.sampler.seed=3"]
-    with composing("config", None) as composer:
-        composed = composer.compose(words)
-        plan = plan_sweepers_search(HydraCommand.parse(words), composer, composed)
-    study = StoredStudy(plan.search, composed, SweepFolder(tmp_path))
-    for value in 1.0, 3.0, 2.0:
-        trial = study.ask()
-        trial.scores.append(Score(1, value, value))
-        for _ in range(2):
-            study.tell(trial)
-    stored = study_of(tmp_path, "cartpole-ppo").trials
-    assert [each.value for each in stored] == [1, 3, 2]
-    assert study.best()[0].params == stored[1].params != stored[0].params

@@ -14,10 +14,10 @@ from rlx.config.overrides import as_word, parse_value
 from rlx.config.sweeps import TuneConfig
 from rlx.errors import InputError
 from rlx.runs.folder import SweepFolder
-from rlx.runs.search import FreshRun, Score, SearchRecord, Trial
+from rlx.runs.sweep import FreshRun, Score, SearchRecord, Trial
 from rlx.sweeps.planning import plan_job
-from rlx.sweeps.tuning.halving import next_promotion, rung_steps
-from rlx.sweeps.tuning.space import distribution, rounded, space_words, sweepers_words
+from rlx.sweeps.search_schedule import next_promotion, rung_steps
+from rlx.sweeps.search_space import distribution, rounded, sample_trial, space_overrides
 
 pytest.importorskip("optuna")
 SEEDED = {"derandomize": True, "deadline": None, "database": None}
@@ -25,7 +25,7 @@ SEEDED = {"derandomize": True, "deadline": None, "database": None}
 
 def new_search(rungs=(10, 30, 90), space=None, **tune):
     config = {"seed": 0, "algo": {"name": "ppo"}, "env": {"name": "toy"}}
-    tune = vars(TuneConfig(**tune))
+    tune = TuneConfig(**tune)
     return SearchRecord(fixed=[], config=config, space=space or {}, rungs=list(rungs), tune=tune)
 
 
@@ -66,7 +66,7 @@ def test_halving_brings_the_best_trials_that_do_not_fail_to_the_end(trials, para
     sound = [each for each in search.trials if each.params["fails_at"] > 2]
     sound.sort(key=lambda each: -each.params["worth"])
     assert search.finalists() == sound[:kept]
-    assert not any(each.is_due for each in search.trials)
+    assert not any(each.is_pending for each in search.trials)
 
 
 def test_one_trial_in_three_goes_on_from_each_rung():
@@ -118,11 +118,9 @@ def worth(trial):
 
 
 def test_the_sampler_learns_from_paused_trials_and_the_report_finds_what_mattered(tmp_path):
-    from rlx.sweeps.tuning.study import Study
-
     space = {"idle": "interval(0,1)", "x": "interval(0,1)", "++shape": "[1,2],'a b',null"}
     search = new_search(space=space)
-    simulate(search, 36, 1, Study(search).ask, worth, random.Random(0))
+    simulate(search, 36, 1, lambda: sample_trial(search), worth, random.Random(0))
     misses = [-worth(each) for each in search.trials]
     assert sum(misses[-10:]) < sum(misses[:10]) / 2
     summary = summarise_search(SweepFolder(tmp_path), search)
@@ -146,7 +144,7 @@ def test_the_sampler_learns_from_paused_trials_and_the_report_finds_what_mattere
         ([], [[], []], "0", None, "may be luck"),
     ],
 )
-def test_the_verdict(defaults, finalists, winner, beats, words):
+def test_the_verdict(tmp_path, defaults, finalists, winner, beats, words):
     search = new_search(rungs=[90])
     for at in range(len(finalists)):
         search.trials.append(Trial(params={"x": at}, folder=str(at), scores=[Score(90, -at, -at)]))
@@ -154,7 +152,7 @@ def test_the_verdict(defaults, finalists, winner, beats, words):
         for seed, value in enumerate(values):
             outcome = {"scores": [Score(90, value, value)]} if value else {"failure": "diverged"}
             search.fresh.append(FreshRun(trial=trial, seed=seed, folder="", **outcome))
-    finals = compare_finalists(search, "rlx resume x")
+    finals = compare_finalists(SweepFolder(tmp_path), search)
     assert (finals.winner, finals.beats_defaults) == (winner, beats)
     assert words in finals.verdict
 
@@ -167,7 +165,7 @@ def test_every_value_of_a_shipped_space_is_valid_and_sb3_takes_both_ends(algo, t
 
     env = "cartpole" if "Discrete" in ALGORITHMS[algo].actions else "pendulum"
     with composing("config", None) as composer:
-        choices = [composer.choices(word) for word in space_words(["shipped"], algo)]
+        choices = [composer.choices(word) for word in space_overrides(["shipped"], algo)]
         assert len(choices) >= 5
         for at in range(max(map(len, choices))):
             words = [each[min(at, len(each) - 1)] for each in choices]
@@ -191,7 +189,7 @@ env.kwargs.mode: [a b, "3", null]
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_space_file_reads_as_people_write_it(tmp_path, encoding):
     (tmp_path / "mine.yaml").write_text(SPACE, encoding, newline="\r\n")
-    assert space_words([str(tmp_path / "mine.yaml")], "ppo") == [
+    assert space_overrides([str(tmp_path / "mine.yaml")], "ppo") == [
         "algo.learning_rate=0.0001,0.001",
         "++algo.policy_kwargs.net_arch=[8],{pi:[4],vf:[4]}",
         "algo.gamma=interval(0.9, 1)",
@@ -212,24 +210,7 @@ def test_a_space_file_reads_as_people_write_it(tmp_path, encoding):
 def test_a_space_file_that_is_wrong_is_named(tmp_path, text, message):
     (tmp_path / "mine.yaml").write_text(text)
     with pytest.raises(InputError, match=message):
-        space_words([str(tmp_path / "mine.yaml")], "ppo")
-
-
-def test_the_sweepers_older_form_of_a_space_means_what_it_did():
-    from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
-
-    older = {
-        "a": {"type": "float", "low": 1e-5, "high": 1, "log": True},
-        "b": {"type": "int", "low": 2, "high": 8, "step": 2},
-        "c": {"type": "int", "low": 2, "high": 8},
-        "d": {"type": "categorical", "choices": ["x", 0.5]},
-    }
-    assert [distribution(*w.split("=")) for w in sweepers_words({"search_space": older})] == [
-        FloatDistribution(1e-5, 1, log=True),
-        IntDistribution(2, 8, step=2),
-        IntDistribution(2, 8),
-        CategoricalDistribution(["x", 0.5]),
-    ]
+        space_overrides([str(tmp_path / "mine.yaml")], "ppo")
 
 
 @pytest.mark.parametrize(

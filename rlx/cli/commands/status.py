@@ -1,4 +1,4 @@
-"""`rlx status`."""
+"""The `rlx status` command."""
 
 import contextlib
 import time
@@ -7,23 +7,23 @@ from typing import Any
 
 from tqdm import tqdm
 
-from rlx.analysis.text import strict_json
+from rlx.analysis.text import Table, strict_json
 from rlx.cli.arguments import parse_filtered_arguments
 from rlx.config.overrides import masked_command
 from rlx.config.validation import section, setting
 from rlx.errors import InputError
-from rlx.launch.run_table import RunRow, aligned, run_rows, run_table
+from rlx.launch.run_table import RunRow, format_run_table, run_rows
 from rlx.runs.filters import resolve_key, searchable, select
-from rlx.runs.folder import RunFolder, find_runs, refuse_checkpoints
+from rlx.runs.folder import find_runs, refuse_checkpoints
 from rlx.runs.ranks import read_heartbeats
-from rlx.runs.record import read_record
+from rlx.runs.run import Run
 from rlx.runs.sweep import find_sweeps, unstarted_jobs
 
 USAGE = """\
 usage: rlx status [PATH...] [key=value...]
 
 Lists the runs under PATH (by default, outputs). For one run it shows its command and ranks too."""
-_LAST_INCIDENTS = 5
+_MAX_INCIDENTS_SHOWN = 5
 _BEST_FIRST = ("score", "eval", "success")
 
 
@@ -57,62 +57,64 @@ def main(arguments: list[str]) -> int:
     if options.json:
         print(strict_json(rows))
         return 0
-    print(run_table(rows))
-    if len(rows) == 1 and (run := RunFolder(Path(rows[0].path))).exists():
-        # The table has named any damage to the record.
+    print(format_run_table(rows))
+    if len(rows) == 1:
+        # The run may not have started. If its record is damaged, the table has said so.
         with contextlib.suppress(InputError):
-            _show_details(run)
+            _print_details(Run.open(Path(rows[0].path)))
     return 0
 
 
 def _settings(row: RunRow) -> dict[str, Any]:
-    return searchable(row.config, row.overrides, row.state, row.python_code)
+    """Return the values by which a row can be filtered."""
+    return searchable(row.config, row.overrides, str(row.state), row.python_code)
 
 
 def _sorted(rows: list[RunRow], order: str) -> list[RunRow]:
-    """Runs that have no value come last either way."""
-    word = order.removeprefix("-")
-    facts = [_settings(r) | r.numbers() | {"run": r.path, "started": r.started} for r in rows]
-    key = resolve_key(word, dict.fromkeys(key for each in facts for key in each))[0]
-    pairs = [(each.get(key), row) for each, row in zip(facts, rows, strict=True)]
+    """Sort rows as `sort=` says. Rows that lack the value come last in either direction."""
+    name, is_reversed = order.removeprefix("-"), order.startswith("-")
+    columns = [
+        _settings(row) | row.numbers() | {"run": row.path, "started": row.started} for row in rows
+    ]
+    key = resolve_key(name, dict.fromkeys(key for values in columns for key in values))[0]
+    pairs = [(values.get(key), row) for values, row in zip(columns, rows, strict=True)]
     ranked = sorted(
-        (pair for pair in pairs if pair[0] is not None),
+        ((value, row) for value, row in pairs if value is not None),
         key=lambda pair: (0, pair[0]) if isinstance(pair[0], int | float) else (1, str(pair[0])),
-        reverse=(word in _BEST_FIRST) != (word != order),
+        reverse=(name in _BEST_FIRST) != is_reversed,
     )
     return [row for _, row in ranked] + [row for value, row in pairs if value is None]
 
 
-def _show_details(run: RunFolder) -> None:
-    record, heartbeats = read_record(run), read_heartbeats(run)
+def _print_details(run: Run) -> None:
+    """Print a run's command, ranks, latest incidents and diagnoses."""
+    record = run.record
     if record.command:
         print(f"Command: {masked_command(record.command)}")
-    if heartbeats:
-        rows = [("rank", "host", "pid", "device", "stage", "own steps", "last sign of life")]
-        for rank, each in heartbeats.items():
-            age = f"{tqdm.format_interval(max(0.0, time.time() - each.time))} ago"
-            name = "server" if each.is_server else str(rank)
-            rows.append(
-                (
-                    name,
-                    each.host,
-                    str(each.pid),
-                    each.device,
-                    each.stage,
-                    f"{each.own_steps:,}",
-                    age,
-                )
-            )
-        hardware = record.config["hardware"]
-        absent = [
-            rank for rank in range(hardware["ranks"] * hardware["nodes"]) if rank not in heartbeats
-        ]
-        rows += [(str(rank), "-", "-", "-", "never joined", "-", "-") for rank in absent]
-        print("\n" + aligned(rows))
+    if table := _ranks_table(run):
+        print("\n" + table.as_text())
     if record.incidents:
         print()
-    for incident in record.incidents[-_LAST_INCIDENTS:]:
+    for incident in record.incidents[-_MAX_INCIDENTS_SHOWN:]:
         first, *rest = incident.message.splitlines() or [""]
         print(f"At step {incident.step:,}, {incident.kind}: {' '.join([first, *rest[-1:]])}")
     for diagnosis in record.diagnoses:
         print(f"Check: {diagnosis}")
+
+
+def _ranks_table(run: Run) -> Table | None:
+    """Return a table of the run's ranks, or None if no rank has a heartbeat."""
+    heartbeats = read_heartbeats(run)
+    if not heartbeats:
+        return None
+    rows = []
+    for rank, beat in heartbeats.items():
+        name = "server" if beat.is_server else str(rank)
+        age = f"{tqdm.format_interval(max(0.0, time.time() - beat.time))} ago"
+        steps = f"{beat.own_steps:,}"
+        rows.append([name, beat.host, str(beat.pid), beat.device, str(beat.stage), steps, age])
+    hardware = run.record.config["hardware"]
+    for rank in range(hardware["ranks"] * hardware["nodes"]):
+        if rank not in heartbeats:
+            rows.append([str(rank), "-", "-", "-", "never joined", "-", "-"])
+    return Table(["rank", "host", "pid", "device", "stage", "own steps", "last sign of life"], rows)

@@ -1,17 +1,18 @@
-"""`rlx tune`."""
+"""The `rlx tune` command."""
 
 import os
 
 from rlx.cli.arguments import exit_on_help
 from rlx.config.composition import composing
 from rlx.config.hydra_command import HydraCommand
+from rlx.config.optuna_sweeper import uses_optuna_sweeper
 from rlx.config.overrides import key_of, parse_value
-from rlx.config.sweeps import TuneConfig, asks_for_search
+from rlx.config.sweeps import TuneConfig
 from rlx.config.validation import describe, validate
 from rlx.errors import InputError
-from rlx.system.imports import look_for_modules_in
+from rlx.system.console import ignore_broken_pipes
 from rlx.system.signals import exit_on_stop_signals
-from rlx.system.streams import outlive_readers
+from rlx.system.user_code import add_to_module_path
 
 USAGE = """\
 usage: rlx tune env=NAME algo=NAME [tune.KEY=value...] [key=value...] [--config-dir FOLDER]
@@ -30,24 +31,32 @@ def main(arguments: list[str]) -> int:
     """Run a search."""
     exit_on_help(arguments, "\n".join([USAGE, *describe(TuneConfig, "tune.")]))
     exit_on_stop_signals()
-    outlive_readers()
-    from rlx.sweeps.tuning.starting import start_search
+    ignore_broken_pipes()
+    from rlx.sweeps.search import start_search
 
-    look_for_modules_in(os.getcwd())
+    add_to_module_path(os.getcwd())
     command = HydraCommand.parse(arguments, "tune")
-    for flag in command.flags.keys() - {"--config-dir", "--config-name", "--multirun"}:
-        raise InputError(f"{flag} is for rlx train. Leave it out.")
-    own = [word for word in command.overrides if key_of(word).startswith("tune.")]
-    keys = {key_of(word)[5:]: parse_value("key", word.partition("=")[2]) for word in own}
-    command.overrides[:] = [word for word in command.overrides if word not in own]
-    for word in command.overrides:
-        if key_of(word) == "hydra.run.dir":
-            raise InputError("hydra.run.dir is for a single run. A search takes hydra.sweep.dir.")
-        if key_of(word).startswith(("hydra.sweeper.", "hydra/sweeper/")):
-            raise InputError(f"{word} is for rlx train -m. See rlx tune --help for its own keys.")
+    _refuse_train_options(command)
+    tune_words = [word for word in command.overrides if key_of(word).startswith("tune.")]
+    command.overrides[:] = [word for word in command.overrides if word not in tune_words]
+    tune = {
+        key_of(word).removeprefix("tune."): parse_value("key", word.partition("=")[2])
+        for word in tune_words
+    }
     with composing(command.config_name, command.flags.get("--config-dir")) as composer:
-        first = [word for each in command.overrides for word in composer.choices(each)[:1]]
-        composed = composer.compose(first)
-        # A search file brings a space of its own.
-        keys = ({"space": []} if asks_for_search(composed) else {}) | keys
-        return start_search(command, composer, composed, validate(TuneConfig, keys, "tune."))
+        first_values = [value for word in command.overrides for value in composer.choices(word)[:1]]
+        composed = composer.compose(first_values)
+        if uses_optuna_sweeper(composed):
+            tune.setdefault("space", [])  # A search file brings a space of its own.
+        return start_search(command, composer, composed, validate(TuneConfig, tune, "tune."))
+
+
+def _refuse_train_options(command: HydraCommand) -> None:
+    for flag in command.flags:
+        if flag not in ("--config-dir", "--config-name", "--multirun"):
+            raise InputError(f"{flag} is for rlx train. Leave it out.")
+    for key in map(key_of, command.overrides):
+        if key == "hydra.run.dir":
+            raise InputError("hydra.run.dir is for a single run. A search takes hydra.sweep.dir.")
+        if key.startswith(("hydra.sweeper.", "hydra/sweeper/")):
+            raise InputError(f"{key} is not a key of rlx tune. See rlx tune --help for its keys.")

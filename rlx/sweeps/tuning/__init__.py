@@ -1,1 +1,2 @@
-"""Searches: `rlx tune`, and a sweep under `hydra/sweeper=optuna`."""
+# MOVED
+# ruff: noqa

@@ -1,0 +1,325 @@
+"""A search, `rlx tune`: planning it, running or resuming it, and announcing its winner.
+
+search_space.py samples the trials, and search_schedule.py decides how far each one trains.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import importlib.util
+import logging
+import os
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from importlib.metadata import version
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from rlx.analysis.text import counted
+from rlx.config.changes import changed_config, is_note
+from rlx.config.composition import Composer, composing, lenient
+from rlx.config.environments import TASK_KEYS
+from rlx.config.hydra_command import HydraCommand
+from rlx.config.optuna_sweeper import sweeper_space, uses_optuna_sweeper
+from rlx.config.overrides import as_word, concealed_word, key_of, parse_value
+from rlx.config.schema import parse_config
+from rlx.config.secrets import check_variables, masked
+from rlx.config.sweeps import DEFAULT_TRIALS, RESUME_KEYS, TuneConfig
+from rlx.config.validation import flatten, merged, validate
+from rlx.errors import InputError
+from rlx.launch.ending import resume_command
+from rlx.runs.creation import claim
+from rlx.runs.folder import SweepFolder
+from rlx.runs.sweep import Job, SearchRecord, SweepRecord, run_with_init
+from rlx.sweeps import planning
+from rlx.sweeps.hydra_sweep import HydraSweep, uses_hydra_launcher
+from rlx.sweeps.jobs import JobRunner, job_server, locked_sweep
+from rlx.sweeps.search_schedule import SearchSchedule, rung_steps
+from rlx.sweeps.search_space import distribution, space_overrides
+from rlx.system.console import print_result, short_path
+from rlx.system.files import atomic_write
+from rlx.system.fork_server import ForkServer
+from rlx.system.resources import available_cores
+from rlx.system.user_code import add_to_module_path
+
+# With more trials at a time, the sampler would have too few results to learn from.
+_MAX_DEFAULT_PARALLEL = 8
+_SAME_IN_ALL_TRIALS = ("env", "algo", "seed", "total_timesteps", *TASK_KEYS)
+
+log = logging.getLogger(__name__)
+
+
+def start_search(
+    command: HydraCommand, composer: Composer, composed: DictConfig, tune: TuneConfig
+) -> int:
+    """Plan, check and run a new search, and return the exit code."""
+    _require_optuna()
+    sweep = planning.new_sweep_folder(composed)
+    search, parallel = _plan_search(command, composer, composed, tune)
+    record = SweepRecord(
+        command=command.typed, working_dir=os.getcwd(), parallel=parallel, jobs=[], search=search
+    )
+    with job_server(parse_config(search.config), parallel) as server:
+        samples = planning.plan_jobs(composer, sweep, _sample_overrides(composer, search))
+        _check_comparable(search, samples.values())
+        hydra = HydraSweep(composer, composed, sweep, record)
+        planning.check_jobs(server, sweep, samples, needs_success=search.tunes_success)
+        _log_plan(sweep, search, parallel)
+        claim(sweep)
+        return _Search(sweep, record, composer).run(server, hydra=hydra)
+
+
+def resume_search(sweep: SweepFolder, record: SweepRecord, typed: Mapping[str, str]) -> int:
+    """Continue a search, and return the exit code. `typed` has the text of each key=value."""
+    _require_optuna()
+    stored = record.search
+    assert stored is not None
+    values = {key: parse_value(key, text) for key, text in typed.items()}
+    hardware = {key: values[key] for key in values if key.partition(".")[0] == "hardware"}
+    if refused := [key for key in typed if key not in (*RESUME_KEYS, *hardware)]:
+        raise InputError(
+            f"{refused[0]} cannot change in a search, whose trials must be alike; only "
+            f"{', '.join(RESUME_KEYS)} and hardware can. Start another with rlx tune."
+        )
+    config = changed_config(parse_config(stored.config), hardware)
+    if "parallel" in values:
+        parallel = planning.jobs_at_a_time(values["parallel"], config)
+        record = dataclasses.replace(record, parallel=parallel)
+    _change_budget(stored, values)
+    for run in stored.fresh:
+        run.failure = None  # Try again: the cause may be fixed, and the verdict needs this run.
+    command = HydraCommand.of_line(record.command)
+    with contextlib.ExitStack() as stack:
+        with _in_working_dir(record):
+            add_to_module_path(os.getcwd())
+            files = command.config_name, command.flags.get("--config-dir")
+            composer = stack.enter_context(composing(*files))
+            server = stack.enter_context(job_server(config, record.parallel))
+        search = _Search(sweep, record, composer)
+        search.keep_original_settings()
+        check_variables(stored.config)
+        return search.run(server, [f"{key}={typed[key]}" for key in hardware])
+
+
+def _require_optuna() -> None:
+    if not importlib.util.find_spec("optuna") or int(version("optuna").split(".")[0]) < 5:
+        raise InputError('A search needs Optuna 5. In the rlx folder: pip install ".[tune]"')
+
+
+def _plan_search(
+    command: HydraCommand, composer: Composer, composed: DictConfig, tune: TuneConfig
+) -> tuple[SearchRecord, int]:
+    """Return the record of a search that has not begun, and the number of trials at a time."""
+    if uses_hydra_launcher(composed):
+        raise InputError("rlx tune takes no Hydra launcher. For SLURM, write hardware=slurm.")
+    in_files = sweeper_space(composed) if uses_optuna_sweeper(composed) else []
+    in_files += space_overrides(tune.space, str(composed.algo.get("name")))
+    fixed, space = _split_overrides(composer, [*in_files, *command.overrides])
+    if not space:
+        raise InputError("There is nothing to tune. Add a key with values: algo.gamma=0.9,0.99")
+    for key in map(key_of, space):
+        if key in _SAME_IN_ALL_TRIALS:
+            raise InputError(f"{key} must be the same in all trials. Give it one value.")
+    defaults = planning.plan_job(composer, fixed, 0)
+    config = parse_config(defaults.config)
+    requested, on_slurm = planning.requested_parallel(composed), config.hardware.launcher == "slurm"
+    parallel = planning.jobs_at_a_time(requested or "auto", config)
+    if requested is None:
+        parallel = _MAX_DEFAULT_PARALLEL if on_slurm else min(parallel, _MAX_DEFAULT_PARALLEL)
+    # Rounding depends on the number of threads, so the command that repeats a trial must name it.
+    has_one_core = on_slurm or available_cores() // parallel <= config.hardware.ranks
+    pinned = ["hardware.threads=1"] if has_one_core and config.hardware.threads == "auto" else []
+    if not tune.minutes:
+        tune = dataclasses.replace(tune, trials=tune.trials or DEFAULT_TRIALS)
+    rungs = rung_steps(config.total_timesteps, tune.rungs, tune.reduction)
+    search = SearchRecord(
+        fixed=fixed, pinned=pinned, space=space, rungs=rungs, tune=tune, config=defaults.config
+    )
+    return search, parallel
+
+
+def _split_overrides(composer: Composer, words: list[str]) -> tuple[list[str], dict[str, str]]:
+    """Split overrides into those with one value and the space. A key's last mention counts."""
+    last_mentions = {key_of(word): word for word in words if key_of(word) != "parallel"}
+    fixed, space = [], {}
+    for word in map(concealed_word, last_mentions.values()):
+        choices = composer.choices(word)
+        if not choices:
+            raise InputError(f"{word} has no values. Give it some.")
+        if len(set(choices)) == 1:
+            fixed.append(lenient(choices[0]))
+        else:
+            key, _, values = word.partition("=")
+            space[key] = values
+    return fixed, space
+
+
+def _sample_overrides(composer: Composer, search: SearchRecord) -> dict[str, list[str]]:
+    """Return the settings that are checked beforehand: the defaults, and both ends of the space."""
+    samples = {"The defaults": search.fixed}
+    choices = [composer.choices(f"{key}={values}") for key, values in search.space.items()]
+    for end in 0, -1:
+        words = [lenient(values[end]) for values in choices]
+        samples[f"A trial with {' '.join(words)}"] = [*search.fixed, *words]
+    return samples
+
+
+def _check_comparable(search: SearchRecord, samples: Iterable[Job]) -> None:
+    """Raise if the space is invalid, or if trials would have no scores that can be compared."""
+    for key, values in search.space.items():
+        distribution(key, values)
+    for config in (parse_config(job.config) for job in samples):
+        if not config.eval.episodes:
+            raise InputError("A search tunes on the evaluation score. Raise eval.episodes.")
+        if len(search.rungs) > 1 and (config.stop.score is not None or config.stop.patience):
+            raise InputError(
+                "stop.score and stop.patience depend on evaluations, and each rung adds one. Leave "
+                "them out, or train every trial to its end: tune.rungs=1"
+            )
+
+
+def _log_plan(sweep: SweepFolder, search: SearchRecord, parallel: int) -> None:
+    budgets = []
+    if search.tune.trials:
+        budgets.append(counted(search.tune.trials, "trial"))
+    if search.tune.minutes:
+        budgets.append(f"{search.tune.minutes:g} minutes")
+    log.info(
+        "Tuning %s on %s in %s: %s, %s at a time, compared at %s steps.",
+        search.config["algo"]["name"],
+        search.config["env"]["name"],
+        short_path(sweep.path),
+        " or ".join(budgets),
+        parallel,
+        " / ".join(f"{step:,}" for step in search.rungs),
+    )
+    for key, values in search.space.items():
+        log.info("  %s=%s", key_of(key), values)
+
+
+def _change_budget(search: SearchRecord, values: Mapping[str, Any]) -> None:
+    """Apply the `tune` keys of a resume. A new `trials` or `minutes` replaces both old limits."""
+    changes = {key.removeprefix("tune."): values[key] for key in values if key.startswith("tune.")}
+    if changes.keys() & {"trials", "minutes"}:
+        if not search.space:
+            raise InputError("This search has no stored space. Start another with rlx tune.")
+        changes = {"trials": None, "minutes": None} | changes
+    search.tune = validate(TuneConfig, vars(search.tune) | changes, "tune.")
+
+
+def _in_working_dir(record: SweepRecord) -> contextlib.AbstractContextManager[None]:
+    """Change to the folder in which the search began: its paths and modules are relative to it."""
+    return contextlib.chdir(record.working_dir if os.path.isdir(record.working_dir) else ".")
+
+
+class _Search:
+    """A search that has been planned, or read from disk, and is ready to run."""
+
+    def __init__(self, sweep: SweepFolder, record: SweepRecord, composer: Composer) -> None:
+        assert record.search is not None
+        self._sweep, self._record, self._search = sweep, record, record.search
+        self._composer = composer
+        self._command = HydraCommand.of_line(record.command)
+
+    def run(
+        self, server: ForkServer, overrides: Sequence[str] = (), hydra: HydraSweep | None = None
+    ) -> int:
+        """Train until the search ends or is stopped, say how it went, and return the exit code."""
+        sweep, trials = self._sweep, self._search.trials
+        schedule = SearchSchedule(sweep, self._record, self._plan_job)
+        with locked_sweep(sweep) as stop, hydra.multirun() if hydra else contextlib.nullcontext():
+            try:
+                JobRunner(sweep, self._record, server, overrides, hydra).run(schedule, stop)
+            finally:
+                schedule.save()
+        if stop.signal:
+            print_result(f"The search is saved. Continue with: {resume_command(sweep)}")
+            return 128 + stop.signal
+        if not self._search.finished_trials():
+            log.error(
+                "No trial reached its end. The last one's failure: %s\n"
+                "Once that is fixed, try more: %s tune.trials=%s",
+                trials[-1].failure,
+                resume_command(sweep),
+                2 * len(trials),
+            )
+            return 1
+        self._announce_winner()
+        return 0
+
+    def keep_original_settings(self) -> None:
+        """Override each setting that a YAML file, a variable or rlx has changed meanwhile."""
+        search = self._search
+        original = parse_config(search.config).to_dict()
+        current = self._plan_job([*search.fixed, *search.config_overrides], 0).config
+        # For a key that is made from the seed, what counts is its `${seed}` expression.
+        before = flatten(masked(original)) | original["from_seed"]
+        now = flatten(masked(current)) | current["from_seed"]
+        changed = [
+            key
+            for key in before | now
+            if before.get(key, {}) != now.get(key, {}) and not is_note(key)
+        ]
+        if not changed:
+            return
+        log.warning(
+            "%s has changed since the search began. The search keeps the original value.",
+            ", ".join(changed),
+        )
+        values = flatten(original) | original["from_seed"]
+        words = [
+            f"++{key}={as_word(values[key])}" if key in values else f"~{key}" for key in changed
+        ]
+        search.fixed += [word for word in words if not word.endswith("={}")]
+
+    def _plan_job(self, overrides: list[str], number: int) -> Job:
+        find_init_copy = functools.partial(run_with_init, self._sweep, self._record)
+        with _in_working_dir(self._record):
+            words = list(map(lenient, overrides))
+            job = planning.plan_job(self._composer, words, number, find_init_copy)
+        if self._search.config["algo"].get("user_keys") is None:
+            job.config["algo"]["user_keys"] = None
+        return job
+
+    def _announce_winner(self) -> None:
+        """Print the finalists, the verdict and the winner's command, and write best.yaml."""
+        # Imported late, because SciPy's statistics take a second to import.
+        from rlx.analysis.report.finalists import compare_finalists, finalists_table
+
+        sweep, search = self._sweep, self._search
+        finals = compare_finalists(sweep, search)
+        winner = next(trial for trial in search.trials if trial.folder == finals.winner)
+        overrides = self._plan_job([*search.fixed, *winner.overrides], 0).overrides
+        with atomic_write(sweep.winner) as partial:
+            partial.write_text(self._as_config_file(overrides), encoding="utf-8")
+        print_result(f"{finalists_table(finals).as_text()}\n\n{finals.verdict}\n")
+        print_result(f"Next: rlx report {shlex.quote(short_path(sweep.path))}")
+        print_result(f"Trial {winner.folder} is in {short_path(sweep.winner)}, and this trains it:")
+        print_result(self._command.repeating(overrides))
+
+    def _as_config_file(self, overrides: list[str]) -> str:
+        """Return the text of a primary config for Hydra that has the effect of `overrides`."""
+        added_groups, overridden_groups, deletions = [], [], []
+        values: dict[str, Any] = {}
+        for word in overrides:
+            key, value = key_of(word), parse_value("key", word.partition("=")[2])
+            if word.startswith("~"):
+                deletions.append(word)  # A file cannot delete a key, so the command must.
+            elif not self._composer.is_group(key) or isinstance(value, dict):
+                for name in reversed(key.split(".")):
+                    value = {name: value}
+                values = merged(values, value)
+            elif word.startswith("+") and not word.startswith("++"):
+                added_groups.append({key: value})
+            else:
+                overridden_groups.append({f"override {key}": value})
+        if "search" in map(key_of, overrides):
+            values = merged(values, {"hydra": {"mode": "RUN"}})
+        if config_dir := self._command.flags.get("--config-dir"):
+            search_path = f"file://{os.path.join(self._record.working_dir, config_dir)}"
+            values = merged(values, {"hydra": {"searchpath": [search_path]}})
+        defaults = [self._command.config_name, *added_groups, *overridden_groups, "_self_"]
+        flags = ["--config-dir", short_path(self._sweep.path), "--config-name", "best"]
+        usage = shlex.join(["rlx", "train", *flags, *deletions]).replace("\n", "\n# ")
+        return f"# {usage}\n" + OmegaConf.to_yaml({"defaults": defaults} | values)
