@@ -1,114 +1,155 @@
-"""Why a run did not learn: what an expert would spot in its logs.
+"""Why a run did not learn: the signs that an expert would look for in its logs.
 
 Most of these signs also appear in runs that do well. The value function explains nothing once all
-returns are equal, and the best policy is often deterministic or saturated. So only a sign that is
-far out is named by itself; the others are named when the scores show that something is wrong.
+returns are equal, and the best policy is often deterministic or saturated. So a sign is reported
+only if it is extreme, or if the scores show that something is wrong.
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from rlx.analysis.data.loading import Run
-from rlx.analysis.report.run_summary import collapse
+from rlx.analysis.curves import smooth
+from rlx.analysis.loading import LoadedRun
 from rlx.analysis.text import format_score, short_number
 from rlx.config.hyperparameters import split_schedule
 from rlx.config.schema import TrainConfig
 from rlx.runs.record import Diagnosis
 
-_FEWEST_STEPS, _FEWEST_EPISODES = 2_000, 20
-_FIRST_EPISODES, _LAST_EPISODES = (20, 100, 500), 100
-_STANDARD_ERRORS = 2.0
-# Each pair: what counts when the scores are poor, and what counts by itself.
-_KL, _CLIP_FRACTION = (0.1, 1.0), (0.5, 0.75)
-_OBSERVATION, _REWARD = (100.0, 1e4), (100.0, 1e4)
+
+class _Limit(NamedTuple):
+    """The values above which a sign is reported: when the scores are poor, and whatever they are."""
+
+    if_poor: float
+    always: float
+
+    def is_exceeded(self, value: float, is_poor: bool) -> bool:
+        return value > (self.if_poor if is_poor else self.always)
+
+
+_KL = _Limit(0.1, 1.0)
+_CLIP_FRACTION = _Limit(0.5, 0.75)
+_OBSERVATION_SIZE = _Limit(100.0, 1e4)
+_REWARD_SIZE = _Limit(100.0, 1e4)
 _TINY_OBSERVATION, _TINY_RETURN = 1e-2, 1e-3
-_COLLAPSED_ENTROPY, _COLLAPSED_STD = 0.05, 0.1  # as fractions of the initial ones
-_EXPLAINS_NOTHING, _SATURATED = 0.05, 0.85
-_NOISE_OVER_RANGE = 3.0
+_COLLAPSED_ENTROPY, _COLLAPSED_STD = 0.05, 0.1  # as fractions of their initial values
+_MIN_EXPLAINED_VARIANCE = 0.05
+_MAX_SATURATED_SHARE = 0.85
+_MAX_NOISE_OVER_RANGE = 3.0
+
+_MIN_STEPS, _MIN_EPISODES = 2_000, 20  # a shorter run is not judged
+_FIRST_EPISODES, _LAST_EPISODES = (20, 100, 500), 100
+_PROGRESS_STANDARD_ERRORS = 2.0
+_COLLAPSE_SHARE, _COLLAPSE_STANDARD_ERRORS, _MIN_COLLAPSE_WINDOW = 0.5, 6, 5
 
 
 @dataclass(frozen=True)
 class Sample:
-    """What only the model knows at the end of training. None is what it cannot tell."""
+    """Measurements of the model and its buffer at the end of training. None if not applicable."""
 
     largest_observation: float | None = None  # before any normalisation
-    saturated_actions: float | None = None  # the fraction that lay at a bound
-    largest_entropy: float | None = None  # that of a uniform choice
-    initial_std: float | None = None
-    action_range: float | None = None  # the narrowest
+    saturated_actions: float | None = None  # the fraction of actions that lie at a bound
+    largest_entropy: float | None = None  # the entropy of a uniform choice of actions
+    initial_std: float | None = None  # of the policy's action noise
+    action_range: float | None = None  # of the narrowest dimension of the action space
 
 
-def diagnose(run: Run, config: TrainConfig, sample: Sample) -> list[Diagnosis]:
-    """The symptom in a finished run's scores, if there is one, and then the likely causes."""
+class Collapse(NamedTuple):
+    """The best smoothed score of a run that collapsed, and its final one."""
+
+    peak: float
+    final: float
+
+
+def diagnose(run: LoadedRun, config: TrainConfig, sample: Sample) -> list[Diagnosis]:
+    """Return the symptom in a finished run's scores, if there is one, and then likely causes."""
     episodes = run.episodes
-    if len(episodes) < _FEWEST_EPISODES or episodes.timesteps[-1] < _FEWEST_STEPS:
+    if len(episodes) < _MIN_EPISODES or episodes.timesteps[-1] < _MIN_STEPS:
         return []
-    symptom = _no_progress(run, config)
-    fall = collapse(episodes.reward, _LAST_EPISODES)
-    is_poor = bool(symptom or fall)
-    causes = [
-        *_observation_scale(config, sample, is_poor),
-        *_reward_scale(run, config, is_poor),
-        *_large_updates(run, config, is_poor),
+    no_progress = _evidence_of_no_progress(run, config)
+    collapse = find_collapse(episodes.reward, _LAST_EPISODES)
+    is_poor = bool(no_progress or collapse)
+    checks = [
+        _unscaled_observations(config, sample, is_poor),
+        _unscaled_rewards(run, config, is_poor),
+        _large_updates(run, config, is_poor),
+        _saturated_actions(config, sample, is_poor),
+        _collapsed_entropy(run, config, sample) if is_poor else None,
     ]
-    causes += _saturation(config, sample, is_poor)
-    if is_poor:
-        causes += _collapsed_entropy(run, config, sample)
-    if symptom is None:
-        return [_collapsed(run, config, fall, bool(causes)), *causes] if fall else causes
-    remedy = "" if causes else _general_remedy(run, config, fall[0] if fall else None)
-    # Any other cause leads to this sign too, and so do returns that are all the same.
-    if not causes and np.ptp(episodes.reward[-_LAST_EPISODES:]):
-        causes += _useless_critic(run, config)
-    return [Diagnosis("no_better_than_random", symptom, remedy), *causes]
+    causes = [cause for cause in checks if cause]
+    if no_progress:
+        remedy = "" if causes else _general_remedy(run, config, collapse)
+        # Any other cause makes the value function useless too, and so do equal returns.
+        returns_vary = np.ptp(episodes.reward[-_LAST_EPISODES:])
+        if not causes and returns_vary and (cause := _useless_value_function(run, config)):
+            causes.append(cause)
+        return [Diagnosis("no_better_than_random", no_progress, remedy), *causes]
+    if collapse:
+        remedy = "" if causes else f"Try {_lower_learning_rate(config)}."
+        return [Diagnosis("collapsed", _evidence_of_collapse(run, collapse), remedy), *causes]
+    return causes
 
 
-def _collapsed(
-    run: Run, config: TrainConfig, fall: tuple[float, float], has_cause: bool
-) -> Diagnosis:
-    evidence = (
-        f"Its score collapsed from a peak of {format_score(fall[0])} to {format_score(fall[1])}."
-    )
+def find_collapse(returns: np.ndarray, window: int) -> Collapse | None:
+    """Return the collapse if a run lost over half of what it had gained, beyond noise."""
+    window = min(window, len(returns) // 5)
+    if window < _MIN_COLLAPSE_WINDOW:
+        return None
+    scores = smooth(returns, window)[window - 1 :]
+    peak = int(scores.argmax())
+    with np.errstate(over="ignore", invalid="ignore"):
+        gain, loss = scores[peak] - scores[: peak + 1].min(), scores[peak] - scores[-1]
+        # Differences of neighbours measure the noise without counting the trend.
+        spread = max(np.diff(part).std() for part in (returns[peak:][:window], returns[-window:]))
+        noise = _COLLAPSE_STANDARD_ERRORS * spread / np.sqrt(2 * window)
+    is_real = loss > max(_COLLAPSE_SHARE * gain, noise, 1e-9 * abs(scores[peak]))
+    return Collapse(float(scores[peak]), float(scores[-1])) if is_real else None
+
+
+def _evidence_of_collapse(run: LoadedRun, collapse: Collapse) -> str:
+    peak, final = map(format_score, collapse)
+    evidence = f"Its score collapsed from a peak of {peak} to {final}."
     scores = run.evaluations.mean
     if len(scores) and scores.max() > scores[-1]:
-        evidence += (
-            f" checkpoint=best has the policy that evaluated at {format_score(scores.max())}."
-        )
-    remedy = "" if has_cause else f"Try {_lower_learning_rate(config)}."
-    return Diagnosis("collapsed", evidence, remedy)
+        best = format_score(scores.max())
+        evidence += f" checkpoint=best has the policy that evaluated at {best}."
+    return evidence
 
 
-def _no_progress(run: Run, config: TrainConfig) -> str | None:
-    """The first episodes stand for a random policy, so no environment has to be built for one."""
+def _evidence_of_no_progress(run: LoadedRun, config: TrainConfig) -> str | None:
+    """Compare the last episodes with the first, which stand for a random policy."""
     returns = run.episodes.reward
-    if config.init or len(returns) < 2 * _FIRST_EPISODES[0]:
+    half = len(returns) // 2
+    if config.init or half < _FIRST_EPISODES[0]:
         return None
-    last = returns[-min(max(_LAST_EPISODES, len(returns) // 10), len(returns) // 2) :]
-    # A few first episodes show a quick gain, and many show one that is small beside the noise.
-    starts = [returns[:count] for count in _FIRST_EPISODES if count <= len(returns) // 2]
+    last = returns[-min(max(_LAST_EPISODES, len(returns) // 10), half) :]
+    # A few first episodes reveal a quick gain, and many reveal one that is small beside the noise.
+    starts = [returns[:count] for count in _FIRST_EPISODES if count <= half]
+
+    def score_to_beat(first: np.ndarray) -> float:
+        error = math.sqrt(first.var(ddof=1) / len(first) + last.var(ddof=1) / len(last))
+        return first.mean() + _PROGRESS_STANDARD_ERRORS * error + 1e-9 * abs(first.mean())
+
     with np.errstate(over="ignore", invalid="ignore"):
-        bar = min(
-            first.mean()
-            + _STANDARD_ERRORS * math.sqrt(sum(x.var(ddof=1) / len(x) for x in (first, last)))
-            + 1e-9 * abs(first.mean())
-            for first in starts
-        )
-    # Exploration can hide what the policy has learnt.
-    if not last.mean() <= bar or (not config.eval.kwargs and any(run.evaluations.low[-1:] > bar)):
+        threshold = min(map(score_to_beat, starts))
+    # Exploration can hide what the policy has learnt, so the last evaluation counts too.
+    evaluates_well = not config.eval.kwargs and any(run.evaluations.low[-1:] > threshold)
+    if evaluates_well or math.isnan(threshold) or last.mean() > threshold:
         return None
-    verdict = "no better" if last.mean() <= starts[0].mean() else "not clearly better"
+    first = starts[0]
+    verdict = "no better" if last.mean() <= first.mean() else "not clearly better"
     return (
         f"It is {verdict} than a random policy: its last {len(last):,} episodes score "
-        f"{format_score(last.mean())}, and its first {len(starts[0])} scored {format_score(starts[0].mean())}."
+        f"{format_score(last.mean())}, and its first {len(first)} scored "
+        f"{format_score(first.mean())}."
     )
 
 
-def _general_remedy(run: Run, config: TrainConfig, peak: float | None) -> str:
-    if peak is not None:
-        return f"It had reached {format_score(peak)}. Try {_lower_learning_rate(config)}."
+def _general_remedy(run: LoadedRun, config: TrainConfig, collapse: Collapse | None) -> str:
+    if collapse:
+        return f"It had reached {format_score(collapse.peak)}. Try {_lower_learning_rate(config)}."
     longer = f"total_timesteps={10 * config.total_timesteps:_}"
     if np.ptp(run.episodes.reward):
         return f"Try {longer}, and `rlx check` on the environment."
@@ -118,99 +159,109 @@ def _general_remedy(run: Run, config: TrainConfig, peak: float | None) -> str:
     )
 
 
-def _observation_scale(config: TrainConfig, sample: Sample, is_poor: bool) -> Iterator[Diagnosis]:
+def _unscaled_observations(config: TrainConfig, sample: Sample, is_poor: bool) -> Diagnosis | None:
     size = sample.largest_observation
     if size is None or config.normalize.obs:
-        return
-    if size > _OBSERVATION[not is_poor] or (is_poor and 0 < size < _TINY_OBSERVATION):
-        evidence = f"Observations are unscaled: they reach {size:.3g}, and networks expect about 1."
-        yield Diagnosis("unscaled_observations", evidence, "Try normalize.obs=true.")
+        return None
+    is_tiny = is_poor and 0 < size < _TINY_OBSERVATION
+    if not (is_tiny or _OBSERVATION_SIZE.is_exceeded(size, is_poor)):
+        return None
+    evidence = f"Observations are unscaled: they reach {size:.3g}, and networks expect about 1."
+    return Diagnosis("unscaled_observations", evidence, "Try normalize.obs=true.")
 
 
-def _reward_scale(run: Run, config: TrainConfig, is_poor: bool) -> Iterator[Diagnosis]:
+def _unscaled_rewards(run: LoadedRun, config: TrainConfig, is_poor: bool) -> Diagnosis | None:
     env, episodes = config.env, run.episodes
-    # The logs hold raw rewards, which these would change before the agent sees them.
-    changes = getattr(env, "wrappers", None), getattr(env, "clip_reward", None)
-    if config.normalize.reward or any(changes) or config.algo.name == "ars":
-        return
+    # The logs hold raw rewards, which say nothing if the agent gets changed ones.
+    may_be_changed = getattr(env, "wrappers", None) or getattr(env, "clip_reward", None)
+    if config.normalize.reward or may_be_changed or config.algo.name == "ars":
+        return None
     returns = np.abs(episodes.reward) * env.reward_scale
-    typical = float(np.median(returns / np.maximum(episodes.length, 1)))
-    if typical > _REWARD[not is_poor] or (is_poor and 0 < returns.max() < _TINY_RETURN):
-        size = typical or returns.max()
-        scale = env.reward_scale * 10.0 ** -round(math.log10(size))
-        evidence = f"Rewards are unscaled: about {size:.3g} a step, and networks expect about 1."
-        yield Diagnosis("unscaled_rewards", evidence, f"Try env.reward_scale={scale:g}.")
+    per_step = float(np.median(returns / np.maximum(episodes.length, 1)))
+    is_tiny = is_poor and 0 < returns.max() < _TINY_RETURN
+    if not (is_tiny or _REWARD_SIZE.is_exceeded(per_step, is_poor)):
+        return None
+    size = per_step or returns.max()
+    scale = env.reward_scale * 10.0 ** -round(math.log10(size))
+    evidence = f"Rewards are unscaled: about {size:.3g} a step, and networks expect about 1."
+    return Diagnosis("unscaled_rewards", evidence, f"Try env.reward_scale={scale:g}.")
 
 
-def _large_updates(run: Run, config: TrainConfig, is_poor: bool) -> Iterator[Diagnosis]:
-    # A policy that one update has ruined changes no more, so the early updates count too.
+def _large_updates(run: LoadedRun, config: TrainConfig, is_poor: bool) -> Diagnosis | None:
+    # A policy that one update has ruined stops changing, so the first quarter is judged too.
     kl, clipped = (
-        max(_median(run, tag, 0, 1), _median(run, tag, 0, 0.25), key=lambda x: x or 0.0) or 0.0
+        max(_median(run, tag, 0, end) or 0.0 for end in (1, 0.25))
         for tag in ("train/approx_kl", "train/clip_fraction")
     )
-    if kl > _KL[not is_poor] or clipped > _CLIP_FRACTION[not is_poor]:
-        evidence = (
-            f"Updates are far too large: the KL divergence is {kl:.2g} and {clipped:.0%} of "
-            "samples are clipped, where 0.02 and 20% are usual."
-        )
-        remedy = f"Try {_lower_learning_rate(config)}, or algo.target_kl=0.03."
-        yield Diagnosis("large_updates", evidence, remedy)
+    if not (_KL.is_exceeded(kl, is_poor) or _CLIP_FRACTION.is_exceeded(clipped, is_poor)):
+        return None
+    evidence = (
+        f"Updates are far too large: the KL divergence is {kl:.2g} and {clipped:.0%} of "
+        "samples are clipped, where 0.02 and 20% are usual."
+    )
+    remedy = f"Try {_lower_learning_rate(config)}, or algo.target_kl=0.03."
+    return Diagnosis("large_updates", evidence, remedy)
 
 
-def _collapsed_entropy(run: Run, config: TrainConfig, sample: Sample) -> Iterator[Diagnosis]:
+def _collapsed_entropy(run: LoadedRun, config: TrainConfig, sample: Sample) -> Diagnosis | None:
     loss, std = (_median(run, f"train/{name}", 0.1, 0.5) for name in ("entropy_loss", "std"))
     if sample.largest_entropy and loss is not None:
-        left, least = abs(loss) / sample.largest_entropy, _COLLAPSED_ENTROPY
-        what = f"it was {abs(loss):.2g} of a possible {sample.largest_entropy:.2g}"
+        has_collapsed = abs(loss) / sample.largest_entropy < _COLLAPSED_ENTROPY
+        measure = f"it was {abs(loss):.2g} of a possible {sample.largest_entropy:.2g}"
     elif sample.initial_std and std is not None:
-        left, least = std / sample.initial_std, _COLLAPSED_STD
-        what = f"the actions' spread was {std:.2g}, down from {sample.initial_std:.2g},"
+        has_collapsed = std / sample.initial_std < _COLLAPSED_STD
+        measure = f"the actions' spread was {std:.2g}, down from {sample.initial_std:.2g},"
     else:
-        return
-    if left < least:
-        half = short_number(run.episodes.timesteps[-1] / 2)
-        evidence = f"Entropy collapsed early: {what} before step {half}, so it stopped exploring."
-        weight = max(0.01, 5 * getattr(config.algo, "ent_coef", 0.0))
-        remedy = f"Try {_lower_learning_rate(config)}, or algo.ent_coef={weight:g}."
-        yield Diagnosis("entropy_collapsed", evidence, remedy)
+        return None
+    if not has_collapsed:
+        return None
+    half = short_number(run.episodes.timesteps[-1] / 2)
+    evidence = f"Entropy collapsed early: {measure} before step {half}, so it stopped exploring."
+    ent_coef = max(0.01, 5 * getattr(config.algo, "ent_coef", 0.0))
+    remedy = f"Try {_lower_learning_rate(config)}, or algo.ent_coef={ent_coef:g}."
+    return Diagnosis("entropy_collapsed", evidence, remedy)
 
 
-def _saturation(config: TrainConfig, sample: Sample, is_poor: bool) -> Iterator[Diagnosis]:
+def _saturated_actions(config: TrainConfig, sample: Sample, is_poor: bool) -> Diagnosis | None:
     std, span = sample.initial_std or 0.0, sample.action_range or math.inf
-    is_too_narrow = std > _NOISE_OVER_RANGE * span
-    if (sample.saturated_actions or 0) <= _SATURATED or not (is_poor or is_too_narrow):
-        return
+    is_too_narrow = std > _MAX_NOISE_OVER_RANGE * span
+    if (sample.saturated_actions or 0) <= _MAX_SATURATED_SHARE or not (is_poor or is_too_narrow):
+        return None
     evidence = f"Actions are saturated: {sample.saturated_actions:.0%} of them lie at a bound."
     remedy = f"Try {_lower_learning_rate(config)}."
     if is_too_narrow:
         evidence += f" They span {span:.3g}, and the policy's noise starts at {std:.3g}."
         wrappers = "[{RescaleAction:{min_action:-1.0,max_action:1.0}}]"
         remedy = f"Try 'env.wrappers={wrappers}', after any wrappers that you have."
-    yield Diagnosis("saturated_actions", evidence, remedy)
+    return Diagnosis("saturated_actions", evidence, remedy)
 
 
-def _useless_critic(run: Run, config: TrainConfig) -> Iterator[Diagnosis]:
+def _useless_value_function(run: LoadedRun, config: TrainConfig) -> Diagnosis | None:
     explained = _median(run, "train/explained_variance", 0.5, 1)
-    if explained is not None and explained < _EXPLAINS_NOTHING:
-        evidence = (
-            f"The value function explains nothing: its explained variance is {explained:.2f}, "
-            "where 1 is perfect."
-        )
-        stack = "env.frame_stack=4 or algo=recurrent_ppo if the observation hides part of the state"
-        scale = "" if config.normalize.reward else "normalize.reward=true; or "
-        yield Diagnosis("useless_value_function", evidence, f"Try {scale}{stack}.")
+    if explained is None or explained >= _MIN_EXPLAINED_VARIANCE:
+        return None
+    evidence = (
+        f"The value function explains nothing: its explained variance is {explained:.2f}, "
+        "where 1 is perfect."
+    )
+    memory = "env.frame_stack=4 or algo=recurrent_ppo if the observation hides part of the state"
+    scaling = "" if config.normalize.reward else "normalize.reward=true; or "
+    return Diagnosis("useless_value_function", evidence, f"Try {scaling}{memory}.")
 
 
-def _median(run: Run, tag: str, start: float, end: float) -> float | None:
-    """That of a logged quantity, between two fractions of the run."""
-    steps, values = run.logged.get(tag, (np.empty(0), np.empty(0)))
+def _median(run: LoadedRun, tag: str, start: float, end: float) -> float | None:
+    """Return the median of a logged scalar between two fractions of the run, or None."""
+    steps, values = run.scalars.get(tag, (np.empty(0), np.empty(0)))
     progress = steps / run.episodes.timesteps[-1]
     chosen = values[(progress >= start) & (progress.clip(max=1) <= end) & np.isfinite(values)]
     return float(np.median(chosen)) if len(chosen) else None
 
 
 def _lower_learning_rate(config: TrainConfig) -> str:
-    schedule = split_schedule(getattr(config.algo, "learning_rate", "a.function"))
+    """Return a key to try: a tenth of the learning rate, with the same schedule."""
+    learning_rate = getattr(config.algo, "learning_rate", None)
+    schedule = None if learning_rate is None else split_schedule(learning_rate)
     if schedule is None:
         return "a lower algo.learning_rate"
-    return f"algo.learning_rate={schedule[0]}{min(schedule[1] / 10, 1e-3):.2g}"
+    prefix, rate = schedule
+    return f"algo.learning_rate={prefix}{min(rate / 10, 1e-3):.2g}"

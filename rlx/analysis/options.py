@@ -8,16 +8,17 @@ from rlx.config.validation import Integer, Number, Positive, PositiveCount, sect
 
 Inches = Annotated[Number, Field(ge=2, le=50)]
 FrameSkip = Annotated[Integer, Field(ge=1, le=1000)]
-Method = Literal["mean", "median", "exponential"]
+Smoothing = Literal["mean", "median", "exponential"]
 Band = Literal["ci", "std", "range", "none"]
 Score = Literal["train", "eval", "success", "eval_success"]
+AggregateFigure = Literal["metrics", "profile", "efficiency"]
 X_AXES = ("timesteps", "frames", "episodes", "walltime")
-WINDOW = 100
+WINDOW = 100  # the episodes that a curve or a score is smoothed over, by default
 
 
 @section
 class ReadingOptions:
-    """The keys that every command that reads logs has."""
+    """The keys shared by all commands that read Monitor logs."""
 
     strict: bool = setting(False, "Make damage in a log an error.")
     frame_skip: FrameSkip | None = setting(
@@ -42,7 +43,7 @@ class PlotOptions(ReadingOptions):
     window: PositiveCount | None = setting(
         None, "Points to smooth over. Default: 100 episodes; other quantities are not smoothed."
     )
-    smooth: Method = setting("mean", "mean, median or exponential.")
+    smooth: Smoothing = setting("mean", "mean, median or exponential.")
     by: str | None = setting(
         None, "Pool by config keys (algo,n_envs), run or parent; or split by rank, env or file."
     )
@@ -84,7 +85,7 @@ class ReportOptions(ReadingOptions):
     out: str | None = setting(
         None, "Also write a .html, .md, .json, .tex or .csv file; or a figure: .png, .svg or .pdf."
     )
-    figure: Literal["metrics", "profile", "efficiency"] = setting(
+    figure: AggregateFigure = setting(
         "metrics", "The figure across environments that out= gets: metrics, profile or efficiency."
     )
     width: Inches | None = setting(None, "Of that figure, in inches.")

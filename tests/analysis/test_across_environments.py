@@ -10,7 +10,7 @@ from analysis.logs import rlx_run, svg_texts, write
 from scipy import stats
 
 from rlx.analysis.report import statistics
-from rlx.analysis.report.latex import escaped
+from rlx.analysis.report.formats import escape_latex
 from rlx.runs.evaluations import Evaluation, append_evaluation
 
 ODD = r"[a_b] 50% & $x^2$ #1 {~} \ <|> \"é\" ą ð γ 日本 --"  # noqa: RUF001
@@ -156,7 +156,7 @@ def test_latex_has_a_row_for_each_environment(rlx, study):
     table = rlx("report", ".", "format=latex", "window=2", "score=eval").out
     assert "Environment & a2c & ppo \\\\" in table
     assert r"Hopper-v5 & 750.0 $\pm$ 129.1 & 350.0 $\pm$ 129.1 \\" in table
-    assert escaped("a_b 5% γ 日") == r"a\_b 5\% $\gamma$ U+65E5"  # noqa: RUF001
+    assert escape_latex("a_b 5% γ 日") == r"a\_b 5\% $\gamma$ U+65E5"  # noqa: RUF001
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX")

@@ -5,9 +5,8 @@ from analysis.logs import rlx_run, sb3_log
 from rlx.analysis.data.loading import load_runs
 from rlx.analysis.options import PlotOptions
 from rlx.analysis.plot.chart import build_chart
-from rlx.analysis.plot.curves import Points, pool, thin_curve, thin_scatter
+from rlx.analysis.curves import Points, pool, thin_curve, thin_scatter
 from rlx.analysis.plot.figure import draw
-from rlx.analysis.plot.legend import legend_entries
 from rlx.analysis.text import tick_labels
 from rlx.runs.evaluations import Evaluation, append_evaluation
 
@@ -17,7 +16,7 @@ def chart_of(path, **options):
 
 
 def legend_of(path, **options):
-    return [entry.text for entry in legend_entries(chart_of(path, **options)).values()]
+    return [entry.text for entry in chart_of(path, **options).legend().values()]
 
 
 @pytest.fixture

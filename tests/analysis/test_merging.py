@@ -8,7 +8,7 @@ import pytest
 from analysis.logs import START, header, rlx_run, sb3_log, write
 
 from rlx import load_episodes
-from rlx.analysis.data.smoothing import smooth
+from rlx.analysis.curves import smooth
 from rlx.errors import InputError
 
 

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from rlx.analysis.data.smoothing import smooth
-from rlx.analysis.report.run_summary import collapse, first_reaching
+from rlx.analysis.curves import smooth
+from rlx.analysis.diagnosis import find_collapse
+from rlx.analysis.report.comparison import first_reaching
 from rlx.analysis.report.statistics import (
     Estimate,
     can_tell_apart,
@@ -64,6 +65,6 @@ def test_a_lucky_first_episode_does_not_reach_the_target():
 def test_a_collapse_is_told_from_noise():
     noise = np.random.default_rng(0).normal(0, 30, (50, 3000))
     learning = np.minimum(np.arange(3000), 1000) / 2 - 600
-    assert not any(collapse(each, 100) or collapse(each + learning, 100) for each in noise)
+    assert not any(find_collapse(each, 100) or find_collapse(each + learning, 100) for each in noise)
     fallen = np.where(np.arange(3000) < 2500, learning, -550) + noise[0]
-    assert collapse(fallen, 100) == pytest.approx((-100, -550), abs=15)
+    assert find_collapse(fallen, 100) == pytest.approx((-100, -550), abs=15)

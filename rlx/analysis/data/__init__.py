@@ -1,1 +1,2 @@
-"""From Monitor logs to runs, groups and tables of episodes."""
+# MOVED
+# ruff: noqa

@@ -1,1 +1,1 @@
-"""Drawing curves."""
+"""`rlx plot`: `chart` decides what a plot shows, and `figure` or `terminal` draws it."""

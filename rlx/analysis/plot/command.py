@@ -1,46 +1,73 @@
-"""A plot from start to end: read the logs, then write the figure, the table or the terminal."""
+"""A plot from start to end: load the runs, once or as they grow, and write the outputs."""
 
+import contextlib
+import logging
 import os
-import shutil
-import sys
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from rlx.analysis.data.loading import Run, load_runs
+from rlx.analysis import loading
+from rlx.analysis.loading import LoadedRun
 from rlx.analysis.options import PlotOptions
 from rlx.analysis.outputs import FIGURE_FORMATS, output_path, refuse_overwriting, writing
 from rlx.analysis.plot.chart import build_chart
-from rlx.analysis.plot.content import Chart
-from rlx.analysis.plot.follow import follow
 from rlx.analysis.text import printable
+from rlx.runs.discovery import LogFolder, find_logs
+from rlx.runs.evaluations import read_evaluations
 from rlx.runs.filters import Filter
+from rlx.runs.folder import RunFolder
+from rlx.runs.scalars import event_files
+from rlx.runs.sweep import find_sweeps
+from rlx.system.atomic import replacing
 
 _DEFAULT_NAME = "plot.png"
+
+log = logging.getLogger(__name__)
 
 
 def plot(paths: Sequence[Path], options: PlotOptions, filters: Sequence[Filter] = ()) -> None:
     """Draw the runs under the paths, to a file or to the terminal."""
     out = None if options.out is None else output_path("out", options.out, FIGURE_FORMATS)
     csv = None if options.csv is None else output_path("csv", options.csv)
-    asked, by_step = (paths, options, filters), options.y != "reward"
-    updates = follow(*asked, by_step) if options.follow else [load_runs(*asked, by_step=by_step)]
-    for number, runs in enumerate(updates):
+    if options.follow:
+        updates = follow(paths, options, filters)
+    else:
+        updates = iter([loading.load_runs(paths, options, filters, by_step=options.y != "reward")])
+    for update, runs in enumerate(updates):
         if out is None and not options.terminal:
             out = _default_out(paths, runs)
-        for written in _show(runs, options, out, csv):
-            if number == 0:
-                print(f"Wrote {printable(written)}", flush=True)
+        for path in _write_outputs(runs, options, out, csv):
+            if update == 0:
+                print(f"Wrote {printable(path)}", flush=True)
 
 
-def _show(
-    runs: Sequence[Run], options: PlotOptions, out: Path | None, csv: Path | None
+def save_run_curve(run: RunFolder) -> bool:
+    """Draw the curve that a run keeps in its folder. Return False if no episode has ended yet."""
+    from rlx.analysis.plot.figure import render
+
+    runs = loading.read_runs(find_logs([run.path]))
+    if not any(loaded.episodes for loaded in runs):
+        return False
+    options = PlotOptions(eval=bool(read_evaluations(run)))
+    image = render(build_chart(runs, options), options, run.curve.suffix)
+    with replacing(run.curve) as partial:
+        partial.write_bytes(image)
+    return True
+
+
+def _write_outputs(
+    runs: Sequence[LoadedRun], options: PlotOptions, out: Path | None, csv: Path | None
 ) -> Iterator[Path]:
-    # Each output imports its own library, which is much of the time of a plot.
+    """Print the chart and write the files, as asked. Yield each file once it is written."""
     chart = build_chart(runs, options)
     if csv:
         refuse_overwriting("csv", csv, [file for run in runs for file in run.folder.files])
+    # Imports take much of a plot's time, so each output imports its own library.
     if options.terminal:
-        _print_chart(chart, clear=options.follow)
+        from rlx.analysis.plot.terminal import print_chart
+
+        print_chart(chart, clear=options.follow)
     if out:
         from rlx.analysis.plot.figure import render
 
@@ -49,26 +76,70 @@ def _show(
             file.write(image)
         yield out
     if csv:
-        from rlx.analysis.data.table import write_csv
+        from rlx.analysis.dataframes import write_csv
 
         with writing(csv) as file:
             write_csv(runs, options, file)
         yield csv
 
 
-def _default_out(paths: Sequence[Path], runs: Sequence[Run]) -> Path:
-    """Beside rlx's own runs, but never into another tool's folders."""
+def _default_out(paths: Sequence[Path], runs: Sequence[LoadedRun]) -> Path:
+    """Put the figure beside rlx's own runs, but never into another tool's folders."""
     folder = paths[0]
-    is_ours = len(paths) == 1 and folder.is_dir() and any(run.folder.record for run in runs)
-    return folder / _DEFAULT_NAME if is_ours and os.access(folder, os.W_OK) else Path(_DEFAULT_NAME)
+    holds_rlx_runs = len(paths) == 1 and folder.is_dir() and any(run.record for run in runs)
+    if holds_rlx_runs and os.access(folder, os.W_OK):
+        return folder / _DEFAULT_NAME
+    return Path(_DEFAULT_NAME)
 
 
-def _print_chart(chart: Chart, clear: bool) -> None:
-    from rlx.analysis.plot.terminal import render_text
+def follow(
+    paths: Sequence[Path], options: PlotOptions, filters: Sequence[Filter] = ()
+) -> Iterator[list[LoadedRun]]:
+    """Yield the runs whenever their logs change, until none of them is training.
 
-    on_terminal = sys.stdout.isatty()
-    columns, rows = shutil.get_terminal_size()
-    colour = on_terminal and not os.environ.get("NO_COLOR")
-    unicode = "utf" in (sys.stdout.encoding or "").lower()
-    text = render_text(chart, columns, rows, colour=colour, unicode=unicode)
-    print(("\x1b[H\x1b[2J" if clear and on_terminal else "") + text, flush=True)
+    Other tools do not record when they finish, so their logs are followed until Ctrl-C.
+    """
+    last_sizes = None
+    reported: set[str] = set()
+    is_waiting = has_yielded = False
+    while True:
+        # Checked before the logs are read, so that the last picture has the last episode.
+        is_over = _training_is_over(paths, find_logs(paths, filters))
+        folders = find_logs(paths, filters)
+        if (sizes := _file_sizes(folders)) != last_sizes or (is_over and is_waiting):
+            last_sizes = sizes
+            runs = loading.read_runs(folders, options)
+            new = [problem for problem in loading.problems_of(runs) if problem not in reported]
+            loading.report_problems(new, options.strict)
+            reported.update(new)
+            if is_over or any(run.episodes for run in runs):
+                loading.require_data(runs, paths, by_step=options.y != "reward")
+                if not has_yielded:
+                    loading.report_assumptions(runs)
+                is_waiting, has_yielded = False, True
+                yield runs
+            elif not is_waiting:
+                log.info("Waiting for the first episode. Ctrl-C stops.")
+                is_waiting = True
+        if is_over:
+            return
+        time.sleep(options.interval)
+
+
+def _training_is_over(paths: Sequence[Path], folders: Sequence[LogFolder]) -> bool:
+    if not folders or not all(folder.record for folder in folders):
+        return False
+    if any(folder.run.is_starting() or folder.run.is_live() for folder in folders):
+        return False
+    # Between two jobs of a sweep, no run is live but the sweep is.
+    return not any(sweep.is_live() for path in paths for sweep in find_sweeps(path))
+
+
+def _file_sizes(folders: Sequence[LogFolder]) -> dict[Path, int]:
+    sizes = {}
+    for folder in folders:
+        evaluations = folder.run.evaluations, folder.sb3_evaluations
+        for file in (*folder.files, *evaluations, *event_files(folder.run)):
+            with contextlib.suppress(OSError):
+                sizes[file] = file.stat().st_size
+    return sizes

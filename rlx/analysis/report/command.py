@@ -1,33 +1,88 @@
-"""A report from start to end: read the logs, compare, print and write."""
+"""A report from start to end: load the runs, compare them, and print or write the result."""
 
-import dataclasses
+import functools
 import logging
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rlx.analysis.data.loading import Run, load_runs
+from rlx.analysis.loading import LoadedRun, load_runs
 from rlx.analysis.options import PlotOptions, ReportOptions
 from rlx.analysis.outputs import FIGURE_FORMATS, output_path, refuse_overwriting, writing
+from rlx.analysis.report import formats
 from rlx.analysis.report.comparison import Report, build_report
-from rlx.analysis.report.latex import as_latex
 from rlx.analysis.report.search import find_searches, summarise_search
-from rlx.analysis.report.text import as_csv, as_json, as_markdown, as_text
-from rlx.analysis.text import counted, printable
+from rlx.analysis.text import counted, printable, strict_json
 from rlx.errors import InputError
 from rlx.runs.filters import Filter
 from rlx.runs.sweep import find_sweeps, unstarted_jobs
 
-_PRINTED = {
-    "text": as_text,
-    "json": as_json,
-    "markdown": as_markdown,
-    "latex": as_latex,
-    "csv": as_csv,
+_FORMAT_OF_SUFFIX = {
+    ".html": "html",
+    ".json": "json",
+    ".md": "markdown",
+    ".tex": "latex",
+    ".csv": "csv",
 }
-_WRITTEN = {".json": as_json, ".md": as_markdown, ".tex": as_latex, ".csv": as_csv}
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Findings:
+    """A report, with what it takes to render it in any format."""
+
+    report: Report
+    runs: list[LoadedRun]
+    options: ReportOptions
+    only_searches: bool  # True if every run belongs to one of the report's searches
+
+    def render(self, format: str) -> str:
+        """Return the report as text, markdown, html, latex, csv or json."""
+        readable = self.report
+        if self.only_searches and self.options.target is None and self.options.by is None:
+            # The tables of configurations would rank paused trials beside finished ones.
+            readable = replace(self.report, environments=[])
+        match format:
+            case "text":
+                return formats.as_text(readable)
+            case "markdown":
+                return formats.as_markdown(readable)
+            case "html":
+                from rlx.analysis.report.html import as_html  # It imports Matplotlib.
+
+                return as_html(readable, self.runs, self.options)
+            case "latex":
+                return formats.as_latex(self.report)
+            case "csv":
+                return formats.as_csv(self.report)
+        return strict_json(self.report)
+
+
+def compare_runs(
+    paths: Sequence[Path],
+    options: ReportOptions,
+    filters: Sequence[Filter] = (),
+    *,
+    score_is_given: bool = False,
+) -> Findings:
+    """Load and compare the runs under the paths. Nothing is printed or written.
+
+    Searches are summarised and ranked by what they tune, unless filters or a score are given.
+    """
+    searches = {} if filters or score_is_given else find_searches(paths)
+    runs = load_runs(paths, options, filters, by_step=bool(searches) or "eval" in options.score)
+    _warn_of_unstarted_jobs(paths)
+    summaries = [summarise_search(sweep, search) for sweep, search in searches.items()]
+    only_searches = all(
+        any(run.folder.path.is_relative_to(sweep.path) for sweep in searches) for run in runs
+    )
+    if only_searches and any(rung.trials for summary in summaries for rung in summary.rungs):
+        by_success = all(summary.is_success for summary in summaries)
+        options = replace(options, score="eval_success" if by_success else "eval")
+    with_searches = replace(build_report(runs, options), searches=summaries)
+    return Findings(with_searches, runs, options, only_searches)
 
 
 def report(
@@ -35,69 +90,56 @@ def report(
     options: ReportOptions,
     filters: Sequence[Filter] = (),
     *,
-    has_score: bool = False,
+    score_is_given: bool = False,
 ) -> None:
-    """Compare the runs under the paths, and print or write the result.
-
-    Searches are ranked by what they tune, unless the user `has_score` in mind.
-    """
-    suffixes = [".html", *_WRITTEN, *FIGURE_FORMATS]
+    """Compare the runs under the paths, print the result, and write `options.out` if it is set."""
+    suffixes = [*_FORMAT_OF_SUFFIX, *FIGURE_FORMATS]
     out = None if options.out is None else output_path("out", options.out, suffixes)
-    found = {} if filters or has_score else find_searches(paths)
-    runs = load_runs(paths, options, filters, by_step=bool(found) or "eval" in options.score)
-    _warn_of_unstarted_jobs(paths)
-    searches = [summarise_search(sweep, search) for sweep, search in found.items()]
-    is_searches_only = all(
-        any(run.folder.path.is_relative_to(sweep.path) for sweep in found) for run in runs
-    )
-    if is_searches_only and any(rung.trials for each in searches for rung in each.rungs):
-        by_success = all(each.is_success for each in searches)
-        options = dataclasses.replace(options, score="eval_success" if by_success else "eval")
-    findings = dataclasses.replace(build_report(runs, options), searches=searches)
-
-    def shown(kind: str) -> Report:
-        # A table of configurations would rank paused trials beside finished ones.
-        is_brief = is_searches_only and options.target is None and options.by is None
-        is_brief &= kind in ("text", "markdown", ".md", ".html")
-        return dataclasses.replace(findings, environments=[]) if is_brief else findings
-
+    findings = compare_runs(paths, options, filters, score_is_given=score_is_given)
     if out:
-        inputs = [file for run in runs for file in (*run.folder.files, run.folder.run.record)]
-        inputs += [Path(options.reference).expanduser()] if options.reference else []
-        refuse_overwriting("out", out, inputs)
-        content = _content(shown(out.suffix.lower()), runs, options, out.suffix.lower())
-        with writing(out) as file:
-            file.write(content)
+        _write(findings, out)
     encoding = sys.stdout.encoding or "utf-8"
-    text = _PRINTED[options.format](shown(options.format))
-    print(text.encode(encoding, "replace").decode(encoding))
+    print(findings.render(options.format).encode(encoding, "replace").decode(encoding))
     if out and options.format == "text":
         print(f"\nWrote {printable(out)}")
     elif out:
-        # The other formats are read by programs, so nothing may follow them.
+        # Programs read the other formats, so nothing may follow them on standard output.
         log.info("Wrote %s", printable(out))
 
 
-def _content(findings: Report, runs: Sequence[Run], options: ReportOptions, suffix: str) -> bytes:
-    if suffix in _WRITTEN:
-        return (_WRITTEN[suffix](findings) + "\n").encode(errors="backslashreplace")
-    if suffix == ".html":
-        from rlx.analysis.report.html import as_html
+def _write(findings: Findings, out: Path) -> None:
+    inputs = [file for run in findings.runs for file in run.folder.files]
+    inputs += [run.folder.run.record_file for run in findings.runs]
+    if findings.options.reference:
+        inputs.append(Path(findings.options.reference).expanduser())
+    refuse_overwriting("out", out, inputs)
+    suffix = out.suffix.lower()
+    if suffix in FIGURE_FORMATS:
+        content = _figure(findings, suffix)
+    else:
+        text = findings.render(_FORMAT_OF_SUFFIX[suffix])
+        content = f"{text}\n".encode(errors="backslashreplace")
+    with writing(out) as file:
+        file.write(content)
 
-        return as_html(findings, runs, options).encode(errors="backslashreplace")
-    if not findings.aggregate:
+
+def _figure(findings: Findings, suffix: str) -> bytes:
+    from rlx.analysis.plot.figure import to_bytes
+    from rlx.analysis.report.figures import draw_aggregate
+
+    aggregate, options = findings.report.aggregate, findings.options
+    if not aggregate:
         raise InputError(
             f"out={options.out} is for the figures across environments, and no configuration here "
             "has scores in two. rlx plot draws each environment's curves."
         )
-    from rlx.analysis.report.figures import render_aggregate
-
     size = PlotOptions(width=options.width, height=options.height)
-    return render_aggregate(findings.aggregate, options.figure, size, suffix)
+    draw = functools.partial(draw_aggregate, aggregate, options.figure, size)
+    return to_bytes(draw, size.dpi, suffix)
 
 
 def _warn_of_unstarted_jobs(paths: Sequence[Path]) -> None:
-    """They have no folder, so nothing else shows that they are missing."""
+    """Warn of a sweep's jobs that have no folder yet, since nothing else shows their absence."""
     for sweep in dict.fromkeys(sweep for path in paths for sweep in find_sweeps(path)):
         if jobs := list(unstarted_jobs(sweep)):
             missing = counted(len(jobs), "job")

@@ -1,18 +1,26 @@
-"""Configurations compared over their seeds, one environment at a time."""
+"""Summarising runs, and comparing configurations over their seeds in each environment.
+
+The fields of the dataclasses here are the keys of `rlx report format=json`.
+"""
 
 import dataclasses
 import itertools
 import statistics
+import typing
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from rlx.analysis.data.grouping import Group, differing_settings, group_runs, setting_text
-from rlx.analysis.data.loading import Run, independent
-from rlx.analysis.data.quantities import why_missing
+import numpy as np
+
+from rlx.analysis.diagnosis import find_collapse
+from rlx.analysis.grouping import Group, differing_settings, group_runs, partition, setting_text
+from rlx.analysis.loading import LoadedRun, by_lineage, why_no_episodes
 from rlx.analysis.options import ReportOptions, Score
+from rlx.analysis.quantities import Quantities, score_curve, why_no_score
 from rlx.analysis.report.aggregate import Aggregate, aggregate
-from rlx.analysis.report.run_summary import RunSummary, has_scores, summarise_run
+from rlx.analysis.report.search import SearchSummary
 from rlx.analysis.report.statistics import (
     ENOUGH_SEEDS,
     SIGNIFICANCE,
@@ -22,16 +30,44 @@ from rlx.analysis.report.statistics import (
     interquartile_mean,
     p_value,
     probability_of_improvement,
-    trimmed_mean,
 )
-from rlx.analysis.text import short_number
+from rlx.analysis.text import CUT, counted, format_score, printable, short_number
+from rlx.config.overrides import masked_command
 from rlx.errors import InputError
 from rlx.runs.experiment import lineages
+from rlx.runs.record import Diagnosis, IncidentKind, RunState
 
-if TYPE_CHECKING:
-    from rlx.analysis.report.search import SearchSummary
+# With more groups than this, only the best is compared with each of the others.
+_MAX_GROUPS_FOR_ALL_PAIRS = 5
 
-_MOST_GROUPS_PAIRED = 5
+
+@dataclass(frozen=True)
+class RunSummary:
+    """The result of one run."""
+
+    name: str
+    path: str
+    seed: int | None
+    state: RunState | None
+    episodes: int
+    timesteps: int
+    final_score: float | None  # the mean return of the last training episodes
+    steps_per_second: float | None
+    steps_to_target: int | None
+    seconds_to_target: float | None
+    flags: dict[str, str]  # reasons to doubt the result, by kind, such as "collapsed"
+    incidents: list[str]
+    command: str | None
+    versions: dict[str, str]
+    git_commit: str | None
+    success_rate: float | None  # over the same episodes as `final_score`
+    evaluation: float | None  # the mean return of the last evaluation
+    evaluation_success_rate: float | None
+    score: float | None  # whichever of the four scores is ranked
+    diagnoses: list[Diagnosis]
+    evaluation_capped: int  # the episodes of the last evaluation that eval.max_steps cut
+    experiment: str | None  # equal for runs that are repeats of one another
+    lineage: int | None  # equal for runs that share a history
 
 
 @dataclass(frozen=True)
@@ -40,36 +76,41 @@ class TargetSummary:
 
     reached: int
     never_reached: int
-    median_steps: float | None  # None when the median run never reached it
+    median_steps: float | None  # None if the median run never reached the target
     median_seconds: float | None
 
 
 @dataclass(frozen=True)
 class GroupSummary:
-    """The scores of one configuration over its seeds."""
+    """The result of one configuration. Its scores are the means of those in `RunSummary`."""
 
     label: str
-    settings: dict[str, Any]  # those that differ within the environment
+    settings: dict[str, Any]  # only the settings that differ within the environment
     final_score: float | None
     final_score_std: float | None
-    iqm: Estimate | None  # of the score that is ranked
+    iqm: Estimate | None  # of the ranked score
     steps_per_second: float | None
     target: TargetSummary | None
     too_few_seeds: bool
     runs: list[RunSummary]
-    success_rate: float | None = None  # the mean over its runs, as are those below
-    evaluation: float | None = None
-    evaluation_std: float | None = None
-    evaluation_success_rate: float | None = None
-    score: float | None = None  # the one that is ranked
-    score_std: float | None = None
-    independent_runs: int = 0  # of those with a score; runs that share a history are one
-    evaluation_capped: int = 0  # the episodes of the last evaluations that eval.max_steps cut
+    success_rate: float | None
+    evaluation: float | None
+    evaluation_std: float | None
+    evaluation_success_rate: float | None
+    score: float | None
+    score_std: float | None
+    independent_runs: int  # the runs with a score, where runs that share a history count as one
+    evaluation_capped: int
 
     @property
     def scores(self) -> list[float]:
         """The ranked score of each independent run that has one."""
-        return _present(self.runs, "score")
+        return _independent_values(self.runs, "score")
+
+    @property
+    def scored_runs(self) -> int:
+        """The number of runs that have the ranked score."""
+        return sum(run.score is not None for run in self.runs)
 
 
 @dataclass(frozen=True)
@@ -92,64 +133,164 @@ class EnvironmentReport:
     comparisons: list[Comparison]
     notes: list[str]
 
+    @property
+    def title(self) -> str:
+        """The heading of the environment's section."""
+        return self.environment or "Unknown environment"
+
 
 @dataclass(frozen=True)
 class Report:
-    """All that `rlx report` has found."""
+    """Everything that `rlx report` has found."""
 
     window: int
     target: float | None
     environments: list[EnvironmentReport]
-    score: Score = "train"
-    aggregate: Aggregate | None = None  # across environments
-    searches: list["SearchSummary"] = field(default_factory=list)
+    score: Score
+    aggregate: Aggregate | None  # the comparison across environments
+    searches: list[SearchSummary] = field(default_factory=list)
 
 
-def build_report(runs: Sequence[Run], options: ReportOptions) -> Report:
-    """Summarise and compare the runs, environment by environment."""
+def build_report(runs: Sequence[LoadedRun], options: ReportOptions) -> Report:
+    """Summarise and compare the runs in each environment, and then across environments."""
     if options.score != "train" and not has_scores(runs, options):
-        raise InputError(f"score={options.score}: {why_missing(options.score, '')}")
+        raise InputError(f"score={options.score}: {why_no_score(options.score)}")
     groups = group_runs(runs, options.by)
-    by_environment: dict[str | None, list[Group]] = {}
-    for group in groups:
-        by_environment.setdefault(group.environment, []).append(group)
-    reports = [_environment_report(each, options) for each in by_environment.values()]
-    overall, notes = aggregate(groups, options)
-    for section in reports:
+    by_environment = partition(groups, lambda group: group.environment)
+    sections = [_environment_report(own, options) for own in by_environment.values()]
+    across_environments, notes = aggregate(groups, options)
+    for section in sections:
         section.notes.extend(notes.get(section.environment, []))
-    return Report(options.window, options.target, reports, options.score, overall)
+    return Report(options.window, options.target, sections, options.score, across_environments)
 
 
-def _environment_report(groups: list[Group], options: ReportOptions) -> EnvironmentReport:
-    keys = differing_settings([run for group in groups for run in group.runs])
-    summaries = [_summarise_group(group, keys, options) for group in groups]
-    notes = [note for pair in zip(groups, summaries, strict=True) for note in _group_notes(*pair)]
-    summaries.sort(key=lambda group: -group.iqm.value if group.iqm else float("inf"))
-    scored = [group for group in summaries if group.scores]
-    pairs = list(itertools.combinations(scored, 2))
-    if len(scored) > _MOST_GROUPS_PAIRED:
-        pairs = pairs[: len(scored) - 1]
-    notes = _disagreement(scored, options.score) + _study_notes(scored) + notes
-    if groups[0].environment is None and sum(len(group.runs) for group in groups) > 1:
-        notes.insert(0, "These logs name no environment; they are taken to share one.")
-    comparisons = [_compare(*pair) for pair in pairs]
-    return EnvironmentReport(groups[0].environment, summaries, comparisons, notes)
+def has_scores(runs: Sequence[LoadedRun], options: ReportOptions) -> bool:
+    """Return True if any of the runs has the kind of score that is ranked."""
+    return any(len(score_curve(run, options.score, options.window)[0]) for run in runs)
+
+
+def _summarise_run(run: LoadedRun, options: ReportOptions) -> RunSummary:
+    episodes, record = run.episodes, run.record
+    timesteps = int(episodes.timesteps[-1]) if episodes else 0
+    seconds = float(episodes.walltime.max(initial=0))
+    if record and record.timesteps >= timesteps:
+        timesteps, seconds = record.timesteps, record.elapsed or seconds
+    finals = {}
+    for kind in typing.get_args(Score):
+        _, scores = score_curve(run, kind, options.window)
+        finals[kind] = float(scores[-1]) if len(scores) else None
+    capped = int(run.evaluations.capped[-1]) if finals["eval"] is not None else 0
+    steps_to_target, seconds_to_target = _time_to_target(run, options)
+    incidents = [
+        printable(f"{incident.kind} at step {incident.step}: {incident.message}")
+        for incident in (record.incidents if record else [])
+    ]
+    return RunSummary(
+        name=run.name,
+        path=printable(run.folder.path),
+        seed=run.settings.get("seed"),
+        state=run.state,
+        episodes=len(episodes),
+        timesteps=timesteps,
+        final_score=finals["train"],
+        steps_per_second=timesteps / seconds if seconds > 1e-6 else None,
+        steps_to_target=steps_to_target,
+        seconds_to_target=seconds_to_target,
+        flags=_flags(run, timesteps, options.window, capped),
+        incidents=incidents + run.problems,
+        command=masked_command(record.command) if record else None,
+        versions=record.versions if record else {},
+        git_commit=record.git_commit if record else None,
+        success_rate=finals["success"],
+        evaluation=finals["eval"],
+        evaluation_success_rate=finals["eval_success"],
+        score=finals[options.score],
+        diagnoses=record.diagnoses if record else [],
+        evaluation_capped=capped,
+        experiment=run.identity.experiment.id if run.identity else None,
+        lineage=run.identity.lineage if run.identity else None,
+    )
+
+
+def _time_to_target(run: LoadedRun, options: ReportOptions) -> tuple[int | None, float | None]:
+    """Return the steps and the seconds that a run took to reach the target, if it did."""
+    if options.target is None:
+        return None, None
+    steps, scores = score_curve(run, options.score, options.window)
+    if options.score.startswith("eval"):
+        if (index := first_reaching(scores, options.target, window=1)) is None:
+            return None, None
+        clock = Quantities(x="walltime")
+        seconds = float(clock.x_of_steps(run, steps[index])) if clock.has_x(run) else None
+        return int(steps[index]), seconds
+    # After a change of settings the window starts empty, so it has to fill again.
+    for start, end in (0, run.inherited_episodes), (run.inherited_episodes, len(scores)):
+        if (index := first_reaching(scores[start:end], options.target, options.window)) is not None:
+            return int(steps[start + index]), float(run.episodes.walltime[start + index])
+    return None, None
+
+
+def first_reaching(scores: np.ndarray, target: float, window: int) -> int | None:
+    """Return the first index at which a trailing mean over a full window reaches the target."""
+    start = max(0, min(window, len(scores)) - 1)
+    # A mean of equal returns can come out a rounding error below them.
+    hits = np.flatnonzero(scores[start:] >= target - 1e-12 * abs(target))
+    return start + int(hits[0]) if len(hits) else None
+
+
+def _flags(run: LoadedRun, timesteps: int, window: int, capped: int) -> dict[str, str]:
+    """Return what a reader should know before trusting a run's score."""
+    flags, record = {}, run.record
+    if record and run.state is not RunState.FINISHED:
+        progress = f"{short_number(timesteps)} of {short_number(record.total_timesteps)} steps"
+        flags["unfinished"] = f"unfinished: {run.state} at {progress}"
+    own_episodes = len(run.episodes) - run.inherited_episodes
+    if not run.episodes:
+        kind = "training score" if len(run.evaluations.steps) else "score"
+        flags["no_episodes"] = f"no {kind}: {why_no_episodes(run)}"
+    elif own_episodes < window and run.scored_after:
+        since = f"since its settings or code changed, at step {run.scored_after:,}"
+        flags["few_episodes"] = (
+            f"scored on the {counted(own_episodes, 'episode')} {since}"
+            if own_episodes
+            else f"no training score: no episode has ended {since}"
+        )
+    elif own_episodes < window:
+        flags["few_episodes"] = f"fewer than {window} episodes, so all of training is in the score"
+    if collapse := find_collapse(run.episodes.reward, window):
+        peak, final = map(format_score, collapse)
+        flags["collapsed"] = f"collapsed from a peak of {peak} to {final}"
+    if capped:
+        flags["capped"] = f"its evaluation lacks the rest of {counted(capped, 'episode')} {CUT}"
+    if run.problems:
+        flags["damaged"] = "part of its logs is lost or could not be read"
+    incidents = record.incidents if record else []
+    if inexact := [i for i in incidents if i.kind is IncidentKind.INEXACT_RESUME]:
+        first, more = inexact[0], len(inexact) - 1
+        reason = first.message.removeprefix("This resume is ").rstrip(".")
+        others = f" (and {more} more in its run.json)" if more else ""
+        flags["inexact_resume"] = printable(f"the resume at step {first.step:,} was {reason}{others}")
+    if run.assumption and run.assumption.is_guess:
+        flags["assumed_units"] = printable(run.assumption.message.rstrip("."))
+    return flags
 
 
 def _summarise_group(group: Group, keys: list[str], options: ReportOptions) -> GroupSummary:
-    runs = [summarise_run(run, options) for run in group.runs]
-    scores = _present(runs, "score")
+    runs = [_summarise_run(run, options) for run in group.runs]
+    scores = _independent_values(runs, "score")
     speeds = [run.steps_per_second for run in runs if run.steps_per_second]
 
     def mean(name: str) -> float | None:
-        return statistics.mean(values) if (values := _present(runs, name)) else None
+        values = _independent_values(runs, name)
+        return statistics.mean(values) if values else None
 
     def std(name: str) -> float | None:
-        return statistics.stdev(values) if len(values := _present(runs, name)) > 1 else None
+        values = _independent_values(runs, name)
+        return statistics.stdev(values) if len(values) > 1 else None
 
     return GroupSummary(
         label=group.label,
-        settings=_settings(group, keys),
+        settings=_group_settings(group, keys),
         final_score=mean("final_score"),
         final_score_std=std("final_score"),
         iqm=interquartile_mean(scores) if scores else None,
@@ -168,39 +309,21 @@ def _summarise_group(group: Group, keys: list[str], options: ReportOptions) -> G
     )
 
 
-def _present(runs: list[RunSummary], name: str) -> list[float]:
-    """One value for each independent sample: the mean over the runs that share its history."""
+def _independent_samples(runs: list[RunSummary]) -> list[list[RunSummary]]:
+    return [[runs[index] for index in sample] for sample in lineages(run.lineage for run in runs)]
+
+
+def _independent_values(runs: list[RunSummary], name: str) -> list[float]:
+    """Return the runs' values of one field. Runs that share a history give one value, their mean."""
     samples = (
-        [value for run in shared if (value := getattr(run, name)) is not None]
-        for shared in _by_lineage(runs)
+        [getattr(run, name) for run in sample if getattr(run, name) is not None]
+        for sample in _independent_samples(runs)
     )
     return [statistics.fmean(values) for values in samples if values]
 
 
-def _by_lineage(runs: list[RunSummary]) -> list[list[RunSummary]]:
-    return [[runs[at] for at in places] for places in lineages(run.lineage for run in runs)]
-
-
-def _disagreement(ranked: list[GroupSummary], score: Score) -> list[str]:
-    """A note if training and evaluation put different groups first."""
-    others = {
-        "train": ("evaluation", "Evaluation", "eval"),
-        "eval": ("final_score", "Training", "train"),
-    }
-    if score not in others or len(ranked) < 2:
-        return []
-    name, title, other = others[score]
-    scores = [_present(group.runs, name) for group in ranked]
-    if not all(scores):
-        return []
-    means = [trimmed_mean(each) for each in scores]
-    if means[0] >= max(means):
-        return []
-    best = ranked[means.index(max(means))].label
-    return [f"{title} puts {best} first, not {ranked[0].label}. score={other} ranks by it."]
-
-
-def _settings(group: Group, keys: list[str]) -> dict[str, Any]:
+def _group_settings(group: Group, keys: list[str]) -> dict[str, Any]:
+    """Return the group's value of each key, or "a | b" where its runs differ."""
     settings = {}
     for key in keys:
         values = {setting_text(run, key): run.settings.get(key) for run in group.runs}
@@ -210,24 +333,42 @@ def _settings(group: Group, keys: list[str]) -> dict[str, Any]:
 
 
 def _summarise_target(runs: list[RunSummary]) -> TargetSummary:
-    samples = _by_lineage(runs)
-    steps = [censored_median([run.steps_to_target for run in each]) for each in samples]
-    seconds = [censored_median([run.seconds_to_target for run in each]) for each in samples]
-    reached = sum(each is not None for each in steps)
-    are_timed = sum(each is not None for each in seconds) == reached
+    samples = _independent_samples(runs)
+    steps = [censored_median([run.steps_to_target for run in sample]) for sample in samples]
+    seconds = [censored_median([run.seconds_to_target for run in sample]) for sample in samples]
+    all_are_timed = seconds.count(None) == steps.count(None)
     return TargetSummary(
-        reached=reached,
-        never_reached=len(samples) - reached,
+        reached=len(steps) - steps.count(None),
+        never_reached=steps.count(None),
         median_steps=censored_median(steps),
-        median_seconds=censored_median(seconds) if are_timed else None,
+        median_seconds=censored_median(seconds) if all_are_timed else None,
     )
+
+
+def _environment_report(groups: list[Group], options: ReportOptions) -> EnvironmentReport:
+    environment, runs = groups[0].environment, [run for group in groups for run in group.runs]
+    keys = differing_settings(runs)
+    summaries = [_summarise_group(group, keys, options) for group in groups]
+    ranked = sorted(summaries, key=lambda group: -group.iqm.value if group.iqm else np.inf)
+    scored = [group for group in ranked if group.iqm]
+    pairs = list(itertools.combinations(scored, 2))
+    if len(scored) > _MAX_GROUPS_FOR_ALL_PAIRS:
+        pairs = [(scored[0], other) for other in scored[1:]]
+
+    notes = []
+    if environment is None and len(runs) > 1:
+        notes.append("These logs name no environment; they are taken to share one.")
+    notes += _disagreement_notes(scored, options.score) + _study_notes(scored)
+    for group, summary in zip(groups, summaries, strict=True):
+        notes += _pooling_notes(group) + _flag_notes(summary)
+    return EnvironmentReport(environment, ranked, [_compare(*pair) for pair in pairs], notes)
 
 
 def _compare(first: GroupSummary, second: GroupSummary) -> Comparison:
     chance = probability_of_improvement(first.scores, second.scores)
     p = p_value(first.scores, second.scores)
     if not can_tell_apart(len(first.scores), len(second.scores)):
-        # The bootstrap would call a clean sweep of two seeds certain.
+        # The interval goes, because the bootstrap would call two wins out of two certain.
         chance, verdict = dataclasses.replace(chance, low=None, high=None), "too few seeds to tell"
     elif p < SIGNIFICANCE:
         verdict = f"{(first if chance.value > 0.5 else second).label} is better"
@@ -236,50 +377,73 @@ def _compare(first: GroupSummary, second: GroupSummary) -> Comparison:
     return Comparison(first.label, second.label, chance, p, verdict)
 
 
+def _disagreement_notes(ranked: list[GroupSummary], score: Score) -> list[str]:
+    """Return a note if training and evaluation put different groups first."""
+    if score not in ("train", "eval") or len(ranked) < 2:
+        return []
+    if score == "train":
+        other_score, name, title = "eval", "evaluation", "Evaluation"
+    else:
+        other_score, name, title = "train", "final_score", "Training"
+    samples = [_independent_values(group.runs, name) for group in ranked]
+    if not all(samples):
+        return []
+    best = ranked[np.argmax([interquartile_mean(values).value for values in samples])]
+    if best is ranked[0]:
+        return []
+    return [f"{title} puts {best.label} first, not {ranked[0].label}. score={other_score} ranks by it."]
+
+
 def _study_notes(groups: list[GroupSummary]) -> list[str]:
+    """Return notes if the groups have too few seeds, or runs of unequal lengths."""
     notes = []
-    if few := [group for group in groups if group.too_few_seeds]:
-        which = "; ".join(group.label for group in few)
+    if few := [group.label for group in groups if group.too_few_seeds]:
+        which = "" if len(few) == len(groups) else f" for {'; '.join(few)}"
         notes.append(
-            f"Too few seeds{'' if len(few) == len(groups) else f' for {which}'}: intervals over "
-            f"fewer than {ENOUGH_SEEDS} runs are too narrow to trust. Run more seeds."
+            f"Too few seeds{which}: intervals over fewer than {ENOUGH_SEEDS} runs are too narrow "
+            "to trust. Run more seeds."
         )
-    finished = [run for group in groups for run in group.runs if "unfinished" not in run.flags]
-    lengths = [run.timesteps for run in finished if run.episodes]
+    lengths = [
+        run.timesteps
+        for group in groups
+        for run in group.runs
+        if run.episodes and run.state in (None, RunState.FINISHED)
+    ]
     if lengths and min(lengths) < 0.8 * max(lengths):
         span = f"{short_number(min(lengths))} to {short_number(max(lengths))}"
         notes.append(f"The runs differ in length ({span} steps), and so do their chances to learn.")
     return notes
 
 
-def _shared_history(runs: list[Run]) -> str:
-    records = [run.folder.record for run in runs if run.folder.record]
-    if any(record.parent and record.parent.step for record in records):
-        return "forks of one run"
-    if any(run.settings.get("init") for run in runs):
-        return "the weights of init="
-    return "the same seed, or copies of one run"
-
-
-def _group_notes(group: Group, summary: GroupSummary) -> list[str]:
+def _pooling_notes(group: Group) -> list[str]:
+    """Return notes if a group's runs are not independent repeats of one experiment."""
     notes = []
-    if group.experiments > 1:
-        notes.append(f"{group.label}: by= pools {group.experiments} different experiments here.")
-    for shared in (each for each in independent(group.runs) if len(each) > 1):
+    if (count := len({run.identity.experiment for run in group.runs if run.identity})) > 1:
+        notes.append(f"{group.label}: by= pools {count} different experiments here.")
+    for runs in (sample for sample in by_lineage(group.runs) if len(sample) > 1):
+        if any(run.record and run.record.parent and run.record.parent.step for run in runs):
+            cause = "forks of one run"
+        elif any(run.settings.get("init") for run in runs):
+            cause = "the weights of init="
+        else:
+            cause = "the same seed, or copies of one run"
         notes.append(
-            f"{group.label}, runs {', '.join(run.name for run in shared)}: they share a history "
-            f"({_shared_history(shared)}), so they are not independent, and count as one."
+            f"{group.label}, runs {', '.join(run.name for run in runs)}: they share a history "
+            f"({cause}), so they are not independent, and count as one."
         )
-    flagged: dict[str, list[str]] = {}
-    for run in summary.runs:
-        diagnoses = {each.kind: str(each).rstrip(".") for each in run.diagnoses}
-        for flag in (run.flags | diagnoses).values():
-            flagged.setdefault(flag, []).append(run.name)
-    for flag, names in flagged.items():
-        runs = f"run{'s' * (len(names) > 1)} {', '.join(names)}"
-        notes.append(
-            f"{group.label}, {runs}: {flag}."
-            if names != [group.label]
-            else f"{group.label}: {flag}."
-        )
+    return notes
+
+
+def _flag_notes(group: GroupSummary) -> list[str]:
+    """Return a note for each flag or diagnosis in a group, naming the runs that have it."""
+    run_names = defaultdict(list)
+    for run in group.runs:
+        # A diagnosis replaces the flag of the same kind, since it also has a remedy.
+        diagnoses = {diagnosis.kind: str(diagnosis).rstrip(".") for diagnosis in run.diagnoses}
+        for text in (run.flags | diagnoses).values():
+            run_names[text].append(run.name)
+    notes = []
+    for text, names in run_names.items():
+        runs = f", {'runs' if len(names) > 1 else 'run'} {', '.join(names)}"
+        notes.append(f"{group.label}{'' if names == [group.label] else runs}: {text}.")
     return notes

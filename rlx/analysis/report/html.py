@@ -1,29 +1,30 @@
-"""A report as one page that needs nothing beside it."""
+"""A report as one HTML page, with its figures and videos embedded. The template is page.html."""
 
 import base64
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from importlib import resources
 
 import jinja2
+from matplotlib.figure import Figure
 
 from rlx.analysis import text
-from rlx.analysis.data.grouping import group_runs
-from rlx.analysis.data.loading import Run
-from rlx.analysis.options import PlotOptions, ReportOptions
+from rlx.analysis.grouping import group_runs, partition
+from rlx.analysis.loading import LoadedRun
+from rlx.analysis.options import AggregateFigure, PlotOptions, ReportOptions
 from rlx.analysis.plot.chart import chart_of_groups
-from rlx.analysis.plot.figure import render
-from rlx.analysis.report import tables as report_tables
-from rlx.analysis.report.comparison import Report
-from rlx.analysis.report.figures import render_aggregate, render_progress
-from rlx.analysis.report.run_summary import has_scores
-from rlx.analysis.report.search import SearchSummary
+from rlx.analysis.plot.figure import draw, to_bytes
+from rlx.analysis.report import formats
+from rlx.analysis.report.aggregate import Aggregate
+from rlx.analysis.report.comparison import Report, has_scores
+from rlx.analysis.report.figures import draw_aggregate, draw_progress
 from rlx.analysis.report.search_tables import EXPLANATION, search_section
 
-MAX_VIDEO_BYTES = 50 << 20
+MAX_VIDEO_BYTES = 50 << 20  # for all the videos of a page together
 
-_SVG = "image/svg+xml"
+_FIGURE_WIDTH, _DPI = 8, 150
 _VIDEO_TYPES = {".mp4": "video/mp4", ".gif": "image/gif"}
 
 log = logging.getLogger(__name__)
@@ -34,74 +35,83 @@ class Video:
     """A video on the page."""
 
     name: str
-    address: str | None  # None when the page has no room left for it
+    url: str | None  # None if the page has no room left for the video
 
 
-def as_html(report: Report, runs: Sequence[Run], options: ReportOptions) -> str:
-    """The report as one page that needs no network."""
-    templates = jinja2.Environment(
+def as_html(report: Report, runs: Sequence[LoadedRun], options: ReportOptions) -> str:
+    """Format a report as one page that needs no network and no other file."""
+    environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    source = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
-    return templates.from_string(source).render(
+    template = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+    searches = [
+        (
+            search_section(search, None),
+            _svg_url(partial(draw_progress, search, _FIGURE_WIDTH)) if search.progress else None,
+        )
+        for search in report.searches
+    ]
+    return environment.from_string(template).render(
         report=report,
-        curves=_curves(runs, options) if report.environments else {},
-        searches=[(search_section(each, None), _progress(each)) for each in report.searches],
+        curves=_learning_curves(runs, options) if report.environments else {},
+        searches=searches,
         search_explanation=EXPLANATION,
-        figures=_figures(report),
-        videos=_videos(runs),
-        tables=report_tables,
+        figures=_aggregate_figures(report.aggregate) if report.aggregate else {},
+        videos=_latest_videos(runs),
+        formats=formats,
         text=text,
     )
 
 
-def _curves(runs: Sequence[Run], options: ReportOptions) -> dict[str | None, str]:
-    groups, curves = group_runs(runs, options.by), {}
-    drawn = [run for run in runs if len(run.episodes) or has_scores([run], options)]
-    for environment in dict.fromkeys(run.environment for run in drawn):
-        own = [each for each in groups if each.environment == environment]
-        its = [run for group in own for run in group.runs]
-        y = options.score if options.score != "train" and has_scores(its, options) else "reward"
-        window = None if y.startswith("eval") else options.window
-        plot = PlotOptions(y=y, window=window, width=8, dpi=150)
-        curves[environment] = _data_address(_SVG, render(chart_of_groups(own, plot), plot, ".svg"))
-    return curves
+def _learning_curves(runs: Sequence[LoadedRun], options: ReportOptions) -> dict[str | None, str]:
+    """Return a figure for each environment: of the ranked score, or else of training returns."""
+    urls = {}
+    by_environment = partition(group_runs(runs, options.by), lambda group: group.environment)
+    for environment, groups in by_environment.items():
+        own_runs = [run for group in groups for run in group.runs]
+        is_scored = has_scores(own_runs, options)
+        if is_scored or any(run.episodes for run in own_runs):
+            y = options.score if is_scored and options.score != "train" else "reward"
+            window = None if y.startswith("eval") else options.window
+            plot = PlotOptions(y=y, window=window, width=_FIGURE_WIDTH)
+            urls[environment] = _svg_url(partial(draw, chart_of_groups(groups, plot), plot))
+    return urls
 
 
-def _progress(search: SearchSummary) -> str | None:
-    if not search.progress:
-        return None
-    return _data_address(_SVG, render_progress(search, PlotOptions(width=8), ".svg"))
-
-
-def _figures(report: Report) -> dict[str, str]:
-    """The figures across environments, by their titles."""
-    if not (overall := report.aggregate):
-        return {}
-    titles = {"metrics": "Aggregate metrics", "profile": "Performance profiles"}
-    if any(group.efficiency for group in overall.groups):
-        titles["efficiency"] = "Sample efficiency"
+def _aggregate_figures(aggregate: Aggregate) -> dict[str, str]:
+    """Return the figures across environments, by their titles."""
+    kinds: dict[str, AggregateFigure] = {
+        "Aggregate metrics": "metrics",
+        "Performance profiles": "profile",
+    }
+    if any(group.efficiency for group in aggregate.groups):
+        kinds["Sample efficiency"] = "efficiency"
+    size = PlotOptions(width=_FIGURE_WIDTH)
     return {
-        title: _data_address(_SVG, render_aggregate(overall, kind, PlotOptions(width=8), ".svg"))
-        for kind, title in titles.items()
+        title: _svg_url(partial(draw_aggregate, aggregate, kind, size))
+        for title, kind in kinds.items()
     }
 
 
-def _videos(runs: Sequence[Run]) -> dict[str, Video]:
-    """The latest video of each run, by the run's name."""
-    videos, room = {}, MAX_VIDEO_BYTES
+def _latest_videos(runs: Sequence[LoadedRun]) -> dict[str, Video]:
+    """Return the latest video of each run, by the run's name."""
+    videos, bytes_left = {}, MAX_VIDEO_BYTES
     for run in runs:
         for path in run.folder.videos()[-1:]:
             try:
-                address = None
-                if (size := path.stat().st_size) <= room:
-                    address = _data_address(_VIDEO_TYPES[path.suffix], path.read_bytes())
-                    room -= size
-                videos[run.name] = Video(text.printable(path.name), address)
+                url = None
+                if (size := path.stat().st_size) <= bytes_left:
+                    url = _data_url(_VIDEO_TYPES[path.suffix], path.read_bytes())
+                    bytes_left -= size
+                videos[run.name] = Video(text.printable(path.name), url)
             except OSError as error:
                 log.warning("%s: skipped, because it cannot be read (%s)", path, error.strerror)
     return videos
 
 
-def _data_address(media_type: str, content: bytes) -> str:
+def _svg_url(make_figure: Callable[[], Figure]) -> str:
+    return _data_url("image/svg+xml", to_bytes(make_figure, _DPI, ".svg"))
+
+
+def _data_url(media_type: str, content: bytes) -> str:
     return f"data:{media_type};base64,{base64.b64encode(content).decode()}"

@@ -1,4 +1,4 @@
-"""The two scores of each environment that become 0 and 1."""
+"""Reference scores: the low and the high score of an environment, which normalise to 0 and 1."""
 
 import csv
 import functools
@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rlx.analysis.data.environments import task_name
-from rlx.analysis.data.loading import Run
+from rlx.analysis.episodes import task_name
+from rlx.analysis.grouping import partition
+from rlx.analysis.loading import LoadedRun
 from rlx.analysis.options import ReportOptions
-from rlx.analysis.report.run_summary import score_curve
+from rlx.analysis.quantities import score_curve
 from rlx.analysis.text import printable
 from rlx.errors import InputError, suggest
 from rlx.monitor.reader.numbers import decimal_marks, is_ambiguous, parse_number
@@ -20,19 +21,22 @@ from rlx.monitor.reader.text import UnreadableLog, read_text
 
 HUMAN_RULE = "random and human play"
 RUNS_RULE = "the worst start or end, and the best end, of these runs"
-_FIRST_EPISODES = 10
-_FORM = "Each line is an environment, a low score and a high one: Hopper-v5,20,3200."
-# The words by which a header names the environment's column, the low score's and the high one's.
+FIRST_EPISODES = 10  # the episodes whose mean return is a run's starting score
+
+_FORMAT_HINT = "Each line is an environment, a low score and a high one: Hopper-v5,20,3200."
+# The words by which a header can name the columns of the environment, the low and the high score.
 _COLUMN_WORDS = (
     {"env", "environment", "game", "task"},
     {"low", "min", "minimum", "random", "worst"},
     {"high", "max", "maximum", "human", "expert", "best"},
 )
 
+Rows = dict[int, list[str]]  # the cells of a file, by line number
+
 
 @dataclass(frozen=True)
 class Reference:
-    """The scale of one environment, and where it comes from."""
+    """The scale of one environment. `rule` says where its two scores come from."""
 
     environment: str
     low: float
@@ -40,78 +44,99 @@ class Reference:
     rule: str
 
 
-def choose_references(runs: Sequence[Run], options: ReportOptions) -> dict[str, Reference]:
-    """By environment: from the user's file, the published Atari scores, or else the runs."""
-    own = read_references(Path(options.reference).expanduser()) if options.reference else None
-    found = {}
-    for name in dict.fromkeys(run.environment for run in runs if run.environment):
-        its = [run for run in runs if run.environment == name]
-        aliases = name, *(str(run.settings.get("env.name")) for run in its)
-        if own is not None and (rows := [own[each] for each in aliases if each in own]):
-            found[name] = Reference(name, *rows[0], printable(options.reference))
+def choose_references(runs: Sequence[LoadedRun], options: ReportOptions) -> dict[str, Reference]:
+    """Choose each environment's scale: from the user's file, published Atari scores or the runs."""
+    from_file = read_references(Path(options.reference).expanduser()) if options.reference else {}
+    references = {}
+    for name, own_runs in partition(runs, lambda run: run.environment).items():
+        if not name:
+            continue
+        aliases = name, *(str(run.settings.get("env.name")) for run in own_runs)
+        if given := [from_file[alias] for alias in aliases if alias in from_file]:
+            references[name] = Reference(name, *given[0], printable(options.reference))
         elif options.score.endswith("success"):
-            found[name] = Reference(name, 0.0, 1.0, "a success rate")
+            references[name] = Reference(name, 0.0, 1.0, "a success rate")
         elif name in _atari_scores():
-            found[name] = Reference(name, *_atari_scores()[name], HUMAN_RULE)
-        elif own is not None:
-            raise InputError(
-                f"reference={options.reference} has no line for {name}.{suggest(name, own)} {_FORM}"
-            )
-        elif reference := _from_runs(name, its, options):
-            found[name] = reference
-    return found
+            references[name] = Reference(name, *_atari_scores()[name], HUMAN_RULE)
+        elif from_file:
+            hint = f"{suggest(name, from_file)} {_FORMAT_HINT}"
+            raise InputError(f"reference={options.reference} has no line for {name}.{hint}")
+        elif reference := _reference_from_runs(name, own_runs, options):
+            references[name] = reference
+    return references
+
+
+@functools.cache
+def _atari_scores() -> dict[str, tuple[float, float]]:
+    """Return random and human scores with no-op starts, from DeepMind's Atari-57 table."""
+    return read_references(Path(__file__).with_name("atari_scores.csv"))
+
+
+def _reference_from_runs(
+    name: str, runs: Sequence[LoadedRun], options: ReportOptions
+) -> Reference | None:
+    curves = [score_curve(run, options.score, options.window)[1] for run in runs]
+    finals = [float(scores[-1]) for scores in curves if len(scores)]
+    starts = [run.episodes.reward[:FIRST_EPISODES].mean() for run in runs if run.episodes]
+    if len(finals) < 2 or (low := float(min(finals + starts))) >= max(finals):
+        return None
+    return Reference(name, low, max(finals), RUNS_RULE)
 
 
 def read_references(path: Path) -> dict[str, tuple[float, float]]:
-    """A CSV file of environment, low and high, with or without a header."""
+    """Read a CSV file of environment, low and high score, as a person or a spreadsheet saved it."""
     try:
-        delimiter, rows = _split_table(read_text(path).decode())
+        delimiter, rows = _split_cells(read_text(path).decode())
     except (UnreadableLog, csv.Error) as reason:
-        raise InputError(f"reference={path} is of no use, because {reason}. {_FORM}") from None
-    rows = _three_columns(rows)
+        message = f"reference={path} is of no use, because {reason}. {_FORMAT_HINT}"
+        raise InputError(message) from None
+    rows = _data_rows(rows)
     if not rows:
-        raise InputError(f"reference={path} has no scores. {_FORM}")
+        raise InputError(f"reference={path} has no scores. {_FORMAT_HINT}")
     marks = set(decimal_marks(cell for cells in rows.values() for cell in cells[1:]))
-    # Spreadsheets that write a thousand as 1.000 do not part their cells by commas.
-    doubtful = "" if len(marks) == 1 else "," if delimiter == "," and "," not in marks else ",."
-    decimal = marks.pop() if len(marks) == 1 else None
-    found: dict[str, tuple[float, float]] = {}
-    for number, cells in rows.items():
+    if len(marks) == 1:
+        decimal, doubtful_marks = marks.pop(), ""
+    else:
+        # Spreadsheets that write a thousand as 1.000 do not separate their cells by commas.
+        decimal, doubtful_marks = None, "," if delimiter == "," and "," not in marks else ",."
+    references: dict[str, tuple[float, float]] = {}
+    for line, cells in rows.items():
         try:
             if len(cells) != 3:
                 raise ValueError(f"it has {len(cells)} cells")
-            name, low, high = cells[0], *(_score(cell, decimal, doubtful) for cell in cells[1:])
+            name = cells[0]
+            low, high = (_parse_score(cell, decimal, doubtful_marks) for cell in cells[1:])
             if not name:
                 raise ValueError("it names no environment")
             if not low < high:
                 raise ValueError("the low score must be below the high one")
-            if found.setdefault(task_name(name), (low, high)) != (low, high):
+            if references.setdefault(task_name(name), (low, high)) != (low, high):
                 raise ValueError(f"{name} has a line already")
         except ValueError as error:
-            raise InputError(
-                printable(f"reference={path}, line {number}: {error}. {_FORM}")
-            ) from None
-    return found
+            message = f"reference={path}, line {line}: {error}. {_FORMAT_HINT}"
+            raise InputError(printable(message)) from None
+    return references
 
 
-def _split_table(text: str) -> tuple[str, dict[int, list[str]]]:
-    """The delimiter, and the cells of each line that is neither blank nor a comment."""
-    tables: dict[str, dict[int, list[str]]] = {}
-    for delimiter in ";\t,":
-        rows = tables[delimiter] = {}
+def _split_cells(text: str) -> tuple[str, Rows]:
+    """Return the delimiter that gives the most rows of scores, and the rows under it."""
+
+    def split(delimiter: str) -> Rows:
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        for row in reader:
-            cells = [cell.strip() for cell in row]
-            if any(cells) and not cells[0].startswith(("#", "```")):
-                rows[reader.line_num] = cells
+        rows = {reader.line_num: [cell.strip() for cell in row] for row in reader}
+        return {
+            line: cells
+            for line, cells in rows.items()
+            if any(cells) and not cells[0].startswith(("#", "```"))
+        }
 
     def fit(delimiter: str) -> tuple[int, bool]:
-        rows = tables[delimiter].values()
+        rows = split(delimiter).values()
         return sum(map(_has_scores, rows)), any(len(cells) > 1 for cells in rows)
 
-    # The first wins a tie, since decimal commas split a line too.
-    best = max(tables, key=fit)
-    return best, tables[best]
+    # The comma loses a tie, since decimal commas split a line too. csv.Sniffer cannot know that.
+    delimiter = max(";\t,", key=fit)
+    return delimiter, split(delimiter)
 
 
 def _has_scores(cells: list[str]) -> bool:
@@ -120,38 +145,36 @@ def _has_scores(cells: list[str]) -> bool:
     )
 
 
-def _three_columns(rows: dict[int, list[str]]) -> dict[int, list[str]]:
-    """The rows below any title and header, as environment, low and high where they have those."""
+def _data_rows(rows: Rows) -> Rows:
+    """Drop any title and header. If the header names the three columns, select those."""
+    filled = {line: [cell for cell in cells if cell] for line, cells in rows.items()}
     for header_line, header in rows.items():
-        if places := _named_columns(header):
-            width = max(at for at, name in enumerate(header) if name) + 1
-            return {
-                number: [cells[at] for at in places]
-                if max(places) < len(cells) and not any(cells[width:])
-                else [cell for cell in cells if cell]
-                for number, cells in rows.items()
-                if number > header_line and cells != header
-            }
-    filled = {number: [cell for cell in cells if cell] for number, cells in rows.items()}
-    # Above the first row, a line without a number is a title, or a header in other words.
-    lines = (number for number, cells in filled.items() if _has_scores(cells))
-    first = next(lines, 0)
+        if columns := _named_columns(header):
+            width = max(column for column, name in enumerate(header) if name) + 1
+            data = {}
+            for line, cells in rows.items():
+                if line > header_line and cells != header:
+                    fits_header = max(columns) < len(cells) and not any(cells[width:])
+                    data[line] = [cells[i] for i in columns] if fits_header else filled[line]
+            return data
+    # Above the first row of scores, a line without a number is a title or an unknown header.
+    first = next((line for line, cells in filled.items() if _has_scores(cells)), 0)
     return {
-        number: cells
-        for number, cells in filled.items()
-        if number >= first or any(parse_number(cell, None) is not None for cell in cells[1:])
+        line: cells
+        for line, cells in filled.items()
+        if line >= first or any(parse_number(cell, None) is not None for cell in cells[1:])
     }
 
 
 def _named_columns(cells: list[str]) -> list[int] | None:
-    """The places of the environment, low and high, if the line is a header that names each once."""
+    """Return the columns of the environment, low and high, if the line names each of them once."""
     words = [set(re.findall(r"[a-z]+", cell.lower())) for cell in cells]
-    places = [[at for at, each in enumerate(words) if each & known] for known in _COLUMN_WORDS]
-    found = [each[0] for each in places if len(each) == 1]
-    return found if len(set(found)) == 3 and not _has_scores(cells) else None
+    matches = [[i for i, found in enumerate(words) if found & known] for known in _COLUMN_WORDS]
+    columns = [match[0] for match in matches if len(match) == 1]
+    return columns if len(set(columns)) == 3 and not _has_scores(cells) else None
 
 
-def _score(cell: str, decimal: str | None, doubtful_marks: str) -> float:
+def _parse_score(cell: str, decimal: str | None, doubtful_marks: str) -> float:
     if is_ambiguous(cell, doubtful_marks):
         mark = "comma" if "," in cell else "point"
         raise ValueError(
@@ -162,18 +185,3 @@ def _score(cell: str, decimal: str | None, doubtful_marks: str) -> float:
     if value is None or not math.isfinite(value):
         raise ValueError(f"{cell} is no number" if cell else "a score is missing")
     return value
-
-
-@functools.cache
-def _atari_scores() -> dict[str, tuple[float, float]]:
-    """Random and human scores with no-op starts, from DeepMind's published Atari-57 table."""
-    return read_references(Path(__file__).with_name("atari_scores.csv"))
-
-
-def _from_runs(name: str, runs: Sequence[Run], options: ReportOptions) -> Reference | None:
-    curves = [score_curve(run, options.score, options.window)[1] for run in runs]
-    finals = [float(curve[-1]) for curve in curves if len(curve)]
-    starts = [run.episodes.reward[:_FIRST_EPISODES].mean() for run in runs if len(run.episodes)]
-    if len(finals) < 2 or (low := float(min(finals + starts))) >= max(finals):
-        return None
-    return Reference(name, low, max(finals), RUNS_RULE)

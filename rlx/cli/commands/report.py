@@ -22,5 +22,5 @@ def main(arguments: list[str]) -> int:
     # Imported late, so that --help and typos are answered at once.
     from rlx.analysis.report.command import report
 
-    report(paths, options, filters, has_score=any(key_of(each) == "score" for each in arguments))
+    report(paths, options, filters, score_is_given="score" in map(key_of, arguments))
     return 0

@@ -1,0 +1,359 @@
+"""A report as text: its tables, and their rendering as plain text, Markdown, LaTeX and CSV."""
+
+import dataclasses
+import io
+import json
+import re
+import textwrap
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable
+
+import pyarrow as pa
+
+from rlx.analysis.dataframes import write_table
+from rlx.analysis.options import Score
+from rlx.analysis.report.aggregate import METRICS, Aggregate
+from rlx.analysis.report.comparison import EnvironmentReport, GroupSummary, Report
+from rlx.analysis.report.search_tables import EXPLANATION, search_section
+from rlx.analysis.report.statistics import Estimate
+from rlx.analysis.text import (
+    CUT,
+    Section,
+    Table,
+    escape_markdown,
+    format_duration,
+    format_score,
+    marked_cut,
+    printable,
+    short_number,
+)
+
+ACROSS = "Across environments"
+_SCORE_TITLES: dict[Score, str] = {
+    "train": "Train",
+    "eval": "Eval",
+    "success": "Success",
+    "eval_success": "Eval success",
+}
+_SPEED_TITLE = "Steps/s"
+
+_LATEX_ESCAPES = {
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    '"': r"\texttt{\char34}",
+    "`": r"\textasciigrave{}",
+    "±": r"$\pm$",
+    # Greek letters that LaTeX does not call by their names in Unicode.
+    "λ": r"$\lambda$",
+    "ς": r"$\varsigma$",
+    "\N{GREEK SMALL LETTER OMICRON}": "$o$",
+}
+# Beyond ASCII, LaTeX's default fonts have these letters, and these accents on a Latin letter.
+_LATEX_LETTERS = "ßæÆøØœŒłŁ"
+_LATEX_ACCENTS = {*"\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327"}
+
+
+def as_text(report: Report) -> str:
+    """Format a report as aligned plain text."""
+    blocks = []
+    for title, tables, notes in _all_sections(report):
+        blocks += [title, *(table.as_text() for table in tables)]
+        if notes:
+            blocks.append("\n".join(f"! {note}" for note in notes))
+    return "\n\n".join([*blocks, textwrap.fill(_footer(report), 80)])
+
+
+def as_markdown(report: Report) -> str:
+    """Format a report as Markdown."""
+    blocks = []
+    for title, tables, notes in _all_sections(report):
+        blocks += [f"## {escape_markdown(title)}", *(table.as_markdown() for table in tables)]
+        if notes:
+            blocks.append("\n".join(f"- {escape_markdown(note)}" for note in notes))
+    return "\n\n".join([*blocks, _footer(report)])
+
+
+def _all_sections(report: Report) -> list[Section]:
+    return [*map(search_section, report.searches), *_comparison_sections(report)]
+
+
+def _comparison_sections(report: Report) -> list[Section]:
+    """Return a section for each environment, and one across environments."""
+    sections = []
+    for section in report.environments:
+        tables = [score_table(section, report), comparison_table(section)]
+        sections.append(Section(section.title, [t for t in tables if t.rows], section.notes))
+    if across := report.aggregate:
+        tables = [aggregate_table(across), reference_table(across)]
+        sections.append(Section(ACROSS, tables, across.notes))
+    return sections
+
+
+def _footer(report: Report) -> str:
+    parts = [EXPLANATION] if report.searches else []
+    if report.environments:
+        parts.append(explanation(report))
+    return " ".join(parts)
+
+
+def explanation(report: Report) -> str:
+    """Return the paragraph that says what the numbers in the tables mean."""
+    groups = [group for section in report.environments for group in section.groups]
+    sentences = [f"Train: the mean return of a run's last {report.window} training episodes."]
+    if any(group.evaluation is not None for group in groups):
+        sentences.append("Eval: that of its last evaluation.")
+    sentences += [
+        "Each is the mean ± standard deviation over runs.",
+        f"IQM: the interquartile mean of {_SCORE_TITLES[report.score]}, by which runs are ranked.",
+        "Brackets: 95% bootstrap interval.",
+    ]
+    if any(group.evaluation_capped for group in groups):
+        sentences.append(f"(cut): episodes were {CUT}, so the score lacks their rest.")
+    if any(section.comparisons for section in report.environments):
+        sentences.append("A verdict needs p < 0.05 in the Mann-Whitney U test.")
+    if report.target is not None:
+        sentences.append("Steps and time to the target are medians over all runs, reached or not.")
+    if report.aggregate:
+        sentences.append("Across environments, a score is scaled so that Low is 0 and High is 1.")
+    return " ".join(sentences)
+
+
+def score_table(section: EnvironmentReport, report: Report) -> Table:
+    """Return a row of scores for each configuration. Kinds of score that none has are left out."""
+    kinds = [
+        kind
+        for kind in _SCORE_TITLES
+        if any(_score_cell(group, kind) != "-" for group in section.groups)
+    ]
+    header = ["Configuration", "Runs", *(_SCORE_TITLES[kind] for kind in kinds)]
+    header += ["IQM [95% CI]", _SPEED_TITLE]
+    if report.target is not None:
+        header += [f"Reached {report.target:g}", "Steps", "Time"]
+    rows = [_score_row(group, kinds) for group in section.groups]
+    return Table(header, rows, numeric=range(1, len(header)))
+
+
+def _score_row(group: GroupSummary, kinds: list[Score]) -> list[str]:
+    row = [
+        group.label,
+        _runs_cell(len(group.runs), group.scored_runs, group.independent_runs),
+        *(_score_cell(group, kind) for kind in kinds),
+        _estimate_cell(group.iqm, format_score) if group.iqm else "-",
+        short_number(group.steps_per_second) if group.steps_per_second else "-",
+    ]
+    if target := group.target:
+        missing = "-" if target.reached else "never"
+        row += [
+            f"{target.reached} of {target.reached + target.never_reached}",
+            missing if target.median_steps is None else short_number(target.median_steps),
+            missing if target.median_seconds is None else format_duration(target.median_seconds),
+        ]
+    return row
+
+
+def _score_cell(group: GroupSummary, kind: Score) -> str:
+    mean, std = {
+        "train": (group.final_score, group.final_score_std),
+        "eval": (group.evaluation, group.evaluation_std),
+        "success": (group.success_rate, None),
+        "eval_success": (group.evaluation_success_rate, None),
+    }[kind]
+    if mean is None:
+        return "-"
+    text = f"{mean:.0%}" if kind.endswith("success") else format_score(mean)
+    if std is not None:
+        text += f" ± {format_score(std)}"
+    return marked_cut(text, kind.startswith("eval") and group.evaluation_capped)
+
+
+def _runs_cell(runs: int, scored: int, independent: int) -> str:
+    text = str(runs) if scored == runs else f"{scored} of {runs}"
+    return text if independent == scored else f"{text} ({independent} independent)"
+
+
+def _estimate_cell(estimate: Estimate, show: Callable[[float], str] = "{:.2f}".format) -> str:
+    if estimate.low is None or estimate.high is None:
+        return show(estimate.value)
+    return f"{show(estimate.value)} [{show(estimate.low)}, {show(estimate.high)}]"
+
+
+def comparison_table(section: EnvironmentReport) -> Table:
+    """Return a row for each pair of configurations that was compared."""
+    rows = [
+        [
+            pair.first,
+            pair.second,
+            _estimate_cell(pair.probability_of_improvement),
+            f"{pair.p_value:.2g}",
+            pair.verdict,
+        ]
+        for pair in section.comparisons
+    ]
+    return Table(["A", "B", "Probability of improvement, P(A > B)", "p", "Verdict"], rows)
+
+
+def aggregate_table(aggregate: Aggregate) -> Table:
+    """Return a row of normalised scores for each configuration."""
+    rows = [
+        [
+            marked_cut(group.label, group.evaluation_capped),
+            _runs_cell(group.runs, group.runs, group.independent_runs),
+            *(_estimate_cell(getattr(group, metric)) for metric in METRICS),
+        ]
+        for group in aggregate.groups
+    ]
+    header = ["Configuration", "Runs", *METRICS.values()]
+    return Table(header, rows, numeric=range(1, len(header)))
+
+
+def reference_table(aggregate: Aggregate) -> Table:
+    """Return a row with the scale of each environment."""
+    rows = [
+        [scale.environment, format_score(scale.low), format_score(scale.high), scale.rule]
+        for scale in aggregate.references
+    ]
+    return Table(["Environment", "Low", "High", "From"], rows, numeric=[1, 2])
+
+
+def settings_table(section: EnvironmentReport) -> Table:
+    """Return the settings that differ: a row for each, or for each configuration if those are many."""
+
+    def cell(group: GroupSummary, key: str) -> str:
+        value = group.settings.get(key, "-")
+        return printable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+
+    groups = section.groups
+    keys = list(dict.fromkeys(key for group in groups for key in group.settings))
+    if keys and len(groups) > max(len(keys), 4):
+        rows = [[group.label, *(cell(group, key) for key in keys)] for group in groups]
+        return Table(["Configuration", *keys], rows)
+    rows = [[key, *(cell(group, key) for group in groups)] for key in keys]
+    return Table(["Setting", *(group.label for group in groups)], rows)
+
+
+def as_rows(report: Report) -> list[dict[str, object]]:
+    """Return unrounded numbers for each configuration: in each environment, then across them."""
+    rows: list[dict[str, object]] = [
+        {
+            "environment": section.title,
+            "configuration": group.label,
+            "runs": group.scored_runs,
+            "train": group.final_score,
+            "train_std": group.final_score_std,
+            "eval": group.evaluation,
+            "eval_std": group.evaluation_std,
+            "success": group.success_rate,
+            "eval_success": group.evaluation_success_rate,
+            "steps_per_second": group.steps_per_second,
+            **_estimate_columns("iqm", group.iqm),
+            **(vars(group.target) if group.target else {}),
+            "independent_runs": group.independent_runs,
+            "eval_capped": group.evaluation_capped,
+        }
+        for section in report.environments
+        for group in section.groups
+    ]
+    for group in report.aggregate.groups if report.aggregate else []:
+        row: dict[str, object] = {
+            "environment": "all, normalised",
+            "configuration": group.label,
+            "runs": group.runs,
+            "independent_runs": group.independent_runs,
+            "eval_capped": group.evaluation_capped,
+        }
+        for metric in METRICS:
+            row |= _estimate_columns(metric, getattr(group, metric))
+        rows.append(row)
+    return rows
+
+
+def _estimate_columns(name: str, estimate: Estimate | None) -> dict[str, float | None]:
+    value, low, high = dataclasses.astuple(estimate) if estimate else (None, None, None)
+    return {name: value, f"{name}_low": low, f"{name}_high": high}
+
+
+def as_csv(report: Report) -> str:
+    """Format the rows of `as_rows` as CSV."""
+    rows, file = as_rows(report), io.BytesIO()
+    columns = dict.fromkeys(column for row in rows for column in row)
+    write_table(pa.table({column: [row.get(column) for row in rows] for column in columns}), file)
+    return file.getvalue().decode().removesuffix("\n")
+
+
+def as_latex(report: Report) -> str:
+    """Format a report as LaTeX tables that need no package. Its notes become comments."""
+    if len(report.environments) == 1:
+        (section,) = report.environments
+        # The speed is left out, since a paper's reader has another machine.
+        tables = [_without_column(score_table(section, report), _SPEED_TITLE)]
+        remarks = [f"{section.title}. {explanation(report)}"]
+    else:
+        tables = [_environments_table(report)]
+        remarks = [explanation(report), f"The first table has score={report.score}."]
+    if report.aggregate:
+        tables.append(aggregate_table(report.aggregate))
+    titles = defaultdict(list)
+    for title, _, notes in _comparison_sections(report):
+        for note in notes:
+            titles[note].append(title)
+    remarks += [f"{', '.join(titles[note])}: {note}" for note in titles]
+    comments = [f"% {line}" for remark in remarks for line in textwrap.wrap(remark, 98)]
+    return "\n".join([*comments, "\n\n\\bigskip\n".join(map(_latex_tabular, tables))])
+
+
+def _without_column(table: Table, title: str) -> Table:
+    column = table.header.index(title)
+    header, *rows = (row[:column] + row[column + 1 :] for row in [table.header, *table.rows])
+    return Table(header, rows, numeric=range(1, len(header)))
+
+
+def _environments_table(report: Report) -> Table:
+    """Return the ranked score, with a row for each environment and a column for each label."""
+    cells = [
+        {group.label: _score_cell(group, report.score) for group in section.groups}
+        for section in report.environments
+    ]
+    labels = list(dict.fromkeys(label for row in cells for label in row))
+    rows = [
+        [section.title, *(row.get(label, "-") for label in labels)]
+        for section, row in zip(report.environments, cells, strict=True)
+    ]
+    return Table(["Environment", *labels], rows, numeric=range(1, len(labels) + 1))
+
+
+def _latex_tabular(table: Table) -> str:
+    table = table.map_cells(escape_latex)
+    alignment = "".join("r" if i in table.numeric else "l" for i in range(len(table.header)))
+    lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\hline", " & ".join(table.header) + r" \\"]
+    lines.append(r"\hline")
+    for row in table.rows:
+        for column in table.numeric:
+            row[column] = re.sub(r"(?<!e)-(?=\d)", "$-$", row[column])  # a real minus sign
+        lines.append(" & ".join(row) + r" \\")
+    return "\n".join([*lines, r"\hline", r"\end{tabular}"])
+
+
+def escape_latex(text: str) -> str:
+    """Escape text for pdfLaTeX. A character that its fonts lack is written as U+65E5."""
+    text = "".join(map(_latex_character, unicodedata.normalize("NFC", text)))
+    # Two hyphens would join, and a row's opening [ or * would be read as an argument of \\.
+    return re.sub(r"(?<=-)(?=-)|^(?=[\[*])", "{}", text)
+
+
+def _latex_character(character: str) -> str:
+    if character in _LATEX_ESCAPES:
+        return _LATEX_ESCAPES[character]
+    # LaTeX declares the accented letters of Western and Central Europe, and few others.
+    base, *accents = list(unicodedata.normalize("NFD", character))
+    is_latin = ord(character) < 0x180 and base.isascii() and _LATEX_ACCENTS.issuperset(accents)
+    if is_latin or character in _LATEX_LETTERS:
+        return character
+    if "\N{GREEK SMALL LETTER ALPHA}" <= character <= "\N{GREEK SMALL LETTER OMEGA}":
+        return f"$\\{unicodedata.name(character).split()[-1].lower()}$"
+    return f"U+{ord(character):04X}"
