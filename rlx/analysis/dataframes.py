@@ -24,7 +24,7 @@ from rlx.analysis.options import WINDOW, PlotOptions, Smoothing
 from rlx.analysis.quantities import Quantities, Source, choose_quantities
 from rlx.config.validation import validate
 from rlx.errors import InputError
-from rlx.monitor.reader.columns import as_numbers, cell_number
+from rlx.monitor.columns import as_numbers, cell_number
 from rlx.runs.folder import RunFolder
 from rlx.runs.scalars import read_points
 

@@ -17,9 +17,9 @@ import pyarrow as pa
 
 from rlx.analysis.options import ReadingOptions
 from rlx.config.environments import SUCCESS_KEY
-from rlx.monitor.reader.columns import as_numbers, join_extras
-from rlx.monitor.reader.file import Section
-from rlx.monitor.reader.layout import Header
+from rlx.monitor.columns import as_numbers, join_extras
+from rlx.monitor.lines import Header
+from rlx.monitor.reader import Section
 
 _ATARI_ID = re.compile(r"ALE/(\w+?)(?:-v\d+)?|(\w+?)(?:NoFrameskip|Deterministic)-v\d+")
 _ATARI_FRAME_SKIP = 4

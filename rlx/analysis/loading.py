@@ -25,8 +25,8 @@ from rlx.analysis.episodes import (
 from rlx.analysis.options import ReadingOptions
 from rlx.analysis.text import counted, printable
 from rlx.errors import InputError
-from rlx.monitor.reader.file import read_monitor
-from rlx.monitor.reader.text import UnreadableLog
+from rlx.monitor.lines import UnreadableLog
+from rlx.monitor.reader import read_monitor
 from rlx.runs.discovery import LogFolder, find_logs
 from rlx.runs.evaluations import read_evaluations
 from rlx.runs.experiment import Identity, identify, lineages

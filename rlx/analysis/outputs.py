@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 from rlx.errors import InputError
 from rlx.runs.folder import owner_of
-from rlx.system.atomic import replacing
+from rlx.system.files import atomic_write
 
 FIGURE_FORMATS = (".png", ".svg", ".pdf")
 _RESULT_SUFFIXES = (".zip", ".pkl", ".pt", ".pth", ".npz", ".db")
@@ -49,7 +49,7 @@ def writing(path: Path) -> Iterator[BinaryIO]:
         else:
             target = Path(os.path.realpath(path))
             target.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(target, durable=False) as partial, open(partial, "wb") as file:
+            with atomic_write(target, durable=False) as partial, open(partial, "wb") as file:
                 yield file
     except BrokenPipeError:
         raise

@@ -6,7 +6,7 @@ import pytest
 from analysis.logs import csv_rows, rlx_run, sb3_log, write
 from matplotlib.text import Text
 
-from rlx.analysis.data.loading import load_runs
+from rlx.analysis.loading import load_runs
 from rlx.analysis.options import PlotOptions
 from rlx.analysis.plot.chart import build_chart
 from rlx.analysis.plot.figure import draw

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from analysis.logs import rlx_run, sb3_log
 
-from rlx.analysis.data.loading import load_runs
+from rlx.analysis.curves import Points, pool, thin_curve, thin_scatter
+from rlx.analysis.loading import load_runs
 from rlx.analysis.options import PlotOptions
 from rlx.analysis.plot.chart import build_chart
-from rlx.analysis.curves import Points, pool, thin_curve, thin_scatter
 from rlx.analysis.plot.figure import draw
 from rlx.analysis.text import tick_labels
 from rlx.runs.evaluations import Evaluation, append_evaluation

@@ -10,7 +10,7 @@ import textwrap
 import pytest
 
 from rlx.runs.python_code import describe_code
-from rlx.system.source_files import source_digests
+from rlx.system.user_code import source_digests
 
 PRELUDE = """
 import dataclasses, functools, os, threading, types

@@ -10,7 +10,7 @@ import pytest
 from analysis.logs import csv_rows, rlx_run, svg_texts, write
 
 from rlx import load_episodes
-from rlx.analysis.data.loading import load_runs
+from rlx.analysis.loading import load_runs
 from rlx.analysis.options import PlotOptions
 from rlx.analysis.plot.chart import build_chart
 from rlx.runs.evaluations import Evaluation, append_evaluation

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from analysis.logs import rlx_run, sb3_log
 
-from rlx.analysis.data.grouping import group_runs
-from rlx.analysis.data.loading import load_runs
+from rlx.analysis.grouping import group_runs
+from rlx.analysis.loading import load_runs
 from rlx.analysis.text import rounded_numbers
 from rlx.cli.commands.completion import completions
 

@@ -7,8 +7,7 @@ import pytest
 from analysis.logs import csv_rows, header, rlx_run, sb3_log, svg_texts, write
 
 from rlx.analysis.options import PlotOptions
-from rlx.analysis.plot.command import follow
-from rlx.analysis.plot.run_curve import save_run_curve
+from rlx.analysis.plot.command import follow, save_run_curve
 from rlx.monitor.writer import MonitorWriter
 from rlx.runs.folder import SweepFolder
 

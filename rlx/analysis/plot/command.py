@@ -19,7 +19,7 @@ from rlx.runs.filters import Filter
 from rlx.runs.folder import RunFolder
 from rlx.runs.scalars import event_files
 from rlx.runs.sweep import find_sweeps
-from rlx.system.atomic import replacing
+from rlx.system.files import atomic_write
 
 _DEFAULT_NAME = "plot.png"
 
@@ -51,7 +51,7 @@ def save_run_curve(run: RunFolder) -> bool:
         return False
     options = PlotOptions(eval=bool(read_evaluations(run)))
     image = render(build_chart(runs, options), options, run.curve.suffix)
-    with replacing(run.curve) as partial:
+    with atomic_write(run.curve) as partial:
         partial.write_bytes(image)
     return True
 

@@ -16,8 +16,8 @@ from rlx.analysis.options import ReportOptions
 from rlx.analysis.quantities import score_curve
 from rlx.analysis.text import printable
 from rlx.errors import InputError, suggest
-from rlx.monitor.reader.numbers import decimal_marks, is_ambiguous, parse_number
-from rlx.monitor.reader.text import UnreadableLog, read_text
+from rlx.monitor.lines import UnreadableLog, decimal_marks, is_ambiguous, parse_number
+from rlx.monitor.reader import read_text
 
 HUMAN_RULE = "random and human play"
 RUNS_RULE = "the worst start or end, and the best end, of these runs"
