@@ -20,7 +20,7 @@ from rlx.runs.record import Diagnosis
 
 
 class _Limit(NamedTuple):
-    """The values above which a sign is reported: when the scores are poor, and whatever they are."""
+    """The values above which a sign is reported: with poor scores, and with any scores."""
 
     if_poor: float
     always: float

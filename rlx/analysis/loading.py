@@ -32,7 +32,8 @@ from rlx.runs.evaluations import read_evaluations
 from rlx.runs.experiment import Identity, identify, lineages
 from rlx.runs.filters import Filter
 from rlx.runs.folder import MONITOR_SUFFIX
-from rlx.runs.record import IncidentKind, RunRecord, RunState, true_state
+from rlx.runs.record import IncidentKind, RunRecord, RunState
+from rlx.runs.run import Run
 from rlx.runs.scalars import read_points
 
 _MAX_PROBLEMS_SHOWN = 10
@@ -217,7 +218,7 @@ def why_no_episodes(run: LoadedRun) -> str:
 
 def _read_folder(folder: LogFolder, options: ReadingOptions) -> list[LoadedRun]:
     """Return one run for each environment in a folder. `read_runs` completes their names."""
-    state = true_state(folder.run, folder.record) if folder.record else None
+    state = Run(folder.path, folder.record).state if folder.record else None
     parts, problems = [], list(folder.problems)
     for file in folder.files:
         file_parts, file_problems = _read_monitor_file(file, is_live=state is RunState.RUNNING)

@@ -65,6 +65,8 @@ def test_a_lucky_first_episode_does_not_reach_the_target():
 def test_a_collapse_is_told_from_noise():
     noise = np.random.default_rng(0).normal(0, 30, (50, 3000))
     learning = np.minimum(np.arange(3000), 1000) / 2 - 600
-    assert not any(find_collapse(each, 100) or find_collapse(each + learning, 100) for each in noise)
+    assert not any(
+        find_collapse(each, 100) or find_collapse(each + learning, 100) for each in noise
+    )
     fallen = np.where(np.arange(3000) < 2500, learning, -550) + noise[0]
     assert find_collapse(fallen, 100) == pytest.approx((-100, -550), abs=15)

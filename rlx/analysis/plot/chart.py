@@ -162,9 +162,13 @@ def _assemble(
     rows = []
     for quantities in chosen:
         window = options.window or (WINDOW if quantities.is_per_episode else 1)
-        row_options = replace(options, window=window, eval=options.eval and quantities.y == "reward")
+        row_options = replace(
+            options, window=window, eval=options.eval and quantities.y == "reward"
+        )
         if not (row := make_panels(quantities, row_options)):
-            lack = "No episode ends" if quantities.is_per_episode else f"y={quantities.y} has no value"
+            lack = (
+                "No episode ends" if quantities.is_per_episode else f"y={quantities.y} has no value"
+            )
             raise InputError(f"{lack} by x_max={options.x_max:g} {quantities.x}. Raise it.")
         rows.append([_with_axis_labels(panel, quantities, row_options) for panel in row])
 
@@ -269,14 +273,14 @@ def _group_line(group: Group, quantities: Quantities, options: PlotOptions) -> L
         for sample in by_lineage(list(curves))
     ]
     pooled, band_label = None, ""
+    is_raw_score = is_evaluation and quantities.y == "eval" and options.window == 1
     if len(samples) > 1:
         pooled = pool(samples, options.band or "none", at_points=is_evaluation)
-    elif is_evaluation and len(points) == 1 and quantities.y == "eval":
-        if options.window == 1 and options.band != "none":
-            ((run, scores),) = points.items()
-            low, high = run.evaluations.low[: len(scores)], run.evaluations.high[: len(scores)]
-            pooled = Pooled(scores, low, high, runs=np.ones(len(scores)))
-            band_label = "95% interval over episodes"
+    elif len(points) == 1 and is_raw_score and options.band != "none":
+        ((run, scores),) = points.items()
+        low, high = run.evaluations.low[: len(scores)], run.evaluations.high[: len(scores)]
+        pooled = Pooled(scores, low, high, runs=np.ones(len(scores)))
+        band_label = "95% interval over episodes"
     raw_limit = max(_MIN_RAW_POINTS, _RAW_POINTS // len(group.runs))
     return Line(
         label=group.label,

@@ -172,7 +172,8 @@ def _draw_raw_points(axes: Axes, line: Line, colour: str, x_unit: int) -> None:
 
 def _draw_curve(axes: Axes, line: Line, entry: LegendEntry, panel: Panel) -> None:
     x, y = line.curve.x / panel.x_unit, line.curve.y
-    style = _line_style(entry) | {"zorder": 3}
+    style = _line_style(entry)
+    style["zorder"] = 3
     if len(panel.lines) > 8:
         style["lw"] *= 0.65
     if len(x) <= _MAX_MARKED_POINTS or x[0] == x[-1]:

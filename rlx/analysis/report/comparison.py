@@ -269,7 +269,9 @@ def _flags(run: LoadedRun, timesteps: int, window: int, capped: int) -> dict[str
         first, more = inexact[0], len(inexact) - 1
         reason = first.message.removeprefix("This resume is ").rstrip(".")
         others = f" (and {more} more in its run.json)" if more else ""
-        flags["inexact_resume"] = printable(f"the resume at step {first.step:,} was {reason}{others}")
+        flags["inexact_resume"] = printable(
+            f"the resume at step {first.step:,} was {reason}{others}"
+        )
     if run.assumption and run.assumption.is_guess:
         flags["assumed_units"] = printable(run.assumption.message.rstrip("."))
     return flags
@@ -314,7 +316,7 @@ def _independent_samples(runs: list[RunSummary]) -> list[list[RunSummary]]:
 
 
 def _independent_values(runs: list[RunSummary], name: str) -> list[float]:
-    """Return the runs' values of one field. Runs that share a history give one value, their mean."""
+    """Return the runs' values of one field, averaging those of runs that share a history."""
     samples = (
         [getattr(run, name) for run in sample if getattr(run, name) is not None]
         for sample in _independent_samples(runs)
@@ -391,7 +393,9 @@ def _disagreement_notes(ranked: list[GroupSummary], score: Score) -> list[str]:
     best = ranked[np.argmax([interquartile_mean(values).value for values in samples])]
     if best is ranked[0]:
         return []
-    return [f"{title} puts {best.label} first, not {ranked[0].label}. score={other_score} ranks by it."]
+    return [
+        f"{title} puts {best.label} first, not {ranked[0].label}. score={other_score} ranks by it."
+    ]
 
 
 def _study_notes(groups: list[GroupSummary]) -> list[str]:

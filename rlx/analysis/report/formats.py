@@ -222,7 +222,7 @@ def reference_table(aggregate: Aggregate) -> Table:
 
 
 def settings_table(section: EnvironmentReport) -> Table:
-    """Return the settings that differ: a row for each, or for each configuration if those are many."""
+    """Return the settings that differ, as rows. With many configurations, they are columns."""
 
     def cell(group: GroupSummary, key: str) -> str:
         value = group.settings.get(key, "-")

@@ -123,12 +123,12 @@ def _split_cells(text: str) -> tuple[str, Rows]:
 
     def split(delimiter: str) -> Rows:
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        rows = {reader.line_num: [cell.strip() for cell in row] for row in reader}
-        return {
-            line: cells
-            for line, cells in rows.items()
-            if any(cells) and not cells[0].startswith(("#", "```"))
-        }
+        rows = {}
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            if any(cells) and not cells[0].startswith(("#", "```")):
+                rows[reader.line_num] = cells
+        return rows
 
     def fit(delimiter: str) -> tuple[int, bool]:
         rows = split(delimiter).values()
