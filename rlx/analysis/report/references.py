@@ -175,7 +175,8 @@ def _named_columns(cells: list[str]) -> list[int] | None:
 
 
 def _parse_score(cell: str, decimal: str | None, doubtful_marks: str) -> float:
-    if is_ambiguous(cell, doubtful_marks):
+    """Parse a score. Refuse it if one of the `doubtful_marks` in it could be read in two ways."""
+    if any(is_ambiguous(cell, mark) for mark in doubtful_marks):
         mark = "comma" if "," in cell else "point"
         raise ValueError(
             f"the {mark} in {cell} may mark thousands or decimals; write thousands without it, "
