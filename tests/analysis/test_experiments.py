@@ -16,8 +16,7 @@ from rlx.analysis.plot.chart import build_chart
 from rlx.runs.evaluations import Evaluation, append_evaluation
 from rlx.runs.folder import SweepFolder
 from rlx.runs.record import Change, Incident, Parent
-from rlx.runs.search import FreshRun, Score, SearchRecord, Trial
-from rlx.runs.sweep import SweepRecord, write_sweep
+from rlx.runs.sweep import FreshRun, Score, SearchRecord, SweepRecord, Trial, write_sweep
 
 
 def report_of(rlx, *words):

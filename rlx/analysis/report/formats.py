@@ -15,7 +15,7 @@ from rlx.analysis.dataframes import write_table
 from rlx.analysis.options import Score
 from rlx.analysis.report.aggregate import METRICS, Aggregate
 from rlx.analysis.report.comparison import EnvironmentReport, GroupSummary, Report
-from rlx.analysis.report.search_tables import EXPLANATION, search_section
+from rlx.analysis.report.search import EXPLANATION, search_section
 from rlx.analysis.report.statistics import Estimate
 from rlx.analysis.text import (
     CUT,

@@ -20,7 +20,7 @@ from rlx.analysis.report import formats
 from rlx.analysis.report.aggregate import Aggregate
 from rlx.analysis.report.comparison import Report, has_scores
 from rlx.analysis.report.figures import draw_aggregate, draw_progress
-from rlx.analysis.report.search_tables import EXPLANATION, search_section
+from rlx.analysis.report.search import EXPLANATION, search_section
 
 MAX_VIDEO_BYTES = 50 << 20  # for all the videos of a page together
 
