@@ -346,7 +346,15 @@ def kill_descendants_on_exit() -> Iterator[None]:
         yield
         return
     mark = _MARK_PREFIX + secrets.token_hex(8)
-    guard = Child.start(_guard, os.getpid(), mark, output=Path(os.devnull), title=["rlx guard"])
+    # The guard inherits the blocked signals, and never unblocks them.
+    with stop_signals_blocked():
+        guard = subprocess.Popen(
+            [sys.executable, "-P", Path(__file__).with_name("guard.py"), str(os.getpid()), mark],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
     os.environ[mark] = "1"
     token = _is_guarded.set(True)
     try:
@@ -354,31 +362,7 @@ def kill_descendants_on_exit() -> Iterator[None]:
     finally:
         _is_guarded.reset(token)
         del os.environ[mark]
-        guard.channel.close()
-        guard.wait()
-
-
-def _guard(parent: Channel, parent_pid: int, mark: str) -> None:
-    """Wait until the parent closes the channel or dies, then kill the marked processes."""
-    with contextlib.suppress(ChannelClosed):
-        Channel(parent.socket, lambda: os.getppid() == parent_pid).receive()
-    # A marked process may start another one during the search.
-    for _ in range(5):
-        if not _kill_marked(mark):
-            break
-
-
-def _kill_marked(mark: str) -> int:
-    """Kill the processes that have the environment variable `mark`, and return their number."""
-    import psutil
-
-    killed = 0
-    for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error, OSError):
-            if mark in process.environ():
-                process.kill()
-                killed += 1
-    return killed
+        guard.communicate()
 
 
 @contextlib.contextmanager
