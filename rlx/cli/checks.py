@@ -72,7 +72,7 @@ def _render(folder: Path) -> str:
 def _encode(folder: Path) -> str:
     import numpy as np
 
-    from rlx.evaluation.video.encoder import FORMATS, encode
+    from rlx.evaluation.video_output import FORMATS, encode
 
     with tempfile.TemporaryDirectory() as scratch:
         for suffix in FORMATS:
