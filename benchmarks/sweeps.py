@@ -26,7 +26,7 @@ LARGE = {
 
 
 def seconds(*words: str, first_step: bool = False) -> float:
-    """The time until `rlx train` ends, or until its first run has an episode log."""
+    """Return the time until `rlx train` ends, or until its first run has an episode log."""
     with tempfile.TemporaryDirectory() as folder:
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         start = time.perf_counter()

@@ -4,8 +4,8 @@
 
 Both use the shipped space and Optuna's TPE sampler. Plain Optuna trains every trial to the end and
 takes the best. It gets all the steps that rlx tune took, those on fresh seeds included. Both
-winners, and SB3's defaults, are then scored on seeds that neither has seen. It goes on where it
-was stopped.
+winners, and SB3's defaults, are then scored on seeds that neither has seen. If the script is
+stopped, running it again continues where it left off.
 """
 
 import argparse
@@ -44,14 +44,14 @@ def records(folder: Path) -> list[dict]:
 
 
 def test_score(folder: Path, words: list[str]) -> str:
-    """The mean and the standard deviation of some settings' evaluations on the test seeds."""
+    """Return the mean and standard deviation of some settings' evaluations on the test seeds."""
     rlx(folder, "train", "-m", *words, "parallel=auto", TEST_SEEDS)
     scores = [record["evaluation"] for record in records(folder)]
     return f"{statistics.mean(scores):.0f} ± {statistics.stdev(scores):.0f}"
 
 
 def compare(folder: Path, words: list[str]) -> list[str]:
-    """The cells of one search by each method."""
+    """Run one search with each method, and return the cells of its row in the table."""
     tuned = rlx(folder / "tune", "tune", *words)
     runs = records(folder / "tune")
     steps = sum(record["timesteps"] for record in runs)

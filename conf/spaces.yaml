@@ -1,5 +1,6 @@
-# What `rlx tune` searches, in Hydra's sweep syntax. A list is a choice. Keys that are not here keep
-# their tuned values. Networks keep their size, so that trials cost about the same.
+# The spaces that `rlx tune` searches by default, in Hydra's sweep syntax. A list is a choice of
+# values. Other keys keep their tuned values. Network sizes are left out, so that all trials cost
+# about the same.
 
 ppo, maskable_ppo, recurrent_ppo:
   algo.learning_rate: &rate tag(log,interval(3e-5,5e-3))

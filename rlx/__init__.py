@@ -12,15 +12,18 @@ if TYPE_CHECKING:
 
 __all__ = ["Monitor", "Run", "load", "load_episodes", "resume", "train"]
 
-# Imported on first use: every command and worker process imports this package.
-_HOMES = {"Monitor": "rlx.monitor.wrapper", "load_episodes": "rlx.analysis.data.table"}
-_HOMES |= dict.fromkeys(["Run", "load", "resume", "train"], "rlx.api")
+# These are imported on first use, because every command and child process imports this package.
+_MODULE_OF = {
+    "Monitor": "rlx.monitor.wrapper",
+    "load_episodes": "rlx.analysis.data.table",
+    **dict.fromkeys(["Run", "load", "resume", "train"], "rlx.api"),
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(_MODULE_OF[name]), name)
 
 
 def __dir__() -> list[str]:

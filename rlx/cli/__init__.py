@@ -1,1 +1,1 @@
-"""The command line: argument parsing, exit codes and one thin module for each command."""
+"""The command line. main.py picks a command, and commands/ has one module for each."""

@@ -1,4 +1,4 @@
-"""Positional paths and key=value options, for every command but train."""
+"""Parsing a command's paths and key=value options. Hydra parses those of `train` and `tune`."""
 
 import difflib
 import os
@@ -16,16 +16,16 @@ from rlx.runs.filters import Filter
 
 T = TypeVar("T")
 
-_OVERRIDE = re.compile(r"\+{0,2}([A-Za-z_][\w.]*)=(.*)", re.DOTALL)
+_KEY_VALUE = re.compile(r"\+{0,2}([A-Za-z_][\w.]*)=(.*)", re.DOTALL)
 _FILTER_HELP = (
     "Any other key chooses runs: algo=ppo tags=paper seed=0,1 'name=base*' state=finished."
 )
 
 
 def parse_arguments(options: type[T], arguments: list[str], usage: str) -> tuple[list[Path], T]:
-    """Split a command's arguments into existing paths and a section of options.
+    """Return a command's paths, which must exist, and its options as an instance of `options`.
 
-    A text option is taken as typed, so that a title or a file name needs no second quoting.
+    A text option is taken as typed, so that a title or a file name needs no quotes for Hydra.
     """
     exit_on_help(arguments, "\n".join([usage.strip(), "", "Options:", *describe(options)]))
     types = typing.get_type_hints(options)
@@ -40,20 +40,21 @@ def parse_arguments(options: type[T], arguments: list[str], usage: str) -> tuple
 def parse_filtered_arguments(
     options: type[T], arguments: list[str], usage: str
 ) -> tuple[list[Path], T, list[Filter]]:
-    """As `parse_arguments`, for a command that takes any other key as a filter on runs."""
+    """Like `parse_arguments`, but a key that is not an option becomes a filter on runs."""
     keys, filters, rest = defaults(options), [], []
     for argument in arguments:
-        word = _OVERRIDE.fullmatch(argument)
+        word = _KEY_VALUE.fullmatch(argument)
         if word and not os.path.exists(argument) and _is_filter(word[1], keys):
             key, text = word[1], word[2]
             choices = [text] if text.startswith(("[", "{", "'", '"')) else text.split(",")
-            filters.append(Filter(key, text, [parse_value(key, each) for each in choices]))
+            filters.append(Filter(key, text, [parse_value(key, choice) for choice in choices]))
         else:
             rest.append(argument)
     return *parse_arguments(options, rest, f"{usage.strip()}\n\n{_FILTER_HELP}"), filters
 
 
 def _is_filter(key: str, options: Collection[str]) -> bool:
+    """Return False for an option, and for what looks like a misspelt option."""
     if key in options:
         return False
     is_setting = key.partition(".")[0] in ("state", *typing.get_type_hints(TrainConfig))
@@ -74,8 +75,8 @@ def split_arguments(
     paths: list[Path] = []
     texts: dict[str, str] = {}
     for position, argument in enumerate(arguments):
-        override = _OVERRIDE.fullmatch(argument)
-        # Sweep folders are often named like overrides.
+        override = _KEY_VALUE.fullmatch(argument)
+        # A sweep's folders may have names such as seed=3, so an existing path comes first.
         if os.path.exists(argument) and not (override and override[1] in keys):
             paths.append(Path(argument))
         elif override:

@@ -1,4 +1,4 @@
-"""The `rlx` command: picks a subcommand and turns its errors into exit codes."""
+"""The `rlx` command: it picks a subcommand, and turns errors into exit codes."""
 
 import importlib
 import logging
@@ -17,12 +17,13 @@ from rlx.system.console import (
     redact_traceback,
 )
 
-# Only the chosen command is imported, which keeps --help instant and torch out of `rlx plot`.
+# Each command is the function `main` of the module rlx.cli.commands.NAME. Only the chosen one is
+# imported, which keeps --help fast and torch out of `rlx plot`.
 COMMANDS = {
     "train": "Train an agent: rlx train env=pacman algo=a2c n_envs=8 (-m sweeps)",
     "tune": "Find settings that hold on new seeds: rlx tune env=Acrobot-v1 algo=ppo",
     "resume": "Continue a run, sweep or search: rlx resume RUN [total_timesteps=N]",
-    "fork": "Go on from a checkpoint in a new folder: rlx fork RUN [key=value...]",
+    "fork": "Continue from a checkpoint in a new folder: rlx fork RUN [key=value...]",
     "plot": "Draw curves from Monitor logs, rlx's or anyone's: rlx plot PATH...",
     "eval": "Score a policy: rlx eval RUN [episodes=N] [checkpoint=latest|best|STEP]",
     "record": "Record a video: rlx record RUN [out=FILE.mp4|FILE.gif]",
@@ -31,10 +32,11 @@ COMMANDS = {
     "report": "Compare configurations over seeds: rlx report PATH... [out=FILE.html]",
     "sync": "Send runs to W&B or MLflow afterwards: rlx sync PATH... [logger=wandb]",
     "check": "Test an environment before training on it: rlx check env=module:Id",
-    "doctor": "Check this machine and say how to mend what does not work",
+    "doctor": "Check this machine and say how to fix what does not work",
     "completion": 'Set up Tab completion: eval "$(rlx completion bash)", or zsh',
 }
-_TAKING_SETTINGS = ("resume", "fork", "eval", "record", "export", "sync", "check")
+# These commands take keys of a run, whose values may be secrets. `train` and `tune` hide their own.
+_COMMANDS_WITH_SETTINGS = ("resume", "fork", "eval", "record", "export", "sync", "check")
 USAGE = "\n".join(
     [
         "usage: rlx COMMAND [PATH...] [key=value...]",
@@ -49,7 +51,7 @@ log = logging.getLogger(__name__)
 
 
 def console() -> NoReturn:
-    """The entry point of the `rlx` script."""
+    """Run the command in `sys.argv` and exit. This is the entry point of the `rlx` script."""
     sys.exit(main(sys.argv[1:]))
 
 
@@ -62,7 +64,7 @@ def main(arguments: list[str]) -> int:
 
 
 def exit_code_of(work: Callable[[], int]) -> int:
-    """Do `work`, and turn its expected errors into a message and an exit code."""
+    """Call `work` and return its exit code. An expected error becomes a message and a code."""
     try:
         return work()
     except RlxError as error:
@@ -71,7 +73,7 @@ def exit_code_of(work: Callable[[], int]) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
-        # The reader, say `head`, has left. Python would complain again when it flushes at exit.
+        # The reader, such as `head`, has exited. Without this, Python's last flush would fail too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except OSError as error:
@@ -94,6 +96,6 @@ def _dispatch(arguments: list[str]) -> int:
     if command not in COMMANDS:
         hint = suggest(command, COMMANDS) or f" The commands are {', '.join(COMMANDS)}."
         raise InputError(f"Unknown command {command}.{hint}")
-    if command in _TAKING_SETTINGS:
+    if command in _COMMANDS_WITH_SETTINGS:
         rest = concealed_words(rest)
     return importlib.import_module(f"rlx.cli.commands.{command}").main(rest)

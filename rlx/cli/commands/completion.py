@@ -1,8 +1,8 @@
-"""`rlx completion`: the shell's script, and the answers that it asks for."""
+"""The `rlx completion` command: a script for the shell, and the completions that it asks for."""
 
 import importlib
 import typing
-from typing import Any, Literal
+from typing import Literal
 
 from rlx.cli.arguments import exit_on_help
 from rlx.cli.main import COMMANDS
@@ -20,6 +20,7 @@ after compinit:
 
   eval "$(rlx completion bash)\""""
 
+_BOOLEANS = ["true", "false"]
 _SCRIPTS = {
     # Bash replaces only what follows the last = or : of a word.
     "bash": """\
@@ -49,7 +50,7 @@ _rlx() {
 }
 compdef _rlx rlx""",
 }
-# The keys of `rlx train` that a command takes besides its own options, by how they begin.
+# The prefixes of the keys of `rlx train` that each command takes, besides its own options.
 _TRAIN_KEYS = {
     **dict.fromkeys(["train", "tune", "fork", "status", "plot", "report"], ("",)),
     **dict.fromkeys(["check", "eval", "record", "export"], ("env",)),
@@ -59,7 +60,7 @@ _TRAIN_KEYS = {
 
 
 def main(arguments: list[str]) -> int:
-    """Print a shell's script, or with --line the words that could end that command line."""
+    """Print a shell's script. With --line, print the completions of that command line instead."""
     if len(arguments) == 2 and arguments[0] == "--line":
         for word in completions(arguments[1]):
             print(word)
@@ -72,49 +73,56 @@ def main(arguments: list[str]) -> int:
 
 
 def completions(line: str) -> list[str]:
-    """The commands, `key=` or `key=value` that the last word of a line may become."""
-    _, *earlier, word = [*line.split(), *[""] * line.endswith(" ")] if " " in line else ["", ""]
-    if not earlier:
+    """Return what the last word of a command line may become: a command, `key=` or `key=value`."""
+    words = line.split()[1:]
+    partial = words.pop() if words and not line.endswith(" ") else ""
+    if not words:
         choices = list(COMMANDS)
-    elif earlier[0] == "completion":
+    elif words[0] == "completion":
         choices = list(_SCRIPTS)
-    elif earlier[0] not in COMMANDS:
+    elif words[0] not in COMMANDS:
         choices = []
+    elif "=" not in partial:
+        choices = [f"{key}=" for key in _keys(words[0], words[1:])]
     else:
-        keys, key = _keys(earlier[0], earlier[1:]), word.partition("=")[0]
-        choices = [f"{each}=" for each in keys]
-        if "=" in word:
-            if key == "env" and key in keys:
-                from rlx.config.tuned import tuned_ids
+        keys, key = _keys(words[0], words[1:]), partial.partition("=")[0]
+        values = keys.get(key, [])
+        if key == "env" and key in keys:
+            from rlx.config.tuned import tuned_ids
 
-                keys[key] = [*keys[key], *tuned_ids()]
-            choices = [f"{key}={value}" for value in keys.get(key, [])]
-    return sorted({each for each in choices if each.startswith(word)})
+            values = [*values, *tuned_ids()]
+        choices = [f"{key}={value}" for value in values]
+    return sorted({choice for choice in choices if choice.startswith(partial)})
 
 
 def _keys(command: str, words: list[str]) -> dict[str, list[str]]:
-    """Each key of a command, with its values where they are few."""
-    lines = [line for group in key_groups(words).values() for line in group]
-    typical = dict(line.split()[0].split("=", 1) for line in lines)
-    flags = {key: ["true", "false"] * (typical[key] in ("true", "false")) for key in typical}
-    starts = _TRAIN_KEYS.get(command, ())
-    keys = {key: each for key, each in (flags | group_choices()).items() if key.startswith(starts)}
+    """Return each key of a command, with its possible values if there are only a few."""
+    help_lines = [line for group in key_groups(words).values() for line in group]
+    train_keys: dict[str, list[str]] = {}
+    for key, _, default in (line.split()[0].partition("=") for line in help_lines):
+        train_keys[key] = _BOOLEANS if default in _BOOLEANS else []
+    train_keys |= group_choices()
+    prefixes = _TRAIN_KEYS.get(command, ())
+    keys = {key: values for key, values in train_keys.items() if key.startswith(prefixes)}
     if command == "tune":
-        types = typing.get_type_hints(TuneConfig)
-        keys |= {f"tune.{key}": _values(types[key]) for key in defaults(TuneConfig)}
+        keys |= _option_keys(TuneConfig, "tune.")
     if command in ("train", "tune", "resume"):
         keys["parallel"] = ["auto"]
     else:
         module = importlib.import_module(f"rlx.cli.commands.{command}")
         if options := getattr(module, f"{command.capitalize()}Options", None):
-            types = typing.get_type_hints(options)
-            keys |= {key: _values(types[key]) for key in defaults(options)}
+            keys |= _option_keys(options)
     return keys
 
 
-def _values(annotation: Any) -> list[str]:
+def _option_keys(options: type, prefix: str = "") -> dict[str, list[str]]:
+    types = typing.get_type_hints(options)
+    return {prefix + key: _possible_values(types[key]) for key in defaults(options)}
+
+
+def _possible_values(annotation: object) -> list[str]:
     if annotation is bool:
-        return ["true", "false"]
+        return _BOOLEANS
     if typing.get_origin(annotation) is Literal:
         return list(map(str, typing.get_args(annotation)))
-    return [value for part in typing.get_args(annotation) for value in _values(part)]
+    return [value for part in typing.get_args(annotation) for value in _possible_values(part)]
