@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from rlx import errors as errors
 
 if TYPE_CHECKING:
-    from rlx.analysis.data.table import load_episodes
+    from rlx.analysis.dataframes import load_episodes
     from rlx.api import Run, load, resume, train
     from rlx.monitor.wrapper import Monitor
 

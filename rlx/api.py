@@ -84,13 +84,13 @@ class Run:
 
     def episodes(self, **options: Any) -> "pd.DataFrame":
         """One row for each training episode. The options are those of `load_episodes`."""
-        from rlx.analysis.data.table import load_episodes
+        from rlx.analysis.dataframes import load_episodes
 
         return load_episodes(self.path, **options)
 
     def metrics(self) -> "pd.DataFrame":
         """What went to TensorBoard: a `step` column, and a column for each scalar."""
-        from rlx.analysis.data.metrics import read_metrics
+        from rlx.analysis.dataframes import read_metrics
 
         return read_metrics(RunFolder(self.path))
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from rlx.analysis.data.labels import ALGO, experiment_labels
+from rlx.analysis.grouping import ALGO, experiment_labels
 from rlx.analysis.text import CUT, Table, marked_cut, printable, rounded_numbers
 from rlx.config.overrides import key_of, masked_command, masked_word
 from rlx.config.secrets import masked
