@@ -12,7 +12,7 @@ from rlx.config.schema import TrainConfig
 from rlx.envs.tracker import EpisodeTracker
 from rlx.envs.vec_env import TrainingVecEnv
 from rlx.envs.vector.backend_choice import choose_backend
-from rlx.system.cores import available_cores
+from rlx.system.resources import available_cores
 
 
 def configure(case: Case, *overrides: str) -> TrainConfig:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from rlx.envs.state import has_state_dict
-from rlx.system.sources import code_of, users_classes
+from rlx.system.user_code import code_objects, user_classes
 
 _LARGEST_ARRAY_BYTES = 1 << 16
 _ITEMS_LOOKED_AT = 32
@@ -29,11 +29,11 @@ def add_to_checksum(value: Any, checksum: int) -> int:
 
 def attribute_checksums(layers: list[Any]) -> dict[str, int]:
     """By Class.name, a checksum of each plain attribute that users' layers read and do not save."""
-    read = set().union(*map(_attributes_read_by, users_classes(layers)))
+    read = set().union(*map(_attributes_read_by, user_classes(layers)))
     return {
         f"{type(layer).__name__}.{name}": zlib.crc32(_outline(value, 0).encode())
         for layer in layers
-        if users_classes([layer]) and not has_state_dict(layer)
+        if user_classes([layer]) and not has_state_dict(layer)
         for name, value in list(vars(layer).items())
         if name in read
     }
@@ -43,7 +43,7 @@ def attribute_checksums(layers: list[Any]) -> dict[str, int]:
 def _attributes_read_by(cls: type) -> set[str]:
     """The attributes that a class's methods read, other than to raise a count or add to a list."""
     names = set()
-    for code in code_of(cls):
+    for code in code_objects(cls):
         steps = list(dis.get_instructions(code))
         for before, step, after in zip(steps, steps[1:], steps[2:], strict=False):
             if step.opname == "LOAD_ATTR" and before.opname != "COPY" and after.argval != "append":

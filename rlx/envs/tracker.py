@@ -26,7 +26,7 @@ from rlx.envs.vector.base import (
     stack,
 )
 from rlx.envs.vector.pool import EnvPool
-from rlx.system.sources import edited_sources
+from rlx.system.user_code import edited_sources
 
 _PROGRESS_SECONDS = 3.0
 

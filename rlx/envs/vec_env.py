@@ -28,7 +28,7 @@ from rlx.envs.call_log import QUERIES
 from rlx.envs.tracker import Episode, EpisodeTracker
 from rlx.envs.vector.base import Call, Step, set_row
 from rlx.envs.wrappers import layers
-from rlx.system.sources import users_classes
+from rlx.system.user_code import user_classes
 
 _NO_INFO: dict[str, Any] = {}
 _RECORDED = ("rewards", "total_steps", "episode_returns", "episode_lengths", "episode_times")
@@ -438,7 +438,7 @@ def _pickled_attributes(env: Env[Any, Any]) -> list[bytes]:
     """The attributes of an environment's layers that are values, and no simulator's objects."""
     pickled = []
     for value in (value for layer in layers(env) for value in vars(layer).values()):
-        if isinstance(value, _VALUES | deque | set | np.random.Generator) or users_classes([value]):
+        if isinstance(value, _VALUES | deque | set | np.random.Generator) or user_classes([value]):
             with contextlib.suppress(Exception):
                 pickled.append(b"" if isinstance(value, Env) else pickle.dumps(value))
     return pickled

@@ -22,8 +22,8 @@ from rlx.envs.spaces.adaptation import Adapted
 from rlx.envs.spaces.nesting import leaves, name_of, pick
 from rlx.envs.spaces.observations import becomes_bytes
 from rlx.envs.wrappers import layers
-from rlx.errors import BrokenEnvironment, users_traceback
-from rlx.system.sources import code_of, users_classes
+from rlx.errors import BrokenEnvironment, user_traceback
+from rlx.system.user_code import code_objects, user_classes
 
 # A float image that spans less of its declared range than this keeps under 3 grey levels.
 _LEAST_IMAGE_RANGE = 0.01
@@ -163,7 +163,7 @@ def _explaining_errors(core: Any) -> Iterator[None]:
                 f"reset{inspect.signature(reset)} takes no seed or no options. Write "
                 "reset(self, *, seed=None, options=None), and call super().reset(seed=seed) in it."
             )
-        raise BrokenEnvironment(fault or f"It raised:\n{users_traceback(error)}") from None
+        raise BrokenEnvironment(fault or f"It raised:\n{user_traceback(error)}") from None
 
 
 def _warnings(watch: _Watch, trial: Trial) -> list[str]:
@@ -188,5 +188,5 @@ def _dotted_keys(info: Mapping[str, Any]) -> Iterator[str]:
 
 def _names_success(env: gym.Env[Any, Any]) -> bool:
     """Many set the key only at an episode's end, or only on success, which a trial may not see."""
-    codes = [code for cls in users_classes(layers(env)) for code in code_of(cls)]
+    codes = [code for cls in user_classes(layers(env)) for code in code_objects(cls)]
     return any(f"'{SUCCESS_KEY}'" in repr(code.co_consts) for code in codes)

@@ -24,7 +24,7 @@ from rlx.envs.vector.base import Renderer, VectorEnv
 from rlx.envs.vector.gym import GymRenderer, GymVectorEnv
 from rlx.envs.wrappers import ActionRepeat, FrameStack, RawScore, with_step_limit
 from rlx.errors import BrokenEnvironment, InputError, suggest
-from rlx.system.imports import import_module, import_object
+from rlx.system.user_code import import_module, import_object
 
 _CONTRIB_WRAPPERS = ("ActionMasker", "TimeFeatureWrapper")
 

@@ -17,7 +17,7 @@ from rlx.envs.vector.base import Call, End, Observation, Step, row, stack
 from rlx.envs.vector.instance import Instance, UsersInstance
 from rlx.envs.wrappers import info_term, layers
 from rlx.errors import InputError
-from rlx.system.sources import users_classes
+from rlx.system.user_code import user_classes
 
 
 class GymVectorEnv:
@@ -43,7 +43,7 @@ class GymVectorEnv:
                 with seeded_global_rng(seed):
                     env = make()
                 built.callback(env.close)
-                if is_users or users_classes(layers(env)):
+                if is_users or user_classes(layers(env)):
                     self._instances.append(instance := UsersInstance(env, seed))
                     self._preserving_rng = functools.partial(
                         preserved_global_rng, with_torch=instance.with_torch

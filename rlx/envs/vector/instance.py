@@ -16,7 +16,7 @@ from rlx.envs.spaces.adaptation import Adapted
 from rlx.envs.state import copy_state, load_state, numbers_of
 from rlx.envs.vector.base import Call, EnvSnapshot, Observation
 from rlx.envs.wrappers import RawScore, as_number, layers
-from rlx.system.sources import code_of, source_checksums, users_classes, users_modules
+from rlx.system.user_code import code_objects, source_checksums, user_classes, user_modules
 
 _SPACES = "observation_space", "action_space"
 # A step adds one entry, and a reset another.
@@ -88,7 +88,7 @@ class UsersInstance(Instance):
     def __init__(self, env: gym.Env[Any, Any], seed: int) -> None:
         super().__init__(env)
         self.step = self._step
-        classes = users_classes(layers(env))
+        classes = user_classes(layers(env))
         self._sources = source_checksums(classes)
         self.with_torch = _uses_torch(classes)
         self._rng = GlobalRng(seed, with_torch=self.with_torch)
@@ -97,7 +97,7 @@ class UsersInstance(Instance):
         self._attributes_at_seed: dict[str, int] = {}
         wrappers = enumerate(layers(env)[:-1])
         self._first_numbers = {
-            at: numbers_of(each) for at, each in wrappers if users_classes([each])
+            at: numbers_of(each) for at, each in wrappers if user_classes([each])
         }
         for name in _SPACES:
             # A space that is a class's attribute would share its generator with the other copies.
@@ -170,9 +170,9 @@ def _picture(env: gym.Env[Any, Any]) -> Any:
 
 def _uses_torch(classes: list[type]) -> bool:
     """Whether the classes' code names torch. Swapping its generator is too slow to do for all."""
-    in_scope = [each for module in users_modules(classes) for each in vars(module).values()]
+    in_scope = [each for module in user_modules(classes) for each in vars(module).values()]
     names = {each.__name__ for each in in_scope if isinstance(each, ModuleType)}
-    names |= {name for cls in classes for code in code_of(cls) for name in code.co_names}
+    names |= {name for cls in classes for code in code_objects(cls) for name in code.co_names}
     return not names.isdisjoint(["torch", "th"])
 
 

@@ -12,7 +12,7 @@ from rlx.envs.vector.backend import Backend
 from rlx.envs.vector.base import Call, End, Observation, Step, concatenate, stack
 from rlx.envs.vector.workers import InlineWorker, ProcessWorker, Worker, WorkerFailure
 from rlx.errors import EnvironmentFault
-from rlx.system.memory import require_memory
+from rlx.system.resources import require_memory
 
 # Failures further apart than this many steps are not "repeated": a week's run may see several.
 FAILURE_MEMORY_STEPS = 10_000

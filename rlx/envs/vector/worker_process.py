@@ -10,9 +10,9 @@ import traceback
 from rlx.envs.registry import make_vector_env
 from rlx.envs.vector.base import Call
 from rlx.envs.vector.channel import Channel
-from rlx.errors import InputError, users_traceback
+from rlx.errors import InputError, user_traceback
+from rlx.system.console import ignore_broken_pipes
 from rlx.system.signals import ignore_stop_signals
-from rlx.system.streams import outlive_readers
 
 
 def serve(channel: Channel) -> None:
@@ -45,7 +45,7 @@ def _portable(error: Exception) -> Exception:
 def main() -> None:
     """Serve on the socket that the command line names, and report any failure through it."""
     ignore_stop_signals()
-    outlive_readers()
+    ignore_broken_pipes()
     faulthandler.enable()
     channel = Channel(socket.socket(fileno=int(sys.argv[1])))
     # If the trainer has gone, there is nobody to tell.
@@ -55,7 +55,7 @@ def main() -> None:
         except InputError as error:
             channel.send(("refused", error))
         except Exception as error:
-            channel.send(("raised", users_traceback(error)))
+            channel.send(("raised", user_traceback(error)))
 
 
 if __name__ == "__main__":

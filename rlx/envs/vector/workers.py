@@ -10,7 +10,7 @@ from rlx.config.environments import EnvConfig
 from rlx.envs.registry import make_vector_env
 from rlx.envs.vector.base import VectorEnv
 from rlx.envs.vector.channel import Channel
-from rlx.errors import InputError, users_traceback
+from rlx.errors import InputError, user_traceback
 from rlx.system.children import START_SECONDS, describe_exit, end_group, start_module
 
 # What environments print must not mix with results such as JSON.
@@ -74,7 +74,7 @@ class InlineWorker:
             # Whoever makes a call may expect it to fail, as with a missing attribute.
             if method == "call":
                 raise
-            raise WorkerFailure("raised", users_traceback(error)) from None
+            raise WorkerFailure("raised", user_traceback(error)) from None
 
     @property
     def envs(self) -> Any:
