@@ -11,8 +11,7 @@ import numpy as np
 from gymnasium.envs.classic_control import CartPoleEnv
 
 from rlx.config.environments import GymConfig
-from rlx.envs.registry import make_vector_env
-from rlx.envs.vector.base import Call
+from rlx.envs.families import make_vector_env
 
 ROUNDS, STEPS = 15, 1_000
 
@@ -23,10 +22,10 @@ class Own(CartPoleEnv):
 
 def microseconds_a_step(envs, count):
     actions = np.random.default_rng(0).integers(2, size=(STEPS, count))
-    envs.reset(dict(enumerate(range(count))))
+    envs.reset(envs.indices, range(count))
     start = time.perf_counter()
-    for each in actions:
-        envs.step(each, {})
+    for action in actions:
+        envs.step(action)
     return 1e6 * (time.perf_counter() - start) / actions.size
 
 
@@ -36,9 +35,9 @@ if __name__ == "__main__":
     for count, has_callbacks in (1, False), (8, False), (1, True):
         pair = [make_vector_env(config, count) for config in configs]
         if not has_callbacks:
-            pair[1].call([0], Call("light_rng"))
+            pair[1].use_fast_rng_swap()
         rounds = [[microseconds_a_step(envs, count) for envs in pair] for _ in range(ROUNDS)]
         stock = statistics.median(first for first, _ in rounds)
         extra = statistics.median(second - first for first, second in rounds)
-        case = f"n_envs={count}{', with callbacks' * has_callbacks}"
+        case = f"n_envs={count}, with callbacks" if has_callbacks else f"n_envs={count}"
         print(f"{case}: {stock:.0f} µs a step, and {extra:.0f} µs more as a user's class")

@@ -9,9 +9,9 @@ from speed.stopwatch import pause_every
 
 from rlx.config.composition import composing, lenient, to_train_config
 from rlx.config.schema import TrainConfig
+from rlx.envs.quick_check import choose_backend
 from rlx.envs.tracker import EpisodeTracker
 from rlx.envs.vec_env import TrainingVecEnv
-from rlx.envs.vector.backend_choice import choose_backend
 from rlx.system.resources import available_cores
 
 

@@ -4,6 +4,7 @@ import contextlib
 import ctypes.util
 import os
 import sys
+import traceback
 from collections.abc import Iterator
 
 from rlx.errors import RunError
@@ -12,21 +13,11 @@ GL_REMEDY = (
     "MuJoCo needs OpenGL to render. On Debian or Ubuntu: apt-get install libegl1 libegl-mesa0 "
     "libgl1-mesa-dri (or libosmesa6, with MUJOCO_GL=osmesa)."
 )
-
-
-@contextlib.contextmanager
-def naming_gl_packages() -> Iterator[None]:
-    """Name the packages to install when rendering fails for want of a GL library."""
-    try:
-        yield
-    except Exception as error:
-        if _raised_in(error, "mujoco", "OpenGL", "glfw"):
-            raise RunError(f"Rendering failed: {error!r}\n{GL_REMEDY}") from None
-        raise
+_GL_PACKAGES = {"mujoco", "OpenGL", "glfw"}
 
 
 def prepare_headless_rendering() -> None:
-    """Have SDL and MuJoCo draw with no display, unless the user has chosen otherwise."""
+    """Make SDL and MuJoCo draw with no display, unless the user has chosen otherwise."""
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
@@ -35,11 +26,22 @@ def prepare_headless_rendering() -> None:
         os.environ["MUJOCO_GL"] = "osmesa" if only_osmesa else "egl"
 
 
-def _raised_in(error: BaseException, *packages: str) -> bool:
-    trace = error.__traceback__
-    while trace and trace.tb_next:
-        trace = trace.tb_next
-    module = trace.tb_frame.f_globals.get("__name__", "") if trace else ""
-    if any(package in module.split(".") for package in packages):
+@contextlib.contextmanager
+def explaining_gl_errors() -> Iterator[None]:
+    """Turn an error from a missing GL library into one that names the packages to install."""
+    try:
+        yield
+    except Exception as error:
+        if _is_gl_error(error):
+            raise RunError(f"Rendering failed: {error!r}\n{GL_REMEDY}") from None
+        raise
+
+
+def _is_gl_error(error: BaseException) -> bool:
+    """Return whether an error, or one of its causes, was raised inside a GL package."""
+    modules = [
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)
+    ]
+    if modules and _GL_PACKAGES.intersection(modules[-1].split(".")):
         return True
-    return error.__cause__ is not None and _raised_in(error.__cause__, *packages)
+    return error.__cause__ is not None and _is_gl_error(error.__cause__)

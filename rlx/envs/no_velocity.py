@@ -5,6 +5,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+# The positions of the velocities in each task's observation.
 _VELOCITIES = {
     "CartPole-v1": [1, 3],
     "MountainCar-v0": [1],
@@ -15,7 +16,7 @@ _VELOCITIES = {
 }
 
 
-class _Hidden(gym.ObservationWrapper[Any, Any, Any]):
+class _HideVelocities(gym.ObservationWrapper[Any, Any, Any]):
     def __init__(self, env: gym.Env[Any, Any], positions: list[int]) -> None:
         super().__init__(env)
         self._positions = positions
@@ -26,9 +27,9 @@ class _Hidden(gym.ObservationWrapper[Any, Any, Any]):
         return shown
 
 
-def make(task: str, **keywords: Any) -> gym.Env[Any, Any]:
-    """A task whose velocities all read 0. Its time limit is that of the id that it is made for."""
-    return _Hidden(gym.make(task, max_episode_steps=-1, **keywords), _VELOCITIES[task])
+def make(task: str, **kwargs: Any) -> gym.Env[Any, Any]:
+    """Build a task whose velocities all read 0. Its time limit is registered below."""
+    return _HideVelocities(gym.make(task, max_episode_steps=-1, **kwargs), _VELOCITIES[task])
 
 
 for _task in _VELOCITIES:

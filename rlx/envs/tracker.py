@@ -1,40 +1,41 @@
-"""The episodes under way in training: their scores, and what it takes to replay them."""
+"""The episodes under way in training: their scores, and their replay at a resume."""
 
+import itertools
 import logging
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlx.config.environments import EnvConfig, family_of
-from rlx.envs.call_log import MOST_CALLS
-from rlx.envs.checks.finite import check_finite, check_step
-from rlx.envs.journal import Journal
-from rlx.envs.seeds import training_seed
-from rlx.envs.vector.backend import Backend
+from rlx.envs.journal import MAX_CALLS, EnvCall, Journal
+from rlx.envs.seeding import training_seed
+from rlx.envs.state import pickled_attributes
 from rlx.envs.vector.base import (
-    Call,
-    End,
+    EndedEpisodes,
     EnvSnapshot,
     Observation,
     Step,
-    arrays,
-    row,
-    set_row,
-    stack,
+    arrays_in,
+    check_finite,
+    check_step,
+    set_rows,
+    take_rows,
 )
-from rlx.envs.vector.pool import EnvPool
+from rlx.envs.vector.pool import Backend, EnvPool
 from rlx.system.user_code import edited_sources
 
 _PROGRESS_SECONDS = 3.0
+
+EditStates = Callable[[list[bytes | None]], list[bytes | None]]
 
 log = logging.getLogger(__name__)
 
 
 class Episode(NamedTuple):
-    """A whole episode's raw return and length, and its `env.info_keys` and `env.info_sums`."""
+    """A whole episode: its copy, raw return and length, and its `env.info_columns`."""
 
     env: int
     score: float
@@ -43,7 +44,10 @@ class Episode(NamedTuple):
 
 
 class EpisodeTracker:
-    """Steps a pool of environments, scores their episodes and keeps their journal."""
+    """Steps the training environments, scores their episodes and keeps their journal.
+
+    `on_replacement` gets a description of each worker that failed and was replaced.
+    """
 
     def __init__(
         self,
@@ -57,259 +61,327 @@ class EpisodeTracker:
         on_replacement: Callable[[str], None] = lambda message: None,
     ) -> None:
         self.config = config
-        self.journal = Journal(count, family_of(config).reseed_after, seed, rank, ranks)
-        self.pool = EnvPool(
+        self.with_infos = False  # whether steps carry each environment's own `info`
+        self.steps = 0  # calls of `step`, which a replay does not add to
+        self.observations: Observation = None
+        self.lost_attributes: list[str] = []  # of the user's classes, which a replay left different
+        self._journal = Journal(count, family_of(config).reseed_after, seed, rank, ranks)
+        self._calls = self._journal.calls
+        self._scores = np.zeros(count)
+        self._started_at = np.zeros(count, dtype=np.int64)  # `steps` at the start of each game
+        # From the last checkpoint that was saved or loaded.
+        self._snapshots, self._calls_at_snapshot = [EnvSnapshot()] * count, 0
+        self._has_snapshots = True  # until the environments turn out to have nothing to save
+        self._state_at_close: tuple[dict[str, Any], bytes | None] | None = None
+        self._first_seed = training_seed(seed, rank * count)
+        self.envs = EnvPool(
             config,
             count,
             backend,
-            seed=training_seed(seed, rank * count),
-            fresh_seed=self.journal.fresh_seed,
-            earlier_calls=self._calls_for_new_worker,
+            seed=self._first_seed,
+            restore=self._restore_replaced,
             on_replacement=on_replacement,
         )
-        self.with_infos = False
-        self._snapshots = [EnvSnapshot()] * count
-        self._has_snapshots = True  # until the environments say otherwise
-        self._calls_at_snapshot = 0
-        self.lost_attributes: list[str] = []  # of users' classes, which a replay left different
-        self._scores = np.zeros(count)
-        self.steps = 0  # of all environments at once, not counting a replay
-        self._began_at = [0] * count
-        self._observations: Observation = None
-        self._last_states: tuple[dict[str, Any], bytes | None] | None = None
+        self.pool, self.journal = self.envs, self._journal  # OLD
+
+    @property
+    def backend(self) -> Backend:
+        """Where the environments run. It differs from the request if each needs its own process."""
+        return self.envs.backend
 
     def reset(self) -> Observation:
-        """Start a new episode, with a new seed, in every environment."""
-        envs = range(self.pool.count)
-        first = self.pool.reset({env: self.journal.fresh_seed(env) for env in envs})
-        self._observations = stack([first[env] for env in envs], self.pool.observation_space)
-        for env in envs:
-            self._begin(env)
-        check_finite(self._observations, "observation")
-        return self._observations
+        """Start a new game with a new seed in every environment."""
+        indices = self.envs.indices
+        self.observations = self.envs.reset(indices, [*map(self._journal.fresh_seed, indices)])
+        self._start_games(indices)
+        check_finite(self.observations, "observation")
+        return self.observations
 
     def step(self, actions: np.ndarray) -> tuple[Step, list[Episode]]:
-        """Step all environments, and return the result with the episodes that ended."""
-        step = self.pool.step(self.journal.append(actions), self.journal.reseeds, self.with_infos)
+        """Step all environments. Return the result, and the whole episodes that ended with it."""
+        journal = self._journal
+        step = self.envs.step(journal.record_actions(actions), journal.reseeds, self.with_infos)
         check_step(step)
-        self._scores = self._scores + step.scores  # NumPy is slow in place on one number.
+        self._scores = self._scores + step.scores  # with one copy, this is faster than +=
         self.steps += 1
-        episodes = self._note_ends(step.ends) if step.ends else []
-        self._observations = step.observations
+        episodes = self._end_episodes(step.ended, step.failed) if step.ended else []
+        self.observations = step.observations
         return step, episodes
 
-    def call(self, envs: Sequence[int], call: Call) -> list[Any]:
-        """Do something to some of the environments, and note it for a replay."""
-        answers = self.pool.call(envs, call)
-        self.journal.calls.add(self.journal.steps, envs, call)
-        return answers
+    def call(
+        self, indices: Sequence[int], call: EnvCall, *, may_only_read: bool = False
+    ) -> list[Any]:
+        """Make a call of user code on some environments, and record it for a replay.
 
-    def env_state(self) -> bytes | None:
-        """The state of the first environment and its wrappers, which goes with the policy."""
-        if self._last_states:
-            return self._last_states[1]
-        return self.pool.call([0], Call("state"))[0] if self._has_snapshots else None
+        A callback that reads at every step would push the calls that matter out of the log. So once
+        the log is crowded, a call that `may_only_read` is left out if it returns something and
+        changes no attribute.
+        """
+        if call.is_read_only:
+            return call.apply(self.envs, indices)
+        gym_envs = self.envs.gym_envs() if may_only_read and self._calls.is_crowded else None
+        watched = [gym_envs[index] for index in indices] if gym_envs else []
+        before = [*map(pickled_attributes, watched)]
+        results = call.apply(self.envs, indices)
+        is_unchanged = watched and before == [*map(pickled_attributes, watched)]
+        if not is_unchanged or all(result is None for result in results):
+            self._calls.record(self._journal.steps, indices, call)
+        return results
+
+    def record_unrepeatable_edit(self, reason: str) -> None:
+        """Record that user code changed an environment in a way that a resume cannot repeat."""
+        self._calls.record_gap(reason)
+
+    def end_startup(self) -> None:
+        """Record that user code has made the calls with which it begins every start and resume."""
+        self._calls.in_startup = False
+
+    def skip_seeds(self, count: int) -> None:
+        """Skip `count` seeds, to get past those that an earlier start has used."""
+        self._journal.skip_seeds(count)
+
+    def use_fast_rng_swap(self) -> None:
+        """Declare that the agent draws nothing from `random`, and no normals from `np.random`."""
+        self.envs.use_fast_rng_swap()
+
+    def close(self) -> None:
+        """Close the environments."""
+        self.envs.close()
 
     def close_early(self) -> None:
-        """Close the environments for good, and keep their state for the checkpoints to come."""
-        self._last_states = self.state_dict(), self.env_state()
-        self.pool.close()
+        """Close the environments, and keep their state for the checkpoints that are yet to come."""
+        self._state_at_close = self.state_dict(), self.env_state()
+        self.close()
+
+    def _end_episodes(self, ended: EndedEpisodes, failed: tuple[int, ...]) -> list[Episode]:
+        if failed:
+            # Bootstrapping from the last good observation makes a failure cost the agent nothing.
+            last_good = take_rows(self.observations, list(failed))
+            set_rows(ended.final_observations, ended.indices.searchsorted(failed), last_good)
+        indices = ended.indices[ended.game_over]
+        copies, lengths = indices.tolist(), self.steps - self._started_at[indices]
+        extras = itertools.compress(ended.extras, ended.game_over.tolist())
+        episodes = map(Episode, copies, self._scores[indices].tolist(), lengths.tolist(), extras)
+        self._journal.record_new_games(copies)
+        self._start_games(indices)
+        return [episode for episode in episodes if episode.env not in failed]
+
+    def _start_games(self, indices: Sequence[int] | np.ndarray) -> None:
+        self._scores[indices], self._started_at[indices] = 0.0, self.steps
+
+    def _restore_replaced(self, indices: range) -> Observation:
+        """Give a new worker's copies their earlier calls and state, and start new games in them.
+
+        Without the calls, a copy would lose its place in a curriculum.
+        """
+        for index in indices:
+            state = self._snapshots[index].state
+            before = self._calls.startup_calls(index)
+            before += self._calls.between(index, stop=self._calls_at_snapshot)
+            since = self._calls.between(index, start=self._calls_at_snapshot)
+            if before or state or since:
+                self.envs.reset([index], [self._first_seed])
+                self._repeat(index, before, state)
+                self._repeat(index, since)
+        return self.envs.reset(indices, [*map(self._journal.fresh_seed, indices)])
+
+    # Saving and resuming.
+
+    def env_state(self) -> bytes | None:
+        """Return the state of the first environment and its wrappers, to save with the policy."""
+        if self._state_at_close:
+            return self._state_at_close[1]
+        return self.envs.save_state([0])[0] if self._has_snapshots else None
 
     def load_env_state(self, state: bytes | None, *, only_wrappers: bool = False) -> None:
-        """Give every environment the state that `env_state` gave."""
+        """Load what `env_state` returned into every environment."""
         if state:
-            call = Call("load_state", "", (state,), {"only_wrappers": only_wrappers})
-            self.pool.call(range(self.pool.count), call)
+            self.envs.load_state(self.envs.indices, state, only_wrappers=only_wrappers)
 
     def state_dict(self) -> dict[str, Any]:
-        """All that it takes to bring new environments to this point."""
-        if self._last_states:
-            return self._last_states[0]
-        self._snapshots, self._calls_at_snapshot = self._take_snapshots(), self.journal.calls.mark
+        """Return all that it takes to bring new environments to this point."""
+        if self._state_at_close:
+            return self._state_at_close[0]
+        self._snapshots, self._calls_at_snapshot = self._take_snapshots(), self._calls.next_number
         return {
-            "journal": self.journal.state_dict(),
+            "journal": self._journal.state_dict(),
             "fingerprint": self._fingerprint(),
-            "calls": self.journal.calls.state_dict(),
-            "snapshots": [each._asdict() for each in self._snapshots],
+            "calls": self._calls.state_dict(),
+            "snapshots": [snapshot._asdict() for snapshot in self._snapshots],
         }
 
     def load_state_dict(
         self, state: dict[str, Any], on_first_reset: Callable[[], None] = lambda: None
     ) -> bool:
-        """Replay the episodes, and say whether that led to the same point. If not, call `reset`.
+        """Replay the episodes. Return True if that led to the saved point; otherwise call `reset`.
 
-        `on_first_reset` is called where training called it: right after the first reset.
+        `on_first_reset` is called where the original run called it: right after the first reset.
         """
-        self.journal.load_state_dict(state["journal"])
-        if not self.journal.can_replay():
+        self._journal.load_state_dict(state["journal"])
+        if not self._journal.can_replay():
             self.restore_changes(state, on_first_reset)
             return False
-        self._load_changes(state)
-        for env, saved in enumerate(self._snapshots):
-            if self.journal.calls.is_first_seed(env):
-                self._send(env, _loading(saved.state_at_seed))
-        self._reset_some(dict(enumerate(self.journal.seeds)))
+        self._load_calls_and_snapshots(state)
+        for index, saved in enumerate(self._snapshots):
+            if self._calls.was_seeded_before_startup(index):
+                self._repeat(index, [], saved.state_at_seed)
+        self._reset_with(dict(enumerate(self._journal.seeds)))
         on_first_reset()
-        is_whole = self._replay()
+        is_complete = self._replay()
+
         pairs = list(zip(self._snapshots, self._take_snapshots(), strict=True))
-        # A replay that was cut short differs in all that its missing steps would have changed.
-        compared = [
-            (saved, saved.attributes, now.attributes)
-            if is_whole
-            else (saved, saved.attributes_at_seed, now.attributes_at_seed)
-            for saved, now in pairs
-        ]
-        self.lost_attributes = sorted(
-            {
-                name
-                for saved, then, now in compared
-                for name in saved.changed_attributes
-                if now.get(name) != then.get(name)
-            }
-        )
-        same_history = all(saved.history in (None, now.history) for saved, now in pairs)
-        if is_whole and same_history and self._fingerprint() == state["fingerprint"]:
+        self.lost_attributes = _lost_attributes(pairs, is_complete)
+        is_same_history = all(saved.history in (None, now.history) for saved, now in pairs)
+        if is_complete and is_same_history and self._fingerprint() == state["fingerprint"]:
             return True
-        for env, saved in enumerate(self._snapshots):
-            self._send(env, _loading(saved.state))
+        for index, saved in enumerate(self._snapshots):
+            self._repeat(index, [], saved.state)
         return False
 
-    def restore_changes(self, state: dict[str, Any], on_first_reset: Callable[[], None]) -> None:
-        """Repeat what was done to the environments, but not their episodes. Then call `reset`."""
-        self._load_changes(state)
-        self._reset_some(dict.fromkeys(range(self.pool.count), 0))
+    def restore_changes(
+        self,
+        state: dict[str, Any],
+        on_first_reset: Callable[[], None],
+        edit_states: EditStates = lambda states: states,
+    ) -> None:
+        """Repeat the calls and load the saved states, but replay no episode. Then call `reset`.
+
+        A fork uses `edit_states` to keep the saved states from undoing its new settings.
+        """
+        self._load_calls_and_snapshots(state)
+        states = edit_states([saved.state for saved in self._snapshots])
+        self._snapshots = [
+            saved._replace(state=edited)
+            for saved, edited in zip(self._snapshots, states, strict=True)
+        ]
+        self._reset_with(dict.fromkeys(self.envs.indices, 0))
         on_first_reset()
-        for env, saved in enumerate(self._snapshots):
-            self._send(env, self.journal.calls.later_calls(env) + _loading(saved.state))
+        for index, saved in enumerate(self._snapshots):
+            self._repeat(index, self._calls.between(index), saved.state)
 
     def edited_sources(self) -> list[str]:
-        """A sentence for each source of the environment that has changed since the checkpoint."""
+        """Return a sentence for each module of the environment edited since the checkpoint."""
         return edited_sources(self._snapshots[0].sources, self._take_snapshots()[0].sources)
 
     def inexact_reasons(self) -> list[str]:
-        """Why the environments that were just replayed may not go on as they would have."""
-        calls, saved, now = self.journal.calls, self._snapshots, self._take_snapshots()[0]
+        """Return why the environments may not go on exactly, although they were just replayed."""
+        saved, now = self._snapshots, self._take_snapshots()
         reasons = []
-        if now.state and not saved[0].state and self.journal.has_reseeded:
+        if now[0].state and not saved[0].state and self._journal.has_reseeded:
             reasons.append("the checkpoint has no state for the environment or its wrappers")
-        if calls.has_forgotten(only_since_seeds=all(each.state for each in saved)):
+        if self._calls.has_dropped_calls(only_since_seeds=all(one.state for one in saved)):
             reasons.append(
-                f"only the last {MOST_CALLS:,} calls on the environments were kept; with "
+                f"only the last {MAX_CALLS:,} calls on the environments were kept; with "
                 "state_dict and load_state_dict, an environment needs no older ones"
             )
-        return [*reasons, calls.gap] if calls.gap else reasons
+        if self._calls.gap:
+            reasons.append(self._calls.gap)
+        return reasons
 
     def _take_snapshots(self) -> list[EnvSnapshot]:
-        found = [None] * self.pool.count
-        if self._has_snapshots:
-            found = self.pool.call(range(self.pool.count), Call("snapshot"))
-            self._has_snapshots = any(found)
-        return [each or EnvSnapshot() for each in found]
+        if not self._has_snapshots:
+            return [EnvSnapshot()] * self.envs.num_envs
+        snapshots = self.envs.snapshot(self.envs.indices)
+        self._has_snapshots = any(snapshot != EnvSnapshot() for snapshot in snapshots)
+        return snapshots
 
-    def _load_changes(self, state: dict[str, Any]) -> None:
+    def _fingerprint(self) -> list[int]:
+        parts = [*arrays_in(self.observations), self._scores, self.steps - self._started_at]
+        return [zlib.crc32(part.tobytes()) for part in parts]
+
+    def _load_calls_and_snapshots(self, state: dict[str, Any]) -> None:
         if "calls" in state:
-            self.journal.calls.load_state_dict(state["calls"])
-        saved = [EnvSnapshot(**each) for each in state.get("snapshots", [{}])]
-        self._snapshots = [saved[env % len(saved)] for env in range(self.pool.count)]
-        self._calls_at_snapshot = self.journal.calls.mark
+            self._calls.load_state_dict(state["calls"])
+        saved = [EnvSnapshot(**fields) for fields in state.get("snapshots", [{}])]
+        # A fork may have more copies than its parent.
+        self._snapshots = [saved[index % len(saved)] for index in self.envs.indices]
+        self._calls_at_snapshot = self._calls.next_number
 
     def _replay(self) -> bool:
-        """Repeat the seeds, calls and actions. Returns False if a difference ended the actions."""
-        log_of_calls, total = self.journal.calls, self.journal.replay_length
-        calls = log_of_calls.since_seeds()
-        is_changed = bool(log_of_calls) or any(each.state for each in self._snapshots)
+        """Repeat the seeds, calls and actions. Return False if a difference stopped the actions."""
+        calls, total = self._calls.since_seeds(), self._journal.replay_length
         log.info("Replaying up to %s steps in each environment (env.replay).", f"{total:,}")
-        next_line = time.monotonic() + _PROGRESS_SECONDS
-        trails: dict[int, np.ndarray] = {}  # of the environments whose seed has come
+        next_report = time.monotonic() + _PROGRESS_SECONDS
+        trails: dict[int, np.ndarray] = {}  # of the copies that have had their seed
         is_same = True
-        for position, (step, seeds, actions) in enumerate(self.journal.replay()):
-            trails |= {
-                env: np.frombuffer(trail, np.uint32)
-                for env in seeds
-                if (trail := self._snapshots[env].trail)
-            }
+        for position, (step, seeds, actions) in enumerate(self._journal.replay()):
+            for index in seeds:
+                if trail := self._snapshots[index].trail:
+                    trails[index] = np.frombuffer(trail, np.uint32)
             if position == 0:
-                # Actions from other states could be illegal in those whose seed is yet to come.
-                waiting = [env for env in range(self.pool.count) if env not in seeds]
-                self.pool.call(waiting, Call("pause"))
-                # The first reset has done for the others, unless anything came before their seed.
-                seeds = {
-                    env: seed
-                    for env, seed in seeds.items()
-                    if is_changed and not log_of_calls.is_first_seed(env)
-                }
-            for env in seeds:
-                loading = _loading(self._snapshots[env].state_at_seed)
-                self._send(env, log_of_calls.before_seed(env) + loading)
+                # A copy whose seed comes later is in another state, where an action may be illegal.
+                self.envs.pause([index for index in self.envs.indices if index not in seeds])
+                seeds = self._seeds_to_repeat(seeds)
+            for index in seeds:
+                state_at_seed = self._snapshots[index].state_at_seed
+                self._repeat(index, self._calls.before_seed(index), state_at_seed)
             if seeds:
-                self._reset_some(seeds)
-            for env, call in calls.get(step, []):
-                self.pool.call([env], call)
+                self._reset_with(seeds)
+            for index, call in calls.get(step, []):
+                call.apply(self.envs, [index])
             # An environment that differs may be reading the outside world, and acting on it.
             is_same = is_same and self._follows(trails)
             if is_same and actions is not None:
                 self._replay_step(actions)
-            if is_same and time.monotonic() > next_line:
-                next_line = time.monotonic() + _PROGRESS_SECONDS
+            if is_same and time.monotonic() > next_report:
+                next_report = time.monotonic() + _PROGRESS_SECONDS
                 log.info("Replayed %s of %s steps.", f"{min(position + 1, total):,}", f"{total:,}")
         return is_same
 
+    def _seeds_to_repeat(self, seeds: dict[int, int]) -> dict[int, int]:
+        """The first reset has applied these seeds. Return those that calls or a state preceded."""
+        if not (self._calls or any(saved.state for saved in self._snapshots)):
+            return {}
+        is_first = self._calls.was_seeded_before_startup
+        return {index: seed for index, seed in seeds.items() if not is_first(index)}
+
     def _follows(self, trails: dict[int, np.ndarray]) -> bool:
-        """Whether these environments have so far returned what they did the first time."""
-        found = self.pool.call(list(trails), Call("history")) if trails else []
-        return all(
-            each is None or (each[0] <= len(trail) and trail[each[0] - 1] == each[1])
-            for trail, each in zip(trails.values(), found, strict=True)
-        )
-
-    def _send(self, env: int, calls: list[Call]) -> None:
-        for call in calls:
-            self.pool.call([env], call)
-
-    def _calls_for_new_worker(self, env: int) -> list[Call]:
-        before, since = self.journal.calls.all_for(env, self._calls_at_snapshot)
-        return before + _loading(self._snapshots[env].state) + since
-
-    def _note_ends(self, ends: list[End]) -> list[Episode]:
-        episodes = []
-        for position, end in enumerate(ends):
-            env = end.env
-            if end.broken:
-                # Valuing the last good observation makes the failure cost the agent nothing.
-                ends[position] = end._replace(final_observation=row(self._observations, env))
-            elif end.game_over:
-                length = self.steps - self._began_at[env]
-                episodes.append(Episode(env, float(self._scores[env]), length, end.extras))
-            if end.game_over:
-                self.journal.game_over(env)
-                self._begin(env)
-        return episodes
-
-    def _begin(self, env: int) -> None:
-        self._scores[env], self._began_at[env] = 0.0, self.steps
+        """Return whether these copies have so far returned what they did in the original run."""
+        ends = self.envs.trail_end(list(trails)) if trails else []
+        for trail, end in zip(trails.values(), ends, strict=True):
+            if end is not None:
+                length, checksum = end
+                if length > len(trail) or trail[length - 1] != checksum:
+                    return False
+        return True
 
     def _replay_step(self, actions: np.ndarray) -> None:
-        step = self.pool.step(actions, {})
-        self._observations = step.observations
+        step = self.envs.step(actions)
+        self.observations = step.observations
         self._scores += step.scores
-        self._began_at = [began_at - 1 for began_at in self._began_at]
-        for end in step.ends:
-            if end.game_over:
-                self._begin(end.env)
+        self._started_at -= 1  # the games grow longer, while `steps` stands still
+        if step.ended:
+            self._start_games(step.game_over)
 
-    def _reset_some(self, seeds: dict[int, int]) -> None:
-        first = self.pool.reset(seeds)
-        if self._observations is None:
-            self._observations = stack(list(first.values()), self.pool.observation_space)
-        for env, observation in first.items():
-            set_row(self._observations, env, observation)
-            self._begin(env)
+    def _reset_with(self, seeds: Mapping[int, int]) -> None:
+        indices = list(seeds)
+        first = self.envs.reset(indices, list(seeds.values()))
+        if self.observations is None:
+            self.observations = first
+        else:
+            set_rows(self.observations, indices, first)
+        self._start_games(indices)
 
-    def _fingerprint(self) -> list[int]:
-        lengths = self.steps - np.array(self._began_at, dtype=np.int64)
-        parts = [*arrays(self._observations), self._scores, lengths]
-        return [zlib.crc32(part.tobytes()) for part in parts]
+    def _repeat(self, index: int, calls: Iterable[EnvCall], state: bytes | None = None) -> None:
+        """Make some calls on a copy again, and then load a saved state into it."""
+        for call in calls:
+            call.apply(self.envs, [index])
+        if state:
+            self.envs.load_state([index], state)
 
 
-def _loading(state: bytes | None) -> list[Call]:
-    return [Call("load_state", arguments=(state,))] if state else []
+def can_verify_replay(state: dict[str, Any]) -> bool:
+    """Return whether a replay of a tracker's `state_dict` would stop at its first difference."""
+    first = state.get("snapshots", [{"history": 0}])[0]
+    return first["history"] is None or bool(first.get("trail"))
+
+
+def _lost_attributes(pairs: list[tuple[EnvSnapshot, EnvSnapshot]], is_complete: bool) -> list[str]:
+    """Return the attributes that differ between each saved snapshot and its replayed one."""
+    lost = set()
+    for saved, now in pairs:
+        # A replay that stopped early differs in all that its missing steps would have changed.
+        expected = saved.attributes if is_complete else saved.attributes_at_seed
+        actual = now.attributes if is_complete else now.attributes_at_seed
+        lost |= {key for key in saved.changed_attributes if actual.get(key) != expected.get(key)}
+    return sorted(lost)

@@ -1,13 +1,13 @@
-"""rlx's environments as SB3 sees them."""
+"""The adapter that shows rlx's environments to SB3 as a `VecEnv`.
+
+This is the only module in rlx.envs that imports SB3, or relies on the private names of its VecEnv.
+"""
 
 import contextlib
 import copy
 import inspect
-import pickle
 import time
-from collections import deque
-from collections.abc import Callable
-from numbers import Number
+from collections.abc import Callable, Iterator, Sequence
 from operator import is_
 from typing import Any
 
@@ -23,26 +23,27 @@ from stable_baselines3.common.vec_env.base_vec_env import (
 )
 from stable_baselines3.common.vec_env.util import obs_space_info
 
-from rlx.config.environments import AtariConfig, family_of
-from rlx.envs.call_log import QUERIES
+from rlx.config.environments import family_of
+from rlx.envs.journal import CallKind, EnvCall
+from rlx.envs.state import PLAIN_VALUE
 from rlx.envs.tracker import Episode, EpisodeTracker
-from rlx.envs.vector.base import Call, Step, set_row
-from rlx.envs.wrappers import layers
-from rlx.system.user_code import user_classes
+from rlx.envs.vector.base import Step, qualified_name, set_rows, take_rows
+from rlx.envs.wrappers import GymEnv, layers
 
+# Shared by all copies whose episode goes on, so that a step creates no object for each of them.
 _NO_INFO: dict[str, Any] = {}
-_RECORDED = ("rewards", "total_steps", "episode_returns", "episode_lengths", "episode_times")
-_OF_MONITOR = {
-    *_RECORDED,
+# The attributes of SB3's Monitor that a checkpoint saves, and then all of its public ones.
+_MONITOR_STATE = ("rewards", "total_steps", "episode_returns", "episode_lengths", "episode_times")
+_MONITOR_ATTRIBUTES = {
+    *_MONITOR_STATE,
     *("get_total_steps", "get_episode_rewards", "get_episode_lengths", "get_episode_times"),
     *("t_start", "needs_reset", "allow_early_resets", "results_writer"),
     *("reset_keywords", "info_keywords", "current_reset_info"),
 }
-_VALUES = Number | str | np.generic | np.ndarray | tuple | list | dict
 
 
 class SpacesVecEnv(VecEnv):
-    """Has spaces but no environments: enough to build a model, or to load its statistics."""
+    """A VecEnv with spaces but no environments: enough to build a model or to load statistics."""
 
     def __init__(
         self,
@@ -65,7 +66,7 @@ class SpacesVecEnv(VecEnv):
         raise AttributeError(attr_name)
 
     def env_method(
-        self, method_name: str, *arguments: Any, indices: VecEnvIndices = None, **keywords: Any
+        self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any
     ) -> list[Any]:
         raise AttributeError(method_name)
 
@@ -86,9 +87,9 @@ class SpacesVecEnv(VecEnv):
 
 
 class TrainingVecEnv(SpacesVecEnv):
-    """The training environments. It reports the episodes that end in a step to `on_episodes`.
+    """The training environments. `on_episodes` gets the whole episodes that end in each step.
 
-    Steps carry the environments' own `infos` only if the tracker collects them.
+    Steps carry the environments' own `infos` only under `tracker.with_infos`.
     """
 
     def __init__(
@@ -97,12 +98,17 @@ class TrainingVecEnv(SpacesVecEnv):
         on_episodes: Callable[[list[Episode]], None],
         elapsed: Callable[[], float] = lambda: 0.0,
     ) -> None:
-        pool, stacks_frames = tracker.pool, family_of(tracker.config).stacks_frames
-        spaces = pool.observation_space, pool.action_space
-        super().__init__(pool.count, *spaces, stacks_frames, pool.call([0], Call("recipe"))[0])
-        self.seconds_stepping = 0.0
+        envs, config = tracker.envs, tracker.config
+        super().__init__(
+            envs.num_envs,
+            envs.observation_space,
+            envs.action_space,
+            family_of(config).stacks_frames,
+            envs.adaptation_recipe,
+        )
+        self.seconds_stepping = 0.0  # the trainer reads and clears it
         self._tracker, self._on_episodes, self._elapsed = tracker, on_episodes, elapsed
-        self._reward_scale = tracker.config.reward_scale
+        self._reward_scale = config.reward_scale
 
     def reset(self) -> VecEnvObs:
         return self._tracker.reset()
@@ -115,61 +121,72 @@ class TrainingVecEnv(SpacesVecEnv):
             self._on_episodes(episodes)
         dones = np.zeros(self.num_envs, dtype=bool)
         infos = [_NO_INFO] * self.num_envs if step.infos is None else self._infos(step, episodes)
-        for end in step.ends:
-            dones[end.env] = True
-            infos[end.env] = infos[end.env] | {
-                "terminal_observation": end.final_observation,
-                "TimeLimit.truncated": end.truncated,
-            }
+        if ended := step.ended:
+            truncated = ended.truncated.tolist()
+            for row, index in enumerate(ended.indices.tolist()):
+                dones[index] = True
+                infos[index] = infos[index] | {
+                    "terminal_observation": take_rows(ended.final_observations, row),
+                    "TimeLimit.truncated": truncated[row],
+                }
         rewards = step.rewards if self._reward_scale == 1 else step.rewards * self._reward_scale
         return step.observations, rewards.astype(np.float32), dones, infos
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         if attr_name in self._attributes:
             return super().get_attr(attr_name, indices)
-        return self._call(indices, Call("get", attr_name))
+        return self._tracker.envs.get_attr(self._select(indices), attr_name)
 
     def has_attr(self, attr_name: str) -> bool:
-        return attr_name in self._attributes or all(self._call(None, Call("has", attr_name)))
+        envs = self._tracker.envs
+        return attr_name in self._attributes or all(envs.has_attr(envs.indices, attr_name))
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
-        self._call(indices, Call("set", attr_name, (value,)))
+        self._tracker.call(self._select(indices), EnvCall(CallKind.SET_ATTR, attr_name, (value,)))
 
     def env_method(
-        self, method_name: str, *arguments: Any, indices: VecEnvIndices = None, **keywords: Any
+        self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any
     ) -> list[Any]:
-        answers = self._call(indices, Call("method", method_name, arguments, keywords))
+        call = EnvCall(CallKind.ENV_METHOD, method_name, args, kwargs)
+        results = self._tracker.call(self._select(indices), call, may_only_read=True)
         # HER asks for the rewards of other goals, and learns from them beside the real ones.
         if method_name == "compute_reward" and self._reward_scale != 1:
-            return [each * self._reward_scale for each in answers]
-        return answers
+            return [reward * self._reward_scale for reward in results]
+        return results
 
     def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
-        name = f"{wrapper_class.__module__}.{wrapper_class.__qualname__}"
-        return self._call(indices, Call("is_wrapped", name))
+        return self._tracker.envs.is_wrapped(self._select(indices), qualified_name(wrapper_class))
 
     def close(self) -> None:
-        self._tracker.pool.close()
+        self._tracker.close()
 
-    def _call(self, indices: VecEnvIndices, call: Call) -> list[Any]:
-        envs = [range(self.num_envs)[index] for index in self._get_indices(indices)]
-        return self._tracker.call(envs, call)
+    def _select(self, indices: VecEnvIndices) -> list[int]:
+        """Return SB3's `indices` as a list, with negative ones counted from the end."""
+        return [range(self.num_envs)[index] for index in self._get_indices(indices)]
 
     def _infos(self, step: Step, episodes: list[Episode]) -> list[dict[str, Any]]:
-        """As SB3's DummyVecEnv over its Monitor would give them."""
+        """Return the infos as SB3's DummyVecEnv of Monitors would."""
         infos = [info | {"TimeLimit.truncated": False} for info in step.infos or []]
-        for env, score, length, extras in episodes:
+        for index, score, length, extras in episodes:
             result = {"r": round(score, 6), "l": length, "t": round(self._elapsed(), 6)}
             keys = self._tracker.config.info_columns
-            infos[env]["episode"] = result | dict(zip(keys, extras, strict=True))
+            infos[index]["episode"] = result | dict(zip(keys, extras, strict=True))
         return infos
 
 
 class UserCodeVecEnv(TrainingVecEnv, DummyVecEnv):
-    """The training environments with all that SB3's `make_vec_env` would offer users' code.
+    """The training environments for callbacks and subclasses, as SB3's `make_vec_env` gives them.
 
     That is a DummyVecEnv of environments that render as `rgb_array`, each inside a Monitor.
+
+    User code can get hold of an environment and set its attributes directly, which a resume cannot
+    repeat. To notice that, this class remembers the attributes after each of its own calls, and
+    compares them before the next.
     """
+
+    # The `__dict__` of every layer once user code holds an environment, and a copy of each.
+    _watched: Sequence[dict[str, Any]] = ()
+    _remembered: Sequence[dict[str, Any]] = ()
 
     def __init__(
         self,
@@ -184,15 +201,12 @@ class UserCodeVecEnv(TrainingVecEnv, DummyVecEnv):
         self.buf_dones = np.zeros(self.num_envs, bool)
         self.buf_infos = [{} for _ in range(self.num_envs)]
         self._monitors = [_MonitorView(self, index) for index in range(self.num_envs)]
-        self._honours_seeds = False
-        # Once users' code holds environments: their attributes, and copies from rlx's last turn.
-        self._exposed: list[dict[str, Any]] = []
-        self._copies: list[dict[str, Any]] = []
+        self._uses_seeds = False
         with contextlib.suppress(AttributeError):
-            self.metadata = tracker.pool.call([0], Call("get", "metadata"))[0]
+            self.metadata = tracker.envs.get_attr([0], "metadata")[0]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of a model, or a pickle that leads to one, gets only the spaces."""
+        """Keep only the spaces when user code copies or pickles something that refers to this."""
         return SpacesVecEnv, (self.num_envs, self.observation_space, self.action_space)
 
     @property
@@ -205,172 +219,156 @@ class UserCodeVecEnv(TrainingVecEnv, DummyVecEnv):
 
     @property
     def buf_obs(self) -> dict[Any, np.ndarray]:  # type: ignore[override]
-        observations: Any = copy.deepcopy(self._observations)
+        observations = copy.deepcopy(self._tracker.observations)
         return observations if isinstance(observations, dict) else {None: observations}
 
     @property
     def reset_infos(self) -> list[dict[str, Any]]:
-        infos = self._tracker.pool.call(range(self.num_envs), Call("reset_info"))
-        return [each or {} for each in infos]
+        return [info or {} for info in self._tracker.envs.reset_infos(range(self.num_envs))]
 
     @reset_infos.setter
     def reset_infos(self, infos: list[dict[str, Any]]) -> None:
-        """VecEnv's constructor sets them. They stay with the environments until asked for."""
+        """Ignore VecEnv's constructor. The infos stay with the environments until they are read."""
 
     def forget_seeds(self) -> None:
-        """Drop the seeds that SB3 gives with the model's. rlx seeds the episodes itself."""
+        """Drop the seeds that SB3 set with the model's, and use only those that user code sets."""
         self._reset_seeds()
-        self._honours_seeds = True
+        self._uses_seeds = True
 
     def reset(self) -> VecEnvObs:
-        self.check_for_direct_edits()
-        observations = super().reset()
-        for env, (seed, options) in enumerate(zip(self._seeds, self._options, strict=True)):
-            if self._honours_seeds and (seed is not None or options):
-                keywords = {"seed": seed, "options": options or None}
-                first = self._tracker.call([env], Call("method", "reset", (), keywords))[0][0]
-                set_row(observations, env, first)
-            self._monitors[env].rewards = []
+        with self._own_call():
+            observations = super().reset()
+            for index, (seed, options) in enumerate(zip(self._seeds, self._options, strict=True)):
+                if self._uses_seeds and (seed is not None or options):
+                    kwargs = {"seed": seed, "options": options or None}
+                    call = EnvCall(CallKind.ENV_METHOD, "reset", (), kwargs)
+                    observation, _ = self._tracker.call([index], call)[0]
+                    set_rows(observations, index, observation)
+                self._monitors[index].rewards = []
         self._reset_seeds()
         self._reset_options()
-        self.remember_attributes()
-        self._observations = observations
         return copy.deepcopy(observations)
 
     def step_wait(self) -> VecEnvStepReturn:
-        if self._exposed:
+        # `_own_call` is written out here, since this runs at every step.
+        if self._watched:
             self.check_for_direct_edits()
         observations, rewards, dones, self.buf_infos = super().step_wait()
         self.remember_attributes()
-        self._observations, self.buf_rews, self.buf_dones = (
-            observations,
-            rewards.copy(),
-            dones.copy(),
-        )
-        # Users' code may write into what it gets, and the tracker keeps these observations.
+        self.buf_rews, self.buf_dones = rewards.copy(), dones.copy()
+        # User code may write into the observations that it gets, and the tracker keeps these.
         copied = observations.copy() if self.keys[0] is None else copy.deepcopy(observations)
         return copied, rewards, dones, self.buf_infos
 
     def get_images(self) -> list[np.ndarray | None]:
-        return [self.picture(env) for env in range(self.num_envs)]
-
-    def picture(self, env: int) -> np.ndarray | None:
-        """What one environment renders. Atari gives the newest frame that the agent saw."""
-        if isinstance(self._tracker.config, AtariConfig):
-            return np.repeat(self.buf_obs[None][env, -1, :, :, None], 3, axis=2)
-        self.check_for_direct_edits()
-        (picture,) = self._tracker.pool.call([env], Call("render"))
-        self.remember_attributes()
-        return picture
+        return self.env_method("render")
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        if self._is_monitors(attr_name):
-            return [getattr(self._monitors[env], attr_name) for env in self._get_indices(indices)]
-        values = super().get_attr(attr_name, indices)
+        if self._belongs_to_monitor(attr_name):
+            return [getattr(self._monitors[index], attr_name) for index in self._select(indices)]
+        with self._own_call():
+            values = super().get_attr(attr_name, indices)
         if any(isinstance(value, Env) or inspect.ismethod(value) for value in values):
-            self._expose()
+            self._start_watching()
         return values
 
     def has_attr(self, attr_name: str) -> bool:
-        return attr_name in _OF_MONITOR or super().has_attr(attr_name)
+        with self._own_call():
+            return attr_name in _MONITOR_ATTRIBUTES or super().has_attr(attr_name)
+
+    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        with self._own_call():
+            super().set_attr(attr_name, value, indices)
 
     def env_method(
-        self, method_name: str, *arguments: Any, indices: VecEnvIndices = None, **keywords: Any
+        self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any
     ) -> list[Any]:
-        if method_name == "render":
-            return [self.picture(env) for env in self._get_indices(indices)]
-        if self._is_monitors(method_name):
-            return [each(*arguments, **keywords) for each in self.get_attr(method_name, indices)]
+        if self._belongs_to_monitor(method_name):
+            return [method(*args, **kwargs) for method in self.get_attr(method_name, indices)]
         if method_name == "get_wrapper_attr":
-            return self.get_attr(arguments[0], indices)
-        return super().env_method(method_name, *arguments, indices=indices, **keywords)
+            return self.get_attr(args[0], indices)
+        with self._own_call():
+            if method_name == "render":
+                return self._tracker.envs.render(self._select(indices))
+            return super().env_method(method_name, *args, indices=indices, **kwargs)
 
     def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
         if issubclass(Monitor, wrapper_class):
             return [True for _ in self._get_indices(indices)]
         return super().env_is_wrapped(wrapper_class, indices)
 
-    def inline_env(self, env: int) -> Env[Any, Any] | None:
-        """One environment itself, for users' code, if it is a Python object in this process."""
-        envs = self._tracker.pool.inline_envs()
-        self._expose()
-        return envs[env] if envs else None
+    def gym_env(self, index: int) -> GymEnv | None:
+        """Hand one environment to user code, if it is a Python object in this process."""
+        envs = self._tracker.envs.gym_envs()
+        self._start_watching()
+        return envs[index] if envs else None
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        """Return what the Monitors have recorded."""
+        return [
+            {name: copy.copy(getattr(monitor, name)) for name in _MONITOR_STATE}
+            for monitor in self._monitors
+        ]
+
+    def load_state_dict(self, state: list[dict[str, Any]] | None) -> None:
+        """Restore what `state_dict` returned. Call it after the tracker's replay."""
+        for monitor, recorded in zip(self._monitors, state or [], strict=False):
+            vars(monitor).update(recorded)
+        self.remember_attributes()
+
+    def remember_attributes(self) -> None:
+        """Accept the environments as they are now, for the next `check_for_direct_edits`."""
+        if self._watched:
+            self._remembered = list(map(dict.copy, self._watched))
 
     def check_for_direct_edits(self) -> None:
-        """Note if users' code has set an attribute of an environment that it holds.
+        """Tell the tracker if user code has assigned to an attribute of an environment.
 
-        A resume repeats only `set_attr` and `env_method`. An edit in place shows in the replay.
+        An edit in place, such as to a list, is not seen here. It shows when a resume replays.
         """
-        for attributes, copied in zip(self._exposed, self._copies, strict=True):
-            if len(attributes) == len(copied) and all(
-                map(is_, attributes.values(), copied.values())
-            ):
+        for now, before in zip(self._watched, self._remembered, strict=True):
+            if len(now) == len(before) and all(map(is_, now.values(), before.values())):
                 continue
-            for name, value in attributes.items():
-                if value is not copied.get(name) and isinstance(value, _VALUES):
-                    self._tracker.journal.calls.note_gap(
+            for name, value in now.items():
+                if value is not before.get(name) and isinstance(value, PLAIN_VALUE):
+                    self._tracker.record_unrepeatable_edit(
                         f"{name} was set on an environment from training_env.envs or get_attr, "
                         "which rlx cannot repeat; it can with set_attr and env_method"
                     )
 
-    def state_dict(self) -> list[dict[str, Any]]:
-        """What the Monitors have recorded."""
-        return [{n: copy.copy(getattr(each, n)) for n in _RECORDED} for each in self._monitors]
-
-    def load_state_dict(self, state: list[dict[str, Any]] | None) -> None:
-        """Put back what `state_dict` took, once the environments have been replayed."""
-        for monitor, recorded in zip(self._monitors, state or [], strict=False):
-            vars(monitor).update(recorded)
-        self._observations = self._tracker._observations
+    @contextlib.contextmanager
+    def _own_call(self) -> Iterator[None]:
+        """What changes in the environments inside this block does not count as a direct edit."""
+        self.check_for_direct_edits()
+        yield
         self.remember_attributes()
+
+    def _start_watching(self) -> None:
+        if not self._watched:
+            envs = self._tracker.envs.gym_envs() or []
+            self._watched = [vars(layer) for env in envs for layer in layers(env)]
+            self.remember_attributes()
 
     def _infos(self, step: Step, episodes: list[Episode]) -> list[dict[str, Any]]:
         for monitor, score in zip(self._monitors, step.scores.tolist(), strict=True):
             monitor.rewards.append(score)
-            vars(monitor)["total_steps"] += 1
-        for env, score, length, _ in episodes:
-            self._monitors[env].add_episode(score, length, self._elapsed())
-        for end in step.ends:
-            if end.game_over:
-                self._monitors[end.env].rewards = []
+            vars(monitor)["total_steps"] += 1  # `_MonitorView.__setattr__` would be slower
+        for index, score, length, _ in episodes:
+            self._monitors[index].add_episode(score, length, self._elapsed())
+        if ended := step.ended:
+            for index in ended.indices[ended.game_over].tolist():
+                self._monitors[index].rewards = []
         return super()._infos(step, episodes)
 
-    def _call(self, indices: VecEnvIndices, call: Call) -> list[Any]:
-        self.check_for_direct_edits()
-        calls, envs = self._tracker.journal.calls, self._tracker.pool.inline_envs()
-        if call.kind == "method" and envs and calls.is_crowded and call.name not in QUERIES:
-            # Reading at every step must not push the calls that change something out of the log.
-            chosen = [range(self.num_envs)[index] for index in self._get_indices(indices)]
-            before = [_pickled_attributes(envs[env]) for env in chosen]
-            answers = self._tracker.pool.call(chosen, call)
-            after = [_pickled_attributes(envs[env]) for env in chosen]
-            if before != after or all(each is None for each in answers):
-                calls.add(self._tracker.journal.steps, chosen, call)
-        else:
-            answers = super()._call(indices, call)
-        self.remember_attributes()
-        return answers
-
-    def _is_monitors(self, name: str) -> bool:
-        """An environment's own attribute, such as `total_steps`, comes before the Monitor's."""
-        return name in _OF_MONITOR and not super().has_attr(name)
-
-    def _expose(self) -> None:
-        if not self._exposed:
-            envs = self._tracker.pool.inline_envs() or []
-            self._exposed = [vars(layer) for env in envs for layer in layers(env)]
-            self.remember_attributes()
-
-    def remember_attributes(self) -> None:
-        """Take the environments as they are now for the next `check_for_direct_edits`."""
-        if self._exposed:
-            self._copies = list(map(dict.copy, self._exposed))
+    def _belongs_to_monitor(self, name: str) -> bool:
+        """An environment's own attribute, such as `total_steps`, hides the Monitor's."""
+        return name in _MONITOR_ATTRIBUTES and not super().has_attr(name)
 
 
 class _MonitorView(Monitor[Any, Any]):
     """One of `training_env.envs`: SB3's Monitor, filled with the episodes that rlx has scored.
 
-    All else goes through the vector environment, and so works on every back end.
+    Everything else goes through the VecEnv, and so works on every back end.
     """
 
     def __init__(self, owner: UserCodeVecEnv, index: int) -> None:
@@ -381,10 +379,10 @@ class _MonitorView(Monitor[Any, Any]):
         self.rewards, self.total_steps = [], 0
         self.episode_returns, self.episode_lengths, self.episode_times = [], [], []
         self._index = index
-        self._owner = owner
+        self._owner = owner  # from here on, a new attribute is set on the environment
 
     def __getattr__(self, name: str) -> Any:
-        # In SB3 the outermost layer may be one of the user's wrappers.
+        # In SB3, `envs[i]` may be one of the user's wrappers, so their attributes are offered too.
         if name.startswith("_") or name == "env":
             return object.__getattribute__(self, name)
         return self.get_wrapper_attr(name)
@@ -401,8 +399,8 @@ class _MonitorView(Monitor[Any, Any]):
         self.episode_times.append(seconds)
 
     @property
-    def env(self) -> Env[Any, Any]:  # type: ignore[override]
-        if (env := self._owner.inline_env(self._index)) is None:
+    def env(self) -> GymEnv:  # type: ignore[override]
+        if (env := self._owner.gym_env(self._index)) is None:
             raise AttributeError(
                 "The environments are not Python objects in this process. Use get_attr, set_attr "
                 "and env_method, or with a Gymnasium environment hardware.vec=inline."
@@ -414,13 +412,13 @@ class _MonitorView(Monitor[Any, Any]):
         return "rgb_array"
 
     def render(self) -> Any:
-        return self._owner.picture(self._index)
+        return self._owner.env_method("render", indices=self._index)[0]
 
     def step(self, action: Any) -> Any:
         return self._owner.env_method("step", action, indices=self._index)[0]
 
-    def reset(self, **keywords: Any) -> Any:
-        return self._owner.env_method("reset", indices=self._index, **keywords)[0]
+    def reset(self, **kwargs: Any) -> Any:
+        return self._owner.env_method("reset", indices=self._index, **kwargs)[0]
 
     def get_wrapper_attr(self, name: str) -> Any:
         return self._owner.get_attr(name, self._index)[0]
@@ -432,13 +430,3 @@ class _MonitorView(Monitor[Any, Any]):
         if is_set := force or self.has_wrapper_attr(name):
             self._owner.set_attr(name, value, self._index)
         return is_set
-
-
-def _pickled_attributes(env: Env[Any, Any]) -> list[bytes]:
-    """The attributes of an environment's layers that are values, and no simulator's objects."""
-    pickled = []
-    for value in (value for layer in layers(env) for value in vars(layer).values()):
-        if isinstance(value, _VALUES | deque | set | np.random.Generator) or user_classes([value]):
-            with contextlib.suppress(Exception):
-                pickled.append(b"" if isinstance(value, Env) else pickle.dumps(value))
-    return pickled

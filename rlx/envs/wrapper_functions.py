@@ -18,9 +18,9 @@ import numpy as np
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
 from rlx.config.environments import EnvConfig, GymConfig
+from rlx.envs.adaptation import is_text, leaves, value_at
 from rlx.envs.families.gym import add_wrappers, make_raw_env
-from rlx.envs.global_rng import seeded_global_rng
-from rlx.envs.spaces.nesting import is_text, leaves, pick
+from rlx.envs.seeding import seeded_global_rng
 from rlx.envs.state import load_state, saved_layers
 from rlx.envs.wrappers import ActionRepeat, RawScore, layers
 from rlx.errors import InputError
@@ -299,7 +299,7 @@ def _are_equal(one: Any, other: Any) -> bool:
 def fits(value: Any, space: gym.Space[Any]) -> bool:
     """Whether a value, or a batch of values, has the layout of a space."""
     try:
-        shapes = [(np.shape(pick(value, path)), leaf.shape) for path, leaf in _arrays_of(space)]
+        shapes = [(np.shape(value_at(value, path)), leaf.shape) for path, leaf in _arrays_of(space)]
     except (LookupError, TypeError, ValueError):
         return False
     is_leaf = not isinstance(space, gym.spaces.Dict | gym.spaces.Tuple)
@@ -311,7 +311,7 @@ def fits(value: Any, space: gym.Space[Any]) -> bool:
 def _batch_size(value: Any, space: gym.Space[Any]) -> int | None:
     """None for a single value."""
     path, leaf = _arrays_of(space)[0]
-    shape = np.shape(pick(value, path))
+    shape = np.shape(value_at(value, path))
     return shape[0] if len(shape) > len(leaf.shape or ()) else None
 
 

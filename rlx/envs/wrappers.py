@@ -10,33 +10,36 @@ import numpy as np
 
 from rlx.errors import InputError
 
+GymEnv = gym.Env[Any, Any]
+GymWrapper = gym.Wrapper[Any, Any, Any, Any]
+ResetResult = tuple[Any, dict[str, Any]]
 StepResult = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
 
 
-def layers(env: gym.Env[Any, Any]) -> list[Any]:
-    """An environment's wrappers, outermost first, and then the environment itself."""
+def layers(env: GymEnv) -> list[Any]:
+    """Return an environment's wrappers, outermost first, followed by the environment itself."""
     return [env, *layers(env.env)] if isinstance(env, gym.Wrapper) else [env]
 
 
-def with_step_limit(env: gym.Env[Any, Any], limit: int | None) -> gym.Env[Any, Any]:
-    """Cut the environment's episodes after `limit` steps, if there is a limit."""
+def with_step_limit(env: GymEnv, limit: int | None) -> GymEnv:
+    """Truncate the environment's episodes after `limit` steps, if there is a limit."""
     return gym.wrappers.TimeLimit(env, limit) if limit else env
 
 
-def is_number(value: Any) -> bool:
-    """Whether a reward is one number, and not a vector or a dict of them."""
-    if isinstance(value, int | float | np.generic):
+def is_number(reward: Any) -> bool:
+    """Return whether a reward is one number, and not a vector or a dict of them."""
+    if isinstance(reward, int | float | np.generic):
         return True
-    return not isinstance(value, Mapping) and math.prod(np.shape(value)) == 1
+    return not isinstance(reward, Mapping) and math.prod(np.shape(reward)) == 1
 
 
 def as_number(value: Any) -> float:
-    """A reward as a float, even if it came as an array of one."""
+    """Return a value as a float, even if it is an array with one element."""
     return float(value if isinstance(value, int | float | np.generic) else np.asarray(value).item())
 
 
 def info_term(info: Mapping[str, Any], key: str) -> float:
-    """A number in `info`, or in a dict there under `outer.inner`. It is 0 where it is absent."""
+    """Return the number under a key of `info`, or 0 if absent. `outer.inner` looks into a dict."""
     outer, _, inner = key.partition(".")
     try:
         value = info[key] if key in info or not inner else info[outer][inner]
@@ -50,66 +53,66 @@ def info_term(info: Mapping[str, Any], key: str) -> float:
         ) from None
 
 
-class ActionRepeat(gym.Wrapper[Any, Any, Any, Any]):
-    """Takes each action several times, and adds up the rewards and the `summed` keys of `info`."""
+class ActionRepeat(GymWrapper):
+    """Takes each action several times, and adds up the rewards and the `sum_keys` of `info`."""
 
-    def __init__(self, env: gym.Env[Any, Any], times: int, summed: Sequence[str] = ()) -> None:
+    def __init__(self, env: GymEnv, times: int, sum_keys: Sequence[str] = ()) -> None:
         super().__init__(env)
-        self._times, self._summed = times, summed
+        self._times, self._sum_keys = times, sum_keys
 
     def step(self, action: Any) -> StepResult:
         total: Any = 0.0
-        sums = dict[str, float]()
+        sums: dict[str, float] = {}
         for _ in range(self._times):
             observation, reward, terminated, truncated, info = self.env.step(action)
-            # A wrapper above may make one number of several.
+            # A vector of rewards stays one, since a wrapper above may turn it into a number.
             total += as_number(reward) if is_number(reward) else np.asarray(reward, float)
-            for key in self._summed:
+            for key in self._sum_keys:
                 if term := info_term(info, key):
                     sums[key] = sums.get(key, 0.0) + term
             if terminated or truncated:
                 break
-        return observation, total, terminated, truncated, info | sums if sums else info
+        return observation, total, terminated, truncated, (info | sums) if sums else info
 
 
-class FrameStack(gym.Wrapper[Any, Any, Any, Any]):
+class FrameStack(GymWrapper):
     """Joins the latest observations as SB3's VecFrameStack does, with zeros before the first."""
 
-    def __init__(self, env: gym.Env[Any, Any], size: int) -> None:
+    def __init__(self, env: GymEnv, size: int) -> None:
         super().__init__(env)
         space: Any = env.observation_space
+        # The boxes by key. A space that is not a Dict has the one key None.
         is_dict = isinstance(space, gym.spaces.Dict)
-        self._parts: dict[Any, Any] = dict(space) if is_dict else {None: space}
-        if not all(isinstance(each, gym.spaces.Box) for each in self._parts.values()):
+        self._boxes: dict[Any, Any] = dict(space) if is_dict else {None: space}
+        if not all(isinstance(box, gym.spaces.Box) for box in self._boxes.values()):
             raise InputError(
                 f"env.frame_stack needs a Box or a Dict of them, and got {space}. "
                 "Add env.wrappers=[FlattenObservation]."
             )
-        self._frames = {key: deque[np.ndarray](maxlen=size) for key in self._parts}
-        self._axes = {key: _channel_axis(part) for key, part in self._parts.items()}
+        self._size = size
+        self._frames = {key: deque[np.ndarray](maxlen=size) for key in self._boxes}
+        self._axes = {key: _channel_axis(box) for key, box in self._boxes.items()}
         stacked = {
             key: gym.spaces.Box(
-                np.concatenate([np.minimum(part.low, 0)] * size, self._axes[key]),
-                np.concatenate([np.maximum(part.high, 0)] * size, self._axes[key]),
-                dtype=part.dtype,
+                np.concatenate([np.minimum(box.low, 0)] * size, self._axes[key]),
+                np.concatenate([np.maximum(box.high, 0)] * size, self._axes[key]),
+                dtype=box.dtype,
             )
-            for key, part in self._parts.items()
+            for key, box in self._boxes.items()
         }
-        self.observation_space = (
-            stacked[None] if None in stacked else gym.spaces.Dict(list(stacked.items()))
-        )
+        self.observation_space = gym.spaces.Dict([*stacked.items()]) if is_dict else stacked[None]
 
-    def reset(self, **keywords: Any) -> tuple[Any, dict[str, Any]]:
-        observation, info = self.env.reset(**keywords)
+    def reset(self, **kwargs: Any) -> ResetResult:
+        observation, info = self.env.reset(**kwargs)
         for key, frames in self._frames.items():
-            frames.extend([np.zeros_like(self._parts[key].low)] * (frames.maxlen or 0))
-        return self._stacked(observation), info
+            frames.extend([np.zeros_like(self._boxes[key].low)] * self._size)
+        return self._push(observation), info
 
-    def step(self, action: Any) -> Any:
-        observation, *outcome = self.env.step(action)
-        return self._stacked(observation), *outcome
+    def step(self, action: Any) -> StepResult:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        return self._push(observation), reward, terminated, truncated, info
 
-    def _stacked(self, observation: Any) -> Any:
+    def _push(self, observation: Any) -> Any:
         joined = {}
         for key, frames in self._frames.items():
             frames.append(np.array(observation if key is None else observation[key]))
@@ -122,81 +125,82 @@ def _channel_axis(space: gym.spaces.Box) -> int:
     return 0 if is_image and space.shape[0] == min(space.shape) else -1
 
 
-class RawScore(gym.Wrapper[Any, Any, Any, Any]):
-    """Keeps the environment's own rewards, and notices its own resets.
+class RawScore(GymWrapper):
+    """Records the environment's own rewards and resets, beneath the user's wrappers.
 
-    Lies beneath the user's wrappers, which may clip rewards or end episodes at a lost life. Where
-    the environment pays a vector, the score is that of the first wrapper to make a number of it.
+    Those wrappers may clip rewards, or end an episode at a lost life. If the environment's reward
+    is a vector, the score comes from the first wrapper that turns it into a number.
     """
 
-    def __init__(self, env: gym.Env[Any, Any]) -> None:
+    def __init__(self, env: GymEnv) -> None:
         super().__init__(env)
-        self.steps_taken = 0  # how many of its steps went into the last `take`
-        self._untaken, self._steps = 0.0, 0
+        self.steps_taken = 0  # the environment's steps that went into the last `take`
+        self._pending_reward, self._pending_steps = 0.0, 0
         self._is_resetting = False
-        self._of_last_game: float | None = None
-        self._watched: list[gym.Env[Any, Any]] = []
-        self._is_scored = True
+        self._ended_game_reward: float | None = None  # what was pending when a game ended
+        self._watched: list[GymEnv] = []
+        self._is_step_scored = True
 
     @staticmethod
-    def inside(env: gym.Env[Any, Any]) -> "RawScore | None":
-        """The RawScore among an environment's wrappers, if there is one."""
-        return next((each for each in layers(env) if isinstance(each, RawScore)), None)
+    def find(env: GymEnv) -> "RawScore | None":
+        """Return the RawScore among an environment's wrappers, if there is one."""
+        return next((layer for layer in layers(env) if isinstance(layer, RawScore)), None)
 
     def step(self, action: Any) -> StepResult:
         result = self.env.step(action)
-        self._steps += not self._is_resetting
-        self._is_scored = is_number(result[1])
-        if self._is_scored:
-            self._untaken += as_number(result[1])
+        if not self._is_resetting:
+            self._pending_steps += 1
+        self._is_step_scored = is_number(result[1])
+        if self._is_step_scored:
+            self._pending_reward += as_number(result[1])
             while self._watched:
                 del self._watched.pop().step
         return result
 
-    def watch(self, wrapper: gym.Env[Any, Any]) -> None:
-        """See a wrapper's rewards, until the environment's own turn out to be numbers."""
+    def reset(self, **kwargs: Any) -> ResetResult:
+        if self._is_resetting:
+            if self._ended_game_reward is None:
+                self._ended_game_reward = self._pending_reward
+            self._pending_reward = 0.0
+        return self.env.reset(**kwargs)
+
+    def watch(self, wrapper: GymEnv) -> None:
+        """Patch a wrapper's `step` to see its rewards, until the raw ones prove to be numbers."""
         if "step" in vars(wrapper) or not isinstance(wrapper, gym.Wrapper):
             return
         step = wrapper.step
 
         def scoring_step(action: Any) -> StepResult:
             result = step(action)
-            if not self._is_scored and is_number(result[1]):
-                self._untaken += as_number(result[1])
-                self._is_scored = True
+            if not self._is_step_scored and is_number(result[1]):
+                self._pending_reward += as_number(result[1])
+                self._is_step_scored = True
             return result
 
         vars(wrapper)["step"] = scoring_step
         self._watched.append(wrapper)
 
-    def reset(self, **keywords: Any) -> tuple[Any, dict[str, Any]]:
-        if self._is_resetting:
-            if self._of_last_game is None:
-                self._of_last_game = self._untaken
-            self._untaken = 0.0
-        return self.env.reset(**keywords)
-
     def take(self) -> float:
-        """The reward since the last call, up to the end of a game if one has ended."""
-        self.steps_taken, self._steps = self._steps, 0
-        reward, self._of_last_game = self._of_last_game, None
+        """Return the raw reward since the last call, up to the end of a game if one has ended."""
+        self.steps_taken, self._pending_steps = self._pending_steps, 0
+        reward, self._ended_game_reward = self._ended_game_reward, None
         if reward is None:
-            reward, self._untaken = self._untaken, 0.0
+            reward, self._pending_reward = self._pending_reward, 0.0
         return reward
 
-    def reset_outer(
-        self, outer: gym.Env[Any, Any], seed: int | None, after_end: bool
-    ) -> tuple[Any, bool]:
-        """Reset the wrapped environment, and say whether that began a new game down here.
+    def reset_from_outside(
+        self, outermost: GymEnv, seed: int | None, after_end: bool
+    ) -> tuple[ResetResult, bool]:
+        """Reset the outermost wrapper. Return its result, and whether the reset reached this layer.
 
-        A wrapper may step inside its reset. What it earns belongs to the game that it steps.
+        A wrapper may take steps inside its reset. Their rewards count for the game they are in.
         """
-        self._is_resetting, self._of_last_game = True, None
+        self._is_resetting, self._ended_game_reward = True, None
         try:
-            first = outer.reset(seed=seed)
+            result = outermost.reset(seed=seed)
         finally:
             self._is_resetting = False
-        is_new_game = self._of_last_game is not None
+        was_reset = self._ended_game_reward is not None
         if not after_end:
-            self._of_last_game = None
-        return first, is_new_game
+            self._ended_game_reward = None
+        return result, was_reset

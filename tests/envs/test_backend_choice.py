@@ -4,9 +4,8 @@ import pytest
 
 from rlx.config.environments import GymConfig
 from rlx.config.schema import HardwareConfig
-from rlx.envs.vector import backend_choice
-from rlx.envs.vector.backend import Backend
-from rlx.envs.vector.backend_choice import choose_backend
+from rlx.envs.quick_check import choose_backend
+from rlx.envs.vector.pool import Backend
 from rlx.errors import BrokenEnvironment
 
 AUTO = HardwareConfig()
@@ -40,5 +39,5 @@ def test_an_environment_that_fails_its_trial_is_refused():
     ids=["cheap", "dearer", "many workers", "dear"],
 )
 def test_workers_must_save_more_than_they_cost(monkeypatch, step, count, cores, kind):
-    monkeypatch.setattr(backend_choice, "_step_seconds", lambda env, hardware: step)
+    monkeypatch.setattr("rlx.envs.quick_check._step_seconds", lambda env, hardware: step)
     assert choose_backend(toy(), count, AUTO, cores).kind == kind

@@ -7,10 +7,10 @@ import pytest
 
 from rlx.config.environments import GymConfig
 from rlx.envs.journal import Journal
-from rlx.envs.seeds import evaluation_seed
+from rlx.envs.seeding import evaluation_seed
 from rlx.envs.tracker import EpisodeTracker
 from rlx.envs.vec_env import TrainingVecEnv
-from rlx.envs.vector.backend import Backend
+from rlx.envs.vector.pool import Backend
 
 BACKENDS = [Backend("inline"), Backend("process", 2), Backend("process", 2, trainer_helps=True)]
 
@@ -94,12 +94,10 @@ def test_the_journal_forgets_what_a_replay_no_longer_needs():
 
 def test_a_worker_hosts_several_environments_in_little_memory_and_no_torch():
     games = EpisodeTracker(gym_config("CartPole-v1"), 8, Backend("process", 2), seed=0)
-    with contextlib.closing(games.pool):
+    with contextlib.closing(games):
         games.reset()
         workers = [
-            p
-            for p in psutil.Process().children()
-            if "rlx.envs.vector.worker_process" in p.cmdline()
+            p for p in psutil.Process().children() if "rlx.envs.vector.workers" in p.cmdline()
         ]
         assert len(workers) == 2
         for worker in workers:
@@ -117,7 +115,7 @@ def test_the_agents_draws_are_as_if_the_environments_made_none(backend):
     random.seed(0), np.random.seed(0)
     config, found, rewards = gym_config("habits:HabitsGlobal-v0"), [], set()
     tracker = EpisodeTracker(config, 2, backend, seed=1)
-    with contextlib.closing(tracker.pool):
+    with contextlib.closing(tracker):
         tracker.reset()
         for _ in expected:
             found.append(draws())

@@ -3,16 +3,16 @@
 import numpy as np
 import pytest
 
-from rlx.envs.checks.finite import check_step
-from rlx.envs.vector.base import End, Step
+from rlx.envs.vector.base import EndedEpisodes, Step, check_step
 from rlx.errors import RunError
 
 ENVS = 3
 
 
 def finite_step(dtype):
-    end = End(1, np.ones(2, dtype), truncated=False)
-    return Step(np.ones((ENVS, 2), dtype), np.ones(ENVS), np.array([1.0, 2.0, 3.0]), [end])
+    yes = np.array([True])
+    ended = EndedEpisodes(np.array([1]), np.ones((1, 2), dtype), ~yes, yes, [()])
+    return Step(np.ones((ENVS, 2), dtype), np.ones(ENVS), np.array([1.0, 2.0, 3.0]), ended)
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8", ">f4"])
@@ -23,7 +23,7 @@ def finite_step(dtype):
         (lambda step: step.observations, "Environment 2 .* observation"),
         (lambda step: step.rewards, "Environment 2 .* reward"),
         (lambda step: step.scores, "Environment 2 .* reward"),
-        (lambda step: step.ends[0].final_observation, "Environment 1 .* observation"),
+        (lambda step: step.ended.final_observations, "Environment 1 .* observation"),
     ],
     ids=["observations", "rewards", "scores", "final observation"],
 )

@@ -16,9 +16,7 @@ from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 
 import rlx
-from rlx.envs.spaces.actions import ActionAdapter
-from rlx.envs.spaces.adaptation import Adaptation, adapt
-from rlx.envs.spaces.nesting import is_text, leaves
+from rlx.envs.adaptation import ActionAdapter, Adaptation, adapt, is_text, leaves
 from rlx.envs.wrappers import FrameStack
 
 SHORT = "algo=a2c", "total_timesteps=60"

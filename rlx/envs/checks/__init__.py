@@ -1,1 +1,3 @@
-"""Checking that an environment keeps to Gymnasium's API and to its own spaces."""
+# MOVED
+# ruff: noqa
+

@@ -1,1 +1,37 @@
-"""How each family of environments is built and rendered."""
+"""The families of environments. Each is one module here and one entry in rlx.config.environments.
+
+A family's module defines these two functions:
+
+    def make_vector_env(config, seeds, threads) -> VectorEnv: ...  # one copy for each seed
+    def make_renderer(config, seed) -> Renderer: ...               # optional, for videos
+
+For a simulator with Gymnasium's interface, they return a `GymVectorEnv` and a `GymRenderer`, as in
+doom.py. One that is batched already implements `VectorEnv` itself, as in atari.py.
+"""
+
+import importlib
+from types import ModuleType
+
+from rlx.config.environments import EnvConfig, family_of
+from rlx.envs.seeding import construction_seed
+from rlx.envs.vector.base import Renderer, VectorEnv
+from rlx.errors import InputError
+
+
+def make_vector_env(config: EnvConfig, count: int, threads: int = 1, seed: int = 0) -> VectorEnv:
+    """Build `count` environments in this process. Their constructors draw from `seed` and up."""
+    seeds = [construction_seed(seed + index) for index in range(count)]
+    return family_module(config).make_vector_env(config, seeds, threads)
+
+
+def make_renderer(config: EnvConfig, seed: int = 0) -> Renderer:
+    """Build one environment that draws frames."""
+    module = family_module(config)
+    if not hasattr(module, "make_renderer"):
+        raise InputError(f"The {config.family} environments cannot render, so they have no video.")
+    return module.make_renderer(config, construction_seed(seed))
+
+
+def family_module(config: EnvConfig) -> ModuleType:
+    """Import a family's module. That waits until it is needed, since simulators load slowly."""
+    return importlib.import_module(family_of(config).module)

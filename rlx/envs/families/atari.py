@@ -5,14 +5,16 @@ from typing import Any
 
 import numpy as np
 from ale_py import Action, ALEInterface, LoggerMode, roms, vector_env
-from gymnasium import Space
 
 from rlx.config.environments import AtariConfig
-from rlx.envs.vector.base import Call, End, Observation, Renderer, Step, VectorEnv
+from rlx.envs.vector.base import EndedEpisodes, Renderer, Step, VectorEnv
 from rlx.errors import InputError, suggest
 
-_HALF_AN_HOUR = 108_000
+_FRAMES_PER_SECOND = 60
+_DEFAULT_MAX_FRAMES = 108_000  # half an hour
 _INFO_KEYS = ("episode_frame_number",)
+
+AleInfo = Mapping[str, np.ndarray]
 
 
 def make_vector_env(config: AtariConfig, seeds: Sequence[int], threads: int) -> VectorEnv:
@@ -21,19 +23,19 @@ def make_vector_env(config: AtariConfig, seeds: Sequence[int], threads: int) -> 
 
 
 def make_renderer(config: AtariConfig, seed: int) -> Renderer:
-    """Build one game that can be watched."""
+    """Build one game that draws frames."""
     return _AtariRenderer(config)
 
 
-class AtariVectorEnv:
-    """Atari games, stepped together.
+class AtariVectorEnv(VectorEnv):
+    """Atari games that step together.
 
-    ALE does the no-ops, frame skip and stacking; this adds what SB3 does on a lost life.
+    ALE does the no-ops, the frame skip and the stacking. This class adds what SB3 does at the start
+    of a life: it presses FIRE, and empties the stack. With `in_colour`, the observation is one
+    whole screen, for a video.
 
     ALE turns two screens grey and then takes their maximum, and SB3 does the reverse, so the edges
     of moving objects can differ. SB3's order would need whole screens in colour, which is slower.
-
-    With `in_colour` the same games are observed as whole screens, for a video.
     """
 
     def __init__(
@@ -56,44 +58,44 @@ class AtariVectorEnv:
             noop_max=config.noop_max,
             repeat_action_probability=config.sticky_actions,
             full_action_space=config.full_action_space,
-            max_num_frames_per_episode=limit * config.frame_skip if limit else _HALF_AN_HOUR,
-            # ALE's episodic_life would restart the game; this signals the loss and plays on.
+            max_num_frames_per_episode=limit * config.frame_skip if limit else _DEFAULT_MAX_FRAMES,
+            # ALE's episodic_life would restart the game. This option signals the loss and plays on.
             life_loss_info=config.terminal_on_life_loss,
             reward_clipping=False,
             # ALE would press FIRE for the first life only.
             use_fire_reset=False,
             **(screen if in_colour else {}),
         )
+        self.num_envs = count
+        self.observation_space = self._emulators.single_observation_space
+        self.action_space = self._emulators.single_action_space
         actions = self._emulators.ale.get_action_set()
         self._fire = actions.index(Action.FIRE) if Action.FIRE in actions else None
-        self._attributes: list[dict[str, Any]] = [
+        # An emulator is not a Python object, so it has only these attributes, and any that are set.
+        self._attributes: list[dict[str, object]] = [
             {
-                "observation_space": self._emulators.single_observation_space,
-                "action_space": self._emulators.single_action_space,
+                "observation_space": self.observation_space,
+                "action_space": self.action_space,
                 "get_action_meanings": lambda: [action.name for action in actions],
             }
             for _ in range(count)
         ]
         self._steps_into_life = np.zeros(count, dtype=np.int64)
-        self._game_start = np.zeros(count, dtype=np.int64)
+        self._game_start = np.zeros(count, dtype=np.int64)  # the emulator's frame number
         self._game_frames = np.zeros(count, dtype=np.int64)
 
-    def spaces(self) -> tuple[Space[Any], Space[Any]]:
-        return self._emulators.single_observation_space, self._emulators.single_action_space
-
-    def reset(self, seeds: Mapping[int, int]) -> dict[int, Observation]:
-        chosen = sorted(seeds)
-        mask = np.isin(np.arange(self._emulators.num_envs), chosen)
-        observations, info = self._emulators.reset(
-            seed=np.array([seeds[index] for index in chosen]), options={"reset_mask": mask}
+    def _reset(self, indices: Sequence[int], seeds: Sequence[int]) -> np.ndarray:
+        mask = np.isin(self.indices, indices)
+        self._observations, info = self._emulators.reset(
+            seed=np.array(seeds), options={"reset_mask": mask}
         )
         self._steps_into_life[mask] = 0
         self._game_start[mask] = _game_start(info)[mask]
         self._game_frames[mask] = info["episode_frame_number"][mask]
-        return {index: observations[index] for index in chosen}
+        return self._observations[mask]
 
     def step(
-        self, actions: np.ndarray, reseeds: Mapping[int, int], with_infos: bool = False
+        self, actions: np.ndarray, reseeds: Mapping[int, int] = {}, with_infos: bool = False
     ) -> Step:
         actions = np.array(actions, dtype=np.int64)
         if self._fire is not None:
@@ -102,95 +104,107 @@ class AtariVectorEnv:
         observations, scores, terminated, truncated, info = self._emulators.step(actions)
         self._steps_into_life += 1
 
-        ends = []
-        infos = _split_info(info, len(actions)) if with_infos else None
-        game_start = _game_start(info)
-        for index in np.flatnonzero(terminated | truncated).tolist():
-            # `lives` already belongs to the next game, so tell a new game by its first frame.
-            game_over = bool(game_start[index] != self._game_start[index])
-            final = (info["final_obs"] if game_over else observations)[index].copy()
-            self._blank_earlier_lives(final, index)
-            frames = int(self._game_frames[index]) + self._config.frame_skip
-            if infos and game_over:
-                infos[index] |= {"lives": 0, "episode_frame_number": frames}
-            extras = (frames,) * len(self._config.info_keys)
-            ends.append(End(index, final, not terminated[index], game_over, extras))
-            self._steps_into_life[index] = 0
-        self._game_start = game_start
+        indices, ended = np.flatnonzero(terminated | truncated), None
+        infos = _split_info(info, self.num_envs) if with_infos else None
+        if indices.size:
+            ended = self._ended(indices, observations, ~terminated[indices], info, infos)
+            self._steps_into_life[indices] = 0
+        self._game_start = _game_start(info)
         self._game_frames = info["episode_frame_number"].copy()
 
         for index in np.flatnonzero(self._steps_into_life < self._stack_size - 1).tolist():
             self._blank_earlier_lives(observations[index], index)
-        due = {end.env: reseeds[end.env] for end in ends if end.game_over and end.env in reseeds}
-        if due:
-            for index, observation in self.reset(due).items():
-                observations[index] = observation
+        new_games = indices[ended.game_over].tolist() if ended else []
+        if reseeded := [index for index in new_games if index in reseeds]:
+            observations[reseeded] = self.reset(reseeded, [reseeds[index] for index in reseeded])
+        self._observations = observations
         scores = scores.astype(np.float64)
         rewards = np.sign(scores) if self._config.clip_reward else scores
-        return Step(observations, rewards, scores, ends, infos)
-
-    def call(self, envs: Sequence[int], call: Call) -> list[Any]:
-        return [self._call(self._attributes[index], call) for index in envs]
-
-    def _call(self, attributes: dict[str, Any], call: Call) -> Any:
-        """The emulators are no Python objects, so each has only a few attributes, and yours."""
-        if call.kind in ("get", "method") and call.name not in attributes:
-            raise AttributeError(
-                f"Atari environments have no {call.name}, only {', '.join(attributes)}. "
-                "For Gymnasium's own, with wrappers, use env=gym env.id=ALE/Pong-v5."
-            )
-        match call.kind:
-            case "get":
-                return attributes[call.name]
-            case "set":
-                (attributes[call.name],) = call.arguments
-            case "method":
-                return attributes[call.name](*call.arguments, **call.keywords or {})
-            case "has" | "is_wrapped":
-                return call.name in attributes
-        return None
+        return Step(observations, rewards, scores, ended, infos)
 
     def close(self) -> None:
         self._emulators.close()
+
+    def get_attr(self, indices: Sequence[int], name: str) -> list[Any]:
+        for index in indices:
+            if name not in (attributes := self._attributes[index]):
+                raise AttributeError(
+                    f"Atari environments have no {name}, only {', '.join(attributes)}. "
+                    "For Gymnasium's own, with wrappers, use env=gym env.id=ALE/Pong-v5."
+                )
+        return [self._attributes[index][name] for index in indices]
+
+    def set_attr(self, indices: Sequence[int], name: str, value: object) -> None:
+        for index in indices:
+            self._attributes[index][name] = value
+
+    def has_attr(self, indices: Sequence[int], name: str) -> list[bool]:
+        return [name in self._attributes[index] for index in indices]
+
+    def render(self, indices: Sequence[int]) -> list[np.ndarray | None]:
+        """Return the newest grey frame that the agent saw in each game, as RGB."""
+        return [np.stack([self._observations[index, -1]] * 3, axis=-1) for index in indices]
+
+    def _ended(
+        self,
+        indices: np.ndarray,
+        observations: np.ndarray,
+        truncated: np.ndarray,
+        info: AleInfo,
+        infos: list[dict[str, Any]] | None,
+    ) -> EndedEpisodes:
+        """Describe the lives and games that have just ended, and correct their `infos`."""
+        # ALE's info already belongs to the next game, so a new game shows by its first frame.
+        game_over = _game_start(info)[indices] != self._game_start[indices]
+        finals, extras = observations[indices], []
+        for row, index in enumerate(indices.tolist()):
+            frames = int(self._game_frames[index]) + self._config.frame_skip
+            extras.append((frames,) * len(self._config.info_keys))
+            if game_over[row]:
+                finals[row] = info["final_obs"][index]
+                if infos:
+                    infos[index] |= {"lives": 0, "episode_frame_number": frames}
+            self._blank_earlier_lives(finals[row], index)
+        return EndedEpisodes(indices, finals, truncated, game_over, extras)
 
     def _blank_earlier_lives(self, frames: np.ndarray, index: int) -> None:
         frames[: max(0, self._stack_size - 1 - self._steps_into_life[index])] = 0
 
 
-class _AtariRenderer(AtariVectorEnv):
+class _AtariRenderer(AtariVectorEnv, Renderer):
     """ALE's vector environment cannot render, so a twin plays the same game in colour."""
 
     def __init__(self, config: AtariConfig) -> None:
         super().__init__(config, 1, 1)
         self._twin = AtariVectorEnv(config, 1, 1, in_colour=True)
 
-    def reset(self, seeds: Mapping[int, int]) -> dict[int, Observation]:
-        self._screen: np.ndarray = self._twin.reset(seeds)[0][-1]
-        return super().reset(seeds)
+    def _reset(self, indices: Sequence[int], seeds: Sequence[int]) -> np.ndarray:
+        self._screen: np.ndarray = self._twin.reset(indices, seeds)[0, -1]
+        return super()._reset(indices, seeds)
 
     def step(
-        self, actions: np.ndarray, reseeds: Mapping[int, int], with_infos: bool = False
+        self, actions: np.ndarray, reseeds: Mapping[int, int] = {}, with_infos: bool = False
     ) -> Step:
         self._screen = self._twin.step(actions, reseeds).observations[0, -1]
         return super().step(actions, reseeds, with_infos)
 
-    def steps_per_second(self) -> float:
-        return 60 / self._config.frame_skip
-
     def frame(self) -> np.ndarray:
         return self._screen
+
+    def steps_per_second(self) -> float:
+        return _FRAMES_PER_SECOND / self._config.frame_skip
 
     def close(self) -> None:
         super().close()
         self._twin.close()
 
 
-def _split_info(info: Mapping[str, np.ndarray], count: int) -> list[dict[str, Any]]:
+def _split_info(info: AleInfo, count: int) -> list[dict[str, Any]]:
     keys = "lives", "episode_frame_number", "frame_number"
     return [{key: int(info[key][index]) for key in keys} for index in range(count)]
 
 
-def _game_start(info: Mapping[str, np.ndarray]) -> np.ndarray:
+def _game_start(info: AleInfo) -> np.ndarray:
     return info["frame_number"] - info["episode_frame_number"]
 
 

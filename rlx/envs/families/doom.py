@@ -1,4 +1,4 @@
-"""ViZDoom's scenarios, as 84x84 grey pictures with one button a step."""
+"""ViZDoom's scenarios, with 84x84 grey observations and one button pressed in each step."""
 
 import contextlib
 import os
@@ -14,23 +14,23 @@ from PIL import Image
 from rlx.config.environments import DoomConfig
 from rlx.envs.vector.base import Renderer, VectorEnv
 from rlx.envs.vector.gym import GymRenderer, GymVectorEnv
-from rlx.envs.wrappers import with_step_limit
+from rlx.envs.wrappers import GymEnv, with_step_limit
 from rlx.errors import InputError, suggest
 
 _SIDE = 84
 
 
 def make_vector_env(config: DoomConfig, seeds: Sequence[int], threads: int) -> VectorEnv:
-    """Build an engine for each seed. They step one after another."""
+    """Start an engine for each seed."""
     return GymVectorEnv(lambda: _make_env(config, None), seeds, config.info_keys)
 
 
 def make_renderer(config: DoomConfig, seed: int) -> Renderer:
-    """Build one game that can be watched."""
+    """Build one game that draws frames."""
     return GymRenderer(lambda mode: _make_env(config, mode), seed, config.frames_per_step)
 
 
-def _make_env(config: DoomConfig, render_mode: str | None) -> gym.Env[Any, Any]:
+def _make_env(config: DoomConfig, render_mode: str | None) -> GymEnv:
     try:
         import vizdoom
     except ImportError:
@@ -55,7 +55,7 @@ def _make_env(config: DoomConfig, render_mode: str | None) -> gym.Env[Any, Any]:
 class Doom(gym.Env[np.ndarray, np.int64]):
     """A ViZDoom scenario as a Gymnasium environment.
 
-    ViZDoom's own Gymnasium class gives a black last observation, which cannot be valued.
+    ViZDoom's own Gymnasium class ends with a black observation, which is useless to bootstrap from.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 35}  # noqa: RUF012
@@ -98,8 +98,8 @@ class Doom(gym.Env[np.ndarray, np.int64]):
         return np.asarray(grey)[None]
 
     def _start_engine(self) -> None:
-        # The engine drops files in its working folder and in shared memory. It needs their names
-        # only to start, so they go at once, and not even kill -9 leaves them behind.
+        # The engine creates files in its working folder and in shared memory, and needs their names
+        # only to start. Deleting them at once means that even kill -9 leaves none behind.
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             self._game.init()
         for leftover in Path("/dev/shm").glob(f"ViZDoom*{self._game.get_instance_id()}"):

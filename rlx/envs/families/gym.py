@@ -1,170 +1,108 @@
-"""Gymnasium environments, from its registry or from Python, under the user's wrappers."""
+"""Gymnasium environments under the user's wrappers, built from an id or from a Python factory."""
 
+import functools
 import importlib.util
 import inspect
+import pickle
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import find_highest_version
 
+from rlx.config import secret_pickles
 from rlx.config.environments import GymConfig, PythonConfig
 from rlx.config.secrets import revealed
 from rlx.config.suites import is_well_known, suite_of
 from rlx.config.tuned import tuned_ids
-from rlx.envs.checks.contract import OLD_GYM_REMEDY
-from rlx.envs.families.factory import call_factory, is_registered_by_user
+from rlx.envs.adaptation import adapt
 from rlx.envs.gl import prepare_headless_rendering
-from rlx.envs.global_rng import seeded_global_rng
-from rlx.envs.spaces.adaptation import adapt
+from rlx.envs.seeding import seeded_global_rng
+from rlx.envs.trial import OLD_GYM_REMEDY
 from rlx.envs.vector.base import Renderer, VectorEnv
 from rlx.envs.vector.gym import GymRenderer, GymVectorEnv
-from rlx.envs.wrappers import ActionRepeat, FrameStack, RawScore, with_step_limit
+from rlx.envs.wrappers import ActionRepeat, FrameStack, GymEnv, RawScore, with_step_limit
 from rlx.errors import BrokenEnvironment, InputError, suggest
 from rlx.system.user_code import import_module, import_object
 
+Factory = Callable[..., GymEnv]  # a class, or a function that makes an environment
+
 _CONTRIB_WRAPPERS = ("ActionMasker", "TimeFeatureWrapper")
+# The factories that this process has pickled. Unpickling a notebook's class in the process that
+# defined it would overwrite its methods with copies.
+_pickled_factories: dict[bytes, Factory] = {}
 
 
 def make_vector_env(config: GymConfig, seeds: Sequence[int], threads: int) -> VectorEnv:
-    """Build an environment for each seed. They step one after another."""
-    _import_module_of(config)
-    is_users = isinstance(config, PythonConfig)
+    """Build an environment for each seed."""
+    _import_registrations(config)
     return GymVectorEnv(
-        lambda: make_env(config), seeds, config.info_keys, config.info_sums, is_users=is_users
+        lambda: make_env(config),
+        seeds,
+        config.info_keys,
+        config.info_sums,
+        has_user_code=isinstance(config, PythonConfig),
     )
 
 
 def make_renderer(config: GymConfig, seed: int) -> Renderer:
-    """Build one environment that can be watched."""
+    """Build one environment that draws frames."""
     prepare_headless_rendering()
-    _import_module_of(config)
+    _import_registrations(config)
     return GymRenderer(
         lambda render_mode: make_env(config, render_mode),
         seed,
         config.frames_per_step,
-        is_users=isinstance(config, PythonConfig),
+        has_user_code=isinstance(config, PythonConfig),
     )
 
 
-def make_env(config: GymConfig, render_mode: str | None = None) -> gym.Env[Any, Any]:
-    """Build one environment with its wrappers."""
+def make_env(config: GymConfig, render_mode: str | None = None) -> GymEnv:
+    """Build one environment as the policy sees it: wrapped, limited and adapted."""
     env = add_wrappers(make_raw_env(config, render_mode), config)
     env = with_step_limit(env, config.max_episode_steps)
     return adapt(env, images=config.adapt_images) if config.adapt else env
 
 
-def make_raw_env(config: GymConfig, render_mode: str | None = None) -> gym.Env[Any, Any]:
+def make_raw_env(config: GymConfig, render_mode: str | None = None) -> GymEnv:
     """Build one environment as its id or its factory gives it."""
     if isinstance(config, PythonConfig):
-        return call_factory(config, render_mode)
+        return _call_factory(config, render_mode)
     # Gymnasium's checker fails on rendering an environment that lists no render modes.
     options = {"disable_env_checker": True} if render_mode else {}
     return _make_registered(config, render_mode, **options)
 
 
-def _import_module_of(config: GymConfig) -> None:
-    if isinstance(config, PythonConfig):
-        return
-    module, _, env_id = config.id.rpartition(":")
-    suite = (
-        suite_of(env_id) if is_well_known(config.id) and not is_registered_by_user(env_id) else None
-    )
-    # What a module draws as it is imported must be the same in every process.
-    with seeded_global_rng(0):
-        if suite and not importlib.util.find_spec(suite.module):
-            raise InputError(f"{env_id} needs another package: pip install {suite.package}")
-        if name := module or (suite and suite.module):
-            import_module(name, "env.id")
-        elif env_id not in gym.registry and env_id.endswith(("-v0", "-v4", "-v5")):
-            import_module("ale_py", "env.id")  # nothing else tells Pong-v4 from any other id
+# Wrappers.
 
 
-def _make_registered(
-    config: GymConfig, render_mode: str | None, **options: Any
-) -> gym.Env[Any, Any]:
-    _import_module_of(config)
-    env_id = config.id.rpartition(":")[2]
-    keywords = revealed(config.kwargs, "env.kwargs") | options
-    if render_mode:
-        keywords["render_mode"] = render_mode
-    if config.max_episode_steps:
-        keywords["max_episode_steps"] = -1  # Gymnasium's word for no limit of its own
-    _refuse_retired(env_id)
-    try:
-        return gym.make(env_id, **keywords)
-    except gym.error.DependencyNotInstalled as error:
-        raise InputError(f"env.id={config.id} needs another package: {error}") from None
-    except gym.error.Error as error:
-        if env_id in gym.registry:
-            raise
-        if env_id in repr(getattr(sys.modules.get("gym.envs"), "registry", "")):
-            raise BrokenEnvironment(
-                f"It is registered with the old gym. {OLD_GYM_REMEDY}"
-            ) from None
-        remedy = _unknown_id(env_id, error)
-        raise InputError(f"env.id={config.id} is not a registered environment.{remedy}") from None
-    except TypeError as error:
-        if "inherit from the gymnasium.Env" in str(error) or "team maintaining Gym" in str(error):
-            raise BrokenEnvironment(f"It is no gymnasium.Env. {OLD_GYM_REMEDY}") from None
-        if render_mode and re.search(r"argument 'render_mode'|takes no arguments", str(error)):
-            env = _make_registered(config, None, **options)
-            env.unwrapped.render_mode = render_mode
-            return env
-        if not any(f"unexpected keyword argument '{key}'" in str(error) for key in keywords):
-            raise
-        raise InputError(f"env.kwargs do not fit {config.id}: {error}") from None
-
-
-def _refuse_retired(env_id: str) -> None:
-    """Gymnasium keeps its old MuJoCo ids registered, with an entry point that only raises."""
-    spec = gym.registry.get(env_id)
-    if spec and getattr(spec.entry_point, "__name__", "") == "_raise_mujoco_py_error":
-        newest = f"{spec.name}-v{find_highest_version(spec.namespace, spec.name)}"
-        raise InputError(f"Gymnasium no longer has {env_id}. Use env={newest}.")
-
-
-def _unknown_id(env_id: str, error: Exception) -> str:
-    """What to use in place of an id that Gymnasium does not have."""
-    atari = re.fullmatch(r"(?:ALE/)?(\w+?)(-ram)?(Deterministic|NoFrameskip)?-v([045])", env_id)
-    if atari and (today := f"ALE/{atari[1]}-v5") in gym.registry:
-        if atari[2]:
-            return f" ale-py now has env=gym env.id={today} env.kwargs.obs_type=ram."
-        same = f"{atari[1]}NoFrameskip-v{atari[4]}"
-        return f" ale-py now has env={same if atari[3] and same in gym.registry else today}."
-    if isinstance(error, gym.error.DeprecatedEnv):
-        return f" {error}"
-    hint = suggest(env_id, [*gym.registry, *tuned_ids()])
-    return hint or " Your own environment goes as module:Id."
-
-
-def add_wrappers(env: gym.Env[Any, Any], config: GymConfig) -> gym.Env[Any, Any]:
+def add_wrappers(env: GymEnv, config: GymConfig) -> GymEnv:
     """Put `env.action_repeat`, `env.wrappers` and `env.frame_stack` around a raw environment."""
     if config.action_repeat > 1:
         env = ActionRepeat(env, config.action_repeat, config.info_sums)
     if config.wrappers:
-        env = score = RawScore(env)
-        for path, keywords in config.wrapper_calls:
-            env = _wrapped(env, path, revealed(keywords, f"env.wrappers.{path}"))
-            score.watch(env)
+        env = raw_score = RawScore(env)
+        for path, kwargs in config.wrapper_calls:
+            env = _wrap(env, path, revealed(kwargs, f"env.wrappers.{path}"))
+            raw_score.watch(env)
     return FrameStack(env, config.frame_stack) if config.frame_stack > 1 else env
 
 
-def _wrapped(env: gym.Env[Any, Any], path: str, keywords: dict[str, Any]) -> gym.Env[Any, Any]:
-    # sb3-contrib loads torch, which a worker otherwise does without.
-    home = "sb3_contrib.common.wrappers" if path in _CONTRIB_WRAPPERS else "gymnasium.wrappers"
-    wrapper = import_object(path, "env.wrappers", home)
+def _wrap(env: GymEnv, path: str, kwargs: dict[str, Any]) -> GymEnv:
+    # sb3-contrib loads torch, so it is imported only for its own wrappers.
+    module = "sb3_contrib.common.wrappers" if path in _CONTRIB_WRAPPERS else "gymnasium.wrappers"
+    wrapper = import_object(path, "env.wrappers", module)
     signature = inspect.signature(wrapper)
     try:
-        signature.bind(env, **keywords)
+        signature.bind(env, **kwargs)
     except TypeError as error:
         raise InputError(f"env.wrappers: the arguments do not fit {path}: {error}.") from None
     arguments = {
-        name: _as_declared(value, signature.parameters.get(name), env)
-        for name, value in keywords.items()
+        name: _convert_argument(value, signature.parameters.get(name), env)
+        for name, value in kwargs.items()
     }
     try:
         return wrapper(env, **arguments)
@@ -172,8 +110,8 @@ def _wrapped(env: gym.Env[Any, Any], path: str, keywords: dict[str, Any]) -> gym
         raise InputError(f"env.wrappers: {path} needs another package: {error}") from None
 
 
-def _as_declared(value: Any, parameter: inspect.Parameter | None, env: gym.Env[Any, Any]) -> Any:
-    """A wrapper's argument as its signature wants it: YAML has no tuples, arrays or functions."""
+def _convert_argument(value: object, parameter: inspect.Parameter | None, env: GymEnv) -> object:
+    """Convert a value to a parameter's declared type. YAML has no tuples, arrays or functions."""
     if parameter is None:
         return value
     annotation = str(parameter.annotation)
@@ -185,7 +123,162 @@ def _as_declared(value: Any, parameter: inspect.Parameter | None, env: gym.Env[A
     if isinstance(value, str) and is_function:
         if re.search("[.:]", value):
             return import_object(value, f"env.wrappers: {parameter.name}")
-        # The wrapper would look for the method on the layer beneath it, which does not pass it on.
+        # Given only a method's name, the wrapper would look for it on the layer just beneath it.
         if "Callable" in annotation and env.has_wrapper_attr(value):
             return env.get_wrapper_attr(value)
     return value
+
+
+# Environments from Gymnasium's registry.
+
+
+def _make_registered(config: GymConfig, render_mode: str | None, **options: Any) -> GymEnv:
+    _import_registrations(config)
+    env_id = config.id.rpartition(":")[2]
+    kwargs = revealed(config.kwargs, "env.kwargs") | options
+    if render_mode:
+        kwargs["render_mode"] = render_mode
+    if config.max_episode_steps:
+        kwargs["max_episode_steps"] = -1  # removes the registered limit
+    _refuse_retired_id(env_id)
+    try:
+        return gym.make(env_id, **kwargs)
+    except gym.error.DependencyNotInstalled as error:
+        raise InputError(f"env.id={config.id} needs another package: {error}") from None
+    except gym.error.Error as error:
+        if env_id in gym.registry:
+            raise
+        if env_id in repr(getattr(sys.modules.get("gym.envs"), "registry", "")):
+            raise BrokenEnvironment(
+                f"It is registered with the old gym. {OLD_GYM_REMEDY}"
+            ) from None
+        remedy = _remedy_for_unknown_id(env_id, error)
+        raise InputError(f"env.id={config.id} is not a registered environment.{remedy}") from None
+    except TypeError as error:
+        if "inherit from the gymnasium.Env" in str(error) or "team maintaining Gym" in str(error):
+            raise BrokenEnvironment(f"It is no gymnasium.Env. {OLD_GYM_REMEDY}") from None
+        if render_mode and re.search(r"argument 'render_mode'|takes no arguments", str(error)):
+            env = _make_registered(config, None, **options)
+            env.unwrapped.render_mode = render_mode
+            return env
+        if any(f"unexpected keyword argument '{key}'" in str(error) for key in kwargs):
+            raise InputError(f"env.kwargs do not fit {config.id}: {error}") from None
+        raise
+
+
+def _import_registrations(config: GymConfig) -> None:
+    """Import the module that registers the id: the user's own, or a well-known suite."""
+    if isinstance(config, PythonConfig):
+        return
+    module, _, env_id = config.id.rpartition(":")
+    is_from_suite = is_well_known(config.id) and not _is_registered_by_user(env_id)
+    suite = suite_of(env_id) if is_from_suite else None
+    # What a module draws at random as it is imported must be the same in every process.
+    with seeded_global_rng(0):
+        if suite and not importlib.util.find_spec(suite.module):
+            raise InputError(f"{env_id} needs another package: pip install {suite.package}")
+        if name := module or (suite and suite.module):
+            import_module(name, "env.id")
+        elif env_id not in gym.registry and env_id.endswith(("-v0", "-v4", "-v5")):
+            import_module("ale_py", "env.id")  # an id such as Pong-v4 shows no sign of its suite
+
+
+def _is_registered_by_user(env_id: str) -> bool:
+    """Return whether an id is registered, but not by Gymnasium or by the suite it looks like."""
+    spec, suite = gym.registry.get(env_id), suite_of(env_id)
+    if spec is None:
+        return False
+    module = str(getattr(spec.entry_point, "__module__", spec.entry_point))
+    return not module.startswith(("gymnasium.", suite.module if suite else "ale_py."))
+
+
+def _refuse_retired_id(env_id: str) -> None:
+    # Gymnasium keeps its old MuJoCo ids registered, with an entry point that only raises.
+    spec = gym.registry.get(env_id)
+    if spec and getattr(spec.entry_point, "__name__", "") == "_raise_mujoco_py_error":
+        newest = f"{spec.name}-v{find_highest_version(spec.namespace, spec.name)}"
+        raise InputError(f"Gymnasium no longer has {env_id}. Use env={newest}.")
+
+
+def _remedy_for_unknown_id(env_id: str, error: Exception) -> str:
+    atari = re.fullmatch(r"(?:ALE/)?(\w+?)(-ram)?(Deterministic|NoFrameskip)?-v([045])", env_id)
+    if atari and (current := f"ALE/{atari[1]}-v5") in gym.registry:
+        game, is_ram, variant, version = atari.groups()
+        if is_ram:
+            return f" ale-py now has env=gym env.id={current} env.kwargs.obs_type=ram."
+        closest = f"{game}NoFrameskip-v{version}"
+        return f" ale-py now has env={closest if variant and closest in gym.registry else current}."
+    if isinstance(error, gym.error.DeprecatedEnv):
+        return f" {error}"
+    hint = suggest(env_id, [*gym.registry, *tuned_ids()])
+    return hint or " Your own environment goes as module:Id."
+
+
+# Environments that are given from Python, even from a notebook.
+
+
+def pickle_factory(factory: Factory) -> bytes:
+    """Pickle a factory, so that workers and later commands can build environments from it."""
+    if isinstance(factory, gym.Env) or not callable(factory):
+        raise InputError(
+            "env= takes a class, or a function that makes an environment, since rlx builds "
+            f"several. It got {factory!r}. For a registered one, pass 'env=gym', 'env.id=ID'."
+        )
+    try:
+        pickled = secret_pickles.dumps(factory)
+    except Exception as error:
+        raise InputError(
+            f"{factory_name(factory)} cannot be sent to other processes: {error}. "
+            "Have it create that object itself, in place of using a global one."
+        ) from None
+    _pickled_factories[pickled] = factory
+    return pickled
+
+
+def factory_name(factory: Factory) -> str:
+    """Return the name by which a run shows a factory's environments."""
+    inner = factory.func if isinstance(factory, functools.partial) else factory
+    return getattr(inner, "__name__", type(inner).__name__).strip("<>")
+
+
+def registered_in_main(env_id: str) -> Factory | None:
+    """Return a factory for an id that this script or notebook registered, which no worker knows."""
+    if not _is_registered_by_user(env_id):
+        return None
+    return functools.partial(gym.make, gym.registry[env_id])
+
+
+def _call_factory(config: PythonConfig, render_mode: str | None) -> GymEnv:
+    factory = _load_factory(config)
+    kwargs, signature = revealed(config.kwargs, "env.kwargs"), inspect.signature(factory)
+    try:
+        signature.bind(**kwargs)
+    except TypeError as error:
+        raise InputError(f"env.kwargs do not fit {config.id}: {error}.") from None
+    kinds = {parameter.kind for parameter in signature.parameters.values()}
+    takes_mode = inspect.Parameter.VAR_KEYWORD in kinds or "render_mode" in signature.parameters
+    if render_mode and takes_mode:
+        kwargs["render_mode"] = render_mode
+    env = factory(**kwargs)
+    if not isinstance(env, gym.Env):
+        if any(cls.__module__ == "gym.core" for cls in type(env).__mro__):
+            raise BrokenEnvironment(f"It is written for the old gym. {OLD_GYM_REMEDY}")
+        raise InputError(f"{config.id} returned {env!r}. It must return one gymnasium.Env.")
+    if render_mode:
+        env.unwrapped.render_mode = env.unwrapped.render_mode or render_mode
+    return env
+
+
+def _load_factory(config: PythonConfig) -> Factory:
+    if not config.pickled:
+        raise InputError(
+            f"The environment {config.id} was given from Python, and the run's env.pkl is gone. "
+            "Give it again: rlx.resume(path, env=...)."
+        )
+    try:
+        return _pickled_factories.get(config.pickled) or secret_pickles.loads(config.pickled)
+    except (pickle.UnpicklingError, EOFError):
+        raise InputError(
+            f"The run's env.pkl, its copy of {config.id}, is damaged. "
+            "Give the environment again: rlx.resume(path, env=...)."
+        ) from None

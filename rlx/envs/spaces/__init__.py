@@ -1,1 +1,3 @@
-"""Adapting the spaces that SB3 cannot take. A space that it can take is left as it is."""
+# MOVED
+# ruff: noqa
+

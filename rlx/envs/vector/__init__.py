@@ -1,1 +1,1 @@
-"""Stepping several environments together, in this process or in workers."""
+"""`VectorEnv`, its implementation for Gymnasium environments, and the pool of workers."""

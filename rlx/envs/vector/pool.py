@@ -1,45 +1,81 @@
-"""Environments spread over workers, with failed workers replaced."""
+"""`EnvPool`, a `VectorEnv` that spreads its copies over workers, and replaces those that fail."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+from gymnasium import Env
 
 from rlx.config.environments import EnvConfig
-from rlx.envs.vector.backend import Backend
-from rlx.envs.vector.base import Call, End, Observation, Step, concatenate, stack
-from rlx.envs.vector.workers import InlineWorker, ProcessWorker, Worker, WorkerFailure
-from rlx.errors import EnvironmentFault
+from rlx.envs.trial import Trial
+from rlx.envs.vector.base import (
+    EndedEpisodes,
+    EnvSnapshot,
+    Observation,
+    Step,
+    VectorEnv,
+    concatenate,
+    take_rows,
+)
+from rlx.envs.vector.workers import InlineWorker, ProcessWorker, WorkerFailure
+from rlx.errors import EnvironmentFault, InputError, PermanentEnvironmentFault
 from rlx.system.resources import require_memory
 
-# Failures further apart than this many steps are not "repeated": a week's run may see several.
+# Failures further apart than this do not add up, since a week's run may see several.
 FAILURE_MEMORY_STEPS = 10_000
 _WORKER_BYTES = 50e6
+_CLOSE_SECONDS = 2.0
 
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Backend:
+    """Where a pool's environments run, and how many failures it accepts."""
+
+    kind: Literal["inline", "process", "native"] = "inline"  # as in hardware.vec
+    workers: int = 1  # processes, or the threads of a native simulator
+    timeout: float = 120.0
+    max_restarts: int = 0
+    trainer_helps: bool = False  # the trainer takes one worker's place, instead of waiting
+    may_isolate: bool = False  # if the copies cannot be built so, each may get its own process
+
+    def __str__(self) -> str:
+        if self.trainer_helps:
+            others = "1 worker" if self.workers == 2 else f"{self.workers - 1} workers"
+            return f"shared by the trainer and {others}"
+        if self.kind == "process":
+            return f"in {self.workers} worker {'process' if self.workers == 1 else 'processes'}"
+        if self.kind == "native":
+            return f"native on {self.workers} {'thread' if self.workers == 1 else 'threads'}"
+        return "inline"
+
+
 @dataclass
 class _Shard:
-    envs: range
-    worker: Worker
-    failed_at: list[int] = field(default_factory=list)
-    # Where the last worker raised, until the new one shows that it can finish an episode.
-    raised_in: list[str] = field(default_factory=list)
+    """One worker, and the range of the pool's copies that it holds."""
+
+    indices: range
+    worker: InlineWorker | ProcessWorker
+    failed_at: list[int] = field(default_factory=list)  # the steps of its recent failures
+    # Where the previous worker raised. It is cleared once the new one finishes an episode.
+    raised_at: str | None = None
     # The first observations of a worker that was replaced between two steps.
-    restarted: dict[int, Observation] | None = None
+    restarted: Observation = None
 
-    def own(self, by_env: Mapping[int, int]) -> dict[int, int]:
-        return {env - self.envs.start: value for env, value in by_env.items() if env in self.envs}
+    def to_local(self, indices: Sequence[int]) -> list[int]:
+        """Return those of the pool's indices that are in this shard, as its worker counts them."""
+        return [index - self.indices.start for index in indices if index in self.indices]
 
 
-class EnvPool:
-    """Environments spread over workers, which step like one VectorEnv.
+class EnvPool(VectorEnv):
+    """Builds `count` environments in this process or in workers, and steps them as one.
 
-    `seed` fixes what their constructors draw. An environment whose worker was replaced is
-    sent `earlier_calls(env)` again, and then seeded with `fresh_seed(env)`.
+    `seed` fixes what their constructors draw at random. A worker that dies, hangs or raises is
+    replaced up to `backend.max_restarts` times. `restore` then gets the indices of its copies, and
+    must reset them and return their first observations. `on_replacement` gets a description.
     """
 
     def __init__(
@@ -49,108 +85,178 @@ class EnvPool:
         backend: Backend,
         *,
         seed: int = 0,
-        fresh_seed: Callable[[int], int] = lambda env: env,
-        earlier_calls: Callable[[int], list[Call]] = lambda env: [],
+        restore: Callable[[range], Observation] | None = None,
         on_replacement: Callable[[str], None] = lambda message: None,
     ) -> None:
-        self.count = count
-        self.backend, self._config, self._seed = backend, config, seed
-        self._fresh_seed, self._on_replacement = fresh_seed, on_replacement
-        self._earlier_calls = earlier_calls
+        self.num_envs, self.backend = count, backend
+        self._config, self._seed = config, seed
+        self._restore = restore or (lambda indices: self.reset(indices, indices))
+        self._on_replacement = on_replacement
         self._steps = 0
         self._shards: list[_Shard] = []
-        self._shown: list[list[str]] = []  # the places of the errors whose traceback was logged
+        self._is_restoring = False
+        self._logged_places: set[str] = set()  # of the errors whose traceback was shown
         try:
             self._start()
         except BaseException:
             self.close()
             raise
 
-    def reset(self, seeds: Mapping[int, int]) -> dict[int, Observation]:
-        """Start a new episode in the environments that `seeds` names."""
-        shards = [shard for shard in self._shards if shard.own(seeds)]
-        for shard in shards:
-            shard.worker.request("reset", shard.own(seeds))
-        observations: dict[int, Observation] = {}
-        for shard in shards:
+    def _reset(self, indices: Sequence[int], seeds: Sequence[int]) -> Observation:
+        seed_of = dict(zip(indices, seeds, strict=True))
+        shards = [(shard, local) for shard in self._shards if (local := shard.to_local(indices))]
+        for shard, local in shards:
+            shard.worker.request("reset", local, [seed_of[shard.indices[at]] for at in local])
+        batches = []
+        for shard, local in shards:
             try:
-                own = shard.worker.answer()
+                batches.append(shard.worker.result())
             except WorkerFailure as failure:
-                own = self._replace(shard, failure)
-            observations |= {shard.envs[index]: each for index, each in own.items()}
-        return observations
+                batches.append(take_rows(self._replace(shard, failure), local))
+        return concatenate(batches)
 
     def step(
-        self, actions: np.ndarray, reseeds: Mapping[int, int], with_infos: bool = False
+        self, actions: np.ndarray, reseeds: Mapping[int, int] = {}, with_infos: bool = False
     ) -> Step:
-        """Step all environments. Those of a worker that fails end their episodes as broken."""
+        """Step every copy. Those of a worker that fails are truncated, and listed in `failed`."""
         self._steps += 1
-        if len(self._shards) == 1 and not self._shards[0].restarted:
-            self._shards[0].worker.request("step", actions, reseeds, with_infos)
-            return self._step_answer(self._shards[0])
-        for shard in self._shards:
-            if not shard.restarted:
-                own = actions[shard.envs.start : shard.envs.stop]
-                shard.worker.request("step", own, shard.own(reseeds), with_infos)
-        steps = [self._step_answer(shard) for shard in self._shards]
-        return Step(
-            concatenate([step.observations for step in steps]),
-            np.concatenate([step.rewards for step in steps]),
-            np.concatenate([step.scores for step in steps]),
-            [
-                end._replace(env=shard.envs[end.env])
-                for shard, step in zip(self._shards, steps, strict=True)
-                for end in step.ends
-            ],
-            [info for step in steps for info in step.infos or []] if with_infos else None,
-        )
+        shard = self._shards[0]
+        if len(self._shards) == 1 and shard.worker.envs and shard.restarted is None:
+            # The usual case, in which all copies are in this process, needs no request.
+            try:
+                step = shard.worker.envs.step(actions, reseeds, with_infos)
+            except InputError:
+                raise
+            except (Exception, SystemExit) as error:
+                return _failed_step(shard, self._replace(shard, WorkerFailure.raised(error)))
+            if step.ended:
+                shard.raised_at = None
+            return step
 
-    def call(self, envs: Sequence[int], call: Call) -> list[Any]:
-        """Do something to some of the environments. What it raises there is raised here."""
-        answers: dict[int, Any] = {}
         for shard in self._shards:
-            own = [env for env in dict.fromkeys(envs) if env in shard.envs]
-            while own and own[0] not in answers:
-                shard.worker.request("call", [env - shard.envs.start for env in own], call)
-                try:
-                    answers.update(zip(own, shard.worker.answer(), strict=True))
-                except WorkerFailure as failure:
-                    shard.restarted = self._replace(shard, failure)
-        return [answers[env] for env in envs]
-
-    def inline_envs(self) -> list[Any] | None:
-        """The Gymnasium environments themselves, if all of them are in this process."""
-        worker, *others = (shard.worker for shard in self._shards)
-        is_inline = isinstance(worker, InlineWorker) and not others
-        return getattr(worker.envs, "envs", None) if is_inline else None  # type: ignore[attr-defined]
+            if shard.restarted is None:
+                start, stop = shard.indices.start, shard.indices.stop
+                seeds = {at - start: seed for at, seed in reseeds.items() if start <= at < stop}
+                shard.worker.request("step", actions[start:stop], seeds, with_infos)
+        steps = [self._step_result(shard) for shard in self._shards]
+        return steps[0] if len(steps) == 1 else _joined(self._shards, steps, with_infos)
 
     def close(self) -> None:
         """End the workers, within about two seconds."""
         for shard in self._shards:
-            shard.worker.close(patience=2.0 / len(self._shards))
+            shard.worker.close(patience=_CLOSE_SECONDS / len(self._shards))
         self._shards = []
 
+    def pause(self, indices: Sequence[int]) -> None:
+        self._forward("pause", indices)
+
+    def get_attr(self, indices: Sequence[int], name: str) -> list[Any]:
+        return self._forward("get_attr", indices, name)
+
+    def set_attr(self, indices: Sequence[int], name: str, value: object) -> None:
+        self._forward("set_attr", indices, name, value)
+
+    def has_attr(self, indices: Sequence[int], name: str) -> list[bool]:
+        return self._forward("has_attr", indices, name)
+
+    def env_method(
+        self, indices: Sequence[int], name: str, /, *args: Any, **kwargs: Any
+    ) -> list[Any]:
+        return self._forward("env_method", indices, name, *args, **kwargs)
+
+    def is_wrapped(self, indices: Sequence[int], wrapper: str) -> list[bool]:
+        return self._forward("is_wrapped", indices, wrapper)
+
+    def render(self, indices: Sequence[int]) -> list[np.ndarray | None]:
+        return self._forward("render", indices)
+
+    def reset_infos(self, indices: Sequence[int]) -> list[dict[str, Any]]:
+        return self._forward("reset_infos", indices)
+
+    def gym_envs(self) -> list[Env[Any, Any]] | None:
+        envs = self._shards[0].worker.envs
+        return envs.gym_envs() if envs and len(self._shards) == 1 else None
+
+    def save_state(self, indices: Sequence[int]) -> list[bytes | None]:
+        return self._forward("save_state", indices)
+
+    def load_state(
+        self, indices: Sequence[int], state: bytes | None, **options: bool
+    ) -> list[list[str]]:
+        return self._forward("load_state", indices, state, **options)
+
+    def snapshot(self, indices: Sequence[int]) -> list[EnvSnapshot]:
+        return self._forward("snapshot", indices)
+
+    def trail_end(self, indices: Sequence[int]) -> list[tuple[int, int] | None]:
+        return self._forward("trail_end", indices)
+
+    def try_out(
+        self, indices: Sequence[int], steps: int, seconds: float, cautious: bool
+    ) -> list[Trial | None]:
+        return self._forward("try_out", indices, steps, seconds, cautious)
+
+    def use_fast_rng_swap(self) -> None:
+        # Worker processes have no agent in them, and use it from the start.
+        if envs := self._shards[0].worker.envs:
+            envs.use_fast_rng_swap()
+
+    def _forward(
+        self, method: str, indices: Sequence[int], /, *args: Any, **kwargs: Any
+    ) -> list[Any]:
+        """Call a method in the workers that hold these copies. What it raises is raised here."""
+        results = dict.fromkeys(indices)
+        for shard in self._shards:
+            local = shard.to_local(list(results))
+            while local:
+                shard.worker.request(method, local, *args, **kwargs)
+                try:
+                    values = shard.worker.result() or []
+                except WorkerFailure as failure:
+                    shard.restarted = self._replace(shard, failure)
+                else:
+                    results.update(zip((shard.indices[at] for at in local), values, strict=False))
+                    break
+        return [results[index] for index in indices]
+
+    def _step_result(self, shard: _Shard) -> Step:
+        if shard.restarted is not None:
+            observations, shard.restarted = shard.restarted, None
+            return _failed_step(shard, observations)
+        try:
+            step: Step = shard.worker.result()
+        except WorkerFailure as failure:
+            return _failed_step(shard, self._replace(shard, failure))
+        if step.ended:
+            shard.raised_at = None
+        return step
+
+    # Starting workers.
+
     def _start(self) -> None:
-        if not (failures := self._start_workers()):
+        failures = self._start_workers()
+        if not failures:
             return
-        shard, failure = failures[0]
-        message, backend = self._describe(shard, failure), self.backend
-        if backend.may_isolate and not self._is_isolated() and "silent" not in failure.text:
+        message, is_hang = self._describe(*failures[0]), failures[0][1].is_hang
+        if self.backend.may_isolate and not self._is_isolated() and not is_hang:
             # Many simulators can be loaded only once in a process.
             self.close()
-            require_memory(
-                self.count * _WORKER_BYTES, f"{message}\nA process for each copy", "Lower n_envs."
+            needed = self.num_envs * _WORKER_BYTES
+            require_memory(needed, f"{message}\nA process for each copy", "Lower n_envs.")
+            self.backend = replace(
+                self.backend, kind="process", workers=self.num_envs, trainer_helps=False
             )
-            self.backend = replace(backend, kind="process", workers=self.count, trainer_helps=False)
-            if not (failures := self._start_workers()):
+            failures = self._start_workers()
+            if not failures:
                 return
-        if len(failures) < len(self._shards):
-            message = self._describe(*failures[0]) + (
-                f"\nOnly {len(self._shards) - len(failures)} of {self.count} copies could be "
-                "built. If this machine can run only one at a time, use n_envs=1."
-                * self._is_isolated()
-            )
-        if self.count > 1 and not self._is_isolated():
+        if built := len(self._shards) - len(failures):
+            message = self._describe(*failures[0])
+            if self._is_isolated():
+                message += (
+                    f"\nOnly {built} of {self.num_envs} copies could be built. If this machine "
+                    "can run only one at a time, use n_envs=1."
+                )
+        if self.num_envs > 1 and not self._is_isolated():
             message += (
                 "\nIf it can be built only once in a process, leave hardware.vec and "
                 "hardware.workers at auto."
@@ -158,94 +264,111 @@ class EnvPool:
         raise EnvironmentFault(message)
 
     def _start_workers(self) -> list[tuple[_Shard, WorkerFailure]]:
-        """Returns those that could not build their environments."""
-        count, failures = self.count, []
+        """Start all workers, and return those that could not build their environments."""
+        count, failures = self.num_envs, []
         workers = min(count, self.backend.workers) if self.backend.kind == "process" else 1
-        for index in range(workers):
-            envs = range(count * index // workers, count * (index + 1) // workers)
-            self._shards.append(_Shard(envs, self._start_worker(envs)))
+        for number in range(workers):
+            indices = range(count * number // workers, count * (number + 1) // workers)
+            self._shards.append(_Shard(indices, self._new_worker(indices)))
         for shard in self._shards:
             try:
-                self.observation_space, self.action_space = shard.worker.answer()
+                spaces = shard.worker.wait_until_built()
+                self.observation_space, self.action_space, self.adaptation_recipe = spaces
             except WorkerFailure as failure:
                 failures.append((shard, failure))
         return failures
 
+    def _new_worker(self, indices: range) -> InlineWorker | ProcessWorker:
+        seed = self._seed + indices.start
+        # The trainer takes the first shard. Its result is collected first, while the others work.
+        if self.backend.kind == "process" and not (self.backend.trainer_helps and 0 in indices):
+            return ProcessWorker(self._config, len(indices), seed, self.backend.timeout)
+        return InlineWorker(self._config, len(indices), self.backend.workers, seed)
+
     def _is_isolated(self) -> bool:
-        workers = [shard.worker for shard in self._shards]
-        return sum(isinstance(each, ProcessWorker) for each in workers) == self.count
+        """Return whether every copy has a process of its own."""
+        processes = sum(isinstance(shard.worker, ProcessWorker) for shard in self._shards)
+        return processes == self.num_envs
 
-    def _start_worker(self, envs: range) -> Worker:
-        seed = self._seed + envs.start
-        # The first worker is asked for its answer first, by when the workers are under way.
-        if self.backend.kind == "process" and not (self.backend.trainer_helps and 0 in envs):
-            return ProcessWorker(self._config, len(envs), seed, self.backend.timeout)
-        return InlineWorker(self._config, len(envs), self.backend.workers, seed)
+    # Replacing workers.
 
-    def _step_answer(self, shard: _Shard) -> Step:
-        fresh = shard.restarted
-        if fresh is None:
-            try:
-                step = shard.worker.answer()
-            except WorkerFailure as failure:
-                fresh = self._replace(shard, failure)
-            else:
-                if step.ends:
-                    shard.raised_in = []
-                return step
-        shard.restarted = None
-        observations = stack(list(fresh.values()), self.observation_space)
-        nothing = np.zeros(len(fresh))
-        ends = [End(index, None, truncated=True, broken=True) for index in fresh]
-        return Step(observations, nothing, nothing, ends, [{} for _ in fresh])
-
-    def _replace(self, shard: _Shard, failure: WorkerFailure) -> dict[int, Observation]:
+    def _replace(self, shard: _Shard, failure: WorkerFailure) -> Observation:
+        """Replace a failed worker, and return the first observations of its new copies."""
+        if self._is_restoring:
+            raise failure  # the new worker failed too, which the loop below handles
         while True:
             shard.worker.close(patience=0.0)
-            shard.failed_at = [
-                step for step in shard.failed_at if self._steps - step < FAILURE_MEMORY_STEPS
-            ] + [self._steps]
-            message = self._describe(shard, failure)
-            shown = self._describe(shard, failure, once=True)
-            if failure.place and failure.place == shard.raised_in:
-                raise EnvironmentFault(
-                    f"{shown}\nA new worker met the same error before any episode ended, so it is "
-                    f"no passing fault. {EnvironmentFault.REMEDY}."
-                )
-            if (count := len(shard.failed_at)) > self.backend.max_restarts:
-                again = f"\nIt has failed {count} times (hardware.max_restarts)." * (count > 1)
-                raise EnvironmentFault(shown + again)
-            shard.raised_in = failure.place
-            log.warning("%s\nReplacing it; its unfinished episodes are not logged.", shown)
-            self._on_replacement(message)
-            shard.worker = self._start_worker(shard.envs)
+            self._record_failure(shard, failure)
+            shard.worker, self._is_restoring = self._new_worker(shard.indices), True
             try:
-                shard.worker.answer()
-                self._repeat_calls(shard)
-                seeds = {env: self._fresh_seed(env) for env in shard.envs}
-                shard.worker.request("reset", shard.own(seeds))
-                return shard.worker.answer()
+                shard.worker.wait_until_built()
+                return self._restore(shard.indices)
             except WorkerFailure as next_failure:
                 failure = next_failure
+            finally:
+                self._is_restoring = False
 
-    def _repeat_calls(self, shard: _Shard) -> None:
-        """Without this, a new worker would lose its place in a curriculum."""
-        for index, env in enumerate(shard.envs):
-            if calls := self._earlier_calls(env):
-                shard.worker.request("reset", {index: self._seed})
-                shard.worker.answer()
-            for call in calls:
-                shard.worker.request("call", [index], call)
-                shard.worker.answer()
+    def _record_failure(self, shard: _Shard, failure: WorkerFailure) -> None:
+        """Report a failure, or raise EnvironmentFault if a new worker would not help."""
+        recent = [step for step in shard.failed_at if self._steps - step < FAILURE_MEMORY_STEPS]
+        shard.failed_at = [*recent, self._steps]
+        shown = self._describe(shard, failure, brief=failure.place in self._logged_places)
+        if failure.place:
+            self._logged_places.add(failure.place)
+        if failure.place and failure.place == shard.raised_at:
+            raise PermanentEnvironmentFault(
+                f"{shown}\nA new worker met the same error before any episode ended, so it is "
+                "no passing fault. Mend the environment."
+            )
+        if len(shard.failed_at) > self.backend.max_restarts:
+            if recent:
+                shown += f"\nIt has failed {len(shard.failed_at)} times (hardware.max_restarts)."
+            raise EnvironmentFault(shown)
+        shard.raised_at = failure.place
+        log.warning("%s\nReplacing it; its unfinished episodes are not logged.", shown)
+        self._on_replacement(self._describe(shard, failure))
 
-    def _describe(self, shard: _Shard, failure: WorkerFailure, *, once: bool = False) -> str:
-        """With `once`, a traceback that was given before is cut to its last line."""
+    def _describe(self, shard: _Shard, failure: WorkerFailure, *, brief: bool = False) -> str:
+        """Return a message about a failure. If `brief`, only the traceback's last line is in it."""
         worker = "worker" if isinstance(shard.worker, ProcessWorker) else "inline worker"
-        first, last = shard.envs[0], shard.envs[-1]
+        first, last = shard.indices[0], shard.indices[-1]
         envs = f"environment {first}" if first == last else f"environments {first}-{last}"
-        if once and failure.place:
-            if failure.place in self._shown:
-                error = failure.trace.splitlines()[-1]
-                return f"The {worker} of {envs} {failure.text}, as above: {error}"
-            self._shown.append(failure.place)
+        if brief:
+            error = failure.traceback.splitlines()[-1]
+            return f"The {worker} of {envs} {failure.summary}, as above: {error}"
         return f"The {worker} of {envs} {failure}"
+
+
+def _failed_step(shard: _Shard, observations: Observation) -> Step:
+    """Return a step in which all of a shard's copies are truncated, with no reward.
+
+    The last observations died with the worker, so the new first ones stand in for them.
+    """
+    count = len(shard.indices)
+    rows, rewards, everywhere = np.arange(count), np.zeros(count), np.ones(count, dtype=bool)
+    ended = EndedEpisodes(rows, take_rows(observations, rows), everywhere, everywhere, [()] * count)
+    infos: list[dict[str, Any]] = [{} for _ in range(count)]
+    return Step(observations, rewards, rewards, ended, infos, failed=tuple(range(count)))
+
+
+def _joined(shards: list[_Shard], steps: list[Step], with_infos: bool) -> Step:
+    """Join the steps of all shards into one, under the pool's indices."""
+    parts = [(shard.indices.start, step) for shard, step in zip(shards, steps, strict=True)]
+    ends = [(start, step.ended) for start, step in parts if step.ended]
+    ended = None
+    if ends:
+        ended = EndedEpisodes(
+            concatenate([end.indices + start for start, end in ends]),
+            concatenate([end.final_observations for _, end in ends]),
+            concatenate([end.truncated for _, end in ends]),
+            concatenate([end.game_over for _, end in ends]),
+            [extras for _, end in ends for extras in end.extras],
+        )
+    return Step(
+        concatenate([step.observations for step in steps]),
+        concatenate([step.rewards for step in steps]),
+        concatenate([step.scores for step in steps]),
+        ended,
+        [info for step in steps for info in step.infos or []] if with_infos else None,
+        tuple(start + index for start, step in parts for index in step.failed),
+    )

@@ -1,147 +1,177 @@
-"""Workers, which hold environments: in this process, or in one of their own."""
+"""The workers of an `EnvPool`. Each holds a `VectorEnv`, in this process or in a child process.
+
+A request is separate from its result, so that several workers can step at the same time. A child
+process runs this module, which therefore must not import torch.
+"""
 
 import contextlib
+import pickle
 import re
-import socket
-import subprocess
-from typing import Any, Protocol
+import traceback
+from typing import Any, NamedTuple, Self
+
+from gymnasium import Space
 
 from rlx.config.environments import EnvConfig
-from rlx.envs.registry import make_vector_env
+from rlx.envs.families import make_vector_env
 from rlx.envs.vector.base import VectorEnv
-from rlx.envs.vector.channel import Channel
 from rlx.errors import InputError, user_traceback
-from rlx.system.children import START_SECONDS, describe_exit, end_group, start_module
+from rlx.system.children import (
+    START_SECONDS,
+    Channel,
+    Child,
+    ChildFailed,
+    ChildRaised,
+    ChildTimedOut,
+)
 
-# What environments print must not mix with results such as JSON.
-_STANDARD_ERROR = 2
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+
+# The observation space, the action space and the `adaptation_recipe` of a VectorEnv.
+Spaces = tuple[Space[Any], Space[Any], dict[str, Any] | None]
 
 
 class WorkerFailure(Exception):
-    """A worker has died, hung or raised. The text completes the sentence "The worker ...".
+    """A worker died, hung or raised. `summary` completes the sentence "The worker ..."."""
 
-    `trace` is the traceback of what it raised.
-    """
+    def __init__(self, summary: str, traceback: str = "", *, is_hang: bool = False) -> None:
+        super().__init__(f"{summary}:\n{traceback}" if traceback else summary)
+        self.summary, self.traceback, self.is_hang = summary, traceback, is_hang
 
-    def __init__(self, text: str, trace: str = "") -> None:
-        super().__init__(f"{text}:\n{trace}" if trace else text)
-        self.text, self.trace = text, trace
+    @classmethod
+    def raised(cls, error: BaseException) -> Self:
+        """Return the failure for an exception that an environment raised in this process."""
+        return cls("raised", user_traceback(error))
 
     @property
-    def place(self) -> list[str]:
-        """Where it was raised, which stays the same when the values in its message do not."""
-        return re.findall(r"(?m)^  File .*", self.trace)[-1:]
+    def place(self) -> str | None:
+        """The line that raised. It identifies an error better than its message, which may vary."""
+        lines = re.findall(r"(?m)^  File .*", self.traceback)
+        return lines[-1] if lines else None
 
 
-class Worker(Protocol):
-    """The holder of some of a pool's environments.
+class _Request(NamedTuple):
+    """A call of one of VectorEnv's methods."""
 
-    Requests are split from their answers so that workers run side by side.
+    method: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
-    A new worker's first answer is its environments' spaces.
-    """
+    @property
+    def must_not_raise(self) -> bool:
+        """Whether an error fails the worker. Other errors, such as get_attr's, go to the caller."""
+        return self.method in ("reset", "step")
 
-    def request(self, method: str, *arguments: Any, **keywords: Any) -> None:
-        """Ask for a method of the worker's VectorEnv to be called."""
+    def run(self, envs: VectorEnv) -> Any:
+        return getattr(envs, self.method)(*self.args, **self.kwargs)
 
-    def answer(self) -> Any:
-        """The result of the last request. Raises WorkerFailure if there is none."""
 
-    def close(self, patience: float) -> None:
-        """Close the environments, and end the worker after `patience` seconds."""
+class _Raised(NamedTuple):
+    """A child's answer to a request whose error goes to the caller."""
+
+    error: Exception
 
 
 class InlineWorker:
-    """A worker in this process, which does the work when it is asked for the answer."""
+    """A worker in this process. It does the work when it is asked for the result."""
 
     def __init__(self, config: EnvConfig, count: int, threads: int, seed: int) -> None:
-        self._recipe = config, count, threads, seed
-        self._envs: VectorEnv | None = None
-        self.request("spaces")
+        self.envs: VectorEnv | None = None
+        self._arguments = config, count, threads, seed
 
-    def request(self, method: str, *arguments: Any, **keywords: Any) -> None:
-        self._request = method, arguments, keywords
-
-    def answer(self) -> Any:
-        method, arguments, keywords = self._request
+    def wait_until_built(self) -> Spaces:
+        """Build the environments, and return their spaces. Raises WorkerFailure."""
         try:
-            self._envs = self._envs or make_vector_env(*self._recipe)
-            return getattr(self._envs, method)(*arguments, **keywords)
+            self.envs = make_vector_env(*self._arguments)
         except InputError:
             raise
         except (Exception, SystemExit) as error:
-            # Whoever makes a call may expect it to fail, as with a missing attribute.
-            if method == "call":
-                raise
-            raise WorkerFailure("raised", user_traceback(error)) from None
+            raise WorkerFailure.raised(error) from None
+        return _spaces(self.envs)
 
-    @property
-    def envs(self) -> Any:
-        """The environments themselves, which only this kind of worker can hand out."""
-        return self._envs
+    def request(self, method: str, /, *args: Any, **kwargs: Any) -> None:
+        """Ask for a method of the worker's VectorEnv to be called."""
+        self._request = _Request(method, args, kwargs)
+
+    def result(self) -> Any:
+        """Return the result of the last request. Raises WorkerFailure."""
+        assert self.envs
+        try:
+            return self._request.run(self.envs)
+        except (Exception, SystemExit) as error:
+            if self._request.must_not_raise and not isinstance(error, InputError):
+                raise WorkerFailure.raised(error) from None
+            raise
 
     def close(self, patience: float) -> None:
-        if self._envs is not None:
+        """Close the environments."""
+        if self.envs:
             with contextlib.suppress(Exception):
-                self._envs.close()
-            self._envs = None
+                self.envs.close()
+            self.envs = None
 
 
 class ProcessWorker:
-    """A worker in a process of its own."""
+    """A worker in a child process, with the same methods as InlineWorker."""
+
+    envs: VectorEnv | None = None  # always None, since they are in the child
 
     def __init__(self, config: EnvConfig, count: int, seed: int, timeout: float) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            # In a session of its own, the terminal's Ctrl-C does not reach it.
-            self._process = start_module(
-                "rlx.envs.vector.worker_process",
-                [theirs.fileno()],
-                _ONE_THREAD,
-                stdout=_STANDARD_ERROR,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
-        self._channel = Channel(ours)
+        self._child = Child.start(_serve, config, count, seed, variables=_ONE_THREAD)
         self._timeout = timeout
-        self._next_timeout = max(timeout, START_SECONDS)
-        self._send((config, count, seed))
 
-    def request(self, method: str, *arguments: Any, **keywords: Any) -> None:
-        self._send((method, arguments, keywords))
+    def wait_until_built(self) -> Spaces:
+        return self._receive(max(self._timeout, START_SECONDS))
 
-    def answer(self) -> Any:
-        timeout, self._next_timeout = self._next_timeout, self._timeout
-        pid = f"(pid {self._process.pid})"
-        try:
-            outcome, value = self._channel.receive(timeout)
-        except TimeoutError:
-            if self._process.poll() is None:
-                raise WorkerFailure(
-                    f"{pid} was silent for {timeout:g} s (hardware.timeout)"
-                ) from None
-            outcome = "gone"
-        except ConnectionError:
-            outcome = "gone"
-        if outcome == "gone":
-            self.close(patience=2.0)
-            raise WorkerFailure(f"{pid} {describe_exit(self._process.returncode)}")
-        if outcome in ("call failed", "refused"):
-            raise value
-        if outcome == "raised":
-            raise WorkerFailure(f"{pid} raised", value)
-        return value
+    def request(self, method: str, /, *args: Any, **kwargs: Any) -> None:
+        self._child.send((method, args, kwargs), self._timeout)
+
+    def result(self) -> Any:
+        result = self._receive(self._timeout)
+        if isinstance(result, _Raised):
+            raise result.error
+        return result
 
     def close(self, patience: float) -> None:
-        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-            self._channel.send(None, patience)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(patience)
-        self._channel.close()
-        end_group(self._process)
+        """Give the child `patience` seconds to close its environments, and then kill it."""
+        self._child.stop(patience)
 
-    def _send(self, message: Any) -> None:
-        # Whatever keeps a message from going out also keeps its answer from coming back.
-        with contextlib.suppress(TimeoutError, ConnectionError):
-            self._channel.send(message, self._timeout)
+    def _receive(self, timeout: float) -> Any:
+        try:
+            return self._child.receive(timeout)
+        except ChildFailed as error:
+            pid = f"(pid {self._child.pid})"
+            if isinstance(error, ChildRaised):
+                raise WorkerFailure(f"{pid} raised", error.trace) from None
+            if isinstance(error, ChildTimedOut):
+                raise WorkerFailure(f"{pid} {error} (hardware.timeout)", is_hang=True) from None
+            raise WorkerFailure(f"{pid} {error}") from None
+
+
+def _serve(parent: Channel, config: EnvConfig, count: int, seed: int) -> None:
+    """Build environments in a child process, and answer requests until the parent stops it."""
+    with make_vector_env(config, count, seed=seed) as envs:
+        envs.use_fast_rng_swap()
+        parent.send(_spaces(envs))
+        for request in map(_Request._make, parent):
+            try:
+                parent.send(request.run(envs))
+            except Exception as error:
+                if request.must_not_raise:
+                    raise
+                parent.send(_Raised(_picklable(error)))
+
+
+def _spaces(envs: VectorEnv) -> Spaces:
+    return envs.observation_space, envs.action_space, envs.adaptation_recipe
+
+
+def _picklable(error: Exception) -> Exception:
+    """Return an error as the parent can raise it, with this process's traceback as a note."""
+    note = "".join(traceback.format_tb(error.__traceback__))
+    try:
+        copy: Exception = pickle.loads(pickle.dumps(error))
+    except Exception:
+        copy = RuntimeError(repr(error))
+    copy.add_note(f"In the worker:\n{note.rstrip()}")
+    return copy

@@ -1,0 +1,107 @@
+"""The randomness of environments: their seeds, and their private global generators.
+
+Many environments draw from `random`, `np.random` or torch. If the copies shared those generators
+with each other and with the agent, their episodes would depend on which process each copy is in.
+"""
+
+import contextlib
+import random
+import sys
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
+
+# ALE takes 31-bit seeds. Training uses the lower half of them, and evaluation the upper half.
+_HALF = 2**30
+
+
+def training_seed(run_seed: int, number: int) -> int:
+    """Return the run's training seed of that number. Neighbouring run seeds start far apart."""
+    return (_hashed(run_seed) + number) % _HALF
+
+
+def evaluation_seed(run_seed: int, episode: int) -> int:
+    """Return the seed of an evaluation episode, which no training episode has."""
+    return _HALF + (_hashed(run_seed) + episode) % _HALF
+
+
+def construction_seed(seed: int) -> int:
+    """Return the seed for an environment's constructor, which no episode has."""
+    return 2 * _HALF + seed
+
+
+@cache
+def _hashed(run_seed: int) -> int:
+    return int(np.random.SeedSequence(run_seed).generate_state(1)[0])
+
+
+class EnvRng:
+    """One environment's state of the global generators, which a `with` block swaps in.
+
+    The block does not restore the caller's state. `PreservedRng` does that, once for many blocks.
+    """
+
+    def __init__(self, seed: int, *, with_torch: bool) -> None:
+        self._python = random.Random(seed)
+        self._save_python_state()
+        self._numpy = np.random.MT19937(seed)
+        self._torch = sys.modules.get("torch") if with_torch else None
+        if self._torch:
+            self._torch_state = self._torch.Generator().manual_seed(seed).get_state()
+
+    def __enter__(self) -> None:
+        random.setstate(self._python_state)
+        set_bit_generator(self._numpy)
+        if self._torch:
+            self._torch.set_rng_state(self._torch_state)
+
+    def __exit__(self, *_: object) -> None:
+        # Reading Python's state is slow. One draw shows whether the block has drawn at all.
+        if random.getrandbits(64) != self._next_draw:
+            self._python.seed(random.getrandbits(64))
+            self._save_python_state()
+        if self._torch:
+            self._torch_state = self._torch.get_rng_state()
+
+    def _save_python_state(self) -> None:
+        self._python_state = self._python.getstate()
+        self._next_draw = self._python.getrandbits(64)
+
+
+class PreservedRng:
+    """Restores the caller's global generators at the end of a `with` block. It can be reused.
+
+    Without `in_full`, it skips two things that are slow to read, and that SB3 uses only for action
+    noise: Python's generator, and the spare value that NumPy keeps from a pair of normal draws.
+    """
+
+    def __init__(self, *, with_torch: bool) -> None:
+        self.in_full = True
+        self._with_torch = with_torch
+
+    def __enter__(self) -> None:
+        self._python_state = random.getstate() if self.in_full else None
+        self._numpy = get_bit_generator()
+        self._numpy_state: Any = np.random.get_state(legacy=False) if self.in_full else None
+        self._torch = sys.modules.get("torch") if self._with_torch else None
+        if self._torch:
+            self._torch_state = self._torch.get_rng_state()
+
+    def __exit__(self, *_: object) -> None:
+        if self._python_state:
+            random.setstate(self._python_state)
+        set_bit_generator(self._numpy)
+        if self._numpy_state and self._numpy_state["has_gauss"]:
+            np.random.set_state(self._numpy_state)
+        if self._torch:
+            self._torch.set_rng_state(self._torch_state)
+
+
+@contextlib.contextmanager
+def seeded_global_rng(seed: int) -> Iterator[None]:
+    """Seed all global generators inside the block, and restore them after it."""
+    with PreservedRng(with_torch=True), EnvRng(seed, with_torch=True):
+        yield
