@@ -15,7 +15,7 @@ __all__ = ["Monitor", "Run", "load", "load_episodes", "resume", "train"]
 # These are imported on first use, because every command and child process imports this package.
 _MODULE_OF = {
     "Monitor": "rlx.monitor.wrapper",
-    "load_episodes": "rlx.analysis.data.table",
+    "load_episodes": "rlx.analysis.dataframes",
     **dict.fromkeys(["Run", "load", "resume", "train"], "rlx.api"),
 }
 

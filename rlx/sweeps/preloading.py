@@ -16,7 +16,8 @@ for module in (
     "rlx.launch.rank",
     "rlx.envs.families.gym",
     "rlx.analysis.diagnosis",
-    "rlx.analysis.plot.run_curve",
+    "rlx.analysis.plot.command",
+    "rlx.analysis.plot.figure",
     "torch._dynamo",  # torch imports this for the first optimiser
     "sb3_contrib",
     "scipy.special",
