@@ -253,19 +253,19 @@ def _words_for(env: Factory | None, arguments: list[str]) -> list[str]:
     for word in arguments:
         if re.match(r"env(\.id)?=", word):
             raise InputError(f"Both {word} and env={env!r} name an environment. Leave one out.")
-    from rlx.envs.families.factory import factory_name
+    from rlx.envs.families.gym import factory_name
 
     return ["env=gym", f"env.id='{factory_name(env)}'"]
 
 
 def _registered_factory(config: TrainConfig) -> Factory | None:
-    from rlx.envs.families.factory import registered_in_main
+    from rlx.envs.families.gym import registered_in_main
 
     return registered_in_main(config.env.id) if type(config.env) is GymConfig else None
 
 
 def _with_env(config: TrainConfig, env: Factory | None) -> TrainConfig:
-    from rlx.envs.families.factory import pickle_factory
+    from rlx.envs.families.gym import pickle_factory
 
     return config if env is None else with_factory(config, pickle_factory(env))
 

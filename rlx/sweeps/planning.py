@@ -21,7 +21,7 @@ from rlx.config.schema import TrainConfig, parse_config
 from rlx.config.secrets import held_variables
 from rlx.config.sweeps import SweepConfig
 from rlx.config.validation import flatten, validate
-from rlx.envs.checks.quick import with_success_column
+from rlx.envs.quick_check import with_success_column
 from rlx.errors import InputError, RunError
 from rlx.launch.ending import resume_command
 from rlx.launch.node import torchrun_shape
