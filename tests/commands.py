@@ -41,8 +41,8 @@ def stand_in_gpus(count, **variables):
 def _become_rlx(arguments, folder, variables, out, err, limits):
     from rlx.cli.main import main
 
-    for kind, most in limits.items():
-        resource.setrlimit(kind, (most, most))
+    for kind, limit in limits.items():
+        resource.setrlimit(kind, (limit, limit))
     os.setsid()
     os.chdir(folder)
     os.environ.update(variables)
@@ -55,6 +55,8 @@ def _become_rlx(arguments, folder, variables, out, err, limits):
 
 
 class Command:
+    """A running rlx command, with its output so far."""
+
     def __init__(self, arguments, folder, variables=None, limits=None):
         self._out, self._err = tempfile.NamedTemporaryFile(), tempfile.NamedTemporaryFile()  # noqa: SIM115
         details = list(map(str, arguments)), folder, variables or {}, self._out.name, self._err.name
@@ -80,7 +82,7 @@ class Command:
         return self
 
     def until(self, condition, seconds=90):
-        """Wait for something that the command is to bring about while it runs."""
+        """Wait until `condition()` is true. Fails if the command ends first."""
         wait_for(lambda: condition() or self.code is not None, seconds)
         assert condition(), f"it ended with {self.code}\n{self.stdout}\n{self.stderr}"
         return self
@@ -95,7 +97,9 @@ class Command:
 
     def descendants(self, module=""):
         found = psutil.Process(self.pid).children(recursive=True)
-        return [each for each in found if is_running(each) and module in " ".join(each.cmdline())]
+        return [
+            child for child in found if is_running(child) and module in " ".join(child.cmdline())
+        ]
 
     def end(self):
         if self.code is None:
@@ -149,7 +153,7 @@ def checkpoint_steps(run):
 
 
 def has_saved_past(run, step):
-    return any(each > step for each in checkpoint_steps(run))
+    return any(saved > step for saved in checkpoint_steps(run))
 
 
 def weights(run):
@@ -162,8 +166,8 @@ def weights(run):
 
 def _tensors(value, name):
     if isinstance(value, dict):
-        for key, each in value.items():
-            yield from _tensors(each, f"{name}/{key}")
+        for key, part in value.items():
+            yield from _tensors(part, f"{name}/{key}")
     elif hasattr(value, "numpy"):
         yield name, value.detach().numpy().tobytes()
 
@@ -185,7 +189,7 @@ def scalars(folder):
 
     events = EventAccumulator(str(folder), size_guidance={"scalars": 0}).Reload()
     return {
-        tag: [(each.step, each.value) for each in events.Scalars(tag)]
+        tag: [(event.step, event.value) for event in events.Scalars(tag)]
         for tag in events.Tags()["scalars"]
     }
 
@@ -221,8 +225,10 @@ def heartbeats(run):
 
 
 def is_training(run, ranks=2):
-    stages = [each.stage for each in heartbeats(run).values() if not each.is_server]
-    return stages == ["first update done"] * ranks
+    from rlx.runs.ranks import Stage
+
+    stages = [beat.stage for beat in heartbeats(run).values() if not beat.is_server]
+    return stages == [Stage.TRAINING] * ranks
 
 
 def odd(name="Spaces", **kwargs):

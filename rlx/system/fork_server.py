@@ -10,14 +10,12 @@ import importlib
 import math
 import multiprocessing.connection
 import os
-import runpy
 import socket
 import subprocess
 import sys
 import time
 import warnings
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import psutil
@@ -67,24 +65,6 @@ class ForkServer:
         """End the server. The processes that it has forked keep running."""
         self._server.stop()
 
-    def start_module(  # OLD
-        self,
-        module: str,
-        arguments: Sequence[object],
-        variables: Mapping[str, str] = {},
-        output: Path | None = None,
-    ) -> Child:
-        child = Child.start(
-            _run_module,
-            foreground=True,
-            variables=variables,
-            output=output,
-            title=[module, *arguments],
-            server=self,
-        )
-        child.channel.close()
-        return child
-
     def _start(self) -> Child:
         # In the foreground, so that the terminal's Ctrl-C reaches the forks. The server itself
         # installs no handlers, so the stop signals stay blocked for it.
@@ -102,11 +82,6 @@ class ForkServer:
         if isinstance(message, _Exited):
             self._exit_codes[message.pid] = message.code
         return message
-
-
-def _run_module(parent: Channel) -> None:  # OLD
-    sys.modules.pop(sys.argv[0], None)
-    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
 
 
 class ForkedProcess:

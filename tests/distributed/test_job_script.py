@@ -60,7 +60,7 @@ def test_a_dry_run_prints_the_script_and_leaves_nothing(start, tmp_path):
         ("sbatch.open-mode=truncate sbatch.mail-type=[END,FAIL]", {"mail-type": "END,FAIL"}),
     ],
 )
-def test_what_is_asked_for(options, words, expected):
+def test_hardware_keys_become_sbatch_options(options, words, expected):
     found = options([f"hardware.{word}" for word in words.split()])
     assert {name: found.get(name) for name in expected} == expected
 
@@ -149,7 +149,7 @@ def test_times_in_a_yaml_file_are_not_read_in_base_60(options, tmp_path):
         ("gpus=1 ranks=2", "too few"),
     ],
 )
-def test_what_is_refused(options, word, message):
+def test_invalid_hardware_keys_are_refused(options, word, message):
     words = [word] if "'" in word else word.split()
     with pytest.raises(InputError, match=message):
-        options([f"hardware.{each}" for each in words])
+        options([f"hardware.{word}" for word in words])

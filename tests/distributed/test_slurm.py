@@ -1,3 +1,5 @@
+"""Runs, sweeps and searches on a real SLURM of two nodes."""
+
 import os
 import re
 import resource
@@ -71,14 +73,14 @@ def test_a_job_checks_its_own_memory_and_logs_to_a_folder_with_a_percent_sign(tm
     Command(["train", *keys], tmp_path, limits={resource.RLIMIT_AS: 8 << 30}).wait()
     job = record(run)["slurm_job"]
     wait_for(lambda: not slurm("squeue", "-h", "-j", job), 120)
-    said = (run / "slurm" / f"{job}_0_log.out").read_text()
-    assert "Lower algo.buffer_size" in said and "hardware.sbatch.mem" in said
+    output = (run / "slurm" / f"{job}_0_log.out").read_text()
+    assert "Lower algo.buffer_size" in output and "hardware.sbatch.mem" in output
     assert record(run)["state"] == "failed"
 
 
 @pytest.mark.cluster
 @needs_slurm
-def test_a_job_goes_on_in_its_folder_after_its_time_limit_and_after_preemption(train, start, run):
+def test_a_job_continues_in_its_folder_after_its_time_limit_and_after_preemption(train, start, run):
     overrides = *toy(delay=0.01), "algo=a2c", "total_timesteps=1200", "checkpoint.every=100"
     submitted = train(
         *overrides, "hardware=slurm", "hardware.ranks=2", PYTHONPATH=str(TESTS)
@@ -99,7 +101,7 @@ def test_a_job_goes_on_in_its_folder_after_its_time_limit_and_after_preemption(t
 
     expected = [(10, 10, step) for step in range(20, 1201, 20)]
     assert rows(run) == {"0.0.monitor.csv": expected, "1.0.monitor.csv": expected}
-    assert [each["kind"] for each in record(run)["incidents"]] == ["resume", "resume"]
+    assert [incident["kind"] for incident in record(run)["incidents"]] == ["resume", "resume"]
 
 
 @pytest.mark.cluster
@@ -113,7 +115,7 @@ def test_a_sweep_runs_as_an_array_with_workers_inside(start, tmp_path):
 
 @pytest.mark.cluster
 @needs_slurm
-def test_a_search_runs_as_jobs_and_takes_them_up_again_after_a_stop(start, tmp_path):
+def test_a_search_runs_as_jobs_and_resumes_them_after_a_stop(start, tmp_path):
     search = tmp_path / "search"
     words = *toy(delay=0.02), "algo=a2c", "total_timesteps=300", "eval.episodes=1", "hardware=slurm"
     space = "tune.space=[]", "env.kwargs.length=range(5,9)", "tune.trials=2", "tune.rungs=2"
@@ -139,14 +141,14 @@ def test_a_job_over_two_nodes_trains_and_is_requeued_as_one(train, run):
     train(*overrides, "hardware=slurm", "hardware.nodes=2", PYTHONPATH=str(TESTS)).wait()
     job = record(run)["slurm_job"]
     wait_for(lambda: has_saved_past(run, 0), 120)
-    assert [each.host for each in heartbeats(run).values()] == ["node1", "node2"]
+    assert [heartbeat.host for heartbeat in heartbeats(run).values()] == ["node1", "node2"]
     slurm("scancel", "--signal=USR2", job)
     skip_the_wait_after_requeueing(job)
     wait_for(lambda: record(run)["state"] == "finished", 120)
 
     expected = [(10, 10, step) for step in range(20, 1201, 20)]
     assert rows(run) == {"0.0.monitor.csv": expected, "1.0.monitor.csv": expected}
-    assert [each["kind"] for each in record(run)["incidents"]] == ["resume"]
+    assert [incident["kind"] for incident in record(run)["incidents"]] == ["resume"]
 
 
 @pytest.mark.cluster
@@ -166,7 +168,7 @@ def test_a_sweep_waits_for_an_array_job_that_is_requeued(start, tmp_path, event)
     skip_the_wait_after_requeueing(job)
     command.wait()
     assert all_rows(run) == [(10, 10, step) for step in range(10, 401, 10)]
-    assert [each["kind"] for each in record(run)["incidents"]] == ["resume"]
+    assert [incident["kind"] for incident in record(run)["incidents"]] == ["resume"]
 
 
 @pytest.mark.cluster
@@ -176,8 +178,8 @@ def test_a_job_gets_its_gpu_its_cores_and_a_clean_environment(start, tmp_path, w
     """From a login node that has no GPU and one core, inside an allocation of its own."""
     login = {"CUDA_VISIBLE_DEVICES": "", "RLX_CORES": "1", "SLURM_MEM_PER_CPU": "9999999"}
     overrides = *toy(delay=0.02), "algo=a2c", "total_timesteps=200", "eval.episodes=0", "parallel=2"
-    wishes = way, "hardware.gpus=a100", "hardware.threads=3", "hydra.sweep.dir=sweep"
-    command = start("train", "-m", *overrides, *wishes, "seed=0,1", **stand_in_gpus(2, **login))
+    requests = way, "hardware.gpus=a100", "hardware.threads=3", "hydra.sweep.dir=sweep"
+    command = start("train", "-m", *overrides, *requests, "seed=0,1", **stand_in_gpus(2, **login))
     runs = [tmp_path / "sweep" / job for job in "01"]
     variables = environment_of_job(runs[0])
     step = slurm("scontrol", "show", "step", f"{variables['SLURM_JOB_ID']}.0")
@@ -195,15 +197,15 @@ def test_a_job_gets_its_gpu_its_cores_and_a_clean_environment(start, tmp_path, w
 @pytest.mark.cluster
 @needs_slurm
 @pytest.mark.parametrize(
-    "wishes",
+    "requests",
     [
         "hardware.gpus=a100:2 hardware.ranks=2",
         "hardware.device=cuda hardware.sbatch.gres=gpu:a100:1 hardware.sbatch.exclusive=false",
         "hardware.gpus=1 hardware.sbatch.gpus-per-node=a100:1 hardware.sbatch.cpus-per-gpu=2",
     ],
 )
-def test_slurm_accepts_each_way_to_ask_for_gpus(train, run, wishes):
-    keys = *toy(), "algo=a2c", "hardware=slurm", "hardware.sbatch.hold=true", *wishes.split()
+def test_slurm_accepts_each_way_to_ask_for_gpus(train, run, requests):
+    keys = *toy(), "algo=a2c", "hardware=slurm", "hardware.sbatch.hold=true", *requests.split()
     train(*keys, SBATCH_PARTITION="nowhere", PYTHONPATH=str(TESTS)).wait(2)
     train(*keys, "hardware.partition=test", SBATCH_PARTITION="nowhere").wait()
     job = record(run)["slurm_job"]

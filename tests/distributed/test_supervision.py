@@ -23,8 +23,8 @@ TWO = "hardware.ranks=2", "algo=a2c", "hardware.vec=inline"
 def test_a_rank_that_hangs_anywhere_is_named(train, run, place, busy, more):
     env = habit("Hanging", place=place, busy=busy)
     command = train(*env, *TWO, *more, "total_timesteps=200", "hardware.timeout=6")
-    said = command.wait(1 if more else 0).stderr
-    (line,) = [each for each in said.splitlines() if "has been stuck in" in each]
+    output = command.wait(1 if more else 0).stderr
+    (line,) = [line for line in output.splitlines() if "has been stuck in" in line]
     assert line.startswith("warning: Rank 1 (pid ")
     assert busy or "stuck in hang_in (habits.py, line " in line
     assert more or record(run)["timesteps"] == 200
@@ -40,7 +40,7 @@ def test_a_hang_in_a_runs_only_process_is_named(train, place):
 
 
 def test_a_long_loop_of_short_calls_is_no_stall():
-    """The loop stands for one of rlx's own; `work` is short, and then it is not."""
+    """The loop poses as one of rlx's own. It makes many short calls, and then one long call."""
     scope = {"__name__": "rlx.some_loop"}
     exec("def loop(work, count):\n    for _ in range(count): work()", scope)
     watch, readings, done = StallWatch(), [], threading.Event()
@@ -61,8 +61,8 @@ def test_a_long_loop_of_short_calls_is_no_stall():
 
 
 def test_an_interface_that_does_not_exist_is_refused(train, run):
-    said = train(*TWO, GLOO_SOCKET_IFNAME="nosuch0").wait(2).stderr
-    assert "GLOO_SOCKET_IFNAME names nosuch0" in said
+    output = train(*TWO, GLOO_SOCKET_IFNAME="nosuch0").wait(2).stderr
+    assert "GLOO_SOCKET_IFNAME names nosuch0" in output
     assert not run.exists()
 
 
@@ -70,9 +70,9 @@ def test_an_interface_that_does_not_exist_is_refused(train, run):
 @pytest.mark.parametrize("gradients", ["all", "2"])
 def test_ranks_that_cannot_connect_give_the_cause_once(train, gradients):
     command = train(*TWO, f"gradients_per_update={gradients}", GLOO_DEVICE_TRANSPORT="nonsense")
-    said = command.wait(1).stderr
-    assert said.count("The ranks could not reach each other: ") == 1
-    assert "Restarting" not in said
+    output = command.wait(1).stderr
+    assert output.count("The ranks could not reach each other: ") == 1
+    assert "Restarting" not in output
 
 
 @pytest.mark.cluster

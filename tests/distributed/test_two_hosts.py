@@ -39,14 +39,7 @@ def hosts():
         ip(
             "-n",
             names[0],
-            "link",
-            "add",
-            "cable",
-            "type",
-            "veth",
-            "peer",
-            "cable",
-            "netns",
+            *["link", "add", "cable", "type", "veth", "peer", "cable", "netns"],
             names[1],
         )
         for name, address in zip(names, ADDRESSES, strict=True):
@@ -92,19 +85,19 @@ def started_run(folder):
     return run
 
 
-def test_a_cut_link_is_named_and_training_goes_on_once_it_is_mended(hosts, torchrun, tmp_path):
+def test_a_cut_link_is_reported_and_training_continues_once_it_is_back(hosts, torchrun, tmp_path):
     overrides = *toy(delay=0.01), "algo=a2c", "total_timesteps=1000", "checkpoint.every=100"
     launchers = torchrun("train", *QUICK, *overrides, "hardware.timeout=8")
-    run, said = started_run(tmp_path), (tmp_path / "host0.txt").read_text
+    run, output = started_run(tmp_path), (tmp_path / "host0.txt").read_text
     wait_for(lambda: checkpoint_steps(run))
-    ranks = [psutil.Process(each.pid) for each in heartbeats(run).values()]
+    ranks = [psutil.Process(heartbeat.pid) for heartbeat in heartbeats(run).values()]
     ip("-n", hosts[1], "link", "set", "cable", "down")
-    wait_for(lambda: "check the network between the hosts" in said())
+    wait_for(lambda: "check the network between the hosts" in output())
     ip("-n", hosts[1], "link", "set", "cable", "up")
 
-    assert [launcher.wait(120) for launcher in launchers] == [0, 0], said()
+    assert [launcher.wait(120) for launcher in launchers] == [0, 0], output()
     assert all_end(ranks)
-    assert "Restarting all ranks" in said()
+    assert "Restarting all ranks" in output()
     assert record(run)["config"]["hardware"]["nodes"] == 2
     expected = [(10, 10, step) for step in range(20, 1001, 20)]
     assert rows(run) == {"0.0.monitor.csv": expected, "1.0.monitor.csv": expected}
@@ -113,11 +106,11 @@ def test_a_cut_link_is_named_and_training_goes_on_once_it_is_mended(hosts, torch
 def test_a_parameter_server_drops_a_worker_that_it_cannot_reach(hosts, torchrun, tmp_path):
     overrides = *toy(delay=0.01), "algo=a3c", "n_envs=1", "total_timesteps=3000"
     launchers = torchrun("train", *QUICK, *overrides, "hardware.timeout=8")
-    run, said = started_run(tmp_path), (tmp_path / "host0.txt").read_text
+    run, output = started_run(tmp_path), (tmp_path / "host0.txt").read_text
     ip("-n", hosts[1], "link", "set", "cable", "down")
-    wait_for(lambda: "has not reached the parameter server" in said())
+    wait_for(lambda: "has not reached the parameter server" in output())
     ip("-n", hosts[1], "link", "set", "cable", "up")
 
-    assert [launcher.wait(120) for launcher in launchers] == [0, 0], said()
-    assert [each["message"][:7] for each in record(run)["incidents"]] == ["Rank 1 "]
+    assert [launcher.wait(120) for launcher in launchers] == [0, 0], output()
+    assert [incident["message"][:7] for incident in record(run)["incidents"]] == ["Rank 1 "]
     assert record(run)["state"] == "finished"

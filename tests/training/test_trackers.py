@@ -69,8 +69,8 @@ def wandb_run(run):
 
 
 def wandb_rows(run):
-    for each in wandb_records(run):
-        if items := each.history.item:
+    for entry in wandb_records(run):
+        if items := entry.history.item:
             yield {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}
 
 
@@ -105,8 +105,8 @@ def test_both_trackers_curves_stay_right_through_a_kill_and_a_resume(train, star
     )
 
     end = (checkpoint_steps(run)[-1] // 1200 + 1) * 1200 + 100
-    said = start("resume", run, f"total_timesteps={end}").wait(seconds=300).stderr
-    assert "Sent to wandb" in said and "Sent to mlflow" in said
+    output = start("resume", run, f"total_timesteps={end}").wait(seconds=300).stderr
+    assert "Sent to wandb" in output and "Sent to mlflow" in output
     own = finite(scalars(run / "tensorboard"))
     assert [step for step, _ in own["eval/mean_reward"]] == [*range(600, end, 600), end]
     assert finite(mlflow_curves(tmp_path)) == own
@@ -123,9 +123,9 @@ def test_both_trackers_curves_stay_right_through_a_kill_and_a_resume(train, star
     records = list(wandb_records(run))
     assert (records[1].run.display_name, list(records[1].run.tags)) == ("first", ["paper"])
     assert "model.zip" in [
-        entry.path for each in records for entry in each.artifact.manifest.contents
+        entry.path for item in records for entry in item.artifact.manifest.contents
     ]
-    assert f"videos/{end}.mp4" in [file.path for each in records for file in each.files.files]
+    assert f"videos/{end}.mp4" in [file.path for item in records for file in item.files.files]
 
 
 def test_a_sweep_is_sent_afterwards_as_one_group_and_only_once(start, tmp_path):
@@ -181,8 +181,8 @@ def test_wandb_offline_gives_each_run_a_whole_folder_even_after_an_error(
     # As `wandb offline` leaves it.
     (tmp_path / "wandb").mkdir()
     (tmp_path / "wandb" / "settings").write_text("[default]\nmode = offline\nproject = lab\n")
-    said = start("sync", broken, run, "logger=wandb", WANDB_MODE=None).wait(1)
-    assert "broken was not sent" in said.stderr and "run/trackers/wandb/offline-" in said.stdout
+    output = start("sync", broken, run, "logger=wandb", WANDB_MODE=None).wait(1)
+    assert "broken was not sent" in output.stderr and "run/trackers/wandb/offline-" in output.stdout
 
     assert (wandb_run(run).display_name, wandb_run(run).project) == ("run", "lab")
     assert finite(wandb_curves(run)) == finite(scalars(run / "tensorboard"))
@@ -191,7 +191,7 @@ def test_wandb_offline_gives_each_run_a_whole_folder_even_after_an_error(
     (folder,) = run.glob("trackers/wandb/offline-run-*")
     model = folder / "files" / "model.zip"
     assert not model.is_symlink() and model.read_bytes() == (run / "model.zip").read_bytes()
-    entries = [entry for each in wandb_records(run) for entry in each.artifact.manifest.contents]
+    entries = [entry for item in wandb_records(run) for entry in item.artifact.manifest.contents]
     assert str(model) in [entry.local_path for entry in entries]
 
 
@@ -202,11 +202,11 @@ def test_no_tracker_gets_the_secrets_that_an_older_run_has_written_out(train, st
     older |= {"command": f"{older['command']} {word}", "overrides": [*older["overrides"], word]}
     (run / "run.json").write_text(json.dumps(older))
     uri = "logger.mlflow.tracking_uri='sqlite:///mlflow.db?password=hunter2'"
-    said = start("sync", run, "logger=[mlflow,wandb]", uri).wait()
+    output = start("sync", run, "logger=[mlflow,wandb]", uri).wait()
     sent = contents(tmp_path)
     assert len([path for path in sent if path.name == "run.json"]) >= 4
     assert [path for path, data in sent.items() if b"hunter2" in data] == [run / "run.json"]
-    assert "hunter2" not in said.stdout + said.stderr
+    assert "hunter2" not in output.stdout + output.stderr
 
 
 def test_each_run_of_a_search_has_its_own_name_and_all_its_evaluations(start, tmp_path):
@@ -235,10 +235,10 @@ def test_a_tracker_that_hangs_or_is_not_logged_in_costs_a_warning(train, run):
         address = f"http://127.0.0.1:{silent.getsockname()[1]}"
         uri = f"logger.mlflow.tracking_uri={address}"
         keys = "logger=[wandb,mlflow]", uri, "logger.mlflow.timeout=3", "logger.wandb.timeout=150"
-        said = train(*SHORT, *keys, WANDB_MODE="online", WANDB_BASE_URL=address).wait().stderr
-    assert record(run)["state"] == "finished" and "Traceback" not in said
-    assert "warning: wandb: " in said and "login" in said
+        output = train(*SHORT, *keys, WANDB_MODE="online", WANDB_BASE_URL=address).wait().stderr
+    assert record(run)["state"] == "finished" and "Traceback" not in output
+    assert "warning: wandb: " in output and "login" in output
     assert (
         "mlflow did not answer in time, and lacks part of this run. Send it with: rlx sync run"
-        in said
+        in output
     )
