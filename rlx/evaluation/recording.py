@@ -22,8 +22,8 @@ from rlx.algorithms.resources import use_threads
 from rlx.algorithms.rng import seeded_rng
 from rlx.algorithms.sb3.weights import copy_algorithm_state, copy_weights, save_policy
 from rlx.config.schema import TrainConfig
-from rlx.envs.registry import make_renderer
-from rlx.envs.seeds import evaluation_seed
+from rlx.envs.families import make_renderer
+from rlx.envs.seeding import evaluation_seed
 from rlx.envs.vector.base import stack
 from rlx.errors import RlxError
 from rlx.evaluation.scoring import evaluation_env

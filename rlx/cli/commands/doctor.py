@@ -106,7 +106,7 @@ def _check_kernels(folder: Path) -> str:
 
 
 def _check_simulator(config: EnvConfig) -> str:
-    from rlx.envs.registry import make_vector_env
+    from rlx.envs.families import make_vector_env
 
     with contextlib.closing(make_vector_env(config, 1)) as envs:
         envs.reset({0: 0})
@@ -114,7 +114,7 @@ def _check_simulator(config: EnvConfig) -> str:
 
 
 def _check_rendering(folder: Path) -> str:
-    from rlx.envs.registry import make_renderer
+    from rlx.envs.families import make_renderer
 
     with contextlib.closing(make_renderer(_HOPPER)) as renderer:
         renderer.reset({0: 0})
