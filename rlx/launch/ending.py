@@ -23,7 +23,7 @@ from rlx.runs.folder import RunFolder, SweepFolder
 from rlx.runs.recent import read_recent
 from rlx.runs.record import RunRecord, RunState, read_record, update_record
 from rlx.runs.recovery import last_evaluation, progress_on_disk
-from rlx.system.console import announce, short_path
+from rlx.system.console import print_result, short_path
 from rlx.training.stopwatch import describe_time_spent
 
 log = logging.getLogger(__name__)
@@ -42,13 +42,13 @@ def end_run(run: RunFolder, config: TrainConfig, code: int) -> int:
         record = _record_end(run, code)
     except OSError as error:
         log.error("Could not update %s: %s", run.record_file, error.strerror)
-        announce(f"Continue with: {resume_command(run)}")
+        print_result(f"Continue with: {resume_command(run)}")
         return code or 1
     message = _summary(run, record)
     log.info("%s", message, extra={"file_only": True})
     if record.state != "paused":
         _draw_curve(run)
-    announce(message)
+    print_result(message)
     return code
 
 

@@ -19,12 +19,12 @@ from rlx.config.changes import (
 from rlx.config.overrides import concealed_word, parse_value
 from rlx.config.schema import TrainConfig
 from rlx.errors import InputError, RunError
-from rlx.launch.warm_start import check_init, with_init_normalizer
+from rlx.policies.files import PolicyFiles, find_init
+from rlx.policies.warm_start import check_init, with_init_normalizer
 from rlx.runs.checkpoints import Checkpoint, choose_checkpoint, list_checkpoints, newest_valid
 from rlx.runs.creation import copy_init, create_run
 from rlx.runs.folder import RunFolder
 from rlx.runs.history import continued, origin_of
-from rlx.runs.policy_files import PolicyFiles, find_init
 from rlx.runs.record import (
     INEXACT_RESUME,
     LOST_LOG,
@@ -85,7 +85,7 @@ class Fork:
             if init := self._init():
                 check_init(self.config, init, model)
         elif self.changed:
-            from rlx.algorithms.saved_model import SavedModel
+            from rlx.policies.saved_model import SavedModel
 
             saved = SavedModel.read(PolicyFiles.in_folder(self.checkpoint))
             if misfits := saved.misfits(model):

@@ -34,10 +34,10 @@ from rlx.runs.ranks import forget_ranks
 from rlx.runs.record import RunState, note_incident, read_record, update_record, write_record
 from rlx.runs.recovery import progress_on_disk
 from rlx.runs.rewind import rewind
-from rlx.system.children import guarding_descendants
-from rlx.system.imports import look_for_modules_in
-from rlx.system.log_file import logging_to
+from rlx.system.children import kill_descendants_on_exit
+from rlx.system.console import log_to_file
 from rlx.system.signals import StopRequest
+from rlx.system.user_code import add_to_module_path
 from rlx.trackers.background import mirroring
 from rlx.training.heartbeat import HeartbeatThread
 
@@ -50,17 +50,17 @@ log = logging.getLogger(__name__)
 def launch(run: RunFolder, node: Node, config: TrainConfig, caller: Caller) -> int:
     """Train `run` on this node under `config`, and return the exit code."""
     record = read_record(run)
-    look_for_modules_in(record.working_dir)
-    look_for_modules_in(os.getcwd())
+    add_to_module_path(record.working_dir)
+    add_to_module_path(os.getcwd())
     if not node.leads:
-        with guarding_descendants(), StopRequest().listening() as stop:
+        with kill_descendants_on_exit(), StopRequest().listening() as stop:
             return follow_leader(run, config, node, stop)
     with run.lock():
         if config.hardware.world_size == 1:
             # Imported before signals mean "save": there is nothing to save yet.
             importlib.import_module("rlx.launch.rank")
         stop = StopRequest(may_exit=not caller.is_library)
-        with logging_to(run.log(0)), guarding_descendants(), stop.listening():
+        with log_to_file(run.log(0)), kill_descendants_on_exit(), stop.listening():
             return _lead(run, config, node, stop, caller)
 
 

@@ -48,8 +48,8 @@ def with_subclass_values(config: TrainConfig) -> TrainConfig:
     """The configuration as it is to be recorded: with the values that a subclass itself gives."""
     if not config.algo._target_ or config.algo.user_keys is None:
         return config
-    from rlx.algorithms.building import subclass_values
     from rlx.algorithms.rng import preserved_rng
+    from rlx.algorithms.sb3.subclass import subclass_values
     from rlx.training.preflight import trial_env
 
     with preserved_rng(), contextlib.closing(trial_env(config)) as env:

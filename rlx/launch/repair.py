@@ -13,7 +13,7 @@ from pathlib import Path
 
 from rlx.config.schema import TrainConfig
 from rlx.errors import InputError
-from rlx.monitor.reader.text import UnreadableLog
+from rlx.monitor.lines import UnreadableLog
 from rlx.monitor.writer import MonitorWriter, monitor_lock
 from rlx.runs.checkpoints import Checkpoint, checksum, list_checkpoints
 from rlx.runs.evaluations import append_evaluation, read_evaluations
@@ -28,8 +28,8 @@ from rlx.runs.record import (
 )
 from rlx.runs.recovery import spare_record
 from rlx.runs.rewind import log_name
-from rlx.system.atomic import partial_path, replacing
 from rlx.system.console import short_path
+from rlx.system.files import atomic_write, partial_path
 from rlx.training.episode_log import monitor_layout
 
 _LONGEST_ROW_BYTES = 1 << 16
@@ -85,7 +85,7 @@ def check_finished_run(run: RunFolder, config: TrainConfig) -> None:
         path = run.path / source.name
         if not path.exists() or checksum(path) != checksum(source):
             was = _set_aside(run, path)
-            with replacing(path) as partial:
+            with atomic_write(path) as partial:
                 partial.write_bytes(source.read_bytes())
             _report(run, "repair", newest.step, f"{was}. It is restored from the checkpoint.")
     if not any(each.kind == LOST_LOG for each in read_record(run).incidents):
@@ -145,7 +145,7 @@ def _is_as_written(path: Path, size: int, step: int) -> bool:
 
 def _rewrite_monitor(run: RunFolder, config: TrainConfig, path: Path, step: int) -> str:
     """Keep whichever of its episodes up to `step` can be read."""
-    from rlx.monitor.reader.file import read_monitor  # pyarrow would cost every run 20 MB
+    from rlx.monitor.reader import read_monitor
 
     header, names = monitor_layout(config, read_record(run).started)
     try:

@@ -14,12 +14,12 @@ from rlx.launch.node import this_node
 from rlx.launch.repair import check_finished_run, check_writable
 from rlx.launch.slurm import is_queued, own_job
 from rlx.launch.starting import check_startable, torchrun_overrides
+from rlx.policies.files import PolicyFiles
 from rlx.runs.checkpoints import check_has_checkpoint, list_checkpoints, newest_whole_policy
 from rlx.runs.folder import RunFolder
-from rlx.runs.policy_files import PolicyFiles
 from rlx.runs.record import RunRecord, read_config, read_record, update_record
 from rlx.system.console import short_path
-from rlx.system.imports import look_for_modules_in
+from rlx.system.user_code import add_to_module_path
 
 log = logging.getLogger(__name__)
 
@@ -86,13 +86,13 @@ def check_resumable(run: RunFolder, config: TrainConfig, callbacks: Sequence[Any
     record = read_record(run)
     if this_node(config.hardware).leads:
         _check_folder(run, record, config)
-    look_for_modules_in(record.working_dir)
-    look_for_modules_in(os.getcwd())
+    add_to_module_path(record.working_dir)
+    add_to_module_path(os.getcwd())
     _check_fit(run, check_startable(run, config, callbacks))
 
 
 def _check_fit(run: RunFolder, model: Any) -> None:
-    from rlx.algorithms.saved_model import SavedModel
+    from rlx.policies.saved_model import SavedModel
 
     if checkpoint := newest_whole_policy(run):
         saved = SavedModel.read(PolicyFiles.in_folder(checkpoint))

@@ -15,15 +15,13 @@ from rlx.launch.caller import Caller
 from rlx.launch.capacity import check_capacity
 from rlx.launch.local import launch
 from rlx.launch.node import check_interface, this_node, torchrun_shape
-from rlx.launch.warm_start import check_init, with_init_normalizer
+from rlx.policies.files import find_init
+from rlx.policies.warm_start import check_init, with_init_normalizer
 from rlx.runs.folder import RunFolder
-from rlx.runs.policy_files import find_init
-from rlx.system.allocator import keep_freed_memory
-from rlx.system.children import guarding_descendants
-from rlx.system.console import JOB_LABEL_VARIABLE, announce
-from rlx.system.cores import brief_spinning, cores_are_busy
-from rlx.system.stalls import StallWatch, warning_of_stalls
-from rlx.system.streams import outlive_readers
+from rlx.system.children import kill_descendants_on_exit
+from rlx.system.clock import StallWatch, warn_of_stalls
+from rlx.system.console import JOB_LABEL_VARIABLE, ignore_broken_pipes, print_result
+from rlx.system.resources import cores_are_busy, keep_freed_memory, short_spin_variables
 from rlx.trackers.mirror import check_installed
 
 
@@ -35,7 +33,7 @@ def torchrun_overrides() -> dict[str, int]:
 
 def tune_process(config: TrainConfig) -> None:
     """Set this process up for training, for good. Call it before torch is imported."""
-    outlive_readers()
+    ignore_broken_pipes()
     if "torch" not in sys.modules:
         os.environ.update(thread_variables(config))
 
@@ -44,7 +42,7 @@ def thread_variables(config: TrainConfig, parallel: int = 1) -> dict[str, str]:
     """The environment in which to import torch, for `parallel` such runs at a time."""
     if config.hardware.launcher == "slurm":
         return {}
-    return brief_spinning() if parallel > 1 or config.video.every or cores_are_busy() else {}
+    return short_spin_variables() if parallel > 1 or config.video.every or cores_are_busy() else {}
 
 
 def check_new_run(
@@ -100,7 +98,7 @@ def check_startable(
             check_interface()
     from rlx.training.preflight import trial_model
 
-    with guarding_descendants(), warning_of_stalls(StallWatch(), hardware.timeout):
+    with kill_descendants_on_exit(), warn_of_stalls(StallWatch(), hardware.timeout):
         return trial_model(config, on_this_machine=is_here, callbacks=callbacks)
 
 
@@ -112,7 +110,7 @@ def start(run: RunFolder, config: TrainConfig, caller: Caller) -> int:
             keep_freed_memory()
         caller = dataclasses.replace(caller, owns_terminal=JOB_LABEL_VARIABLE not in os.environ)
         return launch(run, this_node(config.hardware), config, caller)
-    announce(
+    print_result(
         slurm.job_script(run, config) if config.hardware.dry_run else slurm.submit(run, config)
     )
     return 0

@@ -16,8 +16,8 @@ from rlx.errors import InputError, RunError
 from rlx.runs.evaluations import Evaluation, best_of, read_evaluations
 from rlx.runs.folder import PolicyFolder, RunFolder
 from rlx.runs.record import DamagedRecord, read_record
-from rlx.system.atomic import PARTIAL_PREFIX, partial_path, replacing, sync
 from rlx.system.console import short_path
+from rlx.system.files import PARTIAL_PREFIX, atomic_write, partial_path, sync_to_disk
 
 log = logging.getLogger(__name__)
 
@@ -196,9 +196,9 @@ def finish_part(staging: Checkpoint, rank: int, files: Iterable[Path], **facts: 
     """Declare one rank's files written. `facts` go into the manifest, dicts joined over ranks."""
     checksums = {}
     for path in files:
-        sync(path)
+        sync_to_disk(path)
         checksums[path.name] = checksum(path)
-    with replacing(staging.path / f"part.{rank}.json") as partial:
+    with atomic_write(staging.path / f"part.{rank}.json") as partial:
         partial.write_text(json.dumps({"files": checksums, **facts}))
 
 
@@ -244,10 +244,10 @@ def _commit(run: RunFolder, staging: Checkpoint, manifest: dict[str, Any]) -> No
     with contextlib.suppress(FileNotFoundError):
         shutil.copyfile(run.record_file, staging.path / run.record_file.name)
     staging.manifest_file.write_text(json.dumps(manifest, indent=1))
-    sync(staging.manifest_file)
-    sync(staging.path)
+    sync_to_disk(staging.manifest_file)
+    sync_to_disk(staging.path)
     committed = staging.path.rename(run.checkpoints / str(staging.step))
-    sync(run.checkpoints)
+    sync_to_disk(run.checkpoints)
     for part_file in committed.glob("part.*.json"):
         part_file.unlink()
 
@@ -275,5 +275,5 @@ def publish_policy(run: RunFolder) -> None:
     """Copy the newest undamaged policy to the top of the run folder."""
     if newest := newest_whole_policy(run):
         for source in newest.policy_files():
-            with replacing(run.path / source.name) as partial:
+            with atomic_write(run.path / source.name) as partial:
                 shutil.copyfile(source, partial)

@@ -17,11 +17,11 @@ from typing import Any
 from rlx.config.environments import PythonConfig
 from rlx.config.schema import TrainConfig
 from rlx.errors import InputError, RunError
+from rlx.policies.files import PolicyFiles, find_init
 from rlx.runs.folder import MONITOR_SUFFIX, RunFolder, SweepFolder, run_of_checkpoint
 from rlx.runs.history import current_sources, origin_of, weights_digest
-from rlx.runs.policy_files import PolicyFiles, find_init
 from rlx.runs.record import RunRecord, RunState, read_record, write_record
-from rlx.system.atomic import PARTIAL_PREFIX, replacing
+from rlx.system.files import PARTIAL_PREFIX, atomic_write
 from rlx.system.locks import check_locking
 from rlx.system.signals import Abandoned, StopRequest
 
@@ -156,7 +156,7 @@ def new_record(
 def save_env_factory(run: RunFolder, config: TrainConfig) -> None:
     """Keep an environment that was given from Python, so that any process can build it."""
     if isinstance(config.env, PythonConfig) and config.env.pickled:
-        with replacing(run.env_factory) as partial:
+        with atomic_write(run.env_factory) as partial:
             partial.write_bytes(config.env.pickled)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rlx.runs.folder import RunFolder
-from rlx.system.atomic import AppendOnlyFile
+from rlx.system.files import AppendOnlyFile
 
 
 @dataclass(frozen=True)

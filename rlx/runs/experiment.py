@@ -32,7 +32,7 @@ from rlx.runs.history import (
     with_keys_from_seed,
 )
 from rlx.runs.record import INEXACT_RESUME, Change, RunRecord
-from rlx.system.source_files import digest
+from rlx.system.user_code import digest
 
 EARLIER = "earlier."
 # Stands for the code of a run from before rlx described code.

@@ -22,8 +22,7 @@ from rlx.errors import InputError
 from rlx.runs.checkpoints import Checkpoint, list_checkpoints
 from rlx.runs.folder import MONITOR_SUFFIX, PolicyFolder, RunFolder
 from rlx.runs.record import Change, RunRecord, read_record
-from rlx.system.source_files import digest, source_digests
-from rlx.system.sources import is_library
+from rlx.system.user_code import digest, is_library, source_digests
 
 # The keys under which a run's code is described, beside those of its settings.
 SOURCE, ENV, CALLBACKS, NAMED = "source.", "code.env", "code.callbacks", "code.named"

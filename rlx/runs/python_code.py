@@ -28,8 +28,7 @@ import numpy as np
 from rlx.config.secrets import MASK, looks_secret, masked
 from rlx.config.validation import flatten
 from rlx.runs.history import CALLBACKS, DIGEST, ENV, NAMED
-from rlx.system.source_files import digest, entry_point_module
-from rlx.system.sources import code_of, is_installed, is_library
+from rlx.system.user_code import code_objects, digest, entry_point_module, is_installed, is_library
 
 _MOST_NAMES, _DEEPEST, _LONGEST_LIST = 30, 5, 8
 _LONGEST_CHAIN = 40  # of references; past it, a module's source stands for what it defines
@@ -192,7 +191,9 @@ class _Describer:
         bases = type(value).__mro__
         attributes = dict(vars(value))
         if any(each.__module__.startswith(_RL_LIBRARIES) for each in bases):
-            own_code = [code for each in bases if not _is_stock(each) for code in code_of(each)]
+            own_code = [
+                code for each in bases if not _is_stock(each) for code in code_objects(each)
+            ]
             # What the user's own code assigns is the user's, and a callback that counts its calls
             # acts otherwise when it is used a second time.
             own = {name for code in own_code for name in _assigned_attributes(code)}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rlx.runs.checkpoints import Checkpoint, list_checkpoints
 from rlx.runs.folder import MONITOR_SUFFIX, RunFolder
-from rlx.system.atomic import PARTIAL_PREFIX, replacing
+from rlx.system.files import PARTIAL_PREFIX, atomic_write
 
 
 def log_name(run: RunFolder, path: Path) -> str:
@@ -54,7 +54,7 @@ def _keep_only_copy_of_policy(run: RunFolder, aside: Path) -> None:
     if files and not any(all(holds(c, path) for path in files) for c in list_checkpoints(run)):
         aside.mkdir(parents=True)
         for path in files:
-            with replacing(aside / path.name) as partial:
+            with atomic_write(aside / path.name) as partial:
                 shutil.copyfile(path, partial)
 
 
@@ -75,7 +75,7 @@ def _cut(path: Path, size: int, destination: Path) -> None:
         _move(path, destination)
     elif present > size:
         destination.parent.mkdir(parents=True, exist_ok=True)
-        with open(path, "rb") as source, replacing(destination) as partial:
+        with open(path, "rb") as source, atomic_write(destination) as partial:
             source.seek(size)
             with open(partial, "wb") as tail:
                 shutil.copyfileobj(source, tail)

@@ -24,9 +24,9 @@ from rlx.runs.record import (
     RunRecord,
     RunState,
 )
-from rlx.system.atomic import AppendOnlyFile, replacing
 from rlx.system.console import short_path
-from rlx.system.redaction import redacted
+from rlx.system.files import AppendOnlyFile, atomic_write
+from rlx.system.redaction import redact
 
 
 class Run(RunFolder):
@@ -84,14 +84,14 @@ class Run(RunFolder):
 
     def save(self) -> None:
         """Replace run.json with `record`, atomically."""
-        with replacing(self.record_file) as partial:
+        with atomic_write(self.record_file) as partial:
             partial.write_text(json.dumps(self.record, default=vars, indent=2) + "\n")
 
     def note(
         self, kind: IncidentKind, step: int, message: str, cause: FailureCause | None = None
     ) -> None:
         """Append an incident to incidents.jsonl. Any rank may do this, without the lock."""
-        incident = Incident(kind, step, redacted(message), cause)
+        incident = Incident(kind, step, redact(message), cause)
         self.record.incidents.append(incident)
         line = json.dumps(vars(incident)) + "\n"
         # A full disk must not hide the error that is being noted.

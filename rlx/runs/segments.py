@@ -7,14 +7,14 @@ from typing import Any
 
 from rlx.runs.checkpoints import checksum
 from rlx.runs.folder import RunFolder
-from rlx.system.atomic import replacing
+from rlx.system.files import atomic_write
 
 
 def write_segment(run: RunFolder, last_row: int, pieces: list[Any]) -> dict[str, int]:
     """Write pieces of a replay buffer to a new file, and return the manifest's entry for it."""
     run.replay.mkdir(exist_ok=True)
     path = run.replay / f"{last_row}.{secrets.token_hex(4)}.pkl"
-    with replacing(path) as partial, open(partial, "wb") as file:
+    with atomic_write(path) as partial, open(partial, "wb") as file:
         pickle.dump(pieces, file, protocol=5)
     return {path.name: checksum(path)}
 

@@ -10,17 +10,17 @@ from rlx.config.overrides import parse_value
 from rlx.config.rules import warn_of_idle_keys
 from rlx.config.validation import section, setting, validate
 from rlx.errors import InputError
-from rlx.evaluation.saved_policy import WHICH_HELP, Which
 from rlx.launch.caller import Caller
 from rlx.launch.ending import python_resume_call
 from rlx.launch.forking import Fork
 from rlx.launch.starting import check_startable, start, tune_process
+from rlx.policies.loading import CHECKPOINT_HELP, CheckpointChoice
 from rlx.runs.creation import folders_to_make, refuse_if_taken
 from rlx.runs.folder import RunFolder, one_run, run_of_checkpoint
 from rlx.runs.record import read_record
-from rlx.system.console import announce
-from rlx.system.imports import look_for_modules_in
+from rlx.system.console import print_result
 from rlx.system.signals import exit_on_stop_signals
+from rlx.system.user_code import add_to_module_path
 
 USAGE = """\
 usage: rlx fork RUN [checkpoint=latest|best|STEP] [hydra.run.dir=FOLDER] [key=value...]
@@ -33,7 +33,7 @@ its curve so far. The keys are those of rlx train. checkpoint=0 runs it again fr
 class ForkOptions:
     """The keys of `rlx fork` that are not those of a run."""
 
-    checkpoint: Which = setting("latest", WHICH_HELP)
+    checkpoint: CheckpointChoice = setting("latest", CHECKPOINT_HELP)
 
 
 def main(arguments: list[str]) -> int:
@@ -55,8 +55,8 @@ def main(arguments: list[str]) -> int:
         raise InputError(f"{run.path} lies inside the parent. Choose another hydra.run.dir.")
     refuse_if_taken(run)
     record = read_record(fork.parent)
-    look_for_modules_in(record.working_dir)
-    look_for_modules_in(os.getcwd())
+    add_to_module_path(record.working_dir)
+    add_to_module_path(os.getcwd())
     warn_of_idle_keys(fork.config)
     tune_process(fork.config)
     fork.check_fit(check_startable(run, fork.config))
@@ -64,7 +64,7 @@ def main(arguments: list[str]) -> int:
     if not fork.config.hardware.dry_run:
         fork.create(run, shlex.join(["rlx", "fork", *arguments]))
     if record.python_callbacks:
-        announce(
+        print_result(
             f"Its callbacks come from Python. Train it with: {python_resume_call(run, record)}"
         )
         return 0

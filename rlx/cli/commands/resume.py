@@ -18,9 +18,8 @@ from rlx.launch.starting import start, tune_process
 from rlx.runs.folder import RunFolder, SweepFolder, one_run
 from rlx.runs.record import read_record
 from rlx.sweeps.resuming import resume_sweep
-from rlx.system.console import announce
+from rlx.system.console import ignore_broken_pipes, print_result
 from rlx.system.signals import exit_on_stop_signals
-from rlx.system.streams import outlive_readers
 
 USAGE = f"""\
 usage: rlx resume RUN|SWEEP|SEARCH [total_timesteps=N] [key=value...]
@@ -39,14 +38,14 @@ def main(arguments: list[str]) -> int:
     if len(paths) == 1:
         sweep = SweepFolder(paths[0].absolute())
         if sweep.exists() or sweep.has_lost_record():
-            outlive_readers()
+            ignore_broken_pipes()
             return resume_sweep(sweep, texts)
     run = RunFolder(one_run(paths).path.absolute())
     restore_record(run)
     record, config = read_record(run), resumed_config(run, texts)
     if is_complete(record, config):
         resume_finished(run, config)
-        announce(describe_completion(run, record))
+        print_result(describe_completion(run, record))
         return 0
     if record.python_callbacks:
         raise InputError(
