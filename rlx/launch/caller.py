@@ -1,16 +1,95 @@
-"""What a launch has to know of whoever asked for it."""
+"""Who starts a run: a command, or a Python program that hands over objects of its own."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from rlx.config.changes import with_factory
+from rlx.config.environments import GymConfig, PythonConfig
+from rlx.config.schema import TrainConfig
+from rlx.errors import InputError
+from rlx.runs.history import named_code
+from rlx.runs.python_code import PythonCode, describe_code
+from rlx.runs.record import CALLBACKS, ENV, RunRecord
+
+if TYPE_CHECKING:
+    from stable_baselines3.common.callbacks import BaseCallback
 
 
 @dataclass(frozen=True)
 class Caller:
-    """The command or the Python call that starts a run."""
+    """What training needs to know about whoever started it."""
 
-    owns_terminal: bool = True
-    is_library: bool = False  # it wants exceptions, and its process must live on
-    callbacks: Sequence[Any] = ()
-    new_folders: Sequence[Path] = ()  # those that it has just made for the run, innermost first
+    owns_terminal: bool = True  # False for a job, which must not draw a progress bar
+    is_library: bool = False  # a Python program wants exceptions, and its process must live on
+    callbacks: "Sequence[BaseCallback]" = ()
+    new_folders: Sequence[Path] = ()  # OLD
+
+
+@dataclass(frozen=True)
+class PythonCall:
+    """The objects that `rlx.train` or `rlx.resume` was given. None means "not given"."""
+
+    env: Callable[..., object] | None = None  # a Gymnasium class, or a function that builds one
+    callbacks: "Sequence[BaseCallback] | None" = None
+
+    @property
+    def caller(self) -> Caller:
+        return Caller(is_library=True, callbacks=self.callbacks or ())
+
+    def with_registered_env(self, config: TrainConfig) -> "PythonCall":
+        """Return the call with the environment that the script registered as `env.id`, if any.
+
+        Other processes cannot import the script, so the run keeps a copy of that environment too.
+        """
+        from rlx.envs.families.factory import registered_in_main
+
+        if self.env is not None or type(config.env) is not GymConfig:
+            return self
+        return PythonCall(registered_in_main(config.env.id), self.callbacks)
+
+    def new_config(self, config: TrainConfig) -> TrainConfig:
+        """Return a new run's settings with the pickled `env` in them."""
+        from rlx.envs.families.factory import pickle_factory
+
+        return config if self.env is None else with_factory(config, pickle_factory(self.env))
+
+    def resumed_config(self, config: TrainConfig) -> TrainConfig:
+        """Return a stored run's settings with `env` in place of the copy that the run keeps."""
+        if self.env is not None and not isinstance(config.env, PythonConfig):
+            raise InputError(f"This run trains on {config.env.name}. Leave out env=.")
+        return self.new_config(config)
+
+    def record_fields(self, config: TrainConfig, stored: RunRecord | None = None) -> dict[str, Any]:
+        """Return the fields of run.json that describe the objects. A resume gives its record."""
+        callbacks = self.callbacks or ()
+        names = [getattr(callback, "__name__", type(callback).__name__) for callback in callbacks]
+        code = describe_code(self.env, callbacks, _classes_in_main(config))
+        if stored:
+            kept = [ENV] if self.env is None else []
+            # A callback that has been through the run holds its state, not its first arguments.
+            is_used = any(getattr(callback, "n_calls", 0) for callback in callbacks)
+            if is_used and names == stored.python_callbacks:
+                kept.append(CALLBACKS)
+            code = _keeping_stored(code, stored, tuple(kept))
+        return {
+            "python_callbacks": names,
+            "python_code": code.values,
+            "python_modules": code.modules,
+        }
+
+
+def _classes_in_main(config: TrainConfig) -> list[object]:
+    """Return what the settings name in the running script or notebook."""
+    paths = [path for path, module in named_code(config.to_dict()) if module == "__main__"]
+    found = (getattr(sys.modules["__main__"], path[len("__main__.") :], None) for path in paths)
+    return list(filter(None, found))
+
+
+def _keeping_stored(code: PythonCode, stored: RunRecord, prefixes: tuple[str, ...]) -> PythonCode:
+    """Return `code` with the stored description of the keys under some prefixes."""
+    values = {key: value for key, value in code.values.items() if not key.startswith(prefixes)}
+    values |= {key: value for key, value in stored.python_code.items() if key.startswith(prefixes)}
+    return PythonCode(values, sorted({*code.modules, *stored.python_modules}))

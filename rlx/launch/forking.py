@@ -1,4 +1,4 @@
-"""A fork: a new run that goes on from another's checkpoint, under changed settings."""
+"""Forks. A fork is a new run that continues from another run's checkpoint, with new settings."""
 
 import contextlib
 import dataclasses
@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rlx.config.changes import (
     changed_config,
@@ -17,153 +17,151 @@ from rlx.config.changes import (
     without_secrets,
 )
 from rlx.config.overrides import concealed_word, parse_value
+from rlx.config.rules import warn_of_idle_keys
 from rlx.config.schema import TrainConfig
 from rlx.errors import InputError, RunError
+from rlx.launch import checks, creation
+from rlx.launch.start import Launch, set_up_process
 from rlx.policies.files import PolicyFiles, find_init
 from rlx.policies.warm_start import check_init, with_init_normalizer
 from rlx.runs.checkpoints import Checkpoint, choose_checkpoint, list_checkpoints, newest_valid
-from rlx.runs.creation import copy_init, create_run
 from rlx.runs.folder import RunFolder
-from rlx.runs.history import continued, origin_of
-from rlx.runs.record import (
-    INEXACT_RESUME,
-    LOST_LOG,
-    Parent,
-    RunRecord,
-    note_incident,
-    read_config,
-    read_record,
-    write_record,
-)
-from rlx.runs.rewind import evaluations_size
+from rlx.runs.history import continued
+from rlx.runs.logs import evaluations_size
+from rlx.runs.record import IncidentKind, Parent, RunRecord
+from rlx.runs.run import Run
 from rlx.system.console import short_path
+from rlx.system.user_code import add_to_module_path
+
+if TYPE_CHECKING:
+    from stable_baselines3.common.base_class import BaseAlgorithm
+
+# A fork inherits these incidents, because they affect the part of the curve that it copies.
+_INHERITED = IncidentKind.INEXACT_RESUME, IncidentKind.LOST_EPISODES, IncidentKind.WORKER_REPLACED
 
 log = logging.getLogger(__name__)
+
+
+def prepare_fork(
+    path: Path, parent: Run, which: str | int, typed: Mapping[str, str], command: str
+) -> Launch:
+    """Check that `parent` can be forked under the keys in `typed`, and create the fork in `path`.
+
+    `which` is the value of `checkpoint=`. The parent's folder is only read.
+    """
+    folder, fork = RunFolder(path), Fork.plan(parent, which, typed)
+    if path.resolve().is_relative_to(parent.path.resolve()) and parent.path != Path.cwd():
+        raise InputError(f"{path} lies inside the parent. Choose another hydra.run.dir.")
+    creation.refuse_if_taken(folder)
+    add_to_module_path(parent.record.working_dir)
+    add_to_module_path(os.getcwd())
+    warn_of_idle_keys(fork.config)
+    set_up_process(fork.config)
+    fork.check_fit(checks.check_startable(folder, fork.config))
+
+    record = fork.new_record(command)
+    if fork.config.hardware.dry_run:
+        return Launch(Run(path, record), fork.config)
+    new_folders = creation.folders_to_make(folder)
+    run = creation.create_from_record(folder, fork.config, record, fork.fill)
+    steps = f"{record.timesteps:,}"
+    log.info("Forked %s at %s steps into %s.", short_path(parent.path), steps, short_path(path))
+    return Launch(run, fork.config, is_new=True, new_folders=new_folders)
 
 
 @dataclass(frozen=True)
 class Fork:
     """A fork that has been planned, and has no folder yet."""
 
-    parent: RunFolder
-    checkpoint: Checkpoint | None  # None runs it again from the start
+    parent: Run
+    checkpoint: Checkpoint | None  # None trains again from the start
     config: TrainConfig
-    typed: list[str]
-    changed: list[str]
+    words: list[str]  # the key=value words that the user typed
+    changed: list[str]  # the keys that differ from those under which the checkpoint was made
 
     @classmethod
-    def plan(cls, parent: RunFolder, which: str | int, texts: Mapping[str, str]) -> "Fork":
-        """Choose the checkpoint, and refuse the keys under which it could not go on."""
-        saved, typed = read_config(parent), [f"{key}={text}" for key, text in texts.items()]
-        config = changed_config(saved, {key: parse_value(key, text) for key, text in texts.items()})
+    def plan(cls, parent: Run, which: str | int, typed: Mapping[str, str]) -> "Fork":
+        """Choose the checkpoint, and raise for keys under which training could not continue."""
+        saved, words = parent.config, [f"{key}={text}" for key, text in typed.items()]
+        config = changed_config(saved, {key: parse_value(key, text) for key, text in typed.items()})
         if (config.init, config.vecnormalize) != (saved.init, saved.vecnormalize):
-            config = with_init_normalizer(config, typed, os.getcwd())
+            config = with_init_normalizer(config, words, os.getcwd())
         changed = changed_keys(saved, config)
-        config = without_secrets(config)  # An old parent may have one written out.
+        config = without_secrets(config)  # The fork must not copy a secret that the parent stores.
         if which == 0:
-            return cls(parent, None, config, typed, changed)
-        checkpoint = _choose(parent, which)
-        for key in keys_fixed_by_checkpoint(saved, config):
+            return cls(parent, None, config, words, changed)
+        checkpoint = _choose_checkpoint(parent, which)
+        if fixed := keys_fixed_by_checkpoint(saved, config):
             raise InputError(
-                f"{key} cannot change at a checkpoint, whose networks, statistics, buffer or logs "
-                "were made for the old value. Add checkpoint=0 to run it again from the start."
+                f"{fixed[0]} cannot change at a checkpoint, whose networks, statistics, buffer or "
+                "logs were made for the old value. Add checkpoint=0 to run it again from the start."
             )
-        if config.total_timesteps <= checkpoint.step and (changed or "total_timesteps" in texts):
+        if config.total_timesteps <= checkpoint.step and (changed or "total_timesteps" in typed):
             raise InputError(
                 f"The checkpoint at {checkpoint.step:,} steps has used up the budget. Add "
                 f"total_timesteps={2 * checkpoint.step}, or choose an earlier checkpoint=."
             )
-        # A fork's first checkpoint was made under the settings of its own parent.
-        earlier = read_record(parent).parent
-        if earlier and earlier.step == checkpoint.step:
-            changed = list(dict.fromkeys([*earlier.changed, *changed]))
-        return cls(parent, checkpoint, config, typed, changed)
+        # If the parent is a fork too, its first checkpoint was made under its own parent's keys.
+        changed = list(dict.fromkeys([*parent.record.forked_keys(checkpoint.step), *changed]))
+        return cls(parent, checkpoint, config, words, changed)
 
-    def check_fit(self, model: Any) -> None:
-        """Raise unless what the fork starts from fits `model`, which has the fork's settings."""
+    def check_fit(self, model: "BaseAlgorithm") -> None:
+        """Raise unless the starting weights fit `model`, which has the fork's settings."""
         if self.checkpoint is None:
             if init := self._init():
                 check_init(self.config, init, model)
         elif self.changed:
-            from rlx.policies.saved_model import SavedModel
-
-            saved = SavedModel.read(PolicyFiles.in_folder(self.checkpoint))
-            if misfits := saved.misfits(model):
+            found = checks.checkpoint_mismatches(self.checkpoint, model, compare_activations=True)
+            if found:
                 raise InputError(
-                    f"The checkpoint does not fit these settings: {'; '.join(misfits)}. "
+                    f"The checkpoint does not fit these settings: {found}. "
                     "Add checkpoint=0 to run it again from the start."
                 )
 
-    def create(self, run: RunFolder, command: str) -> None:
-        """Make the fork's folder. The parent is only read."""
-        record, checkpoint = read_record(self.parent), self.checkpoint
-        step = checkpoint.step if checkpoint else 0
-        typed_keys = {word.partition("=")[0] for word in self.typed}
-        kept = [w for w in record.overrides if w.lstrip("+").partition("=")[0] not in typed_keys]
-        create_run(
-            run,
+    def new_record(self, command: str) -> RunRecord:
+        """Return the fork's record, as far as it does not depend on the files that it copies."""
+        parent, step = self.parent.record, self.checkpoint.step if self.checkpoint else 0
+        typed_keys = {word.partition("=")[0] for word in self.words}
+        kept = [w for w in parent.overrides if w.lstrip("+").partition("=")[0] not in typed_keys]
+        return creation.new_record(
             self.config,
             command,
-            [*map(concealed_word, kept), *self.typed],
-            record.working_dir if os.path.isdir(record.working_dir) else os.getcwd(),
-            fill=self._fill,
+            [*map(concealed_word, kept), *self.words],
+            parent.working_dir if os.path.isdir(parent.working_dir) else os.getcwd(),
             parent=Parent(os.path.realpath(self.parent.path), step, self.changed),
-            python_callbacks=record.python_callbacks,
-            python_code=record.python_code,
-            python_modules=record.python_modules,
+            python_callbacks=parent.python_callbacks,
+            python_code=parent.python_code,
+            python_modules=parent.python_modules,
             timesteps=step,
         )
-        log.info(
-            "Forked %s at %s steps into %s.",
-            *(short_path(self.parent.path), f"{step:,}", short_path(run.path)),
-        )
+
+    def fill(self, run: Run) -> None:
+        """Copy in what the fork starts from, and complete its record."""
+        parent, checkpoint = self.parent, self.checkpoint
+        if (checkpoint is None or parent.init.model.exists()) and (init := self._init()):
+            creation.copy_init(init, run)
+        if checkpoint is None:
+            return
+        run.record = continued(run.record, parent, checkpoint)
+        run.record.origin = parent.record.first_started
+        run.record.init_weights = parent.record.init_weights or run.record.init_weights
+        copy = _copy_checkpoint(parent, checkpoint, run)
+        Run(copy.path, run.record).save()  # The checkpoint's spare run.json must be the fork's.
+        for incident in parent.record.incidents:
+            if incident.step < checkpoint.step and incident.kind in _INHERITED:
+                run.note(incident.kind, incident.step, incident.message, incident.cause)
 
     def _init(self) -> PolicyFiles | None:
+        """Return the policy that `init=` names: the parent's copy, unless the key has changed."""
         if not self.config.init:
             return None
         if {"init", "vecnormalize"}.isdisjoint(self.changed) and self.parent.init.model.exists():
             return PolicyFiles.in_folder(self.parent.init)
         return find_init(self.config, os.getcwd())
 
-    def _fill(self, run: RunFolder, record: RunRecord) -> None:
-        """Copy in what the fork starts from, and complete its record."""
-        parent, checkpoint, theirs = self.parent, self.checkpoint, read_record(self.parent)
-        if (checkpoint is None or parent.init.model.exists()) and (init := self._init()):
-            copy_init(init, run, record)
-        if checkpoint is None:
-            return
-        record.origin = origin_of(parent, theirs)
-        record.init_weights = theirs.init_weights or record.init_weights
-        vars(record).update(vars(continued(parent, checkpoint, record)))
-        copy = self._copy_checkpoint(checkpoint, run)
-        write_record(RunFolder(copy.path), record)
-        # They are part of the curve so far.
-        for each in theirs.incidents:
-            if each.step < checkpoint.step and each.kind in (INEXACT_RESUME, LOST_LOG, "worker"):
-                note_incident(run, each.kind, each.step, each.message)
 
-    def _copy_checkpoint(self, checkpoint: Checkpoint, run: RunFolder) -> Checkpoint:
-        """Copy the checkpoint, its replay buffer, and the logs as far as it had got."""
-        parent = self.parent
-        copy = dataclasses.replace(checkpoint, path=run.checkpoints / str(checkpoint.step))
-        copy.path.mkdir(parents=True)
-        with contextlib.suppress(FileNotFoundError):
-            for path in filter(Path.is_file, checkpoint.path.iterdir()):
-                shutil.copyfile(path, copy.path / path.name)
-            for name in checkpoint.manifest()["replay"]:
-                run.replay.mkdir(exist_ok=True)
-                shutil.copyfile(parent.replay / name, run.replay / name)
-        if damage := copy.damage(with_replay=True):
-            raise RunError(f"The parent pruned the checkpoint as it was copied ({damage}). Retry.")
-        sizes = dict(copy.manifest()["logs"])
-        if parent.evaluations.exists():
-            sizes[parent.evaluations.name] = evaluations_size(parent, checkpoint.step)
-        for name, size in sizes.items():
-            _copy_start(parent.path / name, run.path / name, size)
-        return copy
-
-
-def _choose(parent: RunFolder, which: str | int) -> Checkpoint:
+def _choose_checkpoint(parent: Run, which: str | int) -> Checkpoint:
+    """Return the checkpoint that `which` names. A fork needs its replay buffer too."""
     if not list_checkpoints(parent):
         weights = f", with init={short_path(parent.model)} to start from its weights"
         raise InputError(
@@ -181,7 +179,27 @@ def _choose(parent: RunFolder, which: str | int) -> Checkpoint:
     return checkpoint
 
 
-def _copy_start(source: Path, destination: Path, size: int) -> None:
+def _copy_checkpoint(parent: RunFolder, checkpoint: Checkpoint, run: RunFolder) -> Checkpoint:
+    """Copy a checkpoint, its replay buffer and the logs up to its step. Return the copy."""
+    copy = dataclasses.replace(checkpoint, path=run.checkpoints / str(checkpoint.step))
+    copy.path.mkdir(parents=True)
+    with contextlib.suppress(FileNotFoundError):  # The check below names the missing file.
+        for path in filter(Path.is_file, checkpoint.path.iterdir()):
+            shutil.copyfile(path, copy.path / path.name)
+        for name in checkpoint.manifest()["replay"]:
+            run.replay.mkdir(exist_ok=True)
+            shutil.copyfile(parent.replay / name, run.replay / name)
+    if damage := copy.damage(with_replay=True):
+        raise RunError(f"The parent pruned the checkpoint as it was copied ({damage}). Retry.")
+    sizes = dict(copy.manifest()["logs"])
+    if parent.evaluations.exists():
+        sizes[parent.evaluations.name] = evaluations_size(parent, checkpoint.step)
+    for name, size in sizes.items():
+        _copy_first_bytes(parent.path / name, run.path / name, size)
+    return copy
+
+
+def _copy_first_bytes(source: Path, destination: Path, size: int) -> None:
     if not source.exists():
         log.warning("%s is gone, so the fork's curve lacks what it held.", source)
         return

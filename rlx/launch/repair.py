@@ -1,6 +1,6 @@
-"""Mending the files of a run that were deleted, cut or saved by another program.
+"""Repairing a run's files after they were deleted, truncated or saved by another program.
 
-What is damaged is named and set aside. It is never overwritten.
+A damaged file is never overwritten. It is moved to set-aside/, and the repair becomes an incident.
 """
 
 import contextlib
@@ -8,6 +8,7 @@ import json
 import logging
 import os
 import shlex
+import shutil
 import zipfile
 from pathlib import Path
 
@@ -16,23 +17,15 @@ from rlx.errors import InputError
 from rlx.monitor.lines import UnreadableLog
 from rlx.monitor.writer import MonitorWriter, monitor_lock
 from rlx.runs.checkpoints import Checkpoint, checksum, list_checkpoints
-from rlx.runs.evaluations import append_evaluation, read_evaluations
 from rlx.runs.folder import MONITOR_SUFFIX, RunFolder
-from rlx.runs.record import (
-    LOST_LOG,
-    DamagedRecord,
-    RunRecord,
-    note_incident,
-    read_record,
-    write_record,
-)
-from rlx.runs.recovery import spare_record
-from rlx.runs.rewind import log_name
+from rlx.runs.logs import append_evaluation, log_name, monitor_layout, read_evaluations
+from rlx.runs.record import DamagedRecord, IncidentKind, RunRecord
+from rlx.runs.recovery import recover_record
+from rlx.runs.run import Run
 from rlx.system.console import short_path
 from rlx.system.files import atomic_write, partial_path
-from rlx.training.episode_log import monitor_layout
 
-_LONGEST_ROW_BYTES = 1 << 16
+_MAX_ROW_BYTES = 1 << 16
 
 log = logging.getLogger(__name__)
 
@@ -49,138 +42,165 @@ def check_writable(run: RunFolder) -> None:
 
 
 def _first_read_only(run: RunFolder) -> Path | None:
-    folders = run.checkpoints, run.replay, run.videos, run.set_aside, run.monitors, run.tensorboard
-    files = run.lock_file, run.evaluations, run.incidents_file, *run.path.glob("*.log")
-    logs = (path for each in (run.monitors, run.tensorboard, run.ranks) for path in each.rglob("*"))
-    paths = [run.path, *folders, run.ranks, *files, *logs]
+    log_folders = run.monitors, run.tensorboard, run.ranks
+    paths = [run.path, run.checkpoints, run.replay, run.videos, run.set_aside, *log_folders]
+    paths += [run.lock_file, run.evaluations, run.incidents_file, *run.path.glob("*.log")]
+    paths += [path for folder in log_folders for path in folder.rglob("*")]
     return next((path for path in paths if path.exists() and not os.access(path, os.W_OK)), None)
 
 
-def restore_record(run: RunFolder, planned: RunRecord | None = None) -> None:
-    """Replace a damaged run.json with a checkpoint's copy, or else with the one `planned`."""
+def restore_record(folder: RunFolder, planned: RunRecord | None = None) -> Run:
+    """Open a run. A damaged run.json is restored from a checkpoint, or else from `planned`."""
     try:
-        read_record(run)
+        return Run.open(folder.path)
     except DamagedRecord:
-        record = spare_record(run) or planned
+        record = recover_record(folder) or planned
         if record is None:
             raise
+    check_writable(folder)
+    problem, run = _set_aside(folder, folder.record_file), Run(folder.path, record)
+    run.save()
+    source = "the sweep's plan" if record is planned else "a checkpoint's copy"
+    _report(run, IncidentKind.REPAIR, record.timesteps, f"{problem}. It is restored from {source}.")
+    return run
+
+
+def resume_finished(run: Run, config: TrainConfig) -> None:
+    """Do all that a resume can do for a finished run: repair it, and store a new name or tags."""
+    _repair_finished(run, config)
+    if (config.name, config.tags) != (run.config.name, run.config.tags):
         check_writable(run)
-        was = _set_aside(run, run.record_file)
-        write_record(run, record)
-        source = "the sweep's plan" if record is planned else "a checkpoint's copy"
-        _report(run, "repair", record.timesteps, f"{was}. It is restored from {source}.")
+        with run.lock():
+            labels = {"name": config.name, "tags": config.tags}
+            run.update(config=run.reload().record.config | labels)
+        log.info("%s has its new name and tags.", short_path(run.path))
+    if config.logger != run.config.logger:
+        log.warning("logger= has no effect on a finished run. rlx sync takes the same keys.")
 
 
-def check_finished_run(run: RunFolder, config: TrainConfig) -> None:
-    """Name what is damaged in a run that has nothing left to train, and mend what can be."""
-    newest = next(reversed(list_checkpoints(run)), None)
-    if newest is None or run.is_live() or _first_read_only(run):
+def _repair_finished(run: Run, config: TrainConfig) -> None:
+    checkpoints = list_checkpoints(run)
+    if not checkpoints or run.is_live() or _first_read_only(run):
         return
+    newest = checkpoints[-1]
     if damage := newest.damage(with_replay=True):
         log.warning("Checkpoint %s of %s is damaged (%s).", newest.step, run.path, damage)
         return
-    # A model.zip that is whole may be one that the user has put there.
-    is_own = not zipfile.is_zipfile(run.model) or checksum(run.model) == checksum(newest.model)
-    for source in newest.policy_files() if is_own else []:
+    _restore_policy(run, newest)
+    # Without a new checkpoint, a loss that was reported before would be found again.
+    if not any(incident.kind is IncidentKind.LOST_EPISODES for incident in run.record.incidents):
+        repair_logs(run, config, newest)
+
+
+def _restore_policy(run: Run, checkpoint: Checkpoint) -> None:
+    """Restore model.zip and the files beside it, unless the user has put another model there."""
+    if zipfile.is_zipfile(run.model) and checksum(run.model) != checksum(checkpoint.model):
+        return
+    for source in checkpoint.policy_files():
         path = run.path / source.name
         if not path.exists() or checksum(path) != checksum(source):
-            was = _set_aside(run, path)
+            problem = _set_aside(run, path)
             with atomic_write(path) as partial:
-                partial.write_bytes(source.read_bytes())
-            _report(run, "repair", newest.step, f"{was}. It is restored from the checkpoint.")
-    if not any(each.kind == LOST_LOG for each in read_record(run).incidents):
-        mend_logs(run, config, newest)
+                shutil.copyfile(source, partial)
+            _report_restored(run, checkpoint, problem)
 
 
-def mend_logs(run: RunFolder, config: TrainConfig, checkpoint: Checkpoint) -> dict[str, int]:
-    """Make the logs fit to go on from a checkpoint. Returns the sizes of those written anew."""
+def repair_logs(run: Run, config: TrainConfig, checkpoint: Checkpoint) -> dict[str, int]:
+    """Make the logs fit to continue from a checkpoint. Return the sizes of the rewritten ones."""
     _restore_evaluations(run, checkpoint)
-    mended = {}
+    step, new_sizes = checkpoint.step, {}
     for name, size in checkpoint.manifest()["logs"].items():
-        path, was = run.path / name, None
+        path, is_monitor = run.path / name, name.endswith(MONITOR_SUFFIX)
         if not path.exists():
-            was = f"{name} is missing"
-        elif name.endswith(MONITOR_SUFFIX) and not _is_as_written(path, size, checkpoint.step):
-            was = _rewrite_monitor(run, config, path, checkpoint.step)
-            mended[name] = path.stat().st_size
-            if mended[name] >= size:
-                log.info("%s. Its episodes are all kept.", was)
+            problem = f"{name} is missing"
+        elif is_monitor and not _is_as_written(path, size, step):
+            problem = _rewrite_monitor(run, config, path, step)
+            new_sizes[name] = path.stat().st_size
+            if new_sizes[name] >= size:
+                log.info("%s. Its episodes are all kept.", problem)
                 continue
         elif path.stat().st_size < size:
-            was = f"{name} is shorter than it was written"
-        if was:
-            what = "episodes" if name.endswith(MONITOR_SUFFIX) else "points of TensorBoard's curves"
-            kind = LOST_LOG if name.endswith(MONITOR_SUFFIX) else "lost metrics"
-            message = f"{was}. Some {what} up to step {checkpoint.step:,} are lost."
-            _report(run, kind, checkpoint.step, message)
-    return mended
+            problem = f"{name} is shorter than it was written"
+        else:
+            continue
+        kind = IncidentKind.LOST_EPISODES if is_monitor else IncidentKind.LOST_METRICS
+        lost = "episodes" if is_monitor else "points of TensorBoard's curves"
+        _report(run, kind, step, f"{problem}. Some {lost} up to step {step:,} are lost.")
+    return new_sizes
 
 
-def _restore_evaluations(run: RunFolder, checkpoint: Checkpoint) -> None:
-    copies, present = checkpoint.evaluations(), read_evaluations(run)
-    is_torn = run.evaluations.exists() and not run.evaluations.read_bytes().endswith(b"\n")
-    if {each.step for each in copies} - {each.step for each in present} or (copies and is_torn):
-        was = _set_aside(run, run.evaluations)
+def _restore_evaluations(run: Run, checkpoint: Checkpoint) -> None:
+    copies = checkpoint.evaluations()
+    missing_steps = {copy.step for copy in copies} - {row.step for row in read_evaluations(run)}
+    is_truncated = run.evaluations.exists() and not run.evaluations.read_bytes().endswith(b"\n")
+    if missing_steps or (copies and is_truncated):
+        problem = _set_aside(run, run.evaluations)
         for evaluation in copies:
             append_evaluation(run, evaluation)
-        _report(run, "repair", checkpoint.step, f"{was}. It is restored from the checkpoint.")
+        _report_restored(run, checkpoint, problem)
 
 
 def _is_as_written(path: Path, size: int, step: int) -> bool:
-    """Whether cutting a Monitor file to `size` leaves its header, and whole rows up to `step`."""
+    """Return whether the first `size` bytes of a Monitor file are its header and rows to `step`."""
     with open(path, "rb") as file:
-        header, names = file.readline(_LONGEST_ROW_BYTES), file.readline(_LONGEST_ROW_BYTES)
+        header, columns = file.readline(_MAX_ROW_BYTES), file.readline(_MAX_ROW_BYTES)
         has_rows = size > file.tell()
-        start = file.seek(max(size - _LONGEST_ROW_BYTES, 0))
-        end = file.read(size - start)
+        start = file.seek(max(size - _MAX_ROW_BYTES, 0))
+        tail = file.read(size - start)
     try:
         json.loads(header.decode().removeprefix("#"))
-        last = end.split(b"\n")[-2].split(b",")
-        is_too_late = has_rows and b"\n" in end[:-1] and int(last[3]) > step
+        last_row = tail.split(b"\n")[-2].split(b",")
+        if has_rows and b"\n" in tail[:-1] and int(last_row[3]) > step:
+            return False
     except (ValueError, IndexError):
         return False
-    is_whole = len(end) == size - start and end.endswith(b"\n")
-    return is_whole and names.startswith(b"r,l,t,step") and b"\r" not in names and not is_too_late
+    ends_on_row = len(tail) == size - start and tail.endswith(b"\n")
+    return ends_on_row and columns.startswith(b"r,l,t,step") and b"\r" not in columns
 
 
-def _rewrite_monitor(run: RunFolder, config: TrainConfig, path: Path, step: int) -> str:
-    """Keep whichever of its episodes up to `step` can be read."""
-    from rlx.monitor.reader import read_monitor
+def _rewrite_monitor(run: Run, config: TrainConfig, path: Path, step: int) -> str:
+    """Rewrite a Monitor file with its readable episodes up to `step`, and describe the problem."""
+    from rlx.monitor.reader import read_monitor  # pyarrow would cost every run 20 MB.
 
-    header, names = monitor_layout(config, read_record(run).started)
+    header, names = monitor_layout(config, run.record.started)
     try:
         sections = read_monitor(path).sections
     except UnreadableLog:
         sections = []
     draft = partial_path(path)
     with contextlib.closing(MonitorWriter(draft, header, names)) as writer:
-        for columns in (each.columns for each in sections if "step" in each.columns.extras):
+        for columns in (s.columns for s in sections if "step" in s.columns.extras):
             extras = [
                 columns.extras[name].to_pylist() if name in columns.extras else [""] * len(columns)
                 for name in names
             ]
             rows = zip(columns.reward, columns.length, columns.seconds, *extras, strict=True)
-            for reward, length, seconds, *cells in rows:
-                if str(cells[0]).isdecimal() and int(cells[0]) <= step:
-                    writer.write(reward, length, seconds, cells)
+            for reward, length, seconds, end_step, *cells in rows:
+                if str(end_step).isdecimal() and int(end_step) <= step:
+                    writer.write(reward, length, seconds, [end_step, *cells])
     monitor_lock(draft).unlink()
-    was = _set_aside(run, path)
+    problem = _set_aside(run, path)
     draft.rename(path)
-    return was
+    return problem
 
 
 def _set_aside(run: RunFolder, path: Path) -> str:
-    """Move a damaged file out of the way, and say what was wrong and where it went."""
+    """Move a damaged file out of the way. Return what was wrong, and where the file went."""
     name = log_name(run, path)
     if not path.exists():
         return f"{name} was missing"
-    # Under this name no reader of Monitor files picks it up.
+    # With this suffix, no reader of Monitor files picks it up.
     place = run.next_set_aside() / f"{path.name}.damaged"
     place.parent.mkdir(parents=True)
     path.rename(place)
     return f"{name} was not as rlx wrote it, and is set aside in {log_name(run, place.parent)}"
 
 
-def _report(run: RunFolder, kind: str, step: int, message: str) -> None:
+def _report_restored(run: Run, checkpoint: Checkpoint, problem: str) -> None:
+    message = f"{problem}. It is restored from the checkpoint."
+    _report(run, IncidentKind.REPAIR, checkpoint.step, message)
+
+
+def _report(run: Run, kind: IncidentKind, step: int, message: str) -> None:
     log.warning("%s: %s", short_path(run.path), message)
-    note_incident(run, kind, step, message)
+    run.note(kind, step, message)

@@ -1,9 +1,10 @@
-"""Where everything in a run lies."""
+"""The layout of a run's folder and of a sweep's, and how to find runs. Every file name is here."""
 
 import contextlib
 import functools
 import itertools
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,14 +43,14 @@ class PolicyFolder:
         return self.path / "env_state.pkl"
 
     def policy_files(self) -> list[Path]:
-        """Those of the policy's files that exist, the model last."""
+        """Return the policy's files that exist, with the model last."""
         paths = self.algorithm_state, self.env_state, self.normalizer, self.model
         return [path for path in paths if path.exists()]
 
 
 @dataclass(frozen=True)
-class _Claimable:
-    """A folder with a record, which one process at a time works on."""
+class _LockableFolder:
+    """A folder with a record, on which one process at a time may work."""
 
     path: Path
 
@@ -66,37 +67,38 @@ class _Claimable:
         return self.path / ".lock"
 
     def exists(self) -> bool:
+        """Return whether the folder has its record."""
         return os.path.isfile(self.record_file)
 
     def is_live(self) -> bool:
-        """Whether a process is working on it now, whatever its record says."""
+        """Return whether a process is working on the folder now, whatever the record says."""
         return locks.is_held(self.lock_file)
 
     def lock(self) -> FileLock:
-        # A reader that asks `is_live` holds the lock for an instant.
+        """Take the folder's lock, or raise InputError if another process has it."""
         return locks.acquire(
             self.lock_file,
             f"{self.path} is in use by a run that is still training. "
             "Stop it first, or choose another folder.",
-            patience=0.5,
+            patience=0.5,  # A reader that calls `is_live` holds the lock for an instant.
         )
 
 
 @dataclass(frozen=True)
-class RunFolder(PolicyFolder, _Claimable):
-    """The folder of one run."""
+class RunFolder(PolicyFolder, _LockableFolder):
+    """The paths of one run, which need not exist. `rlx.runs.run.Run` adds the record."""
 
     def exists(self) -> bool:
-        """Whether a run lies here. A checkpoint has a spare run.json, but is never a run."""
+        """Return whether this is a run. A checkpoint has a copy of run.json, but is not one."""
         return super().exists() and not is_checkpoint(self.path)
 
     def has_lost_record(self) -> bool:
-        """Whether this was a run until its run.json was deleted."""
+        """Return whether this was a run until its run.json was deleted."""
         return not os.path.exists(self.record_file) and any(self.checkpoints.glob("*/state.0.pt"))
 
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:
-        """Show the run as starting, until the block ends or its process deletes the marker."""
+        """Show the run as starting, until the block ends or training deletes the marker."""
         with contextlib.ExitStack() as held:
             with contextlib.suppress(OSError):
                 held.enter_context(FileLock(self.start_marker, timeout=1))
@@ -104,7 +106,7 @@ class RunFolder(PolicyFolder, _Claimable):
             yield
 
     def is_starting(self) -> bool:
-        """Whether a process is about to train it."""
+        """Return whether a process is about to train the run."""
         return locks.is_held(self.start_marker)
 
     @property
@@ -146,7 +148,7 @@ class RunFolder(PolicyFolder, _Claimable):
         return self.path / "set-aside"
 
     def next_set_aside(self) -> Path:
-        """The first numbered folder in set-aside/ that does not exist yet."""
+        """Return the first numbered folder in set-aside/ that does not exist yet."""
         folders = (self.set_aside / str(number) for number in itertools.count(1))
         return next(path for path in folders if not path.exists())
 
@@ -185,46 +187,53 @@ class RunFolder(PolicyFolder, _Claimable):
         return self.path / "trackers"
 
     def finished_videos(self) -> list[Path]:
-        """The videos that are named after a step, oldest first."""
+        """Return the videos that are named after a step, oldest first."""
         videos = [path for path in self.videos.glob("*") if path.stem.isdecimal()]
         return sorted(videos, key=lambda path: int(path.stem))
 
     def monitor(self, rank: int, env: int) -> Path:
-        """The Monitor file of one environment."""
+        """Return the Monitor file of one environment."""
         return self.monitors / f"{rank}.{env}{MONITOR_SUFFIX}"
 
     def log(self, rank: int) -> Path:
+        """Return the file with one rank's diagnostics."""
         return self.path / ("train.log" if rank == 0 else f"train.{rank}.log")
 
     def video(self, step: int, file_format: str) -> Path:
-        """The video of the policy at one step."""
+        """Return the video of the policy at one step."""
         return self.videos / f"{step}.{file_format}"
 
 
 @dataclass(frozen=True)
-class SweepFolder(_Claimable):
-    """The folder of a sweep, which holds a run for each job."""
+class SweepFolder(_LockableFolder):
+    """The paths of a sweep or a search, which holds a run for each job."""
 
     @property
     def record_file(self) -> Path:
         return self.path / "sweep.json"
 
+    @property
+    def name(self) -> str:
+        """The sweep's name. A folder that is named by the time of day gets its date too."""
+        is_dated = re.fullmatch(r"\d{4}-\d\d-\d\d", self.path.parent.name)
+        return f"{self.path.parent.name}/{self.path.name}" if is_dated else self.path.name
+
     def has_lost_record(self) -> bool:
-        """Whether this was a sweep until its sweep.json was deleted."""
-        was_one = os.path.isfile(self.hydra_record) and os.path.exists(self.lock_file)
-        return was_one and not os.path.exists(self.record_file)
+        """Return whether this was a sweep until its sweep.json was deleted."""
+        was_sweep = os.path.isfile(self.hydra_record) and os.path.exists(self.lock_file)
+        return was_sweep and not os.path.exists(self.record_file)
 
     @property
-    def search_results(self) -> Path:
+    def search_results(self) -> Path:  # OLD
         return self.path / "optimization_results.yaml"
 
     @property
-    def study(self) -> Path:
-        """The database of a search under Hydra's sweeper that names none."""
+    def study(self) -> Path:  # OLD
         return self.path / "tuning.db"
 
     @property
     def winner(self) -> Path:
+        """The best settings that a search has found."""
         return self.path / "best.yaml"
 
     @property
@@ -233,12 +242,12 @@ class SweepFolder(_Claimable):
 
 
 def is_checkpoint(path: Path) -> bool:
-    """Whether a folder is a checkpoint: by its place in a run, or else by what it holds."""
+    """Return whether a folder is a checkpoint, by its place in a run or by what it holds."""
     return run_of_checkpoint(path) is not None or os.path.isfile(path / "state.0.pt")
 
 
 def run_of_checkpoint(path: Path) -> RunFolder | None:
-    """The run in whose checkpoints/ a folder lies."""
+    """Return the run whose checkpoints/ holds a folder, if any does."""
     place = Path(os.path.realpath(path))
     run = RunFolder(place.parent.parent)
     is_run = os.path.isfile(run.record_file) or os.path.isdir(run.monitors)
@@ -246,7 +255,7 @@ def run_of_checkpoint(path: Path) -> RunFolder | None:
 
 
 def refuse_checkpoints(paths: list[Path]) -> None:
-    """Raise for a path that names a checkpoint, or the folder of them, in place of a run."""
+    """Raise if a path names a checkpoint, or a run's checkpoints/, in place of a run."""
     for path in paths:
         if run := run_of_checkpoint(path) or run_of_checkpoint(path / "0"):
             raise InputError(f"{path} is not a run, but belongs to one. Name the run: {run.path}")
@@ -255,40 +264,39 @@ def refuse_checkpoints(paths: list[Path]) -> None:
 
 
 def owner_of(path: Path) -> Path | None:
-    """The run or sweep that keeps a file of its own at this path, if any does."""
+    """Return the run or sweep that keeps one of its own files at this path, if any does."""
     place = Path(os.path.realpath(path))
     if place == SweepFolder(place.parent).record_file and place.exists():
         return place.parent
     for run in map(RunFolder, place.parents):
-        files = (
-            run.record_file,
-            run.evaluations,
-            run.incidents_file,
-            run.env_factory,
-            *run.policy_files(),
-        )
+        files = [run.record_file, run.evaluations, run.incidents_file, run.env_factory]
         folders = run.checkpoints, run.replay, run.monitors, run.set_aside, run.init.path
-        is_own = place in files or any(map(place.is_relative_to, folders))
+        is_own = place in files + run.policy_files() or any(map(place.is_relative_to, folders))
         if is_own and (run.exists() or run.has_lost_record()):
             return run.path
     return None
 
 
+def natural_order(name: str) -> list[str]:
+    """Return a sort key that puts 2 before 10.
+
+    Importing natsort for this would add about 20 ms to the start of every command.
+    """
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
+
+
 def find_runs(path: Path) -> Iterator[RunFolder]:
-    """The runs at or under a folder, with job 2 before job 10."""
+    """Yield the runs at or under a folder, in natural order."""
     for folder, children, _ in os.walk(path):
         run = RunFolder(Path(folder))
         if run.exists() or run.has_lost_record():
             children.clear()
             yield run
-        children[:] = sorted(
-            (name for name in children if not name.startswith(".")),
-            key=lambda name: name.zfill(20) if name.isdigit() else name,
-        )
+        children[:] = sorted((c for c in children if not c.startswith(".")), key=natural_order)
 
 
 def one_run(paths: list[Path]) -> RunFolder:
-    """The single run that a command's paths name."""
+    """Return the single run that a command's paths name, or raise InputError."""
     refuse_checkpoints(paths)
     runs = [run for path in paths for run in find_runs(path)]
     if len(runs) == 1:

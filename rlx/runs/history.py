@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
-import json
-import os
+import functools
+import importlib.metadata
+import platform
 import re
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -14,240 +15,208 @@ from rlx.config.algorithms import ALGORITHM_CONFIGS
 from rlx.config.changes import alters_scores, is_note
 from rlx.config.environments import FAMILY_CONFIGS, SUCCESS_KEY
 from rlx.config.hyperparameters import SCHEDULE_KEYS
-from rlx.config.overrides import key_of
 from rlx.config.schema import SECTIONS, TrainConfig
 from rlx.config.secrets import MASK, masked
 from rlx.config.validation import defaults, flatten
-from rlx.errors import InputError
-from rlx.runs.checkpoints import Checkpoint, list_checkpoints
-from rlx.runs.folder import MONITOR_SUFFIX, PolicyFolder, RunFolder
-from rlx.runs.record import Change, RunRecord, read_record
-from rlx.system.user_code import digest, is_library, source_digests
+from rlx.runs.checkpoints import Checkpoint
+from rlx.runs.folder import PolicyFolder
+from rlx.runs.record import (
+    CALLBACKS,
+    DIGEST,  # noqa: F401  # MOVED
+    ENV,
+    SOURCE,
+    Change,
+    RunRecord,
+)
+from rlx.runs.run import Run
+from rlx.system.source_files import digest, source_digests
+from rlx.system.sources import is_library
 
-# The keys under which a run's code is described, beside those of its settings.
-SOURCE, ENV, CALLBACKS, NAMED = "source.", "code.env", "code.callbacks", "code.named"
-# Marks a digest. As the last part of a key, it holds that of a function's or a class's own code.
-DIGEST = "#"
-
+# module:Name or module.Name. One of the two groups is the module.
 _IMPORT_PATH = re.compile(r"([^\W\d][\w.]*):[\w./-]+|([^\W\d][\w.]*)\.[^\W\d]\w*")
-# The run up to any step is the same under these: they name things, or say when to stop. env.adapt
-# cannot change, but a resume writes it into a record that lacks it.
-_NO_PART_OF_THE_PAST = re.compile(r"zoo|init|vecnormalize|env\.(name|adapt)|stop\..*")
+# These keys name things or say when to stop, so a change leaves the run so far as it was.
+_NOT_HISTORY = re.compile(r"zoo|init|vecnormalize|env\.name|stop\..*")
+_LIBRARIES = (
+    "rlx",
+    "stable-baselines3",
+    "sb3-contrib",
+    "torch",
+    "gymnasium",
+    "ale-py",
+    "mujoco",
+    "numpy",
+)
+
+
+# Settings
 
 
 def settings_of(record: RunRecord) -> dict[str, Any]:
-    """A run's settings and the descriptions of its code, under dotted keys.
+    """Return a run's settings and the description of its code, under dotted keys.
 
-    A run from before a key existed has that key's default.
+    Secrets are masked, and a key that the record lacks has its default.
     """
     config = masked(record.config)
     from_seed = config.pop("from_seed", None) or {}
-    env, algo = config.get("env", {}), config.get("algo", {})
-    sections = SECTIONS | {
-        "env": FAMILY_CONFIGS.get(env.get("family")),
-        "algo": ALGORITHM_CONFIGS.get(algo.get("name")),
-    }
-    for name, section in sections.items():
-        config[name] = _with_defaults(config.get(name, {}), section)
-    settings = flatten(_with_defaults(config, TrainConfig))
-    # What rlx sets by itself tells no two runs apart.
-    settings = {
-        key: each for key, each in settings.items() if not (key == "tuned_by" or is_note(key))
-    }
-    # A value that is made from the seed, as by ${seed}, is one setting whatever the seed.
+    # A value that is derived from ${seed} is one setting, whatever the seed.
     derived = tuple(f"{key}." for key in from_seed)
-    settings = {key: each for key, each in settings.items() if not key.startswith(derived)}
+    settings = {
+        key: value
+        for key, value in flatten(_with_defaults(config)).items()
+        if not (key == "tuned_by" or is_note(key) or key.startswith(derived))
+    }
     settings |= from_seed
-    if keys := settings.get("env.info_keys"):
-        settings["env.info_keys"] = [key for key in keys if key != SUCCESS_KEY]
-    settings["algo.label"] = algo_label(record.config, record.overrides)
-    sources = {SOURCE + name: each for name, each in (record.sources or {}).items()}
+    if info_keys := settings.get("env.info_keys"):
+        # rlx adds this key by itself, so it tells no two runs apart.
+        settings["env.info_keys"] = [key for key in info_keys if key != SUCCESS_KEY]
+    settings["algo.label"] = algo_label(record.config)
+    sources = {SOURCE + module: value for module, value in record.sources.items()}
     return settings | record.python_code | sources
 
 
-def _with_defaults(values: Mapping[str, Any], section: type | None) -> dict[str, Any]:
-    usual = defaults(section) if section else {}
-    return {**values, **{key: value for key, value in usual.items() if key not in values}}
+def _with_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
+    def filled(values: Mapping[str, Any], section: type | None) -> dict[str, Any]:
+        usual = defaults(section) if section else {}
+        return {**values, **{key: value for key, value in usual.items() if key not in values}}
+
+    sections = SECTIONS | {
+        "env": FAMILY_CONFIGS.get(config.get("env", {}).get("family")),
+        "algo": ALGORITHM_CONFIGS.get(config.get("algo", {}).get("name")),
+    }
+    parts = {name: filled(config.get(name, {}), section) for name, section in sections.items()}
+    return filled({**config, **parts}, TrainConfig)
 
 
-def algo_label(config: Mapping[str, Any], overrides: list[str]) -> str | None:
-    """The choice of `algo` that the user typed."""
+def algo_label(config: Mapping[str, Any], overrides: object = None) -> str | None:  # OLD: overrides
+    """Return the choice of `algo` that the user typed, which may be a YAML file of their own."""
     algo = config.get("algo", {})
-    typed = [word.removeprefix("algo=") for word in overrides if word.startswith("algo=")]
-    return algo.get("label") or (typed[-1] if typed else algo.get("name"))
+    return algo.get("label") or algo.get("name")
+
+
+def comparable_value(value: object) -> object:
+    """Return a setting's value, or None for an empty group and for a secret, which may rotate."""
+    return None if value == {} or value == MASK else value
+
+
+def budget_schedules(settings: Mapping[str, Any]) -> list[str]:
+    """Return the keys whose values follow the fraction of `total_timesteps` that is spent."""
+    keys = [f"algo.{name}" for name in SCHEDULE_KEYS]
+    schedules = [key for key in keys if isinstance(settings.get(key), str)]
+    if settings.get("algo.exploration_initial_eps") != settings.get("algo.exploration_final_eps"):
+        decay_steps = settings["algo.exploration_fraction"] * settings["total_timesteps"]
+        if decay_steps > 1:
+            schedules.append("algo.exploration_fraction")
+    return schedules
+
+
+def may_follow_budget(settings: Mapping[str, Any]) -> bool:
+    """Return whether training may depend on the budget: by a schedule, a subclass or a callback."""
+    has_callbacks = any(key.startswith(("callbacks.", CALLBACKS)) for key in settings)
+    return bool(budget_schedules(settings) or settings.get("algo._target_") or has_callbacks)
+
+
+# Code and weights
+
+
+@functools.cache
+def library_versions() -> dict[str, str]:
+    """Return the versions of Python, of rlx and of the libraries that compute a run."""
+    versions = {"python": platform.python_version()}
+    for package in _LIBRARIES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return versions
 
 
 def named_code(config: Mapping[str, Any]) -> list[tuple[str, str]]:
-    """Each import path in a run's settings that may be the user's own, with its module."""
+    """Return the import paths in a run's settings that may be the user's, each with its module."""
     env = config.get("env", {})
     places = [env.get("id"), env.get("wrappers"), config.get("algo"), config.get("callbacks")]
-    # To an environment of a library, "ant.xml" is a file.
+    # In the arguments of a library's environment, a text such as "ant.xml" is a file.
     if _import_paths(env.get("id")):
         places += [env.get("kwargs"), config.get("eval", {}).get("kwargs")]
     return _import_paths(places)
 
 
 def _import_paths(value: object) -> list[tuple[str, str]]:
-    matches = filter(None, map(_IMPORT_PATH.fullmatch, _texts(value)))
-    found = [(each[0], each[1] or each[2]) for each in matches]
+    matches = filter(None, map(_IMPORT_PATH.fullmatch, _strings_in(value)))
+    found = [(match[0], match[1] or match[2]) for match in matches]
     return [(path, module) for path, module in found if not is_library(module)]
 
 
-def _texts(value: object) -> Iterator[str]:
+def _strings_in(value: object) -> Iterator[str]:
     if isinstance(value, str):
         yield value
-    elif isinstance(value, dict | list):
-        for each in [*value, *value.values()] if isinstance(value, dict) else value:
-            yield from _texts(each)
+    elif isinstance(value, dict):
+        yield from _strings_in([*value.keys(), *value.values()])
+    elif isinstance(value, list):
+        for item in value:
+            yield from _strings_in(item)
 
 
 def current_sources(record: RunRecord) -> dict[str, str]:
-    """The digests of the user's modules that a run would be trained with now."""
+    """Return the digests of the user's modules that the run would be trained with now."""
     modules = [module for _, module in named_code(record.config) if module != "__main__"]
     return source_digests([*modules, *record.python_modules], record.working_dir)
 
 
 def weights_digest(policy: PolicyFolder) -> str | None:
-    """A digest of a saved policy's weights and statistics; None if they cannot be read."""
+    """Return a digest of a saved policy's weights and statistics, or None if it is unreadable."""
     try:
         with zipfile.ZipFile(policy.model) as archive:
-            members = [each for each in archive.infolist() if each.filename.endswith("policy.pth")]
-            parts = [digest(archive.read(each)) for each in members]
+            names = [name for name in archive.namelist() if name.endswith("policy.pth")]
+            digests = [digest(archive.read(name)) for name in names]
         others = [path for path in policy.policy_files() if path != policy.model]
-        return digest("".join([*parts, *(digest(path.read_bytes()) for path in others)]))
+        return digest("".join([*digests, *(digest(path.read_bytes()) for path in others)]))
     except (OSError, zipfile.BadZipFile):
         return None
 
 
-def budget_schedules(settings: Mapping[str, Any]) -> list[str]:
-    """The keys whose values follow the share of `total_timesteps` that is spent."""
-    keys = [f"algo.{name}" for name in SCHEDULE_KEYS]
-    found = [key for key in keys if isinstance(settings.get(key), str)]
-    first, last = (settings.get(f"algo.exploration_{end}_eps") for end in ("initial", "final"))
-    # A fall that is over within the first step is none.
-    falls = (
-        first != last and settings["algo.exploration_fraction"] * settings["total_timesteps"] > 1
-    )
-    return [*found, "algo.exploration_fraction"] if falls else found
+# Changes
 
 
-def may_follow_budget(settings: Mapping[str, Any]) -> bool:
-    """Whether a run's course may depend on its budget, which a subclass or callback can read."""
-    has_callbacks = any(key.startswith(("callbacks.", CALLBACKS)) for key in settings)
-    return bool(budget_schedules(settings) or settings.get("algo._target_") or has_callbacks)
+def continued(record: RunRecord, run: Run, checkpoint: Checkpoint | None) -> RunRecord:
+    """Return `record` with today's sources, and with its changes since a checkpoint of `run`.
 
-
-def continued(run: RunFolder, checkpoint: Checkpoint | None, record: RunRecord) -> RunRecord:
-    """`record`, as it goes on from a checkpoint of `run`: with today's sources, and the changes."""
-    saved = record_at(run, checkpoint) if checkpoint else None
-    lacks_env = is_from_python(record) and not any(
-        key.startswith(ENV) for key in record.python_code
-    )
-    if lacks_env or (saved and saved.sources is None):
+    For a resume, `record` is the run's own with the new settings. For a fork, `run` is the parent.
+    """
+    saved = (checkpoint.read_record() or run.record) if checkpoint else None
+    if (saved and saved.code_unrecorded) or _has_undescribed_env(record):
         # Nothing says what the code was up to here, so today's must not stand for the whole run.
-        record = dataclasses.replace(record, sources=None, python_code={})
+        record = dataclasses.replace(record, code_unrecorded=True, sources={}, python_code={})
     else:
-        record = dataclasses.replace(record, sources=current_sources(record))
+        record = dataclasses.replace(record, code_unrecorded=False, sources=current_sources(record))
     if not (checkpoint and saved):
         return dataclasses.replace(record, changes=[])
-    earlier = [each for each in changes_of(run, saved) if each.step <= checkpoint.step]
-    changes = [*earlier, *_differences(saved, record, checkpoint.step)]
-    return dataclasses.replace(record, changes=changes)
+    earlier = [change for change in saved.changes if change.step <= checkpoint.step]
+    return dataclasses.replace(
+        record, changes=earlier + differences(saved, record, checkpoint.step)
+    )
+
+
+def _has_undescribed_env(record: RunRecord) -> bool:
+    return is_from_python(record) and not any(key.startswith(ENV) for key in record.python_code)
 
 
 def is_from_python(record: RunRecord) -> bool:
-    """Whether a run's environment was given to `rlx.train` as a class or a function."""
+    """Return whether a run's environment was given to `rlx.train` as a class or a function."""
     return record.config.get("env", {}).get("family") == "python"
 
 
-def record_at(run: RunFolder, checkpoint: Checkpoint) -> RunRecord:
-    """The record under which a checkpoint was made."""
-    try:
-        return read_record(RunFolder(checkpoint.path))
-    except InputError:
-        return read_record(run)
-
-
-def _differences(before: RunRecord, after: RunRecord, step: int) -> list[Change]:
+def differences(before: RunRecord, after: RunRecord, step: int) -> list[Change]:
+    """Return a `Change` at `step` for each setting or piece of code that differs and matters."""
     old, new = settings_of(before), settings_of(after)
     return [
         Change(step, key, old.get(key))
         for key in old | new
-        if stated(old.get(key)) != stated(new.get(key))
-        if alters_scores(key) and not _NO_PART_OF_THE_PAST.fullmatch(key)
+        if comparable_value(old.get(key)) != comparable_value(new.get(key))
+        if alters_scores(key) and not _NOT_HISTORY.fullmatch(key)
     ]
 
 
-def stated(value: object) -> object:
-    """A setting's value; None for an empty group of keys, and for a secret, which may rotate."""
-    return None if value == {} or value == MASK else value
-
-
-def changes_of(run: RunFolder, record: RunRecord) -> list[Change]:
-    """What resumes and forks have changed in a run. If it was not recorded, what shows of it."""
-    if record.changes is not None:
-        return record.changes
-    inherited = _changes_at_fork(record) if record.parent and record.parent.step else []
-    start = record.parent.step if record.parent else 0
-    resumes = [each.step for each in record.incidents if each.kind == "resume"]
-    if not (resumes := [step for step in resumes if step > start]):
-        return inherited
-    first = record_at(run, kept[0]) if (kept := list_checkpoints(run)) else record
-    if budget := _first_budget(run, record):
-        first = dataclasses.replace(first, config=first.config | {"total_timesteps": budget})
-    spent = [step for step in resumes if step >= first.config.get("total_timesteps", 0)]
-    return inherited + _differences(first, record, (spent or resumes)[0])
-
-
-def _first_budget(run: RunFolder, record: RunRecord) -> int | None:
-    """A resume leaves the typed words, and Hydra's record of the first command, as they were."""
-    texts = [
-        word.partition("=")[2] for word in record.overrides if key_of(word) == "total_timesteps"
-    ]
-    texts = re.findall(r"(?m)^total_timesteps: (.*)", _first_config(run)) + texts
-    with contextlib.suppress(ValueError, IndexError):
-        return int(float(texts[-1]))
-    return None
-
-
-def _first_config(run: RunFolder) -> str:
-    """The YAML that Hydra composed for a run's first command, if the run has it."""
-    with contextlib.suppress(OSError):
-        return (run.path / ".hydra/config.yaml").read_text(errors="replace")
-    return ""
-
-
-def with_keys_from_seed(run: RunFolder, record: RunRecord) -> RunRecord:
-    """An older run's record, with the keys that its first command made from the seed."""
-    if record.config.get("from_seed") or not re.search(r"\$\{.*seed", _first_config(run)):
-        return record
-    from rlx.config.resolving import stored_keys_from_seed  # Only these runs wait for OmegaConf.
-
-    found = {"from_seed": stored_keys_from_seed(run.path)}
-    return dataclasses.replace(record, config=record.config | found)
-
-
-def _changes_at_fork(record: RunRecord) -> list[Change]:
-    assert record.parent is not None
-    parent, step = RunFolder(Path(record.parent.path)), record.parent.step
-    with contextlib.suppress(InputError):
-        # Another run may have taken the parent's place since, and that one is younger.
-        if (saved := read_record(parent)).started < record.started:
-            earlier = [each for each in changes_of(parent, saved) if each.step <= step]
-            return earlier + _differences(saved, record, step)
-    return [Change(step, "parent", os.path.basename(record.parent.path))]
-
-
-def origin_of(run: RunFolder, record: RunRecord) -> float:
-    """When the first run in a line of forks started, which identifies it wherever it lies."""
-    if record.origin or not (record.parent and record.parent.step):
-        return record.origin or record.started
-    # A fork's logs begin as copies of its parent's, with their headers.
-    starts = [record.started]
-    for path in run.monitors.glob(f"*{MONITOR_SUFFIX}"):
-        with (
-            contextlib.suppress(OSError, ValueError, KeyError, TypeError),
-            open(path, "rb") as file,
-        ):
-            starts.append(float(json.loads(file.readline().removeprefix(b"#"))["t_start"]))
-    return min(starts)
+def config_at_fork(fork: Run) -> TrainConfig:
+    """Return the settings under which a fork's first checkpoint was made. Opens its ancestors."""
+    assert fork.record.parent is not None
+    parent = Run.open(Path(fork.record.parent.path))
+    is_inherited = parent.record.is_fork_at(fork.record.parent.step)
+    return config_at_fork(parent) if is_inherited else parent.config

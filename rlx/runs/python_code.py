@@ -27,7 +27,7 @@ import numpy as np
 
 from rlx.config.secrets import MASK, looks_secret, masked
 from rlx.config.validation import flatten
-from rlx.runs.history import CALLBACKS, DIGEST, ENV, NAMED
+from rlx.runs.record import CALLBACKS, DIGEST, ENV, NAMED
 from rlx.system.user_code import code_objects, digest, entry_point_module, is_installed, is_library
 
 _MOST_NAMES, _DEEPEST, _LONGEST_LIST = 30, 5, 8

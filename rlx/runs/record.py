@@ -1,15 +1,30 @@
 """The contents of run.json: what a run is, and how far it has got."""
 
 import enum
+import functools
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pydantic
 
 from rlx.config.changes import SAFE
 from rlx.config.schema import TrainConfig
 from rlx.errors import InputError
 from rlx.runs.folder import RunFolder
 
-FORMAT = 1
+T = TypeVar("T")
+
+FORMAT = 2  # of run.json, sweep.json and checkpoints; `rlx.runs.migration` reads format 1
+
+# The prefixes of the keys that describe the user's code. They stand beside the settings' keys.
+SOURCE, ENV, CALLBACKS, NAMED = "source.", "code.env", "code.callbacks", "code.named"
+# Marks a value as a digest. As the last part of a key, it stands for a function's own code.
+DIGEST = "#"
+# The key of the change that an old fork has in place of its lost parent's settings.
+UNKNOWN_PARENT = "parent"
+
+_EVALUATION_KEYS = "eval.kwargs", "eval.deterministic"
 
 
 class DamagedRecord(InputError):
@@ -51,11 +66,15 @@ class IncidentKind(enum.StrEnum):
         return cls.OTHER
 
 
-class FailureCause(enum.StrEnum):
-    """The cause of a failure that a plain resume would repeat."""
+class IncidentCause(enum.StrEnum):
+    """The cause of an incident, where rlx acts on it later."""
 
-    DIVERGED = "diverged"
-    ENVIRONMENT = "environment"
+    DIVERGED = "diverged"  # a failure that a resume would repeat
+    ENVIRONMENT = "environment"  # a failure that a resume would repeat until the user fixes it
+    SOURCE_EDITED = "source edited"  # an inexact resume
+
+
+FailureCause = IncidentCause  # MOVED
 
 
 @dataclass(frozen=True)
@@ -65,7 +84,7 @@ class Incident:
     kind: IncidentKind
     step: int
     message: str
-    cause: FailureCause | None = None
+    cause: IncidentCause | None = None
 
 
 class FinishCause(enum.Enum):
@@ -165,8 +184,9 @@ class RunRecord:
     python_modules: list[str] = field(default_factory=list)  # the user's modules that define it
     init_weights: str | None = None  # a digest of the policy that init= named
     origin: float | None = None  # `started` of the first run in this line of forks and init=
-    sources: dict[str, str] | None = None  # a digest of each of the user's modules
-    changes: list[Change] | None = None  # what resumes and forks have changed, oldest first
+    sources: dict[str, str] = field(default_factory=dict)  # a digest of each of the user's modules
+    code_unrecorded: bool = False  # `sources` and `python_code` are empty, as in a migrated run
+    changes: list[Change] = field(default_factory=list)  # by resumes and forks, oldest first
     incidents: list[Incident] = field(default_factory=list)
     diagnoses: list[Diagnosis] = field(default_factory=list)
     config: dict[str, Any]
@@ -177,16 +197,20 @@ class RunRecord:
         return self.timesteps / self.elapsed if self.elapsed > 0 else None
 
     @property
+    def first_started(self) -> float:
+        """When the first run in this line of forks started. It identifies the line anywhere."""
+        return self.origin or self.started
+
+    @property
     def scored_after(self) -> int:
         """The last step at which settings or code changed. Only later scores are the run's own."""
-        steps = [change.step for change in self.changes or [] if not _may_change(change.key)]
+        steps = [change.step for change in self.changes if _resets_scores(change.key)]
         return max([*steps, self.parent.step if self.parent and self.parent.changed else 0])
 
     @property
     def evaluated_after(self) -> int:
         """Like `scored_after`, for evaluations, whose settings a resume may also change."""
-        keys = "eval.kwargs", "eval.deterministic"
-        steps = [change.step for change in self.changes or [] if change.key.startswith(keys)]
+        steps = [change.step for change in self.changes if change.key.startswith(_EVALUATION_KEYS)]
         return max([*steps, self.scored_after])
 
     @property
@@ -195,9 +219,42 @@ class RunRecord:
         failures = (i for i in reversed(self.incidents) if i.kind is IncidentKind.FAILURE)
         return next(failures, None)
 
+    def is_comparable(self, step: int) -> bool:
+        """Return whether an evaluation at `step` had today's environment, code and `eval` keys."""
+        later = [change.key for change in self.changes if change.step >= step]
+        if self.parent and self.parent.step >= step:
+            later += self.parent.changed
+        return not any(key.startswith(("env.", SOURCE, *_EVALUATION_KEYS)) for key in later)
 
-def _may_change(key: str) -> bool:
-    return key in SAFE or key.partition(".")[0] in SAFE
+    def is_fork_at(self, step: int) -> bool:
+        """Return whether the run is a fork whose first checkpoint is the one at `step`."""
+        return self.parent is not None and self.parent.step == step
+
+    def forked_keys(self, step: int) -> list[str]:
+        """Return the keys that a fork has changed since the checkpoint at `step` was made."""
+        return self.parent.changed if self.parent and self.parent.step == step else []
+
+
+def _resets_scores(key: str) -> bool:
+    return key != UNKNOWN_PARENT and key not in SAFE and key.partition(".")[0] not in SAFE
+
+
+def check_format(folder: Path, stored_format: int) -> None:
+    """Raise if a later release of rlx wrote a run or a sweep."""
+    if stored_format > FORMAT:
+        raise InputError(
+            f"{folder} has format {stored_format}, and this rlx reads up to {FORMAT}. Upgrade rlx."
+        )
+
+
+def from_json(cls: type[T], values: object) -> T:
+    """Build a dataclass from parsed JSON, ignoring unknown fields. Raises ValueError."""
+    return _adapter(cls).validate_python(values)  # type: ignore[arg-type]
+
+
+@functools.cache
+def _adapter(cls: type) -> pydantic.TypeAdapter[Any]:
+    return pydantic.TypeAdapter(cls)
 
 
 # OLD: everything below. Use rlx.runs.run.Run.
@@ -229,7 +286,12 @@ def true_state(run: RunFolder, record: RunRecord) -> str:  # OLD
 
 
 def note_incident(run: RunFolder, kind: str, step: int, message: str) -> None:  # OLD
-    _run(run, RunRecord(total_timesteps=0, config={})).note(IncidentKind(kind), step, message)
+    from rlx.runs.migration import _migrate_incident
+
+    cause = _migrate_incident({"kind": kind, "message": message})["cause"]
+    _run(run, RunRecord(total_timesteps=0, config={})).note(
+        IncidentKind(kind), step, message, cause
+    )
 
 
 def update_record(run: RunFolder, **changes: Any) -> RunRecord:  # OLD

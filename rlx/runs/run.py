@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import json
 import shlex
 from pathlib import Path
@@ -13,16 +12,24 @@ import pydantic
 from rlx.config.changes import with_factory
 from rlx.config.environments import PythonConfig
 from rlx.config.schema import TrainConfig, parse_config
-from rlx.errors import DivergedError, EnvironmentFault, InputError, explain
+from rlx.errors import (
+    DivergedError,
+    EnvironmentFault,
+    InputError,
+    PermanentEnvironmentFault,
+    explain,
+)
 from rlx.runs.folder import RunFolder
 from rlx.runs.record import (
     FORMAT,
     DamagedRecord,
-    FailureCause,
     Incident,
+    IncidentCause,
     IncidentKind,
     RunRecord,
     RunState,
+    check_format,
+    from_json,
 )
 from rlx.system.console import short_path
 from rlx.system.files import AppendOnlyFile, atomic_write
@@ -45,13 +52,21 @@ class Run(RunFolder):
     def open(cls, path: Path) -> Self:
         """Open the run in a folder, without writing to it.
 
+        A run of an earlier format is migrated in memory, and on disk by its first `update`.
         Raises DamagedRecord if run.json is unreadable, and InputError if a later rlx wrote it.
         """
         return cls(path, _read_record(RunFolder(path)))
 
+    @classmethod
+    def try_open(cls, path: Path) -> Self | None:
+        """Open the run in a folder, or return None if there is no record that can be read."""
+        with contextlib.suppress(InputError):
+            return cls.open(path)
+        return None
+
     def reload(self) -> Self:
-        """Read run.json and the incidents again, and return this run."""
-        self.record = _read_record(self)
+        """Read the run's files again, and return this run."""
+        self.record, self._parsed = _read_record(self), None
         return self
 
     @property
@@ -88,7 +103,7 @@ class Run(RunFolder):
             partial.write_text(json.dumps(self.record, default=vars, indent=2) + "\n")
 
     def note(
-        self, kind: IncidentKind, step: int, message: str, cause: FailureCause | None = None
+        self, kind: IncidentKind, step: int, message: str, cause: IncidentCause | None = None
     ) -> None:
         """Append an incident to incidents.jsonl. Any rank may do this, without the lock."""
         incident = Incident(kind, step, redact(message), cause)
@@ -107,9 +122,11 @@ class Run(RunFolder):
         """Note the error that ended training."""
         cause = None
         if isinstance(error, DivergedError):
-            cause = FailureCause.DIVERGED
-        elif EnvironmentFault.REMEDY in str(error):
-            cause = FailureCause.ENVIRONMENT
+            cause = IncidentCause.DIVERGED
+        elif isinstance(error, PermanentEnvironmentFault) or EnvironmentFault.REMEDY in str(
+            error
+        ):  # OLD
+            cause = IncidentCause.ENVIRONMENT
         self.note(IncidentKind.FAILURE, step, explain(error), cause)
 
 
@@ -118,31 +135,33 @@ def read_incidents(run: RunFolder) -> list[Incident]:
     incidents = []
     with contextlib.suppress(FileNotFoundError):
         for line in run.incidents_file.read_text(errors="replace").splitlines():
-            with contextlib.suppress(ValueError):
-                incidents.append(_adapter(Incident).validate_python(json.loads(line)))
+            with contextlib.suppress(ValueError, KeyError, TypeError):
+                values = current_format(run.incidents_file, json.loads(line))
+                incidents.append(from_json(Incident, values))
     return incidents
+
+
+def current_format(path: Path, contents: dict[str, Any]) -> dict[str, Any]:
+    """Return what was read from a stored file, migrated if an earlier release wrote it."""
+    if "format" in contents:
+        check_format(path.parent, contents["format"])
+        if contents["format"] == FORMAT:
+            return contents
+    from rlx.runs.migration import migrate  # It opens runs itself.
+
+    return migrate(path, contents)
 
 
 def _read_record(run: RunFolder) -> RunRecord:
     try:
         values = json.loads(run.record_file.read_bytes())
-        if values["format"] > FORMAT:
-            raise InputError(
-                f"{run.path} has format {values['format']}, and this rlx reads up to {FORMAT}. "
-                "Upgrade rlx."
-            )
-        record: RunRecord = _adapter(RunRecord).validate_python(values)
+        record = from_json(RunRecord, current_format(run.record_file, values))
         noted = read_incidents(run)
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise _damaged(run, error) from None
     # run.json has a copy of the incidents, and either file may have lost some.
     record.incidents = [incident for incident in record.incidents if incident not in noted] + noted
     return record
-
-
-@functools.cache
-def _adapter(cls: type) -> pydantic.TypeAdapter[Any]:
-    return pydantic.TypeAdapter(cls)
 
 
 def _damaged(run: RunFolder, error: Exception) -> DamagedRecord:

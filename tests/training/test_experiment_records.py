@@ -39,7 +39,7 @@ gym.register("Wages-v0", Wages)
 @pytest.fixture(autouse=True)
 def in_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("rlx.launch.ending._draw_curve", lambda run: None)
+    monkeypatch.setattr("rlx.launch.start._draw_curve", lambda run: None)
 
 
 @pytest.fixture

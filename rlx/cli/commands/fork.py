@@ -1,26 +1,20 @@
-"""`rlx fork`."""
+"""`rlx fork`: continue from a run's checkpoint in a new folder."""
 
-import os
 import shlex
 from pathlib import Path
 
 from rlx.cli.arguments import exit_on_help, split_arguments
 from rlx.config.composition import new_run_folder
 from rlx.config.overrides import parse_value
-from rlx.config.rules import warn_of_idle_keys
 from rlx.config.validation import section, setting, validate
-from rlx.errors import InputError
-from rlx.launch.caller import Caller
-from rlx.launch.ending import python_resume_call
-from rlx.launch.forking import Fork
-from rlx.launch.starting import check_startable, start, tune_process
+from rlx.launch.forking import prepare_fork
+from rlx.launch.messages import python_resume_call
+from rlx.launch.start import start
 from rlx.policies.loading import CHECKPOINT_HELP, CheckpointChoice
-from rlx.runs.creation import folders_to_make, refuse_if_taken
-from rlx.runs.folder import RunFolder, one_run, run_of_checkpoint
-from rlx.runs.record import read_record
+from rlx.runs.folder import one_run, run_of_checkpoint
+from rlx.runs.run import Run
 from rlx.system.console import print_result
 from rlx.system.signals import exit_on_stop_signals
-from rlx.system.user_code import add_to_module_path
 
 USAGE = """\
 usage: rlx fork RUN [checkpoint=latest|best|STEP] [hydra.run.dir=FOLDER] [key=value...]
@@ -31,7 +25,7 @@ its curve so far. The keys are those of rlx train. checkpoint=0 runs it again fr
 
 @section
 class ForkOptions:
-    """The keys of `rlx fork` that are not those of a run."""
+    """The keys that `rlx fork` takes besides those of `rlx train`."""
 
     checkpoint: CheckpointChoice = setting("latest", CHECKPOINT_HELP)
 
@@ -41,31 +35,16 @@ def main(arguments: list[str]) -> int:
     exit_on_help(arguments, USAGE)
     exit_on_stop_signals()
     paths, texts = split_arguments(arguments, ["checkpoint", "hydra.run.dir"])
-    if len(paths) == 1 and (home := run_of_checkpoint(paths[0])):
+    if len(paths) == 1 and (run := run_of_checkpoint(paths[0])):
         texts.setdefault("checkpoint", paths[0].resolve().name)
-        paths = [home.path]
+        paths = [run.path]
     which = parse_value("checkpoint", texts.pop("checkpoint", "latest"))
     options = validate(ForkOptions, {"checkpoint": which})
-    run = RunFolder(Path(texts.pop("hydra.run.dir", "") or new_run_folder()).absolute())
-    fork = Fork.plan(RunFolder(one_run(paths).path.absolute()), options.checkpoint, texts)
-    if (
-        run.path.resolve().is_relative_to(fork.parent.path.resolve())
-        and fork.parent.path != Path.cwd()
-    ):
-        raise InputError(f"{run.path} lies inside the parent. Choose another hydra.run.dir.")
-    refuse_if_taken(run)
-    record = read_record(fork.parent)
-    add_to_module_path(record.working_dir)
-    add_to_module_path(os.getcwd())
-    warn_of_idle_keys(fork.config)
-    tune_process(fork.config)
-    fork.check_fit(check_startable(run, fork.config))
-    caller = Caller(new_folders=folders_to_make(run))
-    if not fork.config.hardware.dry_run:
-        fork.create(run, shlex.join(["rlx", "fork", *arguments]))
-    if record.python_callbacks:
-        print_result(
-            f"Its callbacks come from Python. Train it with: {python_resume_call(run, record)}"
-        )
+    path = Path(texts.pop("hydra.run.dir", "") or new_run_folder()).absolute()
+    parent, command = Run.open(one_run(paths).path.absolute()), ["rlx", "fork", *arguments]
+    launch = prepare_fork(path, parent, options.checkpoint, texts, shlex.join(command))
+    if parent.record.python_callbacks:
+        call = python_resume_call(launch.run)
+        print_result(f"Its callbacks come from Python. Train it with: {call}")
         return 0
-    return start(run, fork.config, caller)
+    return start(launch)

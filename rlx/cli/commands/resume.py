@@ -1,24 +1,12 @@
-"""`rlx resume`."""
+"""`rlx resume`: continue a run, a sweep or a search in its own folder."""
 
 from rlx.cli.arguments import exit_on_help, split_arguments
 from rlx.config.changes import SAFE
 from rlx.config.sweeps import RESUME_KEYS
-from rlx.errors import InputError
-from rlx.launch.caller import Caller
-from rlx.launch.ending import python_resume_call
-from rlx.launch.repair import restore_record
-from rlx.launch.resuming import (
-    check_resumable,
-    describe_completion,
-    is_complete,
-    resume_finished,
-    resumed_config,
-)
-from rlx.launch.starting import start, tune_process
-from rlx.runs.folder import RunFolder, SweepFolder, one_run
-from rlx.runs.record import read_record
+from rlx.launch.start import prepare_resume, start
+from rlx.runs.folder import SweepFolder, one_run
 from rlx.sweeps.resuming import resume_sweep
-from rlx.system.console import ignore_broken_pipes, print_result
+from rlx.system.console import ignore_broken_pipes
 from rlx.system.signals import exit_on_stop_signals
 
 USAGE = f"""\
@@ -40,18 +28,5 @@ def main(arguments: list[str]) -> int:
         if sweep.exists() or sweep.has_lost_record():
             ignore_broken_pipes()
             return resume_sweep(sweep, texts)
-    run = RunFolder(one_run(paths).path.absolute())
-    restore_record(run)
-    record, config = read_record(run), resumed_config(run, texts)
-    if is_complete(record, config):
-        resume_finished(run, config)
-        print_result(describe_completion(run, record))
-        return 0
-    if record.python_callbacks:
-        raise InputError(
-            "This run's callbacks were given from Python, so it goes on from there: "
-            + python_resume_call(run, record)
-        )
-    tune_process(config)
-    check_resumable(run, config)
-    return start(run, config, Caller())
+    launch = prepare_resume(one_run(paths).path, texts)
+    return start(launch) if launch else 0

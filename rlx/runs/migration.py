@@ -1,0 +1,390 @@
+"""The migration from format 1 to format 2. No other module knows what format 1 looked like.
+
+`migrate` converts the contents of one file as they are read, and writes nothing. So commands that
+only read work on a read-only folder. A resume then saves the migrated run.json with one atomic
+rename, and that is the whole migration on disk: a kill leaves the run in format 1 or in format 2.
+Old checkpoints and old lines of incidents.jsonl are never rewritten, but migrated at each reading.
+
+Format 1 gained fields over time, so any field that is filled in here may be there already.
+"""
+
+import contextlib
+import dataclasses
+import json
+import os
+import re
+import zipfile
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rlx.config.validation import flatten
+from rlx.errors import InputError
+from rlx.runs.checkpoints import list_checkpoints
+from rlx.runs.folder import MONITOR_SUFFIX, RunFolder, SweepFolder, run_of_checkpoint
+from rlx.runs.history import differences, is_from_python, named_code, settings_of
+from rlx.runs.record import (
+    CALLBACKS,
+    DIGEST,
+    FORMAT,
+    SOURCE,
+    UNKNOWN_PARENT,
+    Change,
+    IncidentCause,
+    IncidentKind,
+    RunRecord,
+    from_json,
+)
+from rlx.runs.run import Run, read_incidents
+from rlx.system.source_files import digest
+
+Values = dict[str, Any]
+
+# The key that stands for the code of a run with `code_unrecorded`, among its settings.
+UNRECORDED = "code.unrecorded"
+
+_SETUP_KEYS = {
+    "the use of the fast paths": "fast_paths",
+    "the version of rlx's rounding": "kernel_version",
+    "the processor's instruction set": "cpu_capability",
+}
+_AGENT_KEYS = {"progress": "counters", "episodes": "episodes", "generators": "rng"}
+# Format 1 had only an incident's message to tell its cause by.
+_CAUSES = [
+    (IncidentKind.FAILURE, "^Training diverged", IncidentCause.DIVERGED),
+    (IncidentKind.FAILURE, "Mend the environment", IncidentCause.ENVIRONMENT),
+    (IncidentKind.INEXACT_RESUME, "the source of", IncidentCause.SOURCE_EDITED),
+]
+
+
+def migrate(path: Path, contents: Values) -> Values:
+    """Return the contents of a stored file as format 2 has them.
+
+    `path` is a run.json, a sweep.json, an incidents.jsonl (with one line as `contents`) or a
+    checkpoint's state.RANK.pt. Its folder is read for what format 1 did not record.
+    """
+    match path.name:
+        case "run.json":
+            return _migrate_record(contents, RunFolder(path.parent))
+        case "sweep.json":
+            return _migrate_sweep(contents, SweepFolder(path.parent))
+        case "incidents.jsonl":
+            return _migrate_incident(contents)
+        case _:
+            return _migrate_state(contents, path.parent)
+
+
+# run.json and incidents.jsonl
+
+
+def _migrate_record(old: Values, folder: RunFolder) -> Values:
+    # A checkpoint's copy of run.json is completed from its run, so that the two agree.
+    run = run_of_checkpoint(folder.path) or folder
+    values = _with_new_fields(old)
+    record = from_json(RunRecord, values)
+    if old.get("changes") is None:
+        record.incidents += read_incidents(folder)
+        changes = _changes_at_fork(record) + _changes_at_resumes(record, run)
+        values["changes"] = [dataclasses.asdict(change) for change in changes]
+    if record.parent and record.parent.step and not record.origin:
+        values["origin"] = _origin_of_fork(record, run)
+    if not record.config.get("from_seed"):
+        values["config"]["from_seed"] = _stored_keys_from_seed(run) or {}
+    if "sweep" not in old:
+        values |= _sweep_fields(record, run)
+    return values
+
+
+def _with_new_fields(old: Values) -> Values:
+    """Return a record with the fields that follow from its own contents."""
+    if old["format"] == FORMAT:
+        return old
+    return old | {
+        "format": FORMAT,
+        "config": _migrate_config(old["config"], old.get("overrides", [])),
+        "sources": old.get("sources") or {},
+        "code_unrecorded": old.get("sources") is None,
+        "changes": old.get("changes") or [],
+        "incidents": [_migrate_incident(incident) for incident in old.get("incidents", [])],
+    }
+
+
+def _migrate_config(old: Values, overrides: list[str]) -> Values:
+    env, algo = dict(old.get("env", {})), dict(old.get("algo", {}))
+    if env.get("family") in ("gym", "mujoco", "python"):
+        env.setdefault("adapt", False)  # Before this key, rlx adapted no space.
+    typed = [word.removeprefix("algo=") for word in overrides if word.startswith("algo=")]
+    if typed and not algo.get("label"):
+        algo["label"] = typed[-1]
+    if algo.get("user_keys") is None:
+        # Before rlx knew which keys the user had set, a subclass got every recorded value.
+        algo.pop("user_keys", None)
+        algo["subclass_defaults"] = False
+    return old | {"env": env, "algo": algo}
+
+
+def _migrate_incident(old: Values) -> Values:
+    if "cause" in old:
+        return old
+    for kind, pattern, cause in _CAUSES:
+        if old["kind"] == kind and re.search(pattern, old["message"]):
+            return old | {"cause": cause}
+    return old | {"cause": None}
+
+
+def _changes_at_fork(record: RunRecord) -> list[Change]:
+    """Find what a fork changed, by comparing it with its parent."""
+    if not (record.parent and record.parent.step):
+        return []
+    step, path = record.parent.step, Path(record.parent.path)
+    # Another run may have taken the parent's place since. That run is younger than the fork.
+    if (stored := _read_unmigrated(path)) and stored.started < record.started:
+        with contextlib.suppress(InputError):
+            parent = Run.open(path).record
+            inherited = [change for change in parent.changes if change.step <= step]
+            return inherited + _differences(parent, record, step)
+    return [Change(step, UNKNOWN_PARENT, path.name)]
+
+
+def _changes_at_resumes(record: RunRecord, run: RunFolder) -> list[Change]:
+    """Find what resumes changed, from the oldest checkpoint and from the first command."""
+    start = record.parent.step if record.parent else 0
+    resumes = sorted(
+        incident.step
+        for incident in record.incidents
+        if incident.kind is IncidentKind.RESUME and incident.step > start
+    )
+    if not resumes:
+        return []
+    copies = {c.step: copy for c in list_checkpoints(run) if (copy := _read_unmigrated(c.path))}
+    # A checkpoint that was made later than this record says nothing about its past.
+    copies = {step: copy for step, copy in copies.items() if step <= resumes[-1]}
+    first = next(iter(copies.values()), record)
+    if budget := _first_budget(record, run):
+        first = dataclasses.replace(first, config=first.config | {"total_timesteps": budget})
+
+    def step_of(change: Change) -> int:
+        """Return the first resume after the last step that is known to have had the old value."""
+        if change.key == "total_timesteps":
+            known = change.before or 0
+        else:
+            values = {step: settings_of(copy).get(change.key) for step, copy in copies.items()}
+            known = max((step for step in values if values[step] == change.before), default=0)
+        return next((step for step in resumes if step >= known), resumes[0])
+
+    changes = [Change(step_of(c), c.key, c.before) for c in _differences(first, record, 0)]
+    return sorted(changes, key=lambda change: change.step)
+
+
+def _read_unmigrated(folder: Path) -> RunRecord | None:
+    """Read a run.json without the guesses that read further folders, which could never end."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        values = json.loads(RunFolder(folder).record_file.read_bytes())
+        return from_json(RunRecord, _with_new_fields(values))
+    return None
+
+
+def _differences(before: RunRecord, after: RunRecord, step: int) -> list[Change]:
+    """Compare two records by their values, since only one of them may have `from_seed`."""
+    records = (dataclasses.replace(r, config=r.config | {"from_seed": {}}) for r in (before, after))
+    return differences(next(records), next(records), step)
+
+
+def _first_budget(record: RunRecord, run: RunFolder) -> int | None:
+    """Return the first command's budget. A resume changes neither `overrides` nor .hydra/."""
+    budgets = re.findall(r"(?m)^total_timesteps: (.*)", _hydra_config(run) or "")
+    budgets += re.findall(r"(?m)^\+*total_timesteps=(.*)", "\n".join(record.overrides))
+    with contextlib.suppress(ValueError, IndexError):
+        return int(float(budgets[-1]))
+    return None
+
+
+def _origin_of_fork(record: RunRecord, run: RunFolder) -> float:
+    """Return when a fork's first ancestor started. The fork's logs have that run's headers."""
+    starts = [record.started]
+    for path in run.monitors.glob(f"*{MONITOR_SUFFIX}"):
+        with (
+            contextlib.suppress(OSError, ValueError, KeyError, TypeError),
+            open(path, "rb") as file,
+        ):
+            starts.append(float(json.loads(file.readline().removeprefix(b"#"))["t_start"]))
+    return min(starts)
+
+
+def _sweep_fields(record: RunRecord, run: RunFolder) -> Values:
+    """Return `sweep` and `command` for an early job, which stored its whole sweep's command."""
+    sweep = SweepFolder(Path(os.path.abspath(run.path)).parent)
+    if not sweep.exists() or {"-m", "--multirun"}.isdisjoint(record.command.split()):
+        return {}
+    from rlx.config.hydra_command import HydraCommand  # Only these runs wait for Hydra's import.
+
+    command = HydraCommand.of_line(record.command).repeating(record.overrides)
+    return {"sweep": sweep.name, "command": command}
+
+
+# The keys that were derived from ${seed}
+
+
+def _hydra_config(run: RunFolder) -> str | None:
+    """Return the YAML that Hydra composed for a run's first command, with its interpolations."""
+    with contextlib.suppress(OSError):
+        return (run.path / ".hydra/config.yaml").read_text("utf-8", errors="replace")
+    return None
+
+
+def _stored_keys_from_seed(run: RunFolder) -> Values | None:
+    """Return `from_seed` as a run's .hydra/ shows it, or None if the run has none."""
+    text = _hydra_config(run)
+    if text is None or not re.search(r"\$\{.*seed", text):
+        return None if text is None else {}
+    import yaml
+
+    with contextlib.suppress(yaml.YAMLError):
+        return keys_from_seed(yaml.safe_load(text))
+    return None
+
+
+def keys_from_seed(written: Values) -> Values:
+    """Return `from_seed` for a configuration whose interpolations are still unresolved."""
+    from rlx.config.resolving import resolved_again  # Only these runs wait for OmegaConf.
+
+    from_seed: Values = {}
+    for key, value in flatten(written).items():
+        if "${" in str(value) and not key.startswith("hydra."):
+            try:
+                from_seed |= resolved_again(written, {key: value})[1]
+            except InputError:  # It also reads something that is gone, such as a variable.
+                if "seed}" in str(value):
+                    from_seed[key] = value
+    return from_seed
+
+
+# sweep.json
+
+
+def _migrate_sweep(old: Values, sweep: SweepFolder) -> Values:
+    """Migrate each job's settings. `from_seed` stays absent if no job like it has started."""
+    jobs = [
+        job | {"config": _migrate_config(job["config"], job["overrides"])} for job in old["jobs"]
+    ]
+    siblings = defaultdict(list)
+    for job in jobs:
+        if "from_seed" not in job["config"]:
+            shared = (w for w in job["overrides"] if not re.match(r"\+*(seed|total_timesteps)=", w))
+            siblings[tuple(shared)].append(job)
+    for group in siblings.values():
+        stored = (_stored_keys_from_seed(RunFolder(sweep.path / job["folder"])) for job in group)
+        if (from_seed := next((keys for keys in stored if keys is not None), None)) is not None:
+            for job in group:
+                job["config"]["from_seed"] = from_seed
+    values = old | {"format": FORMAT, "jobs": jobs}
+    if search := old.get("search"):
+        config = _migrate_config(search["config"], search["fixed"])
+        config.setdefault("from_seed", jobs[0]["config"].get("from_seed", {}) if jobs else {})
+        values["search"] = search | {"config": config}
+    return values
+
+
+# state.RANK.pt
+
+
+def _migrate_state(old: Values, checkpoint: Path) -> Values:
+    if "trainee" not in old:
+        return old
+    state = dict(old)
+    state["trainer"] = _migrate_trainer(state.pop("trainee"))
+    if "replay" in state and "replay_rows" not in state:
+        n_envs = Run.open(checkpoint.parent.parent).record.config["n_envs"]
+        state["replay_rows"] = state["trainer"]["global_step"] // n_envs
+    return state
+
+
+def _migrate_trainer(old: Values) -> Values:
+    trainer = {
+        "global_step": old["steps"],
+        "agent": {new: old[key] for key, new in _AGENT_KEYS.items() if key in old},
+    }
+    if "games" in old:  # A parameter server has no environments.
+        trainer["envs"] = old["games"]
+        setup = {_SETUP_KEYS.get(key, key): value for key, value in old["setup"].items()}
+        trainer["setup"] = {"kernel_version": 1, **setup, "sources": old.get("sources", {})}
+    if "user" in old:
+        trainer["user_code"] = {
+            "states": old["user"],
+            "as_built": old.get("as_built", {}),
+            "edits": old.get("edits"),
+            "fallback_reason": old.get("left_fast_paths"),
+            "logger": old.get("logger", {}),
+            "monitors": old.get("monitors"),
+            "mid_rollout": old.get("mid_rollout", False),
+            "replay_reshaped": old.get("replay_reshaped", False),
+            "replay_sum": old.get("replay_sum"),
+        }
+    return trainer
+
+
+# Code that a run did not record. This guess compares runs, so it cannot be made file by file.
+
+
+def describe_unrecorded_code(runs: Sequence[Run]) -> list[Values]:
+    """For each run, return the settings that stand for its unrecorded code, if it has any.
+
+    Checkpoints have checksums of the user's source, and env.pkl has the environment's factory. If
+    these equal those of a run that does record its code, that run's description holds for both.
+    """
+    if not any(run.record.code_unrecorded and _has_user_code(run.record) for run in runs):
+        return [{} for _ in runs]
+    evidence = [_code_evidence(run) if _has_user_code(run.record) else None for run in runs]
+    descriptions: dict[str | None, list[Values]] = defaultdict(list)
+    for run, found in zip(runs, evidence, strict=True):
+        if not run.record.code_unrecorded:
+            settings = settings_of(run.record)
+            code = {key: settings[key] for key in settings if key.startswith(("code.", SOURCE))}
+            for key in found, family_digest(run):
+                if code not in descriptions[key]:
+                    descriptions[key].append(code)
+
+    def describe(run: Run, found: str | None) -> Values:
+        if found is None or not run.record.code_unrecorded:
+            return {}
+        if len(descriptions[found]) == 1:
+            return descriptions[found][0]
+        callbacks = "+".join(run.record.python_callbacks)
+        return ({CALLBACKS: callbacks} if callbacks else {}) | {UNRECORDED: DIGEST + found}
+
+    return list(map(describe, runs, evidence))
+
+
+def family_digest(run: Run) -> str:
+    """Return a digest that only the jobs of a run's sweep share, or else its forks and copies."""
+    if run.record.sweep:
+        return digest(f"{run.record.working_dir} {run.record.sweep}")
+    return digest(str(run.record.first_started or run.path))
+
+
+def _has_user_code(record: RunRecord) -> bool:
+    return bool(is_from_python(record) or record.python_callbacks or named_code(record.config))
+
+
+def _code_evidence(run: Run) -> str:
+    """Return a digest of what a run's folder shows of its code."""
+    from rlx.runs.archive import unpickle  # Only these runs wait for Gymnasium's import.
+
+    record = run.record
+    if any(incident.cause is IncidentCause.SOURCE_EDITED for incident in record.incidents):
+        return digest(str(record.started))  # The checkpoints show only the code after the edit.
+    # Nothing shows the arguments of callbacks that were given from Python.
+    if not record.python_callbacks and (checkpoints := list_checkpoints(run)):
+
+        def load_as_data(path: Path) -> Values:
+            with zipfile.ZipFile(path) as archive:
+                name = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
+                return unpickle(archive.read(name))
+
+        with contextlib.suppress(Exception):  # A damaged pickle can raise anything.
+            factory = digest(run.env_factory.read_bytes()) if is_from_python(record) else None
+            trainer = checkpoints[-1].read_state(0, load_as_data)["trainer"]
+            checksums = trainer["setup"]["sources"] | trainer["envs"]["snapshots"][0]["sources"]
+            return digest(json.dumps([factory, checksums], sort_keys=True))
+    return family_digest(run)
