@@ -15,6 +15,7 @@ from rlx.runs.python_code import PythonCode, describe_code
 from rlx.runs.record import CALLBACKS, ENV, RunRecord
 
 if TYPE_CHECKING:
+    import gymnasium as gym
     from stable_baselines3.common.callbacks import BaseCallback
 
 
@@ -32,7 +33,7 @@ class Caller:
 class PythonCall:
     """The objects that `rlx.train` or `rlx.resume` was given. None means "not given"."""
 
-    env: Callable[..., object] | None = None  # a Gymnasium class, or a function that builds one
+    env: "Callable[..., gym.Env[Any, Any]] | None" = None  # a class, or a function
     callbacks: "Sequence[BaseCallback] | None" = None
 
     @property

@@ -20,8 +20,7 @@ from rlx.config.schema import TrainConfig, parse_config
 from rlx.config.secrets import check_variables
 from rlx.config.validation import validate
 from rlx.errors import InputError
-from rlx.launch.capacity import check_capacity
-from rlx.launch.node import check_interface, this_node, torchrun_shape
+from rlx.launch.node import check_capacity, check_interface, this_node, torchrun_shape
 from rlx.launch.repair import check_writable
 from rlx.policies.files import PolicyFiles, find_init
 from rlx.policies.warm_start import check_init, with_init_normalizer

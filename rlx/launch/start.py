@@ -26,10 +26,15 @@ from rlx.envs.vector.pool import FAILURE_MEMORY_STEPS
 from rlx.errors import InputError, RlxError
 from rlx.launch import checks, creation, messages, repair
 from rlx.launch.caller import Caller, PythonCall
-from rlx.launch.node import Node, this_node, torchrun_shape
-from rlx.launch.supervision.supervisor import Supervisor
-from rlx.launch.supervision.worker_group import follow_leader
-from rlx.launch.torchrun import announce_folder, earlier_folder, learn_folder
+from rlx.launch.node import (
+    Node,
+    announce_folder,
+    folder_before_restart,
+    this_node,
+    torchrun_shape,
+    wait_for_folder,
+)
+from rlx.launch.supervisor import Supervisor, follow_main_node
 from rlx.runs import checkpoints
 from rlx.runs.checkpoints import Checkpoint
 from rlx.runs.folder import RunFolder
@@ -43,7 +48,7 @@ from rlx.system.console import JOB_LABEL_VARIABLE, ignore_broken_pipes, log_to_f
 from rlx.system.resources import cores_are_busy, keep_freed_memory, short_spin_variables
 from rlx.system.signals import StopRequest
 from rlx.system.user_code import add_to_module_path
-from rlx.trackers.background import mirroring
+from rlx.trackers.mirror import mirror_in_background
 from rlx.training.heartbeat import HeartbeatThread
 
 # If the user's code fails within this time and before any update, a new run leaves no folder.
@@ -104,8 +109,8 @@ def prepare_new_run(
 def _folder_from_torchrun(folder: RunFolder, config: TrainConfig) -> Path | None:
     """Return the run that rank 0 creates, or the one that it had before torchrun restarted it."""
     if this_node(config.hardware).leads:
-        return earlier_folder(folder.path)
-    return learn_folder(max(config.hardware.timeout, START_SECONDS))
+        return folder_before_restart(folder.path)
+    return wait_for_folder(max(config.hardware.timeout, START_SECONDS))
 
 
 def prepare_resume(
@@ -177,7 +182,7 @@ def train_here(launch: Launch, node: Node) -> int:
     add_to_module_path(os.getcwd())
     if not node.leads:
         with kill_descendants_on_exit(), StopRequest().listening() as stop:
-            return follow_leader(run, config, node, stop)
+            return follow_main_node(run, config, node, stop)
     with run.lock():
         run.reload()  # Until now, another process could have trained it.
         is_single = config.hardware.world_size == 1
@@ -188,7 +193,7 @@ def train_here(launch: Launch, node: Node) -> int:
         with log_to_file(run.log(0)), kill_descendants_on_exit(), stop.listening():
             _begin(run, config)
             stop.on_second_interrupt = lambda: run.update(state=RunState.INTERRUPTED)
-            with mirroring(run, run.config, stop):
+            with mirror_in_background(run, run.config, stop):
                 if not is_single:
                     return _train_ranks(launch, node, stop)
                 code, error = _train_single_rank(launch, stop)

@@ -23,8 +23,10 @@ from rlx.runs.folder import PolicyFolder, RunFolder
 from rlx.runs.logs import Evaluation, best_of, read_evaluations
 from rlx.runs.record import DamagedRecord, RunRecord
 from rlx.runs.run import Run, current_format
-from rlx.system.atomic import PARTIAL_PREFIX, partial_path, replacing, sync
 from rlx.system.console import short_path
+from rlx.system.files import PARTIAL_PREFIX, atomic_write, partial_path, sync_to_disk
+
+OpenRun = RunFolder  # OLD: these functions take a Run
 
 log = logging.getLogger(__name__)
 
@@ -138,7 +140,7 @@ def newest_intact_policy(run: RunFolder) -> Checkpoint | None:
     return next(intact, None)
 
 
-def best_checkpoint(run: Run) -> Checkpoint | None:
+def best_checkpoint(run: OpenRun) -> Checkpoint | None:
     """Return the checkpoint with the best evaluation, or None if none has been evaluated."""
     evaluated = _evaluated_checkpoints(run)
     candidates = _comparable(run, evaluated) or evaluated
@@ -148,7 +150,7 @@ def best_checkpoint(run: Run) -> Checkpoint | None:
     return next(checkpoint for checkpoint in candidates if checkpoint.step == best.step)
 
 
-def is_new_best(run: Run, evaluation: Evaluation) -> bool:
+def is_new_best(run: OpenRun, evaluation: Evaluation) -> bool:
     """Return whether a checkpoint of the policy that was just evaluated would be the best one."""
     rivals = _comparable(run, _evaluated_checkpoints(run))
     return best_of([*rivals.values(), evaluation]) is evaluation
@@ -162,13 +164,15 @@ def _evaluated_checkpoints(run: RunFolder) -> dict[Checkpoint, Evaluation]:
     return {c: by_step[c.step] for c in checkpoints if c.step in by_step}
 
 
-def _comparable(run: Run, evaluated: dict[Checkpoint, Evaluation]) -> dict[Checkpoint, Evaluation]:
+def _comparable(
+    run: OpenRun, evaluated: dict[Checkpoint, Evaluation]
+) -> dict[Checkpoint, Evaluation]:
     """Drop the checkpoints that were evaluated on another environment or in another way."""
     record = run.record if isinstance(run, Run) else Run.open(run.path).record  # OLD
     return {c: result for c, result in evaluated.items() if record.is_comparable(c.step)}
 
 
-def choose_checkpoint(run: Run, which: str | int) -> Checkpoint:
+def choose_checkpoint(run: OpenRun, which: str | int) -> Checkpoint:
     """Return the checkpoint that `checkpoint=latest|best|STEP` names."""
     checkpoints = list_checkpoints(run)
     if not checkpoints:
@@ -220,9 +224,9 @@ def finish_part(staging: Checkpoint, rank: int, files: Iterable[Path], **facts: 
     """Sync one rank's files, and write its part of the manifest, which also holds `facts`."""
     checksums = {}
     for path in files:
-        sync(path)
+        sync_to_disk(path)
         checksums[path.name] = checksum(path)
-    with replacing(staging.path / f"part.{rank}.json") as partial:
+    with atomic_write(staging.path / f"part.{rank}.json") as partial:
         partial.write_text(json.dumps({"files": checksums, **facts}))
 
 
@@ -264,10 +268,10 @@ def _commit(run: RunFolder, staging: Checkpoint, manifest: dict[str, Any]) -> No
     with contextlib.suppress(FileNotFoundError):
         shutil.copyfile(run.record_file, staging.path / run.record_file.name)
     staging.manifest_file.write_text(json.dumps(manifest, indent=1))
-    sync(staging.manifest_file)
-    sync(staging.path)
+    sync_to_disk(staging.manifest_file)
+    sync_to_disk(staging.path)
     committed = staging.path.rename(run.checkpoints / str(staging.step))
-    sync(run.checkpoints)
+    sync_to_disk(run.checkpoints)
     for part_file in committed.glob("part.*.json"):
         part_file.unlink()
 
@@ -284,7 +288,7 @@ def _set_aside_unfinished(run: RunFolder, staging: Checkpoint) -> None:
     )
 
 
-def prune(run: Run, keep: int, replay_in_use: Iterable[str]) -> None:
+def prune(run: OpenRun, keep: int, replay_in_use: Iterable[str]) -> None:
     """Delete all but the best and the newest `keep` checkpoints, and unneeded replay segments."""
     best = best_checkpoint(run)
     for old in list_checkpoints(run)[:-keep]:
@@ -304,7 +308,7 @@ def publish_policy(run: RunFolder) -> None:
     """Copy the newest intact policy to the top of the run's folder."""
     if newest := newest_intact_policy(run):
         for source in newest.policy_files():
-            with replacing(run.path / source.name) as partial:
+            with atomic_write(run.path / source.name) as partial:
                 shutil.copyfile(source, partial)
 
 
@@ -315,7 +319,7 @@ def write_segment(run: RunFolder, last_row: int, pieces: list[Any]) -> dict[str,
     """Write pieces of a replay buffer to a new segment, and return its entry for the manifest."""
     run.replay.mkdir(exist_ok=True)
     path = run.replay / f"{last_row}.{secrets.token_hex(4)}.pkl"
-    with replacing(path) as partial, open(partial, "wb") as file:
+    with atomic_write(path) as partial, open(partial, "wb") as file:
         pickle.dump(pieces, file, protocol=5)
     return {path.name: checksum(path)}
 

@@ -24,7 +24,7 @@ from rlx.runs.migration import (
 )
 from rlx.runs.record import DIGEST, Change
 from rlx.runs.run import Run
-from rlx.system.source_files import digest
+from rlx.system.user_code import digest
 
 EARLIER = "earlier."  # earlier.KEY says what KEY was before a resume or a fork changed it
 STEP_LIMIT = "eval.max_steps"
@@ -87,7 +87,7 @@ class _Candidate:
     cutting_limits: set[object] = field(default_factory=set)
 
 
-def identify(runs: Sequence[Run]) -> list[Identity]:
+def identify(runs: Sequence[Any]) -> list[Identity]:
     """Return each run's identity. Where a record leaves doubt, runs are kept apart."""
     runs = [Run(r[0].path, r[1]) if isinstance(r, tuple) else r for r in runs]  # OLD
     candidates = list(map(_candidate, runs, describe_unrecorded_code(runs)))

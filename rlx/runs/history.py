@@ -29,8 +29,7 @@ from rlx.runs.record import (
     RunRecord,
 )
 from rlx.runs.run import Run
-from rlx.system.source_files import digest, source_digests
-from rlx.system.sources import is_library
+from rlx.system.user_code import digest, is_library, source_digests
 
 # module:Name or module.Name. One of the two groups is the module.
 _IMPORT_PATH = re.compile(r"([^\W\d][\w.]*):[\w./-]+|([^\W\d][\w.]*)\.[^\W\d]\w*")
@@ -220,3 +219,7 @@ def config_at_fork(fork: Run) -> TrainConfig:
     parent = Run.open(Path(fork.record.parent.path))
     is_inherited = parent.record.is_fork_at(fork.record.parent.step)
     return config_at_fork(parent) if is_inherited else parent.config
+
+
+def record_at(run: Any, checkpoint: Checkpoint) -> RunRecord:  # OLD
+    return checkpoint.read_record() or Run.open(run.path).record

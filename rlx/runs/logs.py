@@ -18,7 +18,7 @@ from typing import NamedTuple
 from rlx.config.environments import SUCCESS_KEY
 from rlx.config.schema import TrainConfig
 from rlx.runs.folder import MONITOR_SUFFIX, RunFolder
-from rlx.system.atomic import AppendOnlyFile
+from rlx.system.files import AppendOnlyFile
 
 WINDOW = 100  # a run's score is the mean return of this many episodes
 

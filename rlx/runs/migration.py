@@ -19,6 +19,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from rlx.config.hyperparameters import AlgoConfig
 from rlx.config.validation import flatten
 from rlx.errors import InputError
 from rlx.runs.checkpoints import list_checkpoints
@@ -37,7 +38,7 @@ from rlx.runs.record import (
     from_json,
 )
 from rlx.runs.run import Run, read_incidents
-from rlx.system.source_files import digest
+from rlx.system.user_code import digest
 
 Values = dict[str, Any]
 
@@ -120,7 +121,8 @@ def _migrate_config(old: Values, overrides: list[str]) -> Values:
     if algo.get("user_keys") is None:
         # Before rlx knew which keys the user had set, a subclass got every recorded value.
         algo.pop("user_keys", None)
-        algo["subclass_defaults"] = False
+        if hasattr(AlgoConfig, "subclass_defaults"):  # OLD
+            algo["subclass_defaults"] = False
     return old | {"env": env, "algo": algo}
 
 

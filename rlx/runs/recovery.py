@@ -16,7 +16,7 @@ from rlx.runs.folder import MONITOR_SUFFIX, RunFolder
 from rlx.runs.logs import Evaluation, evaluations_size, log_name, read_evaluations, read_recent
 from rlx.runs.record import RunRecord, RunState
 from rlx.runs.run import Run, read_incidents
-from rlx.system.atomic import PARTIAL_PREFIX, replacing
+from rlx.system.files import PARTIAL_PREFIX, atomic_write
 
 
 def progress_on_disk(run: Run) -> dict[str, Any]:
@@ -93,7 +93,7 @@ def _back_up_policy(run: RunFolder, aside: Path) -> None:
     if files and not any(all(has_copy(c, path) for path in files) for c in list_checkpoints(run)):
         aside.mkdir(parents=True)
         for path in files:
-            with replacing(aside / path.name) as partial:
+            with atomic_write(aside / path.name) as partial:
                 shutil.copyfile(path, partial)
 
 
@@ -105,7 +105,7 @@ def _truncate(path: Path, size: int, tail_path: Path) -> None:
         tail_path.parent.mkdir(parents=True, exist_ok=True)
         with (
             open(path, "rb") as source,
-            replacing(tail_path) as partial,
+            atomic_write(tail_path) as partial,
             open(partial, "wb") as tail,
         ):
             source.seek(size)

@@ -20,8 +20,8 @@ from commands import (
 )
 from stable_baselines3.common.save_util import load_from_zip_file
 
+from rlx.runs.checkpoints import read_segments
 from rlx.runs.folder import RunFolder
-from rlx.runs.segments import read_segments
 
 A2C = *toy("Levels"), "algo=a2c", "n_envs=2", "total_timesteps=600", "checkpoint.every=200"
 SAC = "env=pendulum", "algo=sac", "algo.policy_kwargs.net_arch=[8]", "algo.batch_size=8"

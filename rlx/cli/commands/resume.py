@@ -5,7 +5,7 @@ from rlx.config.changes import SAFE
 from rlx.config.sweeps import RESUME_KEYS
 from rlx.launch.start import prepare_resume, start
 from rlx.runs.folder import SweepFolder, one_run
-from rlx.sweeps.resuming import resume_sweep
+from rlx.sweeps.grid import resume_sweep
 from rlx.system.console import ignore_broken_pipes
 from rlx.system.signals import exit_on_stop_signals
 
