@@ -325,7 +325,7 @@ def _final_state(run: Run, code: int, step: int) -> RunState:
 
 def _draw_curve(run: Run) -> None:
     try:
-        from rlx.analysis.plot.run_curve import save_run_curve
+        from rlx.analysis.plot.command import save_run_curve
 
         save_run_curve(run)
     except Exception as error:

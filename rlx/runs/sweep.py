@@ -19,8 +19,8 @@ from rlx.config.schema import TrainConfig
 from rlx.config.sweeps import TuneConfig
 from rlx.config.validation import validator
 from rlx.errors import InputError
-from rlx.runs.evaluations import read_evaluations
 from rlx.runs.folder import RunFolder, SweepFolder
+from rlx.runs.logs import read_evaluations
 from rlx.runs.record import DamagedRecord
 from rlx.runs.sweep_migration import FORMAT, migrate_sweep
 from rlx.system.files import atomic_write

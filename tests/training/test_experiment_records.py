@@ -18,8 +18,8 @@ from stable_baselines3.common.callbacks import BaseCallback
 from toy_envs import Toy
 
 import rlx
-from rlx.analysis.data.grouping import group_runs
-from rlx.analysis.data.loading import independent, load_runs
+from rlx.analysis.grouping import group_runs
+from rlx.analysis.loading import by_lineage, load_runs
 from rlx.runs.folder import RunFolder
 
 SHORT = *QUICK, "algo=a2c", "total_timesteps=20", "env.max_episode_steps=5", "hardware.vec=inline"
@@ -71,7 +71,7 @@ def groups(*paths):
     """By label, the names of the runs in each independent sample."""
     runs = load_runs([Path(each) for each in paths or "."], by_step=True)
     return {
-        group.label: ["+".join(run.name for run in shared) for shared in independent(group.runs)]
+        group.label: ["+".join(run.name for run in shared) for shared in by_lineage(group.runs)]
         for group in group_runs(runs)
     }
 
@@ -165,7 +165,7 @@ def test_runs_of_the_last_release_pool_with_new_ones_of_the_same_code(edit, tmp_
     assert list(groups("wrappers", "same", "edited").values()) == [["wrappers", "same"], ["edited"]]
     assert list(groups("sweep").values()) == [["0", "1"], ["2", "3"]]
     shutil.move("on-policy", "moved")
-    assert [len(each) for each in independent(load_runs([Path("moved"), Path("fork")]))] == [2]
+    assert [len(each) for each in by_lineage(load_runs([Path("moved"), Path("fork")]))] == [2]
 
 
 def test_a_lock_ends_with_its_block(tmp_path):
