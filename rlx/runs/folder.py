@@ -224,14 +224,6 @@ class SweepFolder(_LockableFolder):
         return was_sweep and not os.path.exists(self.record_file)
 
     @property
-    def search_results(self) -> Path:  # OLD
-        return self.path / "optimization_results.yaml"
-
-    @property
-    def study(self) -> Path:  # OLD
-        return self.path / "tuning.db"
-
-    @property
     def winner(self) -> Path:
         """The best settings that a search has found."""
         return self.path / "best.yaml"

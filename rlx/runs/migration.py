@@ -11,6 +11,7 @@ Format 1 gained fields over time, so any field that is filled in here may be the
 import contextlib
 import dataclasses
 import json
+import logging
 import os
 import re
 import zipfile
@@ -19,11 +20,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rlx.config.hyperparameters import AlgoConfig
+from rlx.config.overrides import key_of, parse_value
 from rlx.config.validation import flatten
 from rlx.errors import InputError
 from rlx.runs.checkpoints import list_checkpoints
-from rlx.runs.folder import MONITOR_SUFFIX, RunFolder, SweepFolder, run_of_checkpoint
+from rlx.runs.folder import MONITOR_SUFFIX, RunFolder, SweepFolder, find_runs, run_of_checkpoint
 from rlx.runs.history import differences, is_from_python, named_code, settings_of
 from rlx.runs.record import (
     CALLBACKS,
@@ -35,6 +36,7 @@ from rlx.runs.record import (
     IncidentCause,
     IncidentKind,
     RunRecord,
+    RunState,
     from_json,
 )
 from rlx.runs.run import Run, read_incidents
@@ -58,18 +60,21 @@ _CAUSES = [
     (IncidentKind.INEXACT_RESUME, "the source of", IncidentCause.SOURCE_EDITED),
 ]
 
+log = logging.getLogger(__name__)
 
-def migrate(path: Path, contents: Values) -> Values:
+
+def migrate(path: Path, contents: Values, *, for_resume: bool = False) -> Values:
     """Return the contents of a stored file as format 2 has them.
 
     `path` is a run.json, a sweep.json, an incidents.jsonl (with one line as `contents`) or a
     checkpoint's state.RANK.pt. Its folder is read for what format 1 did not record.
+    `for_resume` adds a slow step for a sweep that is to get more jobs: it may compose YAML files.
     """
     match path.name:
         case "run.json":
             return _migrate_record(contents, RunFolder(path.parent))
         case "sweep.json":
-            return _migrate_sweep(contents, SweepFolder(path.parent))
+            return _migrate_sweep(contents, SweepFolder(path.parent), for_resume=for_resume)
         case "incidents.jsonl":
             return _migrate_incident(contents)
         case _:
@@ -118,11 +123,7 @@ def _migrate_config(old: Values, overrides: list[str]) -> Values:
     typed = [word.removeprefix("algo=") for word in overrides if word.startswith("algo=")]
     if typed and not algo.get("label"):
         algo["label"] = typed[-1]
-    if algo.get("user_keys") is None:
-        # Before rlx knew which keys the user had set, a subclass got every recorded value.
-        algo.pop("user_keys", None)
-        if hasattr(AlgoConfig, "subclass_defaults"):  # OLD
-            algo["subclass_defaults"] = False
+    algo.setdefault("user_keys", None)  # Before this note, a subclass got every recorded value.
     return old | {"env": env, "algo": algo}
 
 
@@ -196,7 +197,7 @@ def _differences(before: RunRecord, after: RunRecord, step: int) -> list[Change]
 def _first_budget(record: RunRecord, run: RunFolder) -> int | None:
     """Return the first command's budget. A resume changes neither `overrides` nor .hydra/."""
     budgets = re.findall(r"(?m)^total_timesteps: (.*)", _hydra_config(run) or "")
-    budgets += re.findall(r"(?m)^\+*total_timesteps=(.*)", "\n".join(record.overrides))
+    budgets += [w.partition("=")[2] for w in record.overrides if key_of(w) == "total_timesteps"]
     with contextlib.suppress(ValueError, IndexError):
         return int(float(budgets[-1]))
     return None
@@ -243,11 +244,11 @@ def _stored_keys_from_seed(run: RunFolder) -> Values | None:
     import yaml
 
     with contextlib.suppress(yaml.YAMLError):
-        return keys_from_seed(yaml.safe_load(text))
+        return _keys_from_seed(yaml.safe_load(text))
     return None
 
 
-def keys_from_seed(written: Values) -> Values:
+def _keys_from_seed(written: Values) -> Values:
     """Return `from_seed` for a configuration whose interpolations are still unresolved."""
     from rlx.config.resolving import resolved_again  # Only these runs wait for OmegaConf.
 
@@ -265,27 +266,115 @@ def keys_from_seed(written: Values) -> Values:
 # sweep.json
 
 
-def _migrate_sweep(old: Values, sweep: SweepFolder) -> Values:
-    """Migrate each job's settings. `from_seed` stays absent if no job like it has started."""
-    jobs = [
-        job | {"config": _migrate_config(job["config"], job["overrides"])} for job in old["jobs"]
-    ]
-    siblings = defaultdict(list)
-    for job in jobs:
-        if "from_seed" not in job["config"]:
-            shared = (w for w in job["overrides"] if not re.match(r"\+*(seed|total_timesteps)=", w))
-            siblings[tuple(shared)].append(job)
-    for group in siblings.values():
-        stored = (_stored_keys_from_seed(RunFolder(sweep.path / job["folder"])) for job in group)
-        if (from_seed := next((keys for keys in stored if keys is not None), None)) is not None:
-            for job in group:
-                job["config"]["from_seed"] = from_seed
-    values = old | {"format": FORMAT, "jobs": jobs}
-    if search := old.get("search"):
-        config = _migrate_config(search["config"], search["fixed"])
-        config.setdefault("from_seed", jobs[0]["config"].get("from_seed", {}) if jobs else {})
-        values["search"] = search | {"config": config}
+def _migrate_sweep(old: Values, sweep: SweepFolder, *, for_resume: bool) -> Values:
+    values = old | {"format": FORMAT}
+    if not values["jobs"] and not values.get("search"):
+        values |= _search_from_runs(sweep, values["command"])
+    for job in values["jobs"]:
+        job["config"] = _migrate_config(job["config"], job["overrides"])
+    if search := values.get("search"):
+        if sweeper := search.pop("sweeper", None):
+            _migrate_optuna_sweeper(search, sweeper, values["jobs"])
+        search["config"] = _migrate_config(search["config"], search["fixed"])
+    if for_resume:
+        _add_keys_from_seed(values, sweep)
     return values
+
+
+def _migrate_optuna_sweeper(search: Values, sweeper: Values, jobs: list[Values]) -> None:
+    """Turn a search by Hydra's Optuna sweeper into an `rlx tune` search with one rung.
+
+    Its trials and scores are all in sweep.json, so its Optuna database is not opened.
+    """
+    search["minimize"] = sweeper["direction"] == "minimize"
+    sweeper_keys = ("hydra.sweeper.", "hydra/sweeper/")
+    search["fixed"] = [
+        word for word in search["fixed"] if not key_of(word).startswith(sweeper_keys)
+    ]
+    # `config` held the lower ends of the space. The first job's settings take their place.
+    if jobs:
+        search["config"] = jobs[0]["config"]
+        first = next(trial for trial in search["trials"] if trial["folder"] == jobs[0]["folder"])
+        search["config_overrides"] = [f"{key}={value}" for key, value in first["params"].items()]
+
+
+def _search_from_runs(sweep: SweepFolder, command: str) -> Values:
+    """Rebuild the jobs and trials of an early search, whose sweep.json listed neither."""
+    records = {}
+    for folder in find_runs(sweep.path):
+        try:
+            records[os.path.relpath(folder.path, sweep.path)] = Run.open(folder.path).record
+        except InputError:
+            return {}  # Its runs are then treated as those of a plain sweep.
+    if not records:
+        return {}
+    first, jobs, trials = next(iter(records.values())), [], []
+    fixed = [w for w in first.overrides if all(w in other.overrides for other in records.values())]
+    for name, record in records.items():
+        own = dict(word.split("=", 1) for word in record.overrides if word not in fixed)
+        trial: Values = {
+            "folder": name,
+            "params": {key: _number_or_text(key, text) for key, text in own.items()},
+        }
+        if record.state == RunState.FINISHED and (score := record.evaluation) is not None:
+            trial["scores"] = [{"step": record.timesteps, "value": score, "mean_return": score}]
+        elif record.state == RunState.FAILED:
+            trial["failure"] = "see its train.log"
+        trials.append(trial)
+        jobs.append({"folder": name, "overrides": record.overrides, "config": record.config})
+    search = {
+        "fixed": fixed,
+        "space": {},  # It was not stored, so the search can take no new trial.
+        "rungs": [first.total_timesteps],
+        "tune": {"trials": len(trials), "rungs": 1, "finalists": 1, "seeds": 0, "space": []},
+        "sweeper": {"direction": "minimize" if "direction=minimize" in command else "maximize"},
+        "trials": trials,
+    }
+    return {"jobs": jobs, "search": search}
+
+
+def _number_or_text(key: str, text: str) -> float | str:
+    value = parse_value(key, text)
+    return value if isinstance(value, int | float) else text
+
+
+def _add_keys_from_seed(values: Values, sweep: SweepFolder) -> None:
+    """Add `from_seed` to the configurations that lack it, so that new seeds can be added."""
+    search = values.get("search")
+    jobs_by_words: dict[tuple[str, ...], list[Values]] = defaultdict(list)
+    for job in values["jobs"]:
+        words = [w for w in job["overrides"] if key_of(w) not in ("seed", "total_timesteps")]
+        jobs_by_words[tuple(search["fixed"] if search else words)].append(job)
+    for shared_words, jobs in jobs_by_words.items():
+        configs = [job["config"] for job in jobs] + ([search["config"]] if search else [])
+        if lacking := [config for config in configs if "from_seed" not in config]:
+            # Only a job that has started has a .hydra/.
+            stored = (_stored_keys_from_seed(RunFolder(sweep.path / j["folder"])) for j in jobs)
+            from_seed = next((keys for keys in stored if keys is not None), None)
+            if from_seed is None:
+                from_seed = _composed_keys_from_seed(values, list(shared_words), jobs[0]["folder"])
+            for config in lacking:
+                config["from_seed"] = dict(from_seed)
+
+
+def _composed_keys_from_seed(sweep: Values, words: list[str], job_name: str) -> Values:
+    """Return `from_seed` as the sweep's YAML files give it today."""
+    from rlx.config.composition import composing
+    from rlx.config.hydra_command import HydraCommand
+    from rlx.config.resolving import keys_from_seed
+
+    try:
+        command = HydraCommand.of_line(sweep["command"])
+        if config_dir := command.flags.get("--config-dir"):
+            config_dir = os.path.join(sweep["working_dir"], config_dir)
+        with composing(command.config_name, config_dir) as composer:
+            return keys_from_seed(composer.compose(words))
+    except InputError as error:
+        message = (
+            "Job %s: any values made from ${seed} are unknown, so added seeds keep this job's."
+        )
+        log.warning(message + " %s", job_name, error)
+        return {}
 
 
 # state.RANK.pt

@@ -1,15 +1,13 @@
 """The contents of run.json: what a run is, and how far it has got."""
 
 import enum
-import functools
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-import pydantic
-
 from rlx.config.changes import SAFE
 from rlx.config.schema import TrainConfig
+from rlx.config.validation import validator
 from rlx.errors import InputError
 from rlx.runs.folder import RunFolder
 
@@ -249,12 +247,7 @@ def check_format(folder: Path, stored_format: int) -> None:
 
 def from_json(cls: type[T], values: object) -> T:
     """Build a dataclass from parsed JSON, ignoring unknown fields. Raises ValueError."""
-    return _adapter(cls).validate_python(values)  # type: ignore[arg-type]
-
-
-@functools.cache
-def _adapter(cls: type) -> pydantic.TypeAdapter[Any]:
-    return pydantic.TypeAdapter(cls)
+    return validator(cls).validate_python(values)  # type: ignore[arg-type]
 
 
 # OLD: everything below. Use rlx.runs.run.Run.

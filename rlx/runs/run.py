@@ -141,7 +141,9 @@ def read_incidents(run: RunFolder) -> list[Incident]:
     return incidents
 
 
-def current_format(path: Path, contents: dict[str, Any]) -> dict[str, Any]:
+def current_format(
+    path: Path, contents: dict[str, Any], *, for_resume: bool = False
+) -> dict[str, Any]:
     """Return what was read from a stored file, migrated if an earlier release wrote it."""
     if "format" in contents:
         check_format(path.parent, contents["format"])
@@ -149,7 +151,7 @@ def current_format(path: Path, contents: dict[str, Any]) -> dict[str, Any]:
             return contents
     from rlx.runs.migration import migrate  # It opens runs itself.
 
-    return migrate(path, contents)
+    return migrate(path, contents, for_resume=for_resume)
 
 
 def _read_record(run: RunFolder) -> RunRecord:

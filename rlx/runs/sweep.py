@@ -17,12 +17,11 @@ from natsort import natsorted
 
 from rlx.config.schema import TrainConfig
 from rlx.config.sweeps import TuneConfig
-from rlx.config.validation import validator
 from rlx.errors import InputError
 from rlx.runs.folder import RunFolder, SweepFolder
 from rlx.runs.logs import read_evaluations
-from rlx.runs.record import DamagedRecord
-from rlx.runs.sweep_migration import FORMAT, migrate_sweep
+from rlx.runs.record import FORMAT, DamagedRecord, from_json
+from rlx.runs.run import current_format
 from rlx.system.files import atomic_write
 
 log = logging.getLogger(__name__)
@@ -186,21 +185,15 @@ def read_sweep(sweep: SweepFolder, *, for_resume: bool = False) -> SweepRecord:
     """
     try:
         values = json.loads(sweep.record_file.read_bytes())
-        if values["format"] > FORMAT:
-            raise InputError(
-                f"{sweep.path} has format {values['format']}, and this rlx reads up to {FORMAT}. "
-                "Upgrade rlx."
-            )
-        if values["format"] < FORMAT:
-            values = migrate_sweep(sweep, values, for_resume=for_resume)
-        record: SweepRecord = validator(SweepRecord).validate_python(values)
-        return record
+        return from_json(
+            SweepRecord, current_format(sweep.record_file, values, for_resume=for_resume)
+        )
     except FileNotFoundError:
         problem = "missing"
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         problem = f"damaged ({'.'.join(map(str, first['loc']))}: {first['msg']})"
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         problem = f"damaged ({error})"
     raise DamagedRecord(
         f"{sweep.record_file} is {problem}, so any jobs that had not started are unknown. "
