@@ -45,7 +45,7 @@ class PythonCall:
 
         Other processes cannot import the script, so the run keeps a copy of that environment too.
         """
-        from rlx.envs.families.factory import registered_in_main
+        from rlx.envs.families.gym import registered_in_main
 
         if self.env is not None or type(config.env) is not GymConfig:
             return self
@@ -53,7 +53,7 @@ class PythonCall:
 
     def new_config(self, config: TrainConfig) -> TrainConfig:
         """Return a new run's settings with the pickled `env` in them."""
-        from rlx.envs.families.factory import pickle_factory
+        from rlx.envs.families.gym import pickle_factory
 
         return config if self.env is None else with_factory(config, pickle_factory(self.env))
 

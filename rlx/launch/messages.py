@@ -18,8 +18,8 @@ from rlx.config.schema import TrainConfig
 from rlx.config.suites import env_keys, is_id
 from rlx.config.tuned import shipped_values
 from rlx.config.validation import defaults
-from rlx.envs.checks.quick import quick_check
-from rlx.envs.spaces.adaptation import Adaptation
+from rlx.envs.adaptation import Adaptation
+from rlx.envs.quick_check import quick_check
 from rlx.runs.checkpoints import Checkpoint, best_checkpoint, list_checkpoints
 from rlx.runs.folder import RunFolder, SweepFolder
 from rlx.runs.history import budget_schedules, may_follow_budget, settings_of

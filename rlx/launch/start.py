@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlx.config.schema import TrainConfig
-from rlx.envs.checks.quick import with_success_column
+from rlx.envs.quick_check import with_success_column
 from rlx.envs.vector.pool import FAILURE_MEMORY_STEPS
 from rlx.errors import InputError, RlxError
 from rlx.launch import checks, creation, messages, repair

@@ -267,7 +267,7 @@ def _keys_from_seed(written: Values) -> Values:
 
 
 def _migrate_sweep(old: Values, sweep: SweepFolder, *, for_resume: bool) -> Values:
-    values = old | {"format": FORMAT}
+    values: Values = old | {"format": FORMAT}
     if not values["jobs"] and not values.get("search"):
         values |= _search_from_runs(sweep, values["command"])
     for job in values["jobs"]:
@@ -397,7 +397,7 @@ def _migrate_trainer(old: Values) -> Values:
         "agent": {new: old[key] for key, new in _AGENT_KEYS.items() if key in old},
     }
     if "games" in old:  # A parameter server has no environments.
-        trainer["envs"] = old["games"]
+        trainer["envs"] = _migrate_envs(old["games"])
         setup = {_SETUP_KEYS.get(key, key): value for key, value in old["setup"].items()}
         trainer["setup"] = {"kernel_version": 1, **setup, "sources": old.get("sources", {})}
     if "user" in old:
@@ -413,6 +413,16 @@ def _migrate_trainer(old: Values) -> Values:
             "replay_sum": old.get("replay_sum"),
         }
     return trainer
+
+
+def _migrate_envs(old: Values) -> Values:
+    no_calls = {"entries": [], "next_number": 0, "number_at_seed": [0], "gap": None}
+    # An empty trail says that the replay cannot be verified step by step.
+    snapshots = [
+        {"trail": None if snapshot["history"] is None else b"", **snapshot}
+        for snapshot in old.get("snapshots", [{"history": None, "trail": b""}])
+    ]
+    return {"calls": no_calls, **old, "snapshots": snapshots}
 
 
 # Code that a run did not record. This guess compares runs, so it cannot be made file by file.
