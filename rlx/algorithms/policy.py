@@ -1,7 +1,7 @@
 """A policy: all that maps a raw observation to the action that the environment receives."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -11,17 +11,11 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from rlx.config.algorithms import Algorithm
 from rlx.envs.spaces.adaptation import RECIPE_ATTRIBUTE, Adaptation
-from rlx.envs.vector.base import Call, Observation
+from rlx.envs.vector.base import Observation, VectorEnv
 from rlx.envs.wrapper_functions import WrapperSplit, fits
 from rlx.errors import InputError
 
 RecurrentState = tuple[np.ndarray, ...] | None
-
-
-class _Environments(Protocol):
-    def call(self, envs: range, call: Call) -> list[Any]: ...
-
-    def reset(self, seeds: dict[int, int]) -> dict[int, Observation]: ...
 
 
 class Policy:
@@ -29,8 +23,8 @@ class Policy:
 
     An observation passes through `wrappers`, `adaptation` and `normalizer` to the network, and the
     action goes back through `adaptation` and `wrappers`. `predict` takes that whole path. rlx's
-    own environments have the wrappers and the adaptation built in, so `begin` and `act`, which
-    play in those environments, start at the normaliser.
+    own environments have the wrappers and the adaptation built in, so `act`, which plays in those
+    environments, starts at the normaliser.
 
     Attributes:
         model: The SB3 model.
@@ -99,40 +93,42 @@ class Policy:
             action = conversion(action)
         return action, state
 
-    def begin(
-        self,
-        envs: _Environments,
-        spaces: Sequence[Space],
-        seeds: dict[int, int],
-        *,
-        is_variant: bool = False,
-    ) -> dict[int, Observation]:
-        """Put environments in the state that training left, and start their episodes.
+    def reset_envs(
+        self, envs: VectorEnv, seeds: Sequence[int], *, is_variant: bool = False
+    ) -> Observation:
+        """Put `envs` in the state that training left, reset them, and return their observations.
 
-        A variant gets only the wrappers' state, since the environment's own could undo its change.
+        A variant is an environment that the user has changed on purpose. It gets only the state of
+        the wrappers, since the environment's own state could undo the change.
         """
         trained_on = self.model.observation_space, self.model.action_space
-        if mismatches := space_mismatches(trained_on, spaces):
+        if mismatches := space_mismatches(trained_on, (envs.observation_space, envs.action_space)):
             raise InputError(
                 f"The policy no longer fits the environment: {'; '.join(mismatches)}. "
                 "Put the environment back as it was in training."
             )
         self._recurrent_state = None
-        self._episode_steps = np.zeros(len(seeds), dtype=int)
+        self._episode_steps = np.zeros(envs.num_envs, dtype=int)
         if self.model.use_sde:
-            self.model.policy.reset_noise(len(seeds))  # type: ignore[operator]
+            self.model.policy.reset_noise(envs.num_envs)  # type: ignore[operator]
         if self.env_state:
-            envs.reset(seeds)  # load_state_dict may need what a reset sets up
-        loading = Call(
-            "load_state", "", (self.env_state,), {"frozen": True, "only_wrappers": is_variant}
-        )
-        if without_state := envs.call(range(len(seeds)), loading)[0]:
-            raise missing_statistics_error(without_state[0])
-        return envs.reset(seeds)
+            envs.reset(envs.indices, seeds)  # load_state_dict may need what a reset sets up
+        without_statistics = envs.load_state(
+            envs.indices, self.env_state, frozen=True, only_wrappers=is_variant
+        )[0]
+        if without_statistics:
+            raise missing_statistics_error(without_statistics[0])
+        return envs.reset(envs.indices, seeds)
+
+    def begin(self, envs: Any, _: Any, seeds: Any, *, is_variant: bool = False) -> Any:  # OLD
+        from rlx.envs.vector.base import take_rows
+
+        first = self.reset_envs(envs, list(seeds.values()), is_variant=is_variant)
+        return {index: take_rows(first, index) for index in seeds}
 
     def act(
         self,
-        envs: _Environments,
+        envs: VectorEnv,
         observations: Observation,
         episode_starts: np.ndarray,
         deterministic: bool,
@@ -140,7 +136,7 @@ class Policy:
         """Return the next actions in `envs`. `episode_starts` marks those that were just reset."""
         masks = None
         if self.algorithm.masked:
-            masks = np.stack(envs.call(range(len(episode_starts)), Call("method", "action_masks")))
+            masks = np.stack(envs.env_method(envs.indices, "action_masks"))
         self._episode_steps = np.where(episode_starts, 0, self._episode_steps + 1)
         actions, self._recurrent_state = self._normalize_and_predict(
             observations,

@@ -1,1 +1,1 @@
-"""Scoring a policy, and recording videos of it."""
+"""Playing in an environment: scoring a policy, recording videos, and `rlx check`."""

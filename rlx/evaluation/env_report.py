@@ -1,14 +1,17 @@
-"""The full check of an environment: each finding is a line of `rlx check`."""
+"""The report of `rlx check`: play an environment at random, and say what would hinder training."""
 
 import contextlib
+import enum
+import functools
 import itertools
 import re
 import time
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple
 
+import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
@@ -20,265 +23,290 @@ from rlx.envs.checks.trial import random_action
 from rlx.envs.fingerprint import add_to_checksum
 from rlx.envs.registry import family_module, make_renderer
 from rlx.envs.spaces.adaptation import Adaptation
-from rlx.envs.vector.base import Call, Observation, arrays
+from rlx.envs.vector.base import Observation, Step, VectorEnv, arrays_in
 from rlx.envs.vector.pool import EnvPool
-from rlx.errors import BrokenEnvironment, EnvironmentFault, RunError
+from rlx.errors import BrokenEnvironment, EnvironmentFault, InputError, RunError
 
-_SECONDS = 10.0  # for each part that steps
-_EPISODES, _MOST_STEPS = 5, 10_000
-_REPEATED_STEPS = 100
+_SEED = 0
+_MAX_SECONDS = 10.0  # for each part of the check that steps
+# Random play goes on past the steps that were asked for, until this many episodes have ended.
+_MIN_EPISODES, _MAX_EXTRA_STEPS = 5, 10_000
+_REPLAYED_STEPS = 100
 # A network that starts with weights near 1 learns slowly from values far outside these.
 _TINY_OBSERVATION, _LARGE_OBSERVATION = 0.05, 50.0
 _TINY_REWARD, _LARGE_REWARD = 1e-3, 200.0
-_SEED = 0
+_MAX_TEXT_LENGTH = 400
+
+
+class Verdict(enum.StrEnum):
+    """How serious a finding is. Only FAILED keeps an environment from training."""
+
+    OK = "ok"
+    WARNING = "warning"
+    FAILED = "FAILED"
 
 
 class Finding(NamedTuple):
     """One line of the report. The text of a warning or a failure ends with its remedy."""
 
-    verdict: Literal["ok", "warning", "FAILED"]
+    verdict: Verdict
     topic: str
     text: str
 
 
-@dataclass
-class _Play:
-    """What random actions from one seed led to."""
+_ok = functools.partial(Finding, Verdict.OK)
+_warning = functools.partial(Finding, Verdict.WARNING)
 
+
+@dataclass
+class _RandomPlay:
+    """The record of random actions in one copy of the environment, from one seed."""
+
+    checksums: list[int]  # of the first observation, and then of each step
     actions: list[np.ndarray] = field(default_factory=list)
-    checksums: list[int] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
-    episodes: list[tuple[float, int]] = field(default_factory=list)
+    episodes: list[tuple[float, int]] = field(default_factory=list)  # score and length
     largest_observation: float = 0.0
     seconds: float = 0.0
 
 
 def check_environment(config: TrainConfig, steps: int) -> Iterator[Finding]:
-    """The findings, as they come. They end at the first that would keep it from training."""
+    """Yield each finding as soon as it is made. A failure is the last."""
     try:
-        found = examine(config.env, config.hardware, steps, _SECONDS)
-        yield from _interface(found)
-        yield from _checkers(config)
-        yield from _behaviour(config, found, steps)
+        examined = examine(config.env, config.hardware, steps, _MAX_SECONDS)
+        yield from _interface_findings(examined)
+        yield from _run_library_checkers(config)
+        yield from _check_behaviour(config, steps, has_masks=examined.trial.has_masks)
     except (BrokenEnvironment, EnvironmentFault) as error:
-        yield Finding("FAILED", "API", str(error))
-        return
+        yield Finding(Verdict.FAILED, "API", str(error))
     except RunError as error:
-        yield Finding("FAILED", "values", re.sub(r" Nothing was learnt.*", " Mend it.", str(error)))
-        return
-    yield _copies(config)
-    yield _rendering(config)
+        # The error's own remedy is for a run that is training.
+        text = re.sub(r" Nothing was learnt.*", " Mend it.", str(error))
+        yield Finding(Verdict.FAILED, "values", text)
+    else:
+        yield _check_copies(config)
+        yield _check_rendering(config)
 
 
-def _interface(found: Findings) -> Iterator[Finding]:
-    trial = found.trial
+def _interface_findings(examined: Findings) -> Iterator[Finding]:
+    observation_space, action_space, trial = examined
     if trial.steps:
         text = f"Gymnasium's; {trial.steps} steps had the declared shapes and types, and no NaN"
-        yield Finding("ok", "API", text)
-    text = f"the policy observes {found.observation_space}, and acts in {found.action_space}"
-    yield Finding("ok", "spaces", _one_line(text))
-    for note in Adaptation(**trial.recipe).notes if trial.recipe else []:
-        yield Finding("ok", "adapted", _one_line(note))
-    yield from (Finding("warning", "bounds", text) for text in trial.warnings)
+        yield _ok("API", text)
+    text = f"the policy observes {observation_space}, and acts in {action_space}"
+    yield _ok("spaces", _one_line(text))
+    if trial.recipe:
+        for note in Adaptation(**trial.recipe).notes:
+            yield _ok("adapted", _one_line(note))
+    for text in trial.warnings:
+        yield _warning("bounds", text)
     if trial.steps and not trial.warnings:
-        yield Finding("ok", "bounds", "every observation lay inside its space")
+        yield _ok("bounds", "every observation lay inside its space")
     if trial.has_masks:
-        yield Finding("ok", "masks", "it has action_masks(), which only algo=maskable_ppo keeps to")
+        yield _ok("masks", "it has action_masks(), which only algo=maskable_ppo keeps to")
     if trial.reports_success:
-        yield Finding("ok", "success", "info has is_success, so the success rate will be logged")
+        yield _ok("success", "info has is_success, so the success rate will be logged")
 
 
-def _checkers(config: TrainConfig) -> Iterator[Finding]:
-    """The first complaint of each library. rlx itself has found nothing that stops training."""
+def _run_library_checkers(config: TrainConfig) -> Iterator[Finding]:
+    """Run Gymnasium's and SB3's `check_env`. rlx's own check has passed, so these only warn."""
     if not isinstance(config.env, GymConfig):
         return
-    from gymnasium.utils.env_checker import check_env as gymnasiums
-    from stable_baselines3.common.env_checker import check_env as sb3s
+    from gymnasium.utils.env_checker import check_env as gymnasium_check
+    from stable_baselines3.common.env_checker import check_env as sb3_check
 
-    checkers: dict[str, Callable[[Any], None]] = {
-        "Gymnasium": lambda env: gymnasiums(
+    checkers: dict[str, Callable[[gym.Env], None]] = {
+        "Gymnasium": lambda env: gymnasium_check(
             env.unwrapped, skip_render_check=True, skip_close_check=True
         ),
-        "SB3": lambda env: sb3s(env, warn=False),
+        "SB3": lambda env: sb3_check(env, warn=False),
     }
     with (
         warnings.catch_warnings(action="ignore"),
         contextlib.closing(family_module(config.env).make_env(config.env)) as env,
     ):
-        for name, check in checkers.items():
+        for library, check in checkers.items():
             try:
                 if env.has_wrapper_attr("action_masks"):
-                    yield Finding("ok", name, "its checker is left out, since it ignores masks")
+                    yield _ok(library, "its checker is left out, since it ignores masks")
                     continue
                 check(env)
             except Exception as error:
-                text = f"its checker says: {_one_line(str(error) or repr(error))}"
-                yield Finding("warning", name, f"{text} (rlx can train all the same)")
+                complaint = _one_line(str(error) or repr(error))
+                yield _warning(library, f"its checker says: {complaint} (rlx can train all the same)")
             else:
-                yield Finding("ok", name, "its checker passes")
+                yield _ok(library, "its checker passes")
 
 
-def _behaviour(config: TrainConfig, found: Findings, steps: int) -> Iterator[Finding]:
-    with _one_copy(config) as pool:
-        state, has_masks = pool.call([0], Call("state"))[0], found.trial.has_masks
-        first = _play(pool, has_masks, steps)
-        pool.reset({0: _SEED})
-        used = pool.call([0], Call("snapshot"))[0]
-        pool.call([0], Call("load_state", "", (state,)))
-        repeats = _repeats(pool, first)
-    lasting = used.changed_attributes if used else []
-    if repeats:
-        yield Finding("ok", "seeds", "the same seed and actions repeat an episode")
+def _check_behaviour(config: TrainConfig, steps: int, *, has_masks: bool) -> Iterator[Finding]:
+    with _make_one_copy(config) as envs:
+        initial_state = envs.save_state([0])[0]
+        play = _play_randomly(envs, steps, has_masks)
+        envs.reset([0], [_SEED])
+        unsaved_attributes = envs.snapshot([0])[0].changed_attributes
+        envs.load_state([0], initial_state)
+        repeats_in_used_copy = _replays_alike(envs, play)
+    if repeats_in_used_copy:
+        yield _ok("seeds", "the same seed and actions repeat an episode")
+        if unsaved_attributes:
+            yield _unsaved_state_warning("may not be exact", unsaved_attributes)
+        else:
+            yield _ok("resume", "exact, as far as these steps show")
     else:
-        with _one_copy(config) as pool:
-            is_seeded = _repeats(pool, first)
-        yield _seeds(is_seeded)
-        if not is_seeded:
-            yield Finding("warning", "resume", "not exact until a seed repeats an episode")
-    if lasting or (not repeats and is_seeded):
-        names = ", ".join(lasting) or "something"
-        yield Finding(
-            "warning",
-            "resume",
-            f"{'may not be' if repeats else 'not'} exact: {names} lasts across a seeded reset. "
-            "Give the class state_dict() and load_state_dict(state).",
+        yield from _explain_failed_replay(config, play, unsaved_attributes)
+    yield from _episode_findings(play)
+    yield _check_observation_scale(play, config)
+    yield _check_reward_scale(play, config)
+    yield _ok("speed", f"{len(play.actions) / play.seconds:,.0f} steps/s in one copy")
+
+
+def _explain_failed_replay(
+    config: TrainConfig, play: _RandomPlay, unsaved_attributes: list[str]
+) -> Iterator[Finding]:
+    """Tell an environment that ignores its seed from one with a state that outlasts a reset."""
+    with _make_one_copy(config) as envs:
+        repeats_in_new_copy = _replays_alike(envs, play)
+    if repeats_in_new_copy:
+        yield _ok("seeds", "a seed repeats an episode in a new copy, but not in a used one")
+    else:
+        yield _warning(
+            "seeds",
+            "the same seed and actions gave another episode. Call super().reset(seed=seed) in "
+            "reset, and draw from self.np_random.",
         )
-    elif repeats:
-        yield Finding("ok", "resume", "exact, as far as these steps show")
-    yield from _episodes(first)
-    yield _observation_scale(first, config)
-    yield _reward_scale(first, config)
-    yield Finding("ok", "speed", f"{len(first.actions) / first.seconds:,.0f} steps/s in one copy")
+        yield _warning("resume", "not exact until a seed repeats an episode")
+    if repeats_in_new_copy or unsaved_attributes:
+        yield _unsaved_state_warning("not exact", unsaved_attributes)
 
 
-def _one_copy(config: TrainConfig) -> contextlib.closing[EnvPool]:
-    return contextlib.closing(EnvPool(config.env, 1, trial_backend(config.env, config.hardware)))
-
-
-def _play(pool: EnvPool, has_masks: bool, steps: int) -> _Play:
-    """At least `steps`, and more until a few episodes have ended."""
-    play, score, length = _Play(), 0.0, 0
-    pool.action_space.seed(_SEED)
-    play.checksums.append(add_to_checksum(pool.reset({0: _SEED})[0], 0))
-    while len(play.actions) < (steps if len(play.episodes) >= _EPISODES else _MOST_STEPS + steps):
-        mask = pool.call([0], Call("method", "action_masks"))[0] if has_masks else None
-        play.actions.append(np.array([random_action(pool.action_space, mask)]))
-        start = time.perf_counter()
-        step = pool.step(play.actions[-1], {})
-        play.seconds += time.perf_counter() - start
-        check_step(step)
-        play.checksums.append(add_to_checksum((step.observations, step.scores), 0))
-        play.rewards.append(float(step.rewards[0]))
-        largest = _largest(step.observations, pool.observation_space)
-        play.largest_observation = max(play.largest_observation, largest)
-        score, length = score + float(step.scores[0]), length + 1
-        if any(end.game_over for end in step.ends):
-            play.episodes.append((score, length))
-            score, length = 0.0, 0
-        if play.seconds > _SECONDS:
-            break
-    return play
-
-
-def _repeats(pool: EnvPool, play: _Play) -> bool:
-    if add_to_checksum(pool.reset({0: _SEED})[0], 0) != play.checksums[0]:
-        return False
-    steps = zip(play.actions, play.checksums[1:], strict=True)
-    for action, checksum in itertools.islice(steps, _REPEATED_STEPS):
-        step = pool.step(action, {})
-        if add_to_checksum((step.observations, step.scores), 0) != checksum:
-            return False
-    return True
-
-
-def _seeds(is_seeded: bool) -> Finding:
-    if is_seeded:
-        return Finding(
-            "ok", "seeds", "a seed repeats an episode in a new copy, but not in a used one"
-        )
-    return Finding(
-        "warning",
-        "seeds",
-        "the same seed and actions gave another episode. Call super().reset(seed=seed) in reset, "
-        "and draw from self.np_random.",
+def _unsaved_state_warning(consequence: str, attributes: list[str]) -> Finding:
+    return _warning(
+        "resume",
+        f"{consequence}: {', '.join(attributes) or 'something'} lasts across a seeded reset. "
+        "Give the class state_dict() and load_state_dict(state).",
     )
 
 
-def _episodes(play: _Play) -> Iterator[Finding]:
+def _make_one_copy(config: TrainConfig) -> VectorEnv:
+    return EnvPool(config.env, 1, trial_backend(config.env, config.hardware))
+
+
+def _play_randomly(envs: VectorEnv, steps: int, has_masks: bool) -> _RandomPlay:
+    """Take at least `steps` random steps, and more until a few episodes have ended."""
+    envs.action_space.seed(_SEED)
+    play, score, length = _RandomPlay([_reset_checksum(envs)]), 0.0, 0
+    while len(play.actions) < steps + _MAX_EXTRA_STEPS and play.seconds <= _MAX_SECONDS:
+        if len(play.actions) >= steps and len(play.episodes) >= _MIN_EPISODES:
+            break
+        mask = envs.env_method([0], "action_masks")[0] if has_masks else None
+        actions = np.array([random_action(envs.action_space, mask)])
+        start = time.perf_counter()
+        step = envs.step(actions)
+        play.seconds += time.perf_counter() - start
+        check_step(step)
+        play.actions.append(actions)
+        play.checksums.append(_step_checksum(step))
+        play.rewards.append(float(step.rewards[0]))
+        largest = _largest_value(step.observations, envs.observation_space)
+        play.largest_observation = max(play.largest_observation, largest)
+        score, length = score + float(step.scores[0]), length + 1
+        if step.game_over[0]:
+            play.episodes.append((score, length))
+            score, length = 0.0, 0
+    return play
+
+
+def _replays_alike(envs: VectorEnv, play: _RandomPlay) -> bool:
+    """Return whether the same seed and actions give the same first steps again."""
+    if _reset_checksum(envs) != play.checksums[0]:
+        return False
+    steps = itertools.islice(zip(play.actions, play.checksums[1:], strict=True), _REPLAYED_STEPS)
+    return all(_step_checksum(envs.step(actions)) == checksum for actions, checksum in steps)
+
+
+def _reset_checksum(envs: VectorEnv) -> int:
+    return add_to_checksum(envs.reset([0], [_SEED]), 0)
+
+
+def _step_checksum(step: Step) -> int:
+    return add_to_checksum((step.observations, step.scores), 0)
+
+
+def _largest_value(observations: Observation, space: spaces.Space) -> float:
+    """Return the largest magnitude that the network would get unscaled.
+
+    SB3 scales images itself, and turns discrete values into one-hot vectors.
+    """
+    parts = space.values() if isinstance(space, spaces.Dict) else [space]
+    sizes = [
+        float(np.abs(values.astype(np.float64)).max())
+        for values, part in zip(arrays_in(observations), parts, strict=True)
+        if isinstance(part, spaces.Box) and not (part.dtype == np.uint8 and len(part.shape) == 3)
+    ]
+    return max(sizes, default=1.0)
+
+
+def _episode_findings(play: _RandomPlay) -> Iterator[Finding]:
     if not play.episodes:
-        yield Finding(
-            "warning",
+        yield _warning(
             "episodes",
             f"none ended in {len(play.actions):,} random steps, and only whole ones are logged. "
             "Add env.max_episode_steps=1000.",
         )
         return
     scores, lengths = np.array(play.episodes).T
-    text = f"{len(scores)} ended, after {lengths.min():.0f} to {lengths.max():.0f} steps"
-    yield Finding("ok", "episodes", text)
-    yield Finding("ok", "random policy", f"scores {scores.mean():.2f} ± {scores.std():.2f}")
+    shortest, longest = int(lengths.min()), int(lengths.max())
+    span = str(shortest) if shortest == longest else f"{shortest} to {longest}"
+    yield _ok("episodes", f"{len(scores)} ended, after {span} steps")
+    yield _ok("random policy", f"scores {scores.mean():.2f} ± {scores.std():.2f}")
 
 
-def _largest(observations: Observation, space: spaces.Space[Any]) -> float:
-    """SB3 scales images itself, and makes one-hot vectors of discrete values."""
-    parts = space.values() if isinstance(space, spaces.Dict) else [space]
-    sizes = [
-        float(np.abs(values.astype(np.float64)).max())
-        for values, part in zip(arrays(observations), parts, strict=True)
-        if isinstance(part, spaces.Box) and not (part.dtype == np.uint8 and len(part.shape) == 3)
-    ]
-    return max(sizes, default=1.0)
-
-
-def _observation_scale(play: _Play, config: TrainConfig) -> Finding:
+def _check_observation_scale(play: _RandomPlay, config: TrainConfig) -> Finding:
     text = f"the policy gets values up to {play.largest_observation:.3g}"
     is_usual = _TINY_OBSERVATION <= play.largest_observation <= _LARGE_OBSERVATION
-    if not is_usual and not config.normalize.obs:
-        return Finding("warning", "observations", f"{text}. Add normalize.obs=true.")
-    return Finding("ok", "observations", text)
+    if is_usual or config.normalize.obs:
+        return _ok("observations", text)
+    return _warning("observations", f"{text}. Add normalize.obs=true.")
 
 
-def _reward_scale(play: _Play, config: TrainConfig) -> Finding:
+def _check_reward_scale(play: _RandomPlay, config: TrainConfig) -> Finding:
     rewards = np.array(play.rewards) * config.env.reward_scale
     text, largest = f"from {rewards.min():.3g} to {rewards.max():.3g}", np.abs(rewards).max()
     if not largest:
-        remedy = "Check that it can pay; if it seldom does, reward progress too."
-        return Finding("warning", "rewards", f"all {len(rewards):,} were 0. {remedy}")
-    if not _TINY_REWARD <= largest <= _LARGE_REWARD and not config.normalize.reward:
-        scale = config.env.reward_scale * 10.0 ** -np.floor(np.log10(largest))
-        remedy = f"Add normalize.reward=true, or env.reward_scale={scale:g}."
-        return Finding("warning", "rewards", f"{text}. {remedy}")
-    return Finding("ok", "rewards", text)
+        remedy = "Check that a reward can be earned; if that is rare, reward progress too."
+        return _warning("rewards", f"all {len(rewards):,} were 0. {remedy}")
+    if _TINY_REWARD <= largest <= _LARGE_REWARD or config.normalize.reward:
+        return _ok("rewards", text)
+    scale = config.env.reward_scale * 10.0 ** -np.floor(np.log10(largest))
+    return _warning("rewards", f"{text}. Add normalize.reward=true, or env.reward_scale={scale:g}.")
 
 
-def _copies(config: TrainConfig) -> Finding:
+def _check_copies(config: TrainConfig) -> Finding:
     backend, start = trial_backend(config.env, config.hardware), time.perf_counter()
     try:
-        with contextlib.closing(EnvPool(config.env, 2, backend)) as pool:
-            seconds, is_isolated = (time.perf_counter() - start) / 2, pool.backend != backend
+        with EnvPool(config.env, 2, backend) as envs:
+            seconds = (time.perf_counter() - start) / 2
+            needs_own_process = envs.backend != backend
     except EnvironmentFault:
-        remedy = "Train with n_envs=1."
-        return Finding("warning", "copies", f"a second one cannot be built beside it. {remedy}")
-    if is_isolated:
-        return Finding("ok", "copies", "only one fits in a process, so each will get its own")
-    return Finding("ok", "copies", f"several fit in a process, and each takes {seconds:.2g} s")
+        return _warning("copies", "a second one cannot be built beside it. Train with n_envs=1.")
+    if needs_own_process:
+        return _ok("copies", "only one fits in a process, so each will get its own")
+    return _ok("copies", f"several fit in a process, and each takes {seconds:.2g} s")
 
 
-def _rendering(config: TrainConfig) -> Finding:
+def _check_rendering(config: TrainConfig) -> Finding:
     try:
-        with (
-            warnings.catch_warnings(action="ignore"),
-            contextlib.closing(make_renderer(config.env)) as renderer,
-        ):
-            renderer.reset({0: _SEED})
+        with warnings.catch_warnings(action="ignore"), make_renderer(config.env) as renderer:
+            renderer.reset([0], [_SEED])
             height, width = renderer.frame().shape[:2]
+    except InputError as error:  # it names its own remedy
+        return _warning("render", _one_line(str(error)))
     except Exception as error:
-        cause = _one_line(str(error) or repr(error))
         remedy = "For videos, have render() return an array of height x width x 3 bytes."
-        return Finding("warning", "render", f"no picture ({cause}). {remedy}")
-    return Finding("ok", "render", f"{width}x{height} pixels")
+        return _warning("render", f"no picture ({_one_line(str(error) or repr(error))}). {remedy}")
+    return _ok("render", f"{width}x{height} pixels")
 
 
 def _one_line(text: str) -> str:
     line = " ".join(text.split())
-    return line if len(line) <= 400 else f"{line[:400]} ..."
+    return line if len(line) <= _MAX_TEXT_LENGTH else f"{line[:_MAX_TEXT_LENGTH]} ..."

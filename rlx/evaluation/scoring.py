@@ -1,4 +1,4 @@
-"""Scoring a policy on whole episodes with seeds of their own."""
+"""Score a policy on whole episodes, during training or from its saved files."""
 
 import contextlib
 import dataclasses
@@ -22,13 +22,12 @@ from rlx.config.suites import is_users_own
 from rlx.config.validation import merged
 from rlx.envs.seeds import evaluation_seed
 from rlx.envs.vector.backend import Backend
-from rlx.envs.vector.base import Call, set_row, stack
+from rlx.envs.vector.base import VectorEnv, qualified_name, set_rows
 from rlx.envs.vector.pool import EnvPool
 from rlx.errors import RunError
 from rlx.policies.loading import SavedPolicy
 from rlx.runs.evaluations import Evaluation
 from rlx.runs.recent import read_recent, succeeded
-from rlx.runs.record import read_record
 from rlx.system.resources import available_cores
 
 # Without a time limit, an episode counts as endless once it is this long, and also this many times
@@ -43,21 +42,21 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class EvaluatedEpisode:
-    """One episode of an evaluation. `capped` says that it was cut at the step cap."""
+    """One episode of an evaluation."""
 
     score: float
     length: int
-    capped: bool
-    success: bool | None = None  # None if the environment does not say
+    capped: bool  # whether it was cut at the step cap
+    success: bool | None = None  # None if the environment does not report success
 
 
 @dataclass(frozen=True)
 class EvaluationBudget:
-    """How much an evaluation may take."""
+    """Limits on an evaluation. Each copy of the environment plays one episode in any case."""
 
     episodes: float = math.inf
-    seconds: float = math.inf  # no further episode starts that would end after this
-    most_seconds: float = math.inf  # after this it is given up, and has no result
+    seconds: float = math.inf  # no further episode starts that is likely to end after this
+    most_seconds: float = math.inf  # after this many seconds the evaluation ends with no result
 
 
 Ration = EvaluationBudget  # MOVED
@@ -65,164 +64,191 @@ _UNLIMITED = EvaluationBudget()
 
 
 class Evaluator:
-    """Plays the episodes that a configuration's `eval` keys ask for, and keeps its environments."""
+    """Plays the episodes that the `eval` keys ask for, and keeps its environments between calls.
+
+    Episode `i` always starts from the same seed, which training never uses. With `n` copies of the
+    environment, copy `k` plays the episodes `k`, `k + n`, `k + 2n` and so on. Taking whichever
+    episodes end first would favour the short ones.
+    """
 
     def __init__(self, config: TrainConfig) -> None:
         self.config = config
-        self._env = evaluation_env(config)
-        self._pool: EnvPool | None = None
-        self._reports_success = SUCCESS_KEY in config.env.info_keys
-        self.longest_training_episode = 0
+        self.longest_training_episode = 0  # set by the caller, to recognise an endless episode
+        self._first_seed = evaluation_seed(config.seed, 0)
+        self._envs: VectorEnv | None = None
 
-    def open(self) -> EnvPool:
-        """Build the environments, unless they are there already."""
-        self._pool = self._pool or self._build_pool(evaluation_seed(self.config.seed, 0))
-        return self._pool
+    def open(self) -> VectorEnv:
+        """Return the environments, building them if need be."""
+        if self._envs is None:
+            self._envs = self._build_envs()
+        return self._envs
+
+    def close(self) -> None:
+        """Close the environments. The next `play` builds new ones."""
+        if self._envs is not None:
+            self._envs.close()
+            self._envs = None
 
     def play(
-        self, policy: Policy, *, deterministic: bool, ration: EvaluationBudget = _UNLIMITED
+        self,
+        policy: Policy,
+        *,
+        deterministic: bool,
+        budget: EvaluationBudget = _UNLIMITED,
+        ration: EvaluationBudget | None = None,  # OLD
     ) -> list[EvaluatedEpisode]:
-        """Play the episodes that the ration allows, each from a seed of its own."""
+        """Play as many of `eval.episodes` as the budget allows."""
+        budget = ration or budget  # OLD
         try:
-            with seeded_rng(policy.model, evaluation_seed(self.config.seed, 0)):
-                played = self._play(policy, self.open(), deterministic, ration)
+            with seeded_rng(policy.model, self._first_seed):
+                episodes = self._play(policy, self.open(), deterministic, budget)
             if self._has_unsaved_state():
                 self.close()  # or a score would depend on how many evaluations came before it
-            return played
+            return episodes
         except BaseException:
             self.close()
             raise
 
-    def close(self) -> None:
-        """Close the environments. The next `play` builds new ones."""
-        if self._pool is not None:
-            self._pool.close()
-            self._pool = None
+    def _play(
+        self, policy: Policy, envs: VectorEnv, deterministic: bool, budget: EvaluationBudget
+    ) -> list[EvaluatedEpisode]:
+        settings, n_envs, start_time = self.config.eval, envs.num_envs, time.monotonic()
+        n_episodes = int(min(max(budget.episodes, n_envs), settings.episodes))
+        seeds = [evaluation_seed(self.config.seed, episode) for episode in range(n_episodes)]
+        step_cap = self._step_cap(envs)
+        observations = policy.reset_envs(envs, seeds[:n_envs], is_variant=bool(settings.kwargs))
+        episode_starts = np.ones(n_envs, dtype=bool)
+        scores, lengths = np.zeros(n_envs), np.zeros(n_envs, dtype=int)
+        playing = {env: env for env in envs.indices}  # the episode that each copy is in
+        results: dict[int, EvaluatedEpisode] = {}
+        steps = 0
+        while playing:
+            elapsed = time.monotonic() - start_time
+            if elapsed > budget.most_seconds:
+                return []  # the episodes that have ended are the short ones, so no fair sample
+            is_late = _end_of_next_round(elapsed, steps, len(results) // n_envs) > budget.seconds
+            # One endless episode says all that more of them would.
+            is_endless = settings.max_steps == "auto" and lengths.max() + 1 >= step_cap
+            if is_late or is_endless:
+                n_episodes = 0  # finish those under way, and start no more
+            next_seeds = {
+                env: seeds[episode + n_envs]
+                for env, episode in playing.items()
+                if episode + n_envs < n_episodes
+            }
 
-    def _build_pool(self, seed: int) -> EnvPool:
-        env, settings, hardware = self._env, self.config.eval, self.config.hardware
+            actions = policy.act(envs, observations, episode_starts, deterministic)
+            step = envs.step(actions, next_seeds)
+            observations, episode_starts, game_over = step.observations, step.dones, step.game_over
+            scores += step.scores
+            lengths[list(playing)] += 1
+            steps += 1
+
+            for env in [env for env in playing if game_over[env] or lengths[env] >= step_cap]:
+                episode = playing.pop(env)
+                extras = step.extras_of(env) if game_over[env] else None
+                results[episode] = self._episode_result(scores[env], lengths[env], extras)
+                scores[env], lengths[env], episode_starts[env] = 0, 0, True
+                if env not in next_seeds:
+                    envs.pause([env])
+                    continue
+                playing[env] = episode + n_envs
+                if not game_over[env]:  # otherwise the step has reset it
+                    set_rows(observations, [env], envs.reset([env], [next_seeds[env]]))
+        return [results[episode] for episode in sorted(results)]
+
+    def _episode_result(
+        self, score: float, length: int, extras: tuple[object, ...] | None
+    ) -> EvaluatedEpisode:
+        """`extras` holds the episode's `is_success`, and is None if the episode was cut."""
+        if not math.isfinite(score):
+            raise RunError(f"An evaluation episode scored {score}. Mend the environment.")
+        is_success = extras[0] if extras else None
+        reports_success = is_success is not None or SUCCESS_KEY in self.config.env.info_keys
+        success = succeeded(is_success) if reports_success else None
+        return EvaluatedEpisode(float(score), int(length), capped=extras is None, success=success)
+
+    def _build_envs(self) -> VectorEnv:
+        env, settings, hardware = evaluation_env(self.config), self.config.eval, self.config.hardware
         family = family_of(env)
-        usual = 1 if is_users_own(env) else family.evaluation_envs
-        count = min(settings.episodes, usual if settings.n_envs == "auto" else settings.n_envs)
+        n_envs = settings.n_envs
+        if n_envs == "auto":
+            n_envs = 1 if is_users_own(env) else family.evaluation_envs
         if family.preferred_backend == "native":
             backend = Backend("native", available_cores())
         else:
-            # In a worker, an environment that crashes or hangs cannot take training with it.
-            kind: Any = (
-                "inline" if hardware.vec == "inline" and hardware.world_size == 1 else "process"
+            # In a worker process, an environment that crashes or hangs cannot stop training.
+            is_inline = hardware.vec == "inline" and hardware.world_size == 1
+            backend = Backend(
+                "inline" if is_inline else "process", 1, hardware.timeout, may_isolate=True
             )
-            backend = Backend(kind, 1, hardware.timeout, may_isolate=True)
-        keys = [SUCCESS_KEY] * family.is_gymnasium
-        return EnvPool(
-            dataclasses.replace(env, info_keys=keys, info_sums=[]), count, backend, seed=seed
-        )
+        info_keys = [SUCCESS_KEY] if family.is_gymnasium else []
+        env = dataclasses.replace(env, info_keys=info_keys, info_sums=[])
+        return EnvPool(env, min(n_envs, settings.episodes), backend, seed=self._first_seed)
 
     def _has_unsaved_state(self) -> bool:
-        """Whether the episodes have changed something in the user's classes that a reset leaves."""
-        pool = self.open()
-        pool.reset({0: evaluation_seed(self.config.seed, 0)})
-        snapshot = pool.call([0], Call("snapshot"))[0]
-        return bool(snapshot and snapshot.changed_attributes)
+        """Return whether playing has changed attributes of the user's classes that a reset keeps."""
+        envs = self.open()
+        envs.reset([0], [self._first_seed])
+        return bool(envs.snapshot([0])[0].changed_attributes)
 
-    def _step_cap(self, pool: EnvPool) -> float:
-        """The length at which an episode is cut."""
+    def _step_cap(self, envs: VectorEnv) -> float:
+        """Return the length at which an episode is cut."""
         if self.config.eval.max_steps != "auto":
             return self.config.eval.max_steps
-        has_limit = Call("is_wrapped", f"{TimeLimit.__module__}.{TimeLimit.__qualname__}")
-        if not family_of(self._env).is_gymnasium or pool.call([0], has_limit)[0]:
+        if not family_of(self.config.env).is_gymnasium:
+            return math.inf
+        if envs.is_wrapped([0], qualified_name(TimeLimit))[0]:
             return math.inf
         return max(_ENDLESS_STEPS, _ENDLESS_RATIO * self.longest_training_episode)
 
-    def _play(
-        self, policy: Policy, pool: EnvPool, deterministic: bool, ration: EvaluationBudget
-    ) -> list[EvaluatedEpisode]:
-        settings, count, start = self.config.eval, pool.count, time.monotonic()
-        seeds = [evaluation_seed(self.config.seed, each) for each in range(settings.episodes)]
-        seeds, cap = (
-            seeds[: int(min(max(ration.episodes, count), len(seeds)))],
-            self._step_cap(pool),
-        )
-        # Each copy has its own episodes to finish: taking the first to end would favour short ones.
-        playing = {env: env for env in range(count)}
-        played: dict[int, EvaluatedEpisode] = {}
-        spaces, is_variant = (pool.observation_space, pool.action_space), bool(settings.kwargs)
-        first = policy.begin(pool, spaces, dict(enumerate(seeds[:count])), is_variant=is_variant)
-        observations = stack([first[env] for env in playing], pool.observation_space)
-        scores, lengths = np.zeros(count), np.zeros(count, dtype=int)
-        starts, steps = np.ones(count, dtype=bool), 0
-        while playing:
-            if (spent := time.monotonic() - start) > ration.most_seconds:
-                return []  # those that have ended are the short ones, and no fair sample
-            # If this step ends a round of episodes, the next round is likely to take as long.
-            rounds, after_step = len(played) // count + 1, spent * (steps + 1) / max(steps, 1)
-            is_late = after_step * (rounds + 1) / rounds > ration.seconds
-            # Without a cap of the user's, one endless episode says all that more of them would.
-            if is_late or (settings.max_steps == "auto" and lengths.max() + 1 >= cap):
-                seeds = []
-            upcoming = {
-                env: seeds[at + count] for env, at in playing.items() if at + count < len(seeds)
-            }
-            step = pool.step(policy.act(pool, observations, starts, deterministic), upcoming)
-            observations = step.observations
-            scores += step.scores
-            steps += 1
-            lengths[list(playing)] += 1
-            starts[:] = False
-            starts[[end.env for end in step.ends]] = True
-            over = {end.env: end.extras for end in step.ends if end.game_over}
-            for env in [env for env in playing if env in over or lengths[env] >= cap]:
-                episode = playing.pop(env)
-                played[episode] = self._result(scores[env], lengths[env], over.get(env))
-                lengths[env] = 0
-                if env not in upcoming:
-                    pool.call([env], Call("pause"))
-                    continue
-                playing[env], scores[env], starts[env] = episode + count, 0, True
-                if env not in over:
-                    set_row(observations, env, pool.reset({env: upcoming[env]})[env])
-        return [played[episode] for episode in sorted(played)]
 
-    def _result(self, score: float, length: int, extras: Any) -> EvaluatedEpisode:
-        if not math.isfinite(score):
-            raise RunError(f"An evaluation episode scored {score}. Mend the environment.")
-        value = extras[0] if extras else None
-        success = succeeded(value) if self._reports_success or value is not None else None
-        return EvaluatedEpisode(float(score), int(length), extras is None, success)
+def _end_of_next_round(elapsed: float, steps: int, finished_rounds: int) -> float:
+    """Estimate when one more round would end, if the next step ends the present one.
+
+    A round is one episode in each copy.
+    """
+    after_next_step = elapsed * (steps + 1) / max(steps, 1)
+    return after_next_step * (finished_rounds + 2) / (finished_rounds + 1)
 
 
 def evaluation_env(config: TrainConfig) -> EnvConfig:
-    """The environment of evaluations and videos: that of training, under `eval.kwargs`."""
-    env: Any = config.env
+    """Return the environment of evaluations and videos: that of training, under `eval.kwargs`."""
     if not config.eval.kwargs:
-        return env
+        return config.env
+    env: Any = config.env  # only a family with `kwargs` accepts eval.kwargs
     return dataclasses.replace(env, kwargs=merged(env.kwargs, config.eval.kwargs))
 
 
-def summarize(step: int, played: list[EvaluatedEpisode]) -> Evaluation:
-    """The mean return of some episodes, with Student's 95% interval."""
-    from scipy.special import stdtrit
+def summarize(step: int, episodes: list[EvaluatedEpisode]) -> Evaluation:
+    """Return the mean score of some episodes, with Student's 95% interval."""
+    from scipy.special import stdtrit  # scipy.stats is far slower to import
 
-    scores = np.array([each.score for each in played])
-    mean, count = float(scores.mean()), len(scores)
-    std = float(scores.std(ddof=1)) if count > 1 else 0.0
-    margin = float(stdtrit(count - 1, 0.975)) * std / math.sqrt(count) if count > 1 else math.nan
-    capped = sum(each.capped for each in played)
-    says = any(each.success is not None for each in played)
-    rate = sum(bool(each.success) for each in played) / count if says else None
+    scores, count = np.array([episode.score for episode in episodes]), len(episodes)
+    mean, std, margin = float(scores.mean()), 0.0, math.nan
+    if count > 1:
+        std = float(scores.std(ddof=1))
+        margin = float(stdtrit(count - 1, 0.975)) * std / math.sqrt(count)
+    capped = sum(episode.capped for episode in episodes)
+    success_rate = None
+    if any(episode.success is not None for episode in episodes):
+        success_rate = sum(bool(episode.success) for episode in episodes) / count
     return Evaluation(
-        step, mean, std, mean - margin, mean + margin, count, capped, success_rate=rate
+        step, mean, std, mean - margin, mean + margin, count, capped, success_rate=success_rate
     )
 
 
 def describe(evaluation: Evaluation) -> str:
-    """An evaluation in one line."""
-    count = evaluation.episodes
-    text = f"{evaluation.mean:.2f} ± {evaluation.std:.2f} over {count} episode{'s' * (count > 1)}"
-    if count > 1:
+    """Describe an evaluation in one line."""
+    episodes = "1 episode" if evaluation.episodes == 1 else f"{evaluation.episodes} episodes"
+    text = f"{evaluation.mean:.2f} ± {evaluation.std:.2f} over {episodes}"
+    if evaluation.episodes > 1:
         text += f" (95% interval {evaluation.ci_low:.2f} to {evaluation.ci_high:.2f})"
     if evaluation.success_rate is not None:
         text += f", success {evaluation.success_rate:.0%}"
-    return text + (f", {evaluation.capped} cut at the step cap" if evaluation.capped else "")
+    if evaluation.capped:
+        text += f", {evaluation.capped} cut at the step cap"
+    return text
 
 
 class SamplingCheck(NamedTuple):
@@ -304,7 +330,7 @@ def evaluate(
         played = evaluator.play(policy, deterministic=settings.deterministic)
         summary = summarize(policy.model.num_timesteps, played)
         # The latest training episodes say nothing about an earlier policy, or about a variant.
-        is_latest = saved.run is not None and read_record(saved.run).timesteps == summary.step
+        is_latest = saved.run is not None and saved.run.record.timesteps == summary.step
         returns = [episode[1] for episode in recent] if is_latest and not saved.has_new_env else []
         sampling = score_sampling_too(evaluator, policy, summary, returns)
     if sampling:

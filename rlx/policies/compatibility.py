@@ -21,7 +21,6 @@ from rlx.envs.wrapper_functions import Effect, changing_wrappers, class_name
 from rlx.errors import InputError
 from rlx.policies.saved_model import SavedModel
 from rlx.runs.folder import PolicyFolder
-from rlx.runs.record import read_record
 from rlx.system.user_code import import_object
 
 _NORMALIZING_WRAPPER = "NormalizeObservation"
@@ -34,10 +33,10 @@ def check_files(saved: SavedModel) -> None:
     """Raise InputError if a file that rlx saved with the model is missing."""
     files, folder = saved.files, PolicyFolder(saved.files.model.parent)
     needed = set(saved.attributes.get("saved_beside", []))
-    if files.source is None:
+    if files.run is None:
         # The normaliser has been searched for, and check_environment decides about the state.
         needed -= {folder.normalizer.name, folder.env_state.name}
-    elif read_record(files.source).config["normalize"]["obs"]:
+    elif files.run.config.normalize.obs:
         needed.add(folder.normalizer.name)
     if files.normalizer:
         needed.discard(folder.normalizer.name)

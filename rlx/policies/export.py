@@ -23,6 +23,7 @@ from rlx.envs.global_rng import seeded_global_rng
 from rlx.envs.seeds import evaluation_seed
 from rlx.envs.spaces.nesting import leaves, nested, pick
 from rlx.envs.state import load_state
+from rlx.envs.vector.base import VectorEnv
 from rlx.envs.vector.pool import EnvPool
 from rlx.envs.wrappers import with_step_limit
 from rlx.errors import RunError
@@ -103,8 +104,8 @@ def _deployment_env(config: TrainConfig, policy: Policy) -> Iterator[gym.Env]:
     """Yield the environment as the file's user has it: with only the wrappers that stay outside."""
     if not isinstance(config.env, GymConfig):
         backend = trial_backend(config.env, config.hardware)
-        with contextlib.closing(EnvPool(config.env, 1, backend)) as pool:
-            yield _SingleEnv(pool)
+        with EnvPool(config.env, 1, backend) as envs:
+            yield _SingleEnv(envs)
         return
     with make_raw_env(config.env) as raw:
         raw.reset(seed=0)  # load_state_dict may need what a reset sets up
@@ -115,17 +116,16 @@ def _deployment_env(config: TrainConfig, policy: Policy) -> Iterator[gym.Env]:
 class _SingleEnv(gym.Env):
     """Gymnasium's interface to a simulator that rlx has only as a vector of environments."""
 
-    def __init__(self, pool: EnvPool) -> None:
-        self._pool = pool
-        self.observation_space, self.action_space = pool.observation_space, pool.action_space
+    def __init__(self, envs: VectorEnv) -> None:
+        self._envs = envs
+        self.observation_space, self.action_space = envs.observation_space, envs.action_space
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        return self._pool.reset({0: seed or 0})[0], {}
+    def reset(self, *, seed: int | None = None, options: object = None) -> tuple[np.ndarray, dict]:
+        return self._envs.reset([0], [seed or 0])[0], {}
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        step = self._pool.step(np.array([action]), {})
-        is_over = any(end.game_over for end in step.ends)
-        return np.array(step.observations)[0], float(step.scores[0]), is_over, False, {}
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
+        step = self._envs.step(np.array([action]))
+        return step.observations[0], float(step.scores[0]), bool(step.game_over[0]), False, {}
 
 
 def _trace(graph: PolicyGraph) -> onnx.ModelProto:

@@ -1,6 +1,7 @@
 """Find a saved policy's files: in a run, in a checkpoint, or wherever SB3 left them."""
 
 import dataclasses
+import functools
 import pickletools
 import shutil
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from rlx.config.schema import TrainConfig
 from rlx.errors import InputError
 from rlx.runs.checkpoints import choose_checkpoint, list_checkpoints
 from rlx.runs.folder import PolicyFolder, RunFolder, is_checkpoint, one_run, run_of_checkpoint
+from rlx.runs.run import Run
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,11 @@ class PolicyFiles:
         else:
             normalizer = Path(working_dir, Path(vecnormalize).expanduser())
         return dataclasses.replace(files, normalizer=normalizer)
+
+    @functools.cached_property
+    def run(self) -> Run | None:
+        """The opened `source`."""
+        return Run.open(self.source.path) if self.source else None
 
     def read_env_state(self) -> bytes | None:
         """Return the pickled state of the environment and its wrappers, if rlx saved one."""

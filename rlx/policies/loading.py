@@ -26,7 +26,7 @@ from rlx.policies.files import PolicyFiles, choose_policy_folder
 from rlx.runs.checkpoints import Checkpoint
 from rlx.runs.folder import PolicyFolder, RunFolder, is_checkpoint, one_run, run_of_checkpoint
 from rlx.runs.history import current_sources, record_at
-from rlx.runs.record import read_config, read_record
+from rlx.runs.run import Run
 from rlx.system.children import kill_descendants_on_exit
 from rlx.system.console import short_path
 from rlx.system.user_code import add_to_module_path
@@ -61,7 +61,7 @@ class SavedPolicy:
     files: PolicyFiles
     config: TrainConfig
     working_dir: str
-    run: RunFolder | None = None
+    run: Run | None = None
     has_new_env: bool = False
 
     @classmethod
@@ -72,13 +72,16 @@ class SavedPolicy:
             if parent and parent.exists() and name.isdecimal():
                 return cls.of_run([parent.path], int(name))
             # A checkpoint that was copied out of its run has a run.json of its own.
-            run, source, folder = None, RunFolder(paths[0]), PolicyFolder(paths[0])
-        else:
-            run = source = one_run(paths)
-            folder = choose_policy_folder(run, checkpoint)
-        working_dir = read_record(source).working_dir
-        files = dataclasses.replace(PolicyFiles.in_folder(folder), source=source)
-        return cls(files, read_config(source), working_dir, run)
+            copy = Run.open(paths[0])
+            return dataclasses.replace(cls.in_folder(copy, copy), run=None)
+        run = Run.open(one_run(paths).path)
+        return cls.in_folder(run, choose_policy_folder(run, checkpoint))
+
+    @classmethod
+    def in_folder(cls, run: Run, folder: PolicyFolder) -> "SavedPolicy":
+        """Return the policy that a run has saved in a folder."""
+        files = dataclasses.replace(PolicyFiles.in_folder(folder), source=run)
+        return cls(files, run.config, run.record.working_dir, run)
 
     @classmethod
     def of_archive(cls, files: PolicyFiles, config: TrainConfig) -> "SavedPolicy":
@@ -91,10 +94,10 @@ class SavedPolicy:
             recipe = read_attributes(files.model).get(RECIPE_ATTRIBUTE, {})
             as_trained = {"adapt": bool(recipe), "adapt_images": recipe.get("images", False)}
             config = dataclasses.replace(config, env=dataclasses.replace(config.env, **as_trained))
-        if files.source is None:
+        if files.run is None:
             return cls(files, config, os.getcwd(), has_new_env=True)
-        config = dataclasses.replace(config, algo=read_config(files.source).algo)
-        return cls(files, config, read_record(files.source).working_dir, has_new_env=True)
+        config = dataclasses.replace(config, algo=files.run.config.algo)
+        return cls(files, config, files.run.record.working_dir, has_new_env=True)
 
     def with_changes(self, changes: Mapping[str, object]) -> "SavedPolicy":
         """Return the same policy under other values of `env.*` and `eval.*` keys."""
@@ -174,9 +177,9 @@ class SavedPolicy:
         return policy
 
     def _warn_of_edited_sources(self) -> None:
-        if self.files.source is None:
+        if self.files.run is None:
             return
-        record = record_at(self.files.source, Checkpoint(self.files.model.parent, step=0))
+        record = record_at(self.files.run, Checkpoint(self.files.model.parent, step=0))
         trained, current = record.sources or {}, current_sources(record)
         if edited := [
             name for name in trained if current.get(name, trained[name]) != trained[name]

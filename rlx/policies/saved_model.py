@@ -29,7 +29,6 @@ from rlx.errors import InputError
 from rlx.policies.files import PolicyFiles
 from rlx.policies.normalizer import read_normalizer
 from rlx.runs.archive import Placeholder, Reference, is_plain, read_attributes
-from rlx.runs.record import read_record
 from rlx.system.user_code import import_object
 
 _HYPERPARAMETERS = {
@@ -97,8 +96,8 @@ class SavedModel:
     @functools.cached_property
     def trained_with(self) -> TrainedWith:
         """The `env` keys and the subclass that trained the model."""
-        if self.files.source:
-            config = read_record(self.files.source).config
+        if self.files.run:
+            config = self.files.run.record.config
             return TrainedWith(config["env"], config["algo"].get("_target_"))
         recorded = self.attributes.get("trained_with", {})
         return TrainedWith(recorded.get("env", {}), recorded.get("subclass"))

@@ -1,4 +1,4 @@
-"""`rlx check`."""
+"""`rlx check`: report what would hinder training in an environment."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ usage: rlx check env=ID [steps=N] [key=value...]
 
 Plays an environment at random, and reports what would hinder training, with a remedy for each.
 It takes the keys of `rlx train`, and fails only if the environment cannot train."""
-_INDENT = 24
+_VERDICT_WIDTH, _TOPIC_WIDTH = 9, 15
 
 
 @section
@@ -29,25 +29,25 @@ class CheckOptions:
 
 
 def main(arguments: list[str]) -> int:
-    """Check an environment, and fail if it cannot train."""
-    own = [each for each in arguments if re.fullmatch(r"steps=.*|-h|--help", each)]
-    _, options = parse_arguments(CheckOptions, own, USAGE)
-    words = [each for each in arguments if each not in own]
-    if not any(re.match(r"env(\.id)?=|--config-name|-cn", each) for each in words):
+    """Check an environment. Return 1 if it cannot train."""
+    own_words = [word for word in arguments if re.fullmatch(r"steps=.*|-h|--help", word)]
+    _, options = parse_arguments(CheckOptions, own_words, USAGE)
+    words = [word for word in arguments if word not in own_words]
+    if not any(re.match(r"env(\.id)?=|--config-name|-cn", word) for word in words):
         raise InputError("Name the environment: rlx check env=module:Id, or env=LunarLander-v3.")
     from rlx.config.hydra_command import compose_one_run
-    from rlx.evaluation.env_report import check_environment
+    from rlx.evaluation.env_report import Verdict, check_environment
 
     add_to_module_path(os.getcwd())
     _, config, _ = compose_one_run(words)
-    can_train, out = True, sys.stdout
+    can_train, stdout = True, sys.stdout
     with (
         kill_descendants_on_exit(),
         warn_of_stalls(StallWatch(), config.hardware.timeout),
-        contextlib.redirect_stdout(sys.stderr),
+        contextlib.redirect_stdout(sys.stderr),  # the environment may print
     ):
         for verdict, topic, text in check_environment(config, options.steps):
-            can_train &= verdict != "FAILED"
-            text = textwrap.indent(text, " " * _INDENT).lstrip()
-            print(f"{verdict:<9}{topic:<{_INDENT - 9}}{text}", file=out, flush=True)
+            can_train &= verdict is not Verdict.FAILED
+            text = textwrap.indent(text, " " * (_VERDICT_WIDTH + _TOPIC_WIDTH)).lstrip()
+            print(f"{verdict:<{_VERDICT_WIDTH}}{topic:<{_TOPIC_WIDTH}}{text}", file=stdout, flush=True)
     return 0 if can_train else 1

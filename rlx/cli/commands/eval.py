@@ -1,9 +1,11 @@
-"""`rlx eval`."""
+"""`rlx eval`: score a saved policy."""
 
 import contextlib
 import json
 import math
 import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rlx.cli.arguments import parse_arguments
 from rlx.config.validation import Count, PositiveCount, section, setting
@@ -13,6 +15,9 @@ from rlx.policies.loading import (
     find_policy,
     split_policy_overrides,
 )
+
+if TYPE_CHECKING:
+    from rlx.evaluation.scoring import PolicyScore
 
 USAGE = """\
 usage: rlx eval RUN [key=value...]
@@ -27,10 +32,10 @@ class EvalOptions:
     """The keys of `rlx eval`."""
 
     checkpoint: CheckpointChoice = setting("latest", CHECKPOINT_HELP)
-    episodes: PositiveCount | None = setting(None, "How many to play.")
+    episodes: PositiveCount | None = setting(None, "How many episodes to play.")
     deterministic: bool | None = setting(None, "Take the likeliest action in place of sampling.")
     max_steps: PositiveCount | None = setting(None, "Cut an episode here and count it as capped.")
-    seed: Count | None = setting(None, "Chooses the episodes; none is one that training saw.")
+    seed: Count | None = setting(None, "Chooses the episodes; training saw none of them.")
     json: bool = setting(False, "Print JSON, with every episode's return and length.")
 
 
@@ -41,7 +46,7 @@ def main(arguments: list[str]) -> int:
     saved = find_policy(paths, options.checkpoint, overrides)
     from rlx.evaluation.scoring import describe, evaluate
 
-    with contextlib.redirect_stdout(sys.stderr):
+    with contextlib.redirect_stdout(sys.stderr):  # the environment may print
         result = evaluate(
             saved,
             seed=options.seed,
@@ -50,18 +55,25 @@ def main(arguments: list[str]) -> int:
             max_steps=options.max_steps,
         )
     summary, config = result.summary, saved.config
-    if not options.json:
+    if options.json:
+        print(_as_json(result, saved.run.path if saved.run else paths[0]))
+    else:
         variant = "".join(f" {key}={value}" for key, value in config.eval.kwargs.items())
         print(f"{config.env.name}{variant} at {summary.step:,} steps: {describe(summary)}")
-        return 0
+    return 0
+
+
+def _as_json(result: "PolicyScore", path: Path) -> str:
+    summary = {
+        key: None if value is None or math.isnan(value) else value  # JSON has no NaN
+        for key, value in vars(result.summary).items()
+    }
     fields = {
-        "run": str(saved.run.path if saved.run else paths[0]),
-        # JSON has no NaN.
-        **{key: None if x is None or math.isnan(x) else x for key, x in vars(summary).items()},
+        "run": str(path),
+        **summary,
         "deterministic": result.deterministic,
         "sampled_mean": result.sampled.mean if result.sampled else None,
-        "returns": [each.score for each in result.episodes],
-        "lengths": [each.length for each in result.episodes],
+        "returns": [episode.score for episode in result.episodes],
+        "lengths": [episode.length for episode in result.episodes],
     }
-    print(json.dumps(fields, indent=2))
-    return 0
+    return json.dumps(fields, indent=2)

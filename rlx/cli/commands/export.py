@@ -1,9 +1,10 @@
-"""`rlx export`."""
+"""`rlx export`: write a saved policy as an ONNX file."""
 
 import contextlib
 import importlib.util
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rlx.analysis.outputs import output_path, writing
 from rlx.analysis.text import counted
@@ -17,6 +18,9 @@ from rlx.policies.loading import (
     split_policy_overrides,
 )
 from rlx.system.console import short_path
+
+if TYPE_CHECKING:
+    from rlx.policies.export import Agreement
 
 USAGE = """\
 usage: rlx export RUN [key=value...]
@@ -33,7 +37,7 @@ class ExportOptions:
 
     out: str | None = setting(None, "FILE.onnx; by default, policy.onnx in the run's folder.")
     checkpoint: CheckpointChoice = setting("latest", CHECKPOINT_HELP)
-    episodes: PositiveCount = setting(3, "How many the check plays.")
+    episodes: PositiveCount = setting(3, "How many episodes the check plays.")
     max_steps: PositiveCount = setting(1_000, "The check cuts an episode here.")
     partial: bool = setting(False, "Write the file even if a wrapper that it needs stays outside.")
 
@@ -49,24 +53,26 @@ def main(arguments: list[str]) -> int:
     out = output_path("out", options.out or str(default), [".onnx"])
     from rlx.policies.export import export
 
-    with contextlib.redirect_stdout(sys.stderr):
+    with contextlib.redirect_stdout(sys.stderr):  # the environment may print
         exported = export(saved, options.episodes, options.max_steps, partial=options.partial)
     with writing(out) as file:
         file.write(exported.content)
-    agreement = exported.agreement
-    how = f"within {agreement.largest_difference:.1g} of their range"
-    if not agreement.largest_difference:
-        how = "exactly"
-    if agreement.ties:
-        how += f", but for {counted(agreement.ties, 'near tie')}"
-    played = f"{counted(agreement.steps, 'step')} of {counted(agreement.episodes, 'episode')}"
     print(f"Wrote {short_path(out)}: the deterministic policy at {exported.step:,} steps.")
     print(f"Inputs:  {', '.join(exported.inputs)}")
     print(f"Outputs: {', '.join(exported.outputs)}")
     print(f"Outside: {'; '.join(exported.outside) or 'nothing'}")
-    print(f"Checked: in {played}, its actions were the policy's {how}.")
+    print(f"Checked: {_describe_check(exported.agreement)}")
     if not saved.config.eval.deterministic:
         print(
             "This run was evaluated sampling. To score the file, give rlx eval deterministic=true."
         )
     return 0
+
+
+def _describe_check(agreement: "Agreement") -> str:
+    played = f"{counted(agreement.steps, 'step')} of {counted(agreement.episodes, 'episode')}"
+    difference = agreement.largest_difference
+    closeness = f"within {difference:.1g} of their range" if difference else "exactly"
+    if agreement.ties:
+        closeness += f", but for {counted(agreement.ties, 'near tie')}"
+    return f"in {played}, its actions were the policy's {closeness}."

@@ -1,4 +1,4 @@
-"""`rlx record`."""
+"""`rlx record`: record a video of a saved policy, or show it in a window."""
 
 import math
 import os
@@ -10,6 +10,7 @@ from rlx.errors import InputError
 from rlx.policies.loading import (
     CHECKPOINT_HELP,
     CheckpointChoice,
+    SavedPolicy,
     find_policy,
     split_policy_overrides,
 )
@@ -47,26 +48,17 @@ def main(arguments: list[str]) -> int:
         open_display()
     from rlx.evaluation.video.recording import record_episode
 
-    config, chosen = saved.config, options.deterministic
+    config, deterministic = saved.config, options.deterministic
     with saved.playing() as policy:
-        step, file_format = policy.model.num_timesteps, config.video.format
-        out: Path | None
-        if options.out:
-            out = Path(options.out).expanduser()
-        elif options.live:
-            out = None
-        elif saved.run:
-            out = saved.run.video(step, file_format)
-        else:
-            out = Path(f"{saved.files.model.stem}-{step}.{file_format}")
+        out = _video_path(options, saved, policy.model.num_timesteps)
         if out:
-            _make_room_for(out)
+            _check_writable(out)
         video = record_episode(
             policy,
             config,
             out,
             seed=config.seed if options.seed is None else options.seed,
-            deterministic=config.eval.deterministic if chosen is None else chosen,
+            deterministic=config.eval.deterministic if deterministic is None else deterministic,
             max_steps=options.max_steps or (config.video.max_steps if out else math.inf),
             live=options.live,
         )
@@ -75,7 +67,18 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-def _make_room_for(out: Path) -> None:
+def _video_path(options: RecordOptions, saved: SavedPolicy, step: int) -> Path | None:
+    if options.out:
+        return Path(options.out).expanduser()
+    if options.live:
+        return None
+    if saved.run:
+        return saved.run.video(step, saved.config.video.format)
+    return Path(f"{saved.files.model.stem}-{step}.{saved.config.video.format}")
+
+
+def _check_writable(out: Path) -> None:
+    """Make the video's folder, and refuse a path that would fail only after the episode."""
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         if out.is_dir() or not os.access(out.parent, os.W_OK):
