@@ -148,7 +148,7 @@ class SavedPolicy:
         """Load the policy to play on one thread. Processes that the block starts end with it."""
         with kill_descendants_on_exit():
             policy = self.load()
-            from rlx.algorithms.threads import use_threads
+            from rlx.algorithms.resources import use_threads
 
             with use_threads(1):
                 yield policy
