@@ -10,7 +10,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
 from rlx.config.algorithms import Algorithm
-from rlx.envs.spaces.adaptation import RECIPE_ATTRIBUTE, Adaptation
+from rlx.envs.adaptation import RECIPE_ATTRIBUTE, Adaptation
 from rlx.envs.vector.base import Observation, VectorEnv
 from rlx.envs.wrapper_functions import WrapperSplit, fits
 from rlx.errors import InputError

@@ -17,13 +17,12 @@ from gymnasium import spaces
 
 from rlx.config.environments import GymConfig
 from rlx.config.schema import TrainConfig
-from rlx.envs.checks.finite import check_step
-from rlx.envs.checks.quick import Findings, examine, trial_backend
-from rlx.envs.checks.trial import random_action
-from rlx.envs.fingerprint import add_to_checksum
-from rlx.envs.registry import family_module, make_renderer
-from rlx.envs.spaces.adaptation import Adaptation
-from rlx.envs.vector.base import Observation, Step, VectorEnv, arrays_in
+from rlx.envs.adaptation import Adaptation
+from rlx.envs.families import family_module, make_renderer
+from rlx.envs.quick_check import Findings, examine, trial_backend
+from rlx.envs.state import add_to_checksum
+from rlx.envs.trial import random_action
+from rlx.envs.vector.base import Observation, Step, VectorEnv, arrays_in, check_step
 from rlx.envs.vector.pool import EnvPool
 from rlx.errors import BrokenEnvironment, EnvironmentFault, InputError, RunError
 
@@ -133,7 +132,9 @@ def _run_library_checkers(config: TrainConfig) -> Iterator[Finding]:
                 check(env)
             except Exception as error:
                 complaint = _one_line(str(error) or repr(error))
-                yield _warning(library, f"its checker says: {complaint} (rlx can train all the same)")
+                yield _warning(
+                    library, f"its checker says: {complaint} (rlx can train all the same)"
+                )
             else:
                 yield _ok(library, "its checker passes")
 

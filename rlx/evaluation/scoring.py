@@ -20,10 +20,9 @@ from rlx.config.environments import SUCCESS_KEY, EnvConfig, family_of
 from rlx.config.schema import EvalConfig, TrainConfig
 from rlx.config.suites import is_users_own
 from rlx.config.validation import merged
-from rlx.envs.seeds import evaluation_seed
-from rlx.envs.vector.backend import Backend
+from rlx.envs.seeding import evaluation_seed
 from rlx.envs.vector.base import VectorEnv, qualified_name, set_rows
-from rlx.envs.vector.pool import EnvPool
+from rlx.envs.vector.pool import Backend, EnvPool
 from rlx.errors import RunError
 from rlx.policies.loading import SavedPolicy
 from rlx.runs.evaluations import Evaluation
@@ -169,7 +168,11 @@ class Evaluator:
         return EvaluatedEpisode(float(score), int(length), capped=extras is None, success=success)
 
     def _build_envs(self) -> VectorEnv:
-        env, settings, hardware = evaluation_env(self.config), self.config.eval, self.config.hardware
+        env, settings, hardware = (
+            evaluation_env(self.config),
+            self.config.eval,
+            self.config.hardware,
+        )
         family = family_of(env)
         n_envs = settings.n_envs
         if n_envs == "auto":

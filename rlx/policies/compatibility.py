@@ -15,7 +15,7 @@ from rlx.config.environments import EnvConfig, GymConfig
 from rlx.config.hyperparameters import AlgoConfig
 from rlx.config.overrides import as_word
 from rlx.config.schema import TrainConfig
-from rlx.envs.checks.quick import quick_check
+from rlx.envs.quick_check import quick_check
 from rlx.envs.state import saved_layers
 from rlx.envs.wrapper_functions import Effect, changing_wrappers, class_name
 from rlx.errors import InputError

@@ -17,11 +17,10 @@ import torch
 from rlx.algorithms.policy import Policy
 from rlx.config.environments import GymConfig
 from rlx.config.schema import TrainConfig
-from rlx.envs.checks.quick import trial_backend
+from rlx.envs.adaptation import build_nested, leaves, value_at
 from rlx.envs.families.gym import make_raw_env
-from rlx.envs.global_rng import seeded_global_rng
-from rlx.envs.seeds import evaluation_seed
-from rlx.envs.spaces.nesting import leaves, nested, pick
+from rlx.envs.quick_check import trial_backend
+from rlx.envs.seeding import evaluation_seed, seeded_global_rng
 from rlx.envs.state import load_state
 from rlx.envs.vector.base import VectorEnv
 from rlx.envs.vector.pool import EnvPool
@@ -244,7 +243,7 @@ class _ExportCheck:
     def _observe(self, env: gym.Env, observation: object, step: int) -> Arrays:
         """Return the inputs that come from the environment, as a batch of one."""
         inputs = {
-            tensor_name("observation", path): np.array([pick(observation, path)], space.dtype)
+            tensor_name("observation", path): np.array([value_at(observation, path)], space.dtype)
             for path, space in self._graph.observation_parts
         }
         inputs["episode_step"] = np.array([step], np.int64)
@@ -270,12 +269,12 @@ class _ExportCheck:
             action_masks=inputs.get("action_masks"),
             episode_step=inputs["episode_step"][0],
         )
-        parts = [np.array([pick(action, path)]) for path, _ in self._action_parts]
+        parts = [np.array([value_at(action, path)]) for path, _ in self._action_parts]
         return dict(zip(self._graph.output_names, [*parts, *(state or ())], strict=True))
 
     def _action_from(self, outputs: Arrays) -> object:
         parts = iter(outputs.values())
-        return nested(self._graph.action_space, lambda _: next(parts)[0])
+        return build_nested(self._graph.action_space, lambda _: next(parts)[0])
 
     def _compare(self, outputs: Arrays, expected_outputs: Arrays) -> None:
         """Add the differences in one step, or in one batch, to the agreement."""

@@ -17,8 +17,7 @@ from torch import Tensor
 
 from rlx.algorithms.policy import Policy, by_key
 from rlx.algorithms.sb3.inference import deterministic_action, deterministic_recurrent_action
-from rlx.envs.spaces.actions import choice_counts, width
-from rlx.envs.spaces.nesting import Path, is_text, leaves, name_of
+from rlx.envs.adaptation import LeafPath, choice_counts, is_text, leaves, mixed_width, path_name
 from rlx.envs.wrapper_functions import Conversion
 
 LSTM_STATES = ("state_h", "state_c")
@@ -26,9 +25,9 @@ _SAMPLES = 50  # on which a wrapper and its torch version must agree
 _FAR = 1e3  # where a space is unbounded, a wrapper's function is measured this far from zero
 
 
-def tensor_name(prefix: str, path: Path) -> str:
+def tensor_name(prefix: str, path: LeafPath) -> str:
     """Return the name of an input or output: `observation`, or `observation/KEY` within a Dict."""
-    return name_of((prefix, *path))
+    return path_name((prefix, *path))
 
 
 def traced_dtype(dtype: DTypeLike | None) -> np.dtype:
@@ -129,10 +128,10 @@ class PolicyGraph(torch.nn.Module):
                 parts[key] = parts[key].permute(0, 3, 1, 2)
         return parts if isinstance(self.network.observation_space, spaces.Dict) else parts[""]
 
-    def _adapt_observation(self, raw: dict[Path, Tensor]) -> dict[str, Tensor]:
+    def _adapt_observation(self, raw: dict[LeafPath, Tensor]) -> dict[str, Tensor]:
         adaptation = self.policy.adaptation
         if not (adaptation and adaptation.observation.notes):
-            return {name_of(path): value for path, value in raw.items()}
+            return {path_name(path): value for path, value in raw.items()}
         declared = dict(leaves(self._wrapped_observation_space))
         return {
             key: _adapt_part(raw[path], declared[path], leaf.space) if leaf.convert else raw[path]
@@ -160,7 +159,7 @@ class PolicyGraph(torch.nn.Module):
         remaining = action.reshape(-1, int(np.prod(self.network.action_space.shape)))
         parts = []
         for _, space in leaves(self._wrapped_action_space):
-            size = width(space) if is_mixed else len(choice_counts(space))
+            size = mixed_width(space) if is_mixed else len(choice_counts(space))
             parts.append(_unadapt_part(remaining[:, :size], space, is_mixed))
             remaining = remaining[:, size:]
         return parts

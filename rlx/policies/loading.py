@@ -86,7 +86,7 @@ class SavedPolicy:
     @classmethod
     def of_archive(cls, files: PolicyFiles, config: TrainConfig) -> "SavedPolicy":
         """Return the policy in a model.zip, to act in the environment of `config`."""
-        from rlx.envs.spaces.adaptation import RECIPE_ATTRIBUTE
+        from rlx.envs.adaptation import RECIPE_ATTRIBUTE
         from rlx.runs.archive import read_attributes
 
         if isinstance(config.env, GymConfig):

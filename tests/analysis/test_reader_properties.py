@@ -8,12 +8,13 @@ from analysis.logs import START, header, write
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from rlx.analysis.data.loading import load_runs
-from rlx.analysis.data.table import write_csv
+from rlx.analysis.dataframes import write_csv
+from rlx.analysis.loading import load_runs
 from rlx.analysis.options import PlotOptions, ReportOptions
 from rlx.analysis.plot.chart import build_chart
 from rlx.analysis.report.comparison import build_report
-from rlx.analysis.report.text import as_json, as_text
+from rlx.analysis.report.formats import as_text
+from rlx.analysis.text import strict_json
 from rlx.errors import InputError
 from rlx.monitor.columns import parse_csv_block
 from rlx.monitor.lines import Layout, UnreadableLog
@@ -140,4 +141,4 @@ def test_arbitrary_bytes_never_give_a_traceback(content, after_a_row):
         build_chart(runs, PlotOptions())
         write_csv(runs, PlotOptions(), io.BytesIO())
         report = build_report(runs, ReportOptions(target=1))
-        assert as_text(report) and as_json(report)
+        assert as_text(report) and strict_json(report)

@@ -43,10 +43,10 @@ def main(arguments: list[str]) -> int:
         raise InputError(f"out={options.out} is not a video. End it in .mp4 or .gif.")
     saved = find_policy(paths, options.checkpoint, overrides)
     if options.live:
-        from rlx.evaluation.video.window import open_display
+        from rlx.evaluation.video_output import open_display
 
         open_display()
-    from rlx.evaluation.video.recording import record_episode
+    from rlx.evaluation.recording import record_episode
 
     config, deterministic = saved.config, options.deterministic
     with saved.playing() as policy:
