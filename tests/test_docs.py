@@ -19,7 +19,6 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXTRAS = {
     "env=doom": "vizdoom",
-    "+search": "optuna",
     "rlx tune": "optuna",
     "export": "onnxruntime",
     "mlflow": "mlflow",
@@ -76,7 +75,7 @@ def on_a_small_budget(words):
     ]
     if not re.search("algo=(sac|td3|dqn)", line):
         small += ["algo.n_steps=16"]
-    return [*words, *small, *["hydra.sweeper.n_trials=1"] * ("+search" in line)]
+    return [*words, *small]
 
 
 @pytest.fixture(scope="module")

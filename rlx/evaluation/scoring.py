@@ -190,7 +190,7 @@ class Evaluator:
         return EnvPool(env, min(n_envs, settings.episodes), backend, seed=self._first_seed)
 
     def _has_unsaved_state(self) -> bool:
-        """Return whether playing has changed attributes of the user's classes that a reset keeps."""
+        """Return whether playing has changed the user's environment in a way that lasts."""
         envs = self.open()
         envs.reset([0], [self._first_seed])
         return bool(envs.snapshot([0])[0].changed_attributes)

@@ -48,6 +48,7 @@ def main(arguments: list[str]) -> int:
     ):
         for verdict, topic, text in check_environment(config, options.steps):
             can_train &= verdict is not Verdict.FAILED
-            text = textwrap.indent(text, " " * (_VERDICT_WIDTH + _TOPIC_WIDTH)).lstrip()
-            print(f"{verdict:<{_VERDICT_WIDTH}}{topic:<{_TOPIC_WIDTH}}{text}", file=stdout, flush=True)
+            label = verdict.ljust(_VERDICT_WIDTH) + topic.ljust(_TOPIC_WIDTH)
+            text = textwrap.indent(text, " " * len(label)).lstrip()
+            print(label + text, file=stdout, flush=True)
     return 0 if can_train else 1
