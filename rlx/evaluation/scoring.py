@@ -25,8 +25,7 @@ from rlx.envs.vector.base import VectorEnv, qualified_name, set_rows
 from rlx.envs.vector.pool import Backend, EnvPool
 from rlx.errors import RunError
 from rlx.policies.loading import SavedPolicy
-from rlx.runs.evaluations import Evaluation
-from rlx.runs.recent import read_recent, succeeded
+from rlx.runs.logs import Evaluation, read_recent, succeeded
 from rlx.system.resources import available_cores
 
 # Without a time limit, an episode counts as endless once it is this long, and also this many times
