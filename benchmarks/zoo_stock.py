@@ -11,13 +11,13 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from rlx.algorithms.arguments import constructor_arguments, stock_class
-from rlx.config.hydra_command import compose_one_run
+from rlx.config import resolve
 from rlx.envs.families.gym import make_env
 
 
 def main(folder: Path, words: list[str]) -> None:
     torch.set_num_threads(1)
-    _, config, _ = compose_one_run(words)
+    config = resolve(words)
     env = make_vec_env(lambda: make_env(config.env), config.n_envs, seed=config.seed)
     arguments, normalize = constructor_arguments(config.algo, env), config.normalize
     if normalize.obs or normalize.reward:

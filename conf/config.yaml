@@ -1,12 +1,13 @@
-# Later entries win, and the command line wins over all of them. `schema`, `family` and `algorithm`
-# are the defaults in rlx/config. The last two are chosen by the env and algo files, so a file of
-# your own that inherits from one of those gets the tuned values too, and can still change them.
+# The primary config. Later entries win, and the command line wins over all of them.
+#
+# `schema`, `family` and `algorithm` hold the defaults, and are generated from rlx/config. The
+# choices of `env` and `algo` select the last two, so a file of yours that inherits from one of
+# those choices gets its defaults too. Tuned values (tuned/ALGO.yaml) then replace the defaults,
+# but nothing that a file sets.
 defaults:
   - schema
   - family@env: gym
   - algorithm@algo: unknown
-  - optional tuned/values: ${algorithm@algo}/${family@env}/${env} # from tuned/ALGO.yaml
-  - optional tuned/env: ${algorithm@algo}/${env} # from a --config-dir
   - env: cartpole
   - algo: ppo
   - hardware: auto

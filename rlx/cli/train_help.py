@@ -1,13 +1,13 @@
 """The text of `rlx train --help`, made from the schema."""
 
+import dataclasses
 import importlib.resources
 from collections.abc import Sequence
 
-from rlx.config.algorithms import ALGORITHM_CONFIGS
-from rlx.config.environments import FAMILY_CONFIGS, EnvConfig
-from rlx.config.schema import SECTIONS, TrainConfig
-from rlx.config.trackers import TENSORBOARD, TRACKERS
-from rlx.config.validation import describe
+from rlx.config.algorithms import ALGORITHMS
+from rlx.config.environments import FAMILIES, EnvConfig
+from rlx.config.schema import SECTIONS, TENSORBOARD, TRACKERS, TrainConfig
+from rlx.config.settings import describe
 
 _USAGE = """\
 usage: rlx train [env=NAME] [algo=NAME] [key=value...] [-m] [--cfg job] [--config-dir FOLDER]
@@ -18,19 +18,10 @@ usage: rlx train [env=NAME] [algo=NAME] [key=value...] [-m] [--cfg job] [--confi
   --config-dir    A folder with env/, algo/ or hardware/ files of your own.
   --hydra-help    Hydra's other flags.
 """
-_FAMILIES = {"gym": "Gymnasium and MuJoCo", "atari": "Atari", "doom": "Doom"}
-_SECTIONS = {
-    "normalize": "Normalisation",
-    "eval": "Evaluation",
-    "stop": "Finishing early",
-    "checkpoint": "Checkpoints",
-    "video": "Videos",
-    "hardware": "Hardware",
-}
 
 
 def train_help(words: Sequence[str]) -> str:
-    """The groups and keys of `rlx train`, with those of the algorithm that `words` choose."""
+    """Return the help text, with the keys of the algorithm that `words` choose."""
     lines = [_USAGE, "Groups:"]
     lines += [f"  {group}: {', '.join(choices)}" for group, choices in group_choices().items()]
     lines.append("  env also takes any Gymnasium id, as LunarLander-v3 or module:Id.")
@@ -41,28 +32,43 @@ def train_help(words: Sequence[str]) -> str:
 
 
 def group_choices() -> dict[str, list[str]]:
-    """The choices of each config group."""
-    conf = importlib.resources.files("rlx.conf")
+    """Return the choices of each config group."""
+    families = [name for name, family in FAMILIES.items() if family.is_choice]
+    aliases = [alias for algorithm in ALGORITHMS.values() for alias in algorithm.aliases]
     return {
-        group: sorted(file.name.removesuffix(".yaml") for file in conf.joinpath(group).iterdir())
-        for group in ("env", "algo", "hardware")
-    } | {"logger": [TENSORBOARD, *TRACKERS]}
+        "env": sorted({*families, *_shipped_files("env")}),
+        "algo": sorted([*ALGORITHMS, *aliases]),
+        "hardware": sorted(_shipped_files("hardware")),
+        "logger": [TENSORBOARD, *TRACKERS],
+    }
+
+
+def _shipped_files(group: str) -> list[str]:
+    files = importlib.resources.files("rlx.conf").joinpath(group).iterdir()
+    return [file.name.removesuffix(".yaml") for file in files]
 
 
 def key_groups(words: Sequence[str]) -> dict[str, list[str]]:
-    """A line of help for each key, under headings."""
-    chosen = [word.removeprefix("algo=") for word in words if word.startswith("algo=")] or ["ppo"]
+    """Return a line of help for each key, under headings."""
+    algo_words = ["algo=ppo", *(word for word in words if word.startswith("algo="))]
+    chosen = set(algo_words[-1].removeprefix("algo=").split(","))
     groups = {"The run": list(describe(TrainConfig))}
-    for algo in chosen[-1].replace("ppo_lstm", "recurrent_ppo").split(","):
-        if algo in ALGORITHM_CONFIGS:
-            title = f"algo={algo} (name another algo= to see its keys)"
-            groups[title] = list(describe(ALGORITHM_CONFIGS[algo], "algo."))
+    for name, algorithm in ALGORITHMS.items():
+        if chosen & {name, *algorithm.aliases}:
+            title = f"algo={name} (name another algo= to see its keys)"
+            groups[title] = list(describe(algorithm.config, "algo."))
     groups["Any environment"] = common = list(describe(EnvConfig, "env."))
-    for family, title in _FAMILIES.items():
-        lines = describe(FAMILY_CONFIGS[family], "env.")
-        groups[title] = [line for line in lines if line not in common]
-    for name, title in _SECTIONS.items():
-        groups[title] = list(describe(SECTIONS[name], f"{name}."))
+    families: dict[type, list[str]] = {}  # some families share their class of keys
+    for name, family in FAMILIES.items():
+        if family.is_choice:
+            families.setdefault(family.config, []).append(f"env={name}")
+    for cls, choices in families.items():
+        groups[" and ".join(choices)] = [
+            line for line in describe(cls, "env.") if line not in common
+        ]
+    for field in dataclasses.fields(TrainConfig):
+        if field.name in SECTIONS:
+            groups[field.metadata["title"]] = list(describe(SECTIONS[field.name], f"{field.name}."))
     for name, tracker in TRACKERS.items():
         groups[f"logger={name}"] = list(describe(tracker.config, f"logger.{name}."))
     return groups

@@ -1,1 +1,46 @@
-"""The typed schema and its validation."""
+"""Turning the words of a command into a checked, frozen `TrainConfig`. Start with `resolve`.
+
+What the keys are:
+
+    schema.py         TrainConfig and its sections; `traits_of(key)`
+    algorithms.py     The `algo` keys and the registry of algorithms
+    environments.py   The `env` keys and the registry of families
+    settings.py       How a key is declared, with its traits
+
+How words become values:
+
+    words.py          Parsing key=value words and a command's flags
+    resolver.py       Defaults, then the recipe, then YAML files, then words
+    sources.py        The files and generated options that Hydra composes
+    recipes.py        Tuned values: rlx's own, or those of an RL Zoo file
+    interpolation.py  `${...}`, without storing a secret (secrets.py)
+    changes.py        Words on top of a stored config, for a resume or a fork
+    rules.py          The checks that involve several keys
+
+Nothing here loads torch or a simulator.
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rlx.config.schema import TrainConfig
+
+
+def resolve(words: Sequence[str], *, saved: "TrainConfig | None" = None) -> "TrainConfig":
+    """Return the config that some key=value words ask for. Bad words raise an InputError.
+
+    The words apply on top of `saved`, the config of a stored run, or else on top of the defaults
+    and the recipe. `config.origin(key)` says who set a value.
+
+    A caller that also needs Hydra's keys, or resolves many jobs, uses the `Resolver` behind this.
+    """
+    # These imports are slow, and every command imports this package. A resume needs no Hydra.
+    if saved is None:
+        from rlx.config.resolver import resolve_one_run
+
+        return resolve_one_run(words).config
+    from rlx.config.changes import changed_config
+    from rlx.config.words import parse_words
+
+    return changed_config(saved, parse_words(words))

@@ -1,16 +1,47 @@
-"""The `env` keys of each family of environments, and the registry of families."""
+"""The families of environments: for each one, its `env.*` keys and its entry in `FAMILIES`.
+
+An entry names its module by import path, so that checking a config loads no simulator. The end of
+the file says which family, and which package, a Gymnasium id belongs to.
+
+To add a family, write a class of keys and an entry below it, as the others do.
+"""
 
 import dataclasses
-from typing import Annotated, Any, Literal
+import re
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator
 
-from rlx.config.validation import Count, Fraction, Positive, PositiveCount, section, setting
+from rlx.config.settings import Count, Fraction, Positive, PositiveCount, section, setting
 
-# The keys that say which task it is, one for each family.
-TASK_KEYS = ("env.id", "env.game", "env.scenario")
+TASK_KEYS = ("env.id", "env.game", "env.scenario")  # OLD
 # The key of an episode's last `info` that says whether it succeeded, as in SB3.
 SUCCESS_KEY = "is_success"
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    """An entry of `FAMILIES`: how a family of environments is built, vectorised and replayed."""
+
+    config: type["EnvConfig"]
+    module: str  # defines make_vector_env and make_renderer
+    backends: tuple[str, ...] = ("inline", "process")  # the values of hardware.vec that it takes
+    preferred_backend: Literal["native", "process"] | None = None  # None: time a step to choose
+    trusted: bool = False  # it does not crash, so it needs no worker process to contain it
+    reseed_after: int = 1_000  # steps between reseeds, which is about what a resume replays
+    evaluation_envs: int = 10
+    stacks_frames: bool = False
+    is_gymnasium: bool = False  # it runs arbitrary Gymnasium code, which rlx checks before training
+    bytes_each: float = 0  # the least memory that one environment takes
+    is_choice: bool = True  # `env=NAME` chooses it
+
+
+FAMILIES: dict[str, Family] = {}
+
+
+def family_of(env: "EnvConfig") -> Family:
+    """Return the entry for a run's `env` keys."""
+    return FAMILIES[env.family]
 
 
 def _check_columns(keys: list[str]) -> list[str]:
@@ -20,23 +51,39 @@ def _check_columns(keys: list[str]) -> list[str]:
     return keys
 
 
+Columns = Annotated[list[str], AfterValidator(_check_columns)]
+
+
 @section
 class EnvConfig:
-    """What every family has."""
+    """The keys that every family has."""
 
     family: str
-    name: str = setting("", "The environment's name in plots and tables.")
+    name: str = setting(
+        "", "The environment's name in plots and tables.", resumable=True, affects_scores=False
+    )
     max_episode_steps: PositiveCount | None = setting(
         None, "Cut an episode after this many agent steps, in place of its own limit."
     )
     reward_scale: Positive = setting(1.0, "Multiplies the reward the agent learns from.")
-    info_keys: Annotated[list[str], AfterValidator(_check_columns)] = setting(
-        [], "Keys of an episode's last `info` to log as extra columns."
+    info_keys: Columns = setting(
+        [],
+        "Keys of an episode's last `info` to log as extra columns.",
+        affects_scores=False,
+        fixed_by_checkpoint=True,
     )
-    info_sums: Annotated[list[str], AfterValidator(_check_columns)] = setting(
-        [], "Keys of `info` to sum over each episode, such as the terms of a reward."
+    info_sums: Columns = setting(
+        [],
+        "Keys of `info` to sum over each episode, such as the terms of a reward.",
+        affects_scores=False,
+        fixed_by_checkpoint=True,
     )
-    replay: bool = setting(True, "false: a resume sends no old actions, and is then not exact.")
+    replay: bool = setting(
+        True,
+        "false: a resume sends no old actions, and is then not exact.",
+        resumable=True,
+        affects_scores=False,
+    )
 
     @property
     def env_id(self) -> str:
@@ -63,15 +110,35 @@ class EnvConfig:
 class GymConfig(EnvConfig):
     """The keys of an environment from Gymnasium's registry."""
 
-    id: str = setting("???", "A Gymnasium id, or module:Id for one that a module registers.")
-    kwargs: dict[str, Any] = setting({}, "Passed to gymnasium.make.")
-    wrappers: list[str | dict[str, dict[str, Any] | None]] = setting(
-        [], "Import paths, innermost first; {path: {key: value}} passes arguments."
+    id: str = setting(
+        "???",
+        "A Gymnasium id, or module:Id for one that a module registers.",
+        names_task=True,
+        fixed_by_checkpoint=True,
     )
-    action_repeat: PositiveCount = setting(1, "Environment steps in one agent step.")
-    frame_stack: PositiveCount = setting(1, "Observations joined into one, as VecFrameStack does.")
-    adapt: bool = setting(True, "false: adapt no space, and refuse no environment for its values.")
-    # It is no key: it follows from whether the `algo` keys leave the network to rlx.
+    kwargs: dict[str, Any] = setting(
+        {}, "Passed to gymnasium.make.", free_form=True, for_user_code=True
+    )
+    wrappers: list[str | dict[str, dict[str, Any] | None]] = setting(
+        [],
+        "Import paths, innermost first; {path: {key: value}} passes arguments.",
+        for_user_code=True,
+    )
+    action_repeat: PositiveCount = setting(
+        1, "Environment steps in one agent step.", fixed_by_checkpoint=True
+    )
+    frame_stack: PositiveCount = setting(
+        1,
+        "Observations joined into one, as VecFrameStack does.",
+        limit=256,
+        fixed_by_checkpoint=True,
+    )
+    adapt: bool = setting(
+        True,
+        "false: adapt no space, and refuse no environment for its values.",
+        fixed_by_checkpoint=True,
+    )
+    # Not a key: `parse_config` derives it from the `algo` and `normalize` keys.
     adapt_images: bool = dataclasses.field(default=True, repr=False)
 
     @property
@@ -85,30 +152,45 @@ class GymConfig(EnvConfig):
     @property
     def wrapper_calls(self) -> list[tuple[str, dict[str, Any]]]:
         """Each wrapper's import path and arguments, innermost first."""
-        entries = ({each: None} if isinstance(each, str) else each for each in self.wrappers)
-        return [(path, keywords or {}) for each in entries for path, keywords in each.items()]
+        entries = ({entry: None} if isinstance(entry, str) else entry for entry in self.wrappers)
+        return [(path, keywords or {}) for entry in entries for path, keywords in entry.items()]
+
+
+FAMILIES["gym"] = Family(GymConfig, "rlx.envs.families.gym", is_gymnasium=True)
+FAMILIES["mujoco"] = dataclasses.replace(FAMILIES["gym"], trusted=True)
 
 
 @section
 class PythonConfig(GymConfig):
     """The keys of an environment that `rlx.train` was given as a class or a function."""
 
-    # It is no key: a run keeps it in a file of its own.
+    # Not a key: a run keeps the pickled class or function in a file of its own.
     pickled: bytes = dataclasses.field(default=b"", repr=False)
+
+
+FAMILIES["python"] = dataclasses.replace(FAMILIES["gym"], config=PythonConfig, is_choice=False)
 
 
 @section
 class AtariConfig(EnvConfig):
     """The keys of an Atari game."""
 
-    game: str = setting("???", "A ROM's name, such as ms_pacman.")
-    frame_skip: PositiveCount = setting(4, "Emulator frames in one agent step.")
-    frame_stack: PositiveCount = setting(4, "Frames in one observation.")
+    game: str = setting(
+        "???", "A ROM's name, such as ms_pacman.", names_task=True, fixed_by_checkpoint=True
+    )
+    frame_skip: PositiveCount = setting(
+        4, "Emulator frames in one agent step.", fixed_by_checkpoint=True
+    )
+    frame_stack: PositiveCount = setting(
+        4, "Frames in one observation.", limit=256, fixed_by_checkpoint=True
+    )
     noop_max: Count = setting(30, "The most no-op frames at the start of a game.")
     sticky_actions: Fraction = setting(0.0, "The chance that a frame repeats the last action.")
     terminal_on_life_loss: bool = setting(True, "The agent sees a lost life as an episode's end.")
     clip_reward: bool = setting(True, "The agent learns from the sign of the reward.")
-    full_action_space: bool = setting(False, "All 18 actions in place of the game's own.")
+    full_action_space: bool = setting(
+        False, "All 18 actions in place of the game's own.", fixed_by_checkpoint=True
+    )
 
     @property
     def env_id(self) -> str:
@@ -123,12 +205,30 @@ class AtariConfig(EnvConfig):
         return self.frame_skip
 
 
+FAMILIES["atari"] = Family(
+    AtariConfig,
+    "rlx.envs.families.atari",
+    backends=("native", "inline", "process"),
+    preferred_backend="native",
+    reseed_after=20_000,  # a seeded reset reloads the ROM, which costs as much as 500 steps
+    stacks_frames=True,
+    bytes_each=1e6,
+)
+
+
 @section
 class DoomConfig(EnvConfig):
     """The keys of a ViZDoom scenario."""
 
-    scenario: str = setting("basic", "A ViZDoom scenario, such as defend_the_center.")
-    frame_skip: PositiveCount = setting(4, "Engine tics in one agent step.")
+    scenario: str = setting(
+        "basic",
+        "A ViZDoom scenario, such as defend_the_center.",
+        names_task=True,
+        fixed_by_checkpoint=True,
+    )
+    frame_skip: PositiveCount = setting(
+        4, "Engine tics in one agent step.", fixed_by_checkpoint=True
+    )
 
     @property
     def env_id(self) -> str:
@@ -139,47 +239,84 @@ class DoomConfig(EnvConfig):
         return self.frame_skip
 
 
-@dataclasses.dataclass(frozen=True)
-class Family:
-    """How one family of environments is built, vectorised, rendered and replayed."""
+FAMILIES["doom"] = Family(
+    DoomConfig,
+    "rlx.envs.families.doom",
+    backends=("process",),
+    preferred_backend="process",
+    evaluation_envs=2,  # each one is an engine process
+    bytes_each=20e6,
+)
 
-    config: type[EnvConfig]
-    module: str  # defines make_vector_env and make_renderer
-    backends: tuple[str, ...] = ("inline", "process")
-    preferred_backend: Literal["native", "process"] | None = None  # None: time a step to choose
-    trusted: bool = False  # it needs no worker to contain its crashes
-    reseed_after: int = 1_000  # steps between seeds, which is about what a resume replays
-    evaluation_envs: int = 10
-    stacks_frames: bool = False
-    is_gymnasium: bool = False  # it is any environment with Gymnasium's API, which rlx checks
-    bytes_each: float = 0  # the least memory that one environment takes
+FAMILY_CONFIGS = {name: family.config for name, family in FAMILIES.items()}  # OLD
 
 
-FAMILIES = {
-    "gym": Family(GymConfig, "rlx.envs.families.gym", is_gymnasium=True),
-    "mujoco": Family(GymConfig, "rlx.envs.families.gym", trusted=True, is_gymnasium=True),
-    "python": Family(PythonConfig, "rlx.envs.families.gym", is_gymnasium=True),
-    "atari": Family(
-        AtariConfig,
-        "rlx.envs.families.atari",
-        backends=("native", "inline", "process"),
-        preferred_backend="native",
-        reseed_after=20_000,  # a seeded reset reloads the ROM, which costs as much as 500 steps
-        stacks_frames=True,
-        bytes_each=1e6,
+# Gymnasium ids.
+
+
+class Suite(NamedTuple):
+    """A well-known package of environments."""
+
+    ids: str  # a pattern for the start of its ids
+    module: str
+    package: str  # its name for pip
+
+
+SUITES = (
+    Suite(r"ALE/|\w+NoFrameskip-v", "ale_py", "ale-py"),
+    Suite(r"\w+NoVel-v", "rlx.envs.no_velocity", "rlx"),
+    Suite(r"LunarLander|BipedalWalker|CarRacing", "Box2D", "Box2D"),
+    Suite(r"MiniGrid-|BabyAI-", "minigrid", "minigrid"),
+    Suite(
+        r"(highway|merge|roundabout|parking|intersection|racetrack|exit|two-way|u-turn"
+        r"|lane-keeping)-",
+        "highway_env",
+        "highway-env",
     ),
-    "doom": Family(
-        DoomConfig,
-        "rlx.envs.families.doom",
-        backends=("process",),
-        preferred_backend="process",
-        evaluation_envs=2,  # each is an engine process of its own
-        bytes_each=20e6,
+    Suite(
+        r"Fetch(Reach|Push|Slide|PickAndPlace)|Hand(Reach|Manipulate)|AdroitHand|(Point|Ant)Maze_"
+        r"|FrankaKitchen",
+        "gymnasium_robotics",
+        "gymnasium-robotics",
     ),
-}
-FAMILY_CONFIGS = {name: family.config for name, family in FAMILIES.items()}
+    Suite(r"Panda(Reach|Push|Slide|PickAndPlace|Stack|Flip)", "panda_gym", "panda-gym"),
+    Suite(r"\w+BulletEnv-v", "pybullet_envs_gymnasium", "pybullet_envs_gymnasium"),
+)
+_MUJOCO_ID = re.compile(
+    r"(Ant|HalfCheetah|Hopper|Humanoid(Standup)?|Inverted(Double)?Pendulum|Pusher|Reacher|Swimmer"
+    r"|Walker2d)-v\d+"
+)
+_ATARI_ID = re.compile(r"ALE/(\w+)-v5|(\w+)NoFrameskip-v([04])")
+_STICKY_ACTIONS = 0.25
 
 
-def family_of(env: EnvConfig) -> Family:
-    """The registry's entry for a run's `env` keys."""
-    return FAMILIES[env.family]
+def suite_of(env_id: str) -> Suite | None:
+    """Return the suite that an id (without `module:`) appears to belong to."""
+    return next((suite for suite in SUITES if re.match(suite.ids, env_id)), None)
+
+
+def is_id(choice: str) -> bool:
+    """Return True if a choice of `env=` has the form of a Gymnasium id: Id-v0 or module:Id."""
+    return bool(re.fullmatch(r"[\w.]+:[\w./-]+|[\w./-]+-v\d+", choice))
+
+
+def is_well_known(env_id: str) -> bool:
+    """Return True if an id names no module, or only Gymnasium or the id's own suite."""
+    module, _, bare_id = env_id.rpartition(":")
+    suite = suite_of(bare_id)
+    return module.partition(".")[0] in ("", "gymnasium", suite and suite.module)
+
+
+def is_users_own(env: EnvConfig) -> bool:
+    """Return True if the environment is the user's code, whose cost rlx cannot guess."""
+    return isinstance(env, PythonConfig) or not is_well_known(env.env_id)
+
+
+def env_keys(env_id: str) -> tuple[str, dict[str, Any]]:
+    """Return the family of a Gymnasium id, and the `env` keys that `env=ID` stands for."""
+    bare_id = env_id.rpartition(":")[2] if is_well_known(env_id) else ""
+    if atari := _ATARI_ID.fullmatch(bare_id):
+        game = re.sub(r"(?<=[A-Za-z])(?=[A-Z]|3D)", "_", atari[1] or atari[2]).lower()
+        sticky = 0.0 if atari[3] == "4" else _STICKY_ACTIONS
+        return "atari", {"name": bare_id, "game": game, "sticky_actions": sticky}
+    return "mujoco" if _MUJOCO_ID.fullmatch(bare_id) else "gym", {"id": env_id}

@@ -1,4 +1,4 @@
-"""The options of a job's `sbatch` script: rlx's own, and the user's, which win."""
+"""The `#SBATCH` options that the `hardware` keys stand for. Those in `hardware.sbatch` win."""
 
 import math
 import re
@@ -8,7 +8,8 @@ from typing import Any
 from rlx.config.schema import HardwareConfig
 
 _GPU_OPTIONS = {"gpus", "gpus-per-node", "gpus-per-socket", "gpus-per-task"}
-# rlx starts one task on each node, and that starts the node's ranks.
+# Options that rlx must control, with what to use instead. It starts one task on each node, and
+# that task starts the node's ranks.
 _SET_BY_RLX = {
     "nodes": "hardware.nodes",
     "ntasks": "hardware.nodes and hardware.ranks",
@@ -18,7 +19,7 @@ _SET_BY_RLX = {
 
 
 def sbatch_options(hardware: HardwareConfig) -> dict[str, Any]:
-    """Each option once, under its long name. True stands for one without a value."""
+    """Return the options of a job script by their long names. True means one without a value."""
     users = _by_long_name(hardware.sbatch)
     own = {"partition": hardware.partition, "account": hardware.account, "time": minutes(hardware)}
     own |= {"requeue": not users.get("no-requeue")}
@@ -29,9 +30,10 @@ def sbatch_options(hardware: HardwareConfig) -> dict[str, Any]:
 
 
 def resources(hardware: HardwareConfig, users: Mapping[str, Any]) -> dict[str, Any]:
-    """The cores and GPUs of each node, but for those that the user's options ask for otherwise."""
+    """Return the options for each node's cores and GPUs, unless `users` has such options."""
     given = {name: value for name, value in _by_long_name(users).items() if _is_given(value)}
-    (kind, count), options = hardware.gpu_request, dict[str, Any]()
+    kind, count = hardware.gpu_request
+    options: dict[str, Any] = {}
     asks_for_gpus = _GPU_OPTIONS & given.keys() or re.search(r"\bgpu\b", str(given.get("gres")))
     if count and not asks_for_gpus:
         options["gpus-per-node"] = f"{kind}:{count}" if kind else count
@@ -44,18 +46,18 @@ def resources(hardware: HardwareConfig, users: Mapping[str, Any]) -> dict[str, A
 
 
 def minutes(hardware: HardwareConfig) -> int | None:
-    """`hardware.time`, rounded up. None leaves the limit to the partition."""
+    """Return `hardware.time` in minutes, rounded up. None leaves the limit to the partition."""
     if hardware.time is None:
         return None
     if hardware.time.isdigit():
         return int(hardware.time)
     days, _, clock = hardware.time.rpartition("-")
-    hours, whole, seconds = map(int, clock.split(":"))
-    return (int(days or 0) * 24 + hours) * 60 + whole + math.ceil(seconds / 60)
+    hours, mins, seconds = map(int, clock.split(":"))
+    return (int(days or 0) * 24 + hours) * 60 + mins + math.ceil(seconds / 60)
 
 
 def sbatch_problems(hardware: HardwareConfig) -> Iterator[str]:
-    """Why the user's options cannot go into a script."""
+    """Yield a message for each option in `hardware.sbatch` that cannot go into a job script."""
     harmless = {"nodes": hardware.nodes, "ntasks": hardware.nodes, "ntasks-per-node": 1}
     for name, value in _by_long_name(hardware.sbatch).items():
         key = f"hardware.sbatch.{name}"

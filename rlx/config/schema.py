@@ -1,55 +1,50 @@
-"""The whole configuration of a run, as typed dataclasses."""
+"""`TrainConfig`: every key of a run, as typed dataclasses.
+
+The `algo` keys are in algorithms.py and the `env` keys in environments.py. All others are here.
+To add a key, add a field to its section; settings.py explains what a field can declare.
+"""
 
 import dataclasses
+import enum
+import functools
 import json
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal, cast
 
 from pydantic import BeforeValidator, Field, InstanceOf
 
-from rlx.config.algorithms import ALGORITHM_CONFIGS, algorithm_of
-from rlx.config.environments import FAMILY_CONFIGS, EnvConfig, GymConfig
-from rlx.config.hyperparameters import AlgoConfig
+from rlx.config.algorithms import ALGORITHMS, AlgoConfig, algorithm_of
+from rlx.config.environments import FAMILIES, EnvConfig, GymConfig
 from rlx.config.secrets import watch_references
-from rlx.config.trackers import Trackers
-from rlx.config.validation import (
+from rlx.config.settings import (
     Count,
+    Needs,
     NonNegative,
     Number,
     Positive,
     PositiveCount,
+    Traits,
+    group,
     matching,
+    note,
     section,
     setting,
     validate,
 )
 from rlx.errors import InputError, suggest
 
-_EVALUATIONS_IN_A_RUN = 10
+_EVALUATIONS_PER_RUN = 10
 
 Device = Annotated[str, matching(r"auto|cpu|mps|cuda(:\d+)?", "auto, cpu, cuda, cuda:N or mps")]
 Gpus = Annotated[str, matching(r"[\w.-]+:[1-9]\d*|(?!0+$)\w[\w.-]*", "1, a100 or a100:2")]
 OneLine = Annotated[str, matching(r"[^\r\n]*", "text without a line break")]
 TimeLimit = Annotated[str, matching(r"\d+|(\d+-)?\d+:\d\d:\d\d", "minutes or [D-]HH:MM:SS")]
 
-
-def _named_callbacks(value: Any) -> Any:
-    if not isinstance(value, dict):
-        raise ValueError("expected callbacks.NAME._target_=module.Class")
-    # A file of a config group may hold one callback, with no name above it.
-    if "_target_" in value:
-        return {str(value["_target_"]).rpartition(".")[2]: value}
-    named = {name: keys for name, keys in value.items() if keys is not None}
-    for name, keys in named.items():
-        if not isinstance(keys, dict) or not isinstance(keys.get("_target_"), str):
-            raise ValueError(f"add callbacks.{name}._target_=module.Class")
-    return named
-
-
-Callbacks = Annotated[dict[str, dict[str, Any]], BeforeValidator(_named_callbacks)]
-Tags = Annotated[
-    list[str], BeforeValidator(lambda tags: tags if isinstance(tags, list) else [tags])
-]
+NEEDS_SLURM = Needs(
+    lambda config: config.hardware.launcher == "slurm",
+    "is for SLURM. Add hardware=slurm.",
+    refuse=True,
+)
 
 
 @section
@@ -58,39 +53,55 @@ class HardwareConfig:
 
     device: Device = setting("auto", "auto, cpu, cuda, cuda:N or mps.")
     gpus: Gpus | None = setting(None, "GPUs on each node, one a rank: 1, a100 or a100:2.")
-    threads: PositiveCount | Literal["auto"] = setting("auto", "Network threads in each rank.")
+    threads: PositiveCount | Literal["auto"] = setting(
+        "auto", "Network threads in each rank.", limit=1_024
+    )
     vec: Literal["auto", "inline", "process", "native"] = setting(
         "auto", "Where environments run: auto, inline, process, or native (Atari)."
     )
     workers: PositiveCount | Literal["auto"] = setting(
-        "auto", "Processes (vec=process) or emulator threads (vec=native) in each rank."
+        "auto",
+        "Processes (vec=process) or emulator threads (vec=native) in each rank.",
+        needs=Needs(
+            lambda config: config.hardware.vec != "inline",
+            "has no effect with hardware.vec=inline. Use hardware.vec=process.",
+            refuse=True,
+        ),
     )
     timeout: Positive = setting(120.0, "Seconds of silence before a worker or rank is stalled.")
     max_restarts: Count = setting(3, "Failures in close succession that a run survives.")
-    ranks: PositiveCount = setting(1, "Training processes on each node.")
-    nodes: PositiveCount = setting(1, "Machines, under SLURM or torchrun.")
-    launcher: Literal["local", "slurm"] = setting("local", "hardware=slurm sets this.")
-    partition: OneLine | None = setting(None, "SLURM: the partition.")
-    time: TimeLimit | None = setting(
-        None, "SLURM: each job's time limit, as minutes or [D-]HH:MM:SS."
+    ranks: PositiveCount = setting(
+        1, "Training processes on each node.", limit=512, affects_scores=True
     )
-    account: OneLine | None = setting(None, "SLURM: the account.")
-    sbatch: dict[str, Any] = setting({}, "SLURM: further sbatch options, such as {mem: 8G}.")
-    dry_run: bool = setting(False, "SLURM: print the job script and submit nothing.")
+    nodes: PositiveCount = setting(
+        1, "Machines, under SLURM or torchrun.", limit=10_000, affects_scores=True
+    )
+    launcher: Literal["local", "slurm"] = setting("local", "hardware=slurm sets this.")
+    partition: OneLine | None = setting(None, "SLURM: the partition.", needs=NEEDS_SLURM)
+    time: TimeLimit | None = setting(
+        None, "SLURM: each job's time limit, as minutes or [D-]HH:MM:SS.", needs=NEEDS_SLURM
+    )
+    account: OneLine | None = setting(None, "SLURM: the account.", needs=NEEDS_SLURM)
+    sbatch: dict[str, Any] = setting(
+        {}, "SLURM: further sbatch options, such as {mem: 8G}.", needs=NEEDS_SLURM, free_form=True
+    )
+    dry_run: bool = setting(
+        False, "SLURM: print the job script and submit nothing.", needs=NEEDS_SLURM
+    )
 
     @property
     def world_size(self) -> int:
-        """The ranks over all nodes."""
+        """The number of ranks over all nodes."""
         return self.ranks * self.nodes
 
     @property
     def wanted_device(self) -> str:
-        """`device`, given that whoever asks for GPUs means to train on them."""
+        """`device`, with auto read as cuda if `gpus` asks for GPUs."""
         return "cuda" if self.gpus and self.device == "auto" else self.device
 
     @property
     def gpu_request(self) -> tuple[str, int]:
-        """The type of GPU, if one is named, and how many each node needs."""
+        """The type of GPU ("" for any), and how many each node needs."""
         if not self.gpus:
             return "", self.ranks if self.device.startswith("cuda") else 0
         kind, _, count = self.gpus.rpartition(":")
@@ -101,12 +112,42 @@ class HardwareConfig:
 class NormalizeConfig:
     """The `normalize` keys, for SB3's VecNormalize."""
 
-    obs: bool = setting(False, "Normalise observations by their running mean and variance.")
-    reward: bool = setting(False, "Scale the reward the agent learns from by its running spread.")
-    clip_obs: Positive = setting(10.0, "The limit on a normalised observation.")
-    clip_reward: Positive = setting(10.0, "The limit on a normalised reward.")
-    obs_keys: list[str] | None = setting(None, "The parts of a Dict to normalise; unset, each Box.")
-    epsilon: Positive = setting(1e-8, "Added to a variance before its root is divided by.")
+    obs: bool = setting(
+        False,
+        "Normalise observations by their running mean and variance.",
+        fixed_by_checkpoint=True,
+    )
+    reward: bool = setting(
+        False,
+        "Scale the reward the agent learns from by its running spread.",
+        fixed_by_checkpoint=True,
+    )
+    # The clips may have an effect under init=, whose normaliser turns normalisation on.
+    clip_obs: Positive = setting(
+        10.0,
+        "The limit on a normalised observation.",
+        needs=Needs(
+            lambda config: config.normalize.obs or config.init,
+            "has no effect without normalize.obs=true.",
+        ),
+    )
+    clip_reward: Positive = setting(
+        10.0,
+        "The limit on a normalised reward.",
+        needs=Needs(
+            lambda config: config.normalize.reward or config.init,
+            "has no effect without normalize.reward=true.",
+        ),
+    )
+    obs_keys: list[str] | None = setting(
+        None,
+        "The parts of a Dict to normalise; unset, each Box.",
+        needs=Needs(
+            lambda config: config.normalize.obs, "has no effect without normalize.obs=true."
+        ),
+        fixed_by_checkpoint=True,
+    )
+    epsilon: Positive = setting(1e-8, "Added to the variance, to avoid dividing by zero.")
 
 
 @section
@@ -114,7 +155,14 @@ class CheckpointConfig:
     """The `checkpoint` keys."""
 
     every: Count = setting(250_000, "Steps between checkpoints; 0 saves only at a stop or the end.")
-    minutes: NonNegative = setting(5.0, "Save after this long too, if `every` takes longer.")
+    minutes: NonNegative = setting(
+        5.0,
+        "Save after this long too, if `every` takes longer.",
+        needs=Needs(
+            lambda config: config.checkpoint.every or not config.checkpoint.minutes,
+            "has no effect with checkpoint.every=0. Make that large.",
+        ),
+    )
     keep: PositiveCount = setting(3, "How many to keep, besides the best.")
 
 
@@ -123,16 +171,39 @@ class EvalConfig:
     """The `eval` keys."""
 
     every: Count | Literal["auto"] = setting(
-        "auto", "Steps between evaluations; auto follows the budget, and 0 is only at the end."
+        "auto",
+        "Steps between evaluations; auto follows the budget, and 0 is only at the end.",
+        affects_scores=False,
+        affects_build=False,
     )
-    episodes: Count = setting(10, "Episodes in one evaluation; 0 turns evaluation off.")
-    deterministic: bool = setting(True, "Take the likeliest action in place of sampling.")
+    episodes: Count = setting(
+        10,
+        "Episodes in one evaluation; 0 turns evaluation off.",
+        limit=10_000_000,
+        affects_scores=False,
+        affects_build=False,
+    )
+    deterministic: bool = setting(
+        True, "Take the likeliest action in place of sampling.", changes_evaluation=True
+    )
     max_steps: PositiveCount | Literal["auto"] = setting(
         "auto", "An episode is cut here and flagged; auto cuts only one that seems endless."
     )
-    kwargs: dict[str, Any] = setting({}, "Changes to env.kwargs, to evaluate on a variant.")
+    kwargs: dict[str, Any] = setting(
+        {},
+        "Changes to env.kwargs, to evaluate on a variant.",
+        needs=Needs(
+            lambda config: config.eval.episodes or config.video.every,
+            "has no effect on training with eval.episodes=0. Raise that.",
+        ),
+        changes_evaluation=True,
+        free_form=True,
+        for_user_code=True,
+    )
     n_envs: PositiveCount | Literal["auto"] = setting(
-        "auto", "Copies that play the episodes; auto is 1 for an environment of your own."
+        "auto",
+        "Copies that play the episodes; auto is 1 for an environment of your own.",
+        affects_scores=False,
     )
 
 
@@ -147,7 +218,7 @@ class VideoConfig:
 
 @section
 class StopConfig:
-    """The `stop` keys, which finish a run before its budget."""
+    """The `stop` keys, which finish a run before its budget is spent."""
 
     score: Number | None = setting(None, "Finish when an evaluation's mean reaches this.")
     patience: PositiveCount | None = setting(
@@ -156,47 +227,209 @@ class StopConfig:
     minutes: Positive | None = setting(None, "Finish after this much training, over all resumes.")
 
 
+# The trackers, which `logger=` chooses.
+
+
+@section
+class TrackerConfig:
+    """The keys that every tracker has."""
+
+    timeout: Positive = setting(60.0, "Seconds that a finished run waits for the tracker.")
+
+
+@section
+class WandbConfig(TrackerConfig):
+    """The `logger.wandb` keys."""
+
+    project: str | None = setting(None, "Default: that of W&B's own settings, or rlx.")
+    entity: str | None = setting(None, "The team or user. Default: that of your login.")
+    group: str | None = setting(None, "Default: one for each sweep.")
+    offline: bool = setting(False, "Write to the run's trackers/ folder, as `wandb offline` does.")
+
+
+@section
+class MlflowConfig(TrackerConfig):
+    """The `logger.mlflow` keys."""
+
+    tracking_uri: str | None = setting(
+        None, "Default: $MLFLOW_TRACKING_URI, or sqlite:///mlflow.db."
+    )
+    experiment: str | None = setting(None, "Default: $MLFLOW_EXPERIMENT_NAME, or rlx.")
+
+
+@dataclasses.dataclass(frozen=True)
+class TrackerEntry:
+    """An entry of `TRACKERS`. The entry's name is also that of its package and of its extra."""
+
+    config: type[TrackerConfig]
+    tracker_class: str
+
+
+TRACKERS = {
+    "wandb": TrackerEntry(WandbConfig, "rlx.trackers.wandb.WandbTracker"),
+    "mlflow": TrackerEntry(MlflowConfig, "rlx.trackers.mlflow.MlflowTracker"),
+}
+# TensorBoard logs are always written, so logger=tensorboard means no tracker.
+TENSORBOARD = "tensorboard"
+
+
+def chosen_trackers(choice: Any) -> dict[str, Any]:
+    """Return the keys of each tracker in `logger`, which may be a name, a list or a mapping."""
+    if not isinstance(choice, dict):
+        names = [] if choice is None else _as_list(choice)
+        choice = {str(name): {} for name in names}
+    for name in choice.keys() - {*TRACKERS, TENSORBOARD}:
+        raise InputError(
+            f"Unknown logger={name}.{suggest(str(name), TRACKERS)} "
+            f"The choices are {', '.join(TRACKERS)} and {TENSORBOARD}."
+        )
+    return {name: keys or {} for name, keys in choice.items() if name != TENSORBOARD}
+
+
+def _parse_trackers(choice: Any) -> dict[str, Any]:
+    return {
+        name: vars(validate(TRACKERS[name].config, keys, f"logger.{name}."))
+        for name, keys in chosen_trackers(choice).items()
+    }
+
+
+def _parse_callbacks(value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError("expected callbacks.NAME._target_=module.Class")
+    if "_target_" in value:  # a YAML file may hold one callback, with no name above it
+        return {str(value["_target_"]).rpartition(".")[2]: value}
+    named = {name: keys for name, keys in value.items() if keys is not None}
+    for name, keys in named.items():
+        if not isinstance(keys, dict) or not isinstance(keys.get("_target_"), str):
+            raise ValueError(f"add callbacks.{name}._target_=module.Class")
+    return named
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+Trackers = Annotated[dict[str, dict[str, Any]], BeforeValidator(_parse_trackers)]
+Callbacks = Annotated[dict[str, dict[str, Any]], BeforeValidator(_parse_callbacks)]
+Tags = Annotated[list[str], BeforeValidator(_as_list)]
+
+
+# The whole config.
+
+
+class Origin(enum.StrEnum):
+    """Who set a value, from the strongest claim to the weakest."""
+
+    USER = "user"  # on the command line, in a YAML file of their own, or in their zoo= file
+    RECIPE = "recipe"  # rlx's tuned values for the algorithm and the task
+    DEFAULT = "default"  # the key's default, or a preset such as env=pong
+    SAVED = "saved"  # it was read from a stored run
+
+
 @section
 class TrainConfig:
     """Every setting of a run."""
 
     env: InstanceOf[EnvConfig]
     algo: InstanceOf[AlgoConfig]
-    n_envs: PositiveCount = setting(1, "Environments in each rank.")
-    total_timesteps: PositiveCount = setting(1_000_000, "Agent steps, over all ranks.")
-    seed: Annotated[Count, Field(lt=2**31)] = setting(0, "Fixes the whole run.")
+    n_envs: PositiveCount = setting(1, "Environments in each rank.", limit=16_384)
+    total_timesteps: PositiveCount = setting(
+        1_000_000, "Agent steps, over all ranks.", resumable=True
+    )
+    seed: Annotated[Count, Field(lt=2**31)] = setting(
+        0, "Fixes the whole run.", affects_build=False
+    )
     fast: bool = setting(True, "false trains on stock SB3 classes.")
     gradients_per_update: PositiveCount | Literal["all"] = setting(
-        "all", "all averages over the ranks; K has a parameter server apply every K."
+        "all",
+        "all averages over the ranks; K has a parameter server apply every K.",
+        resumable=True,
     )
     max_staleness: Count | Literal["auto"] = setting(
-        "auto", "Parameter server: drop a gradient that is more updates old than this."
+        "auto",
+        "Parameter server: drop a gradient that is more updates old than this.",
+        needs=Needs(
+            lambda config: config.gradients_per_update != "all",
+            "is for a parameter server. Set gradients_per_update=K too.",
+            refuse=True,
+        ),
+        resumable=True,
     )
     init: str | None = setting(
-        None, "Start from the weights of a run, a checkpoint or a model.zip."
+        None,
+        "Start from the weights of a run, a checkpoint or a model.zip.",
+        fixed_by_checkpoint=True,
+        tracked_in_history=False,
     )
+    # The next three only name files. What the files hold counts through `init` and other keys.
     vecnormalize: str | None = setting(
-        None, "The VecNormalize file of the model.zip in init=, or none if it has none."
+        None,
+        "The VecNormalize file of the model.zip in init=, or none if it has none.",
+        needs=Needs(lambda config: config.init, "has no effect without init=MODEL.zip."),
+        fixed_by_checkpoint=True,
+        affects_scores=False,
     )
-    zoo: str | None = setting(None, "An RL Zoo YAML file, in place of rlx's tuned values.")
-    tuned_by: str | None = setting(None, "Whose tuned values these are. They set it themselves.")
-    callbacks: Callbacks = setting({}, "SB3 callbacks: callbacks.NAME._target_=module.Class.")
-    name: str | None = setting(None, "A name by which to find the run again.")
-    tags: Tags = setting([], "Words by which to find it: tags=[paper,baseline].")
-    logger: Trackers = setting({}, "Trackers besides TensorBoard: wandb, mlflow or [wandb,mlflow].")
-    normalize: NormalizeConfig
-    hardware: HardwareConfig
-    checkpoint: CheckpointConfig
-    eval: EvalConfig
-    video: VideoConfig
-    stop: StopConfig
-    # No key: composing notes each key that is made from `${seed}`, with what was written for it.
-    from_seed: dict[str, Any] = dataclasses.field(default_factory=dict)
+    zoo: str | None = setting(
+        None, "An RL Zoo YAML file, in place of rlx's tuned values.", affects_scores=False
+    )
+    tuned_by: str | None = setting(
+        None, "The source of the tuned values. rlx fills it in.", affects_scores=False
+    )
+    callbacks: Callbacks = setting(
+        {},
+        "SB3 callbacks: callbacks.NAME._target_=module.Class.",
+        free_form=True,
+        for_user_code=True,
+    )
+    name: str | None = setting(
+        None,
+        "A name by which to find the run again.",
+        resumable=True,
+        affects_scores=False,
+        affects_build=False,
+    )
+    tags: Tags = setting(
+        [],
+        "Words by which to find it: tags=[paper,baseline].",
+        resumable=True,
+        affects_scores=False,
+        affects_build=False,
+    )
+    logger: Trackers = setting(
+        {},
+        "Trackers besides TensorBoard: wandb, mlflow or [wandb,mlflow].",
+        resumable=True,
+        affects_scores=False,
+        may_hold_secret=True,
+    )
+    normalize: NormalizeConfig = group("Normalisation")
+    hardware: HardwareConfig = group("Hardware", resumable=True, affects_scores=False)
+    checkpoint: CheckpointConfig = group(
+        "Checkpoints", resumable=True, affects_scores=False, affects_build=False
+    )
+    eval: EvalConfig = group("Evaluation", resumable=True)
+    video: VideoConfig = group("Videos", resumable=True, affects_scores=False, affects_build=False)
+    stop: StopConfig = group(
+        "Finishing early", resumable=True, tracked_in_history=False, affects_build=False
+    )
+    # Each key whose value was made from `${seed}`, with the text that was written for it.
+    from_seed: dict[str, Any] = note(default_factory=dict)
+    # Who set which keys; ask `origin`. A run does not store this.
+    origins: dict[str, Origin] = note(default_factory=dict, compare=False, repr=False)
+
+    def origin(self, key: str) -> Origin:
+        """Return who set a dotted key. A mapping counts as the user's if they set any part."""
+        found = {
+            origin
+            for name, origin in self.origins.items()
+            if f"{name}.".startswith(f"{key}.") or key.startswith(f"{name}.")
+        }
+        return next((origin for origin in Origin if origin in found), Origin.SAVED)
 
     @property
     def uses_parameter_server(self) -> bool:
         """Whether a server applies the ranks' gradients."""
-        # One worker's server would apply each gradient at once, as a plain run does.
+        # With one rank, a server would apply each gradient at once, as a plain run does.
         return self.gradients_per_update != "all" and self.hardware.world_size > 1
 
     @property
@@ -204,55 +437,56 @@ class TrainConfig:
         """The steps between evaluations, or 0 if only the final policy is evaluated."""
         if self.eval.every != "auto":
             return self.eval.every
-        # Where steps have effects outside, a second copy must not act beside training's.
-        return -(-self.total_timesteps // _EVALUATIONS_IN_A_RUN) if self.env.replay else 0
+        # env.replay=false marks a live system, where a second copy must not act during training.
+        return -(-self.total_timesteps // _EVALUATIONS_PER_RUN) if self.env.replay else 0
 
     def to_dict(self) -> dict[str, Any]:
-        """The settings as plain values, as run.json holds them."""
-        values = dataclasses.asdict(self)
+        """Return the config as plain values, as run.json stores it."""
+        values = dataclasses.asdict(dataclasses.replace(self, origins={}))
+        del values["origins"]
         for derived in "pickled", "adapt_images":
             values["env"].pop(derived, None)
         return json.loads(json.dumps(values))
 
 
-SECTIONS: dict[str, type] = {
-    "normalize": NormalizeConfig,
-    "hardware": HardwareConfig,
-    "checkpoint": CheckpointConfig,
-    "eval": EvalConfig,
-    "video": VideoConfig,
-    "stop": StopConfig,
+# The sections that have the same keys in every run, unlike `env` and `algo`.
+SECTIONS = {
+    field.name: cast(type, field.type)
+    for field in dataclasses.fields(TrainConfig)
+    if "title" in field.metadata
 }
 
 
 def parse_config(values: Mapping[str, Any]) -> TrainConfig:
-    """Check plain values against the schema. Absent keys take their defaults."""
+    """Validate plain values, such as those of run.json. Absent keys take their defaults."""
     watch_references(values)
-    classes = SECTIONS | {
-        "env": _variant(values, "env", "family", FAMILY_CONFIGS),
-        "algo": _variant(values, "algo", "name", ALGORITHM_CONFIGS),
+    classes: dict[str, type] = SECTIONS | {
+        "env": FAMILIES[_entry_name(values, "env", "family", list(FAMILIES))].config,
+        "algo": ALGORITHMS[_entry_name(values, "algo", "name", list(ALGORITHMS))].config,
     }
     parts: dict[str, Any] = {
-        name: validate(cls, _keys_of(values, name), f"{name}.") for name, cls in classes.items()
+        name: validate(cls, _section_values(values, name), f"{name}.")
+        for name, cls in classes.items()
     }
-    env = parts["env"]
-    parts["env"] = env = dataclasses.replace(env, name=env.name or env.default_name)
+    env = dataclasses.replace(parts["env"], name=parts["env"].name or parts["env"].default_name)
     if isinstance(env, GymConfig):
-        # Composing always sets env.adapt, so only a run from before that key lacks it.
-        adapt = env.adapt and "adapt" in values["env"]
-        images = _leaves_images_to_rlx(parts["algo"], parts["normalize"])
-        parts["env"] = dataclasses.replace(env, adapt=adapt, adapt_images=images)
-    return validate(TrainConfig, {**values, **parts})
+        adapt = env.adapt and "adapt" in values["env"]  # OLD: for the migration
+        adapt_images = _may_adapt_images(parts["algo"], parts["normalize"])
+        env = dataclasses.replace(env, adapt=adapt, adapt_images=adapt_images)
+    return validate(TrainConfig, {**values, **parts, "env": env})
 
 
-def _leaves_images_to_rlx(algo: AlgoConfig, normalize: NormalizeConfig) -> bool:
-    """A network of the user's expects images as they are, and VecNormalize makes floats of them."""
-    chosen = {"features_extractor_class", "normalize_images"} & algo.policy_kwargs.keys()
+def _may_adapt_images(algo: AlgoConfig, normalize: NormalizeConfig) -> bool:
+    """Return True if images go to SB3's standard CNN, for which rlx may resize and convert them.
+
+    A user's own network expects images as they are, and VecNormalize turns them into floats.
+    """
+    is_custom = {"features_extractor_class", "normalize_images"} & algo.policy_kwargs.keys()
     is_standard = algo.policy == "auto" or algo.policy.startswith(("Cnn", "MultiInput"))
-    return is_standard and algorithm_of(algo).has_convolutions and not (chosen or normalize.obs)
+    return is_standard and algorithm_of(algo).has_convolutions and not (is_custom or normalize.obs)
 
 
-def _keys_of(values: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+def _section_values(values: Mapping[str, Any], name: str) -> Mapping[str, Any]:
     keys = values.get(name, {})
     if not isinstance(keys, Mapping):
         example = dataclasses.fields(SECTIONS[name])[0].name if name in SECTIONS else "KEY"
@@ -260,11 +494,54 @@ def _keys_of(values: Mapping[str, Any], name: str) -> Mapping[str, Any]:
     return keys
 
 
-def _variant(values: Mapping[str, Any], name: str, key: str, classes: Mapping[str, type]) -> type:
-    choice = str(_keys_of(values, name).get(key))
-    if choice not in classes:
+def _entry_name(values: Mapping[str, Any], name: str, key: str, entries: list[str]) -> str:
+    """Return the value of `env.family` or `algo.name`, which must be one of `entries`."""
+    choice = str(_section_values(values, name).get(key))
+    if choice not in entries:
         raise InputError(
-            f"{name}.{key}={choice} is not one of {', '.join(classes)}.{suggest(choice, classes)} "
-            f"A YAML file of your own inherits it, as in `defaults: [{next(iter(classes))}]`."
+            f"{name}.{key}={choice} is not one of {', '.join(entries)}.{suggest(choice, entries)} "
+            f"A YAML file of your own inherits it, as in `defaults: [{entries[0]}]`."
         )
-    return classes[choice]
+    return choice
+
+
+# Asking about keys.
+
+
+def all_sections() -> Iterator[tuple[str, type]]:
+    """Yield every class of keys, with the prefix of its keys, such as "eval."."""
+    yield "", TrainConfig
+    yield from ((f"{name}.", cls) for name, cls in SECTIONS.items())
+    yield from (("env.", family.config) for family in FAMILIES.values())
+    yield from (("algo.", algorithm.config) for algorithm in ALGORITHMS.values())
+    yield from ((f"logger.{name}.", tracker.config) for name, tracker in TRACKERS.items())
+
+
+_DECLARED_TRAITS: dict[str, dict[str, bool]] = {
+    prefix + field.name: field.metadata["traits"]
+    for prefix, cls in all_sections()
+    for field in dataclasses.fields(cls)
+    if field.metadata.get("traits")
+}
+
+
+@functools.cache
+def traits_of(key: str) -> Traits:
+    """Return the traits of a dotted key, which inherits those of the keys above it.
+
+    Keys of one name have the same traits in all algorithms and families. An unknown key has the
+    default traits.
+    """
+    parts = key.split(".")
+    traits: dict[str, bool] = {}
+    for depth in range(1, len(parts) + 1):
+        traits |= _DECLARED_TRAITS.get(".".join(parts[:depth]), {})
+    return Traits(**traits)
+
+
+RESUMABLE_KEYS = tuple(key for key, traits in _DECLARED_TRAITS.items() if traits.get("resumable"))
+TASK_KEYS = tuple(key for key in _DECLARED_TRAITS if traits_of(key).names_task)
+# These are without their "algo.".
+SCHEDULE_KEYS = tuple(
+    key.removeprefix("algo.") for key in _DECLARED_TRAITS if traits_of(key).is_schedule
+)

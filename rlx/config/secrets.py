@@ -1,16 +1,19 @@
-"""Secrets: a configuration names the environment variable that holds one, and never its value.
+"""Keeping secrets out of stored files: a config names the variable that holds a secret.
 
-A reference stands in a `TrainConfig`, and so in every file, in one of two forms:
+Such a *reference* stands in a `TrainConfig`, and in every file made from it. It has two forms:
 
     ${oc.env:NAME}           A secret. Any value will do, so that it can be rotated.
     ${rlx.env:NAME,DIGEST}   Text that may be a secret or a setting. The digest tells runs apart.
 
-`concealed` puts references in place of values. `revealed` undoes that for the user's own code.
+`concealed` replaces secrets by references, `revealed` reads the references for the user's code, and
+`masked` prepares a config to be compared or shown. docs/secrets.md has the rules for users.
 """
 
 import functools
 import hashlib
+import io
 import os
+import pickle
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -25,14 +28,10 @@ _OWN_PREFIX = "RLX_SECRET_"
 _DECODED = re.compile(r"\$\{oc\.decode:(.*)\}", re.DOTALL)
 _WITH_DEFAULT = re.compile(r"\$\{oc\.env:\s*(\w+)\s*,\s*([^${}]+)\}")
 
-# The keys whose values rlx hands to code of the user's, which may well take a secret.
-_FOR_USERS_CODE = re.compile(
-    r"((env|eval|algo)\.kwargs(\..*)?|(env\.wrappers|callbacks)\..*)(?<!\._target_)", re.DOTALL
-)
 # Hydra's SLURM launcher writes these keys into a job's script.
 SCRIPT_KEYS = [f"hydra.launcher.{key}" for key in ("setup", "additional_parameters", "srun_args")]
-_FOR_LIBRARIES = ("logger.", "hydra.")
 
+# What a name suggests. Names are matched in snake_case.
 _SECRET_NAME = re.compile(
     r"(pass(word|wd|phrase)|secret|credentials?|authorization|webhook(_url)?"
     r"|(api|access|secret|private|license|auth|signing|encryption|subscription)_?keys?"
@@ -45,6 +44,7 @@ _INNOCENT_NAME = re.compile(
     r"(^|_)(obs|observation|state|action|reward|goal|info|stats|image|pixel|mask|metric|sort|dict"
     r"|column|index|cache|env|task|level|p?rng|random)_key$|(^|_)(pad|eos|bos|start|end|stop)_token$"
 )
+# What a value suggests.
 _TICKER = re.compile(r"[A-Z]{1,5}")
 _PLAIN_WORDS = re.compile(rf"[A-Za-z]?[a-z]{{0,11}}([_ -][a-z]{{1,12}}){{0,2}}|{_TICKER.pattern}")
 _URI_TOKEN = re.compile(r"(https?://)([^/\s:@]+)(?=:?@)")
@@ -56,13 +56,17 @@ _PATH = re.compile(
     r"|[^:?=@]*\.(csv|tsv|json|ya?ml|xml|txt|parquet|np[yz]|pkl|pt|h5|zip|db)"
 )
 
+# The secrets that this command has put into variables, by the variable's name.
 _held: dict[str, str] = {}
 
 
-def looks_secret(name: str) -> bool:
-    """Whether a key's or a variable's name suggests a secret, as BROKER_KEY and `token` do.
+# Telling secrets from settings.
 
-    Of a dotted key, the last part counts.
+
+def looks_secret(name: str) -> bool:
+    """Return True if a key's or a variable's name suggests a secret, as BROKER_KEY does.
+
+    Only the last part of a dotted key counts.
     """
     is_doubtful = _has_name(name, _DOUBTFUL_NAME) and not _has_name(name, _INNOCENT_NAME)
     return is_doubtful or _is_surely_secret(name)
@@ -77,36 +81,13 @@ def _has_name(name: str, pattern: re.Pattern[str]) -> bool:
     return bool(pattern.search(words))
 
 
-def stored_form(variable: str, key: str, written_at: str, *, default: str | None = None) -> str:
-    """What a key stores for `${oc.env:variable}`: a setting's value, or else a reference.
-
-    The interpolation is `written_at` a key, and `default` is given if the variable is not set.
-    """
-    text = os.environ[variable] if default is None else default
-    names = [variable, written_at, *key.split(".")[2:]]
-    is_secret = variable.startswith(_OWN_PREFIX) or any(map(_is_surely_secret, names))
-    is_secret |= looks_secret(variable) and not _TICKER.fullmatch(text)
-    if default is not None:
-        is_harmless = not is_secret or _is_placeholder(default) or "${" in default
-        return default if is_harmless else _hide(default, key, hold=True)
-    is_users = bool(_FOR_USERS_CODE.fullmatch(key))
-    if is_secret or (_has_password(text) and not is_users):
-        _check_may_hold_secret(key)
-        watch_variable(variable)
-        return f"${{oc.env:{variable}}}" if text else ""
-    if is_users and (looks_secret(key) or not _is_plain_setting(text)):
-        watch_variable(variable)
-        return f"${{rlx.env:{variable},{_digest(text)}}}"
-    return text
-
-
 def _is_plain_setting(text: str) -> bool:
-    """Whether text is plainly no secret: numbers, a truth value or a path."""
+    """Return True for text that is clearly not a secret: numbers, a boolean or a path."""
     return bool(_NUMBERS.fullmatch(text) or _PATH.fullmatch(text))
 
 
 def _is_placeholder(default: str) -> bool:
-    """Whether the default of a secret's variable is only a word such as `demo`."""
+    """Return True if the default of a secret's variable is only a word such as `demo`."""
     return bool(_PLAIN_WORDS.fullmatch(default)) or _is_plain_setting(default)
 
 
@@ -114,10 +95,19 @@ def _has_password(text: str) -> bool:
     return _without_passwords(text, lambda _: "") != text
 
 
+def _goes_to_user_code(key: str) -> bool:
+    from rlx.config.schema import traits_of  # the schema imports this module
+
+    is_import_path = key in ("env.wrappers", "callbacks") or key.endswith("._target_")
+    return traits_of(key).for_user_code and not is_import_path
+
+
 def _may_hold_secret(key: str) -> bool:
-    if key.startswith(tuple(SCRIPT_KEYS)):
-        return False
-    return bool(_FOR_USERS_CODE.fullmatch(key)) or key.startswith(_FOR_LIBRARIES)
+    from rlx.config.schema import traits_of
+
+    if key.startswith("hydra."):
+        return not key.startswith(tuple(SCRIPT_KEYS))
+    return traits_of(key).may_hold_secret or _goes_to_user_code(key)
 
 
 def _check_may_hold_secret(key: str) -> None:
@@ -129,46 +119,48 @@ def _check_may_hold_secret(key: str) -> None:
         )
 
 
-def masked(value: Any, key: str = "") -> Any:
-    """Stored settings as they are compared and shown: all secrets that can rotate look alike.
+# From secrets to references.
 
-    That includes those that a run from before references has written out.
+
+def stored_form(variable: str, key: str, written_at: str, *, default: str | None = None) -> str:
+    """Return what `key` stores for `${oc.env:variable}`: a setting's value, or else a reference.
+
+    `written_at` is the key that holds the interpolation, which `key` may have read in turn.
+    `default` is the interpolation's default, and is given only if the variable is not set.
     """
-
-    def alike(match: re.Match[str]) -> str:
-        if match[2]:
-            return match[0]
-        # The values that one sweep gives to a key are no rotation.
-        count = re.fullmatch(rf"{_OWN_PREFIX}\w+__(\d+)", match[1])
-        return f"<secret {count[1]}>" if count else MASK
-
-    def mask(part: Any) -> Any:
-        if isinstance(part, Mapping):
-            return {name: mask(each) for name, each in part.items()}
-        if isinstance(part, list):
-            return list(map(mask, part))
-        if not isinstance(part, str):
-            return part
-        return REFERENCE.sub(alike, part).replace(f"${{oc.decode:{MASK}}}", MASK)
-
-    return mask(concealed(value, key, hold=False))
+    text = os.environ[variable] if default is None else default
+    names = [variable, written_at, *key.split(".")[2:]]
+    is_secret = variable.startswith(_OWN_PREFIX) or any(map(_is_surely_secret, names))
+    is_secret |= looks_secret(variable) and not _TICKER.fullmatch(text)
+    if default is not None:
+        is_harmless = not is_secret or _is_placeholder(default) or "${" in default
+        return default if is_harmless else _hide(default, key, hold=True)
+    for_user_code = _goes_to_user_code(key)
+    if is_secret or (_has_password(text) and not for_user_code):
+        _check_may_hold_secret(key)
+        watch_variable(variable)
+        return f"${{oc.env:{variable}}}" if text else ""
+    if for_user_code and (looks_secret(key) or not _is_plain_setting(text)):
+        watch_variable(variable)
+        return f"${{rlx.env:{variable},{_digest(text)}}}"
+    return text
 
 
 def concealed(value: Any, key: str = "", *, hold: bool = True) -> Any:
-    """A key's value, with a reference in place of each secret that is written out in it.
+    """Return a key's value with a reference in place of each secret that is written out in it.
 
-    With `hold`, the variables of those references are set, for this process and its children.
-    Leave that off for a copy that is only shown or sent, such as the settings of an old run.
+    With `hold`, each secret is put into its variable, for this process and its children. Turn that
+    off for a copy that is only shown or sent.
     """
     if isinstance(value, Mapping):
         prefix = f"{key}." if key else ""
-        return {name: concealed(each, f"{prefix}{name}", hold=hold) for name, each in value.items()}
+        return {name: concealed(item, f"{prefix}{name}", hold=hold) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [concealed(each, key, hold=hold) for each in value]
+        return [concealed(item, key, hold=hold) for item in value]
     is_long_number = type(value) is int and abs(value) >= 1000
     if not (is_long_number or isinstance(value, str)):
         return value
-    # All that lies under `credentials` is as secret as that name says.
+    # Everything under a key such as env.kwargs.credentials is secret.
     is_secret = any(map(_is_surely_secret, key.split(".")[2:]))
     if is_long_number:
         return f"${{oc.decode:{_hide(str(value), key, hold)}}}" if is_secret else value
@@ -184,6 +176,7 @@ def concealed(value: Any, key: str = "", *, hold: bool = True) -> Any:
 
 
 def _without_secret_default(match: re.Match[str], key: str, hold: bool) -> str:
+    """Take the default out of `${oc.env:NAME,DEFAULT}`, if that default is a secret."""
     variable, default = match[1], match[2].strip().strip("'\"")
     is_secret = looks_secret(key) or looks_secret(variable) or _has_password(default)
     if not is_secret or _is_placeholder(default):
@@ -192,6 +185,8 @@ def _without_secret_default(match: re.Match[str], key: str, hold: bool) -> str:
 
 
 def _without_passwords(text: str, replace: Callable[[str], str]) -> str:
+    """Apply `replace` to each password or token in a URI or a connection string."""
+
     def in_uri(match: re.Match[str]) -> str:
         return match[0] if _is_hidden(match[2]) else match[1] + replace(match[2])
 
@@ -210,11 +205,11 @@ def _is_hidden(text: str) -> bool:
 
 
 def _hide(secret: str, key: str, hold: bool, *, may_rotate: bool = True) -> str:
-    """The reference for a secret that was written out. A sweep may give one key several."""
+    """Return a reference, to a variable named after the key, for a secret that was written out."""
     name = first = _OWN_PREFIX + re.sub(r"[^A-Z0-9]+", "_", key.upper())
     if hold:
         _check_may_hold_secret(key)
-        count = 1
+        count = 1  # a sweep may give one key several secrets
         while _held.setdefault(name, secret) != secret:
             count += 1
             name = f"{first}__{count}"
@@ -223,31 +218,45 @@ def _hide(secret: str, key: str, hold: bool, *, may_rotate: bool = True) -> str:
     return f"${{oc.env:{name}}}" if may_rotate else f"${{rlx.env:{name},{_digest(secret)}}}"
 
 
-def start_holding_anew() -> None:
-    """Let the secrets of a new command take the variables of those of an earlier one."""
+def masked(value: Any, key: str = "") -> Any:
+    """Return a stored value as it is compared and shown: each rotatable secret becomes MASK."""
+
+    def mask_reference(match: re.Match[str]) -> str:
+        if match[2]:  # it has a digest, which tells runs apart
+            return match[0]
+        # A sweep over several secrets for one key makes different experiments.
+        count = re.fullmatch(rf"{_OWN_PREFIX}\w+__(\d+)", match[1])
+        return f"<secret {count[1]}>" if count else MASK
+
+    def mask(part: Any) -> Any:
+        if isinstance(part, Mapping):
+            return {name: mask(item) for name, item in part.items()}
+        if isinstance(part, list):
+            return [mask(item) for item in part]
+        if not isinstance(part, str):
+            return part
+        return REFERENCE.sub(mask_reference, part).replace(f"${{oc.decode:{MASK}}}", MASK)
+
+    return mask(concealed(value, key, hold=False))
+
+
+def forget_held_secrets() -> None:
+    """Let a new command in this process reuse the variables of an earlier command."""
     _held.clear()
 
 
 def held_variables() -> dict[str, str]:
-    """The variables that hold this command's secrets, for a process that started before them."""
+    """Return the variables of this command's secrets, to pass to a process that is running."""
     return {name: text for name, text in os.environ.items() if name.startswith(_OWN_PREFIX)}
 
 
-def secret_variables() -> dict[str, str]:
-    """The values of this process's variables that look secret, longest first, with their names."""
-    found = {
-        text: name
-        for name, text in os.environ.items()
-        if len(text) >= 6 and (looks_secret(name) or _has_password(text))
-        if not _is_placeholder(text) and not name.startswith(_OWN_PREFIX)
-    }
-    return {text: found[text] for text in sorted(found, key=len, reverse=True)}
-
-
 def watch_references(values: Any) -> None:
-    """Keep the values of the variables that some settings refer to out of the logs."""
+    """Keep the values of all variables that `values` refers to out of the logs."""
     for match in REFERENCE.finditer(str(values)):
         watch_variable(match[1])
+
+
+# From references to secrets.
 
 
 class _Secret(str):
@@ -260,16 +269,16 @@ class _Secret(str):
 
 
 def revealed(value: Any, key: str = "A saved value") -> Any:
-    """A key's value as the user's code is to get it: each reference is read from its variable."""
+    """Return a value for the user's code, with each reference read from its variable."""
     if isinstance(value, Mapping):
-        return {name: revealed(each, f"{key}.{name}") for name, each in value.items()}
+        return {name: revealed(item, f"{key}.{name}") for name, item in value.items()}
     if isinstance(value, list):
-        return [revealed(each, key) for each in value]
+        return [revealed(item, key) for item in value]
     if not isinstance(value, str) or not REFERENCE.search(value):
         return value
     decoded = _DECODED.fullmatch(value)
     written = decoded[1] if decoded else value
-    text = REFERENCE.sub(lambda match: _read(match[1], match[2], key), written)
+    text = REFERENCE.sub(lambda match: _read_variable(match[1], match[2], key), written)
     if decoded:
         from omegaconf import OmegaConf
 
@@ -287,7 +296,7 @@ def check_variables(settings: Mapping[str, Any]) -> None:
             revealed(value, key)
 
 
-def _read(variable: str, digest: str | None, key: str) -> str:
+def _read_variable(variable: str, digest: str | None, key: str) -> str:
     watch_variable(variable)
     if variable not in os.environ:
         raise InputError(
@@ -305,6 +314,59 @@ def _read(variable: str, digest: str | None, key: str) -> str:
 
 @functools.cache
 def _digest(text: str) -> str:
-    """Enough to tell settings apart. It is slow and short, so it is of little use to a guesser."""
+    """Return a hash that tells settings apart, but is too slow and short to help guess a secret."""
     setting = _without_passwords(text, lambda _: "").encode(errors="surrogateescape")
     return "v" + hashlib.scrypt(setting, salt=b"rlx", n=2**14, r=8, p=1, dklen=3).hex()
+
+
+# Pickling a user's function or class, which may have captured a secret.
+
+
+def pickle_without_secrets(value: Any) -> bytes:
+    """Pickle as cloudpickle does, but store a reference in place of each secret."""
+    import cloudpickle  # every command imports this module, and few need cloudpickle
+
+    variables = _secret_variables()
+
+    class Pickler(cloudpickle.Pickler):
+        def reducer_override(self, obj: Any) -> Any:
+            if type(obj) is not functools.partial:
+                return super().reducer_override(obj)
+            keywords = {
+                name: concealed(item, f"env.kwargs.{name}") if isinstance(item, str) else item
+                for name, item in obj.keywords.items()
+            }
+            return functools.partial, (obj.func,), (obj.func, obj.args, keywords, vars(obj))
+
+        def persistent_id(self, obj: Any) -> bytes | None:
+            if type(obj) is not str:
+                return None
+            for secret, name in variables.items():
+                obj = obj.replace(secret, f"${{oc.env:{name}}}")
+            # The id is bytes, because pickle would ask for the id of a string id in turn.
+            return obj.encode(errors="surrogatepass") if REFERENCE.search(obj) else None
+
+    Pickler(file := io.BytesIO()).dump(value)
+    return file.getvalue()
+
+
+def unpickle_with_secrets(data: bytes) -> Any:
+    """Load what `pickle_without_secrets` wrote, with the current value of each variable."""
+    return _RevealingUnpickler(io.BytesIO(data)).load()
+
+
+class _RevealingUnpickler(pickle.Unpickler):
+    def persistent_load(self, stored: bytes) -> str:
+        text = revealed(stored.decode(errors="surrogatepass"), "A value in env=")
+        return "".join(text)  # a plain str, as the original was
+
+
+def _secret_variables() -> dict[str, str]:
+    """Map the value of each variable that looks secret to its name, with the longest first."""
+    found = {
+        text: name
+        for name, text in os.environ.items()
+        if len(text) >= 6 and (looks_secret(name) or _has_password(text))
+        if not _is_placeholder(text) and not name.startswith(_OWN_PREFIX)
+    }
+    return {text: found[text] for text in sorted(found, key=len, reverse=True)}

@@ -3,16 +3,22 @@ import inspect
 
 import pytest
 import yaml
+from omegaconf import OmegaConf
 
-from rlx.config.algorithms import ALGORITHMS
-from rlx.config.composition import composing, lenient, to_train_config
-from rlx.config.schema import parse_config
-from rlx.system.imports import import_object
+from rlx.cli.train_help import train_help
+from rlx.config import resolve
+from rlx.config.algorithms import ALGORITHMS, Algorithm, SACConfig
+from rlx.config.environments import FAMILIES, EnvConfig, Family
+from rlx.config.resolver import Resolver
+from rlx.config.schema import Origin, all_sections, parse_config, traits_of
+from rlx.config.settings import section, setting
+from rlx.config.sources import FileLoader
+from rlx.errors import InputError
+from rlx.system.user_code import import_object
 
 
-def configured(*overrides, config_dir=None):
-    with composing("config", config_dir) as composer:
-        return to_train_config(composer.compose([lenient(each) for each in overrides]))
+def configured(*words):
+    return resolve(words)
 
 
 def test_a_pairing_gets_the_values_tuned_for_its_family_and_its_environment():
@@ -52,9 +58,9 @@ def test_users_files_inherit_tuned_values_and_beat_them(tmp_path):
     }.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
-    config = configured("env=mine", "algo=gentle", config_dir=str(tmp_path))
+    config = configured("env=mine", "algo=gentle", f"--config-dir={tmp_path}")
     assert (config.env.name, config.algo.clip_range, config.algo.n_steps) == ("mine", 0.05, 128)
-    bare = configured("env=bare", "env.action_repeat=2", config_dir=str(tmp_path))
+    bare = configured("env=bare", "env.action_repeat=2", f"--config-dir={tmp_path}")
     assert (bare.env.id, bare.env.action_repeat) == ("my_module:Mine-v0", 2)
 
 
@@ -103,19 +109,8 @@ def test_nothing_of_one_environments_preset_reaches_another(typed, same_as):
 def test_a_file_that_inherits_from_a_preset_does_not_take_its_name(tmp_path):
     (tmp_path / "env").mkdir()
     (tmp_path / "env/mine.yaml").write_text("defaults: [hopper, _self_]\nid: Swimmer-v5\n")
-    config = configured("env=mine", config_dir=str(tmp_path))
+    config = configured("env=mine", f"--config-dir={tmp_path}")
     assert (config.env.name, config.algo.gamma) == ("Swimmer-v5", 0.99)
-
-
-@pytest.mark.parametrize(
-    ("words", "study"),
-    [("env.id=Acrobot-v1", "Acrobot-v1-ppo"), ("env=atari env.game=qbert", "qbert-ppo")],
-)
-def test_each_task_has_a_study_of_its_own(words, study):
-    pytest.importorskip("optuna")
-    with composing("config", None) as composer:
-        composed = composer.compose(["+search=ppo", *words.split()])
-    assert composed.hydra.sweeper.study_name == study
 
 
 @pytest.mark.parametrize(
@@ -134,3 +129,84 @@ def test_a_key_without_effect_is_warned_of(start, words, warning):
     said = start("train", *words.split(), "--cfg", "job").wait().stderr
     assert said.count("warning") == bool(warning)
     assert (warning or "") in said
+
+
+def test_a_config_knows_who_set_each_value(tmp_path):
+    (tmp_path / "algo").mkdir()
+    (tmp_path / "algo/mine.yaml").write_text("defaults: [ppo, _self_]\nn_epochs: 10")
+    words = "env=hopper", "algo=mine", "seed=0", "algo.policy_kwargs.ortho_init=true"
+    config = configured(f"--config-dir={tmp_path}", *words)
+    expected = {
+        Origin.USER: [
+            "seed",
+            "algo.n_epochs",
+            "algo.policy_kwargs.ortho_init",
+            "algo.policy_kwargs",
+        ],
+        Origin.RECIPE: ["algo.gamma", "algo.policy_kwargs.net_arch", "normalize"],
+        Origin.DEFAULT: ["algo.target_kl", "eval.episodes", "fast"],
+    }
+    for origin, keys in expected.items():
+        assert {key: config.origin(key) for key in keys} == dict.fromkeys(keys, origin)
+    resumed = resolve(["total_timesteps=2e6"], saved=parse_config(config.to_dict()))
+    assert (resumed.total_timesteps, resumed.algo) == (2_000_000, config.algo)
+    assert [resumed.origin("total_timesteps"), resumed.origin("seed")] == [
+        Origin.USER,
+        Origin.SAVED,
+    ]
+
+
+def test_words_have_the_effect_that_they_have_in_hydra_itself():
+    words = (
+        "env=gym env.id=A-v0 ++env.kwargs.a.b=[1,2] ~algo.kwargs hydra.verbose=true hardware=cpu"
+    )
+    ours = Resolver().resolve(words.split()).tree  # this task has no recipe
+    hydras, _ = FileLoader("config", None).compose(words.split())
+    assert OmegaConf.to_container(ours) == OmegaConf.to_container(hydras)
+
+
+def test_an_entry_is_all_that_a_new_algorithm_or_family_needs(monkeypatch):
+    @section
+    class MazeConfig(EnvConfig):
+        level: str = setting("easy", "The maze.")
+        env_id = property(lambda self: self.level)
+
+    monkeypatch.setitem(FAMILIES, "maze", Family(MazeConfig, "not_imported"))
+    monkeypatch.setitem(ALGORITHMS, "new", Algorithm(SACConfig, "not_imported.New"))
+    config = configured("env=maze", "env.level=hard", "algo=new", "algo.tau=0.5")
+    assert (config.env.name, config.algo.name, config.algo.tau) == ("hard", "new", 0.5)
+    shown = train_help(["algo=new"])
+    assert "env.level=easy" in shown and "algo.tau=0.005" in shown
+
+
+def test_keys_of_one_name_have_the_same_traits_everywhere():
+    declared = {}
+    for prefix, cls in all_sections():
+        for field in dataclasses.fields(cls):
+            traits = field.metadata.get("traits", {})
+            assert declared.setdefault(prefix + field.name, traits) == traits, (cls, field.name)
+
+
+def test_a_key_inherits_the_traits_of_its_section_unless_it_has_its_own():
+    assert traits_of("hardware.sbatch.mem").resumable and traits_of("hardware.ranks").resumable
+    assert not traits_of("hardware.sbatch.mem").affects_scores
+    assert traits_of("hardware.ranks").affects_scores
+
+
+def test_the_tuned_env_group_is_refused_with_a_step_that_works(tmp_path):
+    old, new = tmp_path / "tuned/env/ppo/cartpole.yaml", tmp_path / "tuning/mine.yaml"
+    old.parent.mkdir(parents=True)
+    old.write_text("# @package _global_\nalgo: {gamma: 0.5}")
+    for words in [f"--config-dir={tmp_path}"], ["tuned/env=ppo/cartpole"]:
+        with pytest.raises(InputError, match=r"add \+tuning=NAME"):
+            resolve(words)
+    new.parent.mkdir()
+    old.rename(new)
+    assert configured(f"--config-dir={tmp_path}", "+tuning=mine").algo.gamma == 0.5
+
+
+@pytest.mark.parametrize(
+    ("flags", "text"), [("--info defaults", "algorithm/ppo"), ("--hydra-help", "--multirun")]
+)
+def test_hydras_own_flags_print(start, flags, text):
+    assert text in start("train", *flags.split()).wait().stdout

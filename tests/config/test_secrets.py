@@ -10,12 +10,19 @@ import zipfile
 import pytest
 from commands import contents, record
 
-from rlx.config import secret_pickles
+from rlx.config import resolve
 from rlx.config.changes import changed_config, changed_keys, without_secrets
-from rlx.config.composition import storable
-from rlx.config.hydra_command import HydraCommand, compose_one_run
+from rlx.config.hydra_job import storable
+from rlx.config.resolver import resolve_one_run
 from rlx.config.schema import parse_config
-from rlx.config.secrets import looks_secret, masked, revealed
+from rlx.config.secrets import (
+    looks_secret,
+    masked,
+    pickle_without_secrets,
+    revealed,
+    unpickle_with_secrets,
+)
+from rlx.config.words import Command
 from rlx.errors import InputError
 from rlx.system import redaction
 
@@ -79,7 +86,7 @@ def variables(monkeypatch):
 
 @pytest.fixture(scope="module")
 def plain():
-    return compose_one_run([])[1]
+    return resolve([])
 
 
 def files_with(text, folder):
@@ -126,8 +133,9 @@ def test_however_a_secret_is_written_only_the_users_code_gets_it(variables, tmp_
         f"eval.kwargs={{credentials:{{user:me,phrase:{SECRET}}},password:987654}}",
         "hydra.run.dir=out/${hydra.job.override_dirname}",
     ]
-    composed, config, folder = compose_one_run(words)
-    stored = f"{config} {storable(composed)} {folder} {HydraCommand.parse(words)}"
+    resolved = resolve_one_run(words)
+    config, folder = resolved.config, resolved.folder("hydra.run.dir")
+    stored = f"{config} {storable(resolved.tree)} {folder} {Command.parse(words)}"
     assert re.findall(f".{{60}}(?:{SECRET}|987654)", stored) == []
     config = parse_config(config.to_dict())
     kwargs = revealed(config.env.kwargs)
@@ -205,10 +213,10 @@ def test_a_function_from_python_is_stored_without_the_secrets_that_it_captured(v
     variables["VENUE_KEY"] = SECRET
     header = f"Bearer {variables['VENUE_KEY']}"
     factory = functools.partial(lambda password, pay: (header, password, pay), password="plugh77")
-    stored = secret_pickles.dumps(factory)
+    stored = pickle_without_secrets(factory)
     assert SECRET.encode() not in stored and b"plugh77" not in stored
     variables["VENUE_KEY"] = "rotated9"
-    assert secret_pickles.loads(stored)(pay=2) == ("Bearer rotated9", "plugh77", 2)
+    assert unpickle_with_secrets(stored)(pay=2) == ("Bearer rotated9", "plugh77", 2)
 
 
 @pytest.mark.long

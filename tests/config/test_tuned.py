@@ -11,11 +11,12 @@ import yaml
 from ale_py import roms
 from commands import QUICK, all_rows, record
 
+from rlx.config import resolve
 from rlx.config.algorithms import ALGORITHMS
-from rlx.config.composition import composing, lenient, to_train_config
+from rlx.config.environments import env_keys, is_id, suite_of
+from rlx.config.recipes import shipped_table
+from rlx.config.resolver import Resolver
 from rlx.config.schema import parse_config
-from rlx.config.suites import env_keys, is_id, suite_of
-from rlx.config.tuned import shipped_table
 from rlx.errors import InputError
 from rlx.training.preflight import trial_model
 
@@ -55,9 +56,8 @@ atari:
 """
 
 
-def configured(*overrides):
-    with composing("config", None) as composer:
-        return to_train_config(composer.compose([lenient(each) for each in overrides]))
+def configured(*words):
+    return resolve(words)
 
 
 def todays_id(name):
@@ -74,26 +74,25 @@ def todays_id(name):
 @pytest.mark.parametrize("algo", [name for name in ALGORITHMS if shipped_table(name)])
 def test_every_entry_composes_and_builds_its_model_where_it_is_installed(algo):
     examples = {"atari": "pong", "mujoco": "Pusher-v5", "default": "mine:Mine-v0"}
-    built = 0
-    with composing("config", None) as composer:
-        for name, entry in shipped_table(algo).items():
-            if name == "always":
-                continue
-            installed = todays_id(name) if is_id(name) else None
-            choice = installed or examples.get(name, name)
-            config = to_train_config(composer.compose([f"algo={algo}", f"env={choice}"]))
-            values = config.to_dict()
-            for key, wanted in entry.items():
-                if key == "algo" and "policy_kwargs" in wanted:
-                    assert wanted["policy_kwargs"].items() <= values[key]["policy_kwargs"].items()
-                    wanted = {each: wanted[each] for each in wanted.keys() - {"policy_kwargs"}}
-                assert values[key] == (values[key] | wanted if isinstance(wanted, dict) else wanted)
-            assert parse_config(values) == config
-            if installed or name in ("atari", "mujoco"):
-                if hasattr(config.algo, "buffer_size"):
-                    small = dataclasses.replace(config.algo, buffer_size=1000)
-                    config = dataclasses.replace(config, algo=small)
-                built += trial_model(config, on_this_machine=False) is not None
+    built, resolver = 0, Resolver()
+    for name, entry in shipped_table(algo).items():
+        if name == "always":
+            continue
+        installed = todays_id(name) if is_id(name) else None
+        choice = installed or examples.get(name, name)
+        config = resolver.resolve([f"algo={algo}", f"env={choice}"]).config
+        values = config.to_dict()
+        for key, wanted in entry.items():
+            if key == "algo" and "policy_kwargs" in wanted:
+                assert wanted["policy_kwargs"].items() <= values[key]["policy_kwargs"].items()
+                wanted = {each: wanted[each] for each in wanted.keys() - {"policy_kwargs"}}
+            assert values[key] == (values[key] | wanted if isinstance(wanted, dict) else wanted)
+        assert parse_config(values) == config
+        if installed or name in ("atari", "mujoco"):
+            if hasattr(config.algo, "buffer_size"):
+                small = dataclasses.replace(config.algo, buffer_size=1000)
+                config = dataclasses.replace(config, algo=small)
+            built += trial_model(config, on_this_machine=False) is not None
     assert built
 
 

@@ -2,11 +2,11 @@
 
 import pytest
 
-from rlx.config.composition import lenient
-from rlx.config.hydra_command import compose_one_run
-from rlx.config.yaml_files import read_yaml
+from rlx.config import resolve
+from rlx.config.sources import read_yaml
+from rlx.config.words import hydra_spelling
 from rlx.errors import InputError
-from rlx.sweeps.tuning.space import distribution, space_words
+from rlx.sweeps.search_space import distribution, space_overrides
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
@@ -25,14 +25,14 @@ def test_a_package_line_counts_after_a_byte_order_mark_and_a_comment(tmp_path):
     (tmp_path / "env").mkdir()
     text = "# Mine\n---\n# @package _global_\nenv: {id: Acrobot-v1}\nn_envs: 010\n"
     (tmp_path / "env/mine.yaml").write_text(text, "utf-8-sig")
-    config = compose_one_run(["--config-dir", str(tmp_path), "env=mine"])[1]
+    config = resolve(["--config-dir", str(tmp_path), "env=mine"])
     assert (config.env.id, config.env.name, config.n_envs) == ("Acrobot-v1", "mine", 10)
 
 
 def test_names_with_accents_are_several_choices(tmp_path):
     (tmp_path / "space.yaml").write_text("env.kwargs.site: [Genève, Bern]", "utf-8")
-    (word,) = space_words([str(tmp_path / "space.yaml")], "ppo")
-    assert word == lenient("env.kwargs.site=Genève,Bern")
+    (word,) = space_overrides([str(tmp_path / "space.yaml")], "ppo")
+    assert word == hydra_spelling("env.kwargs.site=Genève,Bern")
     assert len(distribution("site", word.partition("=")[2]).choices) == 2
 
 
@@ -51,4 +51,4 @@ def test_a_mistake_is_named(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
     choice = ["env=mine"] if "/" in name else ["--config-name", "mine"]
     with pytest.raises(InputError, match=message):
-        compose_one_run(["--config-dir", str(tmp_path), *choice])
+        resolve(["--config-dir", str(tmp_path), *choice])

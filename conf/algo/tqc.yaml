@@ -1,2 +1,0 @@
-defaults:
-  - override /algorithm@_here_: tqc

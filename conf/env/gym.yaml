@@ -1,2 +1,0 @@
-# Any Gymnasium environment: env=gym env.id=[module:]ID
-id: ???
