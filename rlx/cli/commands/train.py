@@ -53,7 +53,7 @@ def main(arguments: list[str]) -> int:
 
 def _parse(arguments: list[str]) -> Command:
     """Parse the arguments, and add the ranks and nodes that torchrun asks for."""
-    from rlx.launch.starting import torchrun_overrides
+    from rlx.launch.checks import torchrun_overrides
 
     command = Command.parse(arguments)
     if tuning := [word for word in command.overrides if key_of(word).startswith("tune.")]:
@@ -86,9 +86,11 @@ def _sweep(command: Command, first_job: list[str]) -> int:
 def _train_one(command: Command, resolver: Resolver, resolved: Resolved) -> int:
     from rlx.launch import torchrun
     from rlx.launch.caller import Caller
+    from rlx.launch.checks import check_new_run
+    from rlx.launch.creation import create_run, folders_to_make, refuse_if_taken
     from rlx.launch.node import this_node, torchrun_shape
-    from rlx.launch.starting import check_new_run, start, tune_process
-    from rlx.runs.creation import create_run, folders_to_make, refuse_if_taken
+    from rlx.launch.start import set_up_process
+    from rlx.launch.starting import start
     from rlx.runs.folder import RunFolder
 
     config, overrides = resolved.config, resolved.words
@@ -96,7 +98,7 @@ def _train_one(command: Command, resolver: Resolver, resolved: Resolved) -> int:
     leads, under_torchrun = this_node(config.hardware).leads, torchrun_shape() is not None
     if leads and not under_torchrun:
         refuse_if_taken(run)
-    tune_process(config)
+    set_up_process(config)
     config = check_new_run(run, config, overrides)
     if not leads:
         patience = max(config.hardware.timeout, START_SECONDS)
@@ -121,7 +123,7 @@ def _train_one(command: Command, resolver: Resolver, resolved: Resolved) -> int:
 def _print_config(config: TrainConfig, package: str | None) -> None:
     """Print the values that a run would use. Hydra's --cfg would print them unresolved."""
     if config.algo._target_:
-        from rlx.launch.opening import with_subclass_values
+        from rlx.launch.checks import with_subclass_values
 
         with kill_descendants_on_exit(), contextlib.redirect_stdout(sys.stderr):
             config = with_subclass_values(config)
