@@ -1,6 +1,6 @@
 """The median frames in a game of random play, for each Atari game that ends under it.
 
-python benchmarks/atari_lengths.py > rlx/analysis/data/atari_lengths.json
+python benchmarks/atari_lengths.py > rlx/analysis/atari_lengths.json
 """
 
 import json
@@ -9,19 +9,19 @@ import statistics
 
 from ale_py import ALEInterface, LoggerMode, roms
 
-GAMES, FRAME_SKIP, MOST_FRAMES = 7, 4, 15_000
+GAMES, FRAME_SKIP, MAX_FRAMES = 7, 4, 15_000
 
 
 def game_frames(ale, rng):
     ale.reset_game()
     actions = ale.getMinimalActionSet()
-    while not ale.game_over() and ale.getEpisodeFrameNumber() < MOST_FRAMES:
+    while not ale.game_over() and ale.getEpisodeFrameNumber() < MAX_FRAMES:
         ale.act(rng.choice(actions))
     return ale.getEpisodeFrameNumber()
 
 
 def median_frames(rom):
-    """None where games last too long, or vary too much, to tell frames from agent steps."""
+    """Return None if games last too long, or vary too much, to tell frames from agent steps."""
     ale, rng, frames = ALEInterface(), random.Random(0), []
     ale.setInt("random_seed", 0)
     ale.setInt("frame_skip", FRAME_SKIP)
@@ -29,7 +29,7 @@ def median_frames(rom):
     ale.loadROM(rom)
     while len(frames) < GAMES:
         frames.append(game_frames(ale, rng))
-        if frames[-1] >= MOST_FRAMES:
+        if frames[-1] >= MAX_FRAMES:
             return None
     frames.sort()
     return statistics.median(frames) if frames[-2] < 2 * frames[1] else None

@@ -1,11 +1,12 @@
 """The families of environments. Each is one module here and one entry in rlx.config.environments.
 
-A family's module defines these two functions:
+A family's module defines the first of these functions, and may define the others:
 
     def make_vector_env(config, seeds, threads) -> VectorEnv: ...  # one copy for each seed
-    def make_renderer(config, seed) -> Renderer: ...               # optional, for videos
+    def make_renderer(config, seed) -> Renderer: ...
+    def describe_preprocessing(config) -> list[str]: ...
 
-For a simulator with Gymnasium's interface, they return a `GymVectorEnv` and a `GymRenderer`, as in
+For a simulator with Gymnasium's interface, return a `GymVectorEnv` and a `GymRenderer`, as in
 doom.py. One that is batched already implements `VectorEnv` itself, as in atari.py.
 """
 
@@ -30,6 +31,12 @@ def make_renderer(config: EnvConfig, seed: int = 0) -> Renderer:
     if not hasattr(module, "make_renderer"):
         raise InputError(f"The {config.family} environments cannot render, so they have no video.")
     return module.make_renderer(config, construction_seed(seed))
+
+
+def describe_preprocessing(config: EnvConfig) -> list[str]:
+    """Return, in words, what rlx does between the simulator and the policy."""
+    describe = getattr(family_module(config), "describe_preprocessing", None)
+    return describe(config) if describe else []
 
 
 def family_module(config: EnvConfig) -> ModuleType:

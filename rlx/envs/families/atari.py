@@ -27,6 +27,14 @@ def make_renderer(config: AtariConfig, seed: int) -> Renderer:
     return _AtariRenderer(config)
 
 
+def describe_preprocessing(config: AtariConfig) -> list[str]:
+    """Return what a user of the policy must do to the emulator's frames and actions."""
+    return [
+        f"each action repeated for {config.frame_skip} frames",
+        f"frames made grey and resized to 84x84, the last {config.frame_stack} stacked",
+    ]
+
+
 class AtariVectorEnv(VectorEnv):
     """Atari games that step together.
 

@@ -30,6 +30,14 @@ def make_renderer(config: DoomConfig, seed: int) -> Renderer:
     return GymRenderer(lambda mode: _make_env(config, mode), seed, config.frames_per_step)
 
 
+def describe_preprocessing(config: DoomConfig) -> list[str]:
+    """Return what a user of the policy must do to the engine's frames and actions."""
+    return [
+        f"each action repeated for {config.frame_skip} frames",
+        f"frames made grey and resized to {_SIDE}x{_SIDE}",
+    ]
+
+
 def _make_env(config: DoomConfig, render_mode: str | None) -> GymEnv:
     try:
         import vizdoom

@@ -60,6 +60,16 @@ def make_renderer(config: GymConfig, seed: int) -> Renderer:
     )
 
 
+def describe_preprocessing(config: GymConfig) -> list[str]:
+    """Return what rlx does before and after `env.wrappers`."""
+    steps = []
+    if config.action_repeat > 1:
+        steps.append(f"each action repeated {config.action_repeat} times")
+    if config.frame_stack > 1:
+        steps.append(f"the last {config.frame_stack} observations joined")
+    return steps
+
+
 def make_env(config: GymConfig, render_mode: str | None = None) -> GymEnv:
     """Build one environment as the policy sees it: wrapped, limited and adapted."""
     env = add_wrappers(make_raw_env(config, render_mode), config)
