@@ -7,8 +7,9 @@ import numpy as np
 from speed.cases import CASES, Case
 from speed.stopwatch import pause_every
 
-from rlx.config.composition import composing, lenient, to_train_config
+from rlx.config.composition import composing, to_train_config
 from rlx.config.schema import TrainConfig
+from rlx.config.words import hydra_spelling
 from rlx.envs.quick_check import choose_backend
 from rlx.envs.tracker import EpisodeTracker
 from rlx.envs.vec_env import TrainingVecEnv
@@ -18,7 +19,7 @@ from rlx.system.resources import available_cores
 def configure(case: Case, *overrides: str) -> TrainConfig:
     with composing("config", None) as composer:
         everything = [*case.overrides, *overrides]
-        return to_train_config(composer.compose([lenient(each) for each in everything]))
+        return to_train_config(composer.compose([hydra_spelling(each) for each in everything]))
 
 
 def make_env(config: TrainConfig, tracker: type[EpisodeTracker] = EpisodeTracker) -> TrainingVecEnv:

@@ -14,10 +14,9 @@ import numpy as np
 from gymnasium.envs.registration import find_highest_version
 
 from rlx.config import secret_pickles
-from rlx.config.environments import GymConfig, PythonConfig
+from rlx.config.environments import GymConfig, PythonConfig, is_well_known, suite_of
+from rlx.config.recipes import tuned_ids
 from rlx.config.secrets import revealed
-from rlx.config.suites import is_well_known, suite_of
-from rlx.config.tuned import tuned_ids
 from rlx.envs.adaptation import adapt
 from rlx.envs.gl import prepare_headless_rendering
 from rlx.envs.seeding import seeded_global_rng
