@@ -7,18 +7,12 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from rlx.config.changes import (
-    SAFE,
-    changed_config,
-    changed_keys,
-    keys_fixed_by_checkpoint,
-    with_env_of,
-)
-from rlx.config.overrides import parse_value
+from rlx.config.changes import changed_config, changed_keys, keys_fixed_by_checkpoint, with_env_of
 from rlx.config.rules import CALLBACKS_NEED_ONE_RANK
-from rlx.config.schema import TrainConfig, parse_config
+from rlx.config.schema import RESUMABLE_KEYS, TrainConfig, parse_config
 from rlx.config.secrets import check_variables
-from rlx.config.validation import validate
+from rlx.config.settings import validate
+from rlx.config.words import parse_value
 from rlx.errors import InputError
 from rlx.launch.node import check_capacity, check_interface, this_node, torchrun_shape
 from rlx.launch.repair import check_writable
@@ -177,7 +171,7 @@ def resumed_config(run: Run, typed: Mapping[str, str]) -> TrainConfig:
             words.append(f"total_timesteps={2 * step}")
         raise InputError(
             f"{changed[0]} cannot change in a resumed run, whose curve would no longer be one "
-            f"experiment; only {', '.join(SAFE)} can. Go on in a new folder with:\n"
+            f"experiment; only {', '.join(RESUMABLE_KEYS)} can. Go on in a new folder with:\n"
             + shlex.join(["rlx", "fork", short_path(run.path), *words])
         )
     return config

@@ -16,9 +16,9 @@ from rlx.config.changes import (
     keys_fixed_by_checkpoint,
     without_secrets,
 )
-from rlx.config.overrides import concealed_word, parse_value
 from rlx.config.rules import warn_of_idle_keys
 from rlx.config.schema import TrainConfig
+from rlx.config.words import concealed_word, parse_value
 from rlx.errors import InputError, RunError
 from rlx.launch import checks, creation
 from rlx.launch.start import Launch, set_up_process

@@ -11,13 +11,11 @@ from typing import Any
 from tqdm import tqdm
 
 from rlx.analysis.text import CUT
-from rlx.config.algorithms import algorithm_of
-from rlx.config.environments import GymConfig
-from rlx.config.hyperparameters import split_schedule
+from rlx.config.algorithms import algorithm_of, split_schedule
+from rlx.config.environments import GymConfig, env_keys, is_id
+from rlx.config.recipes import shipped_values
 from rlx.config.schema import TrainConfig
-from rlx.config.suites import env_keys, is_id
-from rlx.config.tuned import shipped_values
-from rlx.config.validation import defaults
+from rlx.config.settings import defaults
 from rlx.envs.adaptation import Adaptation
 from rlx.envs.quick_check import quick_check
 from rlx.runs.checkpoints import Checkpoint, best_checkpoint, list_checkpoints

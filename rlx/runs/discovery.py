@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from rlx.config.secrets import masked
-from rlx.config.validation import flatten
+from rlx.config.settings import flatten
 from rlx.errors import InputError, suggest
 from rlx.runs.folder import RunFolder, natural_order
 from rlx.runs.history import algo_label

@@ -14,10 +14,9 @@ from typing import Any
 from rlx.config.algorithms import ALGORITHM_CONFIGS
 from rlx.config.changes import alters_scores, is_note
 from rlx.config.environments import FAMILY_CONFIGS, SUCCESS_KEY
-from rlx.config.hyperparameters import SCHEDULE_KEYS
-from rlx.config.schema import SECTIONS, TrainConfig
+from rlx.config.schema import SCHEDULE_KEYS, SECTIONS, TrainConfig
 from rlx.config.secrets import MASK, masked
-from rlx.config.validation import defaults, flatten
+from rlx.config.settings import defaults, flatten
 from rlx.runs.checkpoints import Checkpoint
 from rlx.runs.folder import PolicyFolder
 from rlx.runs.record import (

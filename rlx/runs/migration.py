@@ -20,8 +20,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rlx.config.overrides import key_of, parse_value
-from rlx.config.validation import flatten
+from rlx.config.settings import flatten
+from rlx.config.words import key_of, parse_value
 from rlx.errors import InputError
 from rlx.runs.checkpoints import list_checkpoints
 from rlx.runs.folder import MONITOR_SUFFIX, RunFolder, SweepFolder, find_runs, run_of_checkpoint
@@ -220,9 +220,9 @@ def _sweep_fields(record: RunRecord, run: RunFolder) -> Values:
     sweep = SweepFolder(Path(os.path.abspath(run.path)).parent)
     if not sweep.exists() or {"-m", "--multirun"}.isdisjoint(record.command.split()):
         return {}
-    from rlx.config.hydra_command import HydraCommand  # Only these runs wait for Hydra's import.
+    from rlx.config.words import Command
 
-    command = HydraCommand.of_line(record.command).repeating(record.overrides)
+    command = Command.of_line(record.command).repeating(record.overrides)
     return {"sweep": sweep.name, "command": command}
 
 
@@ -250,13 +250,13 @@ def _stored_keys_from_seed(run: RunFolder) -> Values | None:
 
 def _keys_from_seed(written: Values) -> Values:
     """Return `from_seed` for a configuration whose interpolations are still unresolved."""
-    from rlx.config.resolving import resolved_again  # Only these runs wait for OmegaConf.
+    from rlx.config.interpolation import interpolate_stored
 
     from_seed: Values = {}
     for key, value in flatten(written).items():
         if "${" in str(value) and not key.startswith("hydra."):
             try:
-                from_seed |= resolved_again(written, {key: value})[1]
+                from_seed |= interpolate_stored(written, {key: value})[1]
             except InputError:  # It also reads something that is gone, such as a variable.
                 if "seed}" in str(value):
                     from_seed[key] = value
@@ -360,11 +360,11 @@ def _add_keys_from_seed(values: Values, sweep: SweepFolder) -> None:
 def _composed_keys_from_seed(sweep: Values, words: list[str], job_name: str) -> Values:
     """Return `from_seed` as the sweep's YAML files give it today."""
     from rlx.config.composition import composing
-    from rlx.config.hydra_command import HydraCommand
     from rlx.config.resolving import keys_from_seed
+    from rlx.config.words import Command
 
     try:
-        command = HydraCommand.of_line(sweep["command"])
+        command = Command.of_line(sweep["command"])
         if config_dir := command.flags.get("--config-dir"):
             config_dir = os.path.join(sweep["working_dir"], config_dir)
         with composing(command.config_name, config_dir) as composer:

@@ -26,7 +26,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlx.config.secrets import MASK, looks_secret, masked
-from rlx.config.validation import flatten
+from rlx.config.settings import flatten
 from rlx.runs.record import CALLBACKS, DIGEST, ENV, NAMED
 from rlx.system.user_code import code_objects, digest, entry_point_module, is_installed, is_library
 

@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from rlx.config.changes import SAFE
-from rlx.config.schema import TrainConfig
-from rlx.config.validation import validator
+from rlx.config.schema import RESUMABLE_KEYS, TrainConfig
+from rlx.config.settings import validator
 from rlx.errors import InputError
 from rlx.runs.folder import RunFolder
 
@@ -234,7 +233,11 @@ class RunRecord:
 
 
 def _resets_scores(key: str) -> bool:
-    return key != UNKNOWN_PARENT and key not in SAFE and key.partition(".")[0] not in SAFE
+    return (
+        key != UNKNOWN_PARENT
+        and key not in RESUMABLE_KEYS
+        and key.partition(".")[0] not in RESUMABLE_KEYS
+    )
 
 
 def check_format(folder: Path, stored_format: int) -> None:

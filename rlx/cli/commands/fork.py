@@ -4,9 +4,9 @@ import shlex
 from pathlib import Path
 
 from rlx.cli.arguments import exit_on_help, split_arguments
-from rlx.config.composition import new_run_folder
-from rlx.config.overrides import parse_value
-from rlx.config.validation import section, setting, validate
+from rlx.config.resolver import new_run_folder
+from rlx.config.settings import section, setting, validate
+from rlx.config.words import parse_value
 from rlx.launch.forking import prepare_fork
 from rlx.launch.messages import python_resume_call
 from rlx.launch.start import start
