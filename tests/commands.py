@@ -18,7 +18,7 @@ import psutil
 
 _PRELOADED = [
     "rlx.sweeps.preloading",
-    "rlx.training.user_code_trainer",
+    "rlx.launch.rank",
     "rlx.cli.commands.train",
     "rlx.cli.commands.resume",
 ]

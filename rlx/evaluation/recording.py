@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import itertools
 import logging
 import math
 import os
@@ -67,35 +68,34 @@ def record_episode(
     recording, first_seed = Recording(), evaluation_seed(seed, 0)
     with (
         seeded_rng(policy.model, first_seed),
-        contextlib.closing(make_renderer(evaluation_env(config), first_seed)) as renderer,
+        make_renderer(evaluation_env(config), first_seed) as renderer,
     ):
-        is_variant = bool(config.eval.kwargs)
-        first = policy.begin(renderer, renderer.spaces(), {0: first_seed}, is_variant=is_variant)[0]
-        observations, starts = stack([first], renderer.spaces()[0]), np.ones(1, dtype=bool)
 
-        def take_step() -> bool:
-            """Step the environment, and return True if the video continues."""
-            nonlocal observations
-            step = renderer.step(policy.act(renderer, observations, starts, deterministic), {})
-            observations, starts[0] = step.observations, bool(step.ends)
-            recording.score += float(step.scores[0])
-            recording.steps += 1
-            on_step()
-            return recording.steps < max_steps and not any(end.game_over for end in step.ends)
+        def play() -> Iterator[int]:
+            """Play the episode. Before each step, yield the number of steps taken so far."""
+            is_variant = bool(config.eval.kwargs)
+            observations = policy.reset_envs(renderer, [first_seed], is_variant=is_variant)
+            episode_starts, game_over = np.ones(1, dtype=bool), False
+            while recording.steps < max_steps and not game_over:
+                yield recording.steps
+                actions = policy.act(renderer, observations, episode_starts, deterministic)
+                step = renderer.step(actions)
+                observations, episode_starts = step.observations, step.dones
+                game_over = step.game_over[0]
+                recording.score += float(step.scores[0])
+                recording.steps += 1
+                on_step()
 
+        steps = play()
+        next(steps)
+        first_frame = renderer.frame().copy()
         # The frame rate is known only after a step, which shows how many frames wrappers skip.
-        first_frame, continues = renderer.frame().copy(), take_step()
+        steps = itertools.chain(list(itertools.islice(steps, 1)), steps)
         steps_per_second = renderer.steps_per_second()
         stride = math.ceil(steps_per_second / _MAX_FRAMES_PER_SECOND)
-
-        def play(continues: bool) -> Iterator[np.ndarray]:
-            yield first_frame
-            while continues:
-                if recording.steps % stride == 0:
-                    yield renderer.frame()
-                continues = take_step()
-
-        frames, frames_per_second = play(continues), steps_per_second / stride
+        later_frames = (renderer.frame() for count in steps if count % stride == 0)
+        frames: Iterator[np.ndarray] = itertools.chain([first_frame], later_frames)
+        frames_per_second = steps_per_second / stride
         if live:
             frames = show_in_window(frames, frames_per_second, config.env.name)
         if path:

@@ -384,22 +384,3 @@ def detached_environment(*also_hidden: str) -> Iterator[None]:
 
 guarding_descendants = kill_descendants_on_exit  # MOVED
 without_own_variables = detached_environment  # MOVED
-
-
-def start_module(  # OLD
-    module: str, arguments: Sequence[object], variables: Mapping[str, str] = {}, **options: Any
-) -> subprocess.Popen[bytes]:
-    search_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-    with stop_signals_blocked():
-        return subprocess.Popen(
-            [sys.executable, "-P", "-m", module, *map(str, arguments)],
-            env={**os.environ, "PYTHONPATH": search_path, **variables},
-            stdin=subprocess.DEVNULL,
-            **options,
-        )
-
-
-def end_group(process: subprocess.Popen[bytes]) -> None:  # OLD
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()

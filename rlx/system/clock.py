@@ -18,7 +18,7 @@ _LOOP_PACKAGES = ("rlx.", "stable_baselines3.", "sb3_contrib.")
 # Wrappers do not count as such loops, because a user's endless loop may be calling them.
 _WRAPPER_MODULES = ("rlx.envs.wrappers", "stable_baselines3.common.atari_wrappers")
 # A wait for a child process has a timeout of its own.
-_WAITING_MODULES = ("rlx.system.children", "rlx.envs.vector.channel")
+_WAITING_MODULE = "rlx.system.children"
 
 _stack_lock = threading.Lock()
 
@@ -91,7 +91,7 @@ class StallWatch:
         """Return the seconds spent in the current call, and its function, file and line."""
         frames = _stack_of(self._thread)
         depth = next((index for index, frame in enumerate(frames) if _is_loop(frame)), None)
-        if depth is None or self._pauses or _module_of(frames[depth]) in _WAITING_MODULES:
+        if depth is None or self._pauses or _module_of(frames[depth]) == _WAITING_MODULE:
             return self._timer.seconds(None), ""
         # A call is identified by its frame and the instruction that made it. A slow import counts
         # as progress for as long as new modules appear.

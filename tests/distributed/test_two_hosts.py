@@ -36,12 +36,8 @@ def hosts():
         pytest.skip("network namespaces need root and iproute2")
     try:
         ip("netns", "add", names[1])
-        ip(
-            "-n",
-            names[0],
-            *["link", "add", "cable", "type", "veth", "peer", "cable", "netns"],
-            names[1],
-        )
+        veth_pair = "cable", "type", "veth", "peer", "cable", "netns", names[1]
+        ip("-n", names[0], "link", "add", *veth_pair)
         for name, address in zip(names, ADDRESSES, strict=True):
             ip("-n", name, "address", "add", f"{address}/24", "dev", "cable")
             ip("-n", name, "link", "set", "cable", "up")

@@ -108,16 +108,16 @@ def _check_kernels(folder: Path) -> str:
 def _check_simulator(config: EnvConfig) -> str:
     from rlx.envs.families import make_vector_env
 
-    with contextlib.closing(make_vector_env(config, 1)) as envs:
-        envs.reset({0: 0})
+    with make_vector_env(config, 1) as envs:
+        envs.reset([0], [0])
     return f"{config.env_id} starts"
 
 
 def _check_rendering(folder: Path) -> str:
     from rlx.envs.families import make_renderer
 
-    with contextlib.closing(make_renderer(_HOPPER)) as renderer:
-        renderer.reset({0: 0})
+    with make_renderer(_HOPPER) as renderer:
+        renderer.reset([0], [0])
         height, width, _ = renderer.frame().shape
     return f"a frame of {width}x{height} with no display"
 
