@@ -14,7 +14,7 @@ from typing import TypeVar
 import pydantic
 
 from rlx.runs.folder import RunFolder
-from rlx.runs.recent import Result
+from rlx.runs.logs import Result
 from rlx.system.files import atomic_write
 
 # The exit code of a rank that is healthy itself, but has lost the connection to another.

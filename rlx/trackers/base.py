@@ -18,9 +18,9 @@ from rlx.config.secrets import masked
 from rlx.config.trackers import TrackerConfig
 from rlx.errors import InputError
 from rlx.runs.folder import RunFolder, SweepFolder, find_runs
+from rlx.runs.logs import Point, read_points
 from rlx.runs.record import RunState
 from rlx.runs.run import Run
-from rlx.runs.scalars import Point, read_points
 from rlx.system.files import atomic_write
 from rlx.system.redaction import redact
 from rlx.system.user_code import digest

@@ -27,10 +27,9 @@ from rlx.config.trackers import TRACKERS
 from rlx.errors import InputError, RlxError
 from rlx.runs.checkpoints import list_checkpoints
 from rlx.runs.folder import RunFolder
+from rlx.runs.logs import Point, event_files, log_name, merged, read_events
 from rlx.runs.record import RunState
-from rlx.runs.rewind import log_name
 from rlx.runs.run import Run
-from rlx.runs.scalars import Point, event_files, merged, read_events
 from rlx.system import locks
 from rlx.system.children import Channel, Child, ChildFailed
 from rlx.system.console import short_path

@@ -16,8 +16,8 @@ from sqlalchemy import make_url
 from rlx.config.trackers import MlflowConfig
 from rlx.config.validation import flatten
 from rlx.errors import InputError
+from rlx.runs.logs import Point
 from rlx.runs.record import RunState
-from rlx.runs.scalars import Point
 from rlx.system.files import atomic_write
 from rlx.trackers.base import History, Tracker, without_login
 

@@ -12,9 +12,9 @@ import wandb
 
 from rlx.config.trackers import WandbConfig
 from rlx.errors import InputError
+from rlx.runs.logs import Point, event_files
 from rlx.runs.record import RunState
 from rlx.runs.run import Run
-from rlx.runs.scalars import Point, event_files
 from rlx.system.files import atomic_write
 from rlx.system.user_code import digest
 from rlx.trackers.base import History, Tracker

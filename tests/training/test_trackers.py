@@ -11,7 +11,7 @@ import pytest
 from commands import QUICK, checkpoint_steps, contents, has_saved_past, record, scalars, toy
 
 from rlx.runs.folder import RunFolder
-from rlx.runs.scalars import read_points
+from rlx.runs.logs import read_points
 
 pytestmark = pytest.mark.long
 pytest.importorskip("mlflow", reason="needs [mlflow]")
