@@ -1,12 +1,9 @@
 """Recording a video of a policy: directly for `rlx record`, or in the background in training."""
 
 import collections
-import contextlib
-import dataclasses
 import itertools
 import logging
 import math
-import os
 import queue
 import shutil
 import threading
@@ -25,11 +22,9 @@ from rlx.algorithms.sb3.weights import copy_algorithm_state, copy_weights, save_
 from rlx.config.schema import TrainConfig
 from rlx.envs.families import make_renderer
 from rlx.envs.seeding import evaluation_seed
-from rlx.envs.vector.base import stack
 from rlx.errors import RlxError
 from rlx.evaluation.scoring import evaluation_env
 from rlx.evaluation.video_output import encode, show_in_window
-from rlx.policies.files import PolicyFiles
 from rlx.policies.loading import SavedPolicy
 from rlx.runs.folder import PolicyFolder, RunFolder
 from rlx.runs.run import Run
@@ -203,8 +198,7 @@ def _record_in_child(parent: Channel, run_path: Path, folder: PolicyFolder, vide
     try:
         with use_threads(1):
             run = Run.open(run_path)
-            files = dataclasses.replace(PolicyFiles.in_folder(folder), source=run)
-            policy = SavedPolicy(files, run.config, os.getcwd()).load()
+            policy = SavedPolicy.in_folder(run, folder).load()
             report_progress()
             recording = record_episode(
                 policy,

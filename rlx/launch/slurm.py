@@ -92,9 +92,8 @@ def check_submittable(run: RunFolder, config: TrainConfig) -> None:
         )
 
 
-def submit(run: RunFolder, config: TrainConfig) -> str:
+def submit(run: Run, config: TrainConfig) -> str:
     """Submit the run's job, and return what to tell the user."""
-    run = Run.open(run.path)  # OLD: take a Run
     with run.lock():
         run.update(config=config.to_dict(), total_timesteps=config.total_timesteps)
         run.slurm.mkdir(exist_ok=True)
@@ -156,7 +155,7 @@ def is_queued(job: str | None, *, if_unknown: bool = False) -> bool:
 def _run_task(path: Path) -> int:
     """Train this node's part of the run, requeue the job if needed, and return the exit code."""
     # Imported here, because that module imports this one to submit jobs.
-    from rlx.launch.local import launch
+    from rlx.launch.start import Launch, train_here
 
     log_to_console()
     keep_freed_memory()
@@ -164,7 +163,7 @@ def _run_task(path: Path) -> int:
         run = Run.open(path)
         first_step, node = run.record.timesteps, _node_of_task(run.config.hardware)
         _check_on_node(run, node)
-        code = launch(run, node, run.config, Caller(owns_terminal=False))
+        code = train_here(Launch(run, run.config, Caller(owns_terminal=False)), node)
     except RlxError as error:
         log.error("%s", error)
         return error.exit_code

@@ -66,13 +66,13 @@ class Supervisor:
 
     def __init__(
         self,
-        run: RunFolder,
+        run: Run,
         config: TrainConfig,
         node: Node,
         stop: StopRequest,
         owns_terminal: bool,
     ) -> None:
-        self._run, self._config, self._stop = Run.open(run.path), config, stop  # OLD: take a Run
+        self._run, self._config, self._stop = run, config, stop
         self._local_ranks = LocalRanks(run, config, node, owns_terminal)
         self._directive = Directive("", Order.HALT)
         self._has_reported_network = False

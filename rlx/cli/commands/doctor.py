@@ -4,7 +4,6 @@ Each check runs in a child process, because a bad driver can crash or hang. The 
 they test themselves, so that a broken library fails only its own check.
 """
 
-import contextlib
 import os
 import shutil
 import tempfile
