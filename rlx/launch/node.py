@@ -17,8 +17,8 @@ from typing import TYPE_CHECKING
 
 import psutil
 
+from rlx.config.algorithms import uses_her
 from rlx.config.environments import family_of
-from rlx.config.hyperparameters import uses_her
 from rlx.config.schema import HardwareConfig, TrainConfig
 from rlx.errors import InputError, RunError
 from rlx.runs.folder import RunFolder

@@ -14,8 +14,8 @@ from typing import Generic, TypeVar
 
 from filelock import FileLock
 
+from rlx.config.schema import TrackerConfig
 from rlx.config.secrets import masked
-from rlx.config.trackers import TrackerConfig
 from rlx.errors import InputError
 from rlx.runs.folder import RunFolder, SweepFolder, find_runs
 from rlx.runs.logs import Point, read_points

@@ -20,10 +20,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rlx.config.overrides import masked_command, masked_word
-from rlx.config.schema import TrainConfig
+from rlx.config.schema import TRACKERS, TrainConfig
 from rlx.config.secrets import masked, revealed
-from rlx.config.trackers import TRACKERS
+from rlx.config.words import masked_command, masked_word
 from rlx.errors import InputError, RlxError
 from rlx.runs.checkpoints import list_checkpoints
 from rlx.runs.folder import RunFolder

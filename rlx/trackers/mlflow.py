@@ -13,8 +13,8 @@ from mlflow import MlflowClient, MlflowException
 from mlflow.entities import Metric, Param, Run
 from sqlalchemy import make_url
 
-from rlx.config.trackers import MlflowConfig
-from rlx.config.validation import flatten
+from rlx.config.schema import MlflowConfig
+from rlx.config.settings import flatten
 from rlx.errors import InputError
 from rlx.runs.logs import Point
 from rlx.runs.record import RunState

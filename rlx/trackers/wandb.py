@@ -10,7 +10,7 @@ from typing import Any
 
 import wandb
 
-from rlx.config.trackers import WandbConfig
+from rlx.config.schema import WandbConfig
 from rlx.errors import InputError
 from rlx.runs.logs import Point, event_files
 from rlx.runs.record import RunState

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from rlx.cli.arguments import parse_arguments
 from rlx.config.environments import AtariConfig, DoomConfig, EnvConfig, GymConfig
-from rlx.config.validation import section
+from rlx.config.settings import section
 from rlx.envs.gl import GL_REMEDY
 from rlx.errors import RunError
 from rlx.system import locks

@@ -5,7 +5,7 @@ from typing import Any
 
 from rlx.cli.arguments import exit_on_help, split_arguments
 from rlx.config.changes import changed_config
-from rlx.config.overrides import parse_value
+from rlx.config.words import parse_value
 from rlx.errors import InputError
 from rlx.runs.folder import find_runs, refuse_checkpoints
 from rlx.runs.run import Run
