@@ -76,9 +76,11 @@ def compare(folder: Path, episodes: int, repeats: int) -> None:
         "rlx": [*plot, f"{folder}/clean", f"out={folder}/rlx.png"],
         "rlx, a bad row in each file": [*plot, f"{folder}/damaged", f"out={folder}/damaged.png"],
     }
-    rounds = [{name: measure(each) for name, each in commands.items()} for _ in range(repeats)]
-    times = {name: [each[name][0] for each in rounds] for name in commands}
-    peaks = {name: statistics.median(each[name][1] for each in rounds) for name in commands}
+    rounds = [
+        {name: measure(command) for name, command in commands.items()} for _ in range(repeats)
+    ]
+    times = {name: [results[name][0] for results in rounds] for name in commands}
+    peaks = {name: statistics.median(results[name][1] for results in rounds) for name in commands}
     for name, seconds in times.items():
         median = statistics.median(seconds)
         print(

@@ -50,20 +50,22 @@ class PlotOptions(ReadingOptions):
     band: Band | None = setting(
         None, "Around pooled runs: ci (95%), std, range or none. Default: ci; range for 2 runs."
     )
-    raw: bool | None = setting(None, "Faint single episodes. Default: for up to 4 unpooled curves.")
+    raw: bool | None = setting(
+        None, "Show single episodes as dots. Default: for up to 4 unpooled curves."
+    )
     eval: bool = setting(False, "Overlay evaluation scores.")
     x_max: Positive | None = setting(None, "Leave out episodes past this x (walltime in seconds).")
     title: str | None = setting(None, "Default: the environment.")
     xlabel: str | None = setting(None, "Replaces the label of the x axis.")
     ylabel: str | None = setting(None, "Replaces the label of the y axis.")
-    width: Inches | None = setting(None, "Of the figure, in inches. Default: fits the contents.")
-    height: Inches | None = setting(None, "Of the figure, in inches. Default: fits the contents.")
+    width: Inches | None = setting(None, "The figure's width in inches. Default: to fit.")
+    height: Inches | None = setting(None, "The figure's height in inches. Default: to fit.")
     dpi: Annotated[Integer, Field(ge=30, le=1200)] = setting(200, "Dots per inch of a png.")
     out: str | None = setting(None, "The figure: .png, .svg or .pdf. Default: plot.png.")
     csv: str | None = setting(None, "Also write the merged episodes to this file.")
     terminal: bool = setting(False, "Draw in the terminal; writes a figure only with out=.")
     follow: bool = setting(False, "Redraw as the logs grow, until training ends.")
-    interval: Positive = setting(2, "Seconds between looks at the logs, with follow=true.")
+    interval: Positive = setting(2, "Seconds between checks of the logs, with follow=true.")
 
 
 @section
@@ -71,9 +73,11 @@ class ReportOptions(ReadingOptions):
     """The keys of `rlx report`."""
 
     score: Score = setting(
-        "train", "What is ranked: train, eval, success or eval_success. For a search, its own."
+        "train", "What is ranked: train, eval, success or eval_success. A search uses its own."
     )
-    window: PositiveCount = setting(WINDOW, "Training episodes that a score is the mean of.")
+    window: PositiveCount = setting(
+        WINDOW, "A score is the mean of this many last training episodes."
+    )
     target: Number | None = setting(None, "Also give the steps and the time to reach this score.")
     by: str | None = setting(None, "Pool by these config keys (algo,n_envs), run or parent.")
     reference: str | None = setting(
@@ -86,7 +90,7 @@ class ReportOptions(ReadingOptions):
         None, "Also write a .html, .md, .json, .tex or .csv file; or a figure: .png, .svg or .pdf."
     )
     figure: AggregateFigure = setting(
-        "metrics", "The figure across environments that out= gets: metrics, profile or efficiency."
+        "metrics", "Which figure across environments out= writes: metrics, profile or efficiency."
     )
-    width: Inches | None = setting(None, "Of that figure, in inches.")
-    height: Inches | None = setting(None, "Of that figure, in inches.")
+    width: Inches | None = setting(None, "The width of that figure, in inches.")
+    height: Inches | None = setting(None, "The height of that figure, in inches.")

@@ -18,6 +18,6 @@ def rlx(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments) -> Outcome:
-        return Outcome(main([str(each) for each in arguments]), *capsys.readouterr())
+        return Outcome(main([str(argument) for argument in arguments]), *capsys.readouterr())
 
     return run

@@ -8,7 +8,8 @@ from pathlib import Path
 from rlx.config.validation import merged
 from rlx.monitor.writer import MonitorWriter
 from rlx.runs.folder import RunFolder
-from rlx.runs.record import RunRecord, write_record
+from rlx.runs.record import RunRecord
+from rlx.runs.run import Run
 
 START = 1700000000.5
 
@@ -60,7 +61,7 @@ def rlx_run(
     config = merged(config, settings or {})
     values = {"state": "finished", "timesteps": steps, "total_timesteps": steps}
     values |= {"elapsed": float(len(rewards)), "config": config, **record}
-    write_record(run, RunRecord(**values))
+    Run(path, RunRecord(**values)).save()
     return run
 
 
@@ -70,4 +71,4 @@ def csv_rows(path: Path) -> list[dict[str, str]]:
 
 
 def svg_texts(path: Path) -> list[str]:
-    return [each.text for each in ElementTree.parse(path).iter("{http://www.w3.org/2000/svg}text")]
+    return [node.text for node in ElementTree.parse(path).iter("{http://www.w3.org/2000/svg}text")]

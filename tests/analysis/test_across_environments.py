@@ -61,7 +61,7 @@ def test_score_chooses_what_is_ranked_and_tested_and_a_disagreement_is_named(rlx
 
 def test_scores_are_normalised_by_the_published_table_or_by_the_runs(rlx, study):
     overall = report_of(rlx)["aggregate"]
-    scales = {each["environment"]: (each["low"], each["high"]) for each in overall["references"]}
+    scales = {row["environment"]: (row["low"], row["high"]) for row in overall["references"]}
     assert scales == {"Pong": (-20.7, 14.6), "Breakout": (1.7, 30.5), "Hopper-v5": (200, 1100)}
     ppo = overall["groups"][0]
     assert ppo["scores"]["Pong"][0] == pytest.approx(28.7 / 35.3)
@@ -78,7 +78,7 @@ def test_scores_are_normalised_by_the_published_table_or_by_the_runs(rlx, study)
     assert (stage, iqm["value"]) == pytest.approx((96, stats.trim_mean(starts, 0.25)))
 
 
-def test_the_intervals_are_rliables():
+def test_the_intervals_match_those_of_rliable():
     """The figures are those of rliable 1.2.0, with 50,000 resamples."""
     strata = list(np.random.default_rng(1).gamma(2, 0.4, (6, 5)))
     expected = {
@@ -100,10 +100,10 @@ def test_an_environment_with_more_runs_weighs_no_more():
     )
 
 
-def test_what_lacks_an_environment_is_left_out_and_named(rlx, study):
+def test_a_configuration_that_lacks_an_environment_is_left_out_with_a_note(rlx, study):
     rlx_run(study / "dqn", [1, 2], env_id="ALE/Pong-v5", algo="dqn")
     overall = report_of(rlx)["aggregate"]
-    assert [each["label"] for each in overall["groups"]] == ["ppo", "a2c"]
+    assert [group["label"] for group in overall["groups"]] == ["ppo", "a2c"]
     assert "Left out, since they lack an environment: dqn." in overall["notes"]
     assert report_of(rlx, "env=Hopper-v5")["aggregate"] is None
 
@@ -117,7 +117,7 @@ def test_what_lacks_an_environment_is_left_out_and_named(rlx, study):
         "env\tlow\thigh\nHopper-v5\t0.5\t2000\n".encode("utf-16"),
     ],
 )
-def test_a_users_references_are_read_as_they_are_saved(rlx, study, content):
+def test_a_reference_file_is_read_in_any_encoding_and_delimiter(rlx, study, content):
     write(study / "scales.csv", content)
     found = report_of(rlx, "reference=scales.csv")["aggregate"]["references"]
     assert {"environment": "Hopper-v5", "low": 0.5, "high": 2000, "rule": "scales.csv"} in found

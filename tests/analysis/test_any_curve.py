@@ -66,7 +66,7 @@ def test_the_table_of_a_logged_quantity_has_its_values(rlx, seeds):
         ("x=algo.learning_rat", "no axis, and no setting"),
     ],
 )
-def test_what_was_not_logged_is_refused(rlx, seeds, words, said):
+def test_a_quantity_that_was_not_logged_is_refused(rlx, seeds, words, said):
     outcome = rlx("plot", ".", *words.split())
     assert outcome.code == 2 and said in outcome.err
 
@@ -94,7 +94,7 @@ def test_sb3s_evaluations_are_a_curve_too(tmp_path):
 def test_episodes_that_end_together_make_one_point(tmp_path, window, expected):
     run = rlx_run(tmp_path, [], workers=[(0, 0), (0, 1)])
     for env, rewards in enumerate([(0, 10), (10, 20)]):
-        rows = "".join(f"{each},50,{at},{100 * at}\n" for at, each in enumerate(rewards, 1))
+        rows = "".join(f"{reward},50,{at},{100 * at}\n" for at, reward in enumerate(rewards, 1))
         write(run.monitor(0, env), run.monitor(0, env).read_text() + rows)
     curve = chart_of(tmp_path, window=window).panels[0].lines[0].curve
     assert (list(curve.x), list(curve.y)) == ([100, 200], expected)
@@ -120,7 +120,7 @@ def test_the_trials_of_a_search_share_one_line(tmp_path):
 
 
 @pytest.mark.parametrize(("count", "size"), [(1, (3.3, 2.6)), (3, (3.3, 2.6)), (12, (6.75, None))])
-def test_a_figure_holds_at_a_papers_width(tmp_path, count, size):
+def test_no_text_overlaps_or_is_clipped_at_a_papers_width(tmp_path, count, size):
     for env, seed in itertools.product(range(count), range(3)):
         rewards = np.arange(20 if env else 300) * (1 + 9 * seed)
         rlx_run(tmp_path / f"{env}.{seed}", rewards, env_id=f"{GAMES[env % 3]}{env}", seed=seed)
@@ -135,10 +135,10 @@ def test_a_figure_holds_at_a_papers_width(tmp_path, count, size):
             low, high = axis.get_view_interval()
             ticks = zip(axis.get_majorticklocs(), axis.get_majorticklabels(), strict=True)
             shown = [label for at, label in ticks if low <= at <= high]
-            assert len(shown) >= 2 and not any("000" in each.get_text() for each in shown)
+            assert len(shown) >= 2 and not any("000" in label.get_text() for label in shown)
             texts += [*shown, axis.label]
         texts.append(axes.title)
-    boxes = [(each.get_text(), each.get_window_extent()) for each in texts if each.get_text()]
+    boxes = [(text.get_text(), text.get_window_extent()) for text in texts if text.get_text()]
     assert [
         text for text, box in boxes if not all(figure.bbox.contains(*c) for c in box.corners())
     ] == []
@@ -155,7 +155,7 @@ def test_a_task_that_never_ends_is_plotted_and_ranked_by_what_is_logged_by_step(
         logger.close()
     chart = build_chart(load_runs([tmp_path], by_step=True), PlotOptions(y="eval,value_loss"))
     curves = [panel.lines[0].curve for panel in chart.panels]
-    assert [[each.y[0], each.y[-1]] for each in curves] == [[200.5, 400.5], [100, 200]]
+    assert [[curve.y[0], curve.y[-1]] for curve in curves] == [[200.5, 400.5], [100, 200]]
     assert (list(curves[0].x), chart.panels[0].x_label) == ([200, 400], "Timesteps")
     assert rlx("plot", "runs", "y=eval", "follow=true", "csv=eval.csv").code == 0
     assert [float(row["value"]) for row in csv_rows(tmp_path / "eval.csv")] == [200, 400, 201, 401]
@@ -169,7 +169,9 @@ def test_a_task_that_never_ends_is_plotted_and_ranked_by_what_is_logged_by_step(
     ("episodes", "elapsed", "seconds"),
     [(0, 8.0, [4, 8]), (1, 30.0, [2, 4]), (1, 2.5, [1.5, 2.5]), (4, 30.0, [2, 4])],
 )
-def test_steps_after_the_last_episode_take_time_too(rlx, tmp_path, episodes, elapsed, seconds):
+def test_the_time_of_steps_after_the_last_episode_is_estimated(
+    rlx, tmp_path, episodes, elapsed, seconds
+):
     run = rlx_run(tmp_path / "run", [1.0] * episodes, timesteps=400, elapsed=elapsed)
     for step in 200, 400:
         append_evaluation(run, Evaluation(step, step, 1, step - 5, step + 5, 5, 0))
@@ -195,7 +197,7 @@ def test_an_sb3_log_without_episodes_is_placed_by_step_but_not_in_time(rlx, tmp_
     assert "reached after 50 steps</dd>" in (tmp_path / "page.html").read_text()
 
 
-def test_two_runs_without_episodes_leave_the_band_of_the_others_alone(seeds):
+def test_runs_without_episodes_do_not_change_the_default_band(seeds):
     for seed in range(2):
         rlx_run(seeds / f"late{seed}", [], seed=seed, algo="a2c")
     labels = [chart_of(seeds, band=band).band_label for band in (None, "ci", "range")]

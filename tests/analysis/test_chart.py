@@ -67,7 +67,7 @@ def test_a_typed_key_names_the_groups_before_the_values_that_follow_from_it(tmp_
     assert legend_of(tmp_path) == ["n_steps=8", "n_steps=16"]
 
 
-def test_a_difference_that_nobody_typed_still_separates_runs(tmp_path):
+def test_a_setting_that_was_not_typed_still_separates_runs(tmp_path):
     for gamma in (0.9, 0.99):
         rlx_run(tmp_path / str(gamma), [1], tuned={"gamma": gamma})
     assert legend_of(tmp_path) == ["gamma=0.9", "gamma=0.99"]
@@ -177,4 +177,4 @@ def test_the_legend_of_thirty_runs_fits_the_figure_and_hides_no_data(tmp_path):
     box = legend.get_window_extent()
     assert box.x0 >= 0 and box.x1 <= figure.bbox.x1 and box.y0 >= 0
     assert box.y1 <= axes.get_tightbbox().y0
-    assert len({(each.get_color(), each.get_marker()) for each in legend.legend_handles}) == 30
+    assert len({(line.get_color(), line.get_marker()) for line in legend.legend_handles}) == 30

@@ -69,7 +69,7 @@ def described(source, name="__main__"):
         ("os.environ['SHOP'] = 'X'\nmade = lambda: Shop(os.environ['SHOP'])", None),
     ],
 )
-def test_whatever_the_code_can_read_counts(source, key, monkeypatch):
+def test_any_value_that_the_code_can_read_changes_its_description(source, key, monkeypatch):
     monkeypatch.setenv("SHOP", "")
     one, again, other = (described(source.replace("X", value)) for value in "112")
     assert one == again != other
@@ -87,7 +87,7 @@ def test_functions_that_call_each_other_are_each_described_once():
     assert one == again != other
 
 
-def test_what_cannot_be_described_equals_nothing():
+def test_an_object_that_cannot_be_described_equals_no_other():
     source = "made = maker(each for each in [1])"
     assert described(source) != described(source)
 

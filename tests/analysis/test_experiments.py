@@ -13,6 +13,7 @@ from rlx import load_episodes
 from rlx.analysis.loading import load_runs
 from rlx.analysis.options import PlotOptions
 from rlx.analysis.plot.chart import build_chart
+from rlx.config.sweeps import TuneConfig
 from rlx.runs.evaluations import Evaluation, append_evaluation
 from rlx.runs.folder import SweepFolder
 from rlx.runs.record import Change, Incident, Parent
@@ -34,7 +35,7 @@ def groups_of(rlx, *words):
 def fork(path, rewards, *, of, step=200, seed, changes=(), **more):
     """A fork with a new seed, of the run that had the seed `of`. That run has been deleted."""
     changes = [Change(step, "seed", of), *changes]
-    parent = Parent("/gone", step, [each.key for each in changes])
+    parent = Parent("/gone", step, [change.key for change in changes])
     fields = {"parent": parent, "changes": changes, "origin": 1.0 + of, "started": 100.0 + seed}
     return rlx_run(path, rewards, seed=seed, **fields, **more)
 
@@ -43,7 +44,7 @@ def evaluated(run, step, mean, capped=0):
     append_evaluation(run, Evaluation(step, mean, 0, mean, mean, 4, capped))
 
 
-def test_forks_of_two_parents_are_one_against_one(rlx, tmp_path):
+def test_forks_of_two_parents_are_compared_as_one_run_against_one(rlx, tmp_path):
     for seed in range(1, 6):
         fork(tmp_path / f"a{seed}", [0, 0, 10 + seed], of=0, seed=seed, algo="a2c")
         fork(tmp_path / f"p{seed}", [0, 0, 20 + seed], of=9, seed=seed + 10)
@@ -59,7 +60,7 @@ def test_forks_of_two_parents_are_one_against_one(rlx, tmp_path):
     assert [(row["runs"], row["independent_runs"]) for row in rows] == [("5", "1")] * 2
 
 
-def test_copies_twins_and_forks_weigh_as_one_run_in_means_and_bands(rlx, tmp_path):
+def test_copies_forks_and_equal_seeds_count_as_one_run_in_means_and_bands(rlx, tmp_path):
     rlx_run(tmp_path / "first", [10] * 4, started=1.0)
     shutil.copytree(tmp_path / "first", tmp_path / "copy")
     rlx_run(tmp_path / "twin", [10] * 4, started=5.0)
@@ -108,7 +109,7 @@ def test_an_evaluation_from_before_the_variant_changed_is_not_the_runs_score(rlx
     evaluated(rlx_run(tmp_path / "0", [3] * 4, changes=changes, settings=keys), 200, 50)
     evaluated(rlx_run(tmp_path / "1", [1] * 4, seed=1, settings=keys), 400, 5)
     groups = report_of(rlx)["environments"][0]["groups"]
-    found = [(each["label"], each["final_score"], each["evaluation"]) for each in groups]
+    found = [(group["label"], group["final_score"], group["evaluation"]) for group in groups]
     assert found == [("eval.kwargs.wind was 0 until step 200", 3, None), ("ppo", 1, 5)]
 
 
@@ -140,7 +141,7 @@ def test_init_counts_by_its_weights_and_is_a_shared_history(rlx, tmp_path):
         ("ppo", {"algo": {"_target_": "mine.Annealed"}}, True),
     ],
 )
-def test_a_new_budget_parts_runs_only_if_something_follows_it(
+def test_a_new_budget_separates_runs_only_if_something_depends_on_it(
     rlx, tmp_path, algo, settings, is_apart
 ):
     alike = {"algo": algo, "settings": settings | {"total_timesteps": 400}, "sources": {}}
@@ -157,7 +158,7 @@ def test_a_new_budget_parts_runs_only_if_something_follows_it(
     assert groups_of(rlx) == (apart if is_apart else {algo: (4, 4)})
 
 
-def test_the_algorithm_goes_by_the_name_that_was_typed(rlx, tmp_path):
+def test_the_algorithm_is_labelled_as_it_was_typed(rlx, tmp_path):
     own = {"_target_": "mine.Slow"}
     rlx_run(tmp_path / "0", [1], overrides=["algo=ppo"])
     rlx_run(tmp_path / "1", [2], tuned=own | {"label": "slow"}, sources={})
@@ -168,19 +169,19 @@ def test_the_algorithm_goes_by_the_name_that_was_typed(rlx, tmp_path):
     assert list(load_episodes(tmp_path).algo) == ["ppo", "slow", "slow"]
 
 
-def test_a_subclass_that_was_typed_goes_by_its_class(rlx, tmp_path):
+def test_a_subclass_is_labelled_by_its_class_name(rlx, tmp_path):
     rlx_run(tmp_path / "0", [1])
     rlx_run(tmp_path / "1", [2], tuned={"_target_": "m.Own"}, overrides=["algo._target_=m.Own"])
     assert list(groups_of(rlx)) == ["Own", "ppo"]
 
 
-def test_a_value_from_a_file_parts_runs_and_a_missing_key_has_its_default(rlx, tmp_path):
+def test_a_value_from_a_file_separates_runs_and_a_missing_key_has_its_default(rlx, tmp_path):
     for seed, env in enumerate([{"adapt": False}, {"adapt": True}, {}]):
         rlx_run(tmp_path / str(seed), [1], seed=seed, settings={"env": env | {"family": "gym"}})
     assert groups_of(rlx) == {"env.adapt=false": (1, 1), "env.adapt=true": (2, 2)}
 
 
-def test_a_secret_that_an_old_run_has_written_out_is_not_shown_and_parts_no_runs(rlx, tmp_path):
+def test_a_secret_stored_by_an_old_run_is_hidden_and_separates_no_runs(rlx, tmp_path):
     for seed in 0, 1:
         word, kwargs = f"env.kwargs.password=swordfish{seed}", {"password": f"swordfish{seed}"}
         typed = {"overrides": [word], "command": f"rlx train {word}"}
@@ -213,14 +214,14 @@ def test_by_says_when_it_pools_different_experiments(rlx, tmp_path):
     assert "ppo: by= pools 2 different experiments" in rlx("report", ".", "by=algo").out
 
 
-def test_a_step_limit_parts_runs_only_where_it_has_cut_an_episode(rlx, tmp_path):
+def test_a_step_limit_separates_runs_only_if_it_has_cut_an_episode(rlx, tmp_path):
     for seed, (limit, capped) in enumerate([(10_000, 0), ("auto", 0), (10, 3), (10, 0)]):
         keys = {"eval": {"max_steps": limit, "every": 100 * seed}}
         evaluated(rlx_run(tmp_path / str(seed), [1], seed=seed, settings=keys), 100, 1, capped)
     assert groups_of(rlx) == {"eval.max_steps=10": (2, 2), "eval.max_steps=10000 or auto": (2, 2)}
 
 
-def test_a_step_limit_that_cut_nothing_is_no_label(rlx, tmp_path):
+def test_a_step_limit_that_cut_nothing_is_not_in_the_label(rlx, tmp_path):
     for gamma, limit in (0.5, 10_000), (0.9, "auto"):
         keys = {"eval": {"max_steps": limit}, "algo": {"gamma": gamma}}
         rlx_run(tmp_path / str(gamma), [1], settings=keys)
@@ -262,7 +263,7 @@ def test_a_search_flags_its_cut_scores_and_an_edit_of_its_source(rlx, tmp_path):
         config={"algo": {"name": "ppo"}, "env": {"name": "toy"}},
         space={},
         rungs=[100],
-        tune={"score": "eval", "finalists": 1, "seeds": 1},
+        tune=TuneConfig(finalists=1, seeds=1),
         trials=[
             Trial(params={"x": x}, folder=name, scores=[Score(100, x, x)])
             for name, x in (("0", 7), ("1", 5))
@@ -290,15 +291,15 @@ def test_an_environment_in_which_no_run_improves_gives_no_scale(rlx, tmp_path, n
                     tmp_path / f"{env_id}{algo}{seed}", returns, env_id=env_id, algo=algo, seed=seed
                 )
     overall = report_of(rlx)["aggregate"]
-    assert [each["environment"] for each in overall["references"]] == ["Up-v0"]
+    assert [scale["environment"] for scale in overall["references"]] == ["Up-v0"]
     assert overall["notes"][0].startswith("Flat-v0 is left out")
     (tmp_path / "scales.csv").write_text("Flat-v0,-200,-100\nUp-v0,0,10\n")
     assert len(report_of(rlx, "reference=scales.csv")["aggregate"]["references"]) == 2
 
 
-def test_with_no_scale_anywhere_each_environment_says_so(rlx, tmp_path):
+def test_each_environment_gets_a_note_if_none_has_a_scale(rlx, tmp_path):
     for at, env_id in enumerate(["A-v0", "B-v0"] * 2):
         rlx_run(tmp_path / str(at), [at] * 4, env_id=env_id, seed=at)
     found = report_of(rlx)
     assert found["aggregate"] is None
-    assert all("no run improves" in each["notes"][-1] for each in found["environments"])
+    assert all("no run improves" in section["notes"][-1] for section in found["environments"])

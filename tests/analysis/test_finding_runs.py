@@ -59,7 +59,7 @@ def test_status_filters_and_sorts(rlx, runs, words, expected):
 
 
 @pytest.mark.parametrize("command", ["status", "plot", "report"])
-def test_a_filter_that_finds_nothing_says_what_there_is(rlx, runs, command):
+def test_a_filter_that_finds_nothing_lists_the_existing_values(rlx, runs, command):
     assert "The values of algo are: ppo, a2c." in rlx(command, "outputs", "algo=sac").err
     outcome = rlx(command, "outputs", "algo.learning_rat=1")
     assert outcome.code == 2 and "Did you mean algo.learning_rate?" in outcome.err
@@ -97,7 +97,7 @@ def test_labels_are_rounded_and_leave_out_what_does_not_alter_training(tmp_path)
     assert labels_of(tmp_path) == [("learning_rate=0.000123", 2), ("learning_rate=0.000124", 1)]
 
 
-def test_names_label_groups_and_part_twins(tmp_path):
+def test_names_label_groups_and_separate_otherwise_equal_runs(tmp_path):
     for name, rate in ("slow", 1e-4), ("quick", 1e-3):
         named(tmp_path / "one" / name, rate=rate, name=name)
         named(tmp_path / "two" / name, name=name)

@@ -39,7 +39,7 @@ def test_a_pdf_has_the_size_asked_for_and_no_type_3_font(rlx, tmp_path):
     assert b"/MediaBox [ 0 0 288 216 ]" in content and b"/Type3" not in content
 
 
-def test_names_stay_text(rlx, tmp_path):
+def test_names_are_not_taken_as_markup_or_formulas(rlx, tmp_path):
     names = ["=1+1", "_hidden", r"$\frac$ é_x"]
     for name in names:
         write(tmp_path / name / "0.monitor.csv", header() + "r,l,t,@x\n-1,2,3,=cmd()\n")
@@ -125,7 +125,7 @@ def test_bad_input_is_refused_and_leaves_nothing_behind(rlx, tmp_path, arguments
     assert set(tmp_path.rglob("*")) == before
 
 
-def test_with_no_episode_it_says_why(rlx, tmp_path):
+def test_a_run_without_episodes_is_refused_with_the_reason(rlx, tmp_path):
     run = rlx_run(tmp_path / "run", [], state="running", timesteps=800)
     lock = run.lock()
     live = rlx("plot", "run")
@@ -135,7 +135,7 @@ def test_with_no_episode_it_says_why(rlx, tmp_path):
     assert not save_run_curve(run) and not run.curve.exists()
 
 
-def test_a_run_gets_its_curve(tmp_path):
+def test_a_runs_curve_is_saved_in_its_folder(tmp_path):
     run = rlx_run(tmp_path, [1, 2])
     assert save_run_curve(run)
     assert run.curve.read_bytes().startswith(b"\x89PNG")
@@ -176,7 +176,7 @@ def test_follow_waits_for_episodes_keeps_up_and_ends_with_the_run(tmp_path):
 
 def test_follow_goes_on_between_the_jobs_of_a_sweep(tmp_path):
     sweep = SweepFolder(tmp_path)
-    write(sweep.record, "{}")
+    write(sweep.record_file, "{}")
     lock = sweep.lock()
     rlx_run(tmp_path / "0", [1])
     updates = follow([tmp_path], PlotOptions(interval=0.01))

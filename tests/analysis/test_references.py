@@ -49,6 +49,6 @@ def test_a_point_between_commas_marks_decimals(read):
         ("env,low,high\n", "has no scores"),
     ],
 )
-def test_what_could_be_misread_is_refused(read, text, said):
+def test_a_file_that_could_be_misread_is_refused(read, text, said):
     with pytest.raises(InputError, match=said):
         read(text)

@@ -10,7 +10,7 @@ from analysis.logs import rlx_run, sb3_log
 
 from rlx.analysis.report import html as report_html
 from rlx.runs.folder import SweepFolder
-from rlx.runs.record import Incident
+from rlx.runs.record import Incident, IncidentKind
 from rlx.runs.sweep import Job, SweepRecord, write_sweep
 
 MARKUP = "<script>document.title='hacked'</script>|*x*"
@@ -61,8 +61,11 @@ def test_environments_are_never_pooled_or_compared(rlx, tmp_path):
     rlx_run(tmp_path / "0", [1, 1], env_id="A-v0")
     rlx_run(tmp_path / "1", [100, 100], env_id="B-v0")
     sections = report_of(rlx, "by=algo")
-    assert [[group["final_score"] for group in each["groups"]] for each in sections] == [[1], [100]]
-    assert not any(each["comparisons"] for each in sections)
+    assert [[group["final_score"] for group in section["groups"]] for section in sections] == [
+        [1],
+        [100],
+    ]
+    assert not any(section["comparisons"] for section in sections)
 
 
 def test_doubtful_runs_are_flagged(rlx, tmp_path):
@@ -74,6 +77,21 @@ def test_doubtful_runs_are_flagged(rlx, tmp_path):
     assert "run 1: unfinished: killed at 2k of 5k steps" in text
     assert "run 2: no score" in text and "2 of 3" in text
     assert "runs 1, 2: they share a history (the same seed" in text
+
+
+@pytest.mark.parametrize("what", ["resume", "fork"])
+def test_an_inexact_resume_or_fork_is_flagged_with_its_reason(rlx, tmp_path, what):
+    incident = Incident(IncidentKind.INEXACT_RESUME, 100, f"This {what} is not exact: a reason.")
+    rlx_run(tmp_path / "0", [1, 2], incidents=[incident])
+    assert "the resume at step 100 was not exact: a reason.\n" in rlx("report", ".").out
+
+
+def test_tables_keep_labels_that_look_like_numbers(rlx, tmp_path):
+    for label in "007", "1e3":
+        rlx_run(tmp_path / label, [1], algo=label)
+    for form in "text", "markdown":
+        text = rlx("report", ".", f"format={form}").out
+        assert re.findall(r"^(?:\| )?(\d\S*) ", text, re.MULTILINE)[:2] == ["007", "1e3"]
 
 
 def test_jobs_that_never_started_are_mentioned(rlx, sweep):
@@ -116,7 +134,7 @@ def eventful(tmp_path):
         tuned={"policy": MARKUP},
         command=f"rlx train note={MARKUP}",
         versions={"torch": "2.13.0"},
-        incidents=[Incident("resume", 100, MARKUP)],
+        incidents=[Incident(IncidentKind.RESUME, 100, MARKUP)],
     )
     with open(run.monitor(0, 0), "a") as file:
         file.write("<b>,1\n")
@@ -129,7 +147,7 @@ def eventful(tmp_path):
     return tmp_path
 
 
-def test_the_page_holds_everything_and_escapes_it(rlx, eventful, monkeypatch):
+def test_the_html_page_shows_run_details_and_escapes_them(rlx, eventful, monkeypatch):
     rlx("report", ".", "out=r.html")
     page = (eventful / "r.html").read_text()
     for expected in ("algo.policy", "rlx train note=&lt;script", "torch 2.13.0", "200.mp4"):

@@ -43,14 +43,14 @@ def test_the_probability_of_improvement_counts_wins_and_half_the_ties(first, sec
     assert estimate.low <= estimate.value <= estimate.high
 
 
-def test_a_clean_sweep_needs_four_seeds_a_side():
+def test_significance_needs_four_seeds_a_side():
     assert p_value([4, 5, 6], [1, 2, 3]) == pytest.approx(2 / 20)
     assert p_value([5, 6, 7, 8], [1, 2, 3, 4]) == pytest.approx(2 / 70)
     assert p_value([1, 1], [1, 1]) == 1
     assert [can_tell_apart(*runs) for runs in ((3, 3), (4, 4), (1, 100))] == [False, True, False]
 
 
-def test_runs_that_never_arrive_count_in_the_median():
+def test_runs_that_never_reach_the_target_count_in_the_median():
     assert censored_median([10, 30, None]) == 30
     assert censored_median([10, None, None]) is None
 
@@ -66,7 +66,7 @@ def test_a_collapse_is_told_from_noise():
     noise = np.random.default_rng(0).normal(0, 30, (50, 3000))
     learning = np.minimum(np.arange(3000), 1000) / 2 - 600
     assert not any(
-        find_collapse(each, 100) or find_collapse(each + learning, 100) for each in noise
+        find_collapse(returns, 100) or find_collapse(returns + learning, 100) for returns in noise
     )
     fallen = np.where(np.arange(3000) < 2500, learning, -550) + noise[0]
     assert find_collapse(fallen, 100) == pytest.approx((-100, -550), abs=15)

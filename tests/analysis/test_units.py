@@ -29,7 +29,7 @@ def test_lengths_are_frames_or_steps(rlx, tmp_path, env_id, lengths, keys, steps
     assert said in outcome.err if said else outcome.err == ""
 
 
-def test_a_report_repeats_a_guess(rlx, tmp_path):
+def test_a_report_notes_a_guessed_unit(rlx, tmp_path):
     assert "lengths=steps" in rlx("report", log(tmp_path, "PongNoFrameskip-v4", [9000] * 3)).out
 
 
@@ -42,7 +42,7 @@ def test_a_report_repeats_a_guess(rlx, tmp_path):
         ("reward;time\n1,5;10\n", "have no l (the length)"),
     ],
 )
-def test_a_log_without_rows_is_given_its_true_cause(rlx, tmp_path, body, cause):
+def test_a_log_without_rows_is_refused_with_the_real_cause(rlx, tmp_path, body, cause):
     outcome = rlx("plot", write(tmp_path / "0.monitor.csv", header() + body))
     assert outcome.code == 2
     assert cause in outcome.err
@@ -50,7 +50,7 @@ def test_a_log_without_rows_is_given_its_true_cause(rlx, tmp_path, body, cause):
     assert "has ended yet" not in outcome.err
 
 
-def test_rows_after_a_column_line_that_ran_on_are_kept(rlx, tmp_path):
+def test_rows_below_a_column_line_without_a_line_end_are_kept(rlx, tmp_path):
     body = "r,l,t,fuel-9.5,100,1.25,0.5\n-8.5,100,2.5,0.25\n"
     outcome = rlx("plot", write(tmp_path / "0.monitor.csv", header() + body), "csv=out.csv")
     assert "line ends were lost" in outcome.err

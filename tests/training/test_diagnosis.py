@@ -30,11 +30,11 @@ HEALTHY = [
 
 
 def kinds(run):
-    return [each["kind"] for each in record(run)["diagnoses"]]
+    return [diagnosis["kind"] for diagnosis in record(run)["diagnoses"]]
 
 
 @pytest.mark.parametrize("kind", FAULTS)
-def test_a_fault_is_named_and_the_key_to_try_is_taken(train, start, run, tmp_path, kind):
+def test_a_fault_is_named_and_the_suggested_key_fixes_it(train, start, run, tmp_path, kind):
     said = " ".join(train(*FAULTS[kind].split()).wait().stdout.split())
     assert kind in kinds(run), said
     assert len({*kinds(run)} - {"no_better_than_random"}) <= 2, said
@@ -68,6 +68,6 @@ def test_a_collapse_is_named_once_with_the_checkpoint_from_before_it(train, star
 
 
 @pytest.mark.parametrize("words", HEALTHY)
-def test_a_run_that_learns_gets_none(train, run, words):
+def test_a_run_that_learns_gets_no_diagnosis(train, run, words):
     assert "Check:" not in train(*words.split()).wait().stdout
     assert kinds(run) == []

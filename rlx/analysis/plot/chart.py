@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
+from natsort import natsorted
 
 from rlx.analysis.curves import Points, Pooled, pool, pool_values, smoothed_curve, thin_scatter
 from rlx.analysis.grouping import (
@@ -334,8 +335,6 @@ def _worker_panels(
 def _worker_lines(
     run: LoadedRun, prefix: str, quantities: Quantities, options: PlotOptions
 ) -> Iterator[Line]:
-    from natsort import natsorted
-
     worker_of_file = list(map(rank_of if options.by == "rank" else worker_of, run.episodes.sources))
     workers = set(worker_of_file)
     if options.by == "rank":
@@ -427,7 +426,6 @@ def _setting_axis(runs: Sequence[LoadedRun], key: str) -> tuple[dict[LoadedRun, 
 
 def _sorted_categories(names: set[str]) -> list[str]:
     """Sort values in natural order, and schedules by their number: lin_1e-4 before lin_0.001."""
-    from natsort import natsorted
 
     def split_schedule(name: str) -> tuple[str, float]:
         shape, _, number = name.rpartition("_")

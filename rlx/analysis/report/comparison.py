@@ -35,7 +35,7 @@ from rlx.analysis.text import CUT, counted, format_score, printable, short_numbe
 from rlx.config.overrides import masked_command
 from rlx.errors import InputError
 from rlx.runs.experiment import lineages
-from rlx.runs.record import Diagnosis, IncidentKind, RunState
+from rlx.runs.record import Diagnosis, Incident, IncidentKind, RunState
 
 # With more groups than this, only the best is compared with each of the others.
 _MAX_GROUPS_FOR_ALL_PAIRS = 5
@@ -261,20 +261,24 @@ def _flags(run: LoadedRun, timesteps: int, window: int, capped: int) -> dict[str
         peak, final = map(format_score, collapse)
         flags["collapsed"] = f"collapsed from a peak of {peak} to {final}"
     if capped:
-        flags["capped"] = f"its evaluation lacks the rest of {counted(capped, 'episode')} {CUT}"
+        flags["capped"] = f"its evaluation is incomplete, with {counted(capped, 'episode')} {CUT}"
     if run.problems:
         flags["damaged"] = "part of its logs is lost or could not be read"
-    incidents = record.incidents if record else []
-    if inexact := [i for i in incidents if i.kind is IncidentKind.INEXACT_RESUME]:
-        first, more = inexact[0], len(inexact) - 1
-        reason = first.message.removeprefix("This resume is ").rstrip(".")
-        others = f" (and {more} more in its run.json)" if more else ""
-        flags["inexact_resume"] = printable(
-            f"the resume at step {first.step:,} was {reason}{others}"
-        )
+    if record and (text := _inexact_resume_flag(record.incidents)):
+        flags["inexact_resume"] = text
     if run.assumption and run.assumption.is_guess:
         flags["assumed_units"] = printable(run.assumption.message.rstrip("."))
     return flags
+
+
+def _inexact_resume_flag(incidents: list[Incident]) -> str | None:
+    inexact = [incident for incident in incidents if incident.kind is IncidentKind.INEXACT_RESUME]
+    if not inexact:
+        return None
+    # The message's own opening words, if it has them, would be said twice.
+    reason = inexact[0].message.split("not exact: ", 1)[-1].rstrip(".")
+    more = f" (and {len(inexact) - 1} more in its run.json)" if len(inexact) > 1 else ""
+    return printable(f"the resume at step {inexact[0].step:,} was not exact: {reason}{more}")
 
 
 def _summarise_group(group: Group, keys: list[str], options: ReportOptions) -> GroupSummary:

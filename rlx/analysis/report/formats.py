@@ -114,7 +114,7 @@ def explanation(report: Report) -> str:
         "Brackets: 95% bootstrap interval.",
     ]
     if any(group.evaluation_capped for group in groups):
-        sentences.append(f"(cut): episodes were {CUT}, so the score lacks their rest.")
+        sentences.append(f"(cut): episodes were {CUT}, so the score is incomplete.")
     if any(section.comparisons for section in report.environments):
         sentences.append("A verdict needs p < 0.05 in the Mann-Whitney U test.")
     if report.target is not None:
