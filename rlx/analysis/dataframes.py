@@ -22,11 +22,11 @@ from rlx.analysis.grouping import differing_settings, group_runs, setting_text
 from rlx.analysis.loading import LoadedRun, by_lineage, load_runs
 from rlx.analysis.options import WINDOW, PlotOptions, Smoothing
 from rlx.analysis.quantities import Quantities, Source, choose_quantities
-from rlx.config.validation import validate
+from rlx.config.settings import validate
 from rlx.errors import InputError
 from rlx.monitor.columns import as_numbers, cell_number
 from rlx.runs.folder import RunFolder
-from rlx.runs.scalars import read_points
+from rlx.runs.logs import read_points
 
 _COLUMNS = ("run", "source", "episode", "timesteps", "frames", "walltime", "r", "l", "smoothed")
 _FORMULA_START = r"^([=+\-@\t\r])"

@@ -14,7 +14,7 @@ import numpy as np
 from rlx.analysis.curves import smooth
 from rlx.analysis.loading import LoadedRun
 from rlx.analysis.text import format_score, short_number
-from rlx.config.hyperparameters import split_schedule
+from rlx.config.algorithms import split_schedule
 from rlx.config.schema import TrainConfig
 from rlx.runs.record import Diagnosis
 

@@ -14,11 +14,12 @@ from typing import Any, TypeVar
 
 from rlx.analysis.loading import LoadedRun
 from rlx.analysis.text import printable, rounded_numbers
-from rlx.config.overrides import key_of
+from rlx.config.words import key_of
 from rlx.errors import InputError, suggest
-from rlx.runs.experiment import EARLIER, STEP_LIMIT, UNRECORDED, Experiment, Identity
-from rlx.runs.filters import keys_ending
-from rlx.runs.history import CALLBACKS, DIGEST, SOURCE
+from rlx.runs.discovery import keys_ending
+from rlx.runs.experiment import EARLIER, STEP_LIMIT, Experiment, Identity
+from rlx.runs.migration import UNRECORDED
+from rlx.runs.record import CALLBACKS, DIGEST, SOURCE
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)

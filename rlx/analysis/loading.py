@@ -27,14 +27,12 @@ from rlx.analysis.text import counted, printable
 from rlx.errors import InputError
 from rlx.monitor.lines import UnreadableLog
 from rlx.monitor.reader import read_monitor
-from rlx.runs.discovery import LogFolder, find_logs
-from rlx.runs.evaluations import read_evaluations
+from rlx.runs.discovery import Filter, LogFolder, find_logs
 from rlx.runs.experiment import Identity, identify, lineages
-from rlx.runs.filters import Filter
 from rlx.runs.folder import MONITOR_SUFFIX
+from rlx.runs.logs import read_evaluations, read_points
 from rlx.runs.record import IncidentKind, RunRecord, RunState
 from rlx.runs.run import Run
-from rlx.runs.scalars import read_points
 
 _MAX_PROBLEMS_SHOWN = 10
 

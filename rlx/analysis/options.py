@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rlx.config.validation import Integer, Number, Positive, PositiveCount, section, setting
+from rlx.config.settings import Integer, Number, Positive, PositiveCount, section, setting
 
 Inches = Annotated[Number, Field(ge=2, le=50)]
 FrameSkip = Annotated[Integer, Field(ge=1, le=1000)]

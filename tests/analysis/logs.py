@@ -5,7 +5,7 @@ import json
 import xml.etree.ElementTree as ElementTree
 from pathlib import Path
 
-from rlx.config.validation import merged
+from rlx.config.settings import merged
 from rlx.monitor.writer import MonitorWriter
 from rlx.runs.folder import RunFolder
 from rlx.runs.record import RunRecord

@@ -11,7 +11,7 @@ from scipy import stats
 
 from rlx.analysis.report import statistics
 from rlx.analysis.report.formats import escape_latex
-from rlx.runs.evaluations import Evaluation, append_evaluation
+from rlx.runs.logs import Evaluation, append_evaluation
 
 ODD = r"[a_b] 50% & $x^2$ #1 {~} \ <|> \"é\" ą ð γ 日本 --"  # noqa: RUF001
 

@@ -8,7 +8,7 @@ from rlx.analysis.options import PlotOptions
 from rlx.analysis.plot.chart import build_chart
 from rlx.analysis.plot.figure import draw
 from rlx.analysis.text import tick_labels
-from rlx.runs.evaluations import Evaluation, append_evaluation
+from rlx.runs.logs import Evaluation, append_evaluation
 
 
 def chart_of(path, **options):

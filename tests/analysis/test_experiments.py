@@ -14,8 +14,8 @@ from rlx.analysis.loading import load_runs
 from rlx.analysis.options import PlotOptions
 from rlx.analysis.plot.chart import build_chart
 from rlx.config.sweeps import TuneConfig
-from rlx.runs.evaluations import Evaluation, append_evaluation
 from rlx.runs.folder import SweepFolder
+from rlx.runs.logs import Evaluation, append_evaluation
 from rlx.runs.record import Change, Incident, Parent
 from rlx.runs.sweep import FreshRun, Score, SearchRecord, SweepRecord, Trial, write_sweep
 

@@ -31,8 +31,7 @@ from rlx.analysis.text import (
     time_unit,
 )
 from rlx.errors import InputError, suggest
-from rlx.runs.discovery import rank_of, worker_of
-from rlx.runs.filters import resolve_key
+from rlx.runs.discovery import rank_of, resolve_key, worker_of
 from rlx.runs.record import RunState
 
 # Okabe and Ito's colour-blind-safe palette, with Paul Tol's wine in place of its faint yellow.

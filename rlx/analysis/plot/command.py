@@ -13,11 +13,9 @@ from rlx.analysis.options import PlotOptions
 from rlx.analysis.outputs import FIGURE_FORMATS, output_path, refuse_overwriting, writing
 from rlx.analysis.plot.chart import build_chart
 from rlx.analysis.text import printable
-from rlx.runs.discovery import LogFolder, find_logs
-from rlx.runs.evaluations import read_evaluations
-from rlx.runs.filters import Filter
+from rlx.runs.discovery import Filter, LogFolder, find_logs
 from rlx.runs.folder import RunFolder
-from rlx.runs.scalars import event_files
+from rlx.runs.logs import event_files, read_evaluations
 from rlx.runs.sweep import find_sweeps
 from rlx.system.files import atomic_write
 

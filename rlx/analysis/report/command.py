@@ -15,7 +15,7 @@ from rlx.analysis.report.comparison import Report, build_report
 from rlx.analysis.report.search import find_searches, summarise_search
 from rlx.analysis.text import counted, printable, strict_json
 from rlx.errors import InputError
-from rlx.runs.filters import Filter
+from rlx.runs.discovery import Filter
 from rlx.runs.sweep import find_sweeps, unstarted_jobs
 
 _FORMAT_OF_SUFFIX = {

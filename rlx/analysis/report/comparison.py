@@ -32,7 +32,7 @@ from rlx.analysis.report.statistics import (
     probability_of_improvement,
 )
 from rlx.analysis.text import CUT, counted, format_score, printable, short_number
-from rlx.config.overrides import masked_command
+from rlx.config.words import masked_command
 from rlx.errors import InputError
 from rlx.runs.experiment import lineages
 from rlx.runs.record import Diagnosis, Incident, IncidentKind, RunState

@@ -2,7 +2,7 @@
 
 from rlx.analysis.options import ReportOptions
 from rlx.cli.arguments import parse_filtered_arguments
-from rlx.config.overrides import key_of
+from rlx.config.words import key_of
 from rlx.errors import InputError
 
 USAGE = """
