@@ -32,7 +32,6 @@ from rlx.runs.experiment import Identity, identify, lineages
 from rlx.runs.folder import MONITOR_SUFFIX
 from rlx.runs.logs import read_evaluations, read_points
 from rlx.runs.record import IncidentKind, RunRecord, RunState
-from rlx.runs.run import Run
 
 _MAX_PROBLEMS_SHOWN = 10
 
@@ -146,7 +145,7 @@ def read_runs(
     paths = [Path(os.path.abspath(run.folder.path)) for run in runs if run.has_logs]
     common = Path(os.path.commonpath(paths or [Path(os.sep)]))
     base = common.parent if common in paths else common
-    recorded = {run: (run.folder.run, run.record) for run in runs if run.record}
+    recorded = {run: opened for run in runs if (opened := run.folder.opened)}
     identities = dict(zip(recorded, identify(list(recorded.values())), strict=True))
     return [
         dataclasses.replace(
@@ -216,7 +215,7 @@ def why_no_episodes(run: LoadedRun) -> str:
 
 def _read_folder(folder: LogFolder, options: ReadingOptions) -> list[LoadedRun]:
     """Return one run for each environment in a folder. `read_runs` completes their names."""
-    state = Run(folder.path, folder.record).state if folder.record else None
+    state = folder.opened.state if folder.opened else None
     parts, problems = [], list(folder.problems)
     for file in folder.files:
         file_parts, file_problems = _read_monitor_file(file, is_live=state is RunState.RUNNING)

@@ -75,9 +75,7 @@ class ReportOptions(ReadingOptions):
     score: Score = setting(
         "train", "What is ranked: train, eval, success or eval_success. A search uses its own."
     )
-    window: PositiveCount = setting(
-        WINDOW, "A score is the mean of this many last training episodes."
-    )
+    window: PositiveCount = setting(WINDOW, "A score is the mean of this many episodes.")
     target: Number | None = setting(None, "Also give the steps and the time to reach this score.")
     by: str | None = setting(None, "Pool by these config keys (algo,n_envs), run or parent.")
     reference: str | None = setting(

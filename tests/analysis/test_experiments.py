@@ -148,7 +148,7 @@ def test_a_new_budget_separates_runs_only_if_something_depends_on_it(
     rlx_run(tmp_path / "straight", [1] * 4, **alike)
     rlx_run(tmp_path / "0", [1] * 4, seed=1, changes=[Change(200, "total_timesteps", 200)], **alike)
     # An earlier release recorded no changes, and left the first command's as they were.
-    old = {"incidents": [Incident("resume", 200, "")], **alike}
+    old = {"incidents": [Incident("resume", 200, "")], **alike, "format": 1, "changes": None}
     rlx_run(tmp_path / "typed", [1] * 4, seed=2, overrides=["total_timesteps=2e2"], **old)
     write(
         rlx_run(tmp_path / "tuned", [1] * 4, seed=3, **old).path / ".hydra/config.yaml",
@@ -162,7 +162,7 @@ def test_the_algorithm_is_labelled_as_it_was_typed(rlx, tmp_path):
     own = {"_target_": "mine.Slow"}
     rlx_run(tmp_path / "0", [1], overrides=["algo=ppo"])
     rlx_run(tmp_path / "1", [2], tuned=own | {"label": "slow"}, sources={})
-    rlx_run(tmp_path / "2", [2], tuned=own, overrides=["algo=slow"], seed=1, sources={})
+    rlx_run(tmp_path / "2", [2], tuned=own, overrides=["algo=slow"], seed=1, sources={}, format=1)
     assert groups_of(rlx) == groups_of(rlx, "by=algo") == {"slow": (2, 2), "ppo": (1, 1)}
     assert groups_of(rlx, "algo=ppo") == {"ppo": (1, 1)}
     assert len(json.loads(rlx("status", ".", "algo=slow", "json=true").out)) == 2
@@ -196,7 +196,7 @@ def test_values_that_are_made_from_the_seed_are_one_setting(rlx, tmp_path):
     for seed in 0, 1:
         keys = {"env": {"kwargs": {"map": seed}}, "from_seed": {"env.kwargs.map": "${seed}"}}
         rlx_run(tmp_path / str(seed), [1], seed=seed, settings=keys)
-    old = rlx_run(tmp_path / "old", [1], seed=2, settings={"env": {"kwargs": {"map": 2}}})
+    old = rlx_run(tmp_path / "old", [1], seed=2, settings={"env": {"kwargs": {"map": 2}}}, format=1)
     write(old.path / ".hydra/config.yaml", "seed: 2\nenv:\n  kwargs:\n    map: ${seed}\n")
     assert groups_of(rlx) == {"ppo": (3, 3)}
 

@@ -91,7 +91,7 @@ def test_tables_keep_labels_that_look_like_numbers(rlx, tmp_path):
         rlx_run(tmp_path / label, [1], algo=label)
     for form in "text", "markdown":
         text = rlx("report", ".", f"format={form}").out
-        assert re.findall(r"^(?:\| )?(\d\S*) ", text, re.MULTILINE)[:2] == ["007", "1e3"]
+        assert {*re.findall(r"^(?:\| )?(\d\S*) ", text, re.MULTILINE)} == {"007", "1e3"}
 
 
 def test_jobs_that_never_started_are_mentioned(rlx, sweep):
