@@ -4,15 +4,16 @@ Runs are grouped by label. By default, an rlx run's label has just enough of its
 its experiment from the others, and another tool's run is labelled by its folder.
 """
 
+from __future__ import annotations
+
 import json
 import os
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from rlx.analysis.loading import LoadedRun
 from rlx.analysis.text import printable, rounded_numbers
 from rlx.config.words import key_of
 from rlx.errors import InputError, suggest
@@ -20,6 +21,9 @@ from rlx.runs.discovery import keys_ending
 from rlx.runs.experiment import EARLIER, STEP_LIMIT, Experiment, Identity
 from rlx.runs.migration import UNRECORDED
 from rlx.runs.record import CALLBACKS, DIGEST, SOURCE
+
+if TYPE_CHECKING:  # `rlx status` uses the labels, and should not wait for Arrow's import.
+    from rlx.analysis.loading import LoadedRun
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)

@@ -152,6 +152,16 @@ def test_plotting_loads_neither_torch_nor_pandas_nor_pyplot(tmp_path):
     assert printed.endswith("set()\n")
 
 
+@pytest.mark.parametrize(("command", "library"), [("status", "pyarrow"), ("report", "pandas")])
+def test_other_commands_do_not_import_what_they_do_not_use(tmp_path, command, library):
+    rlx_run(tmp_path / "run", [1, 2])
+    script = (
+        f"import sys; from rlx.cli.main import main; assert main(['{command}', '.']) == 0;"
+        f"assert not {{'{library}', 'matplotlib'}} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
 def test_follow_waits_for_episodes_keeps_up_and_ends_with_the_run(tmp_path):
     run = rlx_run(tmp_path / "run", [], state="running")
     table = tmp_path / "a.csv"

@@ -11,7 +11,6 @@ from collections.abc import Callable
 
 import pyarrow as pa
 
-from rlx.analysis.dataframes import write_table
 from rlx.analysis.options import Score
 from rlx.analysis.report.aggregate import METRICS, Aggregate
 from rlx.analysis.report.comparison import EnvironmentReport, GroupSummary, Report
@@ -280,6 +279,8 @@ def _estimate_columns(name: str, estimate: Estimate | None) -> dict[str, float |
 
 def as_csv(report: Report) -> str:
     """Format the rows of `as_rows` as CSV."""
+    from rlx.analysis.dataframes import write_table  # The other formats need no pandas.
+
     rows, file = as_rows(report), io.BytesIO()
     columns = dict.fromkeys(column for row in rows for column in row)
     write_table(pa.table({column: [row.get(column) for row in rows] for column in columns}), file)
