@@ -19,11 +19,11 @@ from rlx.config.schema import TrainConfig
 from rlx.config.validation import Count, PositiveCount, section, validate
 from rlx.errors import InputError, RunError
 from rlx.policies.loading import CheckpointChoice, SavedPolicy
-from rlx.runs.evaluations import Evaluation
 from rlx.runs.folder import RunFolder, one_run
-from rlx.runs.history import CALLBACKS, ENV, named_code
+from rlx.runs.history import named_code
+from rlx.runs.logs import Evaluation
 from rlx.runs.python_code import PythonCode, describe_code
-from rlx.runs.record import RunRecord, read_record, true_state, update_record
+from rlx.runs.record import CALLBACKS, ENV, RunRecord, read_record, true_state, update_record
 from rlx.system.console import log_to_console, print_result, short_path
 from rlx.system.user_code import add_to_module_path
 
@@ -152,8 +152,8 @@ def train(*words: str, env: Factory | None = None, callbacks: Any = None) -> Run
     from rlx.config.composition import typed_words, write_hydra_record
     from rlx.config.hydra_command import compose_one_run
     from rlx.launch.caller import Caller
-    from rlx.launch.starting import check_new_run
-    from rlx.runs.creation import create_run, folders_to_make, refuse_if_taken
+    from rlx.launch.checks import check_new_run
+    from rlx.launch.creation import create_run, folders_to_make, refuse_if_taken
 
     given, arguments = _as_list(callbacks), _as_words(words)
     with _leaving_process_unchanged():
@@ -180,8 +180,8 @@ def resume(path: PathLike, *words: str, env: Factory | None = None, callbacks: A
     """
     from rlx.launch import repair, resuming
     from rlx.launch.caller import Caller
-    from rlx.launch.ending import python_resume_call
-    from rlx.runs.creation import save_env_factory
+    from rlx.launch.creation import save_env_factory
+    from rlx.launch.messages import python_resume_call
 
     run, given = _find_run(path), _as_list(callbacks)
     typed = dict(_split(word) for word in concealed_words(_as_words(words)))

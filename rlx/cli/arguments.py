@@ -12,7 +12,7 @@ from rlx.config.overrides import flag_error, parse_value, warn_of_repeated_group
 from rlx.config.schema import TrainConfig
 from rlx.config.validation import defaults, describe, validate
 from rlx.errors import InputError
-from rlx.runs.filters import Filter
+from rlx.runs.discovery import Filter
 
 T = TypeVar("T")
 

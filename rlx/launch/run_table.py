@@ -16,7 +16,7 @@ from rlx.errors import InputError
 from rlx.launch.slurm import is_queued
 from rlx.runs.experiment import Identity, identify
 from rlx.runs.folder import RunFolder
-from rlx.runs.recent import read_recent
+from rlx.runs.logs import read_recent
 from rlx.runs.record import RunState
 from rlx.runs.recovery import last_evaluation
 from rlx.runs.run import Run

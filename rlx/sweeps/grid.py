@@ -27,12 +27,13 @@ from rlx.config.resolving import resolved_again
 from rlx.config.schema import TrainConfig, parse_config
 from rlx.config.secrets import check_variables
 from rlx.errors import InputError, RlxError
-from rlx.launch.ending import resume_command
+from rlx.launch.checks import is_complete
+from rlx.launch.creation import claim
+from rlx.launch.messages import resume_command
 from rlx.launch.repair import restore_record
-from rlx.launch.resuming import is_complete, resume_finished, resumed_config
+from rlx.launch.resuming import resume_finished, resumed_config
 from rlx.launch.run_table import format_run_table, run_rows
 from rlx.launch.slurm import is_queued
-from rlx.runs.creation import claim
 from rlx.runs.folder import RunFolder, SweepFolder, find_runs
 from rlx.runs.record import DamagedRecord, RunState
 from rlx.runs.recovery import last_evaluation

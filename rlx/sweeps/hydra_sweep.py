@@ -38,7 +38,7 @@ from rlx.config.sbatch import resources
 from rlx.config.schema import parse_config
 from rlx.config.secrets import REFERENCE, SCRIPT_KEYS, concealed
 from rlx.errors import RlxError, RunError
-from rlx.launch.ending import resume_command
+from rlx.launch.messages import resume_command
 from rlx.launch.slurm import NAME_CLUSTER, PASS_ON_CORES, clean_environment, is_queued, own_job
 from rlx.runs.folder import RunFolder, SweepFolder
 from rlx.runs.record import RunState

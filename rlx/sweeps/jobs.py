@@ -19,10 +19,10 @@ from rlx.config.hydra_command import HydraCommand
 from rlx.config.schema import TrainConfig, parse_config
 from rlx.config.secrets import held_variables
 from rlx.errors import InputError
+from rlx.launch.creation import create_run, new_record
 from rlx.launch.repair import restore_record
 from rlx.launch.slurm import is_queued
-from rlx.launch.starting import thread_variables
-from rlx.runs.creation import create_run, new_record
+from rlx.launch.start import thread_variables
 from rlx.runs.folder import RunFolder, SweepFolder
 from rlx.runs.record import DamagedRecord, RunRecord, RunState
 from rlx.runs.run import Run

@@ -23,11 +23,11 @@ from rlx.config.sweeps import SweepConfig
 from rlx.config.validation import flatten, validate
 from rlx.envs.quick_check import with_success_column
 from rlx.errors import InputError, RunError
-from rlx.launch.ending import resume_command
+from rlx.launch.checks import check_new_run
+from rlx.launch.creation import refuse_if_taken
+from rlx.launch.messages import resume_command
 from rlx.launch.node import torchrun_shape
-from rlx.launch.starting import check_new_run
 from rlx.policies.warm_start import with_init_normalizer
-from rlx.runs.creation import refuse_if_taken
 from rlx.runs.folder import RunFolder, SweepFolder, find_runs
 from rlx.runs.sweep import Job
 from rlx.system.children import Channel, Child, ChildFailed, kill_descendants_on_exit

@@ -9,7 +9,7 @@ from rlx.config.algorithms import ALGORITHM_CONFIGS
 from rlx.config.environments import FAMILY_CONFIGS
 from rlx.config.schema import SECTIONS, TrainConfig
 from rlx.config.validation import validator
-from rlx.runs.creation import library_versions
+from rlx.runs.history import library_versions
 
 for module in (
     "rlx.sweeps.grid",

@@ -28,8 +28,8 @@ from rlx.config.secrets import check_variables, masked
 from rlx.config.sweeps import DEFAULT_TRIALS, RESUME_KEYS, TuneConfig
 from rlx.config.validation import flatten, merged, validate
 from rlx.errors import InputError
-from rlx.launch.ending import resume_command
-from rlx.runs.creation import claim
+from rlx.launch.creation import claim
+from rlx.launch.messages import resume_command
 from rlx.runs.folder import SweepFolder
 from rlx.runs.sweep import Job, SearchRecord, SweepRecord, run_with_init
 from rlx.sweeps import planning

@@ -18,9 +18,9 @@ from rlx.analysis.text import format_score, marked_cut
 from rlx.config.limits import MOST_JOBS
 from rlx.config.overrides import key_of
 from rlx.errors import InputError, RlxError
-from rlx.runs.creation import refuse_if_taken
-from rlx.runs.evaluations import read_evaluations
+from rlx.launch.creation import refuse_if_taken
 from rlx.runs.folder import RunFolder, SweepFolder
+from rlx.runs.logs import read_evaluations
 from rlx.runs.record import IncidentKind, RunRecord, RunState
 from rlx.runs.run import Run
 from rlx.runs.sweep import (

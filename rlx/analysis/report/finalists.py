@@ -11,7 +11,8 @@ from rlx.analysis.report.statistics import SIGNIFICANCE, p_value, probability_of
 from rlx.analysis.text import CUT, Table, counted, format_score, marked_cut
 from rlx.errors import InputError
 from rlx.runs.folder import SweepFolder, find_runs
-from rlx.runs.history import SOURCE, settings_of
+from rlx.runs.history import settings_of
+from rlx.runs.record import SOURCE
 from rlx.runs.run import Run
 from rlx.runs.sweep import FreshRun, SearchRecord, Trial, count_capped_episodes
 from rlx.system.console import short_path

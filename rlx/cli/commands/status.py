@@ -13,7 +13,7 @@ from rlx.config.overrides import masked_command
 from rlx.config.validation import section, setting
 from rlx.errors import InputError
 from rlx.launch.run_table import RunRow, format_run_table, run_rows
-from rlx.runs.filters import resolve_key, searchable, select
+from rlx.runs.discovery import resolve_key, searchable, select
 from rlx.runs.folder import find_runs, refuse_checkpoints
 from rlx.runs.ranks import read_heartbeats
 from rlx.runs.run import Run
