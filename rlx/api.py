@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any
 
 from rlx.config.changes import with_factory
 from rlx.config.environments import GymConfig, PythonConfig
-from rlx.config.overrides import concealed_word, concealed_words
 from rlx.config.schema import TrainConfig
-from rlx.config.validation import Count, PositiveCount, section, validate
+from rlx.config.settings import Count, PositiveCount, section, validate
+from rlx.config.words import concealed_word, concealed_words
 from rlx.errors import InputError, RunError
 from rlx.policies.loading import CheckpointChoice, SavedPolicy
 from rlx.runs.folder import RunFolder, one_run
@@ -149,8 +149,9 @@ def train(*words: str, env: Factory | None = None, callbacks: Any = None) -> Run
     `env` is a Gymnasium class, or a function that makes an environment, in place of `env=NAME`.
     `callbacks` are SB3 callbacks. An interrupt saves the run, and then raises KeyboardInterrupt.
     """
-    from rlx.config.composition import typed_words, write_hydra_record
+    from rlx.config.composition import typed_words
     from rlx.config.hydra_command import compose_one_run
+    from rlx.config.hydra_job import write_hydra_record
     from rlx.launch.caller import Caller
     from rlx.launch.checks import check_new_run
     from rlx.launch.creation import create_run, folders_to_make, refuse_if_taken

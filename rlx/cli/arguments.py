@@ -8,9 +8,9 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import TypeVar
 
-from rlx.config.overrides import flag_error, parse_value, warn_of_repeated_groups
 from rlx.config.schema import TrainConfig
-from rlx.config.validation import defaults, describe, validate
+from rlx.config.settings import defaults, describe, validate
+from rlx.config.words import flag_error, parse_value, warn_of_repeated_groups
 from rlx.errors import InputError
 from rlx.runs.discovery import Filter
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
-from rlx.config.overrides import concealed_words
+from rlx.config.words import concealed_words
 from rlx.errors import InputError, RlxError, explain, is_disk_full, suggest
 from rlx.system.console import (
     JOB_LABEL_VARIABLE,

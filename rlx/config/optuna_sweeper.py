@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any, cast
 
 from omegaconf import DictConfig, OmegaConf
 
-from rlx.config.overrides import as_word, key_of, masked_word
+from rlx.config.words import as_word, key_of, masked_word
 from rlx.errors import InputError
 
 if TYPE_CHECKING:
     from rlx.config.composition import Composer
-    from rlx.config.hydra_command import HydraCommand
+    from rlx.config.words import Command
 
 _SAMPLER_KEYS = ("hydra/sweeper/sampler", "hydra.sweeper.sampler")
 _KEYS_WITHOUT_COUNTERPART = ("storage", "study_name", "max_failure_rate", "custom_search_space")

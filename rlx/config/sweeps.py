@@ -4,15 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from rlx.config.validation import (
-    Count,
-    Fraction,
-    Integer,
-    Positive,
-    PositiveCount,
-    section,
-    setting,
-)
+from rlx.config.settings import Count, Fraction, Integer, Positive, PositiveCount, section, setting
 
 SHIPPED_SPACE = "shipped"
 DEFAULT_TRIALS = 50

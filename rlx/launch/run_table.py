@@ -10,8 +10,8 @@ from typing import Any, Self
 
 from rlx.analysis.grouping import ALGO, experiment_labels
 from rlx.analysis.text import CUT, Table, marked_cut, printable, rounded_numbers
-from rlx.config.overrides import key_of, masked_command, masked_word
 from rlx.config.secrets import masked
+from rlx.config.words import key_of, masked_command, masked_word
 from rlx.errors import InputError
 from rlx.launch.slurm import is_queued
 from rlx.runs.experiment import Identity, identify

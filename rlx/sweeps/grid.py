@@ -20,12 +20,11 @@ from omegaconf import DictConfig, OmegaConf
 from rlx.analysis.text import marked_cut
 from rlx.config.changes import changed_config, changed_keys
 from rlx.config.composition import CONFIG_NAME, Composer, composing
-from rlx.config.hydra_command import HydraCommand
-from rlx.config.limits import MOST_JOBS
-from rlx.config.overrides import concealed_word, key_of, parse_value
-from rlx.config.resolving import resolved_again
+from rlx.config.interpolation import interpolate_stored
+from rlx.config.rules import MOST_JOBS
 from rlx.config.schema import TrainConfig, parse_config
 from rlx.config.secrets import check_variables
+from rlx.config.words import Command, concealed_word, key_of, parse_value
 from rlx.errors import InputError, RlxError
 from rlx.launch.checks import is_complete
 from rlx.launch.creation import claim
@@ -58,7 +57,7 @@ _MAX_UNSTARTED_SHOWN = 10
 log = logging.getLogger(__name__)
 
 
-def run_grid(command: HydraCommand, composer: Composer, composed: DictConfig) -> int:
+def run_grid(command: Command, composer: Composer, composed: DictConfig) -> int:
     """Plan, check and run a new sweep, and return the exit code. `composed` is its first job."""
     sweep = planning.new_sweep_folder(composed)
     combinations = _combinations(command, composer, composed)
@@ -94,7 +93,7 @@ def run_grid(command: HydraCommand, composer: Composer, composed: DictConfig) ->
 
 
 def _combinations(
-    command: HydraCommand, composer: Composer, composed: DictConfig
+    command: Command, composer: Composer, composed: DictConfig
 ) -> dict[str, list[str]]:
     """Return the overrides of each job, under the label that names the job in an error."""
     sweeper = cast(dict[str, Any], OmegaConf.to_container(composed.hydra.sweeper))
@@ -325,7 +324,7 @@ def _folder_pattern(sweep: SweepFolder) -> str | None:
 def _folder_from_pattern(pattern: str, config: dict[str, Any]) -> str | None:
     """Return None if the pattern needs more than the job's settings, such as Hydra's own keys."""
     try:
-        return str(resolved_again(config, {"folder": pattern})[0]["folder"])
+        return str(interpolate_stored(config, {"folder": pattern})[0]["folder"])
     except InputError:
         return None
 

@@ -25,15 +25,9 @@ from hydra.core.utils import JobReturn, JobStatus
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from rlx.config.composition import (
-    Composer,
-    has_written_secrets,
-    storable,
-    typed_words,
-    write_hydra_record,
-)
-from rlx.config.hydra_command import folder_overrides
-from rlx.config.resolving import Resolver
+from rlx.config.composition import Composer, typed_words
+from rlx.config.hydra_job import folder_overrides, has_written_secrets, storable, write_hydra_record
+from rlx.config.interpolation import Interpolator
 from rlx.config.sbatch import resources
 from rlx.config.schema import parse_config
 from rlx.config.secrets import REFERENCE, SCRIPT_KEYS, concealed
@@ -80,7 +74,7 @@ class HydraSweep:
         self._is_slurm = launcher.endswith(_SLURM_LAUNCHER)
         if self._is_slurm:
             # These keys go into the job script. Resolving them raises if one holds a secret.
-            Resolver(composed).values([k for k in SCRIPT_KEYS if OmegaConf.select(composed, k)])
+            Interpolator(composed).values([k for k in SCRIPT_KEYS if OmegaConf.select(composed, k)])
 
     @contextlib.contextmanager
     def multirun(self) -> Iterator[None]:

@@ -15,9 +15,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from rlx.config.hydra_command import HydraCommand
 from rlx.config.schema import TrainConfig, parse_config
 from rlx.config.secrets import held_variables
+from rlx.config.words import Command
 from rlx.errors import InputError
 from rlx.launch.creation import create_run, new_record
 from rlx.launch.repair import restore_record
@@ -97,7 +97,7 @@ def prepare_run(sweep: SweepFolder, record: SweepRecord, job: Job) -> Run:
     # A default folder is named by the time of day, so the sweep's name includes the date above it.
     is_dated = re.fullmatch(r"\d{4}-\d\d-\d\d", sweep.path.parent.name)
     origin: dict[str, Any] = {
-        "command": HydraCommand.of_line(record.command).repeating(job.overrides),
+        "command": Command.of_line(record.command).repeating(job.overrides),
         "overrides": job.overrides,
         "working_dir": record.working_dir,
         "sweep": "/".join(sweep.path.parts[-2:]) if is_dated else sweep.path.name,

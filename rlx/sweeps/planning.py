@@ -16,11 +16,11 @@ from omegaconf import DictConfig
 from rlx.config.composition import Composer, to_train_config, typed_words
 from rlx.config.environments import SUCCESS_KEY
 from rlx.config.hydra_command import folder_of
-from rlx.config.overrides import key_of
 from rlx.config.schema import TrainConfig, parse_config
 from rlx.config.secrets import held_variables
+from rlx.config.settings import flatten, validate
 from rlx.config.sweeps import SweepConfig
-from rlx.config.validation import flatten, validate
+from rlx.config.words import key_of
 from rlx.envs.quick_check import with_success_column
 from rlx.errors import InputError, RunError
 from rlx.launch.checks import check_new_run

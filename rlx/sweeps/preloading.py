@@ -8,7 +8,7 @@ import importlib
 from rlx.config.algorithms import ALGORITHM_CONFIGS
 from rlx.config.environments import FAMILY_CONFIGS
 from rlx.config.schema import SECTIONS, TrainConfig
-from rlx.config.validation import validator
+from rlx.config.settings import validator
 from rlx.runs.history import library_versions
 
 for module in (

@@ -18,15 +18,14 @@ from omegaconf import DictConfig, OmegaConf
 
 from rlx.analysis.text import counted
 from rlx.config.changes import changed_config, is_note
-from rlx.config.composition import Composer, composing, lenient
+from rlx.config.composition import Composer, composing
 from rlx.config.environments import TASK_KEYS
-from rlx.config.hydra_command import HydraCommand
 from rlx.config.optuna_sweeper import sweeper_space, uses_optuna_sweeper
-from rlx.config.overrides import as_word, concealed_word, key_of, parse_value
 from rlx.config.schema import parse_config
 from rlx.config.secrets import check_variables, masked
+from rlx.config.settings import flatten, merged, validate
 from rlx.config.sweeps import DEFAULT_TRIALS, RESUME_KEYS, TuneConfig
-from rlx.config.validation import flatten, merged, validate
+from rlx.config.words import Command, as_word, concealed_word, hydra_spelling, key_of, parse_value
 from rlx.errors import InputError
 from rlx.launch.creation import claim
 from rlx.launch.messages import resume_command
@@ -51,7 +50,7 @@ log = logging.getLogger(__name__)
 
 
 def start_search(
-    command: HydraCommand, composer: Composer, composed: DictConfig, tune: TuneConfig
+    command: Command, composer: Composer, composed: DictConfig, tune: TuneConfig
 ) -> int:
     """Plan, check and run a new search, and return the exit code."""
     _require_optuna()
@@ -89,7 +88,7 @@ def resume_search(sweep: SweepFolder, record: SweepRecord, typed: Mapping[str, s
     _change_budget(stored, values)
     for run in stored.fresh:
         run.failure = None  # Try again: the cause may be fixed, and the verdict needs this run.
-    command = HydraCommand.of_line(record.command)
+    command = Command.of_line(record.command)
     with contextlib.ExitStack() as stack:
         with _in_working_dir(record):
             add_to_module_path(os.getcwd())
@@ -108,7 +107,7 @@ def _require_optuna() -> None:
 
 
 def _plan_search(
-    command: HydraCommand, composer: Composer, composed: DictConfig, tune: TuneConfig
+    command: Command, composer: Composer, composed: DictConfig, tune: TuneConfig
 ) -> tuple[SearchRecord, int]:
     """Return the record of a search that has not begun, and the number of trials at a time."""
     if uses_hydra_launcher(composed):
@@ -148,7 +147,7 @@ def _split_overrides(composer: Composer, words: list[str]) -> tuple[list[str], d
         if not choices:
             raise InputError(f"{word} has no values. Give it some.")
         if len(set(choices)) == 1:
-            fixed.append(lenient(choices[0]))
+            fixed.append(hydra_spelling(choices[0]))
         else:
             key, _, values = word.partition("=")
             space[key] = values
@@ -160,7 +159,7 @@ def _sample_overrides(composer: Composer, search: SearchRecord) -> dict[str, lis
     samples = {"The defaults": search.fixed}
     choices = [composer.choices(f"{key}={values}") for key, values in search.space.items()]
     for end in 0, -1:
-        words = [lenient(values[end]) for values in choices]
+        words = [hydra_spelling(values[end]) for values in choices]
         samples[f"A trial with {' '.join(words)}"] = [*search.fixed, *words]
     return samples
 
@@ -220,7 +219,7 @@ class _Search:
         assert record.search is not None
         self._sweep, self._record, self._search = sweep, record, record.search
         self._composer = composer
-        self._command = HydraCommand.of_line(record.command)
+        self._command = Command.of_line(record.command)
 
     def run(
         self, server: ForkServer, overrides: Sequence[str] = (), hydra: HydraSweep | None = None
@@ -276,7 +275,7 @@ class _Search:
     def _plan_job(self, overrides: list[str], number: int) -> Job:
         find_init_copy = functools.partial(run_with_init, self._sweep, self._record)
         with _in_working_dir(self._record):
-            words = list(map(lenient, overrides))
+            words = list(map(hydra_spelling, overrides))
             job = planning.plan_job(self._composer, words, number, find_init_copy)
         if self._search.config["algo"].get("user_keys") is None:
             job.config["algo"]["user_keys"] = None

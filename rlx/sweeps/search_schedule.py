@@ -15,8 +15,8 @@ import time
 from collections.abc import Callable
 
 from rlx.analysis.text import format_score, marked_cut
-from rlx.config.limits import MOST_JOBS
-from rlx.config.overrides import key_of
+from rlx.config.rules import MOST_JOBS
+from rlx.config.words import key_of
 from rlx.errors import InputError, RlxError
 from rlx.launch.creation import refuse_if_taken
 from rlx.runs.folder import RunFolder, SweepFolder

@@ -15,11 +15,10 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import IntervalSweep, RangeSweep, Transformer
 from omegaconf._utils import get_yaml_loader
 
-from rlx.config.composition import lenient
-from rlx.config.overrides import as_word
+from rlx.config.settings import flatten
+from rlx.config.sources import read_yaml
 from rlx.config.sweeps import SHIPPED_SPACE
-from rlx.config.validation import flatten
-from rlx.config.yaml_files import read_yaml
+from rlx.config.words import as_word, hydra_spelling
 from rlx.errors import InputError
 from rlx.runs.sweep import SearchRecord, Trial, TrialState
 
@@ -67,7 +66,7 @@ def _override(key: str, values: object) -> str:
         text = ",".join(map(as_word, values))  # Not choice(...), which refuses null.
     else:
         text = values if isinstance(values, str) else as_word(values)
-    return lenient(f"{key}={text}")
+    return hydra_spelling(f"{key}={text}")
 
 
 def distribution(key: str, expression: str) -> "BaseDistribution":

@@ -7,8 +7,10 @@ import shutil
 import pytest
 
 from rlx.config.changes import changed_config
-from rlx.config.composition import composing, lenient, write_hydra_record
+from rlx.config.composition import composing
+from rlx.config.hydra_job import write_hydra_record
 from rlx.config.schema import parse_config
+from rlx.config.words import hydra_spelling
 from rlx.errors import InputError
 from rlx.runs.folder import SweepFolder
 from rlx.runs.sweep import SweepRecord, read_sweep
@@ -39,7 +41,12 @@ def planned(sweep, started=()):
     jobs, home = [], sweep.path.parent
     with composing("config", str(home / "conf")) as composer:
         for algo, seed in ("a2c", 0), ("a2c", 1), ("ppo", 0), ("ppo", 1):
-            words = ["env=mazes", f"algo={algo}", lenient("name=run-${seed}"), f"seed={seed}"]
+            words = [
+                "env=mazes",
+                f"algo={algo}",
+                hydra_spelling("name=run-${seed}"),
+                f"seed={seed}",
+            ]
             jobs.append(plan_job(composer, words, len(jobs)))
             if jobs[-1].folder in started:
                 write_hydra_record(composer.compose_job(words, 0), sweep.path / jobs[-1].folder)

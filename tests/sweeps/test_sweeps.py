@@ -24,7 +24,8 @@ from commands import (
 )
 
 import rlx
-from rlx.config.composition import composing, lenient, to_train_config
+from rlx.config.composition import composing, to_train_config
+from rlx.config.words import hydra_spelling
 
 JOBLIB = "hydra/launcher=joblib", "hydra.launcher.n_jobs=2"
 
@@ -129,7 +130,7 @@ def test_seeds_join_a_sweep_and_each_job_records_its_own_command(start, sweep, r
     ],
 )
 def test_a_job_is_composed_as_hydra_composes_the_same_words(words):
-    words = [lenient(word) for word in words.split()]
+    words = [hydra_spelling(word) for word in words.split()]
     with composing("config", None) as composer:
         composer.compose_job([*words, "algo.learning_rate=0.25"], 0)
         ours, hydras = composer.compose_job(words, 1), composer.compose(words)

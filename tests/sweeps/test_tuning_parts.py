@@ -10,8 +10,8 @@ from rlx.analysis.report.finalists import compare_finalists
 from rlx.analysis.report.search import summarise_search
 from rlx.config.algorithms import ALGORITHMS
 from rlx.config.composition import composing
-from rlx.config.overrides import as_word, parse_value
 from rlx.config.sweeps import TuneConfig
+from rlx.config.words import as_word, parse_value
 from rlx.errors import InputError
 from rlx.runs.folder import SweepFolder
 from rlx.runs.sweep import FreshRun, Score, SearchRecord, Trial

@@ -28,7 +28,7 @@ from rlx.analysis.text import (
     rounded_numbers,
     short_number,
 )
-from rlx.config.overrides import key_of
+from rlx.config.words import key_of
 from rlx.errors import InputError
 from rlx.runs.folder import SweepFolder
 from rlx.runs.history import algo_label

@@ -7,9 +7,9 @@ from typing import Literal
 from rlx.cli.arguments import exit_on_help
 from rlx.cli.main import COMMANDS
 from rlx.cli.train_help import group_choices, key_groups
-from rlx.config.changes import SAFE
+from rlx.config.schema import RESUMABLE_KEYS
+from rlx.config.settings import defaults
 from rlx.config.sweeps import TuneConfig
-from rlx.config.validation import defaults
 from rlx.errors import InputError
 
 USAGE = """\
@@ -54,7 +54,7 @@ compdef _rlx rlx""",
 _TRAIN_KEYS = {
     **dict.fromkeys(["train", "tune", "fork", "status", "plot", "report"], ("",)),
     **dict.fromkeys(["check", "eval", "record", "export"], ("env",)),
-    "resume": SAFE,
+    "resume": RESUMABLE_KEYS,
     "sync": ("logger",),
 }
 
@@ -88,7 +88,7 @@ def completions(line: str) -> list[str]:
         keys, key = _keys(words[0], words[1:]), partial.partition("=")[0]
         values = keys.get(key, [])
         if key == "env" and key in keys:
-            from rlx.config.tuned import tuned_ids
+            from rlx.config.recipes import tuned_ids
 
             values = [*values, *tuned_ids()]
         choices = [f"{key}={value}" for value in values]

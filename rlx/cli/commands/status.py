@@ -9,8 +9,8 @@ from tqdm import tqdm
 
 from rlx.analysis.text import Table, strict_json
 from rlx.cli.arguments import parse_filtered_arguments
-from rlx.config.overrides import masked_command
-from rlx.config.validation import section, setting
+from rlx.config.settings import section, setting
+from rlx.config.words import masked_command
 from rlx.errors import InputError
 from rlx.launch.run_table import RunRow, format_run_table, run_rows
 from rlx.runs.discovery import resolve_key, searchable, select

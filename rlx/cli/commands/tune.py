@@ -4,11 +4,10 @@ import os
 
 from rlx.cli.arguments import exit_on_help
 from rlx.config.composition import composing
-from rlx.config.hydra_command import HydraCommand
 from rlx.config.optuna_sweeper import uses_optuna_sweeper
-from rlx.config.overrides import key_of, parse_value
+from rlx.config.settings import describe, validate
 from rlx.config.sweeps import TuneConfig
-from rlx.config.validation import describe, validate
+from rlx.config.words import Command, key_of, parse_value
 from rlx.errors import InputError
 from rlx.system.console import ignore_broken_pipes
 from rlx.system.signals import exit_on_stop_signals
@@ -35,7 +34,7 @@ def main(arguments: list[str]) -> int:
     from rlx.sweeps.search import start_search
 
     add_to_module_path(os.getcwd())
-    command = HydraCommand.parse(arguments, "tune")
+    command = Command.parse(arguments, "tune")
     _refuse_train_options(command)
     tune_words = [word for word in command.overrides if key_of(word).startswith("tune.")]
     command.overrides[:] = [word for word in command.overrides if word not in tune_words]
@@ -51,7 +50,7 @@ def main(arguments: list[str]) -> int:
         return start_search(command, composer, composed, validate(TuneConfig, tune, "tune."))
 
 
-def _refuse_train_options(command: HydraCommand) -> None:
+def _refuse_train_options(command: Command) -> None:
     for flag in command.flags:
         if flag not in ("--config-dir", "--config-name", "--multirun"):
             raise InputError(f"{flag} is for rlx train. Leave it out.")
