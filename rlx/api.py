@@ -1,4 +1,9 @@
-"""Training from Python: the same runs as the command line makes, with exceptions for errors."""
+"""The Python API: `train`, `resume`, `load`, and the `Run` that they return.
+
+`train` and `resume` call the same functions of rlx.launch.start as the commands do. Unlike a
+command, they raise exceptions, and leave the calling process as they found it. Slow imports are
+inside the functions, so that `load` imports neither torch nor Hydra.
+"""
 
 import contextlib
 import logging
@@ -10,35 +15,33 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from rlx.config.changes import with_factory
-from rlx.config.environments import GymConfig, PythonConfig
-from rlx.config.schema import TrainConfig
 from rlx.config.settings import Count, PositiveCount, section, validate
 from rlx.config.words import concealed_word, concealed_words
 from rlx.errors import InputError, RunError
 from rlx.policies.loading import CheckpointChoice, SavedPolicy
 from rlx.runs.folder import RunFolder, one_run
-from rlx.runs.history import named_code
 from rlx.runs.logs import Evaluation
-from rlx.runs.python_code import PythonCode, describe_code
-from rlx.runs.record import CALLBACKS, ENV, RunRecord, read_record, true_state, update_record
-from rlx.system.console import log_to_console, print_result, short_path
+from rlx.runs.run import Run as StoredRun
+from rlx.system.console import log_to_console, short_path
 from rlx.system.user_code import add_to_module_path
 
 if TYPE_CHECKING:
+    import gymnasium as gym
     import pandas as pd
+    from stable_baselines3.common.callbacks import BaseCallback
 
     from rlx.algorithms.policy import Policy
-    from rlx.launch.caller import Caller
+    from rlx.launch.start import Launch
 
 PathLike = str | os.PathLike[str]
-Factory = Callable[..., Any]
+EnvFactory: TypeAlias = "Callable[..., gym.Env[Any, Any]]"
+Callbacks: TypeAlias = "BaseCallback | list[BaseCallback] | tuple[BaseCallback, ...]"
 
 
 class Settings(dict[str, Any]):
-    """Nested settings, which read as `config["algo"]["gamma"]` or as `config.algo.gamma`."""
+    """Nested settings that can be read as `config["algo"]["gamma"]` or as `config.algo.gamma`."""
 
     def __getattr__(self, key: str) -> Any:
         if key not in self:
@@ -48,7 +51,7 @@ class Settings(dict[str, Any]):
 
 @dataclass(frozen=True)
 class EvaluationResult(Evaluation):
-    """An evaluation's summary, with the return and the length of each episode."""
+    """The summary of an evaluation, with the return and the length of each episode."""
 
     returns: list[float]
     lengths: list[int]
@@ -56,6 +59,8 @@ class EvaluationResult(Evaluation):
 
 @section
 class _PolicyOptions:
+    """The arguments of `Run.policy` and `Run.evaluate`, checked like the keys of `rlx eval`."""
+
     checkpoint: CheckpointChoice
     episodes: PositiveCount | None = None
     deterministic: bool | None = None
@@ -65,7 +70,7 @@ class _PolicyOptions:
 
 @dataclass(frozen=True)
 class Run:
-    """A run on disk. Each method reads what its folder holds at that moment."""
+    """A run on disk. Each property and method reads the folder anew, so none goes out of date."""
 
     path: Path
 
@@ -74,30 +79,32 @@ class Run:
 
     @property
     def config(self) -> Settings:
-        """Every key's value."""
-        return Settings(read_record(RunFolder(self.path)).config)
+        """The value of every key."""
+        return Settings(StoredRun.open(self.path).record.config)
 
     @property
     def state(self) -> str:
-        """starting, running, finished, paused, interrupted, failed or killed."""
-        return true_state(RunFolder(self.path), read_record(RunFolder(self.path)))
+        """One of starting, running, finished, paused, interrupted, failed and killed."""
+        return str(StoredRun.open(self.path).state)
 
     def episodes(self, **options: Any) -> "pd.DataFrame":
-        """One row for each training episode. The options are those of `load_episodes`."""
+        """Return one row for each training episode. The options are those of `load_episodes`."""
         from rlx.analysis.dataframes import load_episodes
 
         return load_episodes(self.path, **options)
 
     def metrics(self) -> "pd.DataFrame":
-        """What went to TensorBoard: a `step` column, and a column for each scalar."""
+        """Return TensorBoard's scalars: a `step` column, and a column for each scalar."""
         from rlx.analysis.dataframes import read_metrics
 
         return read_metrics(RunFolder(self.path))
 
     def policy(self, checkpoint: str | int = "latest", *, partial: bool = False) -> "Policy":
-        """The policy of a checkpoint: "latest", "best" or a step. It acts on raw observations.
+        """Load a policy that acts on raw observations.
 
-        With `partial`, it may leave a wrapper to the caller, which its `wrap(env)` then adds.
+        :param checkpoint: "latest", "best" or a step.
+        :param partial: Accept a policy that cannot apply all of the run's wrappers by itself. Its
+            `wrap(env)` then adds the others to your environment.
         """
         options = validate(_PolicyOptions, {"checkpoint": checkpoint})
         saved = SavedPolicy.of_run([self.path], options.checkpoint)
@@ -115,143 +122,129 @@ class Run:
         seed: int | None = None,
         env_kwargs: dict[str, Any] | None = None,
     ) -> EvaluationResult:
-        """Score a checkpoint's policy as `rlx eval` does. What is left out is the run's own.
+        """Score a checkpoint's policy as `rlx eval` does. None stands for the run's own setting.
 
-        `env_kwargs` change those of the environment, to score the policy on a variant.
+        `env_kwargs` override the environment's arguments, to score the policy on a variant.
         """
         from rlx.evaluation.scoring import evaluate
 
-        chosen = {"episodes": episodes, "deterministic": deterministic, "max_steps": max_steps}
-        options = validate(_PolicyOptions, chosen | {"checkpoint": checkpoint, "seed": seed})
-        saved = SavedPolicy.of_run([self.path], options.checkpoint)
+        given = {"episodes": episodes, "deterministic": deterministic, "max_steps": max_steps}
+        options = vars(validate(_PolicyOptions, given | {"checkpoint": checkpoint, "seed": seed}))
+        saved = SavedPolicy.of_run([self.path], options.pop("checkpoint"))
         saved = saved.with_changes({"env.kwargs": env_kwargs} if env_kwargs else {})
         with _leaving_process_unchanged():
-            result = evaluate(
-                saved, seed=options.seed, **{key: getattr(options, key) for key in chosen}
-            )
+            result = evaluate(saved, **options)
         return EvaluationResult(
             **vars(result.summary),
-            returns=[each.score for each in result.episodes],
-            lengths=[each.length for each in result.episodes],
+            returns=[episode.score for episode in result.episodes],
+            lengths=[episode.length for episode in result.episodes],
         )
 
 
 def load(path: PathLike) -> Run:
-    """Open the run in a folder. This imports no torch."""
-    run = _find_run(path)
-    read_record(run)
-    return Run(run.path)
+    """Open the run in a folder. This does not import torch."""
+    return Run(StoredRun.open(_find_run(path)).path)
 
 
-def train(*words: str, env: Factory | None = None, callbacks: Any = None) -> Run:
-    """Train one run from the words of `rlx train`, and return it when it has finished.
+def train(
+    *words: str, env: "EnvFactory | None" = None, callbacks: "Callbacks | None" = None
+) -> Run:
+    """Train one run, and return it when it has finished.
 
-    `env` is a Gymnasium class, or a function that makes an environment, in place of `env=NAME`.
-    `callbacks` are SB3 callbacks. An interrupt saves the run, and then raises KeyboardInterrupt.
+    An interrupt saves the run, and then raises KeyboardInterrupt.
+
+    :param words: The key=value words of `rlx train`.
+    :param env: A Gymnasium class, or a function that makes an environment, in place of `env=NAME`.
+    :param callbacks: SB3 callbacks.
     """
-    from rlx.config.composition import typed_words
+    from rlx.config.composition import typed_words, write_hydra_record
     from rlx.config.hydra_command import compose_one_run
-    from rlx.config.hydra_job import write_hydra_record
-    from rlx.launch.caller import Caller
-    from rlx.launch.checks import check_new_run
-    from rlx.launch.creation import create_run, folders_to_make, refuse_if_taken
+    from rlx.launch.caller import PythonCall
+    from rlx.launch.start import prepare_new_run
 
-    given, arguments = _as_list(callbacks), _as_words(words)
+    arguments = _check_words(words)
     with _leaving_process_unchanged():
         add_to_module_path(os.getcwd())
-        composed, config, folder = compose_one_run([*_words_for(env, arguments), *arguments])
-        run, overrides = RunFolder(folder.absolute()), typed_words(composed.hydra.overrides.task)
-        refuse_if_taken(run)
-        factory = env if env is not None else _registered_factory(config)
-        config = check_new_run(run, _with_env(config, factory), overrides, given)
-        caller = Caller(is_library=True, callbacks=given, new_folders=folders_to_make(run))
-        if not config.hardware.dry_run:
-            command = shlex.join(["rlx", "train", *map(concealed_word, arguments)])
-            code = _code_fields(describe_code(factory, given, _classes_in_main(config)), given)
-            create_run(run, config, command, overrides, os.getcwd(), **code)
-            write_hydra_record(composed, run.path)
-        return _train(run, config, caller)
+        composed, config, folder = compose_one_run([*_words_for_env(env, arguments), *arguments])
+        overrides = typed_words(composed.hydra.overrides.task)
+        command = shlex.join(["rlx", "train", *map(concealed_word, arguments)])
+        python = PythonCall(env, _as_list(callbacks))
+        launch = prepare_new_run(folder, config, command, overrides, python)
+        if launch.is_new:
+            write_hydra_record(composed, launch.run.path)
+        return _start(launch)
 
 
-def resume(path: PathLike, *words: str, env: Factory | None = None, callbacks: Any = None) -> Run:
+def resume(
+    path: PathLike,
+    *words: str,
+    env: "EnvFactory | None" = None,
+    callbacks: "Callbacks | None" = None,
+) -> Run:
     """Continue a run as `rlx resume` does, and return it when it has finished.
 
-    Callbacks that came from Python must be given again; their state is then restored. `env` takes
-    the place of the copy that the run keeps of its class or function.
+    :param env: Replaces the run's copy of the class or function that makes its environment.
+    :param callbacks: Required if the run got callbacks from Python. Their state is then restored.
     """
-    from rlx.launch import repair, resuming
-    from rlx.launch.caller import Caller
-    from rlx.launch.creation import save_env_factory
-    from rlx.launch.messages import python_resume_call
+    from rlx.launch.caller import PythonCall
+    from rlx.launch.start import prepare_resume
 
-    run, given = _find_run(path), _as_list(callbacks)
-    typed = dict(_split(word) for word in concealed_words(_as_words(words)))
+    folder = _find_run(path)
+    typed = dict(map(_split_word, concealed_words(_check_words(words))))
     with _leaving_process_unchanged():
-        repair.restore_record(run)
-        record, config = read_record(run), resuming.resumed_config(run, typed)
-        if resuming.is_complete(record, config):
-            resuming.resume_finished(run, config)
-            print_result(resuming.describe_completion(run, record))
-            return Run(run.path)
-        if record.python_callbacks and callbacks is None:
-            raise InputError(
-                f"This run had callbacks. Give them again, {python_resume_call(run, record)}, "
-                "or go on without them by passing callbacks=[]."
-            )
-        if env is not None:
-            if not isinstance(config.env, PythonConfig):
-                raise InputError(f"This run trains on {config.env.name}. Leave out env=.")
-            config = _with_env(config, env)
-        resuming.check_resumable(run, config, given)
-        save_env_factory(run, config)
-        update_record(run, **_code_fields(_resumed_code(record, config, env, given), given))
-        return _train(run, config, Caller(is_library=True, callbacks=given))
+        launch = prepare_resume(folder, typed, PythonCall(env, _as_list(callbacks)))
+        return _start(launch) if launch else Run(folder)
 
 
-def _find_run(path: PathLike) -> RunFolder:
+def _find_run(path: PathLike) -> Path:
+    """Return the absolute path of the one run at or under `path`."""
     folder = Path(path).expanduser()
     if not folder.exists():
         raise InputError(f"No such folder: {folder}. Check the path.")
-    return RunFolder(one_run([folder]).path.absolute())
+    return one_run([folder]).path.absolute()
 
 
-def _train(run: RunFolder, config: TrainConfig, caller: "Caller") -> Run:
-    from rlx.launch.starting import start
+def _start(launch: "Launch") -> Run:
+    """Train, and turn an exit code other than 0 into an exception."""
+    from rlx.launch.start import start
 
-    code = start(run, config, caller)
+    code = start(launch)
     if code == 0:
-        return Run(run.path)
-    where = short_path(run.path)
+        return Run(launch.run.path)
+    name = short_path(launch.run.path)
     if code == 128 + signal.SIGINT:
-        raise KeyboardInterrupt(f"The run is saved. Continue it with rlx.resume({where!r}).")
+        raise KeyboardInterrupt(f"The run is saved. Continue it with rlx.resume({name!r}).")
     if code > 128:
-        # The run is saved, and the program's own handler is back, so that decides what follows.
+        # The program's own signal handler is back in place, and decides what happens next.
         signal.raise_signal(code - 128)
-        raise RunError(f"{where} was stopped by {signal.Signals(code - 128).name}, and is saved.")
-    failures = [each for each in read_record(run).incidents if each.kind == "failure"]
-    raise RunError(failures[-1].message if failures else f"{where} failed; see its train.log.")
+        raise RunError(f"{name} was stopped by {signal.Signals(code - 128).name}, and is saved.")
+    failure = launch.run.reload().record.last_failure
+    raise RunError(failure.message if failure else f"{name} failed; see its train.log.")
 
 
 @contextlib.contextmanager
 def _leaving_process_unchanged() -> Iterator[None]:
+    """Set up rlx's logging for the block. Afterwards, restore logging and `sys.path`."""
     logger, search_path = logging.getLogger("rlx"), list(sys.path)
     handlers, level, propagates = list(logger.handlers), logger.level, logger.propagate
     if not handlers:
         log_to_console(level=level or logging.INFO)
-    logger.setLevel(logging.INFO)  # for the run's own log
+    logger.setLevel(logging.INFO)  # The run's train.log gets INFO, whatever the console shows.
     try:
         yield
     finally:
         sys.path[:], logger.handlers[:], logger.propagate = search_path, handlers, propagates
         logger.setLevel(level)
-        if checks := sys.modules.get("rlx.envs.checks.quick"):
-            checks.forget_findings()
+        # The user may edit the environment before the next call, so its check must run again.
+        if quick_check := sys.modules.get("rlx.envs.quick_check"):
+            quick_check.forget_findings()
 
 
-def _words_for(env: Factory | None, arguments: list[str]) -> list[str]:
+def _words_for_env(env: "EnvFactory | None", words: list[str]) -> list[str]:
+    """Return the words that stand for the argument `env`."""
     if env is None:
         return []
-    for word in arguments:
+    for word in words:
         if re.match(r"env(\.id)?=", word):
             raise InputError(f"Both {word} and env={env!r} name an environment. Leave one out.")
     from rlx.envs.families.gym import factory_name
@@ -259,73 +252,26 @@ def _words_for(env: Factory | None, arguments: list[str]) -> list[str]:
     return ["env=gym", f"env.id='{factory_name(env)}'"]
 
 
-def _registered_factory(config: TrainConfig) -> Factory | None:
-    from rlx.envs.families.gym import registered_in_main
-
-    return registered_in_main(config.env.id) if type(config.env) is GymConfig else None
-
-
-def _with_env(config: TrainConfig, env: Factory | None) -> TrainConfig:
-    from rlx.envs.families.gym import pickle_factory
-
-    return config if env is None else with_factory(config, pickle_factory(env))
-
-
-def _classes_in_main(config: TrainConfig) -> list[object]:
-    """What the settings name in the running script or notebook, which has no file of its own."""
-    names = [
-        path[len(module) + 1 :]
-        for path, module in named_code(config.to_dict())
-        if module == "__main__"
-    ]
-    return [each for name in names if (each := getattr(sys.modules["__main__"], name, None))]
-
-
-def _resumed_code(
-    record: RunRecord, config: TrainConfig, env: Factory | None, callbacks: list[Any]
-) -> PythonCode:
-    """The description of a resumed run's code. What is given again may have changed."""
-    now = describe_code(env, callbacks, _classes_in_main(config))
-    # A callback that has been through the run holds its state, and no longer its arguments.
-    is_used = any(getattr(each, "n_calls", 0) for each in callbacks)
-    kept = [ENV] if env is None else []
-    if is_used and _names(callbacks) == record.python_callbacks:
-        kept.append(CALLBACKS)
-    values = {key: each for key, each in now.values.items() if not key.startswith(tuple(kept))}
-    values |= {key: each for key, each in record.python_code.items() if key.startswith(tuple(kept))}
-    return PythonCode(values, sorted({*now.modules, *record.python_modules}))
-
-
-def _code_fields(code: PythonCode, callbacks: Sequence[Any]) -> dict[str, Any]:
-    """The fields of run.json that say what was given from Python."""
-    return {
-        "python_callbacks": _names(callbacks),
-        "python_code": code.values,
-        "python_modules": code.modules,
-    }
-
-
-def _as_words(words: Sequence[Any]) -> list[str]:
+def _check_words(words: Sequence[object]) -> list[str]:
+    """Return the words as strings. Raise for an argument that is not exactly one word."""
+    checked = []
     for word in words:
         if not isinstance(word, str | os.PathLike):
-            raise InputError(f"{word!r} is no word. Pass each as a string, such as 'algo=ppo'.")
+            raise InputError(f"{word!r} is not a word. Pass each as a string, such as 'algo=ppo'.")
         if re.match(r"[\w.+]+=[^\s'\"\[{]*\s+[\w.+]+=", os.fspath(word)):
             raise InputError(f"{word!r} is several words. Pass each as an argument of its own.")
-    return [os.fspath(word) for word in words]
+        checked.append(os.fspath(word))
+    return checked
 
 
-def _split(word: str) -> tuple[str, str]:
+def _split_word(word: str) -> tuple[str, str]:
     key, equals, text = word.partition("=")
     if not equals:
         raise InputError(f"Cannot read {word}. Keys are written key=value.")
     return key.lstrip("+"), text
 
 
-def _as_list(callbacks: Any) -> list[Any]:
-    if isinstance(callbacks, list | tuple):
-        return list(callbacks)
-    return [] if callbacks is None else [callbacks]
-
-
-def _names(callbacks: Sequence[Any]) -> list[str]:
-    return [getattr(each, "__name__", type(each).__name__) for each in callbacks]
+def _as_list(callbacks: "Callbacks | None") -> "list[BaseCallback] | None":
+    if callbacks is None:
+        return None
+    return list(callbacks) if isinstance(callbacks, list | tuple) else [callbacks]

@@ -16,7 +16,6 @@ from rlx.errors import InputError
 
 if TYPE_CHECKING:
     from rlx.config.composition import Composer
-    from rlx.config.words import Command
 
 _SAMPLER_KEYS = ("hydra/sweeper/sampler", "hydra.sweeper.sampler")
 _KEYS_WITHOUT_COUNTERPART = ("storage", "study_name", "max_failure_rate", "custom_search_space")

@@ -81,7 +81,7 @@ class RunRow:
             # The settings have changed, and the record may still hold scores from before that.
             recent = read_recent(run, record.scored_after)
             score, success_rate, evaluation = recent.score, recent.success_rate, None
-        last = last_evaluation(run, record)
+        last = last_evaluation(run)
         return cls(
             path=short_path(run.path),
             state=state,
@@ -150,7 +150,7 @@ def run_rows(
         except InputError as error:
             path = short_path(folder.path)
             rows[folder.path] = RunRow(path, ListedState.UNREADABLE, problem=str(error))
-    identities = dict(zip(runs, identify([(run, run.record) for run in runs]), strict=True))
+    identities = dict(zip(runs, identify(runs), strict=True))
     differences = _differences(identities)
     for run in runs:
         rows[run.path] = RunRow.of_run(run, identities[run], differences.get(run, ""))

@@ -26,11 +26,10 @@ from rlx.config.schema import TrainConfig, parse_config
 from rlx.config.secrets import check_variables
 from rlx.config.words import Command, concealed_word, key_of, parse_value
 from rlx.errors import InputError, RlxError
-from rlx.launch.checks import is_complete
+from rlx.launch.checks import is_complete, resumed_config
 from rlx.launch.creation import claim
 from rlx.launch.messages import resume_command
-from rlx.launch.repair import restore_record
-from rlx.launch.resuming import resume_finished, resumed_config
+from rlx.launch.repair import restore_record, resume_finished
 from rlx.launch.run_table import format_run_table, run_rows
 from rlx.launch.slurm import is_queued
 from rlx.runs.folder import RunFolder, SweepFolder, find_runs
@@ -152,7 +151,7 @@ class Grid:
         if opened.record.state is not RunState.FINISHED:
             return f"Job {name} is submitted."
         scores = "" if opened.record.score is None else f", score {opened.record.score:.2f}"
-        if evaluation := last_evaluation(opened, opened.record):
+        if evaluation := last_evaluation(opened):
             scores += f", evaluation {marked_cut(f'{evaluation.mean:.2f}', evaluation.capped)}"
         return f"Job {name} finished{scores}."
 
@@ -210,17 +209,17 @@ def resume_sweep(sweep: SweepFolder, typed: Mapping[str, str]) -> int:
         if record.jobs:
             write_sweep(sweep, record)  # in the current format, and with any new jobs
         runs, left_out = _open_runs(sweep, record)
-        configs = {RunFolder(run.path): resumed_config(run, typed) for run in runs}
-        steps = dict(zip(configs, map(_steps_left, runs, configs.values()), strict=True))
-        unfinished = [run for run in configs if steps[run]]
-        for run in unfinished:
-            check_variables(configs[run].to_dict())
-        grid = Grid(
-            sweep, {run: steps[run] for run in unfinished}, done=len(runs) - len(unfinished)
-        )
+        configs = {run: resumed_config(run, typed) for run in runs}
+        steps_left: dict[RunFolder, int] = {
+            run: steps for run in runs if (steps := _steps_left(run, configs[run]))
+        }
+        unfinished = [config for run, config in configs.items() if run in steps_left]
+        for config in unfinished:
+            check_variables(config.to_dict())
+        grid = Grid(sweep, steps_left, done=len(runs) - len(steps_left))
         if unfinished:
-            config = configs[unfinished[0]]
-            at_a_time = min(planning.jobs_at_a_time(parallel, config), len(unfinished))
+            config = unfinished[0]
+            at_a_time = min(planning.jobs_at_a_time(parallel, config), len(steps_left))
             record = dataclasses.replace(record, parallel=at_a_time)
             with job_server(config, at_a_time) as server:
                 overrides = [f"{key}={text}" for key, text in typed.items()]
@@ -249,8 +248,7 @@ def _open_runs(sweep: SweepFolder, record: SweepRecord) -> tuple[list[Run], int]
             if folder in planned:
                 runs.append(prepare_run(sweep, record, planned[folder]))
             else:
-                restore_record(folder)
-                runs.append(Run.open(folder.path))
+                runs.append(restore_record(folder))
         except RlxError as error:
             log.error("Job %s is left out: %s", folder.path.name, error)
     return runs, len(folders) - len(runs)

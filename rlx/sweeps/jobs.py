@@ -7,19 +7,17 @@ other, and no state leaks between jobs.
 import contextlib
 import functools
 import logging
-import re
 import shutil
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from rlx.config.schema import TrainConfig, parse_config
 from rlx.config.secrets import held_variables
-from rlx.config.words import Command
 from rlx.errors import InputError
-from rlx.launch.creation import create_run, new_record
+from rlx.launch.creation import create_from_record, new_record
 from rlx.launch.repair import restore_record
 from rlx.launch.slurm import is_queued
 from rlx.launch.start import thread_variables
@@ -94,30 +92,27 @@ def locked_sweep(sweep: SweepFolder) -> Iterator[StopRequest]:
 def prepare_run(sweep: SweepFolder, record: SweepRecord, job: Job) -> Run:
     """Open a job's run. Create it if it is missing, and restore its run.json if that is damaged."""
     folder, config = RunFolder(sweep.path / job.folder), parse_config(job.config)
-    # A default folder is named by the time of day, so the sweep's name includes the date above it.
-    is_dated = re.fullmatch(r"\d{4}-\d\d-\d\d", sweep.path.parent.name)
-    origin: dict[str, Any] = {
-        "command": Command.of_line(record.command).repeating(job.overrides),
-        "overrides": job.overrides,
-        "working_dir": record.working_dir,
-        "sweep": "/".join(sweep.path.parts[-2:]) if is_dated else sweep.path.name,
-    }
+
+    def planned_record() -> RunRecord:
+        command = HydraCommand.of_line(record.command).repeating(job.overrides)
+        return new_record(config, command, job.overrides, record.working_dir, sweep=sweep.name)
+
     if not (folder.exists() or folder.monitors.exists() or folder.checkpoints.exists()):
         sibling = run_with_init(sweep, record, config)
         fill = functools.partial(_copy_init, sibling) if sibling else None
-        create_run(folder, config, **origin, fill=fill)
+        return create_from_record(folder, config, planned_record(), fill)
     try:
         return Run.open(folder.path)
     except DamagedRecord:
-        restore_record(folder, new_record(config, **origin))
-        return Run.open(folder.path)
+        return restore_record(folder, planned_record())
 
 
-def _copy_init(sibling: RunFolder, run: RunFolder, record: RunRecord) -> None:
+def _copy_init(sibling: RunFolder, run: Run) -> None:
     """Give a new run the copy of the `init=` policy that an earlier job has."""
     shutil.copytree(sibling.init.path, run.init.path, dirs_exist_ok=True)
     if source := open_if_readable(sibling):
-        record.init_weights, record.origin = source.record.init_weights, source.record.origin
+        run.record.init_weights = source.record.init_weights
+        run.record.origin = source.record.origin
 
 
 def open_if_readable(folder: RunFolder) -> Run | None:

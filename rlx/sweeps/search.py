@@ -277,6 +277,7 @@ class _Search:
         with _in_working_dir(self._record):
             words = list(map(hydra_spelling, overrides))
             job = planning.plan_job(self._composer, words, number, find_init_copy)
+        # With user_keys=None, a subclass's own defaults never count. All trials must agree on that.
         if self._search.config["algo"].get("user_keys") is None:
             job.config["algo"]["user_keys"] = None
         return job

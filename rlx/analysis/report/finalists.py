@@ -136,7 +136,7 @@ def source_edit_warning(sweep: SweepFolder) -> str | None:
     for folder in find_runs(sweep.path):
         with contextlib.suppress(InputError):
             record = Run.open(folder.path).record
-            earlier = [(change.key, change.before) for change in record.changes or []]
+            earlier = [(change.key, change.before) for change in record.changes]
             for key, value in *settings_of(record).items(), *earlier:
                 if key.startswith(SOURCE):
                     digests[key.removeprefix(SOURCE)].add(value)

@@ -139,7 +139,7 @@ def summarise_search(sweep: SweepFolder, search: SearchRecord) -> SearchSummary:
         if is_best_so_far and search.state_of(trial) is TrialState.FINISHED:
             leaders.append(trial)
     has_finals = leaders and not any(trial.is_pending for trial in search.trials)
-    path, algo = short_path(sweep.path), algo_label(search.config, search.fixed)
+    path, algo = short_path(sweep.path), algo_label(search.config)
     return SearchSummary(
         path=path,
         title=f"Search {path}: {algo} on {search.config['env']['name']}",

@@ -13,7 +13,7 @@ from rlx.config.settings import section, setting
 from rlx.config.words import masked_command
 from rlx.errors import InputError
 from rlx.launch.run_table import RunRow, format_run_table, run_rows
-from rlx.runs.discovery import resolve_key, searchable, select
+from rlx.runs.discovery import filterable, resolve_key, select
 from rlx.runs.folder import find_runs, refuse_checkpoints
 from rlx.runs.ranks import read_heartbeats
 from rlx.runs.run import Run
@@ -67,7 +67,7 @@ def main(arguments: list[str]) -> int:
 
 def _settings(row: RunRow) -> dict[str, Any]:
     """Return the values by which a row can be filtered."""
-    return searchable(row.config, row.overrides, str(row.state), row.python_code)
+    return filterable(row.config, row.state, row.python_code)
 
 
 def _sorted(rows: list[RunRow], order: str) -> list[RunRow]:
