@@ -157,8 +157,9 @@ def train(
     :param env: A Gymnasium class, or a function that makes an environment, in place of `env=NAME`.
     :param callbacks: SB3 callbacks.
     """
-    from rlx.config.composition import typed_words, write_hydra_record
+    from rlx.config.composition import typed_words
     from rlx.config.hydra_command import compose_one_run
+    from rlx.config.hydra_job import write_hydra_record
     from rlx.launch.caller import PythonCall
     from rlx.launch.start import prepare_new_run
 
