@@ -157,22 +157,21 @@ def train(
     :param env: A Gymnasium class, or a function that makes an environment, in place of `env=NAME`.
     :param callbacks: SB3 callbacks.
     """
-    from rlx.config.composition import typed_words
-    from rlx.config.hydra_command import compose_one_run
     from rlx.config.hydra_job import write_hydra_record
+    from rlx.config.resolver import resolve_one_run
     from rlx.launch.caller import PythonCall
     from rlx.launch.start import prepare_new_run
 
     arguments = _check_words(words)
     with _leaving_process_unchanged():
         add_to_module_path(os.getcwd())
-        composed, config, folder = compose_one_run([*_words_for_env(env, arguments), *arguments])
-        overrides = typed_words(composed.hydra.overrides.task)
+        resolved = resolve_one_run([*_words_for_env(env, arguments), *arguments])
+        config, folder = resolved.config, resolved.folder("hydra.run.dir")
         command = shlex.join(["rlx", "train", *map(concealed_word, arguments)])
         python = PythonCall(env, _as_list(callbacks))
-        launch = prepare_new_run(folder, config, command, overrides, python)
+        launch = prepare_new_run(folder, config, command, resolved.words, python)
         if launch.is_new:
-            write_hydra_record(composed, launch.run.path)
+            write_hydra_record(resolved.tree, launch.run.path)
         return _start(launch)
 
 

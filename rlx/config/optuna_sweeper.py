@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, cast
 
 from omegaconf import DictConfig, OmegaConf
 
-from rlx.config.words import as_word, key_of, masked_word
+from rlx.config.words import Command, as_word, key_of, masked_word
 from rlx.errors import InputError
 
 if TYPE_CHECKING:
-    from rlx.config.composition import Composer
+    from rlx.config.resolver import Resolver
 
 _SAMPLER_KEYS = ("hydra/sweeper/sampler", "hydra.sweeper.sampler")
 _KEYS_WITHOUT_COUNTERPART = ("storage", "study_name", "max_failure_rate", "custom_search_space")
@@ -53,14 +53,14 @@ def without_sampler_keys(overrides: list[str]) -> list[str]:
     return [word for word in overrides if not key_of(word).startswith(_SAMPLER_KEYS)]
 
 
-def uses_optuna_sweeper(composed: DictConfig) -> bool:
+def uses_optuna_sweeper(tree: DictConfig) -> bool:
     """Return True if the command line or a YAML file has chosen Optuna as Hydra's sweeper."""
-    return "OptunaSweeper" in composed.hydra.sweeper._target_
+    return "OptunaSweeper" in tree.hydra.sweeper._target_
 
 
-def sweeper_space(composed: DictConfig) -> list[str]:
+def sweeper_space(tree: DictConfig) -> list[str]:
     """Return the space in `hydra.sweeper.params`, or else in `search_space`, as overrides."""
-    sweeper = cast(dict[str, Any], OmegaConf.to_container(composed.hydra.sweeper))
+    sweeper = cast(dict[str, Any], OmegaConf.to_container(tree.hydra.sweeper))
     if sweeper.get("params") is None:
         specs = sweeper.get("search_space") or {}
         return [f"{key}={_sweep_expression(key, spec)}" for key, spec in specs.items()]
@@ -70,31 +70,27 @@ def sweeper_space(composed: DictConfig) -> list[str]:
     ]
 
 
-def refuse_optuna_sweeper(
-    command: "HydraCommand", composer: "Composer", composed: DictConfig
-) -> None:
+def refuse_optuna_sweeper(command: Command, resolver: "Resolver", tree: DictConfig) -> None:
     """Raise an InputError with the equivalent `rlx tune` command, if `rlx train` asks to search."""
     # With hydra.mode=RUN, a search file only gives its other settings to a single run.
-    is_one_run = str(composed.hydra.mode) == "RunMode.RUN" and "--multirun" not in command.flags
-    if not uses_optuna_sweeper(composed) or is_one_run or command.only_shows:
+    is_one_run = str(tree.hydra.mode) == "RunMode.RUN" and "--multirun" not in command.flags
+    if not uses_optuna_sweeper(tree) or is_one_run or command.only_shows:
         return
     lines = ["Hydra's Optuna sweeper is not supported: rlx tune replaces it. Nothing was started."]
-    if dropped := _settings_without_counterpart(command, composed):
+    if dropped := _settings_without_counterpart(command, tree):
         lines.append(f"These have no counterpart and are left out: {', '.join(dropped)}.")
-    has_launcher = not composed.hydra.launcher._target_.endswith("BasicLauncher")
+    has_launcher = not tree.hydra.launcher._target_.endswith("BasicLauncher")
     if has_launcher and "hydra/launcher" not in map(key_of, command.overrides):
         lines.append("Remove hydra/launcher and its keys from your YAML files first.")
     lines += [
         "The command below does the same search. Without its tune.rungs=1 and tune.seeds=0, it "
         "would also pause weak trials early and test the winner on new seeds.",
-        shlex.join(["rlx", "tune", *_tune_arguments(command, composer, composed)]),
+        shlex.join(["rlx", "tune", *_tune_arguments(command, resolver, tree)]),
     ]
     raise InputError("\n".join(lines))
 
 
-def _tune_arguments(
-    command: "HydraCommand", composer: "Composer", composed: DictConfig
-) -> list[str]:
+def _tune_arguments(command: Command, resolver: "Resolver", tree: DictConfig) -> list[str]:
     dropped = ("hydra/sweeper", "hydra.sweeper", "hydra/launcher", "hydra.launcher", "hydra.mode")
     typed = [word for word in command.overrides if not key_of(word).startswith(dropped)]
     config_dir = command.flags.get("--config-dir")
@@ -102,31 +98,26 @@ def _tune_arguments(
     if "+search=ppo" in typed and not has_own_ppo_file:
         typed = ["algo=ppo", *(word for word in typed if word != "+search=ppo")]
     # A typed key takes the place of the same key in the space.
-    words = {key_of(word): word for word in [*map(masked_word, sweeper_space(composed)), *typed]}
-    sweeper = composed.hydra.sweeper
+    words = {key_of(word): word for word in [*map(masked_word, sweeper_space(tree)), *typed]}
+    sweeper = tree.hydra.sweeper
     tune = {"tune.trials": sweeper.n_trials, "tune.rungs": 1, "tune.seeds": 0}
-    if any(len(composer.choices(word)) > 1 for word in words.values()):
+    if any(len(resolver.choices(word)) > 1 for word in words.values()):
         tune["tune.space"] = "[]"
-    if composed.get("parallel") is None:
-        n_jobs = sweeper.n_jobs or composed.hydra.launcher.get("n_jobs") or 1
+    if tree.get("parallel") is None:
+        n_jobs = sweeper.n_jobs or tree.hydra.launcher.get("n_jobs") or 1
         tune["parallel"] = "auto" if n_jobs == -1 else n_jobs
-    if composed.hydra.launcher._target_.endswith("SlurmLauncher"):
+    if tree.hydra.launcher._target_.endswith("SlurmLauncher"):
         tune["hardware.launcher" if "hardware" in words else "hardware"] = "slurm"
-    files = [
-        word
-        for flag in ("--config-dir", "--config-name")
-        if (value := command.flags.get(flag))
-        for word in (flag, value)
-    ]
-    return [*files, *words.values(), *(f"{key}={value}" for key, value in tune.items())]
+    tune_words = [f"{key}={value}" for key, value in tune.items()]
+    return [*command.file_flags, *words.values(), *tune_words]
 
 
-def _settings_without_counterpart(command: "HydraCommand", composed: DictConfig) -> list[str]:
+def _settings_without_counterpart(command: Command, tree: DictConfig) -> list[str]:
     """Return the names of the settings that `rlx tune` lacks. A value could hold a password."""
-    sweeper = cast(dict[str, Any], OmegaConf.to_container(composed.hydra.sweeper))
+    sweeper = cast(dict[str, Any], OmegaConf.to_container(tree.hydra.sweeper))
     names = [f"hydra.sweeper.{key}" for key in _KEYS_WITHOUT_COUNTERPART if sweeper.get(key)]
     typed = list(map(key_of, command.overrides))
-    sampler = composed.hydra.runtime.choices.get("hydra/sweeper/sampler", "tpe")
+    sampler = tree.hydra.runtime.choices.get("hydra/sweeper/sampler", "tpe")
     has_sampler_keys = sweeper.get("sampler") or any(key.startswith(_SAMPLER_KEYS) for key in typed)
     if sampler != "tpe" or has_sampler_keys:
         names.append("the sampler's settings (rlx tune uses TPE)")

@@ -1,10 +1,10 @@
 """The keys of sweeps and searches. They are not part of any run's configuration."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from rlx.config.settings import Count, Fraction, Integer, Positive, PositiveCount, section, setting
+from rlx.config.settings import Count, Integer, Positive, PositiveCount, section, setting
 
 SHIPPED_SPACE = "shipped"
 DEFAULT_TRIALS = 50
@@ -49,48 +49,3 @@ class TuneConfig:
     seeds: Annotated[Count, Field(le=1000)] = setting(
         5, "Fresh seeds for each finalist and for the defaults."
     )
-
-
-@section
-class SweeperConfig:  # OLD, and all below
-    """The `hydra.sweeper` keys under `hydra/sweeper=optuna`, named as in Hydra's own plugin."""
-
-    _target_: str = setting("OptunaSweeper", "Marks a sweep as a search.")
-    sampler: dict[str, Any] = setting({}, "An Optuna sampler's class and arguments.")
-    direction: Literal["maximize", "minimize"] = setting("maximize", "What to do to the score.")
-    storage: str | None = setting(None, "The study's database. Default: in the sweep's folder.")
-    study_name: str | None = setting(None, "The study in that database.")
-    n_trials: PositiveCount = setting(20, "Trials to add to it.")
-    n_jobs: PositiveCount = setting(2, "Trials at a time, under a launcher that runs several.")
-    max_failure_rate: Fraction = setting(1.0, "Give up when more of the trials have failed.")
-    params: dict[str, Any] | None = setting(None, "The space, in Hydra's sweep syntax.")
-    search_space: dict[str, dict[str, Any]] | None = setting(None, "The space, in an older form.")
-    custom_search_space: str | None = setting(None, "A function of the config and the trial.")
-
-
-def asks_for_search(composed: Any) -> bool:
-    """Whether a composed configuration has chosen Optuna as Hydra's sweeper."""
-    return "OptunaSweeper" in composed.hydra.sweeper._target_
-
-
-def _sampler(name: str, keys: str = "") -> dict[str, Any]:
-    """A key that stays null is left to Optuna."""
-    return {"_target_": f"optuna.samplers.{name}Sampler", **dict.fromkeys(f"seed {keys}".split())}
-
-
-_PARZEN = "consider_prior prior_weight consider_magic_clip consider_endpoints n_startup_trials"
-# The choices of hydra/sweeper/sampler.
-SAMPLERS = {
-    "tpe": _sampler("TPE", f"{_PARZEN} n_ei_candidates multivariate warn_independent_sampling"),
-    "motpe": _sampler("TPE", f"{_PARZEN} n_ehvi_candidates"),
-    "random": _sampler("Random"),
-    "grid": _sampler("Grid"),
-    "cmaes": _sampler(
-        "CmaEs",
-        "x0 sigma0 independent_sampler warn_independent_sampling consider_pruned_trials "
-        "restart_strategy inc_popsize use_separable_cma source_trials",
-    ),
-    "nsgaii": _sampler(
-        "NSGAII", "population_size mutation_prob crossover_prob swapping_prob constraints_func"
-    ),
-}

@@ -19,8 +19,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from rlx.analysis.text import marked_cut
 from rlx.config.changes import changed_config, changed_keys
-from rlx.config.composition import CONFIG_NAME, Composer, composing
 from rlx.config.interpolation import interpolate_stored
+from rlx.config.resolver import Resolved, Resolver
 from rlx.config.rules import MOST_JOBS
 from rlx.config.schema import TrainConfig, parse_config
 from rlx.config.secrets import check_variables
@@ -44,7 +44,6 @@ from rlx.sweeps.jobs import (
     JobRunner,
     job_server,
     locked_sweep,
-    open_if_readable,
     prepare_run,
 )
 from rlx.sweeps.search import resume_search
@@ -56,18 +55,18 @@ _MAX_UNSTARTED_SHOWN = 10
 log = logging.getLogger(__name__)
 
 
-def run_grid(command: Command, composer: Composer, composed: DictConfig) -> int:
-    """Plan, check and run a new sweep, and return the exit code. `composed` is its first job."""
-    sweep = planning.new_sweep_folder(composed)
-    combinations = _combinations(command, composer, composed)
+def run_grid(command: Command, resolver: Resolver, resolved: Resolved) -> int:
+    """Plan, check and run a new sweep, and return the exit code. `resolved` is its first job."""
+    sweep = planning.new_sweep_folder(resolved)
+    combinations = _combinations(command, resolver, resolved.tree)
     first_only = dict(itertools.islice(combinations.items(), 1))
-    (first_job,) = planning.plan_jobs(composer, sweep, first_only).values()
+    (first_job,) = planning.plan_jobs(resolver, sweep, first_only).values()
     config = parse_config(first_job.config)
-    parallel = planning.jobs_at_a_time(planning.requested_parallel(composed), config)
+    parallel = planning.jobs_at_a_time(planning.requested_parallel(resolved.tree), config)
     parallel = min(parallel, len(combinations))
     # The server starts this early so that it imports torch while the other jobs are planned.
     with job_server(config, parallel) as server:
-        planned = planning.plan_jobs(composer, sweep, combinations)
+        planned = planning.plan_jobs(resolver, sweep, combinations)
         jobs = {RunFolder(sweep.path / job.folder): job for job in planned.values()}
         if len(jobs) < len(planned):
             raise InputError(
@@ -76,7 +75,7 @@ def run_grid(command: Command, composer: Composer, composed: DictConfig) -> int:
         record = SweepRecord(
             command=command.typed, working_dir=os.getcwd(), parallel=parallel, jobs=[*jobs.values()]
         )
-        hydra = HydraSweep(composer, composed, sweep, record)
+        hydra = HydraSweep(resolver, resolved, sweep, record)
         planning.check_jobs(server, sweep, planned, is_remote=hydra.is_remote)
         claim(sweep)
         with locked_sweep(sweep) as stop, hydra.multirun():
@@ -91,11 +90,9 @@ def run_grid(command: Command, composer: Composer, composed: DictConfig) -> int:
     return _conclude(sweep, stop.signal)
 
 
-def _combinations(
-    command: Command, composer: Composer, composed: DictConfig
-) -> dict[str, list[str]]:
+def _combinations(command: Command, resolver: Resolver, tree: DictConfig) -> dict[str, list[str]]:
     """Return the overrides of each job, under the label that names the job in an error."""
-    sweeper = cast(dict[str, Any], OmegaConf.to_container(composed.hydra.sweeper))
+    sweeper = cast(dict[str, Any], OmegaConf.to_container(tree.hydra.sweeper))
     if not sweeper["_target_"].endswith("BasicSweeper"):
         raise InputError(
             f"rlx cannot sweep with {sweeper['_target_']}. Leave it out, or search with rlx tune."
@@ -103,7 +100,7 @@ def _combinations(
     in_files = [f"{key}={value}" for key, value in (sweeper.get("params") or {}).items()]
     words = [*map(concealed_word, in_files), *command.overrides]
     # As in Hydra, the last mention of a key gives its values, and the first gives its position.
-    axes = {word.partition("=")[0]: composer.choices(word, intervals=False) for word in words}
+    axes = {word.partition("=")[0]: resolver.choices(word, intervals=False) for word in words}
     size = math.prod(map(len, axes.values()))
     if size > MOST_JOBS:
         raise InputError(f"This sweep has {size:,} jobs, and the limit is {MOST_JOBS:,}. Split it.")
@@ -143,7 +140,7 @@ class Grid:
 
     def on_end(self, run: RunFolder, failure: Failure | None) -> str:
         del self._steps_left[run]
-        opened, name = open_if_readable(run), run.path.relative_to(self._sweep.path)
+        opened, name = Run.try_open(run.path), run.path.relative_to(self._sweep.path)
         if failure or not opened or not _is_finished_or_queued(opened):
             self.failed += 1
             return f"Job {name} did not finish."
@@ -171,7 +168,7 @@ def _conclude(sweep: SweepFolder, signal: int | None) -> int:
     print_result(format_run_table(run_rows(runs, unstarted[:_MAX_UNSTARTED_SHOWN])))
     if len(unstarted) > _MAX_UNSTARTED_SHOWN:
         print_result(f"{len(unstarted) - _MAX_UNSTARTED_SHOWN:,} more jobs have not started.")
-    is_done = not unstarted and all(_is_finished_or_queued(open_if_readable(run)) for run in runs)
+    is_done = not unstarted and all(_is_finished_or_queued(Run.try_open(run.path)) for run in runs)
     if is_done:
         print_result(f"Next: rlx report {shlex.quote(short_path(sweep.path))}")
     else:
@@ -275,8 +272,7 @@ def with_more_seeds(sweep: SweepFolder, record: SweepRecord, seeds_text: str) ->
             f"The sweep.json of {sweep.path} is lost. "
             "Train the seeds with the command that `rlx status RUN` shows."
         )
-    with composing(CONFIG_NAME, None) as composer:
-        words = composer.choices(f"seed={seeds_text.removeprefix('[').removesuffix(']')}")
+    words = Resolver().choices(f"seed={seeds_text.removeprefix('[').removesuffix(']')}")
     seeds = [parse_value("seed", word.removeprefix("seed=")) for word in words]
     # Jobs with the same budget, whose overrides differ only in the seed, are one configuration.
     configurations: dict[tuple[int, tuple[str, ...]], list[Job]] = {}
@@ -306,7 +302,7 @@ def with_more_seeds(sweep: SweepFolder, record: SweepRecord, seeds_text: str) ->
 
 def _current_budget(sweep: SweepFolder, job: Job) -> int:
     """Return a job's total_timesteps, which a resume may have raised since it was planned."""
-    run = open_if_readable(RunFolder(sweep.path / job.folder))
+    run = Run.try_open(sweep.path / job.folder)
     return run.record.total_timesteps if run else job.config["total_timesteps"]
 
 

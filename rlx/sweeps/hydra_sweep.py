@@ -18,16 +18,15 @@ from typing import Any, cast
 
 import psutil
 from hydra._internal.callbacks import Callbacks
-from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, JobStatus
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from rlx.config.composition import Composer, typed_words
 from rlx.config.hydra_job import folder_overrides, has_written_secrets, storable, write_hydra_record
 from rlx.config.interpolation import Interpolator
+from rlx.config.resolver import Resolved, Resolver
 from rlx.config.sbatch import resources
 from rlx.config.schema import parse_config
 from rlx.config.secrets import REFERENCE, SCRIPT_KEYS, concealed
@@ -36,8 +35,9 @@ from rlx.launch.messages import resume_command
 from rlx.launch.slurm import NAME_CLUSTER, PASS_ON_CORES, clean_environment, is_queued, own_job
 from rlx.runs.folder import RunFolder, SweepFolder
 from rlx.runs.record import RunState
+from rlx.runs.run import Run
 from rlx.runs.sweep import Job, SweepRecord, read_sweep
-from rlx.sweeps.jobs import check_exit, open_if_readable, prepare_run
+from rlx.sweeps.jobs import check_exit, prepare_run
 from rlx.system.children import Child
 from rlx.system.console import log_to_console
 from rlx.system.signals import STOP_SIGNALS, Abandoned, StopRequest
@@ -48,33 +48,33 @@ _SQUEUE_SECONDS = 5.0
 log = logging.getLogger(__name__)
 
 
-def uses_hydra_launcher(composed: DictConfig) -> bool:
+def uses_hydra_launcher(tree: DictConfig) -> bool:
     """Return True unless the launcher is the basic one or joblib, which `JobRunner` replaces."""
-    return not composed.hydra.launcher._target_.endswith(("BasicLauncher", "JoblibLauncher"))
+    return not tree.hydra.launcher._target_.endswith(("BasicLauncher", "JoblibLauncher"))
 
 
 class HydraSweep:
     """Does for one sweep what Hydra does in a multirun."""
 
     def __init__(
-        self, composer: Composer, composed: DictConfig, sweep: SweepFolder, record: SweepRecord
+        self, resolver: Resolver, resolved: Resolved, sweep: SweepFolder, record: SweepRecord
     ) -> None:
-        self._composer, self._sweep, self._record = composer, sweep, record
+        self._resolver, self._sweep, self._record = resolver, sweep, record
         pinned = folder_overrides("hydra.sweep.dir", sweep.path)
-        self._hydra_words = [*typed_words(composed.hydra.overrides.hydra), *pinned]
-        task_words = typed_words(composed.hydra.overrides.task)
-        self._config = composer.compose([*task_words, *self._hydra_words])
+        self._hydra_words = [*resolved.hydra_words, *pinned]
+        self._loader = resolver.loader_for_launcher()
+        self._config = tree = resolver.resolve([*resolved.words, *self._hydra_words]).tree
         self._config.hydra.mode = RunMode.MULTIRUN
         self._callbacks = Callbacks(self._config)
         self._task = functools.partial(_run_launched_job, sweep.path)
-        self._running: dict[RunFolder, DictConfig] = {}
-        launcher = composed.hydra.launcher._target_
-        self.has_launcher = uses_hydra_launcher(composed)
+        self._running: dict[RunFolder, Resolved] = {}
+        launcher = tree.hydra.launcher._target_
+        self.has_launcher = uses_hydra_launcher(tree)
         self.is_remote = self.has_launcher and not launcher.endswith("LocalLauncher")
         self._is_slurm = launcher.endswith(_SLURM_LAUNCHER)
         if self._is_slurm:
             # These keys go into the job script. Resolving them raises if one holds a secret.
-            Interpolator(composed).values([k for k in SCRIPT_KEYS if OmegaConf.select(composed, k)])
+            Interpolator(tree).values([k for k in SCRIPT_KEYS if OmegaConf.select(tree, k)])
 
     @contextlib.contextmanager
     def multirun(self) -> Iterator[None]:
@@ -89,31 +89,33 @@ class HydraSweep:
         """Write the job's .hydra/. Return its `hydra.job.env_set`, and its folder under `chdir`."""
         number = [self._sweep.path / job.folder for job in self._record.jobs].index(run.path)
         overrides = [*self._record.jobs[number].overrides, *self._hydra_words]
-        self._running[run] = composed = self._composer.compose_job(overrides, number)
-        with open_dict(composed.hydra):
-            composed.hydra.mode = RunMode.MULTIRUN
-            composed.hydra.runtime.output_dir = str(run.path).replace("${", "\\${")
-        write_hydra_record(composed, run.path)
-        HydraConfig.instance().set_config(composed)
-        self._callbacks.on_job_start(config=composed, task_function=self._task)
-        variables = {str(name): str(value) for name, value in composed.hydra.job.env_set.items()}
-        return variables, run.path if composed.hydra.job.chdir else None
+        self._running[run] = self._resolver.resolve(overrides, job_number=number)
+        tree = self._running[run].tree
+        with open_dict(tree.hydra):
+            tree.hydra.mode = RunMode.MULTIRUN
+            tree.hydra.runtime.output_dir = str(run.path).replace("${", "\\${")
+        write_hydra_record(tree, run.path)
+        HydraConfig.instance().set_config(tree)
+        self._callbacks.on_job_start(config=tree, task_function=self._task)
+        variables = {str(name): str(value) for name, value in tree.hydra.job.env_set.items()}
+        return variables, run.path if tree.hydra.job.chdir else None
 
     def on_job_end(self, run: RunFolder) -> None:
         """Call the user's Hydra callbacks, with the job's evaluation as its return value."""
-        composed = self._running.pop(run, None)
-        if composed is None or not self._callbacks.callbacks:
+        resolved = self._running.pop(run, None)
+        if resolved is None or not self._callbacks.callbacks:
             return
+        tree = resolved.tree
         result = JobReturn(
-            overrides=typed_words(composed.hydra.overrides.task),
-            cfg=OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"]),
-            hydra_cfg=OmegaConf.masked_copy(composed, "hydra"),
+            overrides=resolved.words,
+            cfg=OmegaConf.masked_copy(tree, [str(key) for key in tree if key != "hydra"]),
+            hydra_cfg=OmegaConf.masked_copy(tree, "hydra"),
             working_dir=self._record.working_dir,
-            task_name=composed.hydra.job.name,
+            task_name=tree.hydra.job.name,
             status=JobStatus.COMPLETED,
             _return_value=_final_evaluation(run),
         )
-        self._callbacks.on_job_end(config=composed, job_return=result)
+        self._callbacks.on_job_end(config=tree, job_return=result)
 
     def launch(self, stop: StopRequest) -> None:
         """Have Hydra's launcher run all jobs, and wait for them."""
@@ -135,7 +137,7 @@ class HydraSweep:
         config = _with_slurm_resources(self._config, jobs) if self._is_slurm else self._config
         if has_written_secrets(config) or any(REFERENCE.search(str(job.config)) for job in jobs):
             config = _without_secrets(config)
-        context = HydraContext(GlobalHydra.instance().config_loader(), self._callbacks)
+        context = HydraContext(self._loader, self._callbacks)
         launcher = Plugins.instance().instantiate_launcher(context, self._task, config)
         runs = [RunFolder(self._sweep.path / job.folder) for job in jobs]
         with _slurm_array(runs) if self._is_slurm else contextlib.nullcontext():
@@ -182,7 +184,7 @@ def _run_launched_job(sweep_path: Path, settings: DictConfig) -> float:
 
 def _final_evaluation(folder: RunFolder) -> float:
     """Return the evaluation of a finished run, or else NaN."""
-    run = open_if_readable(folder)
+    run = Run.try_open(folder.path)
     if run is None or run.record.state is not RunState.FINISHED or run.record.evaluation is None:
         return math.nan
     return run.record.evaluation
@@ -263,7 +265,7 @@ def _wait_for_requeued(runs: Sequence[RunFolder]) -> None:
 
 
 def _is_requeued(folder: RunFolder) -> bool:
-    run = open_if_readable(folder)
+    run = Run.try_open(folder.path)
     if run is None or run.record.state in (RunState.FINISHED, RunState.FAILED):
         return False
     return is_queued(run.record.slurm_job, if_unknown=True)

@@ -16,7 +16,7 @@ from typing import Protocol
 
 from rlx.config.schema import TrainConfig, parse_config
 from rlx.config.secrets import held_variables
-from rlx.errors import InputError
+from rlx.config.words import Command
 from rlx.launch.creation import create_from_record, new_record
 from rlx.launch.repair import restore_record
 from rlx.launch.slurm import is_queued
@@ -94,7 +94,7 @@ def prepare_run(sweep: SweepFolder, record: SweepRecord, job: Job) -> Run:
     folder, config = RunFolder(sweep.path / job.folder), parse_config(job.config)
 
     def planned_record() -> RunRecord:
-        command = HydraCommand.of_line(record.command).repeating(job.overrides)
+        command = Command.of_line(record.command).repeating(job.overrides)
         return new_record(config, command, job.overrides, record.working_dir, sweep=sweep.name)
 
     if not (folder.exists() or folder.monitors.exists() or folder.checkpoints.exists()):
@@ -110,22 +110,14 @@ def prepare_run(sweep: SweepFolder, record: SweepRecord, job: Job) -> Run:
 def _copy_init(sibling: RunFolder, run: Run) -> None:
     """Give a new run the copy of the `init=` policy that an earlier job has."""
     shutil.copytree(sibling.init.path, run.init.path, dirs_exist_ok=True)
-    if source := open_if_readable(sibling):
+    if source := Run.try_open(sibling.path):
         run.record.init_weights = source.record.init_weights
         run.record.origin = source.record.origin
 
 
-def open_if_readable(folder: RunFolder) -> Run | None:
-    """Open a job's run, or return None: one damaged job must not stop the others."""
-    try:
-        return Run.open(folder.path)
-    except InputError:
-        return None
-
-
 def is_taken(folder: RunFolder) -> bool:
     """Return True if a process is training the run, or SLURM has a job for it."""
-    run = open_if_readable(folder)
+    run = Run.try_open(folder.path)
     return folder.is_live() or is_queued(run.record.slurm_job if run else None, if_unknown=True)
 
 
@@ -134,7 +126,7 @@ def check_exit(folder: RunFolder, name: str, code: int) -> Failure | None:
     # A second stop signal, as SLURM sends, may hit a job that has saved and is exiting.
     if code == 0 or code > 128 or -code in STOP_SIGNALS:
         return None
-    run = open_if_readable(folder)
+    run = Run.try_open(folder.path)
     if run and not run.is_live() and run.record.state not in (RunState.FINISHED, RunState.PAUSED):
         run.update(state=RunState.FAILED)
     log.error("Job %s %s. The others go on.", name, describe_exit(code))
@@ -275,7 +267,7 @@ class _RunningJob:
 
     def refresh(self) -> None:
         """Read the job's record and its new output."""
-        if run := open_if_readable(self.folder):
+        if run := Run.try_open(self.folder.path):
             self.record = run.record
         if self.console:
             self.console.forward_new_lines()

@@ -8,15 +8,13 @@ import dataclasses
 import json
 import logging
 import os
-import re
 from collections.abc import Callable, Mapping, Sequence
 
 from omegaconf import DictConfig
 
-from rlx.config.composition import Composer, to_train_config, typed_words
 from rlx.config.environments import SUCCESS_KEY
-from rlx.config.hydra_command import folder_of
-from rlx.config.schema import TrainConfig, parse_config
+from rlx.config.resolver import Resolved, Resolver
+from rlx.config.schema import TrainConfig, parse_config, traits_of
 from rlx.config.secrets import held_variables
 from rlx.config.settings import flatten, validate
 from rlx.config.sweeps import SweepConfig
@@ -39,25 +37,17 @@ from rlx.system.resources import available_cores
 _MAX_PROBLEMS_SHOWN = 5
 # From this many configurations on, the check takes long enough to be announced.
 _SLOW_CHECK = 50
-_NOT_BUILT = re.compile(r"seed|name|tags|(checkpoint|stop|video)\..*|eval\.(every|episodes)")
-_COUNTS = (
-    "n_epochs",
-    "gradient_steps",
-    "learning_starts",
-    "target_update_interval",
-    "policy_delay",
-)
 
 log = logging.getLogger(__name__)
 
 
-def new_sweep_folder(composed: DictConfig) -> SweepFolder:
+def new_sweep_folder(resolved: Resolved) -> SweepFolder:
     """Return the folder that `hydra.sweep.dir` names. Raise if a sweep cannot start there."""
     if torchrun_shape():
         raise InputError(
             "torchrun starts one run. Start a sweep without it, with hardware.ranks=N."
         )
-    folder = SweepFolder(folder_of(composed, "hydra.sweep.dir").absolute())
+    folder = SweepFolder(resolved.folder("hydra.sweep.dir").absolute())
     if folder.exists() and not folder.is_live():
         raise InputError(
             f"{folder.path} holds a run already. Choose another folder, go on with "
@@ -72,11 +62,11 @@ def new_sweep_folder(composed: DictConfig) -> SweepFolder:
     return folder
 
 
-def requested_parallel(composed: DictConfig) -> object:
+def requested_parallel(tree: DictConfig) -> object:
     """Return the unchecked value of `parallel`, or else the joblib launcher's `n_jobs`."""
-    if composed.get("parallel") is not None or "Joblib" not in composed.hydra.launcher._target_:
-        return composed.get("parallel")
-    n_jobs = composed.hydra.launcher.n_jobs
+    if tree.get("parallel") is not None or "Joblib" not in tree.hydra.launcher._target_:
+        return tree.get("parallel")
+    n_jobs = tree.hydra.launcher.n_jobs
     return n_jobs if n_jobs > 0 else max(1, available_cores() + 1 + n_jobs)
 
 
@@ -87,7 +77,7 @@ def jobs_at_a_time(parallel: object, config: TrainConfig) -> int:
 
 
 def plan_job(
-    composer: Composer,
+    resolver: Resolver,
     overrides: list[str],
     number: int,
     find_init_copy: Callable[[TrainConfig], RunFolder | None] = lambda config: None,
@@ -97,26 +87,25 @@ def plan_job(
     `find_init_copy` returns an earlier job's run whose copy of the `init=` policy is to be used.
     """
     overrides = [word for word in overrides if key_of(word) != "parallel"]
-    composed = composer.compose_job(overrides, number)
-    typed = config = to_train_config(composed)
+    resolved = resolver.resolve(overrides, job_number=number)
+    typed = config = resolved.config
     if sibling := find_init_copy(typed):
         config = dataclasses.replace(typed, init=str(sibling.init.path), vecnormalize=None)
     config = with_init_normalizer(config, overrides, os.getcwd())
     config = dataclasses.replace(config, init=typed.init, vecnormalize=typed.vecnormalize)
     if config.hardware.dry_run:
         raise InputError("hardware.dry_run shows one run's script. Give it to a plain rlx train.")
-    folder = str(folder_of(composed, "hydra.sweep.subdir"))
-    return Job(folder, typed_words(composed.hydra.overrides.task), config.to_dict())
+    return Job(str(resolved.folder("hydra.sweep.subdir")), resolved.words, config.to_dict())
 
 
 def plan_jobs(
-    composer: Composer, sweep: SweepFolder, overrides_by_label: Mapping[str, list[str]]
+    resolver: Resolver, sweep: SweepFolder, overrides_by_label: Mapping[str, list[str]]
 ) -> dict[str, Job]:
     """Plan several jobs, and raise if any is invalid. A label names its job in an error."""
     jobs, problems = {}, []
     for number, (label, overrides) in enumerate(overrides_by_label.items()):
         try:
-            jobs[label] = job = plan_job(composer, overrides, number)
+            jobs[label] = job = plan_job(resolver, overrides, number)
             if os.path.lexists(sweep.path / job.folder):
                 refuse_if_taken(RunFolder(sweep.path / job.folder))
         except InputError as error:
@@ -161,11 +150,15 @@ def check_jobs(
 
 def _build_settings(job: Job) -> str:
     """Return the settings that can make a job's build fail. Jobs that share them are built once."""
-    values, algo = flatten(job.config), job.config["algo"]
-    idle = [key for key in values if _NOT_BUILT.fullmatch(key)]
-    if not algo["_target_"]:
-        idle += [f"algo.{key}" for key in algo if isinstance(algo[key], float) or key in _COUNTS]
-    return json.dumps(values | dict.fromkeys(idle, ""))
+    # A subclass of the user's could fail on any value of the algorithm's keys.
+    has_subclass = bool(job.config["algo"]["_target_"])
+    return json.dumps(
+        {
+            key: value
+            for key, value in flatten(job.config).items()
+            if traits_of(key).affects_build or (has_subclass and key.startswith("algo."))
+        }
+    )
 
 
 def _find_problems(

@@ -5,9 +5,7 @@ Nothing here may import the user's modules, which each job imports afresh, or st
 
 import importlib
 
-from rlx.config.algorithms import ALGORITHM_CONFIGS
-from rlx.config.environments import FAMILY_CONFIGS
-from rlx.config.schema import SECTIONS, TrainConfig
+from rlx.config.schema import all_sections
 from rlx.config.settings import validator
 from rlx.runs.history import library_versions
 
@@ -23,11 +21,6 @@ for module in (
     "scipy.special",
 ):
     importlib.import_module(module)
-for section in (
-    TrainConfig,
-    *SECTIONS.values(),
-    *FAMILY_CONFIGS.values(),
-    *ALGORITHM_CONFIGS.values(),
-):
+for _, section in all_sections():
     validator(section)
 library_versions()

@@ -17,11 +17,10 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from rlx.analysis.text import counted
-from rlx.config.changes import changed_config, is_note
-from rlx.config.composition import Composer, composing
-from rlx.config.environments import TASK_KEYS
+from rlx.config.changes import changed_config
 from rlx.config.optuna_sweeper import sweeper_space, uses_optuna_sweeper
-from rlx.config.schema import parse_config
+from rlx.config.resolver import Resolved, Resolver
+from rlx.config.schema import TASK_KEYS, parse_config, traits_of
 from rlx.config.secrets import check_variables, masked
 from rlx.config.settings import flatten, merged, validate
 from rlx.config.sweeps import DEFAULT_TRIALS, RESUME_KEYS, TuneConfig
@@ -49,24 +48,22 @@ _SAME_IN_ALL_TRIALS = ("env", "algo", "seed", "total_timesteps", *TASK_KEYS)
 log = logging.getLogger(__name__)
 
 
-def start_search(
-    command: Command, composer: Composer, composed: DictConfig, tune: TuneConfig
-) -> int:
+def start_search(command: Command, resolver: Resolver, resolved: Resolved, tune: TuneConfig) -> int:
     """Plan, check and run a new search, and return the exit code."""
     _require_optuna()
-    sweep = planning.new_sweep_folder(composed)
-    search, parallel = _plan_search(command, composer, composed, tune)
+    sweep = planning.new_sweep_folder(resolved)
+    search, parallel = _plan_search(command, resolver, resolved.tree, tune)
     record = SweepRecord(
         command=command.typed, working_dir=os.getcwd(), parallel=parallel, jobs=[], search=search
     )
     with job_server(parse_config(search.config), parallel) as server:
-        samples = planning.plan_jobs(composer, sweep, _sample_overrides(composer, search))
+        samples = planning.plan_jobs(resolver, sweep, _sample_overrides(resolver, search))
         _check_comparable(search, samples.values())
-        hydra = HydraSweep(composer, composed, sweep, record)
+        hydra = HydraSweep(resolver, resolved, sweep, record)
         planning.check_jobs(server, sweep, samples, needs_success=search.tunes_success)
         _log_plan(sweep, search, parallel)
         claim(sweep)
-        return _Search(sweep, record, composer).run(server, hydra=hydra)
+        return _Search(sweep, record, resolver).run(server, hydra=hydra)
 
 
 def resume_search(sweep: SweepFolder, record: SweepRecord, typed: Mapping[str, str]) -> int:
@@ -88,14 +85,11 @@ def resume_search(sweep: SweepFolder, record: SweepRecord, typed: Mapping[str, s
     _change_budget(stored, values)
     for run in stored.fresh:
         run.failure = None  # Try again: the cause may be fixed, and the verdict needs this run.
-    command = Command.of_line(record.command)
     with contextlib.ExitStack() as stack:
         with _in_working_dir(record):
             add_to_module_path(os.getcwd())
-            files = command.config_name, command.flags.get("--config-dir")
-            composer = stack.enter_context(composing(*files))
+            search = _Search(sweep, record, Resolver(Command.of_line(record.command)))
             server = stack.enter_context(job_server(config, record.parallel))
-        search = _Search(sweep, record, composer)
         search.keep_original_settings()
         check_variables(stored.config)
         return search.run(server, [f"{key}={typed[key]}" for key in hardware])
@@ -107,22 +101,22 @@ def _require_optuna() -> None:
 
 
 def _plan_search(
-    command: Command, composer: Composer, composed: DictConfig, tune: TuneConfig
+    command: Command, resolver: Resolver, tree: DictConfig, tune: TuneConfig
 ) -> tuple[SearchRecord, int]:
     """Return the record of a search that has not begun, and the number of trials at a time."""
-    if uses_hydra_launcher(composed):
+    if uses_hydra_launcher(tree):
         raise InputError("rlx tune takes no Hydra launcher. For SLURM, write hardware=slurm.")
-    in_files = sweeper_space(composed) if uses_optuna_sweeper(composed) else []
-    in_files += space_overrides(tune.space, str(composed.algo.get("name")))
-    fixed, space = _split_overrides(composer, [*in_files, *command.overrides])
+    in_files = sweeper_space(tree) if uses_optuna_sweeper(tree) else []
+    in_files += space_overrides(tune.space, str(tree.algo.get("name")))
+    fixed, space = _split_overrides(resolver, [*in_files, *command.overrides])
     if not space:
         raise InputError("There is nothing to tune. Add a key with values: algo.gamma=0.9,0.99")
     for key in map(key_of, space):
         if key in _SAME_IN_ALL_TRIALS:
             raise InputError(f"{key} must be the same in all trials. Give it one value.")
-    defaults = planning.plan_job(composer, fixed, 0)
+    defaults = planning.plan_job(resolver, fixed, 0)
     config = parse_config(defaults.config)
-    requested, on_slurm = planning.requested_parallel(composed), config.hardware.launcher == "slurm"
+    requested, on_slurm = planning.requested_parallel(tree), config.hardware.launcher == "slurm"
     parallel = planning.jobs_at_a_time(requested or "auto", config)
     if requested is None:
         parallel = _MAX_DEFAULT_PARALLEL if on_slurm else min(parallel, _MAX_DEFAULT_PARALLEL)
@@ -138,12 +132,12 @@ def _plan_search(
     return search, parallel
 
 
-def _split_overrides(composer: Composer, words: list[str]) -> tuple[list[str], dict[str, str]]:
+def _split_overrides(resolver: Resolver, words: list[str]) -> tuple[list[str], dict[str, str]]:
     """Split overrides into those with one value and the space. A key's last mention counts."""
     last_mentions = {key_of(word): word for word in words if key_of(word) != "parallel"}
     fixed, space = [], {}
     for word in map(concealed_word, last_mentions.values()):
-        choices = composer.choices(word)
+        choices = resolver.choices(word)
         if not choices:
             raise InputError(f"{word} has no values. Give it some.")
         if len(set(choices)) == 1:
@@ -154,10 +148,10 @@ def _split_overrides(composer: Composer, words: list[str]) -> tuple[list[str], d
     return fixed, space
 
 
-def _sample_overrides(composer: Composer, search: SearchRecord) -> dict[str, list[str]]:
+def _sample_overrides(resolver: Resolver, search: SearchRecord) -> dict[str, list[str]]:
     """Return the settings that are checked beforehand: the defaults, and both ends of the space."""
     samples = {"The defaults": search.fixed}
-    choices = [composer.choices(f"{key}={values}") for key, values in search.space.items()]
+    choices = [resolver.choices(f"{key}={values}") for key, values in search.space.items()]
     for end in 0, -1:
         words = [hydra_spelling(values[end]) for values in choices]
         samples[f"A trial with {' '.join(words)}"] = [*search.fixed, *words]
@@ -215,10 +209,10 @@ def _in_working_dir(record: SweepRecord) -> contextlib.AbstractContextManager[No
 class _Search:
     """A search that has been planned, or read from disk, and is ready to run."""
 
-    def __init__(self, sweep: SweepFolder, record: SweepRecord, composer: Composer) -> None:
+    def __init__(self, sweep: SweepFolder, record: SweepRecord, resolver: Resolver) -> None:
         assert record.search is not None
         self._sweep, self._record, self._search = sweep, record, record.search
-        self._composer = composer
+        self._resolver = resolver
         self._command = Command.of_line(record.command)
 
     def run(
@@ -258,7 +252,7 @@ class _Search:
         changed = [
             key
             for key in before | now
-            if before.get(key, {}) != now.get(key, {}) and not is_note(key)
+            if before.get(key, {}) != now.get(key, {}) and not traits_of(key).is_note
         ]
         if not changed:
             return
@@ -275,8 +269,7 @@ class _Search:
     def _plan_job(self, overrides: list[str], number: int) -> Job:
         find_init_copy = functools.partial(run_with_init, self._sweep, self._record)
         with _in_working_dir(self._record):
-            words = list(map(hydra_spelling, overrides))
-            job = planning.plan_job(self._composer, words, number, find_init_copy)
+            job = planning.plan_job(self._resolver, overrides, number, find_init_copy)
         # With user_keys=None, a subclass's own defaults never count. All trials must agree on that.
         if self._search.config["algo"].get("user_keys") is None:
             job.config["algo"]["user_keys"] = None
@@ -306,7 +299,7 @@ class _Search:
             key, value = key_of(word), parse_value("key", word.partition("=")[2])
             if word.startswith("~"):
                 deletions.append(word)  # A file cannot delete a key, so the command must.
-            elif not self._composer.is_group(key) or isinstance(value, dict):
+            elif not self._resolver.is_group(key) or isinstance(value, dict):
                 for name in reversed(key.split(".")):
                     value = {name: value}
                 values = merged(values, value)

@@ -33,7 +33,7 @@ from rlx.runs.sweep import (
     count_capped_episodes,
     write_sweep,
 )
-from rlx.sweeps.jobs import Failure, is_taken, open_if_readable, prepare_run
+from rlx.sweeps.jobs import Failure, is_taken, prepare_run
 from rlx.sweeps.search_space import sample_trial
 from rlx.sweeps.view import JobState, Progress
 
@@ -157,7 +157,7 @@ class SearchSchedule:
         return None
 
     def on_end(self, run: RunFolder, failure: Failure | None) -> str:
-        entry, opened = self._running.pop(run), open_if_readable(run)
+        entry, opened = self._running.pop(run), Run.try_open(run.path)
         if not (opened and self._collect_score(entry, opened)):
             cause = _recorded_failure(opened.record) if opened else None
             was_cut_short = not cause and (failure is None or failure.was_killed)

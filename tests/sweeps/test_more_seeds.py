@@ -7,10 +7,10 @@ import shutil
 import pytest
 
 from rlx.config.changes import changed_config
-from rlx.config.composition import composing
 from rlx.config.hydra_job import write_hydra_record
+from rlx.config.resolver import Resolver
 from rlx.config.schema import parse_config
-from rlx.config.words import hydra_spelling
+from rlx.config.words import Command
 from rlx.errors import InputError
 from rlx.runs.folder import SweepFolder
 from rlx.runs.sweep import SweepRecord, read_sweep
@@ -39,18 +39,13 @@ def sweep(tmp_path):
 def planned(sweep, started=()):
     """Two algorithms on seeds 0 and 1."""
     jobs, home = [], sweep.path.parent
-    with composing("config", str(home / "conf")) as composer:
-        for algo, seed in ("a2c", 0), ("a2c", 1), ("ppo", 0), ("ppo", 1):
-            words = [
-                "env=mazes",
-                f"algo={algo}",
-                hydra_spelling("name=run-${seed}"),
-                f"seed={seed}",
-            ]
-            jobs.append(plan_job(composer, words, len(jobs)))
-            if jobs[-1].folder in started:
-                write_hydra_record(composer.compose_job(words, 0), sweep.path / jobs[-1].folder)
     command = "rlx train -m --config-dir conf env=mazes algo=a2c,ppo seed=0,1"
+    resolver = Resolver(Command.parse(["--config-dir", str(home / "conf")]))
+    for algo, seed in ("a2c", 0), ("a2c", 1), ("ppo", 0), ("ppo", 1):
+        words = ["env=mazes", f"algo={algo}", "name=run-${seed}", f"seed={seed}"]
+        jobs.append(plan_job(resolver, words, len(jobs)))
+        if jobs[-1].folder in started:
+            write_hydra_record(resolver.resolve(words, 0).tree, sweep.path / jobs[-1].folder)
     return SweepRecord(command=command, working_dir=str(home), parallel=1, jobs=jobs)
 
 

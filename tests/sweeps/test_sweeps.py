@@ -24,8 +24,6 @@ from commands import (
 )
 
 import rlx
-from rlx.config.composition import composing, to_train_config
-from rlx.config.words import hydra_spelling
 
 JOBLIB = "hydra/launcher=joblib", "hydra.launcher.n_jobs=2"
 
@@ -119,24 +117,6 @@ def test_seeds_join_a_sweep_and_each_job_records_its_own_command(start, sweep, r
     start(*shlex.split(record(sweep / "1")["command"])[1:], f"hydra.run.dir={run}").wait()
     assert_same_run(run, sweep / "1")
     assert record(run)["config"]["name"] == "it's #1"
-
-
-@pytest.mark.parametrize(
-    "words",
-    [
-        "env=hopper algo.policy_kwargs.net_arch={pi:[3],vf:[4]} seed=3 name=${algo.gamma}",
-        "env=pong algo=dqn env.game=qbert logger=wandb algo.gamma=0.5 hardware=cpu",
-        "env=Acrobot-v1 env.kwargs.a.b=[1,2] hydra.sweep.subdir=x ~algo.kwargs n_envs=3",
-    ],
-)
-def test_a_job_is_composed_as_hydra_composes_the_same_words(words):
-    words = [hydra_spelling(word) for word in words.split()]
-    with composing("config", None) as composer:
-        composer.compose_job([*words, "algo.learning_rate=0.25"], 0)
-        ours, hydras = composer.compose_job(words, 1), composer.compose(words)
-    assert to_train_config(ours) == to_train_config(hydras)
-    assert ours.hydra.overrides == hydras.hydra.overrides
-    assert ours.hydra.job.override_dirname == hydras.hydra.job.override_dirname
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from rlx.analysis.report.finalists import compare_finalists
 from rlx.analysis.report.search import summarise_search
 from rlx.config.algorithms import ALGORITHMS
-from rlx.config.composition import composing
+from rlx.config.resolver import Resolver
 from rlx.config.sweeps import TuneConfig
 from rlx.config.words import as_word, parse_value
 from rlx.errors import InputError
@@ -164,16 +164,14 @@ def test_every_value_of_a_shipped_space_is_valid_and_sb3_takes_both_ends(algo, t
     from rlx.training.preflight import trial_model
 
     env = "cartpole" if "Discrete" in ALGORITHMS[algo].actions else "pendulum"
-    with composing("config", None) as composer:
-        choices = [composer.choices(word) for word in space_overrides(["shipped"], algo)]
-        assert len(choices) >= 5
-        for at in range(max(map(len, choices))):
-            words = [each[min(at, len(each) - 1)] for each in choices]
-            config = parse_config(
-                plan_job(composer, [f"env={env}", f"algo={algo}", *words], 0).config
-            )
-            if not ALGORITHMS[algo].masked:
-                assert trial_model(config, on_this_machine=True).learning_rate
+    resolver = Resolver()
+    choices = [resolver.choices(word) for word in space_overrides(["shipped"], algo)]
+    assert len(choices) >= 5
+    for index in range(max(map(len, choices))):
+        words = [values[min(index, len(values) - 1)] for values in choices]
+        config = parse_config(plan_job(resolver, [f"env={env}", f"algo={algo}", *words], 0).config)
+        if not ALGORITHMS[algo].masked:
+            assert trial_model(config, on_this_machine=True).learning_rate
 
 
 SPACE = """\

@@ -37,7 +37,7 @@ def main(arguments: list[str]) -> int:
     choices = [resolver.choices(word) for word in command.overrides]
     first_job = without_sampler_keys([words[0] for words in choices if words])
     resolved = resolver.resolve(first_job)
-    refuse_optuna_sweeper(command, resolver, resolved.tree)  # type: ignore[arg-type]
+    refuse_optuna_sweeper(command, resolver, resolved.tree)
     is_sweep = "--multirun" in command.flags or resolved.tree.hydra.mode is RunMode.MULTIRUN
     _check_mode(command, choices, is_sweep)
     if command.flags.get("--cfg") == "job":
@@ -47,7 +47,7 @@ def main(arguments: list[str]) -> int:
         print_for_flags(command, resolver, first_job)
         return 0
     if is_sweep:
-        return _sweep(command, first_job)
+        return _sweep(command, resolver, resolved)
     return _train_one(command, resolver, resolved)
 
 
@@ -74,13 +74,11 @@ def _check_mode(command: Command, choices: list[list[str]], is_sweep: bool) -> N
         raise InputError(f"{misplaced[0]} is for a sweep. Add -m.")
 
 
-def _sweep(command: Command, first_job: list[str]) -> int:
-    from rlx.config.composition import composing
+def _sweep(command: Command, resolver: Resolver, resolved: Resolved) -> int:
     from rlx.sweeps.grid import run_grid
 
     ignore_broken_pipes()
-    with composing(command.config_name, command.flags.get("--config-dir")) as composer:  # OLD
-        return run_grid(command, composer, composer.compose(first_job))
+    return run_grid(command, resolver, resolved)
 
 
 def _train_one(command: Command, resolver: Resolver, resolved: Resolved) -> int:

@@ -3,8 +3,8 @@
 import os
 
 from rlx.cli.arguments import exit_on_help
-from rlx.config.composition import composing
 from rlx.config.optuna_sweeper import uses_optuna_sweeper
+from rlx.config.resolver import Resolver
 from rlx.config.settings import describe, validate
 from rlx.config.sweeps import TuneConfig
 from rlx.config.words import Command, key_of, parse_value
@@ -42,12 +42,12 @@ def main(arguments: list[str]) -> int:
         key_of(word).removeprefix("tune."): parse_value("key", word.partition("=")[2])
         for word in tune_words
     }
-    with composing(command.config_name, command.flags.get("--config-dir")) as composer:
-        first_values = [value for word in command.overrides for value in composer.choices(word)[:1]]
-        composed = composer.compose(first_values)
-        if uses_optuna_sweeper(composed):
-            tune.setdefault("space", [])  # A search file brings a space of its own.
-        return start_search(command, composer, composed, validate(TuneConfig, tune, "tune."))
+    resolver = Resolver(command)
+    first_values = [value for word in command.overrides for value in resolver.choices(word)[:1]]
+    resolved = resolver.resolve(first_values)
+    if uses_optuna_sweeper(resolved.tree):
+        tune.setdefault("space", [])  # A search file brings a space of its own.
+    return start_search(command, resolver, resolved, validate(TuneConfig, tune, "tune."))
 
 
 def _refuse_train_options(command: Command) -> None:

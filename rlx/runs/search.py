@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from rlx.runs.sweep import FreshRun, Score, SearchRecord, Trial

@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from rlx.sweeps.grid import resume_sweep
