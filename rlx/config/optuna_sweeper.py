@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from omegaconf import DictConfig, OmegaConf
 
+from rlx.config.settings import flatten
 from rlx.config.words import Command, as_word, key_of, masked_word
 from rlx.errors import InputError
 
@@ -61,12 +62,15 @@ def uses_optuna_sweeper(tree: DictConfig) -> bool:
 def sweeper_space(tree: DictConfig) -> list[str]:
     """Return the space in `hydra.sweeper.params`, or else in `search_space`, as overrides."""
     sweeper = cast(dict[str, Any], OmegaConf.to_container(tree.hydra.sweeper))
+    for name in "params", "search_space":
+        if not isinstance(sweeper.get(name), dict | None):
+            raise InputError(f"hydra.sweeper.{name} must map each key to its values.")
     if sweeper.get("params") is None:
         specs = sweeper.get("search_space") or {}
         return [f"{key}={_sweep_expression(key, spec)}" for key, spec in specs.items()]
     return [
         f"{key}={values if isinstance(values, str) else as_word(values)}"
-        for key, values in sweeper["params"].items()
+        for key, values in flatten(sweeper["params"]).items()
     ]
 
 
@@ -99,12 +103,15 @@ def _tune_arguments(command: Command, resolver: "Resolver", tree: DictConfig) ->
         typed = ["algo=ppo", *(word for word in typed if word != "+search=ppo")]
     # A typed key takes the place of the same key in the space.
     words = {key_of(word): word for word in [*map(masked_word, sweeper_space(tree)), *typed]}
-    sweeper = tree.hydra.sweeper
-    tune = {"tune.trials": sweeper.n_trials, "tune.rungs": 1, "tune.seeds": 0}
+
+    def value_of(key: str) -> object:
+        return OmegaConf.select(tree, key, throw_on_resolution_failure=False)
+
+    tune = {"tune.trials": value_of("hydra.sweeper.n_trials"), "tune.rungs": 1, "tune.seeds": 0}
     if any(len(resolver.choices(word)) > 1 for word in words.values()):
         tune["tune.space"] = "[]"
-    if tree.get("parallel") is None:
-        n_jobs = sweeper.n_jobs or tree.hydra.launcher.get("n_jobs") or 1
+    if value_of("parallel") is None:
+        n_jobs = value_of("hydra.sweeper.n_jobs") or value_of("hydra.launcher.n_jobs") or 1
         tune["parallel"] = "auto" if n_jobs == -1 else n_jobs
     if tree.hydra.launcher._target_.endswith("SlurmLauncher"):
         tune["hardware.launcher" if "hardware" in words else "hardware"] = "slurm"

@@ -70,10 +70,10 @@ def replacement(command):
             [],
         ),
         (
-            "-m hydra/sweeper=optuna +hydra.sweeper.params={n_envs:'1,2'} hydra.sweeper.n_jobs=4 "
+            "-m hydra/sweeper=optuna +hydra.sweeper.params.algo.n_steps='1,2' hydra.sweeper.n_jobs=4 "
             "hydra/launcher=joblib hydra/sweeper/sampler=cmaes hydra.sweeper.sampler.seed=3 "
             "hydra.sweeper.direction=minimize hydra.sweeper.storage=mysql://me:hunter22@db/x",
-            f"n_envs=1,2 tune.trials=20 {AS_THE_SWEEPER} parallel=4",
+            f"algo.n_steps=1,2 tune.trials=20 {AS_THE_SWEEPER} parallel=4",
             ["hydra.sweeper.storage", "sampler", "direction=minimize"],
         ),
         (
@@ -109,7 +109,7 @@ def test_the_printed_command_runs_a_users_search_file(start, tmp_path):
     refused = start("train", *words, "hardware.vec=inline", "hydra.sweep.dir=found")
     tuned = start(*replacement(refused)).wait()
     trials = read_sweep(SweepFolder(tmp_path / "found")).search.trials
-    lengths = [trial.params["+env.kwargs.length"] for trial in trials]
+    lengths = [trial.params["++env.kwargs.length"] for trial in trials]
     assert [trial.scores[0].value for trial in trials] == lengths
     assert len(lengths) == 2 and set(lengths) <= {4, 6, 8}
     assert not (tmp_path / "tuning.db").exists()
