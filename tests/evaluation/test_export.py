@@ -1,3 +1,5 @@
+"""`rlx export` writes a file that acts as the policy does, or writes nothing."""
+
 import re
 import subprocess
 import sys
@@ -5,10 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from commands import odd, toy
+from commands import QUICK, odd, toy
 from gymnasium import spaces
 
 import rlx
+from rlx.cli.commands import export
 from rlx.config.algorithms import ALGORITHMS
 
 onnxruntime = pytest.importorskip("onnxruntime", reason="needs [export]")
@@ -36,28 +39,36 @@ CASES = {
 }
 
 
-def exported(train, start, run, *words):
-    train(*words).wait()
-    said = start("export", run, "episodes=2", "max_steps=40").wait().stdout
-    assert "its actions were the policy's" in said
-    return onnxruntime.InferenceSession(run / "policy.onnx"), said
+@pytest.fixture
+def exported(run, capsys, monkeypatch):
+    """Trains and exports in this process, which spares each test the import of the exporter."""
+    monkeypatch.chdir(run.parent)
+
+    def exported(*words):
+        rlx.train(*QUICK, *words, f"hydra.run.dir={run}")
+        assert export.main([str(run), "episodes=2", "max_steps=40"]) == 0
+        output = capsys.readouterr().out
+        assert "its actions were the policy's" in output
+        return onnxruntime.InferenceSession(run / "policy.onnx"), output
+
+    return exported
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("algo", ALGORITHMS)
-def test_every_algorithm_is_exported_and_checked(train, start, run, algo):
-    session, said = exported(train, start, run, f"algo={algo}", *CASES[algo].split())
-    inputs = {each.name for each in session.get_inputs()}
+def test_every_algorithm_is_exported_and_checked(exported, algo):
+    session, output = exported(f"algo={algo}", *CASES[algo].split())
+    inputs = {tensor.name for tensor in session.get_inputs()}
     assert ("action_masks" in inputs) == (algo == "maskable_ppo")
     assert ({"state_h", "state_c", "episode_start"} < inputs) == (algo in ("a3c", "recurrent_ppo"))
     outside = {"a2c": "84x84, the last 4 stacked", "ba3c": "the last 2 observations joined"}
     outside["td3"] = "Outside: TimeLimit(max_episode_steps=30)"
-    assert f"{outside.get(algo, 'Outside: nothing')}\n" in said
+    assert f"{outside.get(algo, 'Outside: nothing')}\n" in output
 
 
-def test_the_file_takes_raw_batches_and_gives_final_actions(train, start, run):
+def test_the_file_takes_raw_batches_and_gives_final_actions(exported, run):
     words = f"{PENDULUM} {ON_POLICY} algo=a2c algo.learning_rate=0.3".split()
-    session, _ = exported(train, start, run, *words)
+    session, _ = exported(*words)
     raw = np.random.default_rng(0).normal(0, 9, (50, 3)).astype(np.float32)
     (actions,) = session.run(["action"], {"observation": raw})
     expected, _ = rlx.load(run).policy().predict(raw, deterministic=True)
@@ -76,12 +87,12 @@ def test_the_file_takes_raw_batches_and_gives_final_actions(train, start, run):
         ("bytes", "grid"),
     ],
 )
-def test_adapted_spaces_are_inside_the_file(train, start, run, observes, acts):
+def test_adapted_spaces_are_inside_the_file(exported, observes, acts):
     from odd_envs import ACTIONS
 
     words = *odd(observes=observes, acts=acts), "algo=a2c", *ON_POLICY.split()
-    session, _ = exported(train, start, run, *words)
-    names = [each.name for each in session.get_outputs()]
+    session, _ = exported(*words)
+    names = [tensor.name for tensor in session.get_outputs()]
     declared = ACTIONS[acts]
     keys = getattr(declared, "keys", lambda: range(len(declared)))
     is_nested = isinstance(declared, spaces.Dict | spaces.Tuple)
@@ -89,7 +100,7 @@ def test_adapted_spaces_are_inside_the_file(train, start, run, observes, acts):
 
 
 @pytest.mark.long
-def test_a_file_that_acts_otherwise_is_not_written(train, start, run):
+def test_a_file_that_acts_differently_is_not_written(train, start, run):
     words = "algo=dqn", "algo._target_=user_code.Contrary", *f"{CARTPOLE} {OFF_POLICY}".split()
     train(*words).wait()
     assert "acts differently from the trained one" in start("export", run).wait(1).stderr
@@ -97,8 +108,8 @@ def test_a_file_that_acts_otherwise_is_not_written(train, start, run):
 
 
 @pytest.mark.long
-def test_the_documented_program_needs_only_onnxruntime_and_numpy(train, start, run):
-    exported(train, start, run, "env=cartpole", *ON_POLICY.split())
+def test_the_documented_program_needs_only_onnxruntime_and_numpy(exported, run):
+    exported("env=cartpole", *ON_POLICY.split())
     page = (Path(__file__).parents[2] / "docs" / "export.md").read_text()
     barred = "import sys; sys.modules.update(rlx=None, torch=None, gymnasium=None, onnx=None)\n"
     program = barred + re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
