@@ -12,8 +12,8 @@ from commands import QUICK, Command
 from rlx.config.algorithms import ALGORITHM_CONFIGS
 from rlx.config.environments import FAMILY_CONFIGS
 from rlx.config.schema import SECTIONS, TrainConfig
+from rlx.config.settings import defaults
 from rlx.config.sweeps import TuneConfig
-from rlx.config.validation import defaults
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -16,10 +16,9 @@ from gymnasium.wrappers import TimeLimit
 from rlx.algorithms.policy import Policy
 from rlx.algorithms.rng import seeded_rng
 from rlx.config.algorithms import algorithm_of
-from rlx.config.environments import SUCCESS_KEY, EnvConfig, family_of
+from rlx.config.environments import SUCCESS_KEY, EnvConfig, family_of, is_users_own
 from rlx.config.schema import EvalConfig, TrainConfig
-from rlx.config.suites import is_users_own
-from rlx.config.validation import merged
+from rlx.config.settings import merged
 from rlx.envs.seeding import evaluation_seed
 from rlx.envs.vector.base import VectorEnv, qualified_name, set_rows
 from rlx.envs.vector.pool import Backend, EnvPool

@@ -10,11 +10,10 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 from rlx.algorithms.policy import missing_statistics_error, space_mismatches
 from rlx.algorithms.rng import preserved_rng
-from rlx.config.algorithms import Algorithm
+from rlx.config.algorithms import AlgoConfig, Algorithm
 from rlx.config.environments import EnvConfig, GymConfig
-from rlx.config.hyperparameters import AlgoConfig
-from rlx.config.overrides import as_word
 from rlx.config.schema import TrainConfig
+from rlx.config.words import as_word
 from rlx.envs.quick_check import quick_check
 from rlx.envs.state import saved_layers
 from rlx.envs.wrapper_functions import Effect, changing_wrappers, class_name

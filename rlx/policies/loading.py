@@ -18,9 +18,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from rlx.config.changes import changed_config
 from rlx.config.environments import GymConfig
-from rlx.config.overrides import parse_value
 from rlx.config.schema import TrainConfig
-from rlx.config.validation import Count, merged
+from rlx.config.settings import Count, merged
+from rlx.config.words import parse_value
 from rlx.errors import InputError
 from rlx.policies.files import PolicyFiles, choose_policy_folder
 from rlx.runs.checkpoints import Checkpoint
@@ -233,7 +233,8 @@ def _holds_only_archive(path: Path) -> bool:
 
 
 def _archive_in_named_env(model: Path, overrides: Sequence[str]) -> SavedPolicy:
-    from rlx.config.composition import composing, lenient, to_train_config
+    from rlx.config.composition import composing, to_train_config
+    from rlx.config.words import hydra_spelling
 
     add_to_module_path(os.getcwd())
     vecnormalize, words = None, []
@@ -241,7 +242,7 @@ def _archive_in_named_env(model: Path, overrides: Sequence[str]) -> SavedPolicy:
         if word.startswith("vecnormalize="):
             vecnormalize = word.removeprefix("vecnormalize=")
         else:
-            words.append(lenient(word))
+            words.append(hydra_spelling(word))
     with composing("config", None) as composer:
         config = to_train_config(composer.compose(words))
     files = PolicyFiles.of_archive(model, vecnormalize, os.getcwd())

@@ -22,8 +22,7 @@ from rlx.algorithms.policy import Policy
 from rlx.algorithms.rng import preserved_rng
 from rlx.algorithms.sb3.inference import NO_REPLAY_BUFFER, build_for_inference
 from rlx.algorithms.sb3.weights import adopt_policy_weights, restore_weights
-from rlx.config.algorithms import ALGORITHMS, Algorithm, algorithm_of
-from rlx.config.hyperparameters import AlgoConfig
+from rlx.config.algorithms import ALGORITHMS, AlgoConfig, Algorithm, algorithm_of
 from rlx.envs.vec_env import SpacesVecEnv
 from rlx.errors import InputError
 from rlx.policies.files import PolicyFiles

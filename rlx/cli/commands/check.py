@@ -7,7 +7,7 @@ import sys
 import textwrap
 
 from rlx.cli.arguments import parse_arguments
-from rlx.config.validation import PositiveCount, section, setting
+from rlx.config.settings import PositiveCount, section, setting
 from rlx.errors import InputError
 from rlx.system.children import kill_descendants_on_exit
 from rlx.system.clock import StallWatch, warn_of_stalls

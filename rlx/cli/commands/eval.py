@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rlx.cli.arguments import parse_arguments
-from rlx.config.validation import Count, PositiveCount, section, setting
+from rlx.config.settings import Count, PositiveCount, section, setting
 from rlx.policies.loading import (
     CHECKPOINT_HELP,
     CheckpointChoice,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from rlx.analysis.outputs import output_path, writing
 from rlx.analysis.text import counted
 from rlx.cli.arguments import parse_arguments
-from rlx.config.validation import PositiveCount, section, setting
+from rlx.config.settings import PositiveCount, section, setting
 from rlx.errors import InputError
 from rlx.policies.loading import (
     CHECKPOINT_HELP,

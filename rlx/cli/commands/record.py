@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from rlx.cli.arguments import parse_arguments
-from rlx.config.validation import Count, PositiveCount, section, setting
+from rlx.config.settings import Count, PositiveCount, section, setting
 from rlx.errors import InputError
 from rlx.policies.loading import (
     CHECKPOINT_HELP,
