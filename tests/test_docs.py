@@ -1,4 +1,4 @@
-"""The commands in the README and the manual are run, on a small budget, so that they cannot rot."""
+"""The commands in the manual are run, on a small budget, so that they cannot rot."""
 
 import importlib.util
 import re
@@ -9,9 +9,8 @@ from pathlib import Path
 import pytest
 from commands import QUICK, Command
 
-from rlx.config.algorithms import ALGORITHM_CONFIGS
-from rlx.config.environments import FAMILY_CONFIGS
-from rlx.config.schema import SECTIONS, TrainConfig
+from rlx.config.algorithms import ALGORITHMS
+from rlx.config.schema import all_sections
 from rlx.config.settings import defaults
 from rlx.config.sweeps import TuneConfig
 
@@ -101,19 +100,25 @@ def test_a_documented_command_works(start, tmp_path, finished_run, line):
 
 def test_every_key_but_sb3s_own_is_in_the_manual():
     manual = "".join(page.read_text() for page in PAGES)
-    groups = [
-        *SECTIONS.items(),
-        ("tune", TuneConfig),
-        *(("env", family) for family in FAMILY_CONFIGS.values()),
-    ]
     keys = [
-        *defaults(TrainConfig),
-        *(f"{name}.{key}" for name, cls in groups for key in defaults(cls)),
+        prefix + key
+        for prefix, section in [*all_sections(), ("tune.", TuneConfig)]
+        if not prefix.startswith(("algo.", "logger."))
+        for key in defaults(section)
     ]
-    assert [key for key in [*keys, *ALGORITHM_CONFIGS] if f"`{key}`" not in manual] == []
+    assert [key for key in [*keys, *ALGORITHMS] if f"`{key}`" not in manual] == []
 
 
-def test_links_between_pages_lead_somewhere():
-    for page in PAGES:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+def anchors_in(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_every_link_leads_to_a_file_and_a_heading_that_exist():
+    broken = []
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            if not target.exists() or (anchor and anchor not in anchors_in(target)):
+                broken.append(f"{page.name} links to {file}#{anchor}")
+    assert broken == []

@@ -38,7 +38,7 @@ class PolicyFiles:
         return cls(folder.model, normalizer, env_state, algorithm_state, _source_of(folder))
 
     @classmethod
-    def of_archive(cls, model: Path, vecnormalize: str | None, working_dir: str) -> "PolicyFiles":
+    def from_archive(cls, model: Path, vecnormalize: str | None, working_dir: str) -> "PolicyFiles":
         """Return an archive's files. The normaliser is `vecnormalize`, or else is searched for."""
         folder = PolicyFolder(model.parent)
         files = cls.in_folder(folder) if model == folder.model else cls(model)
@@ -95,7 +95,7 @@ def _source_of(folder: PolicyFolder) -> RunFolder | None:
     return source if is_from_rlx and source.record.exists() else None
 
 
-def choose_policy_folder(run: RunFolder, checkpoint: str | int) -> PolicyFolder:
+def choose_policy_folder(run: Run, checkpoint: str | int) -> PolicyFolder:
     """Return the folder of a run's "latest" or "best" policy, or of the policy at a step."""
     if checkpoint == "latest" and run.model.exists() and not list_checkpoints(run):
         return run  # its checkpoints have been deleted to save space
@@ -109,5 +109,5 @@ def find_init(config: TrainConfig, working_dir: str) -> PolicyFiles:
         raise InputError(f"init={config.init}: there is no such run, checkpoint or model.zip.")
     model = path if path.is_file() else PolicyFolder(path).model
     if path.is_dir() and (list_checkpoints(RunFolder(path)) or not model.exists()):
-        model = choose_policy_folder(one_run([path]), "latest").model
-    return PolicyFiles.of_archive(model, config.vecnormalize, working_dir)
+        model = choose_policy_folder(Run.open(one_run([path]).path), "latest").model
+    return PolicyFiles.from_archive(model, config.vecnormalize, working_dir)

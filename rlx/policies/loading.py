@@ -16,16 +16,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from rlx.config import resolve
 from rlx.config.changes import changed_config
 from rlx.config.environments import GymConfig
 from rlx.config.schema import TrainConfig
 from rlx.config.settings import Count, merged
-from rlx.config.words import parse_value
+from rlx.config.words import parse_words
 from rlx.errors import InputError
 from rlx.policies.files import PolicyFiles, choose_policy_folder
-from rlx.runs.checkpoints import Checkpoint
 from rlx.runs.folder import PolicyFolder, RunFolder, is_checkpoint, one_run, run_of_checkpoint
-from rlx.runs.history import current_sources, record_at
+from rlx.runs.history import current_sources
 from rlx.runs.run import Run
 from rlx.system.children import kill_descendants_on_exit
 from rlx.system.console import short_path
@@ -65,12 +65,12 @@ class SavedPolicy:
     has_new_env: bool = False
 
     @classmethod
-    def of_run(cls, paths: list[Path], checkpoint: str | int) -> "SavedPolicy":
+    def from_run(cls, paths: list[Path], checkpoint: str | int) -> "SavedPolicy":
         """Return the policy that `checkpoint` picks from a run, or that in a checkpoint."""
         if len(paths) == 1 and is_checkpoint(paths[0]):
             parent, name = run_of_checkpoint(paths[0]), paths[0].resolve().name
             if parent and parent.exists() and name.isdecimal():
-                return cls.of_run([parent.path], int(name))
+                return cls.from_run([parent.path], int(name))
             # A checkpoint that was copied out of its run has a run.json of its own.
             copy = Run.open(paths[0])
             return dataclasses.replace(cls.in_folder(copy, copy), run=None)
@@ -84,7 +84,7 @@ class SavedPolicy:
         return cls(files, run.config, run.record.working_dir, run)
 
     @classmethod
-    def of_archive(cls, files: PolicyFiles, config: TrainConfig) -> "SavedPolicy":
+    def from_archive(cls, files: PolicyFiles, config: TrainConfig) -> "SavedPolicy":
         """Return the policy in a model.zip, to act in the environment of `config`."""
         from rlx.envs.adaptation import RECIPE_ATTRIBUTE
         from rlx.runs.archive import read_attributes
@@ -117,12 +117,7 @@ class SavedPolicy:
         config = changed_config(self.config, values)
         return dataclasses.replace(self, config=config, has_new_env=config.env != self.config.env)
 
-    under = with_changes  # OLD
-
-    def evaluate(self, seed: int | None, **chosen: Any) -> Any:  # OLD
-        import importlib
-
-        return importlib.import_module("rlx.evaluation.scoring").evaluate(self, seed=seed, **chosen)
+    of_run = from_run  # OLD
 
     def load(self) -> "Policy":
         """Load the policy onto the CPU. Raises InputError if it would not act as in training."""
@@ -179,11 +174,11 @@ class SavedPolicy:
     def _warn_of_edited_sources(self) -> None:
         if self.files.run is None:
             return
-        record = record_at(self.files.run, Checkpoint(self.files.model.parent, step=0))
-        trained, current = record.sources or {}, current_sources(record)
-        if edited := [
-            name for name in trained if current.get(name, trained[name]) != trained[name]
-        ]:
+        # A checkpoint has the record of its own time. The run may have been resumed since.
+        record = (Run.try_open(self.files.model.parent) or self.files.run).record
+        current = current_sources(record)
+        edited = [name for name, old in record.sources.items() if current.get(name, old) != old]
+        if edited:
             log.warning(
                 "The source of %s has changed since this policy was trained, so its score and "
                 "its actions may differ from the run's.",
@@ -210,9 +205,7 @@ def find_policy(
     if len(paths) == 1 and _holds_only_archive(paths[0]):
         paths = [PolicyFolder(paths[0]).model]
     if len(paths) != 1 or not paths[0].is_file():
-        texts = dict(word.lstrip("+").split("=", 1) for word in overrides)
-        changes = {key: parse_value(key, text) for key, text in texts.items()}
-        return SavedPolicy.of_run(paths, checkpoint).with_changes(changes)
+        return SavedPolicy.from_run(paths, checkpoint).with_changes(parse_words(overrides))
 
     model, folder = paths[0], RunFolder(paths[0].parent)
     if checkpoint != "latest":
@@ -233,19 +226,15 @@ def _holds_only_archive(path: Path) -> bool:
 
 
 def _archive_in_named_env(model: Path, overrides: Sequence[str]) -> SavedPolicy:
-    from rlx.config.composition import composing, to_train_config
-    from rlx.config.words import hydra_spelling
-
     add_to_module_path(os.getcwd())
     vecnormalize, words = None, []
     for word in overrides:
         if word.startswith("vecnormalize="):
             vecnormalize = word.removeprefix("vecnormalize=")
         else:
-            words.append(hydra_spelling(word))
-    with composing("config", None) as composer:
-        config = to_train_config(composer.compose(words))
-    files = PolicyFiles.of_archive(model, vecnormalize, os.getcwd())
+            words.append(word)
+    config = resolve(words)
+    files = PolicyFiles.from_archive(model, vecnormalize, os.getcwd())
     if files.normalizer:
         log.info("Normalising with %s.", short_path(files.normalizer))
-    return SavedPolicy.of_archive(files, config)
+    return SavedPolicy.from_archive(files, config)

@@ -136,11 +136,6 @@ class SavedModel:
         self._load_algorithm_state(model)
         vars(model).update(own_keys)
 
-    def misfits(self, model: Any, by_activation: bool = True) -> list[str]:  # OLD
-        from rlx.policies.compatibility import model_mismatches
-
-        return model_mismatches(self, model, compare_activations=by_activation)
-
     def architecture(self, algo: AlgoConfig) -> Architecture:
         """Return the network's class and arguments.
 

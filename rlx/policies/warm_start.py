@@ -13,6 +13,7 @@ import numpy as np
 
 from rlx.config.algorithms import algorithm_of
 from rlx.config.schema import TrainConfig
+from rlx.config.words import key_of
 from rlx.errors import InputError
 from rlx.policies.files import PolicyFiles, find_init
 from rlx.policies.loading import SavedPolicy
@@ -46,7 +47,7 @@ def with_init_normalizer(
         "epsilon": float(normalizer.epsilon),
         "obs_keys": _normalized_keys(normalizer),
     }
-    user_keys = {override.lstrip("+").partition("=")[0] for override in overrides}
+    user_keys = set(map(key_of, overrides))
     values = {key: value for key, value in saved.items() if f"normalize.{key}" not in user_keys}
     return dataclasses.replace(config, normalize=dataclasses.replace(config.normalize, **values))
 
@@ -132,7 +133,7 @@ def _needs(subclass: str, saved: "SavedModel", config: TrainConfig, model: "Base
     if not saved.files.algorithm_state:
         return False
     # The subclass's state may reach into the network, so compare actions with and without it.
-    as_trained = SavedPolicy.of_archive(saved.files, config)
+    as_trained = SavedPolicy.from_archive(saved.files, config)
     with_subclass = dataclasses.replace(as_trained, has_new_env=False).load().model
     if hasattr(model, "load_state_dict"):
         return True  # this run's own subclass would be handed the other's state

@@ -7,6 +7,7 @@ import sys
 import textwrap
 
 from rlx.cli.arguments import parse_arguments
+from rlx.config import resolve
 from rlx.config.settings import PositiveCount, section, setting
 from rlx.errors import InputError
 from rlx.system.children import kill_descendants_on_exit
@@ -35,11 +36,10 @@ def main(arguments: list[str]) -> int:
     words = [word for word in arguments if word not in own_words]
     if not any(re.match(r"env(\.id)?=|--config-name|-cn", word) for word in words):
         raise InputError("Name the environment: rlx check env=module:Id, or env=LunarLander-v3.")
-    from rlx.config.hydra_command import compose_one_run
     from rlx.evaluation.env_report import Verdict, check_environment
 
     add_to_module_path(os.getcwd())
-    _, config, _ = compose_one_run(words)
+    config = resolve(words)
     can_train, stdout = True, sys.stdout
     with (
         kill_descendants_on_exit(),

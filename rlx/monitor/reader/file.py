@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from rlx.monitor.reader import Section, read_monitor

@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from rlx.monitor.lines import Header

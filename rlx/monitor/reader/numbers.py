@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from rlx.monitor.lines import decimal_marks, is_ambiguous, parse_number
