@@ -7,15 +7,16 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from rlx.config.changes import changed_config, changed_keys, keys_fixed_by_checkpoint, with_env_of
+from rlx.config import resolve
+from rlx.config.changes import changed_keys, keys_fixed_by_checkpoint, with_env_of
 from rlx.config.rules import CALLBACKS_NEED_ONE_RANK
 from rlx.config.schema import RESUMABLE_KEYS, TrainConfig, parse_config
 from rlx.config.secrets import check_variables
 from rlx.config.settings import validate
-from rlx.config.words import parse_value
 from rlx.errors import InputError
 from rlx.launch.node import check_capacity, check_interface, this_node, torchrun_shape
 from rlx.launch.repair import check_writable
+from rlx.launch.slurm import check_submittable, is_queued, own_job
 from rlx.policies.files import PolicyFiles, find_init
 from rlx.policies.warm_start import check_init, with_init_normalizer
 from rlx.runs.checkpoints import (
@@ -60,8 +61,6 @@ def check_startable(
 
     `is_remote` says that a Hydra launcher will start it, so this machine's limits do not apply.
     """
-    from rlx.launch.slurm import check_submittable
-
     check_variables(config.to_dict())
     _check_ranks(config, has_callbacks=bool(callbacks))
     hardware, on_slurm = config.hardware, config.hardware.launcher == "slurm"
@@ -161,10 +160,11 @@ def check_new_run(
 
 def resumed_config(run: Run, typed: Mapping[str, str]) -> TrainConfig:
     """Return a run's settings under the keys of a resume. Raise for a key that needs a fork."""
-    overrides = {key: parse_value(key, text) for key, text in typed.items()}
-    config = changed_config(run.config, torchrun_overrides() | overrides)
+    words = [f"{key}={text}" for key, text in typed.items()]
+    from_torchrun = [f"{key}={value}" for key, value in torchrun_overrides().items()]
+    config = resolve(from_torchrun + words, saved=run.config)
     if changed := changed_keys(run.config, config):
-        words, step = [f"{key}={text}" for key, text in typed.items()], last_saved_step(run)
+        step = last_saved_step(run)
         if keys_fixed_by_checkpoint(run.config, config) or not step:
             words.insert(0, "checkpoint=0")
         elif config.total_timesteps <= step:
@@ -191,7 +191,7 @@ def check_resumable(
     run: Run, config: TrainConfig, callbacks: "Sequence[BaseCallback]" = ()
 ) -> None:
     """Raise unless a run can go on from here under `config`."""
-    if this_node(config.hardware).leads:
+    if this_node(config.hardware).is_main:
         _check_folder(run, config)
     add_to_module_path(run.record.working_dir)
     add_to_module_path(os.getcwd())
@@ -208,8 +208,6 @@ def check_resumable(
 
 
 def _check_folder(run: Run, config: TrainConfig) -> None:
-    from rlx.launch.slurm import is_queued, own_job
-
     if run.is_live():
         raise InputError(f"{short_path(run.path)} is still training. Stop it before you resume it.")
     job = run.record.slurm_job

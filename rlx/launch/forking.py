@@ -10,15 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from rlx.config import resolve
 from rlx.config.changes import (
-    changed_config,
     changed_keys,
     keys_fixed_by_checkpoint,
     without_secrets,
 )
 from rlx.config.rules import warn_of_idle_keys
 from rlx.config.schema import TrainConfig
-from rlx.config.words import concealed_word, parse_value
+from rlx.config.words import concealed_word
 from rlx.errors import InputError, RunError
 from rlx.launch import checks, creation
 from rlx.launch.start import Launch, set_up_process
@@ -83,7 +83,7 @@ class Fork:
     def plan(cls, parent: Run, which: str | int, typed: Mapping[str, str]) -> "Fork":
         """Choose the checkpoint, and raise for keys under which training could not continue."""
         saved, words = parent.config, [f"{key}={text}" for key, text in typed.items()]
-        config = changed_config(saved, {key: parse_value(key, text) for key, text in typed.items()})
+        config = resolve(words, saved=saved)
         if (config.init, config.vecnormalize) != (saved.init, saved.vecnormalize):
             config = with_init_normalizer(config, words, os.getcwd())
         changed = changed_keys(saved, config)

@@ -24,7 +24,7 @@ from rlx.config.schema import TrainConfig
 from rlx.envs.quick_check import with_success_column
 from rlx.envs.vector.pool import FAILURE_MEMORY_STEPS
 from rlx.errors import InputError, RlxError
-from rlx.launch import checks, creation, messages, repair
+from rlx.launch import checks, creation, messages, repair, slurm
 from rlx.launch.caller import Caller, PythonCall
 from rlx.launch.node import (
     Node,
@@ -108,7 +108,7 @@ def prepare_new_run(
 
 def _folder_from_torchrun(folder: RunFolder, config: TrainConfig) -> Path | None:
     """Return the run that rank 0 creates, or the one that it had before torchrun restarted it."""
-    if this_node(config.hardware).leads:
+    if this_node(config.hardware).is_main:
         return folder_before_restart(folder.path)
     return wait_for_folder(max(config.hardware.timeout, START_SECONDS))
 
@@ -159,8 +159,6 @@ def thread_variables(config: TrainConfig, parallel: int = 1) -> dict[str, str]:
 
 def start(launch: Launch) -> int:
     """Train a run on this machine, or submit it to SLURM. Return the exit code."""
-    from rlx.launch import slurm
-
     run, config = launch.run, launch.config
     if config.hardware.launcher == "slurm":
         submit = slurm.job_script if config.hardware.dry_run else slurm.submit
@@ -180,7 +178,7 @@ def train_here(launch: Launch, node: Node) -> int:
     run, config = launch.run, launch.config
     add_to_module_path(run.record.working_dir)
     add_to_module_path(os.getcwd())
-    if not node.leads:
+    if not node.is_main:
         with kill_descendants_on_exit(), StopRequest().listening() as stop:
             return follow_main_node(run, config, node, stop)
     with run.lock():

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from rlx.config.changes import alters_scores
+from rlx.config.schema import traits_of
 from rlx.runs.history import comparable_value, may_follow_budget, settings_of, weights_digest
 from rlx.runs.logs import read_evaluations
 from rlx.runs.migration import (
@@ -28,8 +28,6 @@ from rlx.system.user_code import digest
 
 EARLIER = "earlier."  # earlier.KEY says what KEY was before a resume or a fork changed it
 STEP_LIMIT = "eval.max_steps"
-# Besides the seed, these only name things whose content other keys hold.
-_IGNORED_KEYS = "seed", "env.name", "zoo", "vecnormalize"
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,11 +128,13 @@ def _experiment(settings: Mapping[str, Any], cutting_limits: Collection[object])
     stops_on_score = any(settings.get(key) is not None for key in ("stop.score", "stop.patience"))
 
     def decides_scores(key: str, value: object) -> bool:
-        if key in _IGNORED_KEYS or (value is not None and comparable_value(value) is None):
+        if key == "seed" or (value is not None and comparable_value(value) is None):
             return False
         if key == STEP_LIMIT:
             return value in cutting_limits
-        return alters_scores(key) or (stops_on_score and key in ("eval.every", "eval.episodes"))
+        if key in ("eval.every", "eval.episodes"):
+            return stops_on_score
+        return traits_of(key).affects_scores
 
     return Experiment({key: value for key, value in settings.items() if decides_scores(key, value)})
 

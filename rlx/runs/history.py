@@ -11,10 +11,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from rlx.config.algorithms import ALGORITHM_CONFIGS
-from rlx.config.changes import alters_scores, is_note
-from rlx.config.environments import FAMILY_CONFIGS, SUCCESS_KEY
-from rlx.config.schema import SCHEDULE_KEYS, SECTIONS, TrainConfig
+from rlx.config.algorithms import ALGORITHMS
+from rlx.config.environments import FAMILIES, SUCCESS_KEY
+from rlx.config.schema import SCHEDULE_KEYS, SECTIONS, TrainConfig, traits_of
 from rlx.config.secrets import MASK, masked
 from rlx.config.settings import defaults, flatten
 from rlx.runs.checkpoints import Checkpoint
@@ -32,8 +31,6 @@ from rlx.system.user_code import digest, is_library, source_digests
 
 # module:Name or module.Name. One of the two groups is the module.
 _IMPORT_PATH = re.compile(r"([^\W\d][\w.]*):[\w./-]+|([^\W\d][\w.]*)\.[^\W\d]\w*")
-# These keys name things or say when to stop, so a change leaves the run so far as it was.
-_NOT_HISTORY = re.compile(r"zoo|init|vecnormalize|env\.name|stop\..*")
 _LIBRARIES = (
     "rlx",
     "stable-baselines3",
@@ -61,7 +58,7 @@ def settings_of(record: RunRecord) -> dict[str, Any]:
     settings = {
         key: value
         for key, value in flatten(_with_defaults(config)).items()
-        if not (key == "tuned_by" or is_note(key) or key.startswith(derived))
+        if not (key == "tuned_by" or traits_of(key).is_note or key.startswith(derived))
     }
     settings |= from_seed
     if info_keys := settings.get("env.info_keys"):
@@ -77,9 +74,11 @@ def _with_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
         usual = defaults(section) if section else {}
         return {**values, **{key: value for key, value in usual.items() if key not in values}}
 
+    family = FAMILIES.get(config.get("env", {}).get("family"))
+    algorithm = ALGORITHMS.get(config.get("algo", {}).get("name"))
     sections = SECTIONS | {
-        "env": FAMILY_CONFIGS.get(config.get("env", {}).get("family")),
-        "algo": ALGORITHM_CONFIGS.get(config.get("algo", {}).get("name")),
+        "env": family.config if family else None,
+        "algo": algorithm.config if algorithm else None,
     }
     parts = {name: filled(config.get(name, {}), section) for name, section in sections.items()}
     return filled({**config, **parts}, TrainConfig)
@@ -208,7 +207,7 @@ def differences(before: RunRecord, after: RunRecord, step: int) -> list[Change]:
         Change(step, key, old.get(key))
         for key in old | new
         if comparable_value(old.get(key)) != comparable_value(new.get(key))
-        if alters_scores(key) and not _NOT_HISTORY.fullmatch(key)
+        if traits_of(key).affects_scores and traits_of(key).tracked_in_history
     ]
 
 

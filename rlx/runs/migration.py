@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from rlx.config.settings import flatten
-from rlx.config.words import key_of, parse_value
+from rlx.config.words import Command, key_of, parse_value
 from rlx.errors import InputError
 from rlx.runs.checkpoints import list_checkpoints
 from rlx.runs.folder import MONITOR_SUFFIX, RunFolder, SweepFolder, find_runs, run_of_checkpoint
@@ -220,8 +220,6 @@ def _sweep_fields(record: RunRecord, run: RunFolder) -> Values:
     sweep = SweepFolder(Path(os.path.abspath(run.path)).parent)
     if not sweep.exists() or {"-m", "--multirun"}.isdisjoint(record.command.split()):
         return {}
-    from rlx.config.words import Command
-
     command = Command.of_line(record.command).repeating(record.overrides)
     return {"sweep": sweep.name, "command": command}
 
@@ -241,7 +239,7 @@ def _stored_keys_from_seed(run: RunFolder) -> Values | None:
     text = _hydra_config(run)
     if text is None or not re.search(r"\$\{.*seed", text):
         return None if text is None else {}
-    import yaml
+    import yaml  # Only these runs wait for its import.
 
     with contextlib.suppress(yaml.YAMLError):
         return _keys_from_seed(yaml.safe_load(text))
@@ -250,7 +248,7 @@ def _stored_keys_from_seed(run: RunFolder) -> Values | None:
 
 def _keys_from_seed(written: Values) -> Values:
     """Return `from_seed` for a configuration whose interpolations are still unresolved."""
-    from rlx.config.interpolation import interpolate_stored
+    from rlx.config.interpolation import interpolate_stored  # OmegaConf is slow to import.
 
     from_seed: Values = {}
     for key, value in flatten(written).items():
@@ -359,16 +357,13 @@ def _add_keys_from_seed(values: Values, sweep: SweepFolder) -> None:
 
 def _composed_keys_from_seed(sweep: Values, words: list[str], job_name: str) -> Values:
     """Return `from_seed` as the sweep's YAML files give it today."""
-    from rlx.config.composition import composing
-    from rlx.config.resolving import keys_from_seed
-    from rlx.config.words import Command
+    from rlx.config.resolver import Resolver  # Only these sweeps wait for Hydra's import.
 
     try:
         command = Command.of_line(sweep["command"])
         if config_dir := command.flags.get("--config-dir"):
-            config_dir = os.path.join(sweep["working_dir"], config_dir)
-        with composing(command.config_name, config_dir) as composer:
-            return keys_from_seed(composer.compose(words))
+            command.flags["--config-dir"] = os.path.join(sweep["working_dir"], config_dir)
+        return Resolver(command).resolve(words).config.from_seed
     except InputError as error:
         message = (
             "Job %s: any values made from ${seed} are unknown, so added seeds keep this job's."

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from rlx.config.schema import RESUMABLE_KEYS, TrainConfig
+from rlx.config.schema import TrainConfig, traits_of
 from rlx.config.settings import validator
 from rlx.errors import InputError
 from rlx.runs.folder import RunFolder
@@ -20,8 +20,6 @@ SOURCE, ENV, CALLBACKS, NAMED = "source.", "code.env", "code.callbacks", "code.n
 DIGEST = "#"
 # The key of the change that an old fork has in place of its lost parent's settings.
 UNKNOWN_PARENT = "parent"
-
-_EVALUATION_KEYS = "eval.kwargs", "eval.deterministic"
 
 
 class DamagedRecord(InputError):
@@ -207,7 +205,7 @@ class RunRecord:
     @property
     def evaluated_after(self) -> int:
         """Like `scored_after`, for evaluations, whose settings a resume may also change."""
-        steps = [change.step for change in self.changes if change.key.startswith(_EVALUATION_KEYS)]
+        steps = [c.step for c in self.changes if traits_of(c.key).changes_evaluation]
         return max([*steps, self.scored_after])
 
     @property
@@ -221,7 +219,9 @@ class RunRecord:
         later = [change.key for change in self.changes if change.step >= step]
         if self.parent and self.parent.step >= step:
             later += self.parent.changed
-        return not any(key.startswith(("env.", SOURCE, *_EVALUATION_KEYS)) for key in later)
+        return not any(
+            key.startswith(("env.", SOURCE)) or traits_of(key).changes_evaluation for key in later
+        )
 
     def is_fork_at(self, step: int) -> bool:
         """Return whether the run is a fork whose first checkpoint is the one at `step`."""
@@ -233,11 +233,7 @@ class RunRecord:
 
 
 def _resets_scores(key: str) -> bool:
-    return (
-        key != UNKNOWN_PARENT
-        and key not in RESUMABLE_KEYS
-        and key.partition(".")[0] not in RESUMABLE_KEYS
-    )
+    return key != UNKNOWN_PARENT and not traits_of(key).resumable
 
 
 def check_format(folder: Path, stored_format: int) -> None:

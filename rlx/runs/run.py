@@ -14,7 +14,6 @@ from rlx.config.environments import PythonConfig
 from rlx.config.schema import TrainConfig, parse_config
 from rlx.errors import (
     DivergedError,
-    EnvironmentFault,
     InputError,
     PermanentEnvironmentFault,
     explain,
@@ -123,9 +122,7 @@ class Run(RunFolder):
         cause = None
         if isinstance(error, DivergedError):
             cause = IncidentCause.DIVERGED
-        elif isinstance(error, PermanentEnvironmentFault) or EnvironmentFault.REMEDY in str(
-            error
-        ):  # OLD
+        elif isinstance(error, PermanentEnvironmentFault):
             cause = IncidentCause.ENVIRONMENT
         self.note(IncidentKind.FAILURE, step, explain(error), cause)
 
