@@ -31,7 +31,7 @@ import numpy as np
 from rlx.config.secrets import MASK, looks_secret, masked
 from rlx.config.settings import flatten
 from rlx.runs.record import CALLBACKS, DIGEST, ENV, NAMED
-from rlx.system.user_code import digest, entry_point_module, is_installed, is_library
+from rlx.system.user_code import code_objects, digest, entry_point_module, is_installed, is_library
 
 # Past these sizes, a part of a description is replaced by its digest.
 _MAX_NAMES, _MAX_DEPTH, _MAX_LIST_LENGTH = 30, 5, 8
@@ -385,7 +385,9 @@ def _readable_values(function: FunctionType, reader: _BytecodeReader) -> dict[st
 
 def _bookkeeping_of(classes: Iterable[type]) -> set[str]:
     """Return the attributes that belong to SB3 or Gymnasium, on an object of these classes."""
-    users_code = [code for cls in classes if not _is_library_code(cls) for code in code_of(cls)]
+    users_code = [
+        code for cls in classes if not _is_library_code(cls) for code in code_objects(cls)
+    ]
     users_names = {name for code in users_code for name in _assigned_attributes(code)}
     # A callback that reads its count of calls acts differently when it is used a second time.
     if any("n_calls" in code.co_names for code in users_code):
