@@ -1,4 +1,4 @@
-"""Building an SB3 model from a configuration."""
+"""Building an agent and its SB3 model from a configuration."""
 
 import warnings
 from typing import Any
@@ -10,66 +10,71 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from rlx.algorithms.acceleration import accelerate
-from rlx.algorithms.arguments import (
-    check_spaces,
-    constructor_arguments,
-    stock_class,
-)
-from rlx.algorithms.sb3.subclass import (
-    build_subclass,
-    subclass_values,  # noqa: F401  # MOVED
-)
+from rlx.algorithms.acceleration import build_fast_agent
+from rlx.algorithms.arguments import check_spaces, constructor_arguments, stock_class
+from rlx.algorithms.sb3.agents import SB3Agent, adapter_for
+from rlx.algorithms.sb3.subclass import build_subclass
+from rlx.algorithms.sb3.subclass import subclass_values  # noqa: F401  # MOVED
 from rlx.algorithms.threads import torch_threads
 from rlx.config.algorithms import algorithm_of
 from rlx.config.hyperparameters import AlgoConfig
 from rlx.config.schema import TrainConfig
 from rlx.config.secrets import masked
+from rlx.distributed.group import SINGLE_PROCESS, ProcessGroup
 from rlx.envs.spaces.adaptation import RECIPE_ATTRIBUTE
 
 
-def build_model(config: TrainConfig, env: VecEnv, device: torch.device) -> BaseAlgorithm:
-    """Build the model that a configuration describes, under a normaliser if it asks for one."""
-    recipe = getattr(env, "adaptation_recipe", None)
-    algo, normalize = config.algo, config.normalize
+def build_agent(
+    config: TrainConfig,
+    env: VecEnv,
+    device: torch.device,
+    group: ProcessGroup = SINGLE_PROCESS,
+    *,
+    has_callbacks: bool = False,
+) -> SB3Agent:
+    """Return the agent that trains a configuration: on a fast path if one covers it."""
+    algo, recipe = config.algo, getattr(env, "adaptation_recipe", None)
     check_spaces(algo, env.observation_space, env.action_space)
-    if normalize.obs or normalize.reward:
-        env = VecNormalize(
-            env,
-            norm_obs=normalize.obs,
-            norm_reward=normalize.reward,
-            clip_obs=normalize.clip_obs,
-            clip_reward=normalize.clip_reward,
-            gamma=getattr(config.algo, "gamma", 0.99),
-            epsilon=normalize.epsilon,
-            norm_obs_keys=normalize.obs_keys or _box_keys(env.observation_space),
-        )
+    if config.normalize.obs or config.normalize.reward:
+        env = _normalize(env, config)
     # Orthogonal initialisation rounds differently on each number of threads.
     with torch_threads(1), warnings.catch_warnings():
         # `choose_device` gives this advice, in rlx's words and only for a small network.
         warnings.filterwarnings("ignore", "You are trying to run .* on the GPU")
-        # A fast path would take the place of methods that a subclass overrides or calls.
+        # A fast path would bypass the methods that a subclass overrides.
         if config.fast and not algo._target_:
-            entry, ranks = algorithm_of(algo), config.hardware.world_size
-            fast, arguments = accelerate(
-                entry, constructor_arguments(algo, env), env, device, ranks
+            agent = build_fast_agent(
+                algorithm_of(algo),
+                constructor_arguments(algo, env),
+                env,
+                seed=config.seed,
+                device=device,
+                group=group,
+                ranks=config.hardware.world_size,
+                has_callbacks=has_callbacks,
             )
-            model = fast(env=env, seed=config.seed, device=device, **arguments)
         else:
             model = construct(algo, env, seed=config.seed, device=device)
-    if isinstance(env, VecNormalize) and algo._target_ and algo.user_keys is not None:
-        env.gamma = getattr(model, "gamma", env.gamma)  # the subclass may have its own
+            agent = adapter_for(model)(model, group)
+
+    model = agent.model
     model.set_logger(Logger(folder=None, output_formats=[]))
-    if normalize.obs and (buffer := getattr(model, "rollout_buffer", None)) is not None:
+    if isinstance(env, VecNormalize) and algo._target_ and algo.user_keys is not None:
+        env.gamma = getattr(model, "gamma", env.gamma)  # The subclass may have its own.
+    if config.normalize.obs and (buffer := getattr(model, "rollout_buffer", None)) is not None:
         # SB3 would store normalised observations in the declared type, so -0.5 as the byte 0.
-        buffer.observation_space = _with_floats(buffer.observation_space)
+        buffer.observation_space = _as_float_space(buffer.observation_space)
         buffer.reset()
-    # So that an archive that is copied alone can say what it needs.
+    # These go into model.zip, so that it can say what it needs if it is copied alone.
     env_keys = masked(config.to_dict()["env"], "env")
     vars(model)["trained_with"] = {"env": env_keys, "subclass": algo._target_}
     if recipe:
         setattr(model, RECIPE_ATTRIBUTE, recipe)
-    return model
+    return agent
+
+
+def build_model(config: TrainConfig, env: VecEnv, device: torch.device) -> BaseAlgorithm:  # OLD
+    return build_agent(config, env, device).model
 
 
 def construct(
@@ -81,16 +86,27 @@ def construct(
     return stock_class(algo)(env=env, seed=seed, device=device, **constructor_arguments(algo, env))
 
 
-def _with_floats(space: Space[Any]) -> Space[Any]:
+def _as_float_space(space: Space[Any]) -> Space[Any]:
     if isinstance(space, spaces.Dict):
-        return spaces.Dict([(key, _with_floats(part)) for key, part in space.items()])
+        return spaces.Dict([(key, _as_float_space(part)) for key, part in space.items()])
     if isinstance(space, spaces.Box) and space.low.dtype.kind != "f":
         return spaces.Box(-np.inf, np.inf, space.shape)
     return space
 
 
-def _box_keys(observations: Space[Any]) -> list[str] | None:
-    """VecNormalize refuses a Dict with discrete parts, unless it is told to leave those out."""
-    if not isinstance(observations, spaces.Dict):
-        return None
-    return [key for key, part in observations.items() if isinstance(part, spaces.Box)]
+def _normalize(env: VecEnv, config: TrainConfig) -> VecNormalize:
+    settings, space = config.normalize, env.observation_space
+    keys = settings.obs_keys or None
+    if keys is None and isinstance(space, spaces.Dict):
+        # VecNormalize refuses a Dict with discrete parts, unless it is told to leave those out.
+        keys = [key for key, part in space.items() if isinstance(part, spaces.Box)]
+    return VecNormalize(
+        env,
+        norm_obs=settings.obs,
+        norm_reward=settings.reward,
+        clip_obs=settings.clip_obs,
+        clip_reward=settings.clip_reward,
+        gamma=getattr(config.algo, "gamma", 0.99),
+        epsilon=settings.epsilon,
+        norm_obs_keys=keys,
+    )

@@ -1,1 +1,1 @@
-"""The strategies by which ranks share gradients and statistics."""
+"""How ranks share gradients and statistics."""

@@ -25,13 +25,13 @@ class Push:
     """A worker's gradient, and what the server must know of the rollout behind it."""
 
     gradient: np.ndarray
-    version: int  # of the weights it was computed at
-    steps: int
-    base: list[Moments]
-    seen: np.ndarray
+    buffers: np.ndarray  # such as BatchNorm's running statistics
+    version: int  # of the weights at which the gradient was computed
+    steps: int  # of this rollout
+    base_moments: list[Moments]  # the normaliser's statistics before the rollout
+    sums: np.ndarray  # what the rollout has added to them
     losses: dict[str, float]
     log_sizes: dict[str, int]
-    buffers: np.ndarray
     env_state: bytes | None
 
 
@@ -40,11 +40,11 @@ class Pull:
     """The server's weights and statistics, as a worker receives them."""
 
     weights: np.ndarray
-    version: int
-    steps: int
+    buffers: np.ndarray
+    version: int  # the number of updates so far
+    global_step: int
     elapsed: float
     moments: list[Moments]
-    buffers: np.ndarray
 
 
 class Link:
@@ -76,14 +76,14 @@ class ServerLinks:
 
     def __init__(self, store: Path, workers: int) -> None:
         self.inbox: queue.SimpleQueue[tuple[int, Push | None]] = queue.SimpleQueue()
-        # Changes with every answer; None while a worker waits for the server.
+        # How many answers each worker has had, or None while it waits for one.
         self.turns: list[int | None] = [0] * workers
         self._answers = [queue.SimpleQueue[Pull | None]() for _ in range(workers)]
         for worker in range(workers):
             threading.Thread(target=self._serve, args=(store, worker), daemon=True).start()
 
     def answer(self, worker: int, pull: Pull | None) -> None:
-        """None tells the worker that training is over."""
+        """Send weights to a worker, or None to tell it that training is over."""
         self._answers[worker].put(pull)
 
     def _serve(self, store: Path, worker: int) -> None:

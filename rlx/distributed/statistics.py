@@ -8,20 +8,21 @@ Moments = tuple[np.ndarray, np.ndarray, float]  # mean, variance, count
 
 
 def moments(normalizer: VecNormalize | None) -> list[Moments]:
-    """A copy of each running mean, variance and count of a normaliser."""
-    return [(each.mean.copy(), each.var.copy(), each.count) for each in _running(normalizer)]
+    """Return a copy of each running mean, variance and count of a normaliser."""
+    return [(running.mean.copy(), running.var.copy(), running.count) for running in _estimators(normalizer)]
 
 
 def set_moments(normalizer: VecNormalize | None, values: list[Moments]) -> None:
-    """Put back what `moments` or `merged` gave."""
-    for running, (mean, variance, count) in zip(_running(normalizer), values, strict=True):
+    """Load what `moments` or `add_sums` returned."""
+    for running, (mean, variance, count) in zip(_estimators(normalizer), values, strict=True):
         running.mean, running.var, running.count = mean, variance, count
 
 
-def seen_since(base: list[Moments], now: list[Moments]) -> np.ndarray:
-    """The count, sum and sum of squares of what was seen after `base`. Ranks' sums add up.
+def sums_since(base: list[Moments], now: list[Moments]) -> np.ndarray:
+    """Return the count, sum and sum of squares of the samples seen since `base`.
 
-    They are taken about the base's mean, so that a large mean costs no precision.
+    The sums of several ranks can be added up. They are taken about the mean of `base`, so that a
+    large mean costs no precision.
     """
     sums = [np.zeros(0)]
     for (old_mean, old_variance, old_count), (mean, variance, count) in zip(base, now, strict=True):
@@ -31,8 +32,8 @@ def seen_since(base: list[Moments], now: list[Moments]) -> np.ndarray:
     return np.concatenate(sums)
 
 
-def merged(current: list[Moments], base: list[Moments], sums: np.ndarray) -> list[Moments]:
-    """Add to `current` what `seen_since(base, ...)` summed up."""
+def add_sums(current: list[Moments], base: list[Moments], sums: np.ndarray) -> list[Moments]:
+    """Return the moments of `current` together with the samples of `sums_since(base, ...)`."""
     result = []
     for (mean, variance, count), (origin, _, _) in zip(current, base, strict=True):
         added, total, squares, sums = np.split(sums, np.cumsum([1, origin.size, origin.size]))
@@ -43,7 +44,7 @@ def merged(current: list[Moments], base: list[Moments], sums: np.ndarray) -> lis
     return result
 
 
-def _running(normalizer: VecNormalize | None) -> list[RunningMeanStd]:
+def _estimators(normalizer: VecNormalize | None) -> list[RunningMeanStd]:
     if normalizer is None:
         return []
     observed = normalizer.obs_rms if normalizer.norm_obs else {}

@@ -1,88 +1,92 @@
-"""One process's part in a run: choosing its trainer, and turning the outcome into an exit code."""
+"""One process's part in a run: training, and turning the outcome into an exit code."""
 
 import contextlib
 import logging
 from typing import NamedTuple
 
-from rlx.distributed.group import PeerLost, PeerWaits, ProcessGroup, TorchProcessGroup
+from rlx.algorithms.rng import preserved_rng
+from rlx.distributed.group import PeerLost, PeerWaits
 from rlx.errors import EnvironmentFault, InputError, RlxError, explain, is_disk_full
 from rlx.launch.caller import Caller
 from rlx.launch.supervision.worker_group import PEER_LOST
-from rlx.runs.folder import RunFolder
 from rlx.runs.recent import read_recent
-from rlx.runs.record import note_incident, read_config
-from rlx.system.clock import AwakeClock, Unchanged
-from rlx.system.signals import StopRequest
-from rlx.system.stalls import warning_of_stalls
+from rlx.runs.run import Run
+from rlx.system.clock import ChangeTimer, warning_of_stalls
+from rlx.system.signals import Abandoned, StopRequest
+from rlx.training.build import build_trainer
 from rlx.training.context import RankContext
 from rlx.training.heartbeat import HeartbeatThread
-from rlx.training.parameter_server import ServerTrainer, WorkerTrainer
-from rlx.training.rollout_trainer import RolloutTrainer
-from rlx.training.trainer import Trainer
+from rlx.training.trainer import STOP_GRACE_SECONDS, Trainer
 
 log = logging.getLogger(__name__)
 
 
 class Outcome(NamedTuple):
-    """How a rank ended. `is_mistake` says that users' code failed before anything was learnt."""
+    """How a rank ended."""
 
     exit_code: int
     error: Exception | None = None
-    is_mistake: bool = False
+    is_mistake: bool = False  # user code failed before anything was learnt
 
 
-def run_rank(
-    run: RunFolder, stop: StopRequest, heartbeat: HeartbeatThread, caller: Caller
-) -> Outcome:
-    """Train as the rank that `heartbeat` names."""
-    with contextlib.closing(heartbeat), contextlib.ExitStack() as stack:
-        config = read_config(run)
-        waits = PeerWaits(heartbeat.stalls)
-        context = RankContext(
-            run, config, stop, heartbeat, caller.owns_terminal, caller.callbacks, waits
-        )
-        message, waiting = heartbeat.message, Unchanged(AwakeClock())
-        message.is_server = context.rank == config.hardware.world_size
-        heartbeat.each_tick(
-            lambda: setattr(message, "waiting", waiting.seconds(context.waits.since))
-        )
-        if config.hardware.world_size == 1:
-            stack.enter_context(warning_of_stalls(heartbeat.stalls, config.hardware.timeout))
-        trainer = _make_trainer(context)
+def run_rank(run: Run, stop: StopRequest, heartbeat: HeartbeatThread, caller: Caller) -> Outcome:
+    """Train as the rank that `heartbeat` names. Errors are logged and returned, not raised."""
+    waits = PeerWaits(heartbeat.stalls)
+    context = RankContext(
+        run, run.config, stop, heartbeat, caller.owns_terminal, caller.callbacks, waits
+    )
+    trainer: Trainer | None = None
+    with contextlib.closing(heartbeat), _watching(context):
         try:
-            return Outcome(0 if trainer.train() else stop.exit_code)
+            with preserved_rng(), contextlib.ExitStack() as resources:
+                try:
+                    with stop.abandon_after(STOP_GRACE_SECONDS):
+                        trainer = build_trainer(context, resources)
+                except BaseException:
+                    heartbeat.end_tasks()  # They use what `resources` is about to close.
+                    raise
+                return Outcome(0 if trainer.train() else stop.exit_code)
+        except Abandoned:
+            return Outcome(stop.exit_code)
         except PeerLost as error:
             log.info("Lost touch with another rank: %s", error, extra={"file_only": True})
-            message.connection_error = str(error).strip().partition("\n")[0]
+            heartbeat.message.connection_error = str(error).strip().partition("\n")[0]
             return Outcome(stop.exit_code if stop.signal else PEER_LOST)
         except Exception as error:
-            is_expected = isinstance(error, RlxError) or is_disk_full(error)
-            shown = {"file_only": caller.is_library}
-            if is_expected:
-                log.error("%s", explain(error), extra=shown)
-            else:
-                log.error("Training failed.", exc_info=error, extra=shown)
-            note_incident(run, "failure", trainer.last_step, explain(error))
-            in_users_code = trainer.has_user_code and (
-                isinstance(error, InputError) or not is_expected
-            )
-            # Episodes that were logged are results, even if nothing was learnt from them.
-            in_users_code |= isinstance(error, EnvironmentFault) and not read_recent(run).episodes
-            code = error.exit_code if isinstance(error, RlxError) else 1
-            return Outcome(code, error, in_users_code and not trainer.has_learnt)
+            return _report_failure(context, trainer, error, is_library=caller.is_library)
 
 
-def _make_trainer(context: RankContext) -> Trainer:
-    config, size = context.config, context.config.hardware.world_size
-    if config.uses_parameter_server:
-        return (ServerTrainer if context.rank == size else WorkerTrainer)(context, ProcessGroup())
-    if config.callbacks or config.algo._target_ or context.callbacks:
-        from rlx.training.user_code_trainer import UserCodeTrainer
+def _watching(context: RankContext) -> contextlib.AbstractContextManager[object]:
+    """Report waits to the supervisor. A lone rank has none, so it warns of its own stalls."""
+    heartbeat, hardware, timer = context.heartbeat, context.config.hardware, ChangeTimer()
+    heartbeat.message.is_server = context.is_server
 
-        return UserCodeTrainer(context)
-    if size == 1:
-        return RolloutTrainer(context, ProcessGroup())
-    strategy = TorchProcessGroup(
-        context.rank, size, context.store, context.waits, config.hardware.nodes
-    )
-    return RolloutTrainer(context, strategy)
+    def report_wait() -> None:
+        heartbeat.message.waiting = timer.seconds(context.waits.since)
+
+    heartbeat.each_tick(report_wait)
+    if hardware.world_size > 1:
+        return contextlib.nullcontext()
+    return warning_of_stalls(heartbeat.stalls, hardware.timeout)
+
+
+def _report_failure(
+    context: RankContext, trainer: Trainer | None, error: Exception, *, is_library: bool
+) -> Outcome:
+    run = context.run
+    is_expected = isinstance(error, RlxError) or is_disk_full(error)
+    # A caller in Python gets the exception itself.
+    if is_expected:
+        log.error("%s", explain(error), extra={"file_only": is_library})
+    else:
+        log.error("Training failed.", exc_info=error, extra={"file_only": is_library})
+    run.note_failure(trainer.global_step if trainer else 0, error)
+
+    if isinstance(error, EnvironmentFault):
+        # Episodes that were logged are results, even if nothing was learnt from them.
+        is_in_user_code = not read_recent(run).episodes
+    else:
+        is_in_user_code = context.has_user_code and (isinstance(error, InputError) or not is_expected)
+    has_learnt = trainer is not None and trainer.checkpointer and trainer.checkpointer.holds_update
+    exit_code = error.exit_code if isinstance(error, RlxError) else 1
+    return Outcome(exit_code, error, is_mistake=is_in_user_code and not has_learnt)

@@ -1,4 +1,4 @@
-"""Snapshots in memory, and checkpoints made of them.
+"""Snapshots in memory, and the checkpoints that are made from them.
 
 A run can be saved exactly only between iterations, and an iteration may take minutes or fail
 half-way. So a recent snapshot is always at hand, to be written when there is no time to finish.
@@ -6,203 +6,264 @@ half-way. So a recent snapshot is always at hand, to be written when there is no
 
 import io
 import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
+from stable_baselines3.common.buffers import ReplayBuffer
 
+from rlx.algorithms.agent import Agent
 from rlx.algorithms.buffers import replay
-from rlx.algorithms.sb3.weights import are_finite, copy_algorithm_state, copy_weights, save_policy
+from rlx.algorithms.sb3.weights import (
+    Weights,
+    are_finite,
+    copy_algorithm_state,
+    copy_weights,
+    save_policy,
+)
 from rlx.errors import DivergedError
 from rlx.runs import checkpoints
+from rlx.runs.checkpoints import Checkpoint
+from rlx.runs.evaluations import Evaluation
+from rlx.runs.record import FinishReason
 from rlx.runs.rewind import log_name
 from rlx.runs.segments import last_row_of, write_segment
 from rlx.system.atomic import sync
+from rlx.training.context import RankContext
+from rlx.training.envs import Envs
+from rlx.training.metrics import Metrics
+from rlx.training.resume import Resume
 
-if TYPE_CHECKING:
-    from rlx.training.trainer import Trainer
-
-_SNAPSHOT_TIME_FRACTION = 0.001
-_LONGEST_SNAPSHOT_GAP = 10.0
-# A snapshot that takes longer than this, as of a buffer that is copied whole, gets only a share.
-_SLOW_SNAPSHOT_SECONDS, _SLOW_SNAPSHOT_FRACTION = 0.2, 0.02
-# Replay rows go to disk in pieces of about this size, so that little is left to write at a stop.
+# Snapshots take this share of the training time, but come at least every ten seconds.
+_TIME_SHARE, _MAX_GAP_SECONDS = 0.001, 10.0
+# A slow snapshot, such as one that copies a whole buffer, takes at most this larger share.
+_SLOW_SECONDS, _SLOW_TIME_SHARE = 0.2, 0.02
+# Replay rows go to disk in segments of about this size, so that little is left to write at a stop.
 _SEGMENT_BYTES = 32 << 20
+
+
+class Stateful(Protocol):
+    """A part of the trainer whose state goes into checkpoints."""
+
+    def state_dict(self) -> Any:
+        """Return a copy of the state."""
 
 
 @dataclass(frozen=True)
 class _Snapshot:
     step: int
-    weights: dict[str, Any]
-    state: dict[str, Any]
+    weights: Weights
+    state: dict[str, Any]  # the contents of state.RANK.pt
     log_sizes: dict[Path, int]
     algorithm_state: bytes | None
     env_state: bytes | None
 
 
 class Checkpointer:
-    """Takes a trainer's snapshots, and writes its part of each checkpoint."""
+    """Takes one rank's snapshots, and writes its part of each checkpoint."""
 
-    def __init__(self, trainer: "Trainer") -> None:
-        self._trainer, self._context, self._strategy = trainer, trainer.context, trainer.strategy
-        context, resumed = trainer.context, trainer.resumed
-        manifest = resumed.manifest() if resumed else {"logs": {}, "replay": {}}
-        # What has been lost of them was reported by the resume, and is not to be reported again.
+    def __init__(
+        self,
+        context: RankContext,
+        agent: Agent,
+        envs: Envs,
+        metrics: Metrics,
+        states: Mapping[str, Stateful],
+        evaluations: Sequence[Evaluation],
+        resume: Resume | None,
+    ) -> None:
+        """`states` are saved under their keys, in their order. `evaluations` is a live list."""
+        self._context, self._agent, self._envs, self._metrics = context, agent, envs, metrics
+        self._states, self._evaluations = states, evaluations
+        manifest = resume.checkpoint.manifest() if resume else {"logs": {}, "replay": {}}
+        # The resume has reported what was lost of these logs, so it must not be reported again.
         self._earlier_logs: dict[str, int] = {
             name: min(size, path.stat().st_size)
             for name, size in manifest["logs"].items()
             if (path := context.run.path / name).exists()
         }
-        self._segments: dict[str, int] = manifest["replay"]
-        self._buffer = getattr(trainer.model, "replay_buffer", None)
-        self._layout = {} if self._buffer is None else replay.layout(self._buffer)
-        self._unwritten_rows: list[replay.Rows] = []
-        self._copied_rows, self._copied_at = trainer.replay_rows or 0, trainer.steps
-        if not trainer.replay_rows:
-            self._segments = {}
+        rows = resume.replay_rows_on_disk if resume else 0
+        self._replay = _ReplayWriter(context, agent, envs, manifest["replay"] if rows else {}, rows)
         self._snapshot: _Snapshot | None = None
-        self._next_snapshot, self._is_slow = 0.0, False
-        self._saved_step = resumed.step if resumed else None
-        self._saved_at = context.elapsed
-        self._first_step = trainer.steps
+        self._next_snapshot_time, self._is_slow = 0.0, False
+        self._first_step = envs.global_step
+        self._saved_step = resume.checkpoint.step if resume else None
+        self._saved_time = context.elapsed
+        self.holds_update = False  # whether a snapshot has been taken after a gradient step
 
     @property
     def next_snapshot_step(self) -> int:
-        """Where the progress has doubled. Early on, time alone would leave most of it out."""
+        """The step at which this process's progress has doubled since the last snapshot.
+
+        Early in a run, snapshots by the clock alone would miss most of the progress.
+        """
         if self._is_slow:
             return self._context.config.total_timesteps
         return 2 * self._snapshot.step - self._first_step + 1 if self._snapshot else 0
 
-    @property
-    def has_progress(self) -> bool:
-        """Whether this process has taken any step."""
-        return self._trainer.steps > self._first_step
+    def is_snapshot_due(self) -> bool:
+        """Return whether enough steps or time have passed since the last snapshot."""
+        has_steps = self._envs.global_step >= self.next_snapshot_step
+        return has_steps or time.monotonic() >= self._next_snapshot_time
 
-    def snapshot_is_due(self) -> bool:
-        """Whether enough steps or time have passed since the last snapshot."""
-        steps = self._trainer.steps
-        return steps >= self.next_snapshot_step or time.monotonic() >= self._next_snapshot
-
-    def checkpoint_is_due(self) -> bool:
-        """Whether `checkpoint.every` or `checkpoint.minutes` has come round."""
+    def is_checkpoint_due(self) -> bool:
+        """Return whether `checkpoint.every` steps or `checkpoint.minutes` have passed."""
         settings = self._context.config.checkpoint
         if not settings.every:
             return False
-        if self._trainer.steps // settings.every > (self._saved_step or 0) // settings.every:
+        if self._envs.global_step // settings.every > (self._saved_step or 0) // settings.every:
             return True
-        return 0 < settings.minutes * 60 < self._context.elapsed - self._saved_at
+        return 0 < settings.minutes * 60 < self._context.elapsed - self._saved_time
 
     def take_snapshot(self) -> None:
-        """Copy the trainer's state to host memory. Raises if the weights are not finite."""
-        start, context, trainer = time.monotonic(), self._context, self._trainer
+        """Copy the state of training to host memory. Raise DivergedError if it is not finite."""
+        context, start = self._context, time.monotonic()
         with context.stop.uninterrupted(), context.stopwatch.timing("saving"):
-            weights = copy_weights(trainer.model)
-            if not are_finite(weights):
-                raise DivergedError("some weights are NaN or infinite")
-            state = {
-                "trainee": trainer.state_dict(),
-                "elapsed": context.elapsed,
-                "time_spent": context.time_spent(),
-            }
-            if self._buffer is not None:
-                self._follow_buffer()
-                state["replay"] = replay.copy_rest(self._buffer)
-                state["replay_layout"] = self._layout
-                self._copy_new_rows()
-                state["replay_rows"] = self._copied_rows
-                if trainer.has_user_code:
-                    state["replay_checksum"] = replay.checksum(self._buffer)
-            states = copy_algorithm_state(trainer.model), trainer.env_state()
-            self._snapshot = _Snapshot(trainer.steps, weights, state, trainer.log_sizes(), *states)
-            trainer.has_learnt |= trainer.model._n_updates > 0
+            self._snapshot = self._copy_state()
+            self.holds_update |= self._agent.has_updated
             seconds = time.monotonic() - start
-            self._is_slow = seconds > _SLOW_SNAPSHOT_SECONDS
-            gap = min(seconds / _SNAPSHOT_TIME_FRACTION, _LONGEST_SNAPSHOT_GAP)
-            gap = max(gap, seconds / _SLOW_SNAPSHOT_FRACTION)
-            self._next_snapshot = time.monotonic() + gap
-            unwritten = (rows for piece in self._unwritten_rows for rows in piece.arrays.values())
-            if sum(rows.nbytes for rows in unwritten) > _SEGMENT_BYTES:
-                self._write_rows()
+            self._is_slow = seconds > _SLOW_SECONDS
+            gap = max(min(seconds / _TIME_SHARE, _MAX_GAP_SECONDS), seconds / _SLOW_TIME_SHARE)
+            self._next_snapshot_time = time.monotonic() + gap
+            if self._replay.unwritten_bytes() > _SEGMENT_BYTES:
+                self._replay.write()
                 self._prune()
 
-    def save(self) -> None:
-        """Make a checkpoint of the snapshot just taken. All ranks call this together."""
-        with self._context.stop.uninterrupted():
-            with self._context.stopwatch.timing("saving"):
-                self._write_part()
-            self._strategy.barrier()
-            if self._strategy.rank == 0:
-                with self._context.stopwatch.timing("saving"):
-                    checkpoints.commit_staged(self._context.run)
+    def save(self, finish_reason: FinishReason | None) -> None:
+        """Make a checkpoint from the snapshot just taken. All ranks call this together."""
+        context, group = self._context, self._agent.group
+        with context.stop.uninterrupted():
+            with context.stopwatch.timing("saving"):
+                self._write_part(finish_reason)
+            group.barrier()
+            if group.rank == 0:
+                with context.stopwatch.timing("saving"):
+                    checkpoints.commit_staged(context.run)
                     self._prune()
 
-    def save_last_snapshot(self) -> None:
-        """Leave this rank's part of a checkpoint, for the run's leader to commit. The last act."""
-        if self._snapshot is not None and self._snapshot.step != self._saved_step:
-            self._trainer.load_state_dict(self._snapshot.state["trainee"])
-            self._write_part()
+    def save_last_snapshot(self, finish_reason: FinishReason | None) -> None:
+        """Write this rank's part of a checkpoint, which the run's launcher will commit.
 
-    def _write_part(self) -> None:
-        snapshot, run, rank = self._snapshot, self._context.run, self._strategy.rank
+        This rewinds the agent, so training cannot go on afterwards.
+        """
+        if self._snapshot is not None and self._snapshot.step != self._saved_step:
+            # model.zip and vecnormalize.pkl take their counters and statistics from the model.
+            self._agent.load_state_dict(self._snapshot.state["trainer"]["agent"])
+            self._write_part(finish_reason)
+
+    def _copy_state(self) -> _Snapshot:
+        model, envs = self._agent.model, self._envs
+        weights = copy_weights(model)
+        if not are_finite(weights):
+            raise DivergedError("some weights are NaN or infinite")
+        # Values recorded before a checkpoint must be within the log sizes that it stores.
+        self._metrics.update_logger.send()
+        parts = {name: part.state_dict() for name, part in self._states.items()}
+        state = {
+            "trainer": {"global_step": envs.global_step, **parts},
+            "elapsed": self._context.elapsed,
+            "time_spent": self._context.time_spent(),
+            **self._replay.snapshot(),
+        }
+        return _Snapshot(
+            step=envs.global_step,
+            weights=weights,
+            state=state,
+            algorithm_state=copy_algorithm_state(model),
+            env_state=envs.env_state(),
+            log_sizes=envs.log_sizes() | self._metrics.log_sizes(),
+        )
+
+    def _write_part(self, finish_reason: FinishReason | None) -> None:
+        snapshot, run, group = self._snapshot, self._context.run, self._agent.group
         assert snapshot is not None
         if snapshot.step == self._saved_step:
             return
         staging = checkpoints.staged(run, snapshot.step)
         staging.path.mkdir(parents=True, exist_ok=True)
-        self._write_rows()
-        state = io.BytesIO()
-        torch.save(snapshot.state, state)
-        staging.state(rank).write_bytes(state.getbuffer())
-        files = [staging.state(rank)]
-        if rank == 0:
-            states = snapshot.algorithm_state, snapshot.env_state
-            save_policy(self._trainer.model, staging, snapshot.weights, *states)
+        self._replay.write()
+        # Save to memory first, because torch reports a full disk without naming the cause.
+        torch.save(snapshot.state, state := io.BytesIO())
+        staging.state(group.rank).write_bytes(state.getbuffer())
+        files = [staging.state(group.rank)]
+        if group.rank == 0:
+            model, weights = self._agent.model, snapshot.weights
+            save_policy(model, staging, weights, snapshot.algorithm_state, snapshot.env_state)
             files += staging.policy_files()
         for path in snapshot.log_sizes:
             sync(path)
         logs = {log_name(run, path): size for path, size in snapshot.log_sizes.items()}
         checkpoints.finish_part(
             staging,
-            rank,
+            group.rank,
             files,
-            ranks=self._strategy.size,
+            ranks=group.size,
             elapsed=snapshot.state["elapsed"],
             logs=self._earlier_logs | logs,
-            replay=self._segments,
-            evaluations=[vars(e) for e in self._trainer.evaluations if e.step <= snapshot.step],
-            finish_reason=self._trainer.finish_reason,
+            replay=self._replay.segments,
+            evaluations=[vars(e) for e in self._evaluations if e.step <= snapshot.step],
+            finish_reason=str(finish_reason) if finish_reason else None,
         )
-        self._saved_step, self._saved_at = snapshot.step, self._context.elapsed
-
-    def _follow_buffer(self) -> None:
-        """Start the copy of the rows anew, if a callback has replaced or reshaped the buffer."""
-        buffer = self._trainer.model.replay_buffer
-        layout = replay.layout(buffer)
-        if buffer is not self._buffer or layout != self._layout:
-            self._buffer, self._layout = buffer, layout
-            self._unwritten_rows, self._segments = [], {}
-            self._copied_rows, self._copied_at = 0, self._trainer.steps
-
-    def _copy_new_rows(self) -> None:
-        assert self._buffer is not None
-        steps = self._trainer.steps
-        expected = self._copied_rows + (steps - self._copied_at) // self._context.config.n_envs
-        rows, self._copied_at = replay.rows_added(self._buffer, self._copied_rows, expected), steps
-        if rows > self._copied_rows:
-            self._unwritten_rows.append(replay.copy_rows(self._buffer, self._copied_rows, rows))
-            self._copied_rows = rows
-        oldest = rows - replay.capacity(self._buffer)
-        self._unwritten_rows = [piece for piece in self._unwritten_rows if piece.last > oldest]
-        self._segments = {
-            name: crc for name, crc in self._segments.items() if last_row_of(name) > oldest
-        }
-
-    def _write_rows(self) -> None:
-        if self._unwritten_rows:
-            pieces = [tuple(piece) for piece in self._unwritten_rows]
-            self._segments |= write_segment(self._context.run, self._copied_rows, pieces)
-            self._unwritten_rows = []
+        self._saved_step, self._saved_time = snapshot.step, self._context.elapsed
 
     def _prune(self) -> None:
-        checkpoints.prune(self._context.run, self._context.config.checkpoint.keep, self._segments)
+        keep = self._context.config.checkpoint.keep
+        checkpoints.prune(self._context.run, keep, self._replay.segments)
+
+
+class _ReplayWriter:
+    """Saves a replay buffer incrementally: each row is copied once, and written once."""
+
+    def __init__(
+        self, context: RankContext, agent: Agent, envs: Envs, segments: dict[str, int], rows: int
+    ) -> None:
+        self._context, self._agent, self._envs = context, agent, envs
+        self._buffer = agent.replay_buffer
+        self._layout = {} if self._buffer is None else replay.layout(self._buffer)
+        self.segments = segments  # the checksum of each file that holds rows of the buffer
+        self._unwritten: list[replay.Rows] = []
+        self._copied_rows, self._copied_at_step = rows, envs.global_step
+
+    def snapshot(self) -> dict[str, Any]:
+        """Copy the buffer's new rows, and return the rest of its state."""
+        if (buffer := self._agent.replay_buffer) is None:
+            return {}
+        layout = replay.layout(buffer)
+        if buffer is not self._buffer or layout != self._layout:
+            # A callback has replaced or reshaped the buffer, so all rows are copied anew.
+            self._buffer, self._layout = buffer, layout
+            self._unwritten, self.segments = [], {}
+            self._copied_rows, self._copied_at_step = 0, self._envs.global_step
+        state = {"replay": replay.copy_rest(buffer), "replay_layout": layout}
+        self._copy_new_rows(buffer)
+        # User code may rewrite rows that are saved already, which a resume then detects.
+        check = {"replay_checksum": replay.checksum(buffer)} if self._context.has_user_code else {}
+        return {**state, "replay_rows": self._copied_rows, **check}
+
+    def unwritten_bytes(self) -> int:
+        """Return the size of the rows that are copied and not yet on disk."""
+        return sum(array.nbytes for rows in self._unwritten for array in rows.arrays.values())
+
+    def write(self) -> None:
+        """Write the copied rows to a new segment."""
+        if self._unwritten:
+            pieces = [tuple(rows) for rows in self._unwritten]
+            self.segments |= write_segment(self._context.run, self._copied_rows, pieces)
+            self._unwritten = []
+
+    def _copy_new_rows(self, buffer: ReplayBuffer) -> None:
+        step, n_envs = self._envs.global_step, self._context.config.n_envs
+        expected = self._copied_rows + (step - self._copied_at_step) // n_envs
+        total = replay.rows_added(buffer, self._copied_rows, expected)
+        self._copied_at_step = step
+        if total > self._copied_rows:
+            self._unwritten.append(replay.copy_rows(buffer, self._copied_rows, total))
+            self._copied_rows = total
+        # Forget the rows that the buffer has overwritten.
+        oldest = total - replay.capacity(buffer)
+        self._unwritten = [rows for rows in self._unwritten if rows.last > oldest]
+        self.segments = {
+            name: checksum for name, checksum in self.segments.items() if last_row_of(name) > oldest
+        }

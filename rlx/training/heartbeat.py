@@ -9,12 +9,12 @@ from collections.abc import Callable
 
 from rlx.errors import RlxError
 from rlx.runs.folder import RunFolder
-from rlx.runs.ranks import Heartbeat, write_heartbeat
+from rlx.runs.ranks import Heartbeat, Stage, write_heartbeat
 from rlx.system.clock import AwakeClock
 from rlx.system.stalls import StallWatch
 
 _TICK_SECONDS = 0.5
-# Only `rlx status` reads the heartbeat of a run's sole process.
+# Only `rlx status` reads the heartbeat of a run that has one rank, so it can be rarer.
 _UNWATCHED_BEAT_SECONDS = 2.0
 
 log = logging.getLogger(__name__)
@@ -39,11 +39,13 @@ class HeartbeatThread:
         self._thread.start()
 
     def each_tick(self, task: Callable[[], object]) -> None:
-        """Have `task` called in the thread, twice a second."""
+        """Call `task` in the background thread, twice a second."""
         self._tasks.append(task)
 
-    def set_stage(self, stage: str) -> None:
-        """Say in the heartbeat and the log what the rank has got to."""
+    def set_stage(self, stage: Stage) -> None:
+        """Say in the heartbeat and in the log which stage the rank has reached."""
+        if stage is self.message.stage:
+            return
         self.message.stage, self._next_beat = stage, 0.0
         name = "Server" if self.message.is_server else f"Rank {self.message.rank}"
         log.info("%s on %s: %s", name, self.message.host, stage, extra={"file_only": True})
@@ -59,7 +61,7 @@ class HeartbeatThread:
         """End the thread, with a last heartbeat."""
         self._ended.set()
         self._thread.join()
-        self.message.stage, self._next_beat = "stopped", 0.0
+        self.message.stage, self._next_beat = Stage.STOPPED, 0.0
         self._tick()
 
     def _beat(self) -> None:

@@ -13,7 +13,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
 from rlx.algorithms.arguments import explain_unknown_argument
-from rlx.algorithms.building import build_model
+from rlx.algorithms.building import build_agent
 from rlx.algorithms.device import check_device
 from rlx.algorithms.memory import check_buffers, refusing_huge_networks
 from rlx.algorithms.rng import preserved_rng
@@ -33,7 +33,7 @@ from rlx.system.console import without_notices
 
 _ALGORITHM_PACKAGES = ("rlx", "stable_baselines3", "sb3_contrib")
 _NUMERICAL_PACKAGES = ("torch", "numpy")
-# The transitions and the steps for which a model is built that is to train on another machine.
+# The buffer sizes for checking a model that is to train on another machine.
 _SMALL_BUFFER, _SHORT_ROLLOUT = 20_000, 2
 
 
@@ -45,7 +45,7 @@ def trial_model(
         check_device(config.hardware.wanted_device, config.hardware.ranks)
     _check_environment(config)
     with preserved_rng(), contextlib.closing(trial_env(config)) as env:
-        # The real ones repeat any warning or notice.
+        # Building the real model repeats any warning or notice.
         with warnings.catch_warnings(action="ignore"), without_notices():
             model = _build(
                 config if on_this_machine else _with_small_buffer(config), env, on_this_machine
@@ -59,7 +59,7 @@ def trial_model(
 
 
 def spaces_only(config: TrainConfig) -> SpacesVecEnv:
-    """A stand-in for the training environments that has only their spaces."""
+    """Return a stand-in for the training environments that has only their spaces."""
     observations, actions, trial = quick_check(config.env, config.hardware)
     stacks_frames = family_of(config.env).stacks_frames
     return SpacesVecEnv(config.n_envs, observations, actions, stacks_frames, trial.recipe)
@@ -93,7 +93,7 @@ def _check_environment(config: TrainConfig) -> None:
 
 
 def trial_env(config: TrainConfig) -> VecEnv:
-    """Environments on which to build a model that will not be trained."""
+    """Return environments on which to build a model that will not be trained."""
     if not config.algo._target_:
         return spaces_only(config)
     # A subclass may ask anything of its environments as it is built.
@@ -103,7 +103,7 @@ def trial_env(config: TrainConfig) -> VecEnv:
 
 
 def _with_small_buffer(config: TrainConfig) -> TrainConfig:
-    """The same model, for a machine that only checks it and need not hold its replay buffer."""
+    """Shrink the replay buffer, for a machine that only checks the configuration."""
     algo: Any = config.algo
     if getattr(algo, "buffer_size", 0) > _SMALL_BUFFER:
         algo = dataclasses.replace(algo, buffer_size=_SMALL_BUFFER)
@@ -113,7 +113,7 @@ def _with_small_buffer(config: TrainConfig) -> TrainConfig:
 def _build(config: TrainConfig, env: VecEnv, trains_here: bool) -> BaseAlgorithm:
     try:
         with refusing_huge_networks(trains_here=trains_here):
-            return build_model(config, env, torch.device("cpu"))
+            return build_agent(config, env, torch.device("cpu")).model
     except MemoryError as error:
         algo: Any = config.algo
         has_replay = hasattr(algo, "buffer_size")
@@ -134,12 +134,11 @@ def _build(config: TrainConfig, env: VecEnv, trains_here: bool) -> BaseAlgorithm
 
 
 def _comes_from_users_code(error: BaseException) -> bool:
-    """Whether the user's code raised it, or called something other than SB3 that did."""
+    """Return whether user code raised the error, itself or through torch or NumPy."""
     modules = [frame.f_globals["__name__"] for frame, _ in traceback.walk_tb(error.__traceback__)]
     packages = [name.partition(".")[0] for name in modules]
-    return [each for each in packages if each not in _NUMERICAL_PACKAGES][
-        -1
-    ] not in _ALGORITHM_PACKAGES
+    callers = [package for package in packages if package not in _NUMERICAL_PACKAGES]
+    return callers[-1] not in _ALGORITHM_PACKAGES
 
 
 def _check_saving(model: BaseAlgorithm) -> None:

@@ -1,226 +1,204 @@
-"""The training loop, and the order of what happens between its iterations."""
+"""The training loop."""
 
 import contextlib
-import functools
 import logging
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+import math
+import time
+from collections.abc import Iterator, Sequence
 
 import torch
 
-from rlx.algorithms.rng import preserved_rng
+from rlx.algorithms.agent import Agent
 from rlx.algorithms.sb3.weights import are_finite, copy_weights
-from rlx.distributed.group import PeerLost, ProcessGroup
+from rlx.distributed.group import PeerLost
 from rlx.errors import DivergedError, RlxError
-from rlx.runs.checkpoints import Checkpoint, list_checkpoints
-from rlx.runs.evaluations import read_evaluations
-from rlx.runs.ranks import read_heartbeats
-from rlx.runs.recent import Recent, pooled, read_recent
-from rlx.runs.record import read_record, update_record
+from rlx.runs.ranks import Stage
+from rlx.runs.record import FinishCause, FinishReason
 from rlx.system.signals import Abandoned
 from rlx.training.checkpointer import Checkpointer
 from rlx.training.context import RankContext
-from rlx.training.hooks.base import Hook
-from rlx.training.hooks.diagnosis import DiagnosisHook
-from rlx.training.hooks.evaluation import EvaluationHook
-from rlx.training.hooks.progress import ProgressHook
-from rlx.training.hooks.stopping import StoppingHook
-from rlx.training.hooks.video import VideoHook
-from rlx.training.loggers.metrics import MetricsLogger, open_loggers, rollout_scalars
+from rlx.training.hooks import Hook, Progress
+from rlx.training.metrics import Metrics
+from rlx.training.strategies import Strategy
+from rlx.training.user_code import UserCode
 
-# After a stop signal an iteration has this long to end; then the last snapshot is saved instead.
-_GRACE_SECONDS = 3.0
-_TRAINING = "first update done"
+# After a stop signal an iteration has this long to end. Then the last snapshot is saved instead.
+STOP_GRACE_SECONDS = 3.0
 
 log = logging.getLogger(__name__)
 
 
-class Trainer(ABC):
-    """Trains one process's model from the run's newest checkpoint to its end, or to a stop.
+class Trainer:
+    """Trains an agent until the run finishes, pauses or is stopped.
 
-    A subclass says where updates come from: its own environments, or workers' gradients.
+    Each rank has one trainer. It alternates iterations, in which the strategy collects experience
+    and updates the agent, with hooks and checkpoints. `build_trainer` makes its parts.
     """
 
-    model: Any
-    metrics: MetricsLogger  # the whole run's, which only the leading process has
-    steps: int  # those of the whole run
-
-    def __init__(self, context: RankContext, strategy: ProcessGroup) -> None:
-        self.context, self.strategy = context, strategy
-        self.resources = contextlib.ExitStack()
-        # The run has been rewound to this checkpoint.
-        self.resumed: Checkpoint | None = next(reversed(list_checkpoints(context.run)), None)
-        self.evaluations = read_evaluations(context.run)
-        self.hooks: list[Hook] = []
-        self.wants_checkpoint = False
-        self.last_step = 0  # where training ended, before any return to a snapshot
-        self.leads = strategy.rank == 0
-        record = read_record(context.run)
-        self.earlier = (
-            read_recent(context.run, record.scored_after) if self.leads else Recent(0, [])
-        )
-        self.finish_reason: str | None = None  # set, it finishes the run before its budget
-        self.is_stopped = False
-        self.end_step = record.pause_at or context.config.total_timesteps
-        self.has_user_code = False
-        self.has_learnt = self.resumed is not None
-        self.replay_rows: int | None = None  # how many of the buffer's rows are on disk already
-
-    @property
-    def finished(self) -> bool:
-        """Whether there is nothing left to train."""
-        return self.steps >= self.context.config.total_timesteps or bool(self.finish_reason)
+    def __init__(
+        self,
+        context: RankContext,
+        agent: Agent,
+        strategy: Strategy,
+        metrics: Metrics,
+        checkpointer: Checkpointer | None,
+        hooks: Sequence[Hook] = (),
+        user_code: UserCode | None = None,
+    ) -> None:
+        """Only the main rank has hooks. A parameter server's workers have no checkpointer."""
+        self.context = context
+        self.agent = agent
+        self.strategy = strategy
+        self.metrics = metrics
+        self.checkpointer = checkpointer
+        self.hooks = hooks
+        self.user_code = user_code
+        self.finish_reason: FinishReason | None = None  # why the run finished before its budget
+        self._is_stopped = False
+        self._first_step = self.global_step
+        # A worker has no budget of its own: it trains until its server tells it to finish.
+        self._budget = math.inf if context.is_worker else context.config.total_timesteps
+        self._end_step = math.inf if context.is_worker else context.end_step
 
     @property
-    def is_ending(self) -> bool:
-        """Whether the run has finished, or has come to the step at which it is to pause."""
-        return self.finished or self.steps >= self.end_step
+    def global_step(self) -> int:
+        """The steps of the whole run, over all ranks and resumes."""
+        return self.strategy.envs.global_step
 
     def train(self) -> bool:
-        """Train, and return whether the run finished or paused, and was not stopped.
+        """Return True if training finished or paused, and False if a signal stopped it.
 
-        Faults are raised. However it ends, the last snapshot is left for the leader to commit.
+        However training ends, even by an error, its last snapshot is saved.
         """
         stop, has_ended = self.context.stop, False
-        with preserved_rng(), self.resources:
-            with (
-                self._saving_last_snapshot(),
-                contextlib.suppress(Abandoned),
-                stop.abandon_after(_GRACE_SECONDS),
-            ):
-                self.set_up()
-                has_ended = self.run_loop()
+        with (
+            self._saving_last_snapshot(),
+            contextlib.suppress(Abandoned),
+            stop.abandon_after(STOP_GRACE_SECONDS),
+        ):
+            if self.user_code and self.user_code.has_own_learn:
+                self._run_own_learn(self.user_code)
+            else:
+                while self._between_iterations():
+                    self._iterate(until_step=self._next_milestone())
+            has_ended = not self._is_stopped
+        if has_ended and self._progress().is_finished:
             with contextlib.suppress(Abandoned), stop.abandon_after(0.0):
-                for hook in self.hooks if has_ended and self.finished else []:
+                for hook in self.hooks:
                     hook.on_finish()
         return has_ended
 
-    def run_loop(self) -> bool:
-        """Alternate iterations with hooks and checkpoints. Returns whether no stop came."""
-        while self.between_iterations():
-            self.advance(min(self._next_milestone(), self.checkpointer.next_snapshot_step))
-        return not self.is_stopped
+    def _iterate(self, until_step: float) -> None:
+        """Collect and update, once or several times.
 
-    def between_iterations(self) -> bool:
-        """Run the hooks that are due, then save. Returns whether another iteration follows."""
-        checkpointer = self.checkpointer
-        self.is_stopped, hooks_due, saving, copying = self.strategy.any(
+        An iteration can be over in a millisecond, so as little as possible is done between two.
+        """
+        strategy, envs, stop = self.strategy, self.strategy.envs, self.context.stop
+        check_losses, now = self.metrics.update_logger.check_losses, time.perf_counter
+        start = updated = now()
+        deadline, seconds_updating = start + strategy.burst_seconds, 0.0
+        waited_before = self.context.waits.seconds
+        while True:
+            should_update = strategy.collect()
+            collected = now()
+            if should_update:
+                strategy.update()
+            updated = now()
+            seconds_updating += updated - collected
+            check_losses()
+            if not should_update:
+                self.finish_reason = self._why_collecting_stopped()
+                break
+            if envs.global_step >= until_step or updated > deadline or stop.signal:
+                break
+        waited = self.context.waits.seconds - waited_before
+        envs.record_time(self.context.stopwatch, updated - start - seconds_updating)
+        self.context.stopwatch.seconds["learning"] += seconds_updating - waited
+        self.metrics.write_if_due()
+
+    def _between_iterations(self) -> bool:
+        """Run the hooks that are due, then save. Return True if another iteration follows."""
+        checkpointer, progress = self.checkpointer, self._progress()
+        # All ranks must act alike, so each does what any of them finds due.
+        self._is_stopped, hooks_due, checkpoint_due, snapshot_due = self.agent.group.any(
             self.context.stop.signal is not None,
-            any(hook.is_due() for hook in self.hooks),
-            checkpointer.checkpoint_is_due(),
-            checkpointer.snapshot_is_due(),
+            any(hook.is_due(progress) for hook in self.hooks),
+            checkpointer is not None and checkpointer.is_checkpoint_due(),
+            checkpointer is not None and checkpointer.is_snapshot_due(),
         )
-        if hooks_due and not self.is_stopped and not self.finished:
-            saving = self._run_hooks() or saving
-        if self.finished and not self.is_stopped:
-            self.end_training()
-            self.flush_metrics()
-            self._run_hooks()
-        ending = self.is_ending or self.is_stopped
-        if ending:
-            self.flush_metrics()
-        if ending or saving or copying:
+        if hooks_due and not progress.is_finished and not self._is_stopped:
+            checkpoint_due |= self._run_hooks()
+        if self._progress().is_finished and not self._is_stopped:
+            self._finish()
+        is_ending = self._progress().is_ending or self._is_stopped
+        if is_ending:
+            self.metrics.flush()
+        if checkpointer and (is_ending or checkpoint_due or snapshot_due):
             checkpointer.take_snapshot()
-        if ending or saving:
-            checkpointer.save()
-        if checkpointer.has_progress and self.context.heartbeat.message.stage != _TRAINING:
-            self.context.heartbeat.set_stage(_TRAINING)
-        return not ending
-
-    @functools.cached_property
-    def checkpointer(self) -> Checkpointer:
-        """Made when the loop starts, since there is nothing to save before."""
-        return Checkpointer(self)
-
-    @abstractmethod
-    def set_up(self) -> None:
-        """Build the model, and put it where `self.resumed` left off."""
-
-    @abstractmethod
-    def advance(self, next_due: int) -> None:
-        """Make one iteration. A few short ones may follow it, until step `next_due` is reached."""
-
-    @abstractmethod
-    def state_dict(self) -> dict[str, Any]:
-        """A copy of all but the weights and the replay buffer."""
-
-    @abstractmethod
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Put back the model's side of what `state_dict` took."""
-
-    @abstractmethod
-    def env_state(self) -> bytes | None:
-        """The state of an environment and its wrappers, on which the policy's actions depend."""
-
-    def end_training(self) -> None:  # noqa: B027
-        """Called once the last iteration is over, before the final evaluation and checkpoint."""
-
-    def close_environments(self) -> bool:
-        """Close the environments of a run that has finished. Returns whether there were any."""
-        return False
-
-    def log_sizes(self) -> dict[Path, int]:
-        """The size that each of this process's logs has reached."""
-        return self.metrics.log_sizes() if self.leads else {}
-
-    def flush_metrics(self) -> None:
-        """Log the current step's metrics, if they are not logged yet."""
-        if self.leads:
-            self.metrics.write()
-
-    def pooled_recent(self) -> Recent:
-        """The latest episodes of all ranks, as their heartbeats give them."""
-        context, own = self.context, self.context.heartbeat.message
-        others = read_heartbeats(context.run) if context.config.hardware.world_size > 1 else {}
-        heartbeats = (others | {own.rank: own}).values()
-        return pooled([self.earlier, *(Recent(each.episodes, each.recent) for each in heartbeats)])
-
-    def start_reporting(self, metrics: MetricsLogger | None = None) -> None:
-        """Start the leading process's hooks, and its pooled metrics unless they are given."""
-        config, heartbeat = self.context.config, self.context.heartbeat
-        if metrics is None:
-            metrics = MetricsLogger(
-                open_loggers(self.context.run, self.resumed.step if self.resumed else 0),
-                lambda: self.steps,
-                lambda: rollout_scalars(self.pooled_recent()),
-                config.total_timesteps,
-            )
-            self.resources.callback(metrics.close)
-            heartbeat.each_tick(metrics.write_if_due)
-        self.metrics = metrics
-        self.hooks = [ProgressHook(self), EvaluationHook(self)]
-        if config.video.every:
-            self.hooks.append(VideoHook(self))
-        self.hooks += [StoppingHook(self), DiagnosisHook(self)]
-        for hook in self.hooks:
-            self.resources.callback(hook.close)
-            heartbeat.each_tick(hook.on_tick)
-
-    @property
-    def _has_started(self) -> bool:
-        return "checkpointer" in vars(self)
+        if checkpointer and (is_ending or checkpoint_due):
+            checkpointer.save(self.finish_reason)
+        if self.global_step > self._first_step:
+            self.context.heartbeat.set_stage(Stage.TRAINING)
+        return not is_ending
 
     def _run_hooks(self) -> bool:
-        """Returns whether one of them wants a checkpoint."""
-        # A hook can be long, and a stop does not wait for it.
-        self.checkpointer.take_snapshot()
-        self.wants_checkpoint = False
+        """Run the hooks that are due. Return True if one of them asks for a checkpoint."""
+        if self.checkpointer:
+            # A hook can take long, and a stop does not wait for it.
+            self.checkpointer.take_snapshot()
+        checkpoint_due = False
         for hook in self.hooks:
-            if hook.is_due():
-                hook.run()
-        saving, finishing = self.strategy.any(self.wants_checkpoint, bool(self.finish_reason))
-        if finishing and not self.leads:
-            self.finish_reason = "rank 0 said so"
-        return saving
+            if hook.is_due(progress := self._progress()):
+                decision = hook.run(progress)
+                checkpoint_due |= decision.save_checkpoint
+                self.finish_reason = decision.finish or self.finish_reason
+        checkpoint_due, should_finish = self.agent.group.any(
+            checkpoint_due, self.finish_reason is not None
+        )
+        if should_finish and self.finish_reason is None:
+            self.finish_reason = FinishReason(FinishCause.MAIN_RANK)
+        return checkpoint_due
 
-    def _next_milestone(self) -> int:
-        """The next step at which the run ends, or the interval of checkpoints or of a hook does."""
-        config = self.context.config
-        intervals = config.checkpoint.every, *(hook.every for hook in self.hooks)
-        ends = [(self.steps // every + 1) * every for every in intervals if every]
-        return min([config.total_timesteps, self.end_step, *ends])
+    def _finish(self) -> None:
+        """Do what comes after the last iteration: the last events, and the final evaluation."""
+        self.strategy.end_training()
+        if self.user_code:
+            self.user_code.end_training()
+        self.metrics.flush()
+        self._run_hooks()
+
+    def _run_own_learn(self, user_code: UserCode) -> None:
+        """Train through the `learn` of the user's subclass, which calls back before each rollout."""
+
+        def before_rollout() -> bool:
+            self.metrics.update_logger.check_losses()
+            self.metrics.update_logger.send_if_due()
+            self.strategy.envs.record_time(self.context.stopwatch, None)
+            return self._between_iterations()
+
+        has_returned = user_code.run_own_learn(before_rollout)
+        if has_returned:
+            if not self._progress().is_finished:
+                self.finish_reason = user_code.finish_early(FinishCause.LEARN_RETURNED)
+            before_rollout()
+
+    def _why_collecting_stopped(self) -> FinishReason:
+        if self.user_code:
+            return self.user_code.finish_early(FinishCause.CALLBACK)
+        return FinishReason(FinishCause.MAIN_RANK)
+
+    def _progress(self) -> Progress:
+        step = self.global_step
+        is_finished = step >= self._budget or self.finish_reason is not None
+        return Progress(step, is_finished, is_ending=is_finished or step >= self._end_step)
+
+    def _next_milestone(self) -> float:
+        """Return the next step at which training ends, or something falls due."""
+        intervals = [self.context.config.checkpoint.every, *(hook.every for hook in self.hooks)]
+        steps = [(self.global_step // every + 1) * every for every in intervals if every]
+        if self.checkpointer:
+            steps.append(self.checkpointer.next_snapshot_step)
+        return min(self._budget, self._end_step, self.metrics.update_logger.next_step, *steps)
 
     @contextlib.contextmanager
     def _saving_last_snapshot(self) -> Iterator[None]:
@@ -235,20 +213,19 @@ class Trainer(ABC):
             raise
         finally:
             self.context.heartbeat.end_tasks()
-            if self._has_started:
-                self.last_step = self.steps
-                self.checkpointer.save_last_snapshot()
-            if self.hooks:
-                self._report_end()
+            if self.checkpointer:
+                self.checkpointer.save_last_snapshot(self.finish_reason)
+            if self.context.is_main_rank:
+                self._record_end()
 
     def _has_non_finite_weights(self) -> bool:
         try:
-            return self._has_started and not are_finite(copy_weights(self.model))
-        except RuntimeError:  # After a GPU's fault, nothing can be read from it.
+            return not are_finite(copy_weights(self.agent.model))
+        except RuntimeError:  # Nothing can be read from a GPU after a fault.
             return False
 
-    def _report_end(self) -> None:
-        spent = self.context.time_spent()
-        update_record(self.context.run, time_spent=spent, finish_reason=self.finish_reason)
-        if (device := self.model.device).type == "cuda":
+    def _record_end(self) -> None:
+        reason = str(self.finish_reason) if self.finish_reason else None
+        self.context.run.update(time_spent=self.context.time_spent(), finish_reason=reason)
+        if (device := self.agent.model.device).type == "cuda":
             log.info("Peak GPU memory: %.0f MB", torch.cuda.max_memory_allocated(device) / 1e6)

@@ -44,11 +44,11 @@ class Callbacks(CallbackList):
     The start and the end of training reach them once, even if a subclass's `learn` repeats those.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, guard: contextlib.AbstractContextManager[object]) -> None:
+        """Every event happens inside `guard`."""
         super().__init__([])
+        self.guard = guard
         self.stopped_by: str | None = None  # the first callback that returned False
-        # Every event happens inside this context.
-        self.guard: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
         self._has_started = self._has_ended = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -56,9 +56,6 @@ class Callbacks(CallbackList):
         return vars(self) | {"guard": contextlib.nullcontext()}
 
     def update_locals(self, locals_: dict[str, Any]) -> None:
-        # An off-policy rollout may be that of the model's fast twin.
-        if locals_.get("self", self.model) is not self.model:
-            locals_ = locals_ | {"self": self.model}
         self.locals.update(locals_)
         for callback in self.callbacks:
             callback.update_locals(locals_)

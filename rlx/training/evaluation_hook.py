@@ -1,0 +1,179 @@
+"""The hook that evaluates the policy while it trains."""
+
+import logging
+import math
+import time
+
+from rlx.algorithms.agent import Agent
+from rlx.algorithms.policy import Policy
+from rlx.config.algorithms import algorithm_of
+from rlx.envs.checks.quick import quick_check
+from rlx.errors import EnvironmentFault
+from rlx.evaluation.sampling import score_sampling_too
+from rlx.evaluation.scoring import Evaluator, Ration, describe, summarize
+from rlx.runs.checkpoints import is_new_best
+from rlx.runs.evaluations import Evaluation, append_evaluation
+from rlx.runs.record import IncidentKind
+from rlx.training.context import RankContext
+from rlx.training.envs import Envs
+from rlx.training.hooks import Decision, Hook, Progress
+from rlx.training.metrics import Metrics
+
+# With eval.every=auto, the evaluations before the last one get this share of the training time.
+_TIME_SHARE = 0.07
+# A very short run gets this many seconds for them all the same.
+_MIN_SECONDS = 2.0
+
+# The evaluation of a policy that samples its actions, and a sentence that compares it.
+_Sampled = tuple[Evaluation, str]
+
+log = logging.getLogger(__name__)
+
+
+class EvaluationHook(Hook):
+    """Scores the policy every `eval.every` steps, at a pause and at the end.
+
+    It asks for a checkpoint whenever the score is the best so far.
+    """
+
+    def __init__(
+        self,
+        context: RankContext,
+        agent: Agent,
+        envs: Envs,
+        metrics: Metrics,
+        evaluations: list[Evaluation],
+    ) -> None:
+        """The hook appends to `evaluations`, which starts with those from before a resume."""
+        self._context, self._agent, self._envs, self._metrics = context, agent, envs, metrics
+        self._evaluations = evaluations
+        config = context.config
+        self.every = config.eval_interval
+        self._last_step = max((evaluation.step for evaluation in evaluations), default=0)
+        self._evaluator = Evaluator(config)
+        self._has_failed = False
+        # The step at which a run stops must not depend on the machine's speed.
+        stops_by_score = config.stop.score is not None or config.stop.patience is not None
+        self._has_time_limit = config.eval.every == "auto" and not stops_by_score
+        self._first_step, self._start_time = envs.global_step, context.elapsed
+        self._seconds_played, self._steps_played = 0.0, 0
+        self._seconds_per_round = 0.0  # what one episode in each copy took the last time
+
+    def is_due(self, progress: Progress) -> bool:
+        step = progress.global_step
+        if not self._context.config.eval.episodes or step <= self._last_step:
+            return False
+        return progress.is_ending or self.has_passed_interval(self._last_step, step)
+
+    def run(self, progress: Progress) -> Decision:
+        self._last_step = progress.global_step
+        try:
+            with self._context.stopwatch.timing("evaluating"):
+                if self._has_time_limit and not progress.is_ending:
+                    evaluation, sampled = self._evaluate_briefly(progress.global_step), None
+                else:
+                    evaluation, sampled = self._evaluate_fully(progress)
+        except Exception as error:
+            self._report_failure(progress, error)
+            return Decision()
+        finally:
+            if progress.is_finished:
+                self.close()  # The final video builds its own copy of the environment.
+        if evaluation is None:
+            return Decision()
+        is_best = is_new_best(self._context.run, evaluation)
+        self._report(progress, evaluation, sampled)
+        return Decision(save_checkpoint=is_best)
+
+    def close(self) -> None:
+        self._evaluator.close()
+
+    def _policy(self) -> Policy:
+        agent, algorithm = self._agent, algorithm_of(self._context.config.algo)
+        return Policy(agent.model, agent.normalizer, algorithm, self._envs.env_state())
+
+    def _evaluate_briefly(self, global_step: int) -> Evaluation | None:
+        """Play as many episodes as evaluation's share of the time allows, which may be none."""
+        if (limit := self._limit(global_step)) is None:
+            return None
+        copies = self._evaluator.open().count  # The final evaluation needs them in any case.
+        start, deterministic = time.monotonic(), self._context.config.eval.deterministic
+        played = self._evaluator.play(self._policy(), deterministic=deterministic, ration=limit)
+        seconds = time.monotonic() - start
+        self._seconds_per_round = seconds / max(math.ceil(len(played) / copies), 1)
+        self._seconds_played += seconds
+        self._steps_played += sum(episode.length for episode in played)
+        return summarize(global_step, played) if played else None
+
+    def _limit(self, global_step: int) -> Ration | None:
+        """Return how much an evaluation may play now, or None if that is less than an episode."""
+        context, config = self._context, self._context.config
+        steps = global_step - self._first_step
+        training_seconds = context.elapsed - self._start_time - self._seconds_played
+        earned = max(_TIME_SHARE * training_seconds, _MIN_SECONDS * steps / config.total_timesteps)
+        seconds = earned - self._seconds_played
+        length = self._metrics.recent_episodes().length
+        seconds_per_step = context.stopwatch.seconds.get("environments", 0.0) / global_step
+        if length is None or seconds <= max(length * seconds_per_step, self._seconds_per_round):
+            return None
+        # An environment that does not repeat may be the outside world, where every step counts.
+        repeats = quick_check(config.env, config.hardware).trial.repeats
+        episodes = math.inf if repeats else (_TIME_SHARE * steps - self._steps_played) / length
+        if episodes < 1:
+            return None
+        # Giving up wastes all that was spent, so an evaluation may borrow from the rest of the run.
+        whole_run = (config.total_timesteps - self._first_step) / steps * training_seconds
+        left = max(_TIME_SHARE * whole_run, _MIN_SECONDS) - self._seconds_played
+        return Ration(episodes, seconds, most_seconds=2 * max(left, seconds))
+
+    def _evaluate_fully(self, progress: Progress) -> tuple[Evaluation, _Sampled | None]:
+        deterministic = self._context.config.eval.deterministic
+        policy, latest = self._policy(), self._metrics.recent_episodes().latest
+        lengths = [length for _, _, length, _ in latest]
+        self._evaluator.longest_training_episode = max(lengths, default=0)
+        try:
+            played = self._evaluator.play(policy, deterministic=deterministic)
+        except EnvironmentFault:
+            # The simulator may allow one copy at a time, and training no longer needs its own.
+            if not (progress.is_ending and self._envs.close_early()):
+                raise
+            played = self._evaluator.play(policy, deterministic=deterministic)
+        evaluation = summarize(progress.global_step, played)
+        returns = [score for _, score, _, _ in latest]
+        return evaluation, score_sampling_too(self._evaluator, policy, evaluation, returns)
+
+    def _report(self, progress: Progress, evaluation: Evaluation, sampled: _Sampled | None) -> None:
+        run, step = self._context.run, evaluation.step
+        log.info("Evaluation at %s steps: %s", f"{step:,}", describe(evaluation))
+        scalars = {"eval/mean_reward": evaluation.mean}
+        if evaluation.success_rate is not None:
+            scalars["eval/success_rate"] = evaluation.success_rate
+        if sampled:
+            scalars["eval/sampled_mean_reward"], finding = sampled[0].mean, sampled[1]
+            log.log(logging.WARNING if progress.is_finished else logging.INFO, "%s", finding)
+            if progress.is_finished:
+                run.note(IncidentKind.DETERMINISTIC_POLICY, step, finding)
+        append_evaluation(run, evaluation)
+        self._evaluations.append(evaluation)
+        self._metrics.log(step, scalars)
+
+    def _report_failure(self, progress: Progress, error: Exception) -> None:
+        step, cause = progress.global_step, str(error)
+        if self._has_failed and "Traceback" in cause:
+            cause = cause.splitlines()[-1]
+        elif isinstance(error, EnvironmentFault) and not progress.is_ending:
+            if self._has_time_limit:
+                self.every = 0
+                log.info(
+                    "A second copy of the environment cannot be built beside training's, so only "
+                    "the final policy is evaluated."
+                )
+                return
+            cause += (
+                "\nIf only one copy can run at a time, set eval.every=0: the final evaluation "
+                "takes the place of training's copy."
+            )
+        self._has_failed = True
+        message = f"The evaluation at step {step} failed; training is not affected. {cause}"
+        log.warning("%s", message)
+        self._context.run.note(IncidentKind.EVALUATION_FAILED, step, message)

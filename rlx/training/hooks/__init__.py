@@ -1,1 +1,0 @@
-"""Work that is done between iterations: evaluation, video and progress."""
