@@ -7,17 +7,16 @@ import sys
 
 import numpy as np
 import torch
+from rlx.algorithms.iteration import Iterations
 from speed.cases import CASES
 from speed.environment_alone import configure, make_env
 from speed.stopwatch import pause_every
 
 from rlx.algorithms.building import build_model
-from rlx.algorithms.iteration import Iterations
 from rlx.algorithms.threads import best_threads, use_threads
 from rlx.envs.tracker import Episode, EpisodeTracker
 from rlx.envs.vector.base import Step
-from rlx.system.allocator import keep_freed_memory
-from rlx.system.cores import available_cores
+from rlx.system.resources import available_cores, keep_freed_memory
 
 
 class NoTracking(EpisodeTracker):

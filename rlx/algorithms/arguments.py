@@ -20,7 +20,7 @@ from rlx.config.secrets import revealed
 from rlx.config.validation import defaults
 from rlx.envs.spaces.observations import SMALLEST_IMAGE, is_large_image
 from rlx.errors import InputError, suggest
-from rlx.system.imports import import_object
+from rlx.system.user_code import import_object
 
 # The modules in which to look for a class that is given by its bare name.
 _DEFAULT_MODULES = {

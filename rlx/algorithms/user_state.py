@@ -22,7 +22,7 @@ from rlx.algorithms.sb3.callbacks import (
 from rlx.algorithms.sb3.edits import are_equal, is_plain
 from rlx.algorithms.sb3.namespaces import running_state
 from rlx.errors import InputError
-from rlx.system.redaction import redacted
+from rlx.system.redaction import redact
 
 # An attribute's name, and then the keys that lead into it if it is a dict.
 _Path = tuple[Any, ...]
@@ -185,7 +185,7 @@ def _plain_attributes(owner: object) -> dict[_Path, Any]:
 def _checksum(value: object) -> int:
     if isinstance(value, np.ndarray):
         return zlib.crc32(value.tobytes())
-    return zlib.crc32(redacted(ascii(value)).encode())
+    return zlib.crc32(redact(ascii(value)).encode())
 
 
 def _set_attribute(owner: object, path: _Path, value: Any) -> None:

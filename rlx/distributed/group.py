@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from rlx.system.stalls import StallWatch
+from rlx.system.clock import StallWatch
 
 # The supervisor can tell a slow rank from a dead one, which a time limit here could not.
 NO_TIMEOUT = datetime.timedelta(days=7)

@@ -30,7 +30,7 @@ from rlx.runs.evaluations import Evaluation
 from rlx.runs.record import FinishReason
 from rlx.runs.rewind import log_name
 from rlx.runs.segments import last_row_of, write_segment
-from rlx.system.atomic import sync
+from rlx.system.files import sync_to_disk
 from rlx.training.context import RankContext
 from rlx.training.envs import Envs
 from rlx.training.metrics import Metrics
@@ -193,7 +193,7 @@ class Checkpointer:
             save_policy(model, staging, weights, snapshot.algorithm_state, snapshot.env_state)
             files += staging.policy_files()
         for path in snapshot.log_sizes:
-            sync(path)
+            sync_to_disk(path)
         logs = {log_name(run, path): size for path, size in snapshot.log_sizes.items()}
         checkpoints.finish_part(
             staging,

@@ -20,7 +20,7 @@ from rlx.monitor.writer import MonitorWriter
 from rlx.runs.ranks import Heartbeat
 from rlx.runs.recent import WINDOW, Recent, Result, succeeded
 from rlx.runs.record import IncidentKind
-from rlx.system.cores import available_cores
+from rlx.system.resources import available_cores
 from rlx.training.context import RankContext, Stopwatch
 from rlx.training.episode_log import monitor_layout
 

@@ -9,8 +9,13 @@ from rlx.algorithms.policy import Policy
 from rlx.config.algorithms import algorithm_of
 from rlx.envs.checks.quick import quick_check
 from rlx.errors import EnvironmentFault
-from rlx.evaluation.sampling import score_sampling_too
-from rlx.evaluation.scoring import Evaluator, Ration, describe, summarize
+from rlx.evaluation.scoring import (
+    EvaluationBudget,
+    Evaluator,
+    describe,
+    score_sampling_too,
+    summarize,
+)
 from rlx.runs.checkpoints import is_new_best
 from rlx.runs.evaluations import Evaluation, append_evaluation
 from rlx.runs.record import IncidentKind
@@ -105,7 +110,7 @@ class EvaluationHook(Hook):
         self._steps_played += sum(episode.length for episode in played)
         return summarize(global_step, played) if played else None
 
-    def _limit(self, global_step: int) -> Ration | None:
+    def _limit(self, global_step: int) -> EvaluationBudget | None:
         """Return how much an evaluation may play now, or None if that is less than an episode."""
         context, config = self._context, self._context.config
         steps = global_step - self._first_step
@@ -124,7 +129,7 @@ class EvaluationHook(Hook):
         # Giving up wastes all that was spent, so an evaluation may borrow from the rest of the run.
         whole_run = (config.total_timesteps - self._first_step) / steps * training_seconds
         left = max(_TIME_SHARE * whole_run, _MIN_SECONDS) - self._seconds_played
-        return Ration(episodes, seconds, most_seconds=2 * max(left, seconds))
+        return EvaluationBudget(episodes, seconds, most_seconds=2 * max(left, seconds))
 
     def _evaluate_fully(self, progress: Progress) -> tuple[Evaluation, _Sampled | None]:
         deterministic = self._context.config.eval.deterministic

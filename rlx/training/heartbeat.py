@@ -10,8 +10,7 @@ from collections.abc import Callable
 from rlx.errors import RlxError
 from rlx.runs.folder import RunFolder
 from rlx.runs.ranks import Heartbeat, Stage, write_heartbeat
-from rlx.system.clock import AwakeClock
-from rlx.system.stalls import StallWatch
+from rlx.system.clock import AwakeClock, StallWatch
 
 _TICK_SECONDS = 0.5
 # Only `rlx status` reads the heartbeat of a run that has one rank, so it can be rarer.

@@ -19,7 +19,7 @@ from rlx.errors import DivergedError
 from rlx.runs.folder import RunFolder
 from rlx.runs.ranks import read_heartbeats
 from rlx.runs.recent import Recent, pooled, read_recent
-from rlx.system.atomic import AppendOnlyFile
+from rlx.system.files import AppendOnlyFile
 from rlx.training.context import RankContext
 from rlx.training.envs import Envs, LocalEnvs
 

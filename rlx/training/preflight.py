@@ -16,8 +16,8 @@ from rlx.algorithms.arguments import explain_unknown_argument
 from rlx.algorithms.building import build_agent
 from rlx.algorithms.device import check_device
 from rlx.algorithms.memory import check_buffers, refusing_huge_networks
+from rlx.algorithms.policy import space_mismatches
 from rlx.algorithms.rng import preserved_rng
-from rlx.algorithms.saved_model import space_misfits
 from rlx.algorithms.sb3.callbacks import build_callbacks
 from rlx.config.algorithms import algorithm_of
 from rlx.config.environments import family_of
@@ -29,7 +29,7 @@ from rlx.envs.tracker import EpisodeTracker
 from rlx.envs.vec_env import SpacesVecEnv, TrainingVecEnv
 from rlx.errors import InputError
 from rlx.evaluation.scoring import evaluation_env
-from rlx.system.console import without_notices
+from rlx.system.console import warnings_only
 
 _ALGORITHM_PACKAGES = ("rlx", "stable_baselines3", "sb3_contrib")
 _NUMERICAL_PACKAGES = ("torch", "numpy")
@@ -46,7 +46,7 @@ def trial_model(
     _check_environment(config)
     with preserved_rng(), contextlib.closing(trial_env(config)) as env:
         # Building the real model repeats any warning or notice.
-        with warnings.catch_warnings(action="ignore"), without_notices():
+        with warnings.catch_warnings(action="ignore"), warnings_only():
             model = _build(
                 config if on_this_machine else _with_small_buffer(config), env, on_this_machine
             )
@@ -85,7 +85,7 @@ def _check_environment(config: TrainConfig) -> None:
             variant = quick_check(evaluation_env(config), config.hardware)
         except InputError as error:
             raise InputError(f"With eval.kwargs={config.eval.kwargs}: {error}") from None
-        if misfits := space_misfits(quick_check(env, config.hardware)[:2], variant[:2]):
+        if misfits := space_mismatches(quick_check(env, config.hardware)[:2], variant[:2]):
             raise InputError(
                 f"The policy would not fit the variant of eval.kwargs: {'; '.join(misfits)}. "
                 "Change only what leaves the spaces as they are."

@@ -24,10 +24,10 @@ from rlx.envs.checks.quick import first_state, repeats_itself
 from rlx.envs.state import with_changed_start
 from rlx.envs.tracker import EpisodeTracker, can_verify_replay
 from rlx.errors import InputError, RlxError, RunError
+from rlx.policies.files import PolicyFiles
 from rlx.runs.checkpoints import Checkpoint, current_state
 from rlx.runs.creation import library_versions
 from rlx.runs.history import config_at_fork
-from rlx.runs.policy_files import PolicyFiles
 from rlx.runs.ranks import Stage
 from rlx.runs.record import IncidentCause, IncidentKind
 from rlx.runs.segments import read_segments
@@ -238,7 +238,9 @@ class Resume:
         if not config.env.replay:
             return "env.replay is false"
         # A replay that cannot stop at its first difference is tried on spare copies first.
-        if not (can_verify_replay(self.state["envs"]) or repeats_itself(config.env, config.hardware)):
+        if not (
+            can_verify_replay(self.state["envs"]) or repeats_itself(config.env, config.hardware)
+        ):
             return "the environment does not repeat itself from a seed"
         return None
 

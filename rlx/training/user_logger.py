@@ -16,9 +16,9 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard import FileWriter, SummaryWriter
 
-from rlx.system.redaction import redacted
-from rlx.config.schema import TrainConfig
 from rlx.config.environments import SUCCESS_KEY
+from rlx.config.schema import TrainConfig
+from rlx.system.redaction import redact
 from rlx.training.context import RankContext
 from rlx.training.metrics import TensorBoardLogger, UpdateLogger
 
@@ -171,7 +171,7 @@ def _without_secrets(value: Any) -> Any:
     if isinstance(value, sb3.HParam):
         settings = {name: _without_secrets(item) for name, item in value.hparam_dict.items()}
         return sb3.HParam(settings, value.metric_dict)
-    return redacted(value) if isinstance(value, str) else value
+    return redact(value) if isinstance(value, str) else value
 
 
 def _is_scalar(value: Any) -> bool:

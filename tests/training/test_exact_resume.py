@@ -16,7 +16,7 @@ from commands import (
     toy,
 )
 
-from rlx.system.cores import available_cores
+from rlx.system.resources import available_cores
 
 SMALL = "algo.policy_kwargs.net_arch=[32] algo.batch_size=32 algo.learning_starts=100"
 ATARI = "env=breakout n_envs=2 env.sticky_actions=0.25 total_timesteps=600 hardware.threads=auto"

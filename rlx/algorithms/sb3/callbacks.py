@@ -11,7 +11,7 @@ from stable_baselines3.common.callbacks import BaseCallback, CallbackList, Conve
 
 from rlx.config.secrets import revealed
 from rlx.errors import InputError, suggest
-from rlx.system.imports import import_object
+from rlx.system.user_code import import_object
 
 # The attributes that SB3's own callbacks change as they run. A checkpoint saves them.
 _COUNTERS = ("n_calls", "num_timesteps")

@@ -30,7 +30,7 @@ from rlx.algorithms.sb3.namespaces import (
     running_state,
     trained_tensors,
 )
-from rlx.system.redaction import redacted
+from rlx.system.redaction import redact
 
 # Each schedule of a model, with the prefix of the keys from which it is made.
 SCHEDULES = {
@@ -160,7 +160,7 @@ class ModelEdits:
                 names &= set(_NORMALIZER_SETTINGS)
             for name in names:
                 value = vars(owner)[name]
-                is_secret = isinstance(value, str) and redacted(value) != value
+                is_secret = isinstance(value, str) and redact(value) != value
                 if is_plain(value) and not is_secret:
                     settings[path, name] = copy.deepcopy(value)
         return settings
