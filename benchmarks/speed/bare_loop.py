@@ -1,4 +1,4 @@
-"""rlx's model and environments with no logs, checks, journal or checkpoints.
+"""rlx's agent and environments with no logs, checks, journal or checkpoints.
 
 bare_loop.py CASE [key=value...]
 """
@@ -7,12 +7,11 @@ import sys
 
 import numpy as np
 import torch
-from rlx.algorithms.iteration import Iterations
 from speed.cases import CASES
 from speed.environment_alone import configure, make_env
 from speed.stopwatch import pause_every
 
-from rlx.algorithms.building import build_model
+from rlx.algorithms.building import build_agent
 from rlx.algorithms.threads import best_threads, use_threads
 from rlx.envs.tracker import Episode, EpisodeTracker
 from rlx.envs.vector.base import Step
@@ -21,18 +20,18 @@ from rlx.system.resources import available_cores, keep_freed_memory
 
 class NoTracking(EpisodeTracker):
     def step(self, actions: np.ndarray) -> tuple[Step, list[Episode]]:
-        return self.pool.step(actions, {}), []
+        return self.envs.step(actions), []
 
 
 if __name__ == "__main__":
     case = CASES[sys.argv[1]]
     config = configure(case, *sys.argv[2:])
-    model = build_model(config, make_env(config, NoTracking), torch.device("cpu"))
+    agent = build_agent(config, make_env(config, NoTracking), torch.device("cpu"))
     pause_every(case.window)
-    iterations = Iterations(model, 10_000_000)
-    iterations.start_episodes()
+    agent.set_up(10_000_000)
+    agent.reset_episodes()
     keep_freed_memory()
-    with use_threads(best_threads(model, available_cores())):
+    with use_threads(best_threads(agent, available_cores())):
         while True:
-            iterations.collect()
-            iterations.update()
+            agent.collect()
+            agent.update()

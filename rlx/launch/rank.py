@@ -9,6 +9,7 @@ from rlx.distributed.group import PeerLost, PeerWaits
 from rlx.errors import EnvironmentFault, InputError, RlxError, explain, is_disk_full
 from rlx.launch.caller import Caller
 from rlx.launch.supervision.worker_group import PEER_LOST
+from rlx.runs.checkpoints import list_checkpoints
 from rlx.runs.recent import read_recent
 from rlx.runs.run import Run
 from rlx.system.clock import ChangeTimer, warning_of_stalls
@@ -36,6 +37,7 @@ def run_rank(run: Run, stop: StopRequest, heartbeat: HeartbeatThread, caller: Ca
         run, run.config, stop, heartbeat, caller.owns_terminal, caller.callbacks, waits
     )
     trainer: Trainer | None = None
+    is_new_run = not list_checkpoints(run)
     with contextlib.closing(heartbeat), _watching(context):
         try:
             with preserved_rng(), contextlib.ExitStack() as resources:
@@ -53,7 +55,11 @@ def run_rank(run: Run, stop: StopRequest, heartbeat: HeartbeatThread, caller: Ca
             heartbeat.message.connection_error = str(error).strip().partition("\n")[0]
             return Outcome(stop.exit_code if stop.signal else PEER_LOST)
         except Exception as error:
-            return _report_failure(context, trainer, error, is_library=caller.is_library)
+            _log_failure(error, caller)
+            run.note_failure(trainer.global_step if trainer else 0, error)
+            has_learnt = trainer and trainer.checkpointer and trainer.checkpointer.holds_update
+            is_mistake = is_new_run and not has_learnt and _is_from_user_code(error, context)
+            return Outcome(error.exit_code if isinstance(error, RlxError) else 1, error, is_mistake)
 
 
 def _watching(context: RankContext) -> contextlib.AbstractContextManager[object]:
@@ -70,23 +76,22 @@ def _watching(context: RankContext) -> contextlib.AbstractContextManager[object]
     return warning_of_stalls(heartbeat.stalls, hardware.timeout)
 
 
-def _report_failure(
-    context: RankContext, trainer: Trainer | None, error: Exception, *, is_library: bool
-) -> Outcome:
-    run = context.run
-    is_expected = isinstance(error, RlxError) or is_disk_full(error)
-    # A caller in Python gets the exception itself.
-    if is_expected:
-        log.error("%s", explain(error), extra={"file_only": is_library})
+def _log_failure(error: Exception, caller: Caller) -> None:
+    # A caller in Python gets the exception itself, so the console needs no copy.
+    extra = {"file_only": caller.is_library}
+    if _is_expected(error):
+        log.error("%s", explain(error), extra=extra)
     else:
-        log.error("Training failed.", exc_info=error, extra={"file_only": is_library})
-    run.note_failure(trainer.global_step if trainer else 0, error)
+        log.error("Training failed.", exc_info=error, extra=extra)
 
+
+def _is_from_user_code(error: Exception, context: RankContext) -> bool:
     if isinstance(error, EnvironmentFault):
         # Episodes that were logged are results, even if nothing was learnt from them.
-        is_in_user_code = not read_recent(run).episodes
-    else:
-        is_in_user_code = context.has_user_code and (isinstance(error, InputError) or not is_expected)
-    has_learnt = trainer is not None and trainer.checkpointer and trainer.checkpointer.holds_update
-    exit_code = error.exit_code if isinstance(error, RlxError) else 1
-    return Outcome(exit_code, error, is_mistake=is_in_user_code and not has_learnt)
+        return not read_recent(context.run).episodes
+    return context.has_user_code and (isinstance(error, InputError) or not _is_expected(error))
+
+
+def _is_expected(error: Exception) -> bool:
+    """Return whether the error's message says enough without a traceback."""
+    return isinstance(error, RlxError) or is_disk_full(error)

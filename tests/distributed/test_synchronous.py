@@ -80,7 +80,7 @@ def test_a_stop_a_dead_rank_and_a_frozen_rank_change_nothing(train, start, run, 
     # Both ranks ended with the same statistics, of all observations.
     last = run / "checkpoints/8000"
     states = [torch.load(last / f"state.{rank}.pt", weights_only=False) for rank in (0, 1)]
-    own = [state["trainee"]["progress"]["normalizer"]["obs_rms"] for state in states]
+    own = [state["trainer"]["agent"]["counters"]["normalizer"]["obs_rms"] for state in states]
     assert pickle.dumps(own[0].mean) == pickle.dumps(own[1].mean)
     assert own[0].count == pytest.approx(8004, abs=0.01)
 
