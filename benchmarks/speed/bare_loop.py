@@ -12,7 +12,7 @@ from speed.environment_alone import configure, make_env
 from speed.stopwatch import pause_every
 
 from rlx.algorithms.building import build_agent
-from rlx.algorithms.threads import best_threads, use_threads
+from rlx.algorithms.resources import best_threads, use_threads
 from rlx.envs.tracker import Episode, EpisodeTracker
 from rlx.envs.vector.base import Step
 from rlx.system.resources import available_cores, keep_freed_memory

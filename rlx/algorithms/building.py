@@ -12,10 +12,12 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from rlx.algorithms.acceleration import build_fast_agent
 from rlx.algorithms.arguments import check_spaces, constructor_arguments, stock_class
+from rlx.algorithms.resources import torch_threads
 from rlx.algorithms.sb3.agents import SB3Agent, adapter_for
-from rlx.algorithms.sb3.subclass import build_subclass
-from rlx.algorithms.sb3.subclass import subclass_values  # noqa: F401  # MOVED
-from rlx.algorithms.threads import torch_threads
+from rlx.algorithms.sb3.subclass import (
+    build_subclass,
+    subclass_values,  # noqa: F401  # MOVED
+)
 from rlx.config.algorithms import algorithm_of
 from rlx.config.hyperparameters import AlgoConfig
 from rlx.config.schema import TrainConfig

@@ -15,9 +15,9 @@ import torch
 from rlx.algorithms.agent import Agent
 from rlx.algorithms.building import build_agent
 from rlx.algorithms.device import choose_device, describe_device
+from rlx.algorithms.resources import best_threads, use_threads
 from rlx.algorithms.sb3.agents import OnPolicyAgent, SB3Agent
 from rlx.algorithms.sb3.callbacks import with_children
-from rlx.algorithms.threads import best_threads, use_threads
 from rlx.config.hyperparameters import SCHEDULE_KEYS, split_schedule
 from rlx.distributed.group import SINGLE_PROCESS, ProcessGroup, TorchProcessGroup
 from rlx.envs.vec_env import UserCodeVecEnv

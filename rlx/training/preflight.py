@@ -15,8 +15,8 @@ from stable_baselines3.common.vec_env import VecEnv
 from rlx.algorithms.arguments import explain_unknown_argument
 from rlx.algorithms.building import build_agent
 from rlx.algorithms.device import check_device
-from rlx.algorithms.memory import check_buffers, refusing_huge_networks
 from rlx.algorithms.policy import space_mismatches
+from rlx.algorithms.resources import check_buffers, refusing_huge_networks
 from rlx.algorithms.rng import preserved_rng
 from rlx.algorithms.sb3.callbacks import build_callbacks
 from rlx.config.algorithms import algorithm_of
