@@ -9,7 +9,10 @@ Moments = tuple[np.ndarray, np.ndarray, float]  # mean, variance, count
 
 def moments(normalizer: VecNormalize | None) -> list[Moments]:
     """Return a copy of each running mean, variance and count of a normaliser."""
-    return [(running.mean.copy(), running.var.copy(), running.count) for running in _estimators(normalizer)]
+    return [
+        (running.mean.copy(), running.var.copy(), running.count)
+        for running in _estimators(normalizer)
+    ]
 
 
 def set_moments(normalizer: VecNormalize | None, values: list[Moments]) -> None:

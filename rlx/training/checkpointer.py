@@ -25,7 +25,6 @@ from rlx.algorithms.sb3.weights import (
 )
 from rlx.errors import DivergedError
 from rlx.runs import checkpoints
-from rlx.runs.checkpoints import Checkpoint
 from rlx.runs.evaluations import Evaluation
 from rlx.runs.record import FinishReason
 from rlx.runs.rewind import log_name

@@ -98,5 +98,7 @@ class AllReduce(SingleProcess):
             return
         shared = self._shared_moments
         sums = statistics.sums_since(shared, statistics.moments(normalizer))
-        self._shared_moments = statistics.add_sums(shared, shared, self.agent.group.all_reduce(sums))
+        self._shared_moments = statistics.add_sums(
+            shared, shared, self.agent.group.all_reduce(sums)
+        )
         statistics.set_moments(normalizer, self._shared_moments)

@@ -154,7 +154,9 @@ class UserCode:
         # may hold references to the old ones.
         current = copy_weights(model)
         changed = {
-            kind: {name: x for name, x in saved.items() if not are_equal(x, current[kind].get(name))}
+            kind: {
+                name: x for name, x in saved.items() if not are_equal(x, current[kind].get(name))
+            }
             for kind, saved in resume.weights(agent).items()
         }
         restore_weights(model, changed, is_partial=True)

@@ -5,7 +5,6 @@ import logging
 import time
 from collections.abc import Callable
 from numbers import Real
-from pathlib import Path
 from typing import Any
 
 import numpy as np
