@@ -16,7 +16,7 @@ import rlx
 SOURCE = Path(rlx.__file__).parent
 ADAPTERS = "algorithms/sb3/", "envs/vec_env.py"
 
-# For an object of each class: its private attributes, and its private methods with their parameters.
+# The private attributes of each class, and its private methods with their parameters.
 PRIVATE_NAMES = {
     "PPO": [
         "_current_progress_remaining",
@@ -102,9 +102,8 @@ def private_names_used(path):
             names.add(node.attr)
         elif isinstance(node, ast.Constant):
             names.add(node.value)
-        elif isinstance(node, ast.ClassDef):
-            if any(ast.unparse(base).split(".")[0] in imported for base in node.bases):
-                names |= {part.name for part in node.body if isinstance(part, ast.FunctionDef)}
+        elif imported & {ast.unparse(base).split(".")[0] for base in getattr(node, "bases", [])}:
+            names |= {part.name for part in node.body if isinstance(part, ast.FunctionDef)}
     return set(filter(is_private, names))
 
 

@@ -11,7 +11,9 @@ from stable_baselines3 import A2C, PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
 
-from rlx.algorithms.acceleration import accelerate
+from rlx.algorithms.acceleration import build_fast_agent
+from rlx.algorithms.sb3.agents import OnPolicyAgent
+from rlx.distributed.group import SINGLE_PROCESS
 from rlx.config.algorithms import ALGORITHMS
 from rlx.distributed.gradients import flat_weights, train_synchronously
 from rlx.distributed.group import PeerLost, PeerWaits, TorchProcessGroup
@@ -28,19 +30,20 @@ CASES = {
 }
 
 
-def build(case, n_envs, fast):
+def build(case, n_envs, fast, group=SINGLE_PROCESS):
     algorithm, settings = CASES[case]
     arguments = SHARED | settings
     if algorithm is PPO:
         arguments["batch_size"] = STEPS * n_envs // arguments.pop("minibatches", 1)
     env = make_vec_env("Pendulum-v1", n_envs, seed=0)
+    cpu, entry = torch.device("cpu"), ALGORITHMS[algorithm.__name__.lower()]
     if fast:
-        algorithm, arguments = accelerate(
-            ALGORITHMS[algorithm.__name__.lower()], arguments, env, torch.device("cpu")
-        )
-    model = algorithm(env=env, seed=0, device="cpu", **arguments)
-    model.set_logger(Logger(None, []))
-    return model
+        agent = build_fast_agent(entry, arguments, env, seed=0, device=cpu, group=group)
+        assert agent.uses_fast_path()
+    else:
+        agent = OnPolicyAgent(algorithm(env=env, seed=0, device=cpu, **arguments), group)
+    agent.model.set_logger(Logger(None, []))
+    return agent
 
 
 def shuffle_alike(n_envs, first_env):
@@ -58,14 +61,15 @@ def shuffle_alike(n_envs, first_env):
 def be_rank(rank, case, fast, rollout, store, results):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    strategy = TorchProcessGroup(rank, 2, store, PeerWaits())
-    model = build(case, ENVS // 2, fast)
-    strategy.connect()
+    group = TorchProcessGroup(rank, 2, store, PeerWaits())
+    agent = build(case, ENVS // 2, fast, group)
+    model = agent.model
+    group.connect()
     for name, values in rollout.items():
         getattr(model.rollout_buffer, name)[:] = values[:, 2 * rank : 2 * rank + 2]
     model.rollout_buffer.full = True
     with shuffle_alike(ENVS // 2, 2 * rank):
-        model.train(strategy) if fast else train_synchronously(model, strategy)
+        agent.update()
     results.put((flat_weights(model).numpy(), model._n_updates))
 
 
@@ -76,10 +80,10 @@ def addends(rank):
 def be_adder(rank, temporary, store, results):
     """One of three ranks. The last leaves after the first sum."""
     os.environ["GLOO_SOCKET_IFNAME"], tempfile.tempdir = "lo", str(temporary)
-    strategy = TorchProcessGroup(rank, 3, store, PeerWaits())
-    strategy.connect()
-    mean = strategy.average_gradient(torch.from_numpy(addends(rank))).numpy()
+    group = TorchProcessGroup(rank, 3, store, PeerWaits())
+    group.connect()
+    mean = group.average_gradient(torch.from_numpy(addends(rank))).numpy()
     if rank < 2:
         with pytest.raises(PeerLost):
-            strategy.any(True)
-    results.put((bool(strategy._sockets), mean.tobytes()))
+            group.any(True)
+    results.put((bool(group._sockets), mean.tobytes()))

@@ -31,7 +31,7 @@ if __name__ == "__main__":
     agent.set_up(10_000_000)
     agent.reset_episodes()
     keep_freed_memory()
-    with use_threads(best_threads(agent, available_cores())):
+    with use_threads(best_threads(agent.model, available_cores())):
         while True:
             agent.collect()
             agent.update()

@@ -12,7 +12,7 @@ from rlx.launch.supervision.worker_group import PEER_LOST
 from rlx.runs.checkpoints import list_checkpoints
 from rlx.runs.recent import read_recent
 from rlx.runs.run import Run
-from rlx.system.clock import ChangeTimer, warning_of_stalls
+from rlx.system.clock import ChangeTimer, warn_of_stalls
 from rlx.system.signals import Abandoned, StopRequest
 from rlx.training.build import build_trainer
 from rlx.training.context import RankContext
@@ -73,7 +73,7 @@ def _watching(context: RankContext) -> contextlib.AbstractContextManager[object]
     heartbeat.each_tick(report_wait)
     if hardware.world_size > 1:
         return contextlib.nullcontext()
-    return warning_of_stalls(heartbeat.stalls, hardware.timeout)
+    return warn_of_stalls(heartbeat.stalls, hardware.timeout)
 
 
 def _log_failure(error: Exception, caller: Caller) -> None:

@@ -223,7 +223,7 @@ def _choose_threads(context: RankContext, agent: Agent, resume: Resume | None) -
     # Another number of threads may round differently.
     if resume and resume.has_episodes and resume.state["setup"]["threads"] <= cores:
         return resume.state["setup"]["threads"]
-    return best_threads(agent, cores)
+    return best_threads(agent.model, cores)
 
 
 def _user_definitions(context: RankContext, agent: Agent, user_code: UserCode | None) -> list[Any]:

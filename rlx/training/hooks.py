@@ -251,7 +251,7 @@ class DiagnosisHook(Hook):
         if buffer is None or not buffer.size():
             return {}
         rows = slice(None)
-        if buffer is self._agent.replay_buffer:
+        if not hasattr(model, "rollout_buffer"):
             end = buffer.pos or buffer.buffer_size
             rows = slice(max(0, end - self._REPLAY_ROWS), end)
 

@@ -168,7 +168,7 @@ class Trainer:
         self._run_hooks()
 
     def _run_own_learn(self, user_code: UserCode) -> None:
-        """Train through the `learn` of the user's subclass, which calls back before each rollout."""
+        """Train through a subclass's own `learn`, which calls back before each rollout."""
 
         def before_rollout() -> bool:
             self.metrics.update_logger.check_losses()

@@ -16,7 +16,7 @@ from rlx.distributed.gradients import flat_weights
 @pytest.mark.parametrize("fast", [True, False])
 @pytest.mark.parametrize("case", CASES)
 def test_two_ranks_update_like_one_process(tmp_path, case, fast):
-    alone = build(case, ENVS, fast=False)
+    alone = build(case, ENVS, fast=False).model
     _, callback = alone._setup_learn(1000)
     alone.collect_rollouts(alone.env, callback, alone.rollout_buffer, STEPS)
     rollout = copy.deepcopy({name: getattr(alone.rollout_buffer, name) for name in ROLLOUT})
@@ -57,7 +57,7 @@ def test_shared_statistics_are_those_of_all_observations():
     for part in samples[1:]:
         own = base.copy()
         own.update(part)
-        seen += statistics.seen_since(start, [(own.mean, own.var, own.count)])
-    ((mean, variance, count),) = statistics.merged(start, start, seen)
+        seen += statistics.sums_since(start, [(own.mean, own.var, own.count)])
+    ((mean, variance, count),) = statistics.add_sums(start, start, seen)
     np.testing.assert_allclose([mean, variance], [whole.mean, whole.var], rtol=1e-9)
     assert count == pytest.approx(whole.count)

@@ -14,7 +14,7 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from rlx.algorithms.building import build_model
+from rlx.algorithms.building import build_agent
 from rlx.algorithms.sb3.subclass import subclass_values
 from rlx.config.changes import changed_config
 from rlx.config.hydra_command import compose_one_run
@@ -104,7 +104,7 @@ def environment(name="CartPole-v1"):
 
 
 def built(config, name="CartPole-v1"):
-    return build_model(config, environment(name), torch.device("cpu"))
+    return build_agent(config, environment(name), torch.device("cpu")).model
 
 
 @pytest.fixture(scope="module")

@@ -141,7 +141,7 @@ class _Constructor:
         return inspect.signature(self._stock).parameters[key].default
 
     def _find_aliases(self) -> dict[str, str]:
-        """Return what the subclass calls `policy` and `env`, if it has names of its own for them."""
+        """Return the subclass's own names for `policy` and `env`, if it has any."""
         names: dict[str, str] = {}
         for name in sorted(_required_keywords(self._cls) - self._stock_keys - self._given.keys()):
             free = {"policy", "env"} - _required_keywords(self._cls) - names.keys()
