@@ -14,11 +14,18 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv
 
-from rlx.config.algorithms import ALGORITHMS, Algorithm, algorithm_of
-from rlx.config.hyperparameters import SCHEDULE_KEYS, AlgoConfig, ContinuousConfig, split_schedule
+from rlx.config.algorithms import (
+    ALGORITHMS,
+    AlgoConfig,
+    Algorithm,
+    ContinuousConfig,
+    algorithm_of,
+    split_schedule,
+)
+from rlx.config.schema import SCHEDULE_KEYS
 from rlx.config.secrets import revealed
-from rlx.config.validation import defaults
-from rlx.envs.spaces.observations import SMALLEST_IMAGE, is_large_image
+from rlx.config.settings import defaults
+from rlx.envs.adaptation import SMALLEST_IMAGE, is_large_image
 from rlx.errors import InputError, suggest
 from rlx.system.user_code import import_object
 

@@ -18,12 +18,11 @@ from rlx.algorithms.sb3.subclass import (
     build_subclass,
     subclass_values,  # noqa: F401  # MOVED
 )
-from rlx.config.algorithms import algorithm_of
-from rlx.config.hyperparameters import AlgoConfig
+from rlx.config.algorithms import AlgoConfig, algorithm_of
 from rlx.config.schema import TrainConfig
 from rlx.config.secrets import masked
 from rlx.distributed.group import SINGLE_PROCESS, ProcessGroup
-from rlx.envs.spaces.adaptation import RECIPE_ATTRIBUTE
+from rlx.envs.adaptation import RECIPE_ATTRIBUTE
 
 
 def build_agent(

@@ -8,9 +8,9 @@ from rlx.algorithms.rng import preserved_rng
 from rlx.distributed.group import PeerLost, PeerWaits
 from rlx.errors import EnvironmentFault, InputError, RlxError, explain, is_disk_full
 from rlx.launch.caller import Caller
-from rlx.launch.supervision.worker_group import PEER_LOST
 from rlx.runs.checkpoints import list_checkpoints
-from rlx.runs.recent import read_recent
+from rlx.runs.logs import read_recent
+from rlx.runs.ranks import PEER_LOST
 from rlx.runs.run import Run
 from rlx.system.clock import ChangeTimer, warn_of_stalls
 from rlx.system.signals import Abandoned, StopRequest

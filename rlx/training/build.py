@@ -18,13 +18,14 @@ from rlx.algorithms.device import choose_device, describe_device
 from rlx.algorithms.resources import best_threads, use_threads
 from rlx.algorithms.sb3.agents import OnPolicyAgent, SB3Agent
 from rlx.algorithms.sb3.callbacks import with_children
-from rlx.config.hyperparameters import SCHEDULE_KEYS, split_schedule
+from rlx.config.algorithms import split_schedule
+from rlx.config.schema import SCHEDULE_KEYS
 from rlx.distributed.group import SINGLE_PROCESS, ProcessGroup, TorchProcessGroup
 from rlx.envs.vec_env import UserCodeVecEnv
 from rlx.policies.files import PolicyFiles
 from rlx.policies.saved_model import SavedModel
 from rlx.runs.checkpoints import Checkpoint, list_checkpoints
-from rlx.runs.evaluations import read_evaluations
+from rlx.runs.logs import read_evaluations
 from rlx.runs.ranks import Stage
 from rlx.system.resources import available_cores
 from rlx.system.user_code import import_object, source_checksums, user_classes

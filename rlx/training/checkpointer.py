@@ -25,10 +25,9 @@ from rlx.algorithms.sb3.weights import (
 )
 from rlx.errors import DivergedError
 from rlx.runs import checkpoints
-from rlx.runs.evaluations import Evaluation
+from rlx.runs.checkpoints import last_row_of, write_segment
+from rlx.runs.logs import Evaluation, log_name
 from rlx.runs.record import FinishReason
-from rlx.runs.rewind import log_name
-from rlx.runs.segments import last_row_of, write_segment
 from rlx.system.files import sync_to_disk
 from rlx.training.context import RankContext
 from rlx.training.envs import Envs

@@ -9,16 +9,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Protocol
 
-from rlx.config.algorithms import algorithm_of
+from rlx.config.algorithms import algorithm_of, uses_her
 from rlx.config.environments import SUCCESS_KEY
-from rlx.config.hyperparameters import uses_her
 from rlx.config.schema import TrainConfig
+from rlx.envs.quick_check import choose_backend
 from rlx.envs.tracker import Episode, EpisodeTracker
 from rlx.envs.vec_env import TrainingVecEnv, UserCodeVecEnv
-from rlx.envs.vector.backend_choice import choose_backend
 from rlx.monitor.writer import MonitorWriter
+from rlx.runs.logs import WINDOW, Recent, Result, succeeded
 from rlx.runs.ranks import Heartbeat
-from rlx.runs.recent import WINDOW, Recent, Result, succeeded
 from rlx.runs.record import IncidentKind
 from rlx.system.resources import available_cores
 from rlx.training.context import RankContext, Stopwatch

@@ -13,7 +13,7 @@ from rlx.config.schema import TrainConfig
 from rlx.envs.tracker import Episode
 from rlx.monitor.writer import MonitorWriter
 from rlx.runs.folder import RunFolder
-from rlx.runs.recent import WINDOW, Recent, Result, succeeded
+from rlx.runs.logs import WINDOW, Recent, Result, succeeded
 
 
 def monitor_layout(config: TrainConfig, started: float) -> tuple[dict[str, Any], list[str]]:

@@ -7,7 +7,7 @@ import time
 from rlx.algorithms.agent import Agent
 from rlx.algorithms.policy import Policy
 from rlx.config.algorithms import algorithm_of
-from rlx.envs.checks.quick import quick_check
+from rlx.envs.quick_check import quick_check
 from rlx.errors import EnvironmentFault
 from rlx.evaluation.scoring import (
     EvaluationBudget,
@@ -17,7 +17,7 @@ from rlx.evaluation.scoring import (
     summarize,
 )
 from rlx.runs.checkpoints import is_new_best
-from rlx.runs.evaluations import Evaluation, append_evaluation
+from rlx.runs.logs import Evaluation, append_evaluation
 from rlx.runs.record import IncidentKind
 from rlx.training.context import RankContext
 from rlx.training.envs import Envs

@@ -14,11 +14,10 @@ from tqdm import tqdm
 
 from rlx.algorithms.agent import Agent
 from rlx.config.algorithms import algorithm_of
-from rlx.envs.spaces.actions import choice_counts
-from rlx.evaluation.video.background import VideoQueue
+from rlx.envs.adaptation import choice_counts
+from rlx.evaluation.recording import VideoQueue
 from rlx.runs.discovery import find_logs
-from rlx.runs.evaluations import Evaluation
-from rlx.runs.recent import Recent
+from rlx.runs.logs import Evaluation, Recent
 from rlx.runs.record import FinishCause, FinishReason
 from rlx.system.console import NOTEBOOK_COLUMNS, in_notebook
 from rlx.training.context import RankContext
@@ -212,8 +211,8 @@ class DiagnosisHook(Hook):
 
     def on_finish(self) -> None:
         # Imported late, since Arrow takes memory that training can use.
-        from rlx.analysis.data.loading import read_runs
         from rlx.analysis.diagnosis import Sample, diagnose
+        from rlx.analysis.loading import read_runs
 
         run, config = self._context.run, self._context.config
         try:

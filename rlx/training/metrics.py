@@ -17,8 +17,8 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from rlx.errors import DivergedError
 from rlx.runs.folder import RunFolder
+from rlx.runs.logs import Recent, pooled, read_recent
 from rlx.runs.ranks import read_heartbeats
-from rlx.runs.recent import Recent, pooled, read_recent
 from rlx.system.files import AppendOnlyFile
 from rlx.training.context import RankContext
 from rlx.training.envs import Envs, LocalEnvs

@@ -11,8 +11,8 @@ import torch
 from rlx.algorithms.sb3.agents import OnPolicyAgent
 from rlx.distributed import gradients, statistics
 from rlx.distributed.links import Link, Pull, Push, ServerLinks
+from rlx.runs.logs import log_name
 from rlx.runs.ranks import Heartbeat
-from rlx.runs.rewind import log_name
 from rlx.system.clock import AwakeClock, ChangeTimer
 from rlx.training.context import RankContext, Stopwatch
 from rlx.training.envs import LocalEnvs

@@ -19,12 +19,11 @@ from rlx.algorithms.policy import space_mismatches
 from rlx.algorithms.resources import check_buffers, refusing_huge_networks
 from rlx.algorithms.rng import preserved_rng
 from rlx.algorithms.sb3.callbacks import build_callbacks
-from rlx.config.algorithms import algorithm_of
+from rlx.config.algorithms import algorithm_of, uses_her
 from rlx.config.environments import family_of
-from rlx.config.hyperparameters import uses_her
 from rlx.config.schema import TrainConfig
-from rlx.envs.checks.quick import quick_check, trial_backend
-from rlx.envs.spaces.adaptation import Adaptation
+from rlx.envs.adaptation import Adaptation
+from rlx.envs.quick_check import quick_check, trial_backend
 from rlx.envs.tracker import EpisodeTracker
 from rlx.envs.vec_env import SpacesVecEnv, TrainingVecEnv
 from rlx.errors import InputError

@@ -19,18 +19,16 @@ from rlx.algorithms.sb3.weights import (
     restore_weights,
     with_current_hyperparameters,
 )
-from rlx.config.validation import flatten
-from rlx.envs.checks.quick import first_state, repeats_itself
+from rlx.config.settings import flatten
+from rlx.envs.quick_check import initial_state, is_deterministic
 from rlx.envs.state import with_changed_start
 from rlx.envs.tracker import EpisodeTracker, can_verify_replay
 from rlx.errors import InputError, RlxError, RunError
 from rlx.policies.files import PolicyFiles
-from rlx.runs.checkpoints import Checkpoint, current_state
-from rlx.runs.creation import library_versions
-from rlx.runs.history import config_at_fork
+from rlx.runs.checkpoints import Checkpoint, current_state, read_segments
+from rlx.runs.history import config_at_fork, library_versions
 from rlx.runs.ranks import Stage
 from rlx.runs.record import IncidentCause, IncidentKind
-from rlx.runs.segments import read_segments
 from rlx.system.user_code import edited_sources
 from rlx.training.context import RankContext
 from rlx.training.strategies import SingleProcess
@@ -239,7 +237,7 @@ class Resume:
             return "env.replay is false"
         # A replay that cannot stop at its first difference is tried on spare copies first.
         if not (
-            can_verify_replay(self.state["envs"]) or repeats_itself(config.env, config.hardware)
+            can_verify_replay(self.state["envs"]) or is_deterministic(config.env, config.hardware)
         ):
             return "the environment does not repeat itself from a seed"
         return None
@@ -251,7 +249,7 @@ class Resume:
         config = self.context.config
         try:
             envs = config_at_fork(self.context.run).env, config.env
-            parent_start, fork_start = (first_state(env, config.hardware) for env in envs)
+            parent_start, fork_start = (initial_state(env, config.hardware) for env in envs)
         except RlxError as error:
             raise InputError(
                 "The environment's saved state may undo the keys of this fork, and rlx cannot "

@@ -7,8 +7,8 @@ import pytest
 from commands import QUICK
 
 import rlx
-from rlx.runs.evaluations import Evaluation, best_of, read_evaluations
 from rlx.runs.folder import RunFolder
+from rlx.runs.logs import Evaluation, best_of, read_evaluations
 
 A2C = *QUICK, "algo=a2c", "hardware.vec=inline", "eval.episodes=3"
 

@@ -8,7 +8,7 @@ from commands import toy
 from rlx.config.environments import GymConfig
 from rlx.envs.tracker import EpisodeTracker
 from rlx.envs.vec_env import TrainingVecEnv
-from rlx.envs.vector.backend import Backend
+from rlx.envs.vector.pool import Backend
 
 
 def test_relabelled_rewards_are_scaled_like_the_real_ones():

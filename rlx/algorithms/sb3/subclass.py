@@ -36,9 +36,9 @@ from rlx.algorithms.arguments import (
     subclass_kwargs,
 )
 from rlx.algorithms.rng import preserved_rng
-from rlx.config.hyperparameters import AlgoConfig
+from rlx.config.algorithms import AlgoConfig
 from rlx.config.secrets import revealed
-from rlx.config.validation import defaults, merged
+from rlx.config.settings import defaults, merged
 from rlx.errors import InputError
 from rlx.system.redaction import holds_secret, watched_secrets
 
