@@ -13,10 +13,9 @@ from stable_baselines3.common.logger import Logger
 
 from rlx.algorithms.acceleration import build_fast_agent
 from rlx.algorithms.sb3.agents import OnPolicyAgent
-from rlx.distributed.group import SINGLE_PROCESS
 from rlx.config.algorithms import ALGORITHMS
-from rlx.distributed.gradients import flat_weights, train_synchronously
-from rlx.distributed.group import PeerLost, PeerWaits, TorchProcessGroup
+from rlx.distributed.gradients import flat_weights
+from rlx.distributed.group import SINGLE_PROCESS, PeerLost, PeerWaits, TorchProcessGroup
 
 STEPS, ENVS = 16, 4
 ROLLOUT = "observations", "actions", "values", "log_probs", "advantages", "returns"

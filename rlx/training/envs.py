@@ -21,7 +21,7 @@ from rlx.runs.ranks import Heartbeat
 from rlx.runs.record import IncidentKind
 from rlx.system.resources import available_cores
 from rlx.training.context import RankContext, Stopwatch
-from rlx.training.episode_log import monitor_layout
+from rlx.runs.logs import monitor_layout
 
 log = logging.getLogger(__name__)
 

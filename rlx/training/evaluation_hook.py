@@ -16,6 +16,7 @@ from rlx.evaluation.scoring import (
     score_sampling_too,
     summarize,
 )
+from rlx.evaluation.scoring import SamplingCheck
 from rlx.runs.checkpoints import is_new_best
 from rlx.runs.logs import Evaluation, append_evaluation
 from rlx.runs.record import IncidentKind
@@ -28,9 +29,6 @@ from rlx.training.metrics import Metrics
 _TIME_SHARE = 0.07
 # A very short run gets this many seconds for them all the same.
 _MIN_SECONDS = 2.0
-
-# The evaluation of a policy that samples its actions, and a sentence that compares it.
-_Sampled = tuple[Evaluation, str]
 
 log = logging.getLogger(__name__)
 
@@ -99,18 +97,18 @@ class EvaluationHook(Hook):
 
     def _evaluate_briefly(self, global_step: int) -> Evaluation | None:
         """Play as many episodes as evaluation's share of the time allows, which may be none."""
-        if (limit := self._limit(global_step)) is None:
+        if (budget := self._budget(global_step)) is None:
             return None
-        copies = self._evaluator.open().count  # The final evaluation needs them in any case.
+        copies = self._evaluator.open().num_envs  # The final evaluation needs them in any case.
         start, deterministic = time.monotonic(), self._context.config.eval.deterministic
-        played = self._evaluator.play(self._policy(), deterministic=deterministic, ration=limit)
+        played = self._evaluator.play(self._policy(), deterministic=deterministic, budget=budget)
         seconds = time.monotonic() - start
         self._seconds_per_round = seconds / max(math.ceil(len(played) / copies), 1)
         self._seconds_played += seconds
         self._steps_played += sum(episode.length for episode in played)
         return summarize(global_step, played) if played else None
 
-    def _limit(self, global_step: int) -> EvaluationBudget | None:
+    def _budget(self, global_step: int) -> EvaluationBudget | None:
         """Return how much an evaluation may play now, or None if that is less than an episode."""
         context, config = self._context, self._context.config
         steps = global_step - self._first_step
@@ -129,9 +127,9 @@ class EvaluationHook(Hook):
         # Giving up wastes all that was spent, so an evaluation may borrow from the rest of the run.
         whole_run = (config.total_timesteps - self._first_step) / steps * training_seconds
         left = max(_TIME_SHARE * whole_run, _MIN_SECONDS) - self._seconds_played
-        return EvaluationBudget(episodes, seconds, most_seconds=2 * max(left, seconds))
+        return EvaluationBudget(episodes, seconds, 2 * max(left, seconds))
 
-    def _evaluate_fully(self, progress: Progress) -> tuple[Evaluation, _Sampled | None]:
+    def _evaluate_fully(self, progress: Progress) -> tuple[Evaluation, SamplingCheck | None]:
         deterministic = self._context.config.eval.deterministic
         policy, latest = self._policy(), self._metrics.recent_episodes().latest
         lengths = [length for _, _, length, _ in latest]
@@ -147,17 +145,18 @@ class EvaluationHook(Hook):
         returns = [score for _, score, _, _ in latest]
         return evaluation, score_sampling_too(self._evaluator, policy, evaluation, returns)
 
-    def _report(self, progress: Progress, evaluation: Evaluation, sampled: _Sampled | None) -> None:
+    def _report(self, progress: Progress, evaluation: Evaluation, sampled: SamplingCheck | None) -> None:
         run, step = self._context.run, evaluation.step
         log.info("Evaluation at %s steps: %s", f"{step:,}", describe(evaluation))
         scalars = {"eval/mean_reward": evaluation.mean}
         if evaluation.success_rate is not None:
             scalars["eval/success_rate"] = evaluation.success_rate
         if sampled:
-            scalars["eval/sampled_mean_reward"], finding = sampled[0].mean, sampled[1]
-            log.log(logging.WARNING if progress.is_finished else logging.INFO, "%s", finding)
+            scalars["eval/sampled_mean_reward"] = sampled.evaluation.mean
+            level = logging.WARNING if progress.is_finished else logging.INFO
+            log.log(level, "%s", sampled.message)
             if progress.is_finished:
-                run.note(IncidentKind.DETERMINISTIC_POLICY, step, finding)
+                run.note(IncidentKind.DETERMINISTIC_POLICY, step, sampled.message)
         append_evaluation(run, evaluation)
         self._evaluations.append(evaluation)
         self._metrics.log(step, scalars)

@@ -1,5 +1,6 @@
 """Restoring a rank from a checkpoint, and saying when the resume cannot be exact."""
 
+import functools
 import logging
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -25,7 +26,7 @@ from rlx.envs.state import with_changed_start
 from rlx.envs.tracker import EpisodeTracker, can_verify_replay
 from rlx.errors import InputError, RlxError, RunError
 from rlx.policies.files import PolicyFiles
-from rlx.runs.checkpoints import Checkpoint, current_state, read_segments
+from rlx.runs.checkpoints import Checkpoint, read_segments
 from rlx.runs.history import config_at_fork, library_versions
 from rlx.runs.ranks import Stage
 from rlx.runs.record import IncidentCause, IncidentKind
@@ -90,8 +91,8 @@ class Resume:
         same_ranks = checkpoint.manifest()["ranks"] == context.config.hardware.world_size
         part = context.rank if same_ranks and not context.is_server else 0
         # An optimiser moves its averages to the device itself, and keeps its step counts here.
-        loaded = torch.load(checkpoint.state(part), map_location="cpu", weights_only=False)
-        self._saved = current_state(loaded, context.run, checkpoint)
+        load = functools.partial(torch.load, map_location="cpu", weights_only=False)
+        self._saved = checkpoint.read_state(part, load)
         self.state: dict[str, Any] = self._saved["trainer"]
         self.elapsed: float = self._saved["elapsed"]
         # Whether the checkpoint has the episodes that were under way on this rank.

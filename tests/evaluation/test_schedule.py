@@ -21,7 +21,7 @@ def in_own_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def no_time_limit(monkeypatch):
     """However slow this machine is, no evaluation is skipped for its time."""
-    monkeypatch.setattr("rlx.training.hooks.evaluation._SECONDS_IN_ANY_RUN", math.inf)
+    monkeypatch.setattr("rlx.training.evaluation_hook._MIN_SECONDS", math.inf)
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def step_clock(monkeypatch):
     """Time passes only in the environment's steps, so the count does not depend on the machine."""
     steps = []
     clock = SimpleNamespace(sleep=steps.append, monotonic=lambda: len(steps))
-    for module in "plant", "rlx.training.hooks.evaluation", "rlx.evaluation.scoring":
+    for module in "plant", "rlx.training.evaluation_hook", "rlx.evaluation.scoring":
         monkeypatch.setattr(f"{module}.time", clock)
     monkeypatch.setattr("rlx.training.context.RankContext.elapsed", property(lambda _: len(steps)))
 

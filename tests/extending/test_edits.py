@@ -94,7 +94,7 @@ def test_an_edit_that_a_resume_cannot_repeat_is_named(run, keys, what, named):
 
 
 def test_the_environments_show_what_sb3s_own_do_across_a_resume(run, monkeypatch):
-    monkeypatch.setattr("rlx.envs.call_log.MOST_CALLS", 20)
+    monkeypatch.setattr("rlx.envs.journal.MAX_CALLS", 20)
     expected, first, second = EnvReader(), EnvReader(), EnvReader()
     A2C("MlpPolicy", make_vec_env("Counting-v0", 2), seed=0).learn(80, expected)
     keys = "env=gym", "env.id=Counting-v0", "algo=a2c", "n_envs=2", "seed=0"

@@ -17,7 +17,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from rlx.algorithms.building import build_agent
 from rlx.algorithms.sb3.subclass import subclass_values
 from rlx.config.changes import changed_config
-from rlx.config.hydra_command import compose_one_run
+from rlx.config import resolve
 
 pytestmark = pytest.mark.filterwarnings("ignore:You have specified a mini-batch size")
 
@@ -90,7 +90,7 @@ def importable(monkeypatch):
 
 
 def configured(*words):
-    return compose_one_run([*words])[1]
+    return resolve([*words])
 
 
 def under(config, cls, **keys):

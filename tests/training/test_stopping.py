@@ -74,7 +74,7 @@ def test_a_second_ctrl_c_stops_at_once_and_damages_nothing(train, start, run, tm
 def test_a_pause_is_neither_a_stall_nor_training_time(train, run):
     command = train(*toy(delay=0.01), *WORKERS, "hardware.timeout=3", "total_timesteps=300")
     command.until(lambda: has_episodes(run))
-    workers = command.descendants("rlx.envs.vector.worker_process")
+    workers = command.descendants("rlx.envs.vector.workers")
     for worker in workers:
         worker.suspend()
     command.signal_group(signal.SIGSTOP)

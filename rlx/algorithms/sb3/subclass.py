@@ -59,7 +59,7 @@ def build_subclass(
 ) -> BaseAlgorithm:
     """Build the subclass that `algo._target_` names."""
     given = {"seed": seed, "device": device}
-    # A run from before `user_keys` has trained on all of the values that it records.
+    # Without `user_keys`, every recorded value wins over the subclass's own defaults.
     if algo.user_keys is None:
         model = algorithm_class(algo)(env=env, **given, **constructor_arguments(algo, env))
     else:
