@@ -16,12 +16,11 @@ from rlx.envs.quick_check import choose_backend
 from rlx.envs.tracker import Episode, EpisodeTracker
 from rlx.envs.vec_env import TrainingVecEnv, UserCodeVecEnv
 from rlx.monitor.writer import MonitorWriter
-from rlx.runs.logs import WINDOW, Recent, Result, succeeded
+from rlx.runs.logs import WINDOW, Recent, Result, monitor_layout, succeeded
 from rlx.runs.ranks import Heartbeat
 from rlx.runs.record import IncidentKind
 from rlx.system.resources import available_cores
 from rlx.training.context import RankContext, Stopwatch
-from rlx.runs.logs import monitor_layout
 
 log = logging.getLogger(__name__)
 

@@ -12,11 +12,11 @@ from rlx.errors import EnvironmentFault
 from rlx.evaluation.scoring import (
     EvaluationBudget,
     Evaluator,
+    SamplingCheck,
     describe,
     score_sampling_too,
     summarize,
 )
-from rlx.evaluation.scoring import SamplingCheck
 from rlx.runs.checkpoints import is_new_best
 from rlx.runs.logs import Evaluation, append_evaluation
 from rlx.runs.record import IncidentKind
@@ -145,7 +145,9 @@ class EvaluationHook(Hook):
         returns = [score for _, score, _, _ in latest]
         return evaluation, score_sampling_too(self._evaluator, policy, evaluation, returns)
 
-    def _report(self, progress: Progress, evaluation: Evaluation, sampled: SamplingCheck | None) -> None:
+    def _report(
+        self, progress: Progress, evaluation: Evaluation, sampled: SamplingCheck | None
+    ) -> None:
         run, step = self._context.run, evaluation.step
         log.info("Evaluation at %s steps: %s", f"{step:,}", describe(evaluation))
         scalars = {"eval/mean_reward": evaluation.mean}

@@ -16,8 +16,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 from rlx.algorithms.building import build_agent
 from rlx.algorithms.sb3.subclass import subclass_values
-from rlx.config.changes import changed_config
 from rlx.config import resolve
+from rlx.config.changes import changed_config
 
 pytestmark = pytest.mark.filterwarnings("ignore:You have specified a mini-batch size")
 

@@ -30,9 +30,7 @@ def test_a_failed_worker_is_named_and_replaced(train, run, tmp_path, fault, name
 @pytest.mark.long
 def test_a_worker_killed_or_frozen_from_outside_is_replaced(train, run, action, named):
     command = train(*toy(delay=0.002), *WORKERS, "hardware.timeout=2", "total_timesteps=1200")
-    worker = command.until(lambda: has_episodes(run)).descendants("rlx.envs.vector.workers")[
-        0
-    ]
+    worker = command.until(lambda: has_episodes(run)).descendants("rlx.envs.vector.workers")[0]
     getattr(worker, action)()
     assert re.search(rf"\(pid {worker.pid}\) .*{named}", command.wait().stderr)
     assert set(all_rows(run, ("r", "l"))) == {(10, 10)}
