@@ -5,6 +5,7 @@ import functools
 import inspect
 from pathlib import Path
 
+import numpy as np
 import pytest
 import sb3_contrib
 import stable_baselines3
@@ -76,6 +77,7 @@ def example(kind):
         case "ActorCriticPolicy":
             return example("PPO").policy
         case "StateDependentNoiseDistribution":
+            example("PPO").predict(np.zeros(3))
             return example("PPO").policy.action_dist
         case "NormalActionNoise":
             return NormalActionNoise(0, 1)
