@@ -12,10 +12,16 @@ How words become values:
     words.py          Parsing key=value words and a command's flags
     resolver.py       Defaults, then the recipe, then YAML files, then words
     sources.py        The files and generated options that Hydra composes
+    hydra_errors.py   Plain messages for what Hydra refuses
     recipes.py        Tuned values: rlx's own, or those of an RL Zoo file
     interpolation.py  `${...}`, without storing a secret (secrets.py)
     changes.py        Words on top of a stored config, for a resume or a fork
     rules.py          The checks that involve several keys
+
+What a config is turned into:
+
+    hydra_job.py      A run's .hydra/ folder and Hydra's callbacks
+    sbatch.py         The options of a SLURM job
 
 Nothing here loads torch or a simulator.
 """

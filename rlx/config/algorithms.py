@@ -3,7 +3,7 @@
 The keys are the arguments of SB3's constructors, with SB3's names and defaults. An entry names
 its classes by import path, so that checking a config does not load torch.
 
-To add an algorithm, write a class of keys and an entry below it, as the others do.
+To add an algorithm, write an entry. If it has keys of its own, write their class above the entry.
 """
 
 import dataclasses

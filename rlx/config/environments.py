@@ -3,7 +3,7 @@
 An entry names its module by import path, so that checking a config loads no simulator. The end of
 the file says which family, and which package, a Gymnasium id belongs to.
 
-To add a family, write a class of keys and an entry below it, as the others do.
+To add a family, write an entry. If it has keys of its own, write their class above the entry.
 """
 
 import dataclasses
@@ -24,7 +24,7 @@ class Family:
     """An entry of `FAMILIES`: how a family of environments is built, vectorised and replayed."""
 
     config: type["EnvConfig"]
-    module: str  # defines make_vector_env and make_renderer
+    module: str  # its import path; rlx.envs.families says what it must define
     backends: tuple[str, ...] = ("inline", "process")  # the values of hardware.vec that it takes
     preferred_backend: Literal["native", "process"] | None = None  # None: time a step to choose
     trusted: bool = False  # it does not crash, so it needs no worker process to contain it
@@ -87,8 +87,8 @@ class EnvConfig:
 
     @property
     def env_id(self) -> str:
-        """The id in the headers of Monitor files."""
-        raise NotImplementedError
+        """The task's id, as it stands in the headers of Monitor files."""
+        return self.family
 
     @property
     def info_columns(self) -> list[str]:
@@ -103,7 +103,7 @@ class EnvConfig:
     @property
     def frames_per_step(self) -> int:
         """Steps of the underlying simulator in one agent step."""
-        raise NotImplementedError
+        return 1
 
 
 @section

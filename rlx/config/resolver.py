@@ -26,6 +26,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import yaml
 from hydra._internal.config_loader_impl import get_overrides_dirname
 from hydra._internal.config_repository import IConfigRepository
@@ -37,30 +38,23 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from rlx.config.algorithms import ALGORITHMS
-from rlx.config.environments import FAMILIES, is_id
+from rlx.config.environments import is_id
+from rlx.config.hydra_errors import hint_for_unknown_key, missing_option_error, plain_error
 from rlx.config.interpolation import Interpolator
-from rlx.config.recipes import Recipe, tuned_ids
+from rlx.config.recipes import Recipe
 from rlx.config.rules import MOST_JOBS, check_rules, warn_of_idle_keys
-from rlx.config.schema import TASK_KEYS, TRACKERS, Origin, TrainConfig, parse_config
-from rlx.config.secrets import REFERENCE, revealed
+from rlx.config.schema import TASK_KEYS, Origin, TrainConfig, parse_config
+from rlx.config.secrets import REFERENCE, concealed, revealed
 from rlx.config.settings import defaults, flatten, merged
 from rlx.config.sources import FileLoader, Layer, preset_of, set_hydra_globals, shipped_presets
 from rlx.config.sweeps import SweepConfig
 from rlx.config.words import FILE_FLAGS, Command, concealed_words, hydra_spelling, key_of
-from rlx.errors import InputError, suggest
+from rlx.errors import InputError
 from rlx.system.console import warn_once
 
 # The top-level keys that have no say in which recipe a run gets.
 _PLAIN_KEYS = defaults(TrainConfig).keys() - {"zoo"}
-# Keys that users of SB3 and RL Zoo try, with what rlx calls them.
-_KEYS_ELSEWHERE = {
-    "algo.seed": "seed",
-    "algo.device": "hardware.device",
-    "algo.n_envs": "n_envs",
-    "algo.n_timesteps": "total_timesteps",
-    "env.normalize": "normalize.obs and normalize.reward",
-}
+_CHOICE_OF_GROUP = re.compile(r"(env|algo|hardware|logger|hydra/\w+)=")
 _TUNED_ENV_IS_GONE = (
     "The tuned/env group is no longer read. Move the values of tuned/env/ALGO/ENV.yaml into a file "
     "tuning/NAME.yaml that begins with `# @package _global_`, and add +tuning=NAME."
@@ -137,7 +131,10 @@ class Resolver:
         _prepare_omegaconf()
         self._file_flags = command.config_name, command.flags.get("--config-dir")
         self._loader = FileLoader(*self._file_flags)
-        self._search_path = [w for w in command.overrides if key_of(w) == "hydra.searchpath"]
+        self._search_path = [
+            word for word in command.overrides if key_of(word) == "hydra.searchpath"
+        ]
+        # Unlike the cache, this travels with a launcher's jobs, so they need no zoo= file.
         self._recipe_values: dict[Recipe, dict[str, Any]] = {}
         self._cache = _Cache()
 
@@ -149,28 +146,13 @@ class Resolver:
         with self._explaining_errors(words):
             FileLoader.validate_sweep_overrides_legal(self._parse(words), RunMode.RUN, False)
             words = _without_replaced_preset(words, self._outline(words))
-            tree, origins, users_files = self._files_and_recipe(words)
-            values = self._parse([word for word in words if not self._chooses_files(word)])
-            FileLoader._apply_overrides_to_config(values, tree)
-        for override in values:
-            origins |= dict.fromkeys(
-                flatten({override.key_or_group: override.value()}), Origin.USER
-            )
-        # An env file of the user's that has no `name:` goes by its file name.
-        env_choice = tree.hydra.runtime.choices.env
-        is_named = origins.get("env.name") is Origin.USER or any(map(_names_task, words))
-        if f"env/{env_choice}" in users_files and not is_named:
-            tree.env.name = env_choice
+            tree, layers, origins = self._merge_files_and_recipe(words)
+            origins |= dict.fromkeys(self._set_values(tree, words), Origin.USER)
+        if origins.get("env.name") is not Origin.USER and not set(TASK_KEYS) & _keys_of(words):
+            _name_after_users_file(tree, layers)
         hydra_words = [word for word in words if _is_for_hydra(word)]
         words = [word for word in words if not _is_for_hydra(word)]
-        # Hydra has seen only the words that choose files, so its record of them is completed here.
-        job = tree.hydra.job
-        tree.hydra.overrides.task = words
-        job.override_dirname = get_overrides_dirname(
-            self._parse(words), **job.config.override_dirname
-        )
-        if job_number is not None:
-            job.id = job.num = job_number
+        _describe_job(tree, self._parse(words), job_number)
         return Resolved(tree, origins, words, hydra_words)
 
     def choices(self, word: str, *, intervals: bool = True) -> list[str]:
@@ -229,72 +211,74 @@ class Resolver:
     def _chooses_files(self, word: str) -> bool:
         """Return True for a word that Hydra must see as it merges the files."""
         (override,) = self._parse([word])
-        chooses_option = self.is_group(override.key_or_group) and not isinstance(
-            override.value(), dict
-        )
-        return chooses_option or _is_for_hydra(word)
+        has_keys = isinstance(override.value(), dict)  # as in hardware={device:cpu}
+        return _is_for_hydra(word) or (self.is_group(override.key_or_group) and not has_keys)
 
-    def _files(self, words: list[str]) -> tuple[DictConfig, list[Layer]]:
-        """Return a fresh copy of the defaults and the files that the words choose."""
-        key = tuple(filter(self._chooses_files, words))
-        if key not in self._cache.files:
-            tree, layers = self._loader.compose(list(key))
+    def _merge_files(self, words: list[str]) -> tuple[DictConfig, list[Layer]]:
+        """Return a new tree of the defaults and of the files that the words choose."""
+        choices = tuple(filter(self._chooses_files, words))
+        if choices not in self._cache.files:
+            tree, layers = self._loader.compose(list(choices))
             _check_files(tree, self._loader.config_name, self._repository())
-            self._cache.files[key] = pickle.dumps((tree, layers))  # far quicker than deepcopy
-        return pickle.loads(self._cache.files[key])
+            # Unpickling is far quicker than a deepcopy. Plain pickle fails on Hydra's plugins.
+            self._cache.files[choices] = cloudpickle.dumps((tree, layers))
+        return pickle.loads(self._cache.files[choices])
+
+    def _set_values(self, tree: DictConfig, words: list[str]) -> list[str]:
+        """Apply the words that choose no files, and return the dotted keys that they set."""
+        overrides = self._parse([word for word in words if not self._chooses_files(word)])
+        FileLoader._apply_overrides_to_config(overrides, tree)
+        values = [{override.key_or_group: override.value()} for override in overrides]
+        return [key for value in values for key in flatten(value)]
 
     def _outline(self, words: list[str]) -> DictConfig:
         """Return the tree under only the words that may decide the task and the recipe."""
         words = [word for word in words if self._chooses_files(word) or _may_decide_recipe(word)]
-        if (key := tuple(words)) not in self._cache.outlines:
-            tree, _ = self._files(words)
-            values = self._parse([word for word in words if not self._chooses_files(word)])
-            FileLoader._apply_overrides_to_config(values, tree)
-            self._cache.outlines[key] = tree
-        return self._cache.outlines[key]
+        if tuple(words) not in self._cache.outlines:
+            tree, _ = self._merge_files(words)
+            self._set_values(tree, words)
+            self._cache.outlines[tuple(words)] = tree
+        return self._cache.outlines[tuple(words)]
 
-    def _files_and_recipe(self, words: list[str]) -> tuple[DictConfig, dict[str, Origin], set[str]]:
-        """Return a fresh tree with the recipe, who set its keys, and the paths of users' files."""
+    def _merge_files_and_recipe(
+        self, words: list[str]
+    ) -> tuple[DictConfig, list[Layer], dict[str, Origin]]:
+        """Do as `_merge_files`, and add the recipe. Also return who has set which key."""
         recipe = _recipe_for(self._outline(words))
+        if recipe not in self._recipe_values:
+            self._recipe_values[recipe] = recipe.values()
         key = tuple(filter(self._chooses_files, words)), recipe
-        if key not in self._cache.with_recipe:
-            if recipe not in self._recipe_values:
-                self._recipe_values[recipe] = recipe.values()
-            tree, layers = self._files(words)
+        if key not in self._cache.files_and_recipe:
+            tree, layers = self._merge_files(words)
             origins = _add_recipe(tree, layers, self._recipe_values[recipe], recipe.origin)
-            users_files = {layer.path for layer in layers if layer.is_users}
-            self._cache.with_recipe[key] = pickle.dumps((tree, origins, users_files))
-        return pickle.loads(self._cache.with_recipe[key])
+            self._cache.files_and_recipe[key] = cloudpickle.dumps((tree, layers, origins))
+        return pickle.loads(self._cache.files_and_recipe[key])
 
     @contextlib.contextmanager
     def _explaining_errors(self, words: list[str]) -> Iterator[None]:
         try:
             yield
         except MissingConfigException as error:
-            raise _missing_option_error(error, self._loader) from None
+            raise missing_option_error(error, self._loader) from None
         except (HydraException, OmegaConfBaseException, ValueError, yaml.YAMLError) as error:
             if unknown := re.match(r"Could not override '([^']+)'", str(error)):
                 with contextlib.suppress(HydraException):
-                    groups = [
-                        w for w in words if re.match(r"(env|algo|hardware|logger|hydra/\w+)=", w)
-                    ]
-                    hint = _hint_for_unknown_key(unknown[1], self._files(groups)[0])
+                    tree, _ = self._merge_files(list(filter(_CHOICE_OF_GROUP.match, words)))
+                    hint = hint_for_unknown_key(unknown[1], tree)
                     raise InputError(f"Unknown key {unknown[1]}.{hint}") from None
-            raise _plain_error(error) from None
+            raise plain_error(error) from None
 
 
-@dataclasses.dataclass
 class _Cache:
-    """What a `Resolver` has worked out so far, mostly by the words that it depends on."""
+    """What a `Resolver` has worked out so far, under the words that each result depends on."""
 
-    repository: IConfigRepository | None = None
-    is_group: dict[str, bool] = dataclasses.field(default_factory=dict)
-    overrides: dict[str, Override] = dataclasses.field(default_factory=dict)
-    files: dict[tuple[str, ...], bytes] = dataclasses.field(default_factory=dict)
-    outlines: dict[tuple[str, ...], DictConfig] = dataclasses.field(default_factory=dict)
-    with_recipe: dict[tuple[tuple[str, ...], Recipe], bytes] = dataclasses.field(
-        default_factory=dict
-    )
+    def __init__(self) -> None:
+        self.repository: IConfigRepository | None = None
+        self.is_group: dict[str, bool] = {}
+        self.overrides: dict[str, Override] = {}
+        self.files: dict[tuple[str, ...], bytes] = {}
+        self.files_and_recipe: dict[tuple[tuple[str, ...], Recipe], bytes] = {}
+        self.outlines: dict[tuple[str, ...], DictConfig] = {}
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         # A launcher pickles the resolver to disk, and the user's files may hold secrets.
@@ -311,20 +295,40 @@ class _ResolvingLoader(FileLoader):
     def load_configuration(
         self, config_name: str | None, overrides: list[str], *args: Any, **kwargs: Any
     ) -> DictConfig:
-        return self._resolver.resolve(overrides).tree
+        tree = self._resolver.resolve(overrides).tree
+        # A launcher pickles Hydra's keys with each job's result.
+        variables = OmegaConf.to_container(tree.hydra.job.env_set)
+        tree.hydra.job.env_set = concealed(variables, "hydra.job.env_set")
+        return tree
 
 
 def _is_for_hydra(word: str) -> bool:
     return key_of(word).startswith(("hydra.", "hydra/"))
 
 
-def _names_task(word: str) -> bool:
-    return key_of(word) in TASK_KEYS
+def _keys_of(words: list[str]) -> set[str]:
+    return {key_of(word) for word in words}
 
 
 def _may_decide_recipe(word: str) -> bool:
     key = key_of(word)
     return key in TASK_KEYS or ("." not in key and key not in _PLAIN_KEYS)
+
+
+def _name_after_users_file(tree: DictConfig, layers: list[Layer]) -> None:
+    """If `env=` chose a file of the user's, name the environment after that file."""
+    choice = tree.hydra.runtime.choices.env
+    if any(layer.is_users and layer.path == f"env/{choice}" for layer in layers):
+        tree.env.name = choice
+
+
+def _describe_job(tree: DictConfig, overrides: list[Override], job_number: int | None) -> None:
+    """Complete Hydra's keys about the job. Hydra has seen only the words that choose files."""
+    job = tree.hydra.job
+    tree.hydra.overrides.task = [override.input_line for override in overrides]
+    job.override_dirname = get_overrides_dirname(overrides, **job.config.override_dirname)
+    if job_number is not None:
+        job.id = job.num = job_number
 
 
 # The recipe.
@@ -350,20 +354,19 @@ def _recipe_for(outline: DictConfig) -> Recipe:
 def _add_recipe(
     tree: DictConfig, layers: list[Layer], values: dict[str, Any], origin: Origin
 ) -> dict[str, Origin]:
-    """Merge a recipe's values into the keys that no file has set. Return who set which key."""
+    """Give a recipe's values to the keys that no file has set. Return who has set which key."""
     last_layer = {key: layer for layer in layers for key in layer.values}
-    taken = {
+    set_by_files = [
         key
         for key, layer in last_layer.items()
         if not layer.holds_defaults and layer.values[key] != {}
-    }
-    values = _without_keys(_with_replaceable_net_arch(values), taken)
+    ]
+    values = _without_keys(_with_replaceable_net_arch(values), set_by_files)
     with open_dict(tree):
         tree.merge_with(values)
-    set_by_user = [key for key, layer in last_layer.items() if layer.is_users]
-    origins = dict.fromkeys(flatten(values), origin) | dict.fromkeys(set_by_user, Origin.USER)
-    # A file that only inherits has an empty `env` or `algo`, which sets nothing.
-    return {key: who for key, who in origins.items() if key not in ("env", "algo")}
+    # A file that only inherits leaves an empty `env` or `algo`, which sets nothing.
+    set_by_user = {key for key, layer in last_layer.items() if layer.is_users} - {"env", "algo"}
+    return dict.fromkeys(flatten(values), origin) | dict.fromkeys(set_by_user, Origin.USER)
 
 
 def _without_keys(
@@ -397,7 +400,7 @@ def _without_replaced_preset(words: list[str], outline: DictConfig) -> list[str]
 
     Neither the preset's name nor its tuned values may reach the other task.
     """
-    choice, typed_keys = str(outline.hydra.runtime.choices.env), set(map(key_of, words))
+    choice, typed_keys = str(outline.hydra.runtime.choices.env), _keys_of(words)
     chosen = preset_of(choice)
     inherited = shipped_presets().get(OmegaConf.select(outline, "env.name"))
     preset = chosen or (None if "env.name" in typed_keys else inherited)
@@ -411,12 +414,13 @@ def _without_replaced_preset(words: list[str], outline: DictConfig) -> list[str]
         return words  # the choice is a user's file that is named like an id
     if not chosen:  # a user's file has inherited the preset's name, but none of its tuned values
         return [*words, f"env.name='${{{key}}}'"]
-    if any(word.startswith("env=") for word in words):
+    others = [word for word in words if not re.match(r"env=(?!\{)", word)]
+    if others != words:
         warn_once(f"{key}={task} is not {choice}, so it trains as env={preset.family}.")
-    return [f"env={preset.family}", *(word for word in words if not word.startswith("env="))]
+    return [f"env={preset.family}", *others]
 
 
-# Errors, with a cause and a remedy.
+# Checks.
 
 
 def _check_files(tree: DictConfig, config_name: str, repository: IConfigRepository) -> None:
@@ -443,57 +447,7 @@ def _interpolated(interpolator: Interpolator, keys: list[str]) -> dict[str, Any]
     except MissingMandatoryValue as error:
         raise InputError(f"{error.full_key} has no value. Add {error.full_key}=VALUE.") from None
     except OmegaConfBaseException as error:
-        raise _plain_error(error) from None
-
-
-def _plain_error(error: Exception) -> InputError:
-    """Return the first lines of an error from Hydra or OmegaConf."""
-    cause = error.__cause__ if isinstance(error, HydraException) else None
-    lines = [*str(error).splitlines()[:3], *str(cause or "").splitlines()[:1]]
-    return InputError("\n".join(line for line in lines if line and not line.startswith("See http")))
-
-
-def _missing_option_error(error: MissingConfigException, loader: FileLoader) -> InputError:
-    missing = str(error.missing_cfg_file)
-    group, _, choice = missing.rpartition("/")
-    folders = [source.path for source in loader.get_sources() if source.scheme() == "file"]
-    for folder, suffix in itertools.product(folders, (".yml", ".YAML", ".yaml.txt")):
-        if (path := Path(folder, missing + suffix)).is_file():
-            return InputError(f"Hydra cannot find {path}. Rename it to {choice}.yaml.")
-    if not error.options:
-        return _plain_error(error)
-    ids = tuned_ids() if group == "env" else []
-    others = ", and any Gymnasium id, as Id-v0 or module:Id" if ids else ""
-    return InputError(
-        f"Unknown {group}={choice}.{suggest(choice, [*error.options, *ids])}\n"
-        f"The choices are {', '.join(error.options)}{others}; --config-dir adds your own."
-    )
-
-
-def _hint_for_unknown_key(key: str, tree: DictConfig) -> str:
-    """Return a sentence that says what to write instead. `tree` has the keys that do exist."""
-    if key in _KEYS_ELSEWHERE:
-        return f" Set {_KEYS_ELSEWHERE[key]}."
-    tracker = re.match(r"logger\.(\w+)\.", key)
-    if tracker and tracker[1] in TRACKERS and tracker[1] not in tree.logger:
-        return f" Add logger={tracker[1]}."
-    group, _, name = key.partition(".")
-    registry: Any = {"algo": ALGORITHMS, "env": FAMILIES}.get(group, {})
-    owners = [
-        f"{group}={choice}"
-        for choice, entry in registry.items()
-        if name in defaults(entry.config) and getattr(entry, "is_choice", True)
-    ]
-    if owners:
-        return f" It belongs to {', '.join(owners)}."
-    values: Any = OmegaConf.to_container(tree)
-    known = [other for other in flatten(values) if other.startswith("hydra.") == ("hydra." in key)]
-    same_name = [other for other in known if other.endswith("." + key.rpartition(".")[2])]
-    return (
-        suggest(key, [*known, "env", "algo", "hardware"])
-        or (f" Did you mean {same_name[0]}?" if same_name else "")
-        or " `rlx train --help` lists the keys."
-    )
+        raise plain_error(error) from None
 
 
 # The functions that `${...}` can call.

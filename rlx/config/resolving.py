@@ -24,12 +24,3 @@ def keys_from_seed(written: DictConfig) -> dict[str, Any]:
             except (InputError, OmegaConfBaseException):
                 resolver.from_seed |= {key: text} if "seed}" in str(text) else {}
     return resolver.from_seed
-
-
-def stored_keys_from_seed(run: Path) -> dict[str, Any] | None:
-    """`keys_from_seed` of the .hydra/config.yaml in a run's folder; None if it has none."""
-    try:
-        text = (run / ".hydra/config.yaml").read_text(encoding="utf-8")
-        return keys_from_seed(OmegaConf.create(text)) if re.search(r"\$\{.*seed", text) else {}  # type: ignore[arg-type]
-    except (OSError, ValueError, yaml.YAMLError):
-        return None

@@ -470,9 +470,8 @@ def parse_config(values: Mapping[str, Any]) -> TrainConfig:
     }
     env = dataclasses.replace(parts["env"], name=parts["env"].name or parts["env"].default_name)
     if isinstance(env, GymConfig):
-        adapt = env.adapt and "adapt" in values["env"]  # OLD: for the migration
         adapt_images = _may_adapt_images(parts["algo"], parts["normalize"])
-        env = dataclasses.replace(env, adapt=adapt, adapt_images=adapt_images)
+        env = dataclasses.replace(env, adapt_images=adapt_images)
     return validate(TrainConfig, {**values, **parts, "env": env})
 
 

@@ -169,12 +169,11 @@ def test_an_entry_is_all_that_a_new_algorithm_or_family_needs(monkeypatch):
     @section
     class MazeConfig(EnvConfig):
         level: str = setting("easy", "The maze.")
-        env_id = property(lambda self: self.level)
 
     monkeypatch.setitem(FAMILIES, "maze", Family(MazeConfig, "not_imported"))
     monkeypatch.setitem(ALGORITHMS, "new", Algorithm(SACConfig, "not_imported.New"))
     config = configured("env=maze", "env.level=hard", "algo=new", "algo.tau=0.5")
-    assert (config.env.name, config.algo.name, config.algo.tau) == ("hard", "new", 0.5)
+    assert (config.env.name, config.env.level, config.algo.tau) == ("maze", "hard", 0.5)
     shown = train_help(["algo=new"])
     assert "env.level=easy" in shown and "algo.tau=0.005" in shown
 

@@ -13,7 +13,7 @@ from commands import contents, record
 from rlx.config import resolve
 from rlx.config.changes import changed_config, changed_keys, without_secrets
 from rlx.config.hydra_job import storable
-from rlx.config.resolver import resolve_one_run
+from rlx.config.resolver import Resolver, resolve_one_run
 from rlx.config.schema import parse_config
 from rlx.config.secrets import (
     looks_secret,
@@ -145,6 +145,16 @@ def test_however_a_secret_is_written_only_the_users_code_gets_it(variables, tmp_
     del kwargs["d"]
     assert SECRET.encode() not in pickle.dumps(kwargs)
     assert pickle.loads(pickle.dumps(kwargs)) == kwargs
+
+
+def test_what_a_launcher_pickles_has_no_secret_from_a_users_file(tmp_path):
+    (tmp_path / "site").mkdir()
+    text = f"# @package _global_\nhydra: {{job: {{env_set: {{API_KEY: {SECRET}}}}}}}"
+    (tmp_path / "site/mine.yaml").write_text(text)
+    loader = Resolver(Command.parse([f"--config-dir={tmp_path}"])).loader_for_launcher()
+    tree = loader.load_configuration("config", ["+site=mine"])
+    assert tree.hydra.job.env_set.API_KEY == SECRET
+    assert SECRET.encode() not in pickle.dumps((loader, tree))
 
 
 def test_settings_are_stored_as_they_are(plain, variables):

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import sys
 from typing import Any
@@ -18,7 +19,7 @@ from rlx.config.resolver import Resolved, Resolver
 from rlx.config.schema import TrainConfig
 from rlx.config.words import Command, key_of
 from rlx.errors import InputError
-from rlx.system.children import START_SECONDS, kill_descendants_on_exit
+from rlx.system.children import kill_descendants_on_exit
 from rlx.system.console import ignore_broken_pipes
 from rlx.system.signals import exit_on_stop_signals
 from rlx.system.user_code import add_to_module_path
@@ -82,40 +83,17 @@ def _sweep(command: Command, resolver: Resolver, resolved: Resolved) -> int:
 
 
 def _train_one(command: Command, resolver: Resolver, resolved: Resolved) -> int:
-    from rlx.launch import torchrun
-    from rlx.launch.caller import Caller
-    from rlx.launch.checks import check_new_run
-    from rlx.launch.creation import create_run, folders_to_make, refuse_if_taken
-    from rlx.launch.node import this_node, torchrun_shape
-    from rlx.launch.start import set_up_process
-    from rlx.launch.starting import start
-    from rlx.runs.folder import RunFolder
+    from rlx.launch.start import prepare_new_run, start
 
-    config, overrides = resolved.config, resolved.words
-    run = RunFolder(resolved.folder("hydra.run.dir").absolute())
-    leads, under_torchrun = this_node(config.hardware).leads, torchrun_shape() is not None
-    if leads and not under_torchrun:
-        refuse_if_taken(run)
-    set_up_process(config)
-    config = check_new_run(run, config, overrides)
-    if not leads:
-        patience = max(config.hardware.timeout, START_SECONDS)
-        return start(RunFolder(torchrun.learn_folder(patience)), config, Caller())
-    if config.hardware.dry_run:
-        return start(run, config, Caller())
-    if under_torchrun and (earlier := torchrun.earlier_folder(run.path)):
-        return start(RunFolder(earlier), config, Caller())
-    caller = Caller(new_folders=folders_to_make(run))
-    create_run(run, config, command.typed, overrides, os.getcwd())
-    if under_torchrun:
-        torchrun.announce_folder(run.path)
-    with run.starting():
-        return run_as_hydra_job(
-            resolver,
-            resolved.tree,
-            run.path,
-            lambda: exit_code_of(lambda: start(run, config, caller)),
-        )
+    config = resolved.config
+    launch = prepare_new_run(
+        resolved.folder("hydra.run.dir"), config, command.typed, resolved.words
+    )
+    if not launch.is_new:  # a dry run, or a run that another process of torchrun's has created
+        return start(launch)
+    with launch.run.starting():
+        task = functools.partial(exit_code_of, lambda: start(launch))
+        return run_as_hydra_job(resolver, resolved.tree, launch.run.path, task)
 
 
 def _print_config(config: TrainConfig, package: str | None) -> None:
