@@ -1,8 +1,8 @@
-"""Trains with no setting but env and algo, and compares the scores with RL Zoo's published ones.
+"""Train with only env and algo set, and compare the scores with RL Zoo's published ones.
 
     python benchmarks/zoo_scores.py [FOLDER] [--rows ppo-Acrobot-v1 ...] [--seeds 0 ...] [--stock]
 
-It takes several hours on one core, and goes on where it was stopped. It needs Box2D, minigrid
+It takes several hours on one core, and continues where it was stopped. It needs Box2D, minigrid
 and panda-gym. With --stock, a plain SB3 script trains on the same values and seeds instead.
 """
 
@@ -32,7 +32,7 @@ class Row(NamedTuple):
 
     @property
     def target(self) -> float | None:
-        """The mean less one deviation, or less a tenth of its size where that is lower."""
+        """The score to reach: the Zoo's mean, less one deviation or 10%, whichever is more."""
         return None if self.mean is None else self.mean - max(self.std, abs(self.mean) / 10)
 
 
@@ -60,8 +60,8 @@ def rlx(*words: object) -> str:
 
 
 def score(row: Row, seed: int, folder: Path, stock: bool) -> dict:
-    """The final policy's evaluation, which is kept beside its run."""
-    run = folder / row.name / f"{'stock-' * stock}{seed}"
+    """Return the final policy's evaluation. Train it first, unless a result is stored."""
+    run = folder / row.name / (f"stock-{seed}" if stock else str(seed))
     result, keys = run.with_suffix(".json"), (f"env={row.env}", f"algo={row.algo}")
     if not result.exists():
         if stock:
@@ -77,13 +77,13 @@ def score(row: Row, seed: int, folder: Path, stock: bool) -> dict:
 
 
 def line(row: Row, results: list[dict]) -> str:
-    """A row of the Markdown table."""
+    """Return a row of the Markdown table."""
     digits = 3 if row.mean is not None and abs(row.mean) < 1 else 1
-    median = statistics.median(each["mean"] for each in results)
+    median = statistics.median(result["mean"] for result in results)
     each_seed = ", ".join(
-        f"{each['mean']:.{digits}f}"
-        + ("" if each["success_rate"] is None else f" ({each['success_rate']:.0%} success)")
-        for each in results
+        f"{result['mean']:.{digits}f}"
+        + ("" if result["success_rate"] is None else f" ({result['success_rate']:.0%} success)")
+        for result in results
     )
     zoo = ["", "", ""]
     if row.target is not None:

@@ -1,4 +1,4 @@
-"""Trains as RL Zoo's script does, on stock SB3, with the values that rlx would take.
+"""Train as RL Zoo's script does, on stock SB3, with the values that rlx would take.
 
 python benchmarks/zoo_stock.py FOLDER env=ID algo=NAME seed=N
 """
