@@ -230,6 +230,6 @@ class Ruin(BaseCallback):
         return True
 
 
-for each in Oven, TwoRewards, Levels, Counting, Exchange:
-    gym.register(f"Plant{each.__name__}-v0", each, disable_env_checker=each is TwoRewards)
+for cls in Oven, TwoRewards, Levels, Counting, Exchange:
+    gym.register(f"Plant{cls.__name__}-v0", cls, disable_env_checker=cls is TwoRewards)
 gym.register("PlantLamp-v0", Lamp, max_episode_steps=4)

@@ -32,10 +32,10 @@ def check_files(saved: SavedModel) -> None:
     """Raise InputError if a file that rlx saved with the model is missing."""
     files, folder = saved.files, PolicyFolder(saved.files.model.parent)
     needed = set(saved.attributes.get("saved_beside", []))
-    if files.run is None:
+    if files.source_run is None:
         # The normaliser has been searched for, and check_environment decides about the state.
         needed -= {folder.normalizer.name, folder.env_state.name}
-    elif files.run.config.normalize.obs:
+    elif files.source_run.config.normalize.obs:
         needed.add(folder.normalizer.name)
     if files.normalizer:
         needed.discard(folder.normalizer.name)

@@ -55,7 +55,7 @@ class PolicyFiles:
         return dataclasses.replace(files, normalizer=normalizer)
 
     @functools.cached_property
-    def run(self) -> Run | None:
+    def source_run(self) -> Run | None:
         """The opened `source`."""
         return Run.open(self.source.path) if self.source else None
 

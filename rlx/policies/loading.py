@@ -94,10 +94,10 @@ class SavedPolicy:
             recipe = read_attributes(files.model).get(RECIPE_ATTRIBUTE, {})
             as_trained = {"adapt": bool(recipe), "adapt_images": recipe.get("images", False)}
             config = dataclasses.replace(config, env=dataclasses.replace(config.env, **as_trained))
-        if files.run is None:
+        if files.source_run is None:
             return cls(files, config, os.getcwd(), has_new_env=True)
-        config = dataclasses.replace(config, algo=files.run.config.algo)
-        return cls(files, config, files.run.record.working_dir, has_new_env=True)
+        config = dataclasses.replace(config, algo=files.source_run.config.algo)
+        return cls(files, config, files.source_run.record.working_dir, has_new_env=True)
 
     def with_changes(self, changes: Mapping[str, object]) -> "SavedPolicy":
         """Return the same policy under other values of `env.*` and `eval.*` keys."""
@@ -156,7 +156,7 @@ class SavedPolicy:
     ) -> "Policy":
         """Move the run's wrappers into the loaded policy, so that it acts in the raw environment.
 
-        A wrapper stays outside if it is no pure function, or if `can_apply` rejects it. If the
+        A wrapper stays outside if it is not a pure function, or if `can_apply` rejects it. If the
         caller could forget such a wrapper without any error, this raises InputError with `remedy`.
         With no `remedy`, it returns the partial policy.
         """
@@ -172,10 +172,10 @@ class SavedPolicy:
         return policy
 
     def _warn_of_edited_sources(self) -> None:
-        if self.files.run is None:
+        if self.files.source_run is None:
             return
         # A checkpoint has the record of its own time. The run may have been resumed since.
-        record = (Run.try_open(self.files.model.parent) or self.files.run).record
+        record = (Run.try_open(self.files.model.parent) or self.files.source_run).record
         current = current_sources(record)
         edited = [name for name, old in record.sources.items() if current.get(name, old) != old]
         if edited:

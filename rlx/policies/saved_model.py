@@ -95,8 +95,8 @@ class SavedModel:
     @functools.cached_property
     def trained_with(self) -> TrainedWith:
         """The `env` keys and the subclass that trained the model."""
-        if self.files.run:
-            config = self.files.run.record.config
+        if self.files.source_run:
+            config = self.files.source_run.record.config
             return TrainedWith(config["env"], config["algo"].get("_target_"))
         recorded = self.attributes.get("trained_with", {})
         return TrainedWith(recorded.get("env", {}), recorded.get("subclass"))

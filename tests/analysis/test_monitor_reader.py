@@ -1,3 +1,5 @@
+"""The reader keeps every whole row of a log that was saved again or damaged, and names the rest."""
+
 import codecs
 import gzip
 import os
@@ -133,12 +135,12 @@ def test_damaged_json_lines_keep_their_whole_rows(read):
     ]
 
 
-def test_a_comma_that_could_be_either_is_not_guessed(read):
+def test_a_comma_that_may_mark_decimals_or_thousands_is_not_guessed(read):
     log = read("r;l;t\n1,234;5;1\n7;5;2\n")
     assert (rows_of(log), faults_of(log)) == ([(7, 5, 2)], {Fault.AMBIGUOUS: [2]})
 
 
-def test_a_point_that_could_be_either_is_not_guessed_between_semicolons(read):
+def test_a_point_that_may_mark_thousands_is_not_guessed_between_semicolons(read):
     log = read("r;l;t\n3.200;5;1\n7;1.000;2\n7;5;3\n")
     assert (rows_of(log), faults_of(log)) == ([(7, 5, 3)], {Fault.AMBIGUOUS: [2, 3]})
 
@@ -224,7 +226,7 @@ def test_the_unfinished_row_of_an_rlx_log_is_damage_only_once_its_writer_is_gone
     ],
     ids=["table", "json", "gzip", "binary", "workbook", "one long line", "a later long line"],
 )
-def test_a_file_of_no_use_is_refused_with_the_reason(read, content, reason):
+def test_an_unusable_file_is_refused_with_the_reason(read, content, reason):
     with pytest.raises(UnreadableLog, match=reason):
         read(content)
 
@@ -243,11 +245,9 @@ def test_only_the_rows_near_a_bad_one_are_parsed_one_by_one(read, monkeypatch, r
     parsed = []
     parse = Layout.parse
     monkeypatch.setattr(Layout, "parse", lambda *call: parsed.append(call) or parse(*call))
-    lines = [f"{reward.format(at)},5,{at}\n" for at in range(100_000)]
+    lines = [f"{reward.format(i)},5,{i}\n" for i in range(100_000)]
     lines[70_000] = "oops\n"
     log = read(TOP + "".join(lines))
-    assert list(log.sections[0].columns.reward) == [
-        at + 0.5 for at in range(100_000) if at != 70_000
-    ]
+    assert list(log.sections[0].columns.reward) == [i + 0.5 for i in range(100_000) if i != 70_000]
     assert faults_of(log) == {Fault.TORN: [70_003]}
     assert len(parsed) < 500

@@ -1,3 +1,5 @@
+"""`rlx.Monitor`, the wrapper for users' own SB3 scripts."""
+
 import contextlib
 
 import gymnasium as gym

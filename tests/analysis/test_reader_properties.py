@@ -1,3 +1,5 @@
+"""Properties of the Monitor writer and reader, on generated logs."""
+
 import contextlib
 import csv
 import io
@@ -125,9 +127,9 @@ cells = st.lists(st.sampled_from([*'12.-+e" []', "nan", "0x1", "1.5"]), max_size
 
 @seeded(400)
 @given(st.integers(0, 3), cells, st.sampled_from(".,"))
-def test_the_vectorised_parser_takes_nothing_that_the_line_parser_reads_otherwise(at, cell, mark):
+def test_the_block_parser_never_disagrees_with_the_line_parser(column, cell, mark):
     layout = Layout(";", ("r", "l", "t", "note"), mark)
-    line = ";".join(cell.replace(".", mark) if at == place else "3" for place in range(4))
+    line = ";".join(cell.replace(".", mark) if i == column else "3" for i in range(4))
     if (block := parse_csv_block(f"{line}\n".encode(), layout)) is not None:
         assert (*block.reward, *block.length, *block.seconds) == layout.parse(line)[:3]
 

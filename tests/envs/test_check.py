@@ -1,3 +1,5 @@
+"""`rlx check`, and the quick check that comes before every training."""
+
 import re
 
 import pytest
@@ -26,7 +28,7 @@ def findings(command):
 
 
 @pytest.mark.parametrize(
-    ("env", "said"),
+    ("env", "message"),
     [
         (odd("Mistaken", mistake="shape"), r"declared as Box.*\(3,\).*returned the shape \(5,\)"),
         (
@@ -52,17 +54,17 @@ def findings(command):
     ],
     ids=lambda value: "-".join(value)[13:] if isinstance(value, list) else "",
 )
-def test_a_broken_environment_gets_one_refusal_and_no_folder(train, run, tmp_path, env, said):
+def test_a_broken_environment_gets_one_refusal_and_no_folder(train, run, tmp_path, env, message):
     (tmp_path / "old.py").write_text(OLD_GYM)
     errors = train(*env, *SHORT).wait(2).stderr
-    assert re.search(said, errors), errors
+    assert re.search(message, errors), errors
     assert errors.count("error: ") == 1
-    assert errors.count("Traceback") == ("KeyError" in said)
+    assert errors.count("Traceback") == ("KeyError" in message)
     assert not run.exists()
 
 
 @pytest.mark.parametrize("mistake", ["mixed_reward", "column"])
-def test_what_is_only_untidy_trains(train, run, mistake):
+def test_an_environment_with_a_harmless_mistake_trains(train, run, mistake):
     train(*odd("Mistaken", mistake=mistake), *SHORT, "n_envs=2").wait()
     assert all_rows(run, ("r", "l")) == [(10, 10)] * 6
 
@@ -73,7 +75,11 @@ def test_an_error_that_repeats_is_tried_once_more_and_shown_once(train, run):
     assert command.stderr.count("Traceback") == 1
     assert "no passing fault" in command.stderr
     assert "Once it is mended, continue with" in command.stdout
-    assert [each["kind"] for each in record(run)["incidents"]] == ["worker", "worker", "failure"]
+    assert [incident["kind"] for incident in record(run)["incidents"]] == [
+        "worker",
+        "worker",
+        "failure",
+    ]
 
 
 @pytest.mark.long
@@ -93,7 +99,7 @@ def test_check_passes_a_sound_environment(start):
 
 
 @pytest.mark.parametrize(
-    ("env", "topic", "said", "remedy"),
+    ("env", "topic", "message", "remedy"),
     [
         (odd("Mistaken", mistake="bounds"), "bounds", "has the value 7, outside", None),
         (odd("Mistaken", mistake="unseeded"), "seeds", "gave another episode", None),
@@ -111,9 +117,9 @@ def test_check_passes_a_sound_environment(start):
     ids=lambda value: value if value in ("bounds", "seeds", "resume", "copies") else "",
 )
 @pytest.mark.long
-def test_check_names_each_weakness_with_a_remedy(start, env, topic, said, remedy):
+def test_check_names_each_weakness_with_a_remedy(start, env, topic, message, remedy):
     text = findings(start("check", *env).wait())[topic]
-    assert text.startswith("warning") and said in text
+    assert text.startswith("warning") and message in text
     if remedy:
         assert remedy in text
         assert findings(start("check", *env, remedy).wait())[topic].startswith("ok")
@@ -125,7 +131,7 @@ def test_check_trusts_saved_state_and_global_generators(start, env):
     assert findings(start("check", *env).wait())["resume"].startswith("ok: exact")
 
 
-def test_check_fails_what_cannot_train(start):
+def test_check_fails_an_environment_that_cannot_train(start):
     command = start("check", *odd("Mistaken", mistake="old_step")).wait(1)
     assert "returned 4 values" in findings(command)["API"]
     assert "Name the environment" in start("check").wait(2).stderr

@@ -44,7 +44,7 @@ def lamps():
     return make_vec_env("plant:PlantLamp-v0", 2, seed=0)
 
 
-def learnt(env, algorithm=sb3.A2C, policy="MlpPolicy", **options):
+def train_sb3(env, algorithm=sb3.A2C, policy="MlpPolicy", **options):
     if algorithm is sb3.DQN:
         options |= {"buffer_size": 100, "learning_starts": 1000}
     return algorithm(policy, env, seed=0, **{"policy_kwargs": LINEAR} | options).learn(50)
@@ -72,9 +72,9 @@ def rewrite(path, pickles=(), weights=None):
             archive.writestr(name, content)
 
 
-def test_statistics_are_found_above_and_missed_when_they_are_gone():
+def test_a_normaliser_is_found_in_the_parent_folder_and_asked_for_once_it_is_gone():
     env = VecNormalize(lamps())
-    model = learnt(env)
+    model = train_sb3(env)
     model.policy.action_net.weight.data[:] = torch.tensor([[-9.0], [9.0]])
     model.save("best/best_model.zip")
     model.learn(30, reset_num_timesteps=False)
@@ -97,10 +97,10 @@ def test_statistics_are_found_above_and_missed_when_they_are_gone():
 @pytest.mark.parametrize("algorithm", [sb3.A2C, sb3.DQN])
 @pytest.mark.parametrize("env_id", ["plant:PlantLamp-v0", "Acrobot-v1"])
 def test_each_model_in_a_folder_gets_its_own_statistics_or_none(algorithm, env_id):
-    learnt(make_vec_env(env_id, seed=0), algorithm).save("raw.zip")
+    train_sb3(make_vec_env(env_id, seed=0), algorithm).save("raw.zip")
     for seed, name in enumerate(["first", "second"]):
         env = VecNormalize(make_vec_env(env_id, seed=seed), clip_obs=0.5 + seed)
-        learnt(env, algorithm).learn(10 * seed).save(f"{name}.zip")
+        train_sb3(env, algorithm).learn(10 * seed).save(f"{name}.zip")
         env.save(f"{seed}.pkl")
     found = [find_normalizer(Path(f"{name}.zip")) for name in ("raw", "first", "second")]
     assert found == [None, Path("0.pkl"), Path("1.pkl")]
@@ -111,7 +111,7 @@ def test_each_model_in_a_folder_gets_its_own_statistics_or_none(algorithm, env_i
 
 def test_frames_that_were_stacked_after_normalising_begin_as_zeros():
     inner = VecNormalize(lamps())
-    model = learnt(VecFrameStack(inner, 3))
+    model = train_sb3(VecFrameStack(inner, 3))
     # Old frames weigh little, unless they are as far out as a raw 0 is.
     model.policy.action_net.weight.data[:] = torch.tensor([[0.0, 0, 0], [1, 1, 9]])
     model.save("model.zip")
@@ -127,7 +127,7 @@ def test_frames_that_were_stacked_after_normalising_begin_as_zeros():
     assert list(session.run(["action"], inputs)[0]) == [1, 0]
 
 
-def test_statistics_for_some_keys_are_trained_on_and_resumed():
+def test_a_normaliser_of_some_dict_keys_survives_init_and_a_resume():
     def make():
         space = gym.spaces.Dict(a=plant.Lamp.observation_space, b=gym.spaces.Box(0, 1, (1,)))
         return gym.wrappers.TransformObservation(
@@ -135,7 +135,7 @@ def test_statistics_for_some_keys_are_trained_on_and_resumed():
         )
 
     env = VecNormalize(make_vec_env(make), norm_obs_keys=["a"], epsilon=0.5)
-    learnt(env, policy="MultiInputPolicy").save("model.zip")
+    train_sb3(env, policy="MultiInputPolicy").save("model.zip")
     env.save("vecnormalize.pkl")
     words = *QUICK, "algo=a2c", "algo.policy_kwargs.net_arch=[]", "total_timesteps=5"
     run = rlx.resume(rlx.train(*words, "init=model.zip", env=make), "total_timesteps=10")
@@ -149,7 +149,7 @@ class Touching:
 
 
 def test_no_pickled_code_is_run():
-    model = learnt(lamps())
+    model = train_sb3(lamps())
     model.save("model.zip")
     names = "lr_schedule", "learning_rate", "clip_range", "_last_obs", "rollout_buffer_class"
     rewrite("model.zip", dict.fromkeys(names, pickle.dumps(Touching())))
@@ -176,7 +176,7 @@ def old_space(kind, **state):
 
 
 def test_a_model_of_sb3_1_acts_as_it_did():
-    model = learnt(lamps(), policy_kwargs={"net_arch": {"pi": [6, 4], "vf": [6]}})
+    model = train_sb3(lamps(), policy_kwargs={"net_arch": {"pi": [6, 4], "vf": [6]}})
     model.save("model.zip")
     # Its first layer was shared, and its extractor had one name.
     names = {"policy_net.0": "shared_net.0", "policy_net.2": "policy_net.0"}
@@ -195,8 +195,8 @@ def test_a_model_of_sb3_1_acts_as_it_did():
     rewrite("model.zip", pickles, weights)
     loaded = find_policy([Path("model.zip")], "latest", [LAMP]).load().model
     inputs = torch.linspace(-2, 2, 9)[:, None]
-    ours, theirs = (each.policy.get_distribution(inputs).distribution for each in (loaded, model))
-    assert torch.equal(ours.logits, theirs.logits)
+    actual, expected = (m.policy.get_distribution(inputs).distribution for m in (loaded, model))
+    assert torch.equal(actual.logits, expected.logits)
 
 
 class Centring(FlattenExtractor):
@@ -212,7 +212,7 @@ def test_the_users_classes_are_imported_by_name(monkeypatch):
 
     def save(extractor):
         options = LINEAR | {"features_extractor_class": extractor, "activation_fn": activation}
-        model = learnt(lamps(), policy_kwargs=options)
+        model = train_sb3(lamps(), policy_kwargs=options)
         model.policy.action_net.weight.data[:] = torch.tensor([[-9.0], [9.0]])
         model.save("model.zip")
 

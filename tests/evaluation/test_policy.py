@@ -100,7 +100,7 @@ def test_a_wrappers_own_running_mean_goes_with_the_policy():
     assert observation[0] == pytest.approx(4 * lamp.is_on - 2, abs=0.8)
 
 
-def test_a_stack_of_frames_is_asked_for_by_name():
+def test_predict_names_a_missing_frame_stack():
     policy = trained("plant.Kilowatts", "env.frame_stack=3").policy()
     with pytest.raises(InputError, match="the last 3 observations joined"):
         policy.predict(np.float32([450, 450]))
@@ -114,7 +114,7 @@ def test_statistics_inside_a_factory_go_with_the_policy():
 
 
 @pytest.mark.parametrize("dtype", ["uint16", "uint32", "int8"])
-def test_whole_numbers_are_exported_in_their_own_type(dtype):
+def test_integers_are_exported_in_their_own_type(dtype):
     space = gym.spaces.Box(0, 100, (2,), dtype)
 
     def make():
@@ -123,7 +123,7 @@ def test_whole_numbers_are_exported_in_their_own_type(dtype):
 
     session, _ = exported(rlx.train(*SMALL, "normalize.obs=true", env=make))
     declared = *session.get_inputs(), *session.get_outputs()
-    assert [each.type for each in declared] == [f"tensor({dtype})"] * 2
+    assert [tensor.type for tensor in declared] == [f"tensor({dtype})"] * 2
 
 
 def test_an_environment_that_lacks_the_wrappers_of_training_is_refused():

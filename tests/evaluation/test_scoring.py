@@ -1,3 +1,5 @@
+"""What an evaluation plays, and the numbers that it reports."""
+
 import json
 import math
 
@@ -52,7 +54,7 @@ def test_atari_is_scored_on_whole_games_with_raw_rewards(train, start, run):
     assert result["lengths"][0] > 350
 
 
-def test_an_evaluation_that_crashes_costs_a_warning(train, run):
+def test_an_evaluation_that_crashes_only_warns(train, run):
     command = train(*toy("TrainsOnly"), "algo=a2c", "total_timesteps=50", "eval.episodes=1").wait()
     assert "warning: The evaluation at step 50 failed" in command.stderr
     assert record(run)["state"] == "finished"

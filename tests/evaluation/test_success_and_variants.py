@@ -1,3 +1,5 @@
+"""Success rates, sums of `info`, and evaluation on a variant of the environment."""
+
 import json
 
 import pytest
@@ -9,7 +11,7 @@ import rlx
 SHORT = "algo=a2c", "total_timesteps=400"
 
 
-def test_the_success_rate_appears_everywhere_unasked(train, start, run):
+def test_the_success_rate_appears_everywhere_with_no_key_set(train, start, run):
     command = train(*odd("Success"), *SHORT, "eval.episodes=8").wait()
     assert "Success: 25% in training, 25% in evaluation" in command.stdout
     assert load_results(str(run / "monitor"))["is_success"].sum() == 10
@@ -29,7 +31,7 @@ def test_an_environment_without_success_shows_none(train, start, run):
     command = train(*odd(), *SHORT, "eval.episodes=2").wait()
     files = [run / "evaluations.csv", *run.glob("monitor/*.csv")]
     texts = [command.stdout, command.stderr, start("status", run).wait().stdout]
-    texts += [each.read_text() for each in files]
+    texts += [file.read_text() for file in files]
     assert not any("success" in text.lower().replace(str(run).lower(), "") for text in texts)
 
 
@@ -43,8 +45,8 @@ def test_ranks_and_sweeps_pool_their_success(start, tmp_path):
 
 def test_the_terms_of_a_reward_are_summed_over_each_episode(train, start, run):
     keys = "env.info_sums=[fuel,terms.speed,feul]", "env.action_repeat=2", "algo.n_steps=4"
-    said = train(*odd("Success"), "algo=a2c", "total_timesteps=12", *keys).wait().stderr
-    assert "info had no feul" in said
+    message = train(*odd("Success"), "algo=a2c", "total_timesteps=12", *keys).wait().stderr
+    assert "info had no feul" in message
     start("resume", run, "total_timesteps=20").wait()
     assert all_rows(run, ("fuel", "terms.speed", "feul")) == [(5, 55, 0)] * 4
     assert scalars(run / "tensorboard")["info_sums/fuel"][-1] == (20, 5)
@@ -61,18 +63,18 @@ def test_evaluation_runs_on_a_variant(train, start, run):
 
 
 @pytest.mark.parametrize(
-    ("key", "said"), [("price=3", "do not fit"), ("acts=grid", "would not fit the variant")]
+    ("key", "message"), [("price=3", "do not fit"), ("acts=grid", "would not fit the variant")]
 )
-def test_a_bad_variant_is_refused_before_training(train, run, key, said):
-    assert said in train(*odd(), *SHORT, "eval.episodes=1", f"eval.kwargs.{key}").wait(2).stderr
+def test_a_bad_variant_is_refused_before_training(train, run, key, message):
+    assert message in train(*odd(), *SHORT, "eval.episodes=1", f"eval.kwargs.{key}").wait(2).stderr
     assert not run.exists()
 
 
 @pytest.mark.long
-def test_a_policy_that_needs_its_randomness_is_scored_sampling_too(train, start, run):
-    said = train(*odd("Alternating"), *SHORT, "eval.episodes=10").wait().stderr
-    assert "warning: The deterministic policy scores 0.00, far below training's" in said
-    assert "It relies on its randomness" in said
+def test_a_policy_that_needs_its_randomness_is_also_scored_with_sampling(train, start, run):
+    message = train(*odd("Alternating"), *SHORT, "eval.episodes=10").wait().stderr
+    assert "warning: The deterministic policy scores 0.00, far below training's" in message
+    assert "It relies on its randomness" in message
     result = json.loads(start("eval", run, "json=true").wait().stdout)
     sampled = json.loads(start("eval", run, "json=true", "deterministic=false").wait().stdout)
     assert result["mean"] == 0

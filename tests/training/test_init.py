@@ -16,7 +16,7 @@ FROZEN = "algo=a2c", "algo.learning_rate=0", "total_timesteps=5", "n_envs=1"
 
 
 def policy_of(folder):
-    return {name: each for name, each in weights(folder).items() if "/policy/" in name}
+    return {name: tensor for name, tensor in weights(folder).items() if "/policy/" in name}
 
 
 @pytest.fixture
@@ -78,7 +78,7 @@ def test_the_algorithm_of_a_plain_model_is_recognised(start, tmp_path, cls):
 
 
 @pytest.mark.long
-def test_what_does_not_fit_is_refused_by_name(train, start, run, plain, tmp_path):
+def test_a_model_that_does_not_fit_is_refused_with_the_reason(train, start, run, plain, tmp_path):
     sb3.PPO("MlpPolicy", "CartPole-v1").save(tmp_path / "raw.zip")
     (tmp_path / "notes.zip").write_text("no archive")
     linear = "init=plain/model.zip algo.policy_kwargs.net_arch=[]"

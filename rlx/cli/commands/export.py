@@ -64,7 +64,8 @@ def main(arguments: list[str]) -> int:
     print(f"Checked: {_describe_check(exported.agreement)}")
     if not saved.config.eval.deterministic:
         print(
-            "This run was evaluated sampling. To score the file, give rlx eval deterministic=true."
+            "This run's evaluations sampled their actions. To score the file, give rlx eval "
+            "deterministic=true."
         )
     return 0
 
