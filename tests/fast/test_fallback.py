@@ -18,8 +18,7 @@ from rlx.algorithms.cpu.networks import kernels
 from rlx.algorithms.host_memory import PinnedReplayBuffer, PinnedRolloutBuffer
 from rlx.algorithms.resources import use_threads
 from rlx.algorithms.sb3.agents import OnPolicyAgent
-from rlx.config.algorithms import algorithm_of
-from rlx.config.hyperparameters import A3CConfig
+from rlx.config.algorithms import A3CConfig, algorithm_of
 
 CPU = torch.device("cpu")
 

@@ -13,7 +13,7 @@ from rlx.algorithms.buffers.frame_buffer import FrameBuffer
 from rlx.config.environments import AtariConfig
 from rlx.envs.tracker import EpisodeTracker
 from rlx.envs.vec_env import TrainingVecEnv
-from rlx.envs.vector.backend import Backend
+from rlx.envs.vector.pool import Backend
 
 ENVS = 2
 STACKS = spaces.Box(0, 255, (4, 84, 84), np.uint8)

@@ -17,8 +17,7 @@ from rlx.algorithms.cpu.old.fallback import FastPathGuard
 from rlx.algorithms.cpu.old.off_policy import FastOffPolicy
 from rlx.algorithms.cpu.old.on_policy import FastOnPolicy
 from rlx.algorithms.host_memory import PinnedReplayBuffer, PinnedRolloutBuffer
-from rlx.config.algorithms import Algorithm, algorithm_of
-from rlx.config.hyperparameters import AlgoConfig
+from rlx.config.algorithms import AlgoConfig, Algorithm, algorithm_of
 from rlx.system.user_code import import_object
 
 log = logging.getLogger("rlx.algorithms.acceleration")
