@@ -26,7 +26,6 @@ from rlx.algorithms.cpu.dqn import FastDQNAgent, FastQRDQNAgent
 from rlx.algorithms.cpu.networks import extractors, kernels
 from rlx.algorithms.cpu.networks.dense import ACTIVATIONS
 from rlx.algorithms.cpu.networks.parameters import building_without_dynamo, supports_optimizer
-from rlx.algorithms.cpu.old.acceleration import accelerate, is_accelerated, show_stock_classes  # noqa: F401  # OLD
 from rlx.algorithms.cpu.ppo import FastPPOAgent
 from rlx.algorithms.cpu.sac import FastSACAgent, FastTQCAgent
 from rlx.algorithms.cpu.td3 import FastTD3Agent

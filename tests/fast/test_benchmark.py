@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from rlx.algorithms.building import build_model
+from rlx.algorithms.building import build_agent
 
 SETTINGS = (
     *("gamma", "n_steps", "batch_size", "n_epochs", "gae_lambda", "normalize_advantage"),
@@ -53,10 +53,10 @@ def test_both_sides_have_equal_hyperparameters_and_rlx_is_on_a_fast_path(name, s
         few = dataclasses.replace(few, rlx=(*case.rlx, "hardware.vec=inline"))
     config = speed("environment_alone").configure(few)
     with contextlib.closing(speed("environment_alone").make_env(config)) as env:
-        ours = build_model(config, env, torch.device("cpu"))
+        ours = build_agent(config, env, torch.device("cpu"))
     theirs = speed("plain_script").build(few, "sb3", "dummy")
-    assert recipe(ours) == recipe(theirs)
-    assert type(ours).__name__ == f"Fast{type(theirs).__name__}"
+    assert recipe(ours.model) == recipe(theirs)
+    assert type(ours.model) is type(theirs) and ours.uses_fast_path()
     assert case.window % (case.n_envs * theirs.n_steps) == 0
 
 

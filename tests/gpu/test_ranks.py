@@ -15,7 +15,7 @@ RANKS = "hardware.ranks=2", "algo.n_steps=10"
 def generators(run):
     folder = max(run.glob("checkpoints/[0-9]*"), key=lambda path: int(path.name))
     states = [torch.load(path, weights_only=False) for path in sorted(folder.glob("*.pt"))]
-    return [state["trainee"]["generators"]["cuda"].numpy().tobytes() for state in states]
+    return [state["trainer"]["agent"]["rng"]["cuda"].numpy().tobytes() for state in states]
 
 
 def test_ranks_in_step_resume_exactly(train, start, run, tmp_path):

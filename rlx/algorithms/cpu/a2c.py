@@ -6,7 +6,6 @@ from stable_baselines3 import A2C
 
 from rlx.algorithms.cpu.networks.convolutions import CnnStream, Forward
 from rlx.algorithms.cpu.networks.extractors import Stream
-from rlx.algorithms.cpu.old.a2c import FastA2C  # noqa: F401  # OLD
 from rlx.algorithms.cpu.on_policy import FastOnPolicyAgent
 from rlx.distributed.gradients import flat_gradient
 

@@ -170,7 +170,8 @@ class FastOffPolicyAgent(FastAgent, OffPolicyAgent):
         buffer.next_observations[row] = self.last_obs = new_obs
         buffer.actions[row] = actions.reshape(buffer.n_envs, -1)
         buffer.rewards[row], buffer.dones[row] = rewards, False
-        if buffer.handle_timeout_termination:
+        buffer.timeouts[row] = False
+        if self.has_callbacks and buffer.handle_timeout_termination:  # They may have edited infos.
             buffer.timeouts[row] = [info.get("TimeLimit.truncated", False) for info in infos]
         buffer.pos = (row + 1) % buffer.buffer_size
         buffer.full = buffer.full or buffer.pos == 0

@@ -1,1 +1,0 @@
-from rlx.algorithms.cpu.old.fallback import FastPathGuard  # noqa: F401  # OLD

@@ -1,1 +1,0 @@
-"""The fast subclasses of SB3 algorithms, until the trainer uses agents."""  # OLD

@@ -1,1 +1,0 @@
-"""Forward passes, backward passes and optimiser steps without autograd."""
