@@ -4,7 +4,8 @@ always:
   gradients_per_update: 1 # the server applies every gradient as it arrives
   n_envs: 8
 
-# Returns that are larger than Atari's need scaling, and longer rollouts to be valued in time.
+# Most tasks have larger returns than Atari. The value function learns those in time only with
+# scaled rewards and longer rollouts.
 default:
   normalize: {reward: true}
   algo: {n_steps: 16, ent_coef: 0.01}
@@ -30,7 +31,7 @@ doom:
   tuned_by: Arthur Juliani's A3C-Doom (awjuliani/DeepRL-Agents)
   total_timesteps: 60_000
   n_envs: 2
-  # The room hardly changes. Left in, it saturates the LSTM before the monster is noticed.
+  # Normalising removes the static room, which would saturate the LSTM before it sees the monster.
   normalize: {obs: true}
   algo:
     lstm: true

@@ -1,6 +1,6 @@
 # docs/environments.md has the format.
 
-# The optimiser and the 32 samples a worker of Distributed BA3C (arXiv 1801.02852).
+# The optimiser and the batch of 32 samples per worker are those of Distributed BA3C (arXiv 1801.02852).
 always:
   n_envs: 8
   algo:
@@ -9,7 +9,7 @@ always:
     ent_coef: 0.01
     policy_kwargs: {optimizer_class: Adam, optimizer_kwargs: {betas: [0.8, 0.75], eps: 1.0e-08}}
 
-# The paper's values expect Atari's small returns. Larger ones leave the value function behind.
+# The paper's values expect Atari's small returns. The value function lags behind larger ones.
 default:
   normalize: {reward: true}
 

@@ -1,6 +1,6 @@
 # From RL Baselines3 Zoo 2.9.2 (MIT licence), under its ids. docs/environments.md has the format.
 
-# A step costs a gradient step here, so save and evaluate sooner.
+# Off-policy steps are slow, since each one brings a gradient step, so save more often.
 always:
   checkpoint: {every: 25_000}
   eval: {every: 50_000}
@@ -16,7 +16,7 @@ atari:
 
 CartPole-v1:
   total_timesteps: 50_000
-  eval: {every: 5000} # its score swings widely, and this keeps a good policy
+  eval: {every: 5000} # the score swings widely, so evaluate often to catch a good policy
   algo:
     learning_rate: 0.0023
     batch_size: 64

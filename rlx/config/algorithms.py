@@ -110,7 +110,6 @@ _NEEDS_SUBCLASS = Needs(
     "are for a subclass. Add algo._target_=module.Class.",
     refuse=True,
 )
-_NEEDS_SDE = Needs(lambda config: config.algo.use_sde, "has no effect without algo.use_sde=true.")
 _NEEDS_AUTO_ENTROPY = Needs(
     lambda config: isinstance(config.algo.ent_coef, str),
     "has no effect with a fixed algo.ent_coef. Set algo.ent_coef=auto.",
@@ -173,7 +172,7 @@ class _SdeKeys:
         False, "Explore with state-dependent noise (gSDE).", fixed_by_checkpoint=True
     )
     sde_sample_freq: Integer = setting(
-        -1, "Steps between draws of gSDE noise; -1 is once a rollout.", needs=_NEEDS_SDE
+        -1, "Steps between draws of gSDE noise; -1 is once a rollout.", needs="algo.use_sde=true"
     )
 
 
@@ -423,7 +422,7 @@ class _EntropyKeys(_SdeKeys, ContinuousConfig):
         "auto", "What a learnt ent_coef aims at.", needs=_NEEDS_AUTO_ENTROPY
     )
     use_sde_at_warmup: bool = setting(
-        False, "Use gSDE before learning starts, too.", needs=_NEEDS_SDE
+        False, "Use gSDE before learning starts, too.", needs="algo.use_sde=true"
     )
 
 
@@ -530,5 +529,3 @@ class ARSConfig(AlgoConfig):
 ALGORITHMS["ars"] = Algorithm(
     ARSConfig, "sb3_contrib.ARS", actions=("Box", "Discrete"), samples=False, has_convolutions=False
 )
-
-ALGORITHM_CONFIGS = {name: entry.config for name, entry in ALGORITHMS.items()}  # OLD

@@ -17,7 +17,6 @@ from rlx.config.schema import (
     parse_config,
     traits_of,
 )
-from rlx.config.schema import RESUMABLE_KEYS as SAFE  # noqa: F401  # MOVED
 from rlx.config.secrets import MASK, REFERENCE, concealed, masked
 from rlx.config.settings import default_of, flatten
 from rlx.errors import InputError, suggest
@@ -192,13 +191,3 @@ def _replay_buffer_keys(config: TrainConfig) -> list[str]:
     if algo.optimize_memory_usage:
         return ["n_envs", "algo.buffer_size", "algo.n_steps"]
     return ["n_envs"]
-
-
-def alters_scores(key: str) -> bool:  # OLD
-    """Use traits_of(key).affects_scores."""
-    return traits_of(key).affects_scores
-
-
-def is_note(key: str) -> bool:  # OLD
-    """Use traits_of(key).is_note."""
-    return traits_of(key).is_note

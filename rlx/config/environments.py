@@ -14,7 +14,6 @@ from pydantic import AfterValidator
 
 from rlx.config.settings import Count, Fraction, Positive, PositiveCount, section, setting
 
-TASK_KEYS = ("env.id", "env.game", "env.scenario")  # OLD
 # The key of an episode's last `info` that says whether it succeeded, as in SB3.
 SUCCESS_KEY = "is_success"
 
@@ -247,8 +246,6 @@ FAMILIES["doom"] = Family(
     evaluation_envs=2,  # each one is an engine process
     bytes_each=20e6,
 )
-
-FAMILY_CONFIGS = {name: family.config for name, family in FAMILIES.items()}  # OLD
 
 
 # Gymnasium ids.

@@ -68,7 +68,7 @@ class Interpolator:
     def _own_resolvers(self) -> Iterator[None]:
         """Swap OmegaConf's resolvers of environment variables for ones that keep references."""
         own: dict[str, Callable[..., Any]] = {
-            "oc.env": self._variable,
+            "oc.env": self._read_variable,
             "oc.decode": _decoded,
             "rlx.env": lambda name, digest: f"${{rlx.env:{name},{digest}}}",
             "rlx.seed": self._read_seed,
@@ -79,7 +79,7 @@ class Interpolator:
                 OmegaConf.register_new_resolver(name, function, replace=True)
             yield
         except OmegaConfBaseException as error:
-            # OmegaConf wraps whatever a resolver raises.
+            # OmegaConf wraps what a resolver raises, so `_read_variable` has kept its error.
             raise self._error or error from None
         finally:
             for name in own:
@@ -105,7 +105,8 @@ class Interpolator:
         self._seed_reads += 1
         return self._seed
 
-    def _variable(self, name: str, *default: Any, _node_: Node) -> str | None:
+    def _read_variable(self, name: str, *default: Any, _node_: Node) -> str | None:
+        """Do as `oc.env`, but return a reference in place of a secret."""
         written_at = _node_._get_full_key(None)
         try:
             if name in os.environ:

@@ -142,9 +142,7 @@ class NormalizeConfig:
     obs_keys: list[str] | None = setting(
         None,
         "The parts of a Dict to normalise; unset, each Box.",
-        needs=Needs(
-            lambda config: config.normalize.obs, "has no effect without normalize.obs=true."
-        ),
+        needs="normalize.obs=true",
         fixed_by_checkpoint=True,
     )
     epsilon: Positive = setting(1e-8, "Added to the variance, to avoid dividing by zero.")
@@ -361,11 +359,11 @@ class TrainConfig:
         fixed_by_checkpoint=True,
         tracked_in_history=False,
     )
-    # The next three only name files. What the files hold counts through `init` and other keys.
+    # The next three only name a source. Its contents affect scores through `init` and other keys.
     vecnormalize: str | None = setting(
         None,
         "The VecNormalize file of the model.zip in init=, or none if it has none.",
-        needs=Needs(lambda config: config.init, "has no effect without init=MODEL.zip."),
+        needs="init=MODEL.zip",
         fixed_by_checkpoint=True,
         affects_scores=False,
     )

@@ -28,7 +28,7 @@ _OWN_PREFIX = "RLX_SECRET_"
 _DECODED = re.compile(r"\$\{oc\.decode:(.*)\}", re.DOTALL)
 _WITH_DEFAULT = re.compile(r"\$\{oc\.env:\s*(\w+)\s*,\s*([^${}]+)\}")
 
-# Hydra's SLURM launcher writes these keys into a job's script.
+# Hydra's SLURM launcher writes these keys into a job's script, so they cannot hold a secret.
 SCRIPT_KEYS = [f"hydra.launcher.{key}" for key in ("setup", "additional_parameters", "srun_args")]
 
 # What a name suggests. Names are matched in snake_case.
@@ -38,14 +38,14 @@ _SECRET_NAME = re.compile(
     r"|(api|access|auth|bearer|refresh|session|bot|hf|github|slack)_?token"
     r"|_(pass|pwd|creds)(?<!first_pass)(?<!single_pass)|^(pass|pwd|creds))(_?\d+)?$"
 )
-# These may be innocent: key=red, token=BTC.
+# These names may also be those of settings: key=red, token=BTC.
 _DOUBTFUL_NAME = re.compile(r"(token|(^|_)(key|auth|cookie|sig))(_?\d+)?$")
 _INNOCENT_NAME = re.compile(
     r"(^|_)(obs|observation|state|action|reward|goal|info|stats|image|pixel|mask|metric|sort|dict"
     r"|column|index|cache|env|task|level|p?rng|random)_key$|(^|_)(pad|eos|bos|start|end|stop)_token$"
 )
 # What a value suggests.
-_TICKER = re.compile(r"[A-Z]{1,5}")
+_TICKER = re.compile(r"[A-Z]{1,5}")  # a symbol in trading, such as BTC
 _PLAIN_WORDS = re.compile(rf"[A-Za-z]?[a-z]{{0,11}}([_ -][a-z]{{1,12}}){{0,2}}|{_TICKER.pattern}")
 _URI_TOKEN = re.compile(r"(https?://)([^/\s:@]+)(?=:?@)")
 _PARAMETER = re.compile(r"(?<![\w-])([\w-]+)=([^\s&;]+)")
@@ -74,6 +74,11 @@ def looks_secret(name: str) -> bool:
 
 def _is_surely_secret(name: str) -> bool:
     return name != "PWD" and _has_name(name, _SECRET_NAME)
+
+
+def _is_under_secret_key(key: str) -> bool:
+    """Return True for a key such as env.kwargs.password or env.kwargs.credentials.user."""
+    return any(map(_is_surely_secret, key.split(".")[2:]))
 
 
 def _has_name(name: str, pattern: re.Pattern[str]) -> bool:
@@ -129,9 +134,13 @@ def stored_form(variable: str, key: str, written_at: str, *, default: str | None
     `default` is the interpolation's default, and is given only if the variable is not set.
     """
     text = os.environ[variable] if default is None else default
-    names = [variable, written_at, *key.split(".")[2:]]
-    is_secret = variable.startswith(_OWN_PREFIX) or any(map(_is_surely_secret, names))
-    is_secret |= looks_secret(variable) and not _TICKER.fullmatch(text)
+    is_secret = (
+        variable.startswith(_OWN_PREFIX)
+        or _is_surely_secret(variable)
+        or _is_surely_secret(written_at)
+        or _is_under_secret_key(key)
+        or (looks_secret(variable) and not _TICKER.fullmatch(text))
+    )
     if default is not None:
         is_harmless = not is_secret or _is_placeholder(default) or "${" in default
         return default if is_harmless else _hide(default, key, hold=True)
@@ -157,18 +166,19 @@ def concealed(value: Any, key: str = "", *, hold: bool = True) -> Any:
         return {name: concealed(item, f"{prefix}{name}", hold=hold) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [concealed(item, key, hold=hold) for item in value]
-    is_long_number = type(value) is int and abs(value) >= 1000
-    if not (is_long_number or isinstance(value, str)):
-        return value
-    # Everything under a key such as env.kwargs.credentials is secret.
-    is_secret = any(map(_is_surely_secret, key.split(".")[2:]))
-    if is_long_number:
-        return f"${{oc.decode:{_hide(str(value), key, hold)}}}" if is_secret else value
-    text = _WITH_DEFAULT.sub(lambda match: _without_secret_default(match, key, hold), value)
+    if isinstance(value, str):
+        return _concealed_text(value, key, hold)
+    if type(value) is int and abs(value) >= 1000 and _is_under_secret_key(key):  # such as a PIN
+        return f"${{oc.decode:{_hide(str(value), key, hold)}}}"
+    return value
+
+
+def _concealed_text(text: str, key: str, hold: bool) -> str:
+    text = _WITH_DEFAULT.sub(lambda match: _without_secret_default(match, key, hold), text)
     if "${" not in text and text not in ("", "???", MASK) and not _PATH.fullmatch(text):
-        if is_secret:
+        if _is_under_secret_key(key):
             return _hide(text, key, hold)
-        if looks_secret(key) and _may_hold_secret(key):
+        if looks_secret(key) and _may_hold_secret(key):  # the name leaves doubt
             innocent = _PLAIN_WORDS if _has_name(key, re.compile("key$")) else _TICKER
             if not innocent.fullmatch(text):
                 return _hide(text, key, hold, may_rotate=False)

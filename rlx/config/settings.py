@@ -8,6 +8,7 @@ line of help, its `Traits`, its limit, and what it `Needs` in order to have an e
 
 import dataclasses
 import functools
+import operator
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, TypeVar, dataclass_transform
@@ -36,7 +37,7 @@ class Traits:
     changes_evaluation: bool = False
     # A valid value could still make building the environment or the model fail.
     affects_build: bool = True
-    # It may hold a secret, which is then stored as a reference (see secrets.py).
+    # It may hold a secret, which is stored as a reference (see secrets.py).
     may_hold_secret: bool = False
     # Its value goes to the user's own code. It may hold a secret, and any text could be one.
     for_user_code: bool = False
@@ -64,9 +65,18 @@ class Needs:
 
 
 def setting(
-    default: Any, help: str, *, limit: int | None = None, needs: Needs | None = None, **traits: bool
+    default: Any, help: str, *, limit: int = 0, needs: Needs | str = "", **traits: bool
 ) -> Any:
-    """Declare a key. A value above `limit` is refused as a typo; `traits` are those of `Traits`."""
+    """Declare a key.
+
+    A value above `limit` is refused as a typo. `needs` may be a word, such as "algo.use_sde=true",
+    for a key that has no effect while that other key is unset or false. `traits` are the fields
+    of `Traits`.
+    """
+    if needs and isinstance(needs, str):
+        needs = Needs(
+            operator.attrgetter(needs.partition("=")[0]), f"has no effect without {needs}."
+        )
     Traits(**traits)  # raises for a misspelt trait
     metadata = {"help": help, "limit": limit, "needs": needs, "traits": traits}
     if isinstance(default, dict | list):

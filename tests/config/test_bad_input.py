@@ -77,11 +77,13 @@ def test_a_gpu_that_torch_cannot_use_is_refused_or_warned_of(start, tmp_path):
     assert "Hardware: cpu, 1 thread; 1 environment, inline." in command.stderr
 
 
-@pytest.mark.parametrize("line", ["--help", "train --help", "plot --help", "status"])
-def test_light_commands_import_no_torch(tmp_path, line):
+@pytest.mark.parametrize(
+    "line", ["--help", "train --help", "plot --help", "status", "train env=pong --cfg job"]
+)
+def test_light_commands_import_neither_torch_nor_a_simulator(tmp_path, line):
     script = (
         "import atexit, sys; from rlx.cli.main import console; "
-        "atexit.register(lambda: print('torch' in sys.modules)); console()"
+        "atexit.register(lambda: print(bool({'torch', 'ale_py'} & {*sys.modules}))); console()"
     )
     command = [sys.executable, "-c", script, *line.split()]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)

@@ -3,6 +3,7 @@ import inspect
 
 import pytest
 import yaml
+from commands import QUICK
 from omegaconf import OmegaConf
 
 from rlx.cli.train_help import train_help
@@ -21,7 +22,7 @@ def configured(*words):
     return resolve(words)
 
 
-def test_a_pairing_gets_the_values_tuned_for_its_family_and_its_environment():
+def test_an_algorithm_gets_the_values_tuned_for_the_family_or_the_task():
     atari = configured("env=pacman", "algo=a2c")
     assert (atari.n_envs, atari.algo.ent_coef, atari.algo.vf_coef) == (16, 0.01, 0.25)
     assert configured("env=atari", "env.game=qbert", "algo=ppo").algo.clip_range == "lin_0.1"
@@ -209,3 +210,22 @@ def test_the_tuned_env_group_is_refused_with_a_step_that_works(tmp_path):
 )
 def test_hydras_own_flags_print(start, flags, text):
     assert text in start("train", *flags.split()).wait().stdout
+
+
+LISTENER = """
+import os
+from hydra.experimental.callback import Callback
+
+class Listener(Callback):
+    def on_job_start(self, config, **kwargs):
+        print("Heard", os.path.basename(os.getcwd()), os.environ["CARD"], config.algo.n_steps)
+"""
+
+
+@pytest.mark.long
+def test_a_single_run_has_hydras_callbacks_variables_and_chdir(start, tmp_path):
+    (tmp_path / "lab.py").write_text(LISTENER)
+    words = "algo=a2c", "total_timesteps=5", "hydra.run.dir=run", "hydra.job.chdir=true"
+    hydras = "+hydra.callbacks.a._target_=lab.Listener", "+hydra.job.env_set.CARD=7"
+    assert "Heard run 7 5" in start("train", *QUICK, *words, *hydras).wait().stdout
+    assert "- algo=a2c" in (tmp_path / "run/.hydra/overrides.yaml").read_text()

@@ -1,4 +1,4 @@
-"""A secret is in no file and no message, and settings from the environment stay told apart."""
+"""A secret reaches no file and no message, while a setting from a variable is still recorded."""
 
 import functools
 import io
@@ -100,12 +100,12 @@ def files_with(text, folder):
 
 
 @pytest.mark.parametrize("name", ["MY_KEY", "apiKey", "X-API-Key", "a.b.password", "DB_PASS"])
-def test_a_secrets_name_is_known(name):
+def test_the_name_of_a_secret_is_recognised(name):
     assert looks_secret(name)
 
 
 @pytest.mark.parametrize("name", ["PWD", "monkey", "obs_key", "max_tokens", "password_file"])
-def test_a_settings_name_is_not_taken_for_one(name):
+def test_the_name_of_a_setting_is_not_taken_for_a_secret(name):
     assert not looks_secret(name)
 
 
@@ -179,7 +179,7 @@ def test_settings_are_stored_as_they_are(plain, variables):
     assert config.name == "al"
 
 
-def test_text_of_unknown_kind_is_told_apart_and_may_not_change_in_silence(plain, variables):
+def test_text_that_may_be_a_secret_gets_a_digest_and_must_not_change(plain, variables):
     def with_mode(mode):
         variables["MODE"] = mode
         return changed_config(plain, {"env.kwargs.mode": "${oc.env:MODE}"})
@@ -193,7 +193,7 @@ def test_text_of_unknown_kind_is_told_apart_and_may_not_change_in_silence(plain,
     assert changed_keys(easy, declared) == []
 
 
-def test_a_rotated_password_alters_nothing_and_another_host_does(plain, variables):
+def test_a_rotated_password_keeps_the_config_and_another_host_changes_it(plain, variables):
     def with_database(address):
         variables["DATABASE"] = address
         return changed_config(plain, {"env.kwargs.database": "${oc.env:DATABASE}"})

@@ -60,14 +60,14 @@ def configured(*words):
     return resolve(words)
 
 
-def todays_id(name):
+def newest_id(name):
     """The newest version of a task, or None if its suite is not installed."""
     if suite := suite_of(name):
         if not importlib.util.find_spec(suite.module):
             return None
         importlib.import_module(suite.module)
     task = name.rpartition("-v")[0]
-    return max(each for each in gym.registry if each.rpartition("-v")[0] == task)
+    return max(env_id for env_id in gym.registry if env_id.rpartition("-v")[0] == task)
 
 
 @pytest.mark.long
@@ -78,14 +78,14 @@ def test_every_entry_composes_and_builds_its_model_where_it_is_installed(algo):
     for name, entry in shipped_table(algo).items():
         if name == "always":
             continue
-        installed = todays_id(name) if is_id(name) else None
+        installed = newest_id(name) if is_id(name) else None
         choice = installed or examples.get(name, name)
         config = resolver.resolve([f"algo={algo}", f"env={choice}"]).config
         values = config.to_dict()
         for key, wanted in entry.items():
             if key == "algo" and "policy_kwargs" in wanted:
                 assert wanted["policy_kwargs"].items() <= values[key]["policy_kwargs"].items()
-                wanted = {each: wanted[each] for each in wanted.keys() - {"policy_kwargs"}}
+                wanted = {part: wanted[part] for part in wanted.keys() - {"policy_kwargs"}}
             assert values[key] == (values[key] | wanted if isinstance(wanted, dict) else wanted)
         assert parse_config(values) == config
         if installed or name in ("atari", "mujoco"):
