@@ -1,6 +1,6 @@
 # From RL Baselines3 Zoo 2.9.2 (MIT licence), under its ids. docs/environments.md has the format.
 
-# Off-policy steps are slow, since each one brings a gradient step, so save more often.
+# Each step brings a gradient step and is slow, so save and evaluate after fewer steps.
 always:
   checkpoint: {every: 25_000}
   eval: {every: 25_000}
