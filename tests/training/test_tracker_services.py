@@ -18,7 +18,7 @@ from rlx.runs.record import RunRecord, RunState
 from rlx.runs.run import Run
 from rlx.trackers.base import start_session
 from rlx.trackers.mirror import Mirror, summarize_error
-from rlx.training.loggers.tensorboard import TensorBoardLogger
+from rlx.training.metrics import TensorBoardLogger
 
 pytestmark = pytest.mark.long
 mlflow = pytest.importorskip("mlflow", reason="needs [mlflow]")
