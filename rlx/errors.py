@@ -29,8 +29,6 @@ class RunError(RlxError):
 class EnvironmentFault(RunError):
     """An environment cannot be built, or raises the same error again and again."""
 
-    REMEDY = "Mend the environment"
-
 
 class PermanentEnvironmentFault(EnvironmentFault):
     """A new worker met the same error before any episode ended, so a resume would meet it too."""
@@ -39,11 +37,9 @@ class PermanentEnvironmentFault(EnvironmentFault):
 class DivergedError(RunError):
     """A loss, an output or a weight has become NaN or infinite."""
 
-    OPENING = "Training diverged"
-
     def __init__(self, symptom: str) -> None:
         super().__init__(
-            f"{self.OPENING}: {symptom}. The checkpoints hold only finite weights. "
+            f"Training diverged: {symptom}. The checkpoints hold only finite weights. "
             "Try a lower algo.learning_rate, or normalize.reward=true."
         )
 

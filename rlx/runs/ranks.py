@@ -46,7 +46,7 @@ class Heartbeat:
     pid: int
     is_server: bool = False
     time: float = 0.0
-    stage: str = Stage.STARTING  # OLD: becomes Stage
+    stage: Stage = Stage.STARTING
     device: str = ""
     steps: int = 0  # the global step, as this rank knows it
     own_steps: int = 0  # the steps that this rank has taken since it started

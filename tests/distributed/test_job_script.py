@@ -5,8 +5,7 @@ import resource
 import pytest
 from commands import Command, record, toy
 
-from rlx.config.composition import composing, to_train_config
-from rlx.config.words import hydra_spelling
+from rlx.config import resolve
 from rlx.errors import InputError
 from rlx.launch.slurm import is_queued, job_script
 from rlx.runs.folder import RunFolder
@@ -18,9 +17,9 @@ from rlx.system.resources import available_cores, memory_limit
 def options(tmp_path):
     def options(words, config_dir=None):
         words = words.split(" ") if isinstance(words, str) else words
-        with composing("config", config_dir) as composer:
-            keys = [hydra_spelling(each) for each in ("algo=a2c", "hardware=slurm", *words)]
-            script = job_script(RunFolder(tmp_path), to_train_config(composer.compose(keys)))
+        flags = ["--config-dir", config_dir] if config_dir else []
+        config = resolve([*flags, "algo=a2c", "hardware=slurm", *words])
+        script = job_script(RunFolder(tmp_path), config)
         lines = [line.removeprefix("#SBATCH --") for line in script.splitlines() if "#SB" in line]
         found = dict(line.partition("=")[::2] for line in lines)
         assert len(found) == len(lines)

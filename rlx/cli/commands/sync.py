@@ -4,8 +4,7 @@ import logging
 from typing import Any
 
 from rlx.cli.arguments import exit_on_help, split_arguments
-from rlx.config.changes import changed_config
-from rlx.config.words import parse_value
+from rlx.config import resolve
 from rlx.errors import InputError
 from rlx.runs.folder import find_runs, refuse_checkpoints
 from rlx.runs.run import Run
@@ -32,8 +31,8 @@ def main(arguments: list[str]) -> int:
     runs = [Run.open(run.path.absolute()) for path in paths for run in find_runs(path)]
     if not runs:
         raise InputError("Name a run, or a folder of them. `rlx status` lists the runs.")
-    overrides = {key: parse_value(key, text) for key, text in texts.items()}
-    trackers = {run: changed_config(run.config, overrides).logger for run in runs}
+    words = [f"{key}={text}" for key, text in texts.items()]
+    trackers = {run: resolve(words, saved=run.config).logger for run in runs}
     if not any(trackers.values()):
         raise InputError("No tracker was chosen in training. Add logger=wandb or logger=mlflow.")
     check_installed({name for chosen in trackers.values() for name in chosen})
