@@ -1,7 +1,7 @@
 """The algorithms: for each one, its `algo.*` keys and its entry in `ALGORITHMS`.
 
 The keys are the arguments of SB3's constructors, with SB3's names and defaults. An entry names
-its classes by import path, so that checking a config does not load torch.
+its class by import path, so that checking a config does not load torch.
 
 To add an algorithm, write an entry. If it has keys of its own, write their class above the entry.
 """
@@ -51,7 +51,6 @@ class Algorithm:
     stock_class: str  # the import path of SB3's class
     actions: tuple[str, ...] = _ANY_ACTIONS
     strategies: tuple[Distribution, ...] = ()
-    fast_class: str | None = None
     aliases: tuple[str, ...] = ()  # other names that `algo=` accepts
     recurrent: bool = False
     masked: bool = False  # it calls the environment's action_masks()
@@ -67,9 +66,7 @@ def algorithm_of(algo: "AlgoConfig") -> Algorithm:
     """Return the entry for a run's `algo` keys."""
     entry = ALGORITHMS[algo.name]
     if isinstance(algo, A3CConfig) and algo.lstm:
-        return dataclasses.replace(
-            entry, stock_class="sb3_contrib.RecurrentPPO", fast_class=None, recurrent=True
-        )
+        return dataclasses.replace(entry, stock_class="sb3_contrib.RecurrentPPO", recurrent=True)
     return entry
 
 
@@ -227,7 +224,6 @@ ALGORITHMS["a2c"] = Algorithm(
     A2CConfig,
     "stable_baselines3.A2C",
     strategies=(Distribution.ALL_REDUCE, Distribution.PARAMETER_SERVER),
-    fast_class="rlx.algorithms.cpu.a2c.FastA2C",
 )
 
 
@@ -251,10 +247,7 @@ class PPOConfig(_RolloutBufferKeys, _SdeKeys, _ClippingKeys):
 
 
 ALGORITHMS["ppo"] = Algorithm(
-    PPOConfig,
-    "stable_baselines3.PPO",
-    strategies=(Distribution.ALL_REDUCE,),
-    fast_class="rlx.algorithms.cpu.ppo.FastPPO",
+    PPOConfig, "stable_baselines3.PPO", strategies=(Distribution.ALL_REDUCE,)
 )
 
 
@@ -285,7 +278,6 @@ ALGORITHMS["maskable_ppo"] = Algorithm(
     "sb3_contrib.MaskablePPO",
     actions=("Discrete", "MultiDiscrete", "MultiBinary"),
     strategies=(Distribution.ALL_REDUCE,),
-    fast_class="rlx.algorithms.cpu.maskable_ppo.FastMaskablePPO",
     masked=True,
 )
 
@@ -374,11 +366,7 @@ class DQNConfig(OffPolicyConfig):
 
 
 ALGORITHMS["dqn"] = Algorithm(
-    DQNConfig,
-    "stable_baselines3.DQN",
-    actions=_DISCRETE,
-    fast_class="rlx.algorithms.cpu.dqn.FastDQN",
-    shares_frames=True,
+    DQNConfig, "stable_baselines3.DQN", actions=_DISCRETE, shares_frames=True
 )
 
 
@@ -393,11 +381,7 @@ class QRDQNConfig(DQNConfig):
 
 
 ALGORITHMS["qrdqn"] = Algorithm(
-    QRDQNConfig,
-    "sb3_contrib.QRDQN",
-    actions=_DISCRETE,
-    fast_class="rlx.algorithms.cpu.qrdqn.FastQRDQN",
-    shares_frames=True,
+    QRDQNConfig, "sb3_contrib.QRDQN", actions=_DISCRETE, shares_frames=True
 )
 
 
@@ -436,12 +420,7 @@ class SACConfig(_EntropyKeys):
     )
 
 
-ALGORITHMS["sac"] = Algorithm(
-    SACConfig,
-    "stable_baselines3.SAC",
-    actions=_CONTINUOUS,
-    fast_class="rlx.algorithms.cpu.sac.FastSAC",
-)
+ALGORITHMS["sac"] = Algorithm(SACConfig, "stable_baselines3.SAC", actions=_CONTINUOUS)
 
 
 @section
@@ -464,18 +443,10 @@ class TD3Config(DDPGConfig):
 
 
 ALGORITHMS["td3"] = Algorithm(
-    TD3Config,
-    "stable_baselines3.TD3",
-    actions=_CONTINUOUS,
-    fast_class="rlx.algorithms.cpu.td3.FastTD3",
-    samples=False,
+    TD3Config, "stable_baselines3.TD3", actions=_CONTINUOUS, samples=False
 )
 ALGORITHMS["ddpg"] = Algorithm(
-    DDPGConfig,
-    "stable_baselines3.DDPG",
-    actions=_CONTINUOUS,
-    fast_class="rlx.algorithms.cpu.td3.FastDDPG",
-    samples=False,
+    DDPGConfig, "stable_baselines3.DDPG", actions=_CONTINUOUS, samples=False
 )
 
 
@@ -486,9 +457,7 @@ class TQCConfig(SACConfig):
     top_quantiles_to_drop_per_net: Count = setting(2, "The highest quantiles left out of targets.")
 
 
-ALGORITHMS["tqc"] = Algorithm(
-    TQCConfig, "sb3_contrib.TQC", actions=_CONTINUOUS, fast_class="rlx.algorithms.cpu.tqc.FastTQC"
-)
+ALGORITHMS["tqc"] = Algorithm(TQCConfig, "sb3_contrib.TQC", actions=_CONTINUOUS)
 
 
 @section

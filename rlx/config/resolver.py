@@ -335,6 +335,7 @@ def _describe_job(tree: DictConfig, overrides: list[Override], job_number: int |
 
 
 def _recipe_for(outline: DictConfig) -> Recipe:
+    """Return the recipe for the algorithm and the task that a tree has chosen."""
     choices, zoo_file = outline.hydra.runtime.choices, outline.get("zoo")
     env_choice = str(choices.env)
     preset = shipped_presets().get(env_choice)
@@ -387,7 +388,7 @@ def _without_keys(
 
 
 def _with_replaceable_net_arch(values: dict[str, Any]) -> dict[str, Any]:
-    """Make `net_arch` one value, which a word replaces whole, be it a list or a dict."""
+    """Wrap `net_arch` in `${oc.create:}`, so that a word can replace a list by a dict."""
     options = values.get("algo", {}).get("policy_kwargs")
     if not isinstance(options, dict) or not isinstance(options.get("net_arch"), list | dict):
         return values
