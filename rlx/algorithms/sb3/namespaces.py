@@ -71,7 +71,7 @@ def namespaces(model: BaseAlgorithm) -> list[Namespace]:
         # vars() gives only a read-only view of a class's dict.
         (entries,) = gc.get_referents(vars(cls))
         found.append(Namespace(f"{cls.__module__}.{cls.__qualname__}", Kind.CODE, cls, entries))
-    sb3_modules = [cls.__module__ for cls in classes if is_sb3s(cls.__module__)]
+    sb3_modules = [cls.__module__ for cls in classes if is_sb3_module(cls.__module__)]
     for name in dict.fromkeys([*sb3_modules, _TORCH_FUNCTIONS]):
         found.append(Namespace(name, Kind.CODE, sys.modules[name], vars(sys.modules[name])))
     for name in _TORCH_MODULES:
@@ -97,10 +97,10 @@ def is_foreign_function(value: object) -> bool:
     if not inspect.isfunction(value):
         return False
     package = value.__globals__.get("__name__", "").partition(".")[0]
-    return not (is_sb3s(package) or package in _LIBRARIES)
+    return not (is_sb3_module(package) or package in _LIBRARIES)
 
 
-def is_sb3s(module_name: str) -> bool:
+def is_sb3_module(module_name: str) -> bool:
     """Return whether a Python module belongs to SB3 or sb3-contrib."""
     return module_name.partition(".")[0] in ("stable_baselines3", "sb3_contrib")
 
@@ -123,3 +123,6 @@ def _tables(path: str, owner: object) -> Iterator[Namespace]:
         is_hooks = name.endswith("_hooks") and "state_dict" not in name
         if isinstance(value, dict) and (is_hooks or name in ("_modules", "_parameters")):
             yield Namespace(f"{path}.{name}", Kind.TABLE, owner, value)
+
+
+is_sb3s = is_sb3_module  # MOVED
