@@ -7,9 +7,8 @@ import numpy as np
 from speed.cases import CASES, Case
 from speed.stopwatch import pause_every
 
-from rlx.config.composition import composing, to_train_config
+from rlx.config import resolve
 from rlx.config.schema import TrainConfig
-from rlx.config.words import hydra_spelling
 from rlx.envs.quick_check import choose_backend
 from rlx.envs.tracker import EpisodeTracker
 from rlx.envs.vec_env import TrainingVecEnv
@@ -17,15 +16,15 @@ from rlx.system.resources import available_cores
 
 
 def configure(case: Case, *overrides: str) -> TrainConfig:
-    with composing("config", None) as composer:
-        everything = [*case.overrides, *overrides]
-        return to_train_config(composer.compose([hydra_spelling(each) for each in everything]))
+    return resolve([*case.overrides, *overrides])
 
 
-def make_env(config: TrainConfig, tracker: type[EpisodeTracker] = EpisodeTracker) -> TrainingVecEnv:
+def make_env(
+    config: TrainConfig, tracker_class: type[EpisodeTracker] = EpisodeTracker
+) -> TrainingVecEnv:
     backend = choose_backend(config.env, config.n_envs, config.hardware, available_cores())
-    played = tracker(config.env, config.n_envs, backend, seed=config.seed)
-    return TrainingVecEnv(played, lambda episodes: None)
+    tracker = tracker_class(config.env, config.n_envs, backend, seed=config.seed)
+    return TrainingVecEnv(tracker, lambda episodes: None)
 
 
 if __name__ == "__main__":

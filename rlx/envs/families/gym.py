@@ -13,10 +13,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import find_highest_version
 
-from rlx.config import secret_pickles
 from rlx.config.environments import GymConfig, PythonConfig, is_well_known, suite_of
 from rlx.config.recipes import tuned_ids
-from rlx.config.secrets import revealed
+from rlx.config.secrets import pickle_without_secrets, revealed, unpickle_with_secrets
 from rlx.envs.adaptation import adapt
 from rlx.envs.gl import prepare_headless_rendering
 from rlx.envs.seeding import seeded_global_rng
@@ -234,7 +233,7 @@ def pickle_factory(factory: Factory) -> bytes:
             f"several. It got {factory!r}. For a registered one, pass 'env=gym', 'env.id=ID'."
         )
     try:
-        pickled = secret_pickles.dumps(factory)
+        pickled = pickle_without_secrets(factory)
     except Exception as error:
         raise InputError(
             f"{factory_name(factory)} cannot be sent to other processes: {error}. "
@@ -285,7 +284,7 @@ def _load_factory(config: PythonConfig) -> Factory:
             "Give it again: rlx.resume(path, env=...)."
         )
     try:
-        return _pickled_factories.get(config.pickled) or secret_pickles.loads(config.pickled)
+        return _pickled_factories.get(config.pickled) or unpickle_with_secrets(config.pickled)
     except (pickle.UnpicklingError, EOFError):
         raise InputError(
             f"The run's env.pkl, its copy of {config.id}, is damaged. "
