@@ -140,7 +140,7 @@ class Success(Spaces):
 
 @registered
 class Counting(Spaces):
-    """Pays more in each episode, and keeps that to itself."""
+    """Pays more in each episode, and does not save its count of episodes."""
 
     episode = 0
 
@@ -167,7 +167,10 @@ class Alternating(Spaces):
 
 @registered
 class Costly(Spaces):
-    """Notes each copy in a file. `limit` allows one in a process, one ever, or one in all."""
+    """Logs each copy to a file.
+
+    `limit` allows one open copy in a "process", one "ever" in a process, or one on a "machine".
+    """
 
     is_taken = False
 

@@ -15,8 +15,8 @@ import numpy as np
 class Toy(gym.Env):
     """Pays 1 a step and ends after `length` steps, or never.
 
-    Once it has taken `at` steps it commits `fault`: every time, or only while the file `once`
-    exists, which it then deletes.
+    From step `at` on, it fails in the way that `fault` names. If `once` names a file, it fails only
+    if that file exists, and deletes the file.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 20}  # noqa: RUF012
@@ -30,7 +30,7 @@ class Toy(gym.Env):
         self._length, self._fault, self._at, self._once = length, fault, at, once
         self._delay, self._wants_engine = delay, engine
         self._total = 0
-        # Reused, as some simulators reuse theirs.
+        # Every step writes into this one array, as some simulators do.
         self._observation = np.zeros(2, np.float32)
 
     def reset(self, *, seed=None, options=None):
@@ -198,7 +198,7 @@ class SavedLevels(Levels):
 
 
 class SelfPromoting(Levels):
-    """Goes up a level every 30 episodes, and says so through state_dict."""
+    """Goes up a level every 30 episodes, and saves its count through state_dict."""
 
     episodes = 0
 

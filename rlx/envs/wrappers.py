@@ -48,8 +48,8 @@ def info_term(info: Mapping[str, Any], key: str) -> float:
         return 0.0
     except (TypeError, ValueError, IndexError):
         raise InputError(
-            f"env.info_sums: {key} is no number in {info!r:.200}. Name one, as outer.inner if it "
-            "lies in a dict, or log it with env.info_keys."
+            f"env.info_sums: {key} is not a number in {info!r:.200}. Name a number (as "
+            "outer.inner if it is inside a dict), or log this key with env.info_keys."
         ) from None
 
 

@@ -1,4 +1,4 @@
-"""The native back end against SB3's own wrappers, on the real emulator."""
+"""rlx's Atari gives the learning signal of SB3's wrappers, on the real emulator."""
 
 import contextlib
 import dataclasses
@@ -104,7 +104,7 @@ def test_no_ops_vary_the_start_and_actions_stick_only_on_request():
         batch.reset([0, 1, 2], [1, 2, 3])
         for action in np.random.default_rng(0).integers(4, size=15):
             step = batch.step(np.full(3, action))
-        return {each.tobytes() for each in step.observations}
+        return {frames.tobytes() for frames in step.observations}
 
     assert len(last_frames(noop_max=0)) == 1
     assert len(last_frames()) > 1

@@ -36,7 +36,7 @@ def test_an_environment_that_fails_its_trial_is_refused():
         (200e-6, 32, 32, "inline"),
         (5e-3, 8, 2, "process"),
     ],
-    ids=["cheap", "dearer", "many workers", "dear"],
+    ids=["fast", "slower", "many workers", "slow"],
 )
 def test_workers_must_save_more_than_they_cost(monkeypatch, step, count, cores, kind):
     monkeypatch.setattr("rlx.envs.quick_check._step_seconds", lambda env, hardware: step)

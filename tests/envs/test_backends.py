@@ -1,3 +1,5 @@
+"""All back ends play the same episodes, and replace a worker that fails."""
+
 import contextlib
 import random
 
@@ -17,6 +19,11 @@ BACKENDS = [Backend("inline"), Backend("process", 2), Backend("process", 2, trai
 
 def gym_config(env_id="toy_envs:Toy-v0", **settings):
     return GymConfig(family="gym", id=env_id, **settings)
+
+
+def worker_processes():
+    children = psutil.Process().children()
+    return [child for child in children if "rlx.envs.vector.workers" in child.cmdline()]
 
 
 def play(config, backend, steps, count=3):
@@ -42,7 +49,7 @@ def test_only_a_time_limit_is_bootstrapped_and_from_the_true_last_observation(
     assert [info["TimeLimit.truncated"] for info in infos] == [truncated] * 3
     assert [info["terminal_observation"][0] for info in infos] == [ends_at] * 3
     assert observations[:, 0].tolist() == [0, 0, 0]
-    assert [each[:3] for each in episodes] == [(env, ends_at, ends_at) for env in range(3)]
+    assert [episode[:3] for episode in episodes] == [(env, ends_at, ends_at) for env in range(3)]
 
 
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "toy_envs:Goal-v0"])
@@ -70,7 +77,7 @@ def test_wrappers_shape_the_learning_signal_but_not_the_score(backend):
 
 def test_a_step_limit_can_be_longer_than_the_environments_own():
     _, episodes = play(gym_config("Pendulum-v1", max_episode_steps=230), BACKENDS[0], 230, count=1)
-    assert [each.length for each in episodes] == [230]
+    assert [episode.length for episode in episodes] == [230]
 
 
 def test_no_two_environments_share_a_seed():
@@ -83,30 +90,48 @@ def test_no_two_environments_share_a_seed():
 
 
 def test_the_journal_forgets_what_a_replay_no_longer_needs():
-    games = EpisodeTracker(gym_config(), 2, BACKENDS[0], seed=0)
-    games.reset()
+    tracker = EpisodeTracker(gym_config(), 2, BACKENDS[0], seed=0)
+    tracker.reset()
     for _ in range(5000):
-        games.step(np.zeros(2, np.int64))
-    state = games.state_dict()
+        tracker.step(np.zeros(2, np.int64))
+    state = tracker.state_dict()
     assert len(state["journal"]["actions"]) < 1300 * 2 * 8
     assert EpisodeTracker(gym_config(), 2, BACKENDS[0], seed=0).load_state_dict(state)
 
 
 def test_a_worker_hosts_several_environments_in_little_memory_and_no_torch():
-    games = EpisodeTracker(gym_config("CartPole-v1"), 8, Backend("process", 2), seed=0)
-    with contextlib.closing(games):
-        games.reset()
-        workers = [
-            p for p in psutil.Process().children() if "rlx.envs.vector.workers" in p.cmdline()
-        ]
+    tracker = EpisodeTracker(gym_config("CartPole-v1"), 8, Backend("process", 2), seed=0)
+    with contextlib.closing(tracker):
+        tracker.reset()
+        workers = worker_processes()
         assert len(workers) == 2
         for worker in workers:
             assert worker.memory_info().rss < 100e6
-            assert not any("torch" in each.path for each in worker.memory_maps())
+            assert not any("torch" in region.path for region in worker.memory_maps())
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("noticed_by", ["step", "get_attr"])
+def test_a_new_worker_gets_the_earlier_calls_and_only_its_own_episodes_are_cut(noticed_by):
+    backend, episodes = Backend("process", 2, max_restarts=1, trainer_helps=True), []
+    tracker = EpisodeTracker(gym_config("toy_envs:Levels-v0"), 4, backend, seed=0)
+    with contextlib.closing(TrainingVecEnv(tracker, episodes.extend)) as env:
+        last_good = env.reset()
+        tracker.end_startup()
+        env.env_method("promote", 2, indices=[1, 3])
+        (worker,) = worker_processes()
+        worker.kill()
+        if noticed_by == "get_attr":
+            env.get_attr("level")
+        _, _, dones, infos = env.step(np.zeros(4, int))
+        assert env.get_attr("level") == [1, 3, 1, 3]
+    assert (dones.tolist(), episodes) == ([False, False, True, True], [])
+    assert [info["TimeLimit.truncated"] for info in infos[2:]] == [True, True]
+    np.testing.assert_equal([info["terminal_observation"] for info in infos[2:]], last_good[2:])
 
 
 @pytest.mark.parametrize("backend", BACKENDS[:2], ids=str)
-def test_the_agents_draws_are_as_if_the_environments_made_none(backend):
+def test_environments_do_not_disturb_the_agents_global_generators(backend):
     def draws():
         return random.random(), np.random.normal()
 

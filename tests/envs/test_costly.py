@@ -1,3 +1,5 @@
+"""Simulators that are slow to build, or of which only one copy can exist at a time."""
+
 import pytest
 from commands import all_rows, odd, record
 

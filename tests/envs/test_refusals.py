@@ -1,4 +1,4 @@
-"""Ids and environments that get one message with the cause and the remedy, or that just work."""
+"""An id or an environment that cannot be used gets one message with the cause and a remedy."""
 
 import pytest
 
@@ -8,7 +8,7 @@ from rlx.errors import InputError
 
 
 @pytest.mark.parametrize(
-    ("old", "today"),
+    ("retired", "replacement"),
     [
         ("PongDeterministic-v4", "env=PongNoFrameskip-v4"),
         ("Pong-ram-v4", "env=gym env.id=ALE/Pong-v5 env.kwargs.obs_type=ram"),
@@ -18,9 +18,9 @@ from rlx.errors import InputError
         ("Reacher-v2", "env=Reacher-v5"),
     ],
 )
-def test_a_retired_id_is_answered_with_todays(old, today):
-    with pytest.raises(InputError, match=rf"{today}\.$"):
-        make_env(GymConfig(family="gym", id=old))
+def test_a_retired_id_is_refused_with_its_replacement(retired, replacement):
+    with pytest.raises(InputError, match=rf"{replacement}\.$"):
+        make_env(GymConfig(family="gym", id=retired))
 
 
 def test_an_atari_id_without_its_namespace_trains(train):

@@ -1,3 +1,5 @@
+"""Spaces that SB3 cannot take are adapted, in training and wherever the policy is used."""
+
 import base64
 import json
 import pickletools
@@ -63,7 +65,7 @@ def nestings(leaf):
         return (
             part
             | st.tuples(part, part).map(spaces.Tuple)
-            | pairs.map(lambda each: spaces.Dict({each[0]: each[1], each[2]: each[3]}))
+            | pairs.map(lambda items: spaces.Dict({items[0]: items[1], items[2]: items[3]}))
         )
 
     return around(around(leaf))
@@ -72,7 +74,7 @@ def nestings(leaf):
 @settings(max_examples=60, **SEEDED)
 @given(nestings(numeric | images | st.just(spaces.Text(3))), nestings(numeric))
 def test_sb3_trains_on_any_spaces_and_sends_only_legal_actions(observes, acts):
-    assume(not all(is_text(each) for _, each in leaves(observes)))
+    assume(not all(is_text(leaf) for _, leaf in leaves(observes)))
     env = adapt(Spaces(observes, acts), images=True)
     policy = "MultiInputPolicy" if isinstance(env.observation_space, spaces.Dict) else "MlpPolicy"
     models = [A2C(policy, env, seed=0, policy_kwargs={"log_std_init": 1})]
@@ -81,13 +83,13 @@ def test_sb3_trains_on_any_spaces_and_sends_only_legal_actions(observes, acts):
         noise = NormalActionNoise(np.zeros(env.action_space.shape), np.ones(env.action_space.shape))
         models.append(SAC(policy, env, seed=0, buffer_size=20, action_noise=noise))
     for model in models:
-        assert [each["r"] for each in model.learn(10).ep_info_buffer] == [10]
+        assert [episode["r"] for episode in model.learn(10).ep_info_buffer] == [10]
     assert env.reset(seed=0)[0] in env.observation_space
 
 
 @settings(max_examples=150, **SEEDED)
 @given(nestings(numeric | images), nestings(numeric))
-def test_a_stack_is_adapted_as_its_members_are(observes, acts):
+def test_a_batch_is_adapted_like_its_single_values(observes, acts):
     adaptation = Adaptation(**Adaptation(observes, acts, images=True).recipe)
     for source, target, convert in [
         (observes, adaptation.observation.space, adaptation.observation),
@@ -100,7 +102,7 @@ def test_a_stack_is_adapted_as_its_members_are(observes, acts):
             np.testing.assert_equal(of_stack, convert(one))
 
 
-def test_every_action_can_be_reached_and_means_what_it_should():
+def test_adapted_actions_map_onto_the_whole_declared_space():
     whole = ActionAdapter(spaces.Box(-2, 1, (1,), np.int64))
     assert whole(np.linspace(-1, 1, 8)[:, None]).ravel().tolist() == [-2, -2, -1, -1, 0, 0, 1, 1]
     mixed = ActionAdapter(spaces.Tuple([spaces.Discrete(3, start=5), spaces.Box(10, 20, (1,))]))
@@ -164,7 +166,7 @@ def test_one_adaptation_serves_training_evaluation_video_and_the_policy(train, s
 def test_an_adapted_model_opens_without_rlx(train, run):
     train(*odd(observes="nested", acts="mixed"), *SHORT).wait()
     saved = json.loads(zipfile.ZipFile(run / "model.zip").read("data"))["declared_spaces"]
-    words = {str(each[1]) for each in pickletools.genops(base64.b64decode(saved[":serialized:"]))}
+    words = {str(op[1]) for op in pickletools.genops(base64.b64decode(saved[":serialized:"]))}
     assert "gymnasium.spaces.dict" in words
     assert not any(word.startswith(("rlx", "odd_envs")) for word in words)
 
@@ -218,7 +220,9 @@ def test_well_known_environments_with_odd_spaces_train(train, run, env):
     ("observes", "algo"), [("bytes", "ppo"), ("counts", "ppo"), ("bytes", "recurrent_ppo")]
 )
 @pytest.mark.long
-def test_normalised_integers_are_learnt_from_as_they_were_acted_on(train, run, observes, algo):
+def test_integer_observations_are_normalised_alike_for_acting_and_learning(
+    train, run, observes, algo
+):
     """With nothing learnt, the policy can differ from the one that acted only by its inputs."""
     keys = "normalize.obs=true algo.learning_rate=0 algo.n_steps=64 algo.n_epochs=1"
     keys += " algo.policy_kwargs.ortho_init=false total_timesteps=64"

@@ -14,14 +14,14 @@ NORMALIZED = *habit("OffCentre"), "env.wrappers=[NormalizeObservation]", *A2C
 NORMALIZED += "algo.learning_rate=0.01", "total_timesteps=1500"
 
 
-def score(start, *arguments):
+def eval_mean(start, *arguments):
     return json.loads(start("eval", *arguments, "episodes=40", "json=true").wait().stdout)["mean"]
 
 
 @pytest.mark.long
 def test_a_wrappers_statistics_go_wherever_the_policy_goes(train, start, run, tmp_path):
     train(*NORMALIZED, "eval.episodes=40").wait()
-    assert record(run)["evaluation"] == score(start, run) == 1
+    assert record(run)["evaluation"] == eval_mean(start, run) == 1
     for seed in range(4):
         assert "score 1.00" in start("record", run, f"seed={seed}").wait().stdout
     policy = rlx.load(run).policy()
@@ -62,7 +62,7 @@ def test_an_environments_own_state_is_in_its_evaluation(train, run):
     returns = rlx.load(run).evaluate(episodes=5).returns
     assert level > 5
     assert max(returns) >= level
-    assert {each % level for each in returns} == {0}
+    assert {score % level for score in returns} == {0}
 
 
 def test_hidden_state_that_changes_the_rewards_is_named_and_reported(train, start, run):
@@ -116,8 +116,8 @@ def test_global_generators_give_one_result_on_every_back_end(train, run, tmp_pat
     assert_same_run(run, tmp_path / "workers")
     assert record(run)["evaluation"] == record(tmp_path / "workers")["evaluation"]
 
-    trained = [round(each[0], 6) for each in all_rows(run)]
-    evaluated = [round(each, 6) for each in rlx.load(run).evaluate(episodes=4).returns]
+    trained = [round(row[0], 6) for row in all_rows(run)]
+    evaluated = [round(score, 6) for score in rlx.load(run).evaluate(episodes=4).returns]
     assert len({*trained, *evaluated}) == 20 + 4
 
 

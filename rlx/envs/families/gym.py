@@ -164,7 +164,7 @@ def _make_registered(config: GymConfig, render_mode: str | None, **options: Any)
         raise InputError(f"env.id={config.id} is not a registered environment.{remedy}") from None
     except TypeError as error:
         if "inherit from the gymnasium.Env" in str(error) or "team maintaining Gym" in str(error):
-            raise BrokenEnvironment(f"It is no gymnasium.Env. {OLD_GYM_REMEDY}") from None
+            raise BrokenEnvironment(f"It is not a gymnasium.Env. {OLD_GYM_REMEDY}") from None
         if render_mode and re.search(r"argument 'render_mode'|takes no arguments", str(error)):
             env = _make_registered(config, None, **options)
             env.unwrapped.render_mode = render_mode
@@ -219,7 +219,7 @@ def _remedy_for_unknown_id(env_id: str, error: Exception) -> str:
     if isinstance(error, gym.error.DeprecatedEnv):
         return f" {error}"
     hint = suggest(env_id, [*gym.registry, *tuned_ids()])
-    return hint or " Your own environment goes as module:Id."
+    return hint or " For an environment of your own, use module:Id."
 
 
 # Environments that are given from Python, even from a notebook.
@@ -237,7 +237,7 @@ def pickle_factory(factory: Factory) -> bytes:
     except Exception as error:
         raise InputError(
             f"{factory_name(factory)} cannot be sent to other processes: {error}. "
-            "Have it create that object itself, in place of using a global one."
+            "Make it create that object itself, instead of using a global one."
         ) from None
     _pickled_factories[pickled] = factory
     return pickled

@@ -265,7 +265,7 @@ def qualified_name(cls: type) -> str:
 
 def stack(observations: Sequence[Observation], space: Space[Any]) -> Observation:
     """Copy single observations into one batch, with the dtype and the shape of their space."""
-    if space.shape is None and isinstance(space, spaces.Dict):
+    if space.shape is None and isinstance(space, spaces.Dict):  # the first test is much faster
         return {key: stack([single[key] for single in observations], space[key]) for key in space}
     stacked = np.array(observations, dtype=space.dtype)
     if stacked.shape[1:] == space.shape:

@@ -27,7 +27,7 @@ def finite_step(dtype):
     ],
     ids=["observations", "rewards", "scores", "final observation"],
 )
-def test_what_is_not_finite_is_named(dtype, value, part, complaint):
+def test_a_nan_or_an_infinity_is_reported_with_its_environment(dtype, value, part, complaint):
     step = finite_step(dtype)
     part(step).flat[-1] = np.finfo(part(step).dtype).max
     check_step(step)
