@@ -20,7 +20,7 @@ class Points(VectorEnv):
         self.places, self.ages = np.zeros((count, 2), np.float32), np.zeros(count, int)
         self.seeds = np.zeros(count, int)
 
-    def _reset(self, indices, seeds):
+    def reset(self, indices, seeds):
         self.seeds[indices], self.ages[indices] = seeds, 0
         self.places[indices] = 2 * np.sin(self.seeds[indices, None] * [1, 2])
         return self.places[indices]

@@ -92,7 +92,7 @@ class AtariVectorEnv(VectorEnv):
         self._game_start = np.zeros(count, dtype=np.int64)  # the emulator's frame number
         self._game_frames = np.zeros(count, dtype=np.int64)
 
-    def _reset(self, indices: Sequence[int], seeds: Sequence[int]) -> np.ndarray:
+    def reset(self, indices: Sequence[int], seeds: Sequence[int]) -> np.ndarray:
         mask = np.isin(self.indices, indices)
         self._observations, info = self._emulators.reset(
             seed=np.array(seeds), options={"reset_mask": mask}
@@ -186,9 +186,9 @@ class _AtariRenderer(AtariVectorEnv, Renderer):
         super().__init__(config, 1, 1)
         self._twin = AtariVectorEnv(config, 1, 1, in_colour=True)
 
-    def _reset(self, indices: Sequence[int], seeds: Sequence[int]) -> np.ndarray:
+    def reset(self, indices: Sequence[int], seeds: Sequence[int]) -> np.ndarray:
         self._screen: np.ndarray = self._twin.reset(indices, seeds)[0, -1]
-        return super()._reset(indices, seeds)
+        return super().reset(indices, seeds)
 
     def step(
         self, actions: np.ndarray, reseeds: Mapping[int, int] = {}, with_infos: bool = False

@@ -62,24 +62,6 @@ class Step(NamedTuple):
         assert self.ended
         return self.ended.extras[self.ended.indices.searchsorted(index)]
 
-    @property
-    def ends(self) -> list[Any]:  # OLD
-        e = self.ended
-        if not e:
-            return []
-        return [
-            End(i, take_rows(e.final_observations, n), e.truncated[n], e.game_over[n], e.extras[n])
-            for n, i in enumerate(e.indices.tolist())
-        ]
-
-
-class End(NamedTuple):  # OLD
-    env: int
-    final_observation: Observation
-    truncated: bool
-    game_over: bool = True
-    extras: tuple[Any, ...] = ()
-
 
 class Call(NamedTuple):  # OLD
     kind: str
@@ -119,7 +101,7 @@ class VectorEnv(ABC):
     adaptation_recipe: dict[str, Any] | None = None  # if rlx has adapted the declared spaces
 
     @abstractmethod
-    def _reset(self, indices: Sequence[int], seeds: Sequence[int]) -> Observation:
+    def reset(self, indices: Sequence[int], seeds: Sequence[int]) -> Observation:
         """Start a new game in some copies, and return their first observations, stacked.
 
         `indices` are in ascending order, and `seeds` has one seed for each.
@@ -221,29 +203,13 @@ class VectorEnv(ABC):
     def use_fast_rng_swap(self) -> None:  # noqa: B027
         """Declare that the caller draws nothing from `random`, and no normals from `np.random`."""
 
-    def reset(self, *args: Any, **kwargs: Any) -> Any:  # OLD: `_reset` takes this name
-        if len(args) == 2:
-            return self._reset(*args)
-        (indices,) = args
-        chosen = sorted(indices)
-        first = self._reset(chosen, [indices[index] for index in chosen])
-        return {index: take_rows(first, row) for row, index in enumerate(chosen)}
-
     @property
     def count(self) -> int:  # OLD
         return self.num_envs
 
-    def spaces(self) -> tuple[Space[Any], Space[Any]]:  # OLD
-        return self.observation_space, self.action_space
-
     def call(self, envs: Sequence[int], call: Call) -> list[Any]:  # OLD
-        if call.kind == "light_rng":
-            self.use_fast_rng_swap()
-            return []
-        names = {"method": "env_method", "state": "save_state"}
-        method = getattr(self, names.get(call.kind, call.kind))
-        arguments = (call.name, *call.arguments) if call.name else call.arguments
-        return method(envs, *arguments, **call.keywords or {})
+        self.use_fast_rng_swap()
+        return []
 
 
 class Renderer(VectorEnv):
@@ -336,7 +302,3 @@ def check_finite(batch: Observation, what: str, indices: np.ndarray | None = Non
                 f"Environment {index} returned a NaN or infinite {what} ({part[tuple(position)]}). "
                 "Nothing was learnt from it. Mend the environment, then resume."
             )
-
-
-set_row = set_rows  # MOVED
-arrays = arrays_in  # MOVED

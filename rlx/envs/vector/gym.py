@@ -91,7 +91,7 @@ class GymVectorEnv(VectorEnv):
         if user_copies:
             self._caller_rng = PreservedRng(with_torch=any(env.uses_torch for env in user_copies))
 
-    def _reset(self, indices: Sequence[int], seeds: Sequence[int]) -> Observation:
+    def reset(self, indices: Sequence[int], seeds: Sequence[int]) -> Observation:
         batches = []
         with self._caller_rng:
             for index, seed in zip(indices, seeds, strict=True):

@@ -102,7 +102,7 @@ class EnvPool(VectorEnv):
             self.close()
             raise
 
-    def _reset(self, indices: Sequence[int], seeds: Sequence[int]) -> Observation:
+    def reset(self, indices: Sequence[int], seeds: Sequence[int]) -> Observation:
         seed_of = dict(zip(indices, seeds, strict=True))
         shards = [(shard, local) for shard in self._shards if (local := shard.to_local(indices))]
         for shard, local in shards:
