@@ -288,11 +288,3 @@ class CallLog:
             if number in numbers and (indices is None or index in indices):
                 kind, *rest = pickle.loads(pickled)
                 yield step, EnvCall(CallKind(kind), *rest)
-
-    @property
-    def is_opening(self) -> bool:  # OLD
-        return self.in_startup
-
-    @is_opening.setter
-    def is_opening(self, value: bool) -> None:  # OLD
-        self.in_startup = value

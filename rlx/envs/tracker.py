@@ -82,7 +82,6 @@ class EpisodeTracker:
             restore=self._restore_replaced,
             on_replacement=on_replacement,
         )
-        self.pool, self.journal = self.envs, self._journal  # OLD
 
     @property
     def backend(self) -> Backend:
@@ -290,9 +289,8 @@ class EpisodeTracker:
         return [zlib.crc32(part.tobytes()) for part in parts]
 
     def _load_calls_and_snapshots(self, state: dict[str, Any]) -> None:
-        if "calls" in state:
-            self._calls.load_state_dict(state["calls"])
-        saved = [EnvSnapshot(**fields) for fields in state.get("snapshots", [{}])]
+        self._calls.load_state_dict(state["calls"])
+        saved = [EnvSnapshot(**fields) for fields in state["snapshots"]]
         # A fork may have more copies than its parent.
         self._snapshots = [saved[index % len(saved)] for index in self.envs.indices]
         self._calls_at_snapshot = self._calls.next_number
@@ -371,9 +369,11 @@ class EpisodeTracker:
 
 
 def can_verify_replay(state: dict[str, Any]) -> bool:
-    """Return whether a replay of a tracker's `state_dict` would stop at its first difference."""
-    first = state.get("snapshots", [{"history": 0}])[0]
-    return first["history"] is None or bool(first.get("trail"))
+    """Return whether a replay of a tracker's `state_dict` can be verified step by step.
+
+    A library's environment needs no trail, and has None. An empty trail was never recorded.
+    """
+    return state["snapshots"][0]["trail"] != b""
 
 
 def _lost_attributes(pairs: list[tuple[EnvSnapshot, EnvSnapshot]], is_complete: bool) -> list[str]:

@@ -21,6 +21,7 @@ def train(folder, *words):
     return rlx.train(*QUICK, *keys, *words)
 
 
+@pytest.mark.long
 def test_a_batched_simulator_is_trained_on_evaluated_and_resumed_exactly(run, tmp_path):
     train(tmp_path / "whole", "total_timesteps=200", "eval.episodes=3")
     train(run, "total_timesteps=80", "eval.episodes=3")

@@ -63,13 +63,6 @@ class Step(NamedTuple):
         return self.ended.extras[self.ended.indices.searchsorted(index)]
 
 
-class Call(NamedTuple):  # OLD
-    kind: str
-    name: str = ""
-    arguments: tuple[Any, ...] = ()
-    keywords: dict[str, Any] | None = None
-
-
 class EnvSnapshot(NamedTuple):
     """What a checkpoint keeps of one copy, besides its seed and its actions.
 
@@ -202,14 +195,6 @@ class VectorEnv(ABC):
 
     def use_fast_rng_swap(self) -> None:  # noqa: B027
         """Declare that the caller draws nothing from `random`, and no normals from `np.random`."""
-
-    @property
-    def count(self) -> int:  # OLD
-        return self.num_envs
-
-    def call(self, envs: Sequence[int], call: Call) -> list[Any]:  # OLD
-        self.use_fast_rng_swap()
-        return []
 
 
 class Renderer(VectorEnv):

@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from rlx.envs.vector.base import check_finite, check_step

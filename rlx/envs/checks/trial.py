@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from rlx.envs.trial import Trial, random_action

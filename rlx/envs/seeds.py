@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from rlx.envs.seeding import evaluation_seed, training_seed
