@@ -120,12 +120,6 @@ class Policy:
             raise missing_statistics_error(without_statistics[0])
         return envs.reset(envs.indices, seeds)
 
-    def begin(self, envs: Any, _: Any, seeds: Any, *, is_variant: bool = False) -> Any:  # OLD
-        from rlx.envs.vector.base import take_rows
-
-        first = self.reset_envs(envs, list(seeds.values()), is_variant=is_variant)
-        return {index: take_rows(first, index) for index in seeds}
-
     def act(
         self,
         envs: VectorEnv,

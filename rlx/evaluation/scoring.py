@@ -53,10 +53,9 @@ class EvaluationBudget:
 
     episodes: float = math.inf
     seconds: float = math.inf  # no further episode starts that is likely to end after this
-    most_seconds: float = math.inf  # after this many seconds the evaluation ends with no result
+    timeout: float = math.inf  # after this many seconds the evaluation ends with no result
 
 
-Ration = EvaluationBudget  # MOVED
 _UNLIMITED = EvaluationBudget()
 
 
@@ -87,15 +86,9 @@ class Evaluator:
             self._envs = None
 
     def play(
-        self,
-        policy: Policy,
-        *,
-        deterministic: bool,
-        budget: EvaluationBudget = _UNLIMITED,
-        ration: EvaluationBudget | None = None,  # OLD
+        self, policy: Policy, *, deterministic: bool, budget: EvaluationBudget = _UNLIMITED
     ) -> list[EvaluatedEpisode]:
         """Play as many of `eval.episodes` as the budget allows."""
-        budget = ration or budget  # OLD
         try:
             with seeded_rng(policy.model, self._first_seed):
                 episodes = self._play(policy, self.open(), deterministic, budget)
@@ -121,7 +114,7 @@ class Evaluator:
         steps = 0
         while playing:
             elapsed = time.monotonic() - start_time
-            if elapsed > budget.most_seconds:
+            if elapsed > budget.timeout:
                 return []  # the episodes that have ended are the short ones, so no fair sample
             is_late = _end_of_next_round(elapsed, steps, len(results) // n_envs) > budget.seconds
             # One endless episode says all that more of them would.
@@ -326,13 +319,14 @@ def evaluate(
     seed = saved.config.seed if seed is None else seed
     evaluator = Evaluator(dataclasses.replace(saved.config, eval=settings, seed=seed))
     recent = read_recent(saved.run).latest if saved.run else []
-    evaluator.longest_training_episode = max((episode[2] for episode in recent), default=0)
+    evaluator.longest_training_episode = max((length for _, _, length, _ in recent), default=0)
     with saved.playing() as policy, contextlib.closing(evaluator):
         played = evaluator.play(policy, deterministic=settings.deterministic)
         summary = summarize(policy.model.num_timesteps, played)
         # The latest training episodes say nothing about an earlier policy, or about a variant.
         is_latest = saved.run is not None and saved.run.record.timesteps == summary.step
-        returns = [episode[1] for episode in recent] if is_latest and not saved.has_new_env else []
+        is_comparable = is_latest and not saved.has_new_env
+        returns = [score for _, score, _, _ in recent] if is_comparable else []
         sampling = score_sampling_too(evaluator, policy, summary, returns)
     if sampling:
         log.warning("%s", sampling.message)

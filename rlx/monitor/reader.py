@@ -258,7 +258,7 @@ class _Parser:
         self._blocks.append(columns)
         self._has_rows = True
         self._position = end
-        # NumPy counts several times as fast as bytes.count.
+        # NumPy counts over twice as fast as bytes.count.
         self._line_number += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
         return True
 

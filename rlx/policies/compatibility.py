@@ -151,7 +151,7 @@ def model_mismatches(
         return mismatches
     here, there = (
         {name: str(list(tensor.shape)) for name, tensor in weights.items()}
-        for weights in (model.policy.state_dict(), saved.parameters["policy"])
+        for weights in (model.policy.state_dict(), saved.weights["parameters"]["policy"])
     )
     if here == there and compare_activations:
         # Activations have no weights, so only the built networks show them.

@@ -22,7 +22,7 @@ from rlx.envs.families.gym import make_raw_env
 from rlx.envs.quick_check import trial_backend
 from rlx.envs.seeding import evaluation_seed, seeded_global_rng
 from rlx.envs.state import load_state
-from rlx.envs.vector.base import VectorEnv
+from rlx.envs.vector.base import Observation, VectorEnv, take_rows
 from rlx.envs.vector.pool import EnvPool
 from rlx.envs.wrappers import with_step_limit
 from rlx.errors import RunError
@@ -119,12 +119,13 @@ class _SingleEnv(gym.Env):
         self._envs = envs
         self.observation_space, self.action_space = envs.observation_space, envs.action_space
 
-    def reset(self, *, seed: int | None = None, options: object = None) -> tuple[np.ndarray, dict]:
-        return self._envs.reset([0], [seed or 0])[0], {}
+    def reset(self, *, seed: int | None = None, options: object = None) -> tuple[Observation, dict]:
+        return take_rows(self._envs.reset([0], [seed or 0]), 0), {}
 
-    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
+    def step(self, action: np.ndarray) -> tuple[Observation, float, bool, bool, dict]:
         step = self._envs.step(np.array([action]))
-        return step.observations[0], float(step.scores[0]), bool(step.game_over[0]), False, {}
+        observation = take_rows(step.observations, 0)
+        return observation, float(step.scores[0]), bool(step.game_over[0]), False, {}
 
 
 def _trace(graph: PolicyGraph) -> onnx.ModelProto:

@@ -21,7 +21,7 @@ from rlx.algorithms.host_memory import HOST, loads
 from rlx.algorithms.policy import Policy
 from rlx.algorithms.rng import preserved_rng
 from rlx.algorithms.sb3.inference import NO_REPLAY_BUFFER, build_for_inference
-from rlx.algorithms.sb3.weights import adopt_policy_weights, restore_weights
+from rlx.algorithms.sb3.weights import Weights, adopt_policy_weights, restore_weights
 from rlx.config.algorithms import ALGORITHMS, AlgoConfig, Algorithm, algorithm_of
 from rlx.envs.vec_env import SpacesVecEnv
 from rlx.errors import InputError
@@ -37,13 +37,6 @@ _HYPERPARAMETERS = {
 StateDict = dict[str, torch.Tensor]
 
 
-class Architecture(NamedTuple):
-    """The class of a model's network, and the keyword arguments that it was built with."""
-
-    policy_class: type[Any]
-    policy_kwargs: dict[str, Any]
-
-
 class TrainedWith(NamedTuple):
     """What rlx recorded of a model's training. Both are empty for a model from plain SB3."""
 
@@ -56,13 +49,11 @@ class SavedModel:
     """The contents of a model.zip, and the normaliser that goes with it.
 
     Reading one runs none of its pickled code: `attributes` has placeholders in place of that.
-    `parameters` and `variables` are the state dicts and the lone tensors that SB3 saves.
     """
 
     files: PolicyFiles
     attributes: dict[str, Any]
-    parameters: dict[str, Any]
-    variables: dict[str, Any]
+    weights: Weights
     normalizer: VecNormalize | None
 
     @classmethod
@@ -85,7 +76,8 @@ class SavedModel:
                 attributes["policy_kwargs"], parameters["policy"]
             )
         normalizer = read_normalizer(files.normalizer) if files.normalizer else None
-        return cls(files, attributes, parameters, variables or {}, normalizer)
+        weights = {"parameters": parameters, "variables": variables or {}}
+        return cls(files, attributes, weights, normalizer)
 
     @property
     def spaces(self) -> tuple[Space, Space]:
@@ -111,22 +103,22 @@ class SavedModel:
             if self.files.source and algo._target_:
                 algorithm, model = algorithm_of(algo), self._rebuild_subclass(algo)
             else:
-                architecture = self.architecture(algo)
-                if self.files.source:
-                    algorithm = algorithm_of(algo)
-                else:
-                    algorithm = self._algorithm_for(architecture.policy_class)
-                model = self._rebuild_stock(algorithm, architecture)
+                algorithm, model = self._rebuild_stock(algo)
         return Policy(model, self.normalizer, algorithm, self.files.read_env_state())
+
+    def load_network(self, model: BaseAlgorithm) -> None:
+        """Load the weights of the policy's network into a model, and nothing else."""
+        model.policy.load_state_dict(self.weights["parameters"]["policy"])
+        adopt_policy_weights(model)
 
     def initialize(self, model: BaseAlgorithm) -> None:
         """Start a new model from these weights, statistics and state. Its optimisers stay fresh."""
-        model.policy.load_state_dict(self.parameters["policy"])
-        adopt_policy_weights(model)
+        self.load_network(model)
         # A learnt entropy coefficient belongs to the policy that it was learnt with.
         log_ent_coef = getattr(model, "log_ent_coef", None)
-        if log_ent_coef is not None and self.variables.get("log_ent_coef") is not None:
-            log_ent_coef.data.copy_(self.variables["log_ent_coef"])
+        saved_log_ent_coef = self.weights["variables"].get("log_ent_coef")
+        if log_ent_coef is not None and saved_log_ent_coef is not None:
+            log_ent_coef.data.copy_(saved_log_ent_coef)
         if self.normalizer and (normalizer := model.get_vec_normalize_env()):
             normalizer.ret_rms = self.normalizer.ret_rms
             if normalizer.norm_obs:
@@ -136,43 +128,45 @@ class SavedModel:
         self._load_algorithm_state(model)
         vars(model).update(own_keys)
 
-    def architecture(self, algo: AlgoConfig) -> Architecture:
+    def architecture(self, algo: AlgoConfig) -> tuple[type[Any], dict[str, Any]]:
         """Return the network's class and arguments.
 
         The classes of a plain archive are imported by their saved names. `algo` names those that
         the archive holds as code, since that code is never run.
         """
         if self.files.source:
-            return Architecture(**self._unpickle_with_code(*Architecture._fields))
+            saved = self._unpickle_with_code("policy_class", "policy_kwargs")
+            return saved["policy_class"], saved["policy_kwargs"]
         kwargs = self.attributes.get("policy_kwargs", {})
         if not isinstance(kwargs, dict):
             raise InputError(f"The policy_kwargs in {self.files.model} cannot be read as data.")
         kwargs = {key: value for key, value in kwargs.items() if not key.startswith("optimizer_")}
         saved_class = self.attributes.get("policy_class", Placeholder())
         given_class = algo.policy if "." in algo.policy or ":" in algo.policy else None
-        return Architecture(
+        return (
             self._import_classes(saved_class, given_class, "algo.policy"),
             self._import_classes(kwargs, algo.policy_kwargs, "algo.policy_kwargs"),
         )
 
-    def _rebuild_stock(self, algorithm: Algorithm, architecture: Architecture) -> BaseAlgorithm:
+    def _rebuild_stock(self, algo: AlgoConfig) -> tuple[Algorithm, BaseAlgorithm]:
+        policy_class, policy_kwargs = self.architecture(algo)
+        algorithm = algorithm_of(algo) if self.files.source else self._algorithm_for(policy_class)
         stock_class = import_object(algorithm.stock_class, "algo")
         attributes = {name: value for name, value in self.attributes.items() if is_plain(value)}
-        attributes["policy_kwargs"] = architecture.policy_kwargs
+        attributes["policy_kwargs"] = policy_kwargs
         try:
-            model = build_for_inference(stock_class, architecture.policy_class, attributes)
+            model = build_for_inference(stock_class, policy_class, attributes)
             if self.files.source:
-                self._restore_weights(model)
+                restore_weights(model, self.weights)
             else:
-                model.policy.load_state_dict(self.parameters["policy"])
-                adopt_policy_weights(model)
+                self.load_network(model)
         except (TypeError, RuntimeError) as error:
             cause = " ".join(str(error).split())[:300]
             raise InputError(
-                f"The weights in {self.files.model} do not fit {architecture.policy_class.__name__}"
-                f" as it is now: {cause} Put the class back as it was in training."
+                f"The weights in {self.files.model} do not fit {policy_class.__name__} as it is "
+                f"now: {cause} Put the class back as it was in training."
             ) from None
-        return model
+        return algorithm, model
 
     def _rebuild_subclass(self, algo: AlgoConfig) -> BaseAlgorithm:
         # SB3's `load` would call the subclass with no environment and none of its own arguments.
@@ -180,12 +174,9 @@ class SavedModel:
         env = SpacesVecEnv(self.attributes["n_envs"], *self.spaces)
         model = construct(dataclasses.replace(algo, **no_buffer), env, seed=None, device=HOST)
         vars(model).update(self._unpickle_with_code(*self.attributes))
-        self._restore_weights(model)
+        restore_weights(model, self.weights)
         self._load_algorithm_state(model)
         return model
-
-    def _restore_weights(self, model: BaseAlgorithm) -> None:
-        restore_weights(model, {"parameters": self.parameters, "variables": self.variables})
 
     def _load_algorithm_state(self, model: BaseAlgorithm) -> None:
         """Give a subclass the `state_dict` that was saved with these weights."""

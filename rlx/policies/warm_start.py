@@ -137,7 +137,7 @@ def _needs(subclass: str, saved: "SavedModel", config: TrainConfig, model: "Base
     with_subclass = dataclasses.replace(as_trained, has_new_env=False).load().model
     if hasattr(model, "load_state_dict"):
         return True  # this run's own subclass would be handed the other's state
-    model.policy.load_state_dict(saved.parameters["policy"])
+    saved.load_network(model)
     space = copy.deepcopy(model.observation_space)
     space.seed(0)
     observations = [space.sample() for _ in range(_SAMPLED_OBSERVATIONS)]

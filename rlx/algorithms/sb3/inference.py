@@ -1,7 +1,7 @@
 """The private parts of SB3 that loading and exporting a policy need."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
@@ -17,16 +17,9 @@ NO_REPLAY_BUFFER: dict[str, Any] = {
 }
 
 
-class LastObservations(NamedTuple):
-    """The last batch of observations in a saved model. Each is an array, a dict or None."""
-
-    seen: object  # as the network got it, so normalised if the model had a VecNormalize
-    raw: object  # before normalising
-
-
-def last_observations(attributes: Mapping[str, object]) -> LastObservations:
-    """Return the last observations among the attributes of a model.zip."""
-    return LastObservations(attributes.get("_last_obs"), attributes.get("_last_original_obs"))
+def last_observations(attributes: Mapping[str, object]) -> tuple[object, object]:
+    """Return a saved model's last observations as the network saw them, and before normalising."""
+    return attributes.get("_last_obs"), attributes.get("_last_original_obs")
 
 
 def build_for_inference(

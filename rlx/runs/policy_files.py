@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from rlx.policies.files import PolicyFiles, find_init
