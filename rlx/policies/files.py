@@ -86,13 +86,13 @@ class PolicyFiles:
 
 def _source_of(folder: PolicyFolder) -> RunFolder | None:
     source = RunFolder(folder.path)
-    if not source.record.exists():
+    if not source.record_file.exists():
         source = run_of_checkpoint(folder.path) or source
     # Other tools write a run.json too, so that file alone proves nothing.
     is_from_rlx = (
         is_checkpoint(folder.path) or source.monitors.is_dir() or source.lock_file.exists()
     )
-    return source if is_from_rlx and source.record.exists() else None
+    return source if is_from_rlx and source.record_file.exists() else None
 
 
 def choose_policy_folder(run: Run, checkpoint: str | int) -> PolicyFolder:
