@@ -288,7 +288,7 @@ def _observation_fault(observation: Any, space: Space[Any], source: str) -> str 
 
 
 def _value_fault(value: Any, leaf: Space[Any]) -> str | None:
-    """Return what is wrong with one leaf's value, as words that follow "returned"."""
+    """Return what is wrong with one leaf's value, as the words after "step() returned"."""
     if is_text(leaf) or leaf.shape is None or leaf.dtype is None:
         return None
     numbers = _as_numbers(value)

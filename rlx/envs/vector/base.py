@@ -75,7 +75,7 @@ class EnvSnapshot(NamedTuple):
     history: int | None = None  # a checksum of the observations and rewards since that reset
     sources: dict[str, int] = {}  # noqa: RUF012  # a checksum of each of the user's modules
     attributes: dict[str, int] = {}  # noqa: RUF012  # a checksum of each unsaved attribute
-    changed_attributes: list[str] = []  # noqa: RUF012  # those that differ from the first reset
+    changed_attributes: list[str] = []  # noqa: RUF012  # changed since the first reset
     trail: bytes | None = None  # `history` after every step and reset, as 32-bit numbers
     attributes_at_seed: dict[str, int] = {}  # noqa: RUF012
 
@@ -194,7 +194,10 @@ class VectorEnv(ABC):
         return [None for _ in indices]
 
     def use_fast_rng_swap(self) -> None:  # noqa: B027
-        """Declare that the caller draws nothing from `random`, and no normals from `np.random`."""
+        """Declare that the caller draws nothing from `random`, and no normals from `np.random`.
+
+        Keeping the copies' draws apart from the caller's is then faster. See `PreservedRng`.
+        """
 
 
 class Renderer(VectorEnv):

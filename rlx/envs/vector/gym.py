@@ -17,6 +17,7 @@ from rlx.envs.gl import explaining_gl_errors, prepare_headless_rendering
 from rlx.envs.journal import MAX_REPLAY_STEPS
 from rlx.envs.seeding import EnvRng, PreservedRng, seeded_global_rng
 from rlx.envs.state import (
+    Numbers,
     add_to_checksum,
     attribute_checksums,
     load_state,
@@ -280,7 +281,7 @@ class _EnvCopy:
         self.raw_score = RawScore.find(env)
         self.rng: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         self.reset_info: dict[str, Any] = {}
-        self.initial_numbers: dict[int, Any] = {}
+        self.initial_numbers: dict[int, Numbers] = {}  # see `save_state`
         self._state_at_seed: bytes | None = None
 
     def reset(self, seed: int | None, *, after_end: bool) -> tuple[Observation, bool]:

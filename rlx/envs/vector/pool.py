@@ -3,16 +3,14 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
 from gymnasium import Env
 
 from rlx.config.environments import EnvConfig
-from rlx.envs.trial import Trial
 from rlx.envs.vector.base import (
     EndedEpisodes,
-    EnvSnapshot,
     Observation,
     Step,
     VectorEnv,
@@ -27,6 +25,8 @@ from rlx.system.resources import require_memory
 FAILURE_MEMORY_STEPS = 10_000
 _WORKER_BYTES = 50e6
 _CLOSE_SECONDS = 2.0
+
+Method = TypeVar("Method", bound=Callable[..., object])
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +68,12 @@ class _Shard:
     def to_local(self, indices: Sequence[int]) -> list[int]:
         """Return those of the pool's indices that are in this shard, as its worker counts them."""
         return [index - self.indices.start for index in indices if index in self.indices]
+
+
+def _forwarded(method: Method) -> Method:
+    """Return EnvPool's version of a method of VectorEnv, which the workers carry out."""
+    name = method.__name__
+    return cast(Method, lambda pool, /, *args, **kwargs: pool._forward(name, *args, **kwargs))
 
 
 class EnvPool(VectorEnv):
@@ -147,54 +153,23 @@ class EnvPool(VectorEnv):
             shard.worker.close(patience=_CLOSE_SECONDS / len(self._shards))
         self._shards = []
 
-    def pause(self, indices: Sequence[int]) -> None:
-        self._forward("pause", indices)
-
-    def get_attr(self, indices: Sequence[int], name: str) -> list[Any]:
-        return self._forward("get_attr", indices, name)
-
-    def set_attr(self, indices: Sequence[int], name: str, value: object) -> None:
-        self._forward("set_attr", indices, name, value)
-
-    def has_attr(self, indices: Sequence[int], name: str) -> list[bool]:
-        return self._forward("has_attr", indices, name)
-
-    def env_method(
-        self, indices: Sequence[int], name: str, /, *args: Any, **kwargs: Any
-    ) -> list[Any]:
-        return self._forward("env_method", indices, name, *args, **kwargs)
-
-    def is_wrapped(self, indices: Sequence[int], wrapper: str) -> list[bool]:
-        return self._forward("is_wrapped", indices, wrapper)
-
-    def render(self, indices: Sequence[int]) -> list[np.ndarray | None]:
-        return self._forward("render", indices)
-
-    def reset_infos(self, indices: Sequence[int]) -> list[dict[str, Any]]:
-        return self._forward("reset_infos", indices)
+    pause = _forwarded(VectorEnv.pause)
+    get_attr = _forwarded(VectorEnv.get_attr)
+    set_attr = _forwarded(VectorEnv.set_attr)
+    has_attr = _forwarded(VectorEnv.has_attr)
+    env_method = _forwarded(VectorEnv.env_method)
+    is_wrapped = _forwarded(VectorEnv.is_wrapped)
+    render = _forwarded(VectorEnv.render)
+    reset_infos = _forwarded(VectorEnv.reset_infos)
+    save_state = _forwarded(VectorEnv.save_state)
+    load_state = _forwarded(VectorEnv.load_state)
+    snapshot = _forwarded(VectorEnv.snapshot)
+    trail_end = _forwarded(VectorEnv.trail_end)
+    try_out = _forwarded(VectorEnv.try_out)
 
     def gym_envs(self) -> list[Env[Any, Any]] | None:
         envs = self._shards[0].worker.envs
         return envs.gym_envs() if envs and len(self._shards) == 1 else None
-
-    def save_state(self, indices: Sequence[int]) -> list[bytes | None]:
-        return self._forward("save_state", indices)
-
-    def load_state(
-        self, indices: Sequence[int], state: bytes | None, **options: bool
-    ) -> list[list[str]]:
-        return self._forward("load_state", indices, state, **options)
-
-    def snapshot(self, indices: Sequence[int]) -> list[EnvSnapshot]:
-        return self._forward("snapshot", indices)
-
-    def trail_end(self, indices: Sequence[int]) -> list[tuple[int, int] | None]:
-        return self._forward("trail_end", indices)
-
-    def try_out(
-        self, indices: Sequence[int], steps: int, seconds: float, cautious: bool
-    ) -> list[Trial | None]:
-        return self._forward("try_out", indices, steps, seconds, cautious)
 
     def use_fast_rng_swap(self) -> None:
         # Worker processes have no agent in them, and use it from the start.
