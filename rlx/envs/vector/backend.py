@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from rlx.envs.vector.pool import Backend
