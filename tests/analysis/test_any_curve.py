@@ -11,7 +11,7 @@ from rlx.analysis.options import PlotOptions
 from rlx.analysis.plot.chart import build_chart
 from rlx.analysis.plot.figure import draw
 from rlx.runs.logs import Evaluation, append_evaluation, event_files, read_points
-from rlx.training.loggers.tensorboard import TensorBoardLogger
+from rlx.training.metrics import TensorBoardLogger
 
 GAMES = "MontezumaRevengeWithKeys-v15", "InvertedDoublePendulum-v5", "MiniGrid-DoorKey-16x16-v0"
 
