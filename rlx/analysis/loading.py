@@ -5,7 +5,7 @@ import logging
 import os
 import zipfile
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -131,7 +131,7 @@ def load_runs(
     """
     options = options or ReadingOptions()
     runs = read_runs(find_logs(paths, filters), options)
-    report_problems(problems_of(runs), options.strict)
+    report_problems(runs, options.strict)
     require_data(runs, paths, by_step)
     report_assumptions(runs)
     return [run for run in runs if run.has_logs]
@@ -157,14 +157,13 @@ def read_runs(
     ]
 
 
-def problems_of(runs: Sequence[LoadedRun]) -> list[str]:
-    """Return the damage in the runs' logs, without duplicates."""
-    return list(dict.fromkeys(problem for run in runs for problem in run.problems))
-
-
-def report_problems(problems: Sequence[str], strict: bool) -> None:
-    """Log the first few problems as warnings, or with `strict` raise them as an InputError."""
-    lines = list(problems[:_MAX_PROBLEMS_SHOWN])
+def report_problems(
+    runs: Sequence[LoadedRun], strict: bool, already_reported: Container[str] = ()
+) -> None:
+    """Log the first few problems in the runs' logs, or with `strict` raise an InputError."""
+    found = dict.fromkeys(problem for run in runs for problem in run.problems)
+    problems = [problem for problem in found if problem not in already_reported]
+    lines = problems[:_MAX_PROBLEMS_SHOWN]
     if len(problems) > len(lines):
         lines.append(f"and {len(problems) - len(lines)} more; name fewer paths to see them")
     if strict and lines:

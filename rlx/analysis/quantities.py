@@ -52,12 +52,10 @@ class Quantities:
 
     @property
     def x_label(self) -> str:
-        """The title of the x axis."""
         return "Training time" if self.x == "walltime" else self.x.capitalize()
 
     @property
     def y_label(self) -> str:
-        """The title of the y axis."""
         if self.source in (Source.EXTRA_COLUMN, Source.SCALARS):
             return printable(self.y)
         unit = " (frames)" if self.lengths_in_frames else " (steps)"

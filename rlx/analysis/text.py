@@ -144,7 +144,3 @@ class Section(NamedTuple):
     title: str
     tables: list[Table]
     notes: list[str]
-
-
-score = format_score  # MOVED
-duration = format_duration  # MOVED

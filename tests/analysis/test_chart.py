@@ -110,7 +110,10 @@ def test_the_band_is_students_interval_and_no_run_is_extrapolated():
 def test_atari_logs_in_frames_and_in_steps_share_one_correct_axis(tmp_path):
     sb3_log(tmp_path / "sb3" / "0.monitor.csv", [1, 2], 400, env_id="MsPacmanNoFrameskip-v4")
     alone = chart_of(tmp_path, y="length", window=1)
-    assert (alone.panels[0].x_label, alone.y_label) == ("Frames", "Episode length (frames)")
+    assert (alone.panels[0].x_label, alone.panels[0].y_label) == (
+        "Frames",
+        "Episode length (frames)",
+    )
     assert list(alone.panels[0].lines[0].curve.x) == [400, 800]
 
     rlx_run(tmp_path / "ours", [1, 2], env_id="ALE/MsPacman-v5", frame_skip=4)

@@ -104,6 +104,12 @@ def test_a_short_fork_has_only_its_own_score(rlx, tmp_path):
     assert [row["smoothed"] for row in csv_rows(tmp_path / "e.csv")[-3:]] == ["100", "1", "2"]
 
 
+def test_a_fork_with_no_episode_of_its_own_has_no_final_value_to_plot(rlx, tmp_path):
+    fork(tmp_path / "unstarted", [100] * 20, of=0, step=2000, seed=2)
+    refused = rlx("plot", "unstarted", "x=learning_rate")
+    assert refused.code == 2 and "since its settings last changed" in refused.err
+
+
 def test_an_evaluation_from_before_the_variant_changed_is_not_the_runs_score(rlx, tmp_path):
     changes, keys = [Change(200, "eval.kwargs.wind", 0)], {"eval": {"kwargs": {"wind": 9}}}
     evaluated(rlx_run(tmp_path / "0", [3] * 4, changes=changes, settings=keys), 200, 50)

@@ -96,11 +96,6 @@ class Chart:
     panels: list[Panel]
     columns: int | None = None  # None lets the figure choose
 
-    @property
-    def y_label(self) -> str:
-        """The y label of the first panel."""
-        return self.panels[0].y_label
-
     def legend(self) -> dict[str, LegendEntry]:
         """Return an entry for each label. A label has the same style in all panels."""
         all_lines = (line for panel in self.panels for line in panel.lines)
@@ -162,14 +157,10 @@ def _assemble(
     rows = []
     for quantities in chosen:
         window = options.window or (WINDOW if quantities.is_per_episode else 1)
-        row_options = replace(
-            options, window=window, eval=options.eval and quantities.y == "reward"
-        )
+        overlay = options.eval and quantities.y == "reward"
+        row_options = replace(options, window=window, eval=overlay)
         if not (row := make_panels(quantities, row_options)):
-            lack = (
-                "No episode ends" if quantities.is_per_episode else f"y={quantities.y} has no value"
-            )
-            raise InputError(f"{lack} by x_max={options.x_max:g} {quantities.x}. Raise it.")
+            raise InputError(_why_nothing_to_draw(quantities))
         rows.append([_with_axis_labels(panel, quantities, row_options) for panel in row])
 
     panels, title = [panel for row in rows for panel in row], printable(options.title or "")
@@ -181,6 +172,16 @@ def _assemble(
     width = len(rows[0])
     is_grid = len(rows) > 1 and all(len(row) == width for row in rows) and 1 < width <= _MAX_COLUMNS
     return Chart(title, _BANDS.get(options.band or "", ""), panels, width if is_grid else None)
+
+
+def _why_nothing_to_draw(quantities: Quantities) -> str:
+    if quantities.x_max is None:
+        return (
+            f"No run has a value of y={quantities.y} since its settings last changed. "
+            "Let the runs train for longer."
+        )
+    lack = "No episode ends" if quantities.is_per_episode else f"y={quantities.y} has no value"
+    return f"{lack} by x_max={quantities.x_max:g} {quantities.x}. Raise it."
 
 
 def _with_axis_labels(panel: Panel, quantities: Quantities, options: PlotOptions) -> Panel:
@@ -393,8 +394,10 @@ def _sensitivity_panels(
         _, curve = _points_and_curve(x, y, inherited, quantities, options)
         if curve and inherited < len(x):
             finals[run] = float(curve.y[-1])
+    if not finals:
+        return []
     runs = [run for run in finals if key in run.settings]
-    if finals and not runs:
+    if not runs:
         raise InputError(f"No run that has {key} has a value of y yet. Wait, or choose another y=.")
     positions, template = _setting_axis(runs, key)
     groups = group_runs(runs, options.by, ignored_key=key)
@@ -415,7 +418,7 @@ def _setting_axis(runs: Sequence[LoadedRun], key: str) -> tuple[dict[LoadedRun, 
     panel = Panel("", [], printable(key), x_scale="linear")
     values = {run: run.settings[key] for run in runs}
     if all(type(value) in (int, float) and np.isfinite(value) for value in values.values()):
-        low, high = min(values.values(), default=0), max(values.values(), default=0)
+        low, high = min(values.values()), max(values.values())
         is_wide = low > 0 and high / low >= _LOG_SCALE_SPAN
         return values, replace(panel, x_scale="log") if is_wide else panel
     names = _sorted_categories({setting_text(run, key) for run in runs})

@@ -107,9 +107,8 @@ def follow(
         if (sizes := _file_sizes(folders)) != last_sizes or (is_over and is_waiting):
             last_sizes = sizes
             runs = loading.read_runs(folders, options)
-            new = [problem for problem in loading.problems_of(runs) if problem not in reported]
-            loading.report_problems(new, options.strict)
-            reported.update(new)
+            loading.report_problems(runs, options.strict, reported)
+            reported.update(problem for run in runs for problem in run.problems)
             if is_over or any(run.episodes for run in runs):
                 loading.require_data(runs, paths, by_step=options.y != "reward")
                 if not has_yielded:

@@ -214,7 +214,7 @@ def _label_panels(figure: Figure, chart: Chart, columns: int) -> None:
     if title := panels[0].title if shares_title else chart.title:
         figure.suptitle(wrapped(title, figure.get_figwidth()))
     if shares_y:
-        figure.supylabel(wrapped(chart.y_label, figure.get_figheight()))
+        figure.supylabel(wrapped(panels[0].y_label, figure.get_figheight()))
     for index, (axes, panel) in enumerate(zip(figure.axes, panels, strict=True)):
         axes.set_title("" if shares_title else panel.title)
         below = index + columns

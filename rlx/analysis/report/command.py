@@ -3,7 +3,7 @@
 import functools
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -18,6 +18,13 @@ from rlx.errors import InputError
 from rlx.runs.discovery import Filter
 from rlx.runs.sweep import find_sweeps, unstarted_jobs
 
+_FORMATTERS: dict[str, Callable[[Report], str]] = {
+    "text": formats.as_text,
+    "markdown": formats.as_markdown,
+    "latex": formats.as_latex,
+    "csv": formats.as_csv,
+    "json": strict_json,
+}
 _FORMAT_OF_SUFFIX = {
     ".html": "html",
     ".json": "json",
@@ -40,24 +47,16 @@ class Findings:
 
     def render(self, format: str) -> str:
         """Return the report as text, markdown, html, latex, csv or json."""
-        readable = self.report
-        if self.only_searches and self.options.target is None and self.options.by is None:
+        report, options = self.report, self.options
+        is_brief = self.only_searches and options.target is None and options.by is None
+        if is_brief and format in ("text", "markdown", "html"):
             # The tables of configurations would rank paused trials beside finished ones.
-            readable = replace(self.report, environments=[])
-        match format:
-            case "text":
-                return formats.as_text(readable)
-            case "markdown":
-                return formats.as_markdown(readable)
-            case "html":
-                from rlx.analysis.report.html import as_html  # It imports Matplotlib.
+            report = replace(report, environments=[])
+        if format == "html":
+            from rlx.analysis.report.html import as_html  # It imports Matplotlib.
 
-                return as_html(readable, self.runs, self.options)
-            case "latex":
-                return formats.as_latex(self.report)
-            case "csv":
-                return formats.as_csv(self.report)
-        return strict_json(self.report)
+            return as_html(report, self.runs, options)
+        return _FORMATTERS[format](report)
 
 
 def compare_runs(

@@ -135,7 +135,6 @@ class EnvironmentReport:
 
     @property
     def title(self) -> str:
-        """The heading of the environment's section."""
         return self.environment or "Unknown environment"
 
 

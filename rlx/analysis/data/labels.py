@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from rlx.analysis.grouping import ALGO, experiment_labels

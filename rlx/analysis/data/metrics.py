@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from rlx.analysis.dataframes import read_metrics

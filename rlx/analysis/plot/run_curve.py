@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from rlx.analysis.plot.command import save_run_curve
