@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from rlx.config.rules import MOST_JOBS

@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from rlx.config.sources import read_yaml
