@@ -238,9 +238,9 @@ def resume_command(folder: RunFolder | SweepFolder) -> str:
     return f"rlx resume {shlex.quote(short_path(folder.path))}"
 
 
-def python_resume_call(run: Any, record: Any = None) -> str:  # OLD: the argument `record`
+def python_resume_call(run: Run) -> str:
     """Return the call that continues a run whose callbacks were given from Python."""
-    callbacks = ", ".join(f"{name}(...)" for name in (record or run.record).python_callbacks)
+    callbacks = ", ".join(f"{name}(...)" for name in run.record.python_callbacks)
     return f"rlx.resume({short_path(run.path)!r}, callbacks=[{callbacks}])"
 
 

@@ -26,8 +26,6 @@ from rlx.runs.run import Run, current_format
 from rlx.system.console import short_path
 from rlx.system.files import PARTIAL_PREFIX, atomic_write, partial_path, sync_to_disk
 
-OpenRun = RunFolder  # OLD: these functions take a Run
-
 log = logging.getLogger(__name__)
 
 
@@ -140,7 +138,7 @@ def newest_intact_policy(run: RunFolder) -> Checkpoint | None:
     return next(intact, None)
 
 
-def best_checkpoint(run: OpenRun) -> Checkpoint | None:
+def best_checkpoint(run: Run) -> Checkpoint | None:
     """Return the checkpoint with the best evaluation, or None if none has been evaluated."""
     evaluated = _evaluated_checkpoints(run)
     candidates = _comparable(run, evaluated) or evaluated
@@ -150,7 +148,7 @@ def best_checkpoint(run: OpenRun) -> Checkpoint | None:
     return next(checkpoint for checkpoint in candidates if checkpoint.step == best.step)
 
 
-def is_new_best(run: OpenRun, evaluation: Evaluation) -> bool:
+def is_new_best(run: Run, evaluation: Evaluation) -> bool:
     """Return whether a checkpoint of the policy that was just evaluated would be the best one."""
     rivals = _comparable(run, _evaluated_checkpoints(run))
     return best_of([*rivals.values(), evaluation]) is evaluation
@@ -164,15 +162,12 @@ def _evaluated_checkpoints(run: RunFolder) -> dict[Checkpoint, Evaluation]:
     return {c: by_step[c.step] for c in checkpoints if c.step in by_step}
 
 
-def _comparable(
-    run: OpenRun, evaluated: dict[Checkpoint, Evaluation]
-) -> dict[Checkpoint, Evaluation]:
+def _comparable(run: Run, evaluated: dict[Checkpoint, Evaluation]) -> dict[Checkpoint, Evaluation]:
     """Drop the checkpoints that were evaluated on another environment or in another way."""
-    record = run.record if isinstance(run, Run) else Run.open(run.path).record  # OLD
-    return {c: result for c, result in evaluated.items() if record.is_comparable(c.step)}
+    return {c: result for c, result in evaluated.items() if run.record.is_comparable(c.step)}
 
 
-def choose_checkpoint(run: OpenRun, which: str | int) -> Checkpoint:
+def choose_checkpoint(run: Run, which: str | int) -> Checkpoint:
     """Return the checkpoint that `checkpoint=latest|best|STEP` names."""
     checkpoints = list_checkpoints(run)
     if not checkpoints:
@@ -288,7 +283,7 @@ def _set_aside_unfinished(run: RunFolder, staging: Checkpoint) -> None:
     )
 
 
-def prune(run: OpenRun, keep: int, replay_in_use: Iterable[str]) -> None:
+def prune(run: Run, keep: int, replay_in_use: Iterable[str]) -> None:
     """Delete all but the best and the newest `keep` checkpoints, and unneeded replay segments."""
     best = best_checkpoint(run)
     for old in list_checkpoints(run)[:-keep]:

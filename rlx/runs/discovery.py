@@ -156,10 +156,6 @@ def filterable(config: Mapping[str, Any], state: str, code: Mapping[str, Any]) -
     return settings | {"logger": list(config.get("logger", {})), "state": str(state)}
 
 
-def searchable(config: Any, overrides: object, state: str, code: Any) -> dict[str, Any]:  # OLD
-    return filterable(config, state, code)
-
-
 def _filterable_settings(folder: LogFolder) -> dict[str, Any]:
     run = folder.opened
     return filterable(run.record.config, run.state, run.record.python_code) if run else {}

@@ -17,11 +17,7 @@ from typing import Any
 from rlx.config.schema import traits_of
 from rlx.runs.history import comparable_value, may_follow_budget, settings_of, weights_digest
 from rlx.runs.logs import read_evaluations
-from rlx.runs.migration import (
-    UNRECORDED,  # noqa: F401  # MOVED
-    describe_unrecorded_code,
-    family_digest,
-)
+from rlx.runs.migration import describe_unrecorded_code, family_digest
 from rlx.runs.record import DIGEST, Change
 from rlx.runs.run import Run
 from rlx.system.user_code import digest
@@ -85,9 +81,8 @@ class _Candidate:
     cutting_limits: set[object] = field(default_factory=set)
 
 
-def identify(runs: Sequence[Any]) -> list[Identity]:
+def identify(runs: Sequence[Run]) -> list[Identity]:
     """Return each run's identity. Where a record leaves doubt, runs are kept apart."""
-    runs = [Run(r[0].path, r[1]) if isinstance(r, tuple) else r for r in runs]  # OLD
     candidates = list(map(_candidate, runs, describe_unrecorded_code(runs)))
     _name_inits_by_weights(candidates)
     _replace_seeds_in_code(candidates)

@@ -20,7 +20,6 @@ from rlx.runs.checkpoints import Checkpoint
 from rlx.runs.folder import PolicyFolder
 from rlx.runs.record import (
     CALLBACKS,
-    DIGEST,  # noqa: F401  # MOVED
     ENV,
     SOURCE,
     Change,
@@ -84,7 +83,7 @@ def _with_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
     return filled({**config, **parts}, TrainConfig)
 
 
-def algo_label(config: Mapping[str, Any], overrides: object = None) -> str | None:  # OLD: overrides
+def algo_label(config: Mapping[str, Any]) -> str | None:
     """Return the choice of `algo` that the user typed, which may be a YAML file of their own."""
     algo = config.get("algo", {})
     return algo.get("label") or algo.get("name")
@@ -217,7 +216,3 @@ def config_at_fork(fork: Run) -> TrainConfig:
     parent = Run.open(Path(fork.record.parent.path))
     is_inherited = parent.record.is_fork_at(fork.record.parent.step)
     return config_at_fork(parent) if is_inherited else parent.config
-
-
-def record_at(run: Any, checkpoint: Checkpoint) -> RunRecord:  # OLD
-    return checkpoint.read_record() or Run.open(run.path).record

@@ -5,10 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from rlx.config.schema import TrainConfig, traits_of
+from rlx.config.schema import traits_of
 from rlx.config.settings import validator
 from rlx.errors import InputError
-from rlx.runs.folder import RunFolder
 
 T = TypeVar("T")
 
@@ -67,9 +66,6 @@ class IncidentCause(enum.StrEnum):
     DIVERGED = "diverged"  # a failure that a resume would repeat
     ENVIRONMENT = "environment"  # a failure that a resume would repeat until the user fixes it
     SOURCE_EDITED = "source edited"  # an inexact resume
-
-
-FailureCause = IncidentCause  # MOVED
 
 
 @dataclass(frozen=True)
@@ -247,46 +243,3 @@ def check_format(folder: Path, stored_format: int) -> None:
 def from_json(cls: type[T], values: object) -> T:
     """Build a dataclass from parsed JSON, ignoring unknown fields. Raises ValueError."""
     return validator(cls).validate_python(values)  # type: ignore[arg-type]
-
-
-# OLD: everything below. Use rlx.runs.run.Run.
-INEXACT_RESUME, LOST_LOG = IncidentKind.INEXACT_RESUME, IncidentKind.LOST_EPISODES
-
-
-def _run(folder: RunFolder, record: RunRecord | None = None) -> Any:
-    from rlx.runs.run import Run
-
-    if record is None and isinstance(folder, Run):
-        return folder.reload()
-    return Run(folder.path, record) if record else Run.open(folder.path)
-
-
-def write_record(run: RunFolder, record: RunRecord) -> None:  # OLD
-    _run(run, record).save()
-
-
-def read_record(run: RunFolder) -> RunRecord:  # OLD
-    return _run(RunFolder(run.path)).record
-
-
-def read_config(run: RunFolder) -> TrainConfig:  # OLD
-    return _run(run).config
-
-
-def true_state(run: RunFolder, record: RunRecord) -> str:  # OLD
-    return str(_run(run, record).state)
-
-
-def note_incident(run: RunFolder, kind: str, step: int, message: str) -> None:  # OLD
-    from rlx.runs.migration import _migrate_incident
-
-    cause = _migrate_incident({"kind": kind, "message": message})["cause"]
-    _run(run, RunRecord(total_timesteps=0, config={})).note(
-        IncidentKind(kind), step, message, cause
-    )
-
-
-def update_record(run: RunFolder, **changes: Any) -> RunRecord:  # OLD
-    opened = _run(run)
-    opened.update(**changes)
-    return opened.record

@@ -34,9 +34,9 @@ def progress_on_disk(run: Run) -> dict[str, Any]:
     }
 
 
-def last_evaluation(run: RunFolder, record: RunRecord | None = None) -> Evaluation | None:
+def last_evaluation(run: Run) -> Evaluation | None:
     """Return the run's last evaluation, unless its settings have changed since."""
-    since = (record or run.record).evaluated_after  # OLD: the argument `record`
+    since = run.record.evaluated_after
     own = [evaluation for evaluation in read_evaluations(run) if evaluation.step > since]
     return own[-1] if own else None
 

@@ -44,7 +44,7 @@ class Run(RunFolder):
 
     def __init__(self, path: Path, record: RunRecord) -> None:
         super().__init__(path)
-        self.record: RunRecord = record
+        self.record = record
         self._parsed: tuple[dict[str, Any], TrainConfig] | None = None
 
     @classmethod

@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from rlx.launch.checks import with_subclass_values

@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from rlx.runs.logs import log_name
