@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rlx.config.changes import with_factory
@@ -26,7 +25,6 @@ class Caller:
     owns_terminal: bool = True  # False for a job, which must not draw a progress bar
     is_library: bool = False  # a Python program wants exceptions, and its process must live on
     callbacks: "Sequence[BaseCallback]" = ()
-    new_folders: Sequence[Path] = ()  # OLD
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ def _git_commit(folder: str) -> str | None:
     return result.stdout.strip() or None
 
 
-def create_from_record(
+def create_run(
     folder: RunFolder,
     config: TrainConfig,
     record: RunRecord,
@@ -78,11 +78,7 @@ def create_from_record(
     return Run(folder.path, run.record)
 
 
-def create_run(  # OLD
-    run: RunFolder, config: TrainConfig, *args: Any, fill: Any = None, **fields: Any
-) -> None:
-    adapted = fill and (lambda new: fill(new, new.record))
-    create_from_record(run, config, new_record(config, *args, **fields), adapted)
+create_from_record = create_run  # MOVED
 
 
 def copy_init(init: PolicyFiles, run: Run) -> None:

@@ -63,7 +63,7 @@ def prepare_fork(
     if fork.config.hardware.dry_run:
         return Launch(Run(path, record), fork.config)
     new_folders = creation.folders_to_make(folder)
-    run = creation.create_from_record(folder, fork.config, record, fork.fill)
+    run = creation.create_run(folder, fork.config, record, fork.fill)
     steps = f"{record.timesteps:,}"
     log.info("Forked %s at %s steps into %s.", short_path(parent.path), steps, short_path(path))
     return Launch(run, fork.config, is_new=True, new_folders=new_folders)

@@ -100,7 +100,7 @@ def prepare_new_run(
     if config.hardware.dry_run:
         return Launch(Run(folder.path, record), config, caller)
     new_folders = creation.folders_to_make(folder)
-    run = creation.create_from_record(folder, config, record)
+    run = creation.create_run(folder, config, record)
     if under_torchrun:
         announce_folder(run.path)
     return Launch(run, config, caller, is_new=True, new_folders=new_folders)

@@ -163,17 +163,20 @@ def _read_record(run: RunFolder) -> RunRecord:
     return record
 
 
-def _damaged(run: RunFolder, error: Exception) -> DamagedRecord:
+def describe_damage(error: Exception) -> str:
+    """Return "missing" or "damaged (why)" for an error from reading a JSON record."""
     if isinstance(error, FileNotFoundError):
-        problem = "missing"
-    elif isinstance(error, pydantic.ValidationError):
+        return "missing"
+    if isinstance(error, pydantic.ValidationError):
         first = error.errors()[0]
-        problem = f"damaged ({'.'.join(map(str, first['loc']))}: {first['msg']})"
-    else:
-        problem = f"damaged ({error})"
+        return f"damaged ({'.'.join(map(str, first['loc']))}: {first['msg']})"
+    return f"damaged ({error})"
+
+
+def _damaged(run: RunFolder, error: Exception) -> DamagedRecord:
     if any(run.checkpoints.glob(f"[0-9]*/{run.record_file.name}")):
         folder = shlex.quote(short_path(run.path))
         remedy = f"This restores it from a checkpoint's copy: rlx resume {folder}"
     else:
         remedy = "If rlx wrote it, restore it from a backup or train again."
-    return DamagedRecord(f"{run.record_file} is {problem}. {remedy}")
+    return DamagedRecord(f"{run.record_file} is {describe_damage(error)}. {remedy}")
