@@ -15,9 +15,9 @@ from functools import cached_property
 from typing import Any
 
 from rlx.config.schema import traits_of
-from rlx.runs.history import comparable_value, may_follow_budget, settings_of, weights_digest
+from rlx.runs.history import comparable_value, may_follow_budget, settings_of
 from rlx.runs.logs import read_evaluations
-from rlx.runs.migration import describe_unrecorded_code, family_digest
+from rlx.runs.migration import describe_unrecorded_code
 from rlx.runs.record import DIGEST, Change
 from rlx.runs.run import Run
 from rlx.system.user_code import digest
@@ -76,7 +76,6 @@ class _Candidate:
     run: Run
     settings: dict[str, Any]
     first_seed: object  # before any fork changed it
-    init_weights: str | None
     # The values of eval.max_steps that cut an episode, in this run or in a run like it.
     cutting_limits: set[object] = field(default_factory=set)
 
@@ -94,8 +93,8 @@ def identify(runs: Sequence[Run]) -> list[Identity]:
         experiments.append(experiment)
         # One seed trains the same run twice, however long it goes on and however it is evaluated.
         training = experiment.without("total_timesteps", "eval", "stop", "earlier.eval")
-        origin = candidate.run.record.first_started
-        links.append([(training, candidate.first_seed), origin, candidate.init_weights])
+        record = candidate.run.record
+        links.append([(training, candidate.first_seed), record.first_started, record.init_weights])
     settings = [candidate.settings for candidate in candidates]
     return list(map(Identity, experiments, _connected_components(links), settings))
 
@@ -112,10 +111,7 @@ def _candidate(run: Run, unrecorded_code: Mapping[str, Any]) -> _Candidate:
     record = run.record
     settings = {**settings_of(record), **unrecorded_code}
     earlier_seeds = (change.before for change in record.changes if change.key == "seed")
-    weights = None
-    if record.config.get("init"):
-        weights = record.init_weights or weights_digest(run.init) or family_digest(run)
-    return _Candidate(run, settings, next(earlier_seeds, settings.get("seed")), weights)
+    return _Candidate(run, settings, next(earlier_seeds, settings.get("seed")))
 
 
 def _experiment(settings: Mapping[str, Any], cutting_limits: Collection[object]) -> Experiment:
@@ -138,10 +134,10 @@ def _name_inits_by_weights(candidates: Sequence[_Candidate]) -> None:
     """Give `init` one path for equal weights, and add a digest if one path held several."""
     path_of: dict[str, str] = {}
     for candidate in candidates:
-        if weights := candidate.init_weights:
+        if weights := candidate.run.record.init_weights:
             path_of.setdefault(weights, candidate.settings["init"])
     for candidate in candidates:
-        if weights := candidate.init_weights:
+        if weights := candidate.run.record.init_weights:
             path = path_of[weights]
             is_ambiguous = list(path_of.values()).count(path) > 1
             candidate.settings["init"] = f"{path} {DIGEST}{weights[:6]}" if is_ambiguous else path

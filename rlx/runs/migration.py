@@ -25,7 +25,7 @@ from rlx.config.words import Command, key_of, parse_value
 from rlx.errors import InputError
 from rlx.runs.checkpoints import list_checkpoints
 from rlx.runs.folder import MONITOR_SUFFIX, RunFolder, SweepFolder, find_runs, run_of_checkpoint
-from rlx.runs.history import differences, is_from_python, named_code, settings_of
+from rlx.runs.history import differences, is_from_python, named_code, settings_of, weights_digest
 from rlx.runs.record import (
     CALLBACKS,
     DIGEST,
@@ -99,6 +99,9 @@ def _migrate_record(old: Values, folder: RunFolder) -> Values:
         values["config"]["from_seed"] = _stored_keys_from_seed(run) or {}
     if "sweep" not in old:
         values |= _sweep_fields(record, run)
+    if record.config.get("init") and not record.init_weights:
+        migrated = Run(run.path, from_json(RunRecord, values))
+        values["init_weights"] = weights_digest(run.init) or _family_digest(migrated)
     return values
 
 
@@ -437,7 +440,7 @@ def describe_unrecorded_code(runs: Sequence[Run]) -> list[Values]:
         if not run.record.code_unrecorded:
             settings = settings_of(run.record)
             code = {key: settings[key] for key in settings if key.startswith(("code.", SOURCE))}
-            for key in found, family_digest(run):
+            for key in found, _family_digest(run):
                 if code not in descriptions[key]:
                     descriptions[key].append(code)
 
@@ -452,7 +455,7 @@ def describe_unrecorded_code(runs: Sequence[Run]) -> list[Values]:
     return list(map(describe, runs, evidence))
 
 
-def family_digest(run: Run) -> str:
+def _family_digest(run: Run) -> str:
     """Return a digest that only the jobs of a run's sweep share, or else its forks and copies."""
     if run.record.sweep:
         return digest(f"{run.record.working_dir} {run.record.sweep}")
@@ -483,4 +486,4 @@ def _code_evidence(run: Run) -> str:
             trainer = checkpoints[-1].read_state(0, load_as_data)["trainer"]
             checksums = trainer["setup"]["sources"] | trainer["envs"]["snapshots"][0]["sources"]
             return digest(json.dumps([factory, checksums], sort_keys=True))
-    return family_digest(run)
+    return _family_digest(run)
