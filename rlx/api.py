@@ -107,7 +107,7 @@ class Run:
             `wrap(env)` then adds the others to your environment.
         """
         options = validate(_PolicyOptions, {"checkpoint": checkpoint})
-        saved = SavedPolicy.of_run([self.path], options.checkpoint)
+        saved = SavedPolicy.from_run([self.path], options.checkpoint)
         remedy = "Use run.policy(partial=True), and act in policy.wrap(env)."
         with _leaving_process_unchanged():
             return saved.for_raw_env(saved.load(), None if partial else remedy)
@@ -130,7 +130,7 @@ class Run:
 
         given = {"episodes": episodes, "deterministic": deterministic, "max_steps": max_steps}
         options = vars(validate(_PolicyOptions, given | {"checkpoint": checkpoint, "seed": seed}))
-        saved = SavedPolicy.of_run([self.path], options.pop("checkpoint"))
+        saved = SavedPolicy.from_run([self.path], options.pop("checkpoint"))
         saved = saved.with_changes({"env.kwargs": env_kwargs} if env_kwargs else {})
         with _leaving_process_unchanged():
             result = evaluate(saved, **options)

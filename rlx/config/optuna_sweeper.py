@@ -9,9 +9,11 @@ import shlex
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, cast
 
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from rlx.config.settings import flatten
+from rlx.config.sweeps import UNTUNABLE_KEYS
 from rlx.config.words import Command, as_word, key_of, masked_word
 from rlx.errors import InputError
 
@@ -77,49 +79,61 @@ def sweeper_space(tree: DictConfig) -> list[str]:
 def refuse_optuna_sweeper(command: Command, resolver: "Resolver", tree: DictConfig) -> None:
     """Raise an InputError with the equivalent `rlx tune` command, if `rlx train` asks to search."""
     # With hydra.mode=RUN, a search file only gives its other settings to a single run.
-    is_one_run = str(tree.hydra.mode) == "RunMode.RUN" and "--multirun" not in command.flags
+    is_one_run = tree.hydra.mode is RunMode.RUN and "--multirun" not in command.flags
     if not uses_optuna_sweeper(tree) or is_one_run or command.only_shows:
         return
+    overrides = _overrides_for_tune(command, resolver, tree)
+    searched = [key for key, word in overrides.items() if len(resolver.choices(word)) > 1]
     lines = ["Hydra's Optuna sweeper is not supported: rlx tune replaces it. Nothing was started."]
-    if dropped := _settings_without_counterpart(command, tree):
-        lines.append(f"These have no counterpart and are left out: {', '.join(dropped)}.")
+    if lacking := _settings_without_counterpart(command, tree, searched):
+        lines.append(f"rlx tune has no counterpart of: {', '.join(lacking)}.")
     has_launcher = not tree.hydra.launcher._target_.endswith("BasicLauncher")
     if has_launcher and "hydra/launcher" not in map(key_of, command.overrides):
         lines.append("Remove hydra/launcher and its keys from your YAML files first.")
+    tune_words = _tune_words(tree, has_space=bool(searched), has_hardware="hardware" in overrides)
     lines += [
-        "The command below does the same search. Without its tune.rungs=1 and tune.seeds=0, it "
-        "would also pause weak trials early and test the winner on new seeds.",
-        shlex.join(["rlx", "tune", *_tune_arguments(command, resolver, tree)]),
+        "The command below runs this search. Without its tune.rungs=1 and tune.seeds=0, it would "
+        "also pause weak trials early and test the winner on new seeds.",
+        shlex.join(["rlx", "tune", *command.file_flags, *overrides.values(), *tune_words]),
     ]
     raise InputError("\n".join(lines))
 
 
-def _tune_arguments(command: Command, resolver: "Resolver", tree: DictConfig) -> list[str]:
+def _overrides_for_tune(command: Command, resolver: "Resolver", tree: DictConfig) -> dict[str, str]:
+    """Return the space and the typed words that `rlx tune` takes too, by their keys."""
     dropped = ("hydra/sweeper", "hydra.sweeper", "hydra/launcher", "hydra.launcher", "hydra.mode")
     typed = [word for word in command.overrides if not key_of(word).startswith(dropped)]
     config_dir = command.flags.get("--config-dir")
     has_own_ppo_file = config_dir and os.path.exists(os.path.join(config_dir, "search", "ppo.yaml"))
     if "+search=ppo" in typed and not has_own_ppo_file:
         typed = ["algo=ppo", *(word for word in typed if word != "+search=ppo")]
-    # A typed key takes the place of the same key in the space.
-    words = {key_of(word): word for word in [*map(masked_word, sweeper_space(tree)), *typed]}
+    try:
+        resolver.resolve([value for word in typed for value in resolver.choices(word)[:1]])
+    except InputError:
+        typed.append("hydra/sweeper=optuna")  # A file sets its keys without choosing it.
+    return {key_of(word): word for word in [*map(masked_word, sweeper_space(tree)), *typed]}
+
+
+def _tune_words(tree: DictConfig, *, has_space: bool, has_hardware: bool) -> list[str]:
+    """Return the keys of `rlx tune` that stand for the sweeper's and the launcher's."""
 
     def value_of(key: str) -> object:
         return OmegaConf.select(tree, key, throw_on_resolution_failure=False)
 
     tune = {"tune.trials": value_of("hydra.sweeper.n_trials"), "tune.rungs": 1, "tune.seeds": 0}
-    if any(len(resolver.choices(word)) > 1 for word in words.values()):
+    if has_space:
         tune["tune.space"] = "[]"
     if value_of("parallel") is None:
         n_jobs = value_of("hydra.sweeper.n_jobs") or value_of("hydra.launcher.n_jobs") or 1
         tune["parallel"] = "auto" if n_jobs == -1 else n_jobs
     if tree.hydra.launcher._target_.endswith("SlurmLauncher"):
-        tune["hardware.launcher" if "hardware" in words else "hardware"] = "slurm"
-    tune_words = [f"{key}={value}" for key, value in tune.items()]
-    return [*command.file_flags, *words.values(), *tune_words]
+        tune["hardware.launcher" if has_hardware else "hardware"] = "slurm"
+    return [f"{key}={value}" for key, value in tune.items()]
 
 
-def _settings_without_counterpart(command: Command, tree: DictConfig) -> list[str]:
+def _settings_without_counterpart(
+    command: Command, tree: DictConfig, searched: list[str]
+) -> list[str]:
     """Return the names of the settings that `rlx tune` lacks. A value could hold a password."""
     sweeper = cast(dict[str, Any], OmegaConf.to_container(tree.hydra.sweeper))
     names = [f"hydra.sweeper.{key}" for key in _KEYS_WITHOUT_COUNTERPART if sweeper.get(key)]
@@ -130,6 +144,9 @@ def _settings_without_counterpart(command: Command, tree: DictConfig) -> list[st
         names.append("the sampler's settings (rlx tune uses TPE)")
     if "hydra.sweeper.direction" in typed and str(sweeper["direction"]).lower() == "minimize":
         names.append("hydra.sweeper.direction=minimize (rlx tune maximises the score)")
+    names += [
+        f"searching over {key} (give it one value)" for key in searched if key in UNTUNABLE_KEYS
+    ]
     launcher_keys = [key for key in typed if key.startswith("hydra.launcher.")]
     return names + [key for key in launcher_keys if key != "hydra.launcher.n_jobs"]
 

@@ -4,10 +4,13 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
+from rlx.config.schema import TASK_KEYS
 from rlx.config.settings import Count, Integer, Positive, PositiveCount, section, setting
 
 SHIPPED_SPACE = "shipped"
 DEFAULT_TRIALS = 50
+# These keys must be the same in all trials of a search.
+UNTUNABLE_KEYS = ("env", "algo", "seed", "total_timesteps", *TASK_KEYS)
 # The keys that `rlx resume` takes for a search, besides the hardware keys.
 RESUME_KEYS = ("tune.trials", "tune.minutes", "tune.finalists", "tune.seeds", "parallel")
 

@@ -86,7 +86,7 @@ def run_grid(command: Command, resolver: Resolver, resolved: Resolved) -> int:
             else:
                 budgets = {run: job.config["total_timesteps"] for run, job in jobs.items()}
                 grid = Grid(sweep, budgets, lambda run: prepare_run(sweep, record, jobs[run]))
-                JobRunner(sweep, record, server, hooks=hydra).run(grid, stop)
+                JobRunner(sweep, record, server, hydra=hydra).run(grid, stop)
     return _conclude(sweep, stop.signal)
 
 

@@ -11,8 +11,7 @@ import shutil
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from rlx.config.schema import TrainConfig, parse_config
 from rlx.config.secrets import held_variables
@@ -31,6 +30,9 @@ from rlx.system.console import JOB_LABEL_VARIABLE
 from rlx.system.fork_server import POLL_SECONDS, ForkServer
 from rlx.system.resources import SLOT_VARIABLE, core_share_variables
 from rlx.system.signals import STOP_SIGNALS, StopRequest
+
+if TYPE_CHECKING:
+    from rlx.sweeps.hydra_sweep import HydraSweep
 
 _VIEW_SECONDS = 0.5
 # How often SLURM is asked about a job that is training, and about one that is about to exit.
@@ -59,16 +61,6 @@ class Schedule(Protocol):
 
     def progress(self) -> Progress:
         """Return how far the sweep is."""
-
-
-class JobHooks(Protocol):
-    """What `HydraSweep` does before and after each job."""
-
-    def on_job_start(self, run: RunFolder) -> tuple[dict[str, str], Path | None]:
-        """Return the job's extra environment variables, and its working directory if it has one."""
-
-    def on_job_end(self, run: RunFolder) -> None:
-        """Take note that the job has ended."""
 
 
 @contextlib.contextmanager
@@ -142,10 +134,10 @@ class JobRunner:
         record: SweepRecord,
         server: ForkServer,
         overrides: Sequence[str] = (),
-        hooks: JobHooks | None = None,
+        hydra: "HydraSweep | None" = None,
     ) -> None:
-        """`overrides` are passed to each job's `rlx resume`."""
-        self._sweep, self._server, self._overrides, self._hooks = sweep, server, overrides, hooks
+        """`overrides` are passed to each job's `rlx resume`. Only a new sweep has `hydra`."""
+        self._sweep, self._server, self._overrides, self._hydra = sweep, server, overrides, hydra
         self._parallel = record.parallel
         self._is_search = record.search is not None
         self._running: list[_RunningJob] = []
@@ -190,7 +182,7 @@ class JobRunner:
             log.info("Job %s: %s", job.name, " ".join(job.record.overrides if job.record else []))
             if self._parallel > 1:
                 variables[JOB_LABEL_VARIABLE] = f"[job {job.name}] "
-        own_variables, cwd = self._hooks.on_job_start(job.folder) if self._hooks else ({}, None)
+        own_variables, cwd = self._hydra.on_job_start(job.folder) if self._hydra else ({}, None)
         job.marked_as_starting.enter_context(job.folder.starting())
         job.child = Child.start_command(
             ["resume", job.folder.path, *self._overrides],
@@ -217,8 +209,8 @@ class JobRunner:
         failure = check_exit(job.folder, job.name, job.wait())
         if failure and job.console and job.console.last_error:
             failure = Failure(job.console.last_error)
-        if self._hooks:
-            self._hooks.on_job_end(job.folder)
+        if self._hydra:
+            self._hydra.on_job_end(job.folder)
         sentence = schedule.on_end(job.folder, failure)
         view.add_steps(job.new_steps)
         self._update_view(schedule, view)

@@ -20,10 +20,10 @@ from rlx.analysis.text import counted
 from rlx.config.changes import changed_config
 from rlx.config.optuna_sweeper import sweeper_space, uses_optuna_sweeper
 from rlx.config.resolver import Resolved, Resolver
-from rlx.config.schema import TASK_KEYS, parse_config, traits_of
+from rlx.config.schema import parse_config, traits_of
 from rlx.config.secrets import check_variables, masked
 from rlx.config.settings import flatten, merged, validate
-from rlx.config.sweeps import DEFAULT_TRIALS, RESUME_KEYS, TuneConfig
+from rlx.config.sweeps import DEFAULT_TRIALS, RESUME_KEYS, UNTUNABLE_KEYS, TuneConfig
 from rlx.config.words import Command, as_word, concealed_word, hydra_spelling, key_of, parse_value
 from rlx.errors import InputError
 from rlx.launch.creation import claim
@@ -43,7 +43,6 @@ from rlx.system.user_code import add_to_module_path
 
 # With more trials at a time, the sampler would have too few results to learn from.
 _MAX_DEFAULT_PARALLEL = 8
-_SAME_IN_ALL_TRIALS = ("env", "algo", "seed", "total_timesteps", *TASK_KEYS)
 
 log = logging.getLogger(__name__)
 
@@ -112,7 +111,7 @@ def _plan_search(
     if not space:
         raise InputError("There is nothing to tune. Add a key with values: algo.gamma=0.9,0.99")
     for key in map(key_of, space):
-        if key in _SAME_IN_ALL_TRIALS:
+        if key in UNTUNABLE_KEYS:
             raise InputError(f"{key} must be the same in all trials. Give it one value.")
     defaults = planning.plan_job(resolver, fixed, 0)
     config = parse_config(defaults.config)

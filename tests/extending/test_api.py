@@ -1,4 +1,4 @@
-"""Training from Python, in this very process."""
+"""Training from Python, in the test's own process."""
 
 import concurrent.futures
 import logging
@@ -15,6 +15,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+import torch._dynamo  # Its first import sets a variable, which is no change made by rlx.
 import user_code
 from commands import QUICK, assert_same_run, callback, checkpoint_steps, record, toy
 from hydra.core.config_store import ConfigStore
@@ -55,12 +56,12 @@ def process_state():
             np.random.get_state()[1].tobytes(),
             torch.get_rng_state().tolist(),
         ),
-        "threads": (torch.get_num_threads(), {each["num_threads"] for each in threadpool_info()}),
+        "threads": (torch.get_num_threads(), {pool["num_threads"] for pool in threadpool_info()}),
         "logger": (list(logger.handlers), logger.level, logger.propagate),
         "process": (list(sys.path), list(sys.argv), os.getcwd(), dict(os.environ)),
         "limit": resource.getrlimit(resource.RLIMIT_NOFILE),
         "children": psutil.Process().children(),
-        "files": {each.path for each in psutil.Process().open_files() if "outputs" in each.path},
+        "files": {file.path for file in psutil.Process().open_files() if "outputs" in file.path},
         "hydra": sorted(ConfigStore.instance().repo),
     }
 

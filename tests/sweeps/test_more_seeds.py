@@ -37,7 +37,7 @@ def sweep(tmp_path):
 
 
 def planned(sweep, started=()):
-    """Two algorithms on seeds 0 and 1."""
+    """Return the record of a sweep of two algorithms on seeds 0 and 1."""
     jobs, home = [], sweep.path.parent
     command = "rlx train -m --config-dir conf env=mazes algo=a2c,ppo seed=0,1"
     resolver = Resolver(Command.parse(["--config-dir", str(home / "conf")]))
@@ -49,7 +49,7 @@ def planned(sweep, started=()):
     return SweepRecord(command=command, working_dir=str(home), parallel=1, jobs=jobs)
 
 
-def assert_derived_anew(added):
+def assert_resolved_for_seed_7(added):
     assert [(job.config["algo"]["name"], job.config["seed"]) for job in added] == [
         ("a2c", 7),
         ("ppo", 7),
@@ -60,12 +60,12 @@ def assert_derived_anew(added):
         assert config["name"] == "run-7"
 
 
-def test_each_configuration_gets_one_job_with_all_that_follows_from_its_seed(sweep, monkeypatch):
+def test_each_configuration_gets_one_job_with_values_resolved_for_its_seed(sweep, monkeypatch):
     record = planned(sweep)
     shutil.rmtree(sweep.path.parent / "conf")
     sweep.hydra_record.write_text("hydra: {sweep: {subdir: '${algo.name}/${seed}'}}")
     more = with_more_seeds(sweep, record, "1,7,7")
-    assert_derived_anew(more.jobs[4:])
+    assert_resolved_for_seed_7(more.jobs[4:])
     assert [job.folder for job in more.jobs[4:]] == ["a2c/7", "ppo/7"]
     assert with_more_seeds(sweep, more, "7") == more
 
@@ -78,13 +78,13 @@ def test_each_configuration_gets_one_job_with_all_that_follows_from_its_seed(swe
         with_more_seeds(sweep, record, "7")
 
 
-def test_a_sweep_that_did_not_note_what_follows_from_the_seed_gets_the_same(sweep):
+def test_a_format_1_sweep_without_from_seed_gets_the_same_jobs(sweep):
     record = planned(sweep, started=["1"])
     for job in record.jobs:
         del job.config["from_seed"]
     sweep.record_file.write_text(json.dumps(vars(record) | {"format": 1}, default=vars))
     record = read_sweep(sweep, for_resume=True)
-    assert_derived_anew(with_more_seeds(sweep, record, "7").jobs[4:])
+    assert_resolved_for_seed_7(with_more_seeds(sweep, record, "7").jobs[4:])
 
 
 def test_a_new_job_starts_from_the_sweeps_copy_of_a_policy_that_has_moved(sweep):

@@ -70,7 +70,8 @@ def replacement(command):
             [],
         ),
         (
-            "-m hydra/sweeper=optuna +hydra.sweeper.params.algo.n_steps='1,2' hydra.sweeper.n_jobs=4 "
+            "-m hydra/sweeper=optuna +hydra.sweeper.params.algo.n_steps='1,2' "
+            "hydra.sweeper.n_jobs=4 "
             "hydra/launcher=joblib hydra/sweeper/sampler=cmaes hydra.sweeper.sampler.seed=3 "
             "hydra.sweeper.direction=minimize hydra.sweeper.storage=mysql://me:hunter22@db/x",
             f"algo.n_steps=1,2 tune.trials=20 {AS_THE_SWEEPER} parallel=4",
@@ -88,17 +89,26 @@ def replacement(command):
             f"{AS_THE_SWEEPER} parallel=1",
             [],
         ),
+        (
+            "-m --config-dir . --config-name bare hydra/sweeper=optuna seed=0,1",
+            "--config-dir . --config-name bare seed=0,1 hydra/sweeper=optuna tune.trials=3 "
+            f"{AS_THE_SWEEPER} parallel=1",
+            ["searching over seed"],
+        ),
     ],
-    ids=["shipped file", "without -m", "typed keys", "slurm", "search_space"],
+    ids=["shipped file", "without -m", "typed keys", "slurm", "search_space", "keys in a file"],
 )
 def test_the_refusal_prints_the_equivalent_command(start, tmp_path, typed, expected, left_out):
     (tmp_path / "older.yaml").write_text(OLDER_SPACE)
+    (tmp_path / "bare.yaml").write_text(
+        "defaults: [config, _self_]\nhydra: {sweeper: {n_trials: 3}}"
+    )
     command = start("train", *typed.split())
     assert replacement(command) == ["tune", *expected.split()]
-    listed = "".join(re.findall("left out: .*", command.stderr))
+    listed = "".join(re.findall("no counterpart of: .*", command.stderr))
     assert all(name in listed for name in left_out) and bool(listed) == bool(left_out)
     assert "hunter22" not in command.stderr
-    assert [path.name for path in tmp_path.iterdir()] == ["older.yaml"]
+    assert {path.name for path in tmp_path.iterdir()} == {"older.yaml", "bare.yaml"}
 
 
 @pytest.mark.long
@@ -129,8 +139,8 @@ def test_an_early_search_is_rebuilt_from_its_runs(start, tmp_path):
         ("2", "100.5", "2.23e-05"),
         ("1", "99.5", "0.000216"),
     ]
-    assert "no stored space" in start("resume", "search", "tune.trials=4").wait(2).stderr
     assert contents(tmp_path) == stored
+    assert "no stored space" in start("resume", "search", "tune.trials=4").wait(2).stderr
 
 
 @pytest.mark.long

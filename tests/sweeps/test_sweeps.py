@@ -1,3 +1,5 @@
+"""Whole grid sweeps: failures, signals, resumes, Hydra's features and the progress line."""
+
 import contextlib
 import fcntl
 import os
@@ -82,7 +84,7 @@ def test_each_environment_of_a_sweep_gets_only_its_own_tuned_values(start, sweep
     overrides = "algo=a2c", "total_timesteps=5", "env.id=CartPole-v1,Acrobot-v1"
     start("train", "-m", *QUICK, *overrides, f"hydra.sweep.dir={sweep}").wait()
     configs = [record(sweep / job)["config"] for job in "01"]
-    found = [(each["env"]["name"], each["n_envs"]) for each in configs]
+    found = [(config["env"]["name"], config["n_envs"]) for config in configs]
     assert found == [("cartpole", 8), ("Acrobot-v1", 1)]
 
 
@@ -140,7 +142,7 @@ def test_an_invalid_sweep_is_refused_before_it_starts(start, tmp_path, words, me
     assert list(tmp_path.iterdir()) == []
 
 
-HABITS = """
+USER_CODE = """
 import os
 from hydra.experimental.callback import Callback
 from stable_baselines3.common.callbacks import BaseCallback
@@ -163,7 +165,7 @@ class Listener(Callback):
 
 @pytest.mark.long
 def test_jobs_share_no_state_and_exit_as_python_does_even_if_their_server_dies(start, tmp_path):
-    (tmp_path / "lab.py").write_text(HABITS)
+    (tmp_path / "lab.py").write_text(USER_CODE)
     words = (
         *toy(delay=0.01),
         "algo=a2c",
@@ -172,25 +174,35 @@ def test_jobs_share_no_state_and_exit_as_python_does_even_if_their_server_dies(s
     )
     command = start("train", "-m", *QUICK, *words, "seed=0,1,2", "hydra.sweep.dir=sweep")
     command.until(lambda: has_episodes(tmp_path / "sweep/1"))
-    (server,) = (each for each in command.descendants("fork_server") if each.ppid() == command.pid)
+    (server,) = (
+        process for process in command.descendants("fork_server") if process.ppid() == command.pid
+    )
     server.kill()
     command.wait()
     assert [len(all_rows(tmp_path / f"sweep/{job}")) for job in "012"] == [20] * 3
     assert (
-        list(filter(None, (each.read_text() for each in tmp_path.glob("*.txt")))) == ["1 None"] * 3
+        list(filter(None, (file.read_text() for file in tmp_path.glob("*.txt")))) == ["1 None"] * 3
     )
 
 
 @pytest.mark.long
 def test_hydras_callbacks_variables_and_folder_names_work(start, tmp_path):
-    (tmp_path / "lab.py").write_text(HABITS)
+    (tmp_path / "lab.py").write_text(USER_CODE)
     words = *toy(), "algo=a2c", "total_timesteps=5", "callbacks.a._target_=lab.NeverFlushes"
     hydras = "+hydra.callbacks.a._target_=lab.Listener", "+hydra.job.env_set.CARD=${hydra.job.num}"
     folders = "hydra.sweep.dir=sweep", "hydra.sweep.subdir=s${seed}", "hydra.job.chdir=true"
     said = start("train", "-m", *words, "seed=4,5", *hydras, *folders).wait().stdout
     assert re.findall("Heard.*", said) == ["Heard 0 4 10.0", "Heard 1 5 10.0"]
-    assert [each.read_text() for each in sorted(tmp_path.glob("sweep/*/*.txt"))] == ["1 0", "1 1"]
+    assert [file.read_text() for file in sorted(tmp_path.glob("sweep/*/*.txt"))] == ["1 0", "1 1"]
     assert "- seed=5" in (tmp_path / "sweep/s5/.hydra/overrides.yaml").read_text()
+
+
+@pytest.mark.long
+def test_a_sweep_runs_under_the_submitit_launcher(start, sweep):
+    words = *toy(), "algo=a2c", "total_timesteps=20", "env.kwargs.length=4,5"
+    launcher = "hydra/launcher=submitit_local", f"hydra.sweep.dir={sweep}"
+    start("train", "-m", *QUICK, *words, *launcher, PYTHONPATH=str(TESTS)).wait()
+    assert [record(sweep / job)["score"] for job in "01"] == [4, 5]
 
 
 @pytest.mark.long

@@ -32,26 +32,26 @@ def search(tmp_path):
     return tmp_path / "search"
 
 
-def ledger(search):
+def search_record(search):
     return json.loads((search / "sweep.json").read_text())["search"]
 
 
-def pasted(command):
+def printed_command(command):
     return shlex.split(command.stdout.splitlines()[-1])[1:]
 
 
-def test_a_search_outlives_its_failures_and_proves_its_winner(start, search, tmp_path):
+def test_a_search_survives_failed_trials_and_its_winner_beats_the_defaults(start, search, tmp_path):
     (tmp_path / "space.yaml").write_text("env.kwargs.length: int(interval(11, 20))\n")
     space = "tune.space=space.yaml", "env.kwargs.fault=null,raise,segfault", "env.kwargs.at=25"
     budget = "total_timesteps=270", "tune.trials=7", "tune.finalists=1", "tune.seeds=4"
     command = start("tune", *toy(), *BRIEF, *space, *budget, "parallel=2", HERE).wait()
-    trials = ledger(search)["trials"]
-    sound = [each for each in trials if each["params"]["++env.kwargs.fault"] == "null"]
-    failures = {each["failure"].rpartition(": ")[2] for each in trials if each["failure"]}
+    trials = search_record(search)["trials"]
+    succeeded = [trial for trial in trials if trial["params"]["++env.kwargs.fault"] == "null"]
+    failures = {trial["failure"].rpartition(": ")[2] for trial in trials if trial["failure"]}
     assert failures == {"was killed by SIGSEGV", "the toy broke"}
-    best = max(each["params"]["++env.kwargs.length"] for each in sound)
+    best = max(trial["params"]["++env.kwargs.length"] for trial in succeeded)
     assert f"beats the defaults: {best}.0 against 10.0 on 4 fresh seeds" in command.stdout
-    assert f"++env.kwargs.length={best}" in pasted(command)
+    assert f"++env.kwargs.length={best}" in printed_command(command)
     assert sorted(path.name for path in search.glob("seeds/defaults/*")) == list("1234")
 
     report = start("report", "search", "out=page.html").wait().stdout
@@ -80,18 +80,22 @@ def test_a_search_outlives_its_failures_and_proves_its_winner(start, search, tmp
 def test_a_trial_that_was_paused_twice_equals_the_run_alone(start, search, tmp_path, words):
     space = "tune.space=[]", "algo.learning_rate=lin_0.001,cos_0.002", "tune.trials=1"
     budget = "total_timesteps=1080", "eval.episodes=1", "eval.max_steps=50"
-    fewer = ["algo.gradient_steps=2"] * ("algo=dqn" in words)
+    fewer = ["algo.gradient_steps=2"] if "algo=dqn" in words else []
     command = start("tune", *words, *fewer, *space, *budget, *NO_FINALS, HERE).wait()
-    assert [each["kind"] for each in record(search / "0")["incidents"]] == ["resume"] * 2
-    start(*pasted(command), "hydra.run.dir=alone").wait()
+    assert [incident["kind"] for incident in record(search / "0")["incidents"]] == ["resume"] * 2
+    start(*printed_command(command), "hydra.run.dir=alone").wait()
     assert_same_run(search / "0", tmp_path / "alone")
     assert record(search / "0")["evaluation"] == record(tmp_path / "alone")["evaluation"]
     by_file = shlex.split((search / "best.yaml").read_text().splitlines()[0])[2:]
-    shown = [start(*each, "--cfg", "job").wait().stdout for each in (by_file, pasted(command))]
+    shown = [
+        start(*words, "--cfg", "job").wait().stdout for words in (by_file, printed_command(command))
+    ]
     assert shown[0] == shown[1]
 
 
-def test_a_search_that_is_stopped_and_killed_ends_as_one_that_was_not(start, search, tmp_path):
+def test_a_search_that_is_stopped_and_killed_ends_like_an_uninterrupted_one(
+    start, search, tmp_path
+):
     (tmp_path / "conf/env").mkdir(parents=True)
     mine = "defaults: [gym, _self_]\nid: faulty:Reach-v0\nkwargs: {pay: %s}\n"
     (tmp_path / "conf/env/mine.yaml").write_text(mine % 1)
@@ -115,9 +119,9 @@ def test_a_search_that_is_stopped_and_killed_ends_as_one_that_was_not(start, sea
 
     assert "Seed 1 of the defaults was cut short, and goes on" in command.stderr
     for part in "trials", "fresh":
-        assert ledger(search)[part] == ledger(tmp_path / "whole")[part]
+        assert search_record(search)[part] == search_record(tmp_path / "whole")[part]
     assert command.stdout.splitlines()[:3] == whole.stdout.splitlines()[:3]
-    assert "++env.kwargs.pay=1" in pasted(command)
+    assert "++env.kwargs.pay=1" in printed_command(command)
     assert "cannot change in a search" in start("resume", "search", "algo.gamma=1").wait(2).stderr
     before = contents(search / "0")
     assert "on 2 fresh seeds" in start("resume", "search", "tune.seeds=2").wait().stdout
@@ -128,15 +132,15 @@ def test_a_search_by_minutes_and_success_rate(start, search):
     keys = "tune.score=success", "tune.minutes=0.001", "tune.rungs=1", "parallel=1", *NO_FINALS
     words = *odd("Success"), "algo=a2c", "total_timesteps=50", "eval.episodes=8"
     command = start("tune", *words, *keys, "env.info_keys=[is_success]", HERE).wait()
-    assert [each["scores"][0]["value"] for each in ledger(search)["trials"]] == [0.25]
+    assert [trial["scores"][0]["value"] for trial in search_record(search)["trials"]] == [0.25]
     assert re.search(r"trial 0 +25%", command.stdout)
 
 
-def test_a_simulator_with_one_copy_to_a_machine_is_scored_at_each_rung(start, search):
+def test_a_simulator_that_allows_only_one_copy_is_scored_at_each_rung(start, search):
     words = *odd("Costly", limit="machine"), "algo=a2c", "total_timesteps=60", "eval.episodes=1"
     keys = "tune.space=[]", "algo.gamma=0.5,0.9", "tune.trials=1", "tune.rungs=2", *NO_FINALS
     start("tune", *words, *keys, "parallel=1", HERE).wait()
-    assert [each["step"] for each in ledger(search)["trials"][0]["scores"]] == [20, 60]
+    assert [score["step"] for score in search_record(search)["trials"][0]["scores"]] == [20, 60]
 
 
 @pytest.mark.parametrize(

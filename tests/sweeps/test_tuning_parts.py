@@ -30,7 +30,7 @@ def new_search(rungs=(10, 30, 90), space=None, **tune):
 
 
 def simulate(search, trials, parallel, ask, score, rng):
-    """Trials end in a random order. `score` gives None for a failure."""
+    """Run a search whose trials end in a random order. `score` returns None for a failure."""
     running = []
     while True:
         while len(running) < parallel:
@@ -59,25 +59,25 @@ def test_halving_brings_the_best_trials_that_do_not_fail_to_the_end(trials, para
         new_search(finalists=kept),
         trials,
         parallel,
-        lambda: Trial(params={"worth": rng.random(), "fails_at": rng.randrange(10)}),
-        lambda trial: None if trial.params["fails_at"] == trial.rung else trial.params["worth"],
+        lambda: Trial(params={"quality": rng.random(), "fails_at": rng.randrange(10)}),
+        lambda trial: None if trial.params["fails_at"] == trial.rung else trial.params["quality"],
         rng,
     )
-    sound = [each for each in search.trials if each.params["fails_at"] > 2]
-    sound.sort(key=lambda each: -each.params["worth"])
-    assert search.finalists() == sound[:kept]
-    assert not any(each.is_pending for each in search.trials)
+    succeeded = [trial for trial in search.trials if trial.params["fails_at"] > 2]
+    succeeded.sort(key=lambda trial: -trial.params["quality"])
+    assert search.finalists() == succeeded[:kept]
+    assert not any(trial.is_pending for trial in search.trials)
 
 
 def test_one_trial_in_three_goes_on_from_each_rung():
     worse_and_worse = (Trial(params={"x": 1.5**at}) for at in range(81))
-    search = simulate(new_search(), 81, 1, worse_and_worse.__next__, worth, random.Random(0))
-    assert [each.scores[-1].step for each in search.trials] == [90] * 9 + [30] * 18 + [10] * 54
+    search = simulate(new_search(), 81, 1, worse_and_worse.__next__, closeness, random.Random(0))
+    assert [trial.scores[-1].step for trial in search.trials] == [90] * 9 + [30] * 18 + [10] * 54
     assert rung_steps(100, 3, 3) == [12, 34, 100] and rung_steps(2, 3, 3) == [1, 2]
 
 
 def late_learner(trial):
-    """As DQN scores on CartPole: by chance at first, and by merit only at the end."""
+    """Score like DQN on CartPole: by chance at first, and by the settings only at the end."""
     return trial.params["final"] if trial.rung == 2 else trial.params["early"]
 
 
@@ -90,11 +90,11 @@ def test_trials_that_a_rung_cannot_tell_apart_all_go_on(early):
     search = simulate(
         new_search(finalists=1), 9, 1, trials.__next__, late_learner, random.Random(0)
     )
-    assert [each.scores[-1].value for each in search.trials] == finals
+    assert [trial.scores[-1].value for trial in search.trials] == finals
 
 
 @pytest.mark.parametrize(("elapsed", "promoted"), [(59, "1"), (60, None)])
-def test_level_trials_go_on_only_while_there_is_time(elapsed, promoted):
+def test_trials_close_to_the_cutoff_go_on_only_while_there_is_time(elapsed, promoted):
     search = new_search(rungs=[10, 30], minutes=1, finalists=1)
     search.trials = [Trial(params={}, folder=name, scores=[Score(10, 0, 0)]) for name in "012"]
     search.trials[0].rung, search.elapsed = 1, elapsed
@@ -113,15 +113,15 @@ def test_where_no_trial_succeeds_yet_the_return_tells_them_apart(second, promote
     assert (trial and trial.folder) == promoted
 
 
-def worth(trial):
+def closeness(trial):
     return -abs(trial.params["x"] - 0.7)
 
 
 def test_the_sampler_learns_from_paused_trials_and_the_report_finds_what_mattered(tmp_path):
     space = {"idle": "interval(0,1)", "x": "interval(0,1)", "++shape": "[1,2],'a b',null"}
     search = new_search(space=space)
-    simulate(search, 36, 1, lambda: sample_trial(search), worth, random.Random(0))
-    misses = [-worth(each) for each in search.trials]
+    simulate(search, 36, 1, lambda: sample_trial(search), closeness, random.Random(0))
+    misses = [-closeness(trial) for trial in search.trials]
     assert sum(misses[-10:]) < sum(misses[:10]) / 2
     summary = summarise_search(SweepFolder(tmp_path), search)
     assert summary.importances[0].key == "x" and summary.importances[0].share > 0.5
@@ -230,7 +230,7 @@ plain = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) |
 @settings(max_examples=80, **SEEDED)
 @given(
     st.recursive(
-        plain, lambda each: st.lists(each) | st.dictionaries(st.just("k"), each), max_leaves=5
+        plain, lambda inner: st.lists(inner) | st.dictionaries(st.just("k"), inner), max_leaves=5
     )
 )
 def test_a_value_survives_being_written_as_a_word(value):
