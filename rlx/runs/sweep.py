@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import pydantic
 from natsort import natsorted
 
 from rlx.config.schema import TrainConfig
@@ -21,7 +20,7 @@ from rlx.errors import InputError
 from rlx.runs.folder import RunFolder, SweepFolder
 from rlx.runs.logs import read_evaluations
 from rlx.runs.record import FORMAT, DamagedRecord, from_json
-from rlx.runs.run import current_format
+from rlx.runs.run import current_format, describe_damage
 from rlx.system.files import atomic_write
 
 log = logging.getLogger(__name__)
@@ -181,24 +180,19 @@ def write_sweep(sweep: SweepFolder, record: SweepRecord) -> None:
 def read_sweep(sweep: SweepFolder, *, for_resume: bool = False) -> SweepRecord:
     """Read sweep.json, and migrate it in memory if it has an older format.
 
-    Pass `for_resume` if the record will be written back: the migration then adds its slow part.
+    Pass `for_resume` if the record will be written back. Only then may the migration compose the
+    user's YAML files, to find the values that are made from `${seed}`.
     """
     try:
         values = json.loads(sweep.record_file.read_bytes())
         return from_json(
             SweepRecord, current_format(sweep.record_file, values, for_resume=for_resume)
         )
-    except FileNotFoundError:
-        problem = "missing"
-    except pydantic.ValidationError as error:
-        first = error.errors()[0]
-        problem = f"damaged ({'.'.join(map(str, first['loc']))}: {first['msg']})"
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        problem = f"damaged ({error})"
-    raise DamagedRecord(
-        f"{sweep.record_file} is {problem}, so any jobs that had not started are unknown. "
-        "The others are not affected."
-    )
+        raise DamagedRecord(
+            f"{sweep.record_file} is {describe_damage(error)}, so any jobs that had not started "
+            "are unknown. The others are not affected."
+        ) from None
 
 
 def find_sweeps(path: Path) -> Iterator[SweepFolder]:

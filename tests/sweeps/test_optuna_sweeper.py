@@ -130,6 +130,7 @@ def test_the_printed_command_runs_a_users_search_file(start, tmp_path):
     assert best["config"]["name"] == "it's"
 
 
+@pytest.mark.long
 def test_an_early_search_is_rebuilt_from_its_runs(start, tmp_path):
     shutil.unpack_archive(HERE / "format-1-search.zip", tmp_path)
     stored = contents(tmp_path)
