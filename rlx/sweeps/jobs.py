@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Protocol
 from rlx.config.schema import TrainConfig, parse_config
 from rlx.config.secrets import held_variables
 from rlx.config.words import Command
-from rlx.launch.creation import create_from_record, new_record
+from rlx.launch.creation import create_run, new_record
 from rlx.launch.repair import restore_record
 from rlx.launch.slurm import is_queued
 from rlx.launch.start import thread_variables
@@ -92,7 +92,7 @@ def prepare_run(sweep: SweepFolder, record: SweepRecord, job: Job) -> Run:
     if not (folder.exists() or folder.monitors.exists() or folder.checkpoints.exists()):
         sibling = run_with_init(sweep, record, config)
         fill = functools.partial(_copy_init, sibling) if sibling else None
-        return create_from_record(folder, config, planned_record(), fill)
+        return create_run(folder, config, planned_record(), fill)
     try:
         return Run.open(folder.path)
     except DamagedRecord:
