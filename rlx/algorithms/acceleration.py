@@ -31,7 +31,7 @@ from rlx.algorithms.cpu.sac import FastSACAgent, FastTQCAgent
 from rlx.algorithms.cpu.td3 import FastTD3Agent
 from rlx.algorithms.host_memory import PinnedReplayBuffer, PinnedRolloutBuffer
 from rlx.algorithms.sb3.agents import SB3Agent, adapter_for
-from rlx.algorithms.sb3.namespaces import is_foreign_function, is_sb3s
+from rlx.algorithms.sb3.namespaces import is_foreign_function, is_sb3_module
 from rlx.config.algorithms import Algorithm
 from rlx.distributed.group import SINGLE_PROCESS, ProcessGroup
 from rlx.system.user_code import import_object
@@ -176,7 +176,7 @@ def _patched_method(algorithm: type[BaseAlgorithm], policy: str) -> str | None:
     classes = [algorithm, algorithm.policy_aliases[policy], MlpExtractor, NatureCNN]
     classes += [FlattenExtractor, buffer, *Distribution.__subclasses__()]
     for base in dict.fromkeys(base for cls in classes for base in cls.__mro__):
-        if is_sb3s(base.__module__):
+        if is_sb3_module(base.__module__):
             for name, value in vars(base).items():
                 if is_foreign_function(value):
                     return f"{base.__name__}.{name}"
