@@ -386,8 +386,8 @@ def train_stock(case, callback):
 
 
 def train_fast(case, callback):
-    agent, callbacks = case.build(fast=True, has_callbacks=True), Callbacks()
-    callbacks.guard = agent.running_callbacks()
+    agent = case.build(fast=True, has_callbacks=True)
+    callbacks = Callbacks(agent.running_callbacks())
     agent.set_up(STEPS, callbacks, is_new_run=True)
     callbacks.callbacks = [callback]
     callbacks.init_callback(agent.model)

@@ -98,10 +98,10 @@ class FastOffPolicyAgent(FastAgent, OffPolicyAgent):
             ended = dones.nonzero()[0].tolist()
             if ended or self.has_callbacks:
                 self.record_episodes(infos, dones)
-            if ended or not self._can_store_directly(buffer, new_obs):
-                self.store_transition(buffer, buffer_actions, new_obs, rewards, dones, infos)
-            else:
+            if not ended and self.acts_on_fast_path() and self._is_plain(buffer):
                 self._store_directly(buffer, buffer_actions, new_obs, rewards, infos)
+            else:
+                self.store_transition(buffer, buffer_actions, new_obs, rewards, dones, infos)
             self.end_step()
             for index in ended:
                 episodes += 1
@@ -153,9 +153,6 @@ class FastOffPolicyAgent(FastAgent, OffPolicyAgent):
         is_stock = type(buffer) is ReplayBuffer and not buffer.optimize_memory_usage
         return is_stock and self.normalizer is None
 
-    def _can_store_directly(self, buffer: ReplayBuffer, new_obs: Observations) -> bool:
-        return self.acts_on_fast_path() and self._is_plain(buffer) and new_obs.ndim > 1
-
     def _store_directly(
         self,
         buffer: ReplayBuffer,
@@ -165,9 +162,10 @@ class FastOffPolicyAgent(FastAgent, OffPolicyAgent):
         infos: list[dict[str, Any]],
     ) -> None:
         """Do what `store_transition` does when no episode has ended, without its copies."""
-        row = buffer.pos
-        buffer.observations[row] = self.last_original_obs = self.last_obs
-        buffer.next_observations[row] = self.last_obs = new_obs
+        row, shape = buffer.pos, buffer.observations.shape[1:]
+        buffer.observations[row] = self.last_obs.reshape(shape)
+        buffer.next_observations[row] = new_obs.reshape(shape)
+        self.last_original_obs, self.last_obs = self.last_obs, new_obs
         buffer.actions[row] = actions.reshape(buffer.n_envs, -1)
         buffer.rewards[row], buffer.dones[row] = rewards, False
         buffer.timeouts[row] = False

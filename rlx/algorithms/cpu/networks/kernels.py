@@ -17,6 +17,8 @@ ROUNDING = 2
 Library: TypeAlias = Any
 Pointer: TypeAlias = Any
 
+# Parsing the header adds about 50 ms to the start. In return, a call takes a third less time than
+# through ctypes.
 ffi: Any = cffi.FFI()
 ffi.cdef(HEADER.read_text())
 

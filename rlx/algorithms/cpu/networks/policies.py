@@ -222,12 +222,9 @@ def _q_forward(mlp: Mlp, features: np.ndarray, actions: np.ndarray) -> tuple[np.
     return outputs if outputs.ndim == 3 else outputs[None], mlp_pass
 
 
-class _HeadSample(NamedTuple):
-    actions: np.ndarray
-    log_probs: np.ndarray
-    # Takes the gradient of the first rows' actions, and the gradient that each of their
-    # log-probabilities has. Returns the gradient of their latent features.
-    backward: Callable[[np.ndarray, float], np.ndarray]
+# Actions, their log-probabilities and a backward function. See `SquashedActor.sample`. A head's
+# backward function returns the gradient of the latent features.
+_HeadSample = tuple[np.ndarray, np.ndarray, Callable[[np.ndarray, float], np.ndarray]]
 
 
 class SquashedActor(Network):
@@ -237,11 +234,8 @@ class SquashedActor(Network):
         actor = policy.actor
         super().__init__(policy, actor, actor.optimizer)
         self._body = Mlp(self.flat, actor.latent_pi, for_acting=True)
-        self._head: _GaussianHead | _StateDependentHead = (
-            _StateDependentHead(policy, self.flat)
-            if actor.use_sde
-            else _GaussianHead(policy, self.flat)
-        )
+        head_class = _StateDependentHead if actor.use_sde else _GaussianHead
+        self._head = head_class(policy, self.flat)
 
     def act(self, observations: Observations) -> np.ndarray:
         """Draw one action for each observation."""
@@ -302,7 +296,7 @@ class _GaussianHead:
             )
             return self._mean_and_log_std.backward(mlp_pass, output_grad, input_grad=True)
 
-        return _HeadSample(actions, log_probs, backward)
+        return actions, log_probs, backward
 
     def _squash(self, outputs: np.ndarray, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         actions, log_probs = np.empty_like(noise), np.empty((len(noise), 1), np.float32)
@@ -361,7 +355,7 @@ class _StateDependentHead:
             latent_grad += np.dot(noise_grad, matrix.T)
             return latent_grad + latent[rows] * np.dot(variance_grad, 2 * noise.std().T ** 2)
 
-        return _HeadSample(actions, log_probs.sum(axis=1, keepdims=True), backward)
+        return actions, log_probs.sum(axis=1, keepdims=True), backward
 
 
 def clip(values: np.ndarray, low: ArrayLike, high: ArrayLike) -> np.ndarray:
