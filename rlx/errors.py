@@ -74,6 +74,3 @@ def user_traceback(error: BaseException) -> str:
             start = trace.tb_next
         trace = trace.tb_next
     return "".join(traceback.format_exception(type(error), error, start)).rstrip()
-
-
-users_traceback = user_traceback  # MOVED

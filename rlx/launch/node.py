@@ -49,10 +49,6 @@ class Node:
         """True for the node that has rank 0, which supervises the run."""
         return self.ranks.start == 0
 
-    @property
-    def leads(self) -> bool:  # OLD
-        return self.is_main
-
     def network_variables(self) -> dict[str, str]:
         """Return the environment variables that name the ranks' network interface."""
         # By default gloo uses the address of the host's name, which on Debian is a loopback one.

@@ -380,7 +380,3 @@ def detached_environment(*also_hidden: str) -> Iterator[None]:
         yield
     finally:
         os.environ.update(hidden)
-
-
-guarding_descendants = kill_descendants_on_exit  # MOVED
-without_own_variables = detached_environment  # MOVED

@@ -154,6 +154,3 @@ def _is_loop(frame: FrameType) -> bool:
 
 def _is_stdlib(frame: FrameType) -> bool:
     return _module_of(frame).partition(".")[0] in sys.stdlib_module_names
-
-
-Unchanged = ChangeTimer  # MOVED

@@ -170,8 +170,3 @@ class _ForgivingFile(io.FileIO):
         with open(os.devnull, "wb") as null:
             os.dup2(null.fileno(), self.fileno())
         return super().write(data)
-
-
-without_notices = warnings_only  # MOVED
-redacting_traceback = redact_traceback  # MOVED
-announce = print_result  # MOVED

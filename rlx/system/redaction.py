@@ -39,6 +39,3 @@ def redact(text: str) -> str:
 def holds_secret(data: bytes) -> bool:
     """Return True if `data`, such as a pickle, contains the text of a known secret."""
     return any(os.fsencode(value) in data for value in watched_secrets())
-
-
-redacted = redact  # MOVED

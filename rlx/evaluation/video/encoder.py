@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from rlx.evaluation.video_output import FORMATS, encode

@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from rlx.evaluation.recording import record_episode
