@@ -157,13 +157,14 @@ class EpisodeTracker:
             # Bootstrapping from the last good observation makes a failure cost the agent nothing.
             last_good = take_rows(self.observations, list(failed))
             set_rows(ended.final_observations, ended.indices.searchsorted(failed), last_good)
-        indices = ended.indices[ended.game_over]
+        game_over = ended.game_over.tolist()
+        indices = ended.indices if all(game_over) else ended.indices[ended.game_over]
         copies, lengths = indices.tolist(), self.steps - self._started_at[indices]
-        extras = itertools.compress(ended.extras, ended.game_over.tolist())
+        extras = itertools.compress(ended.extras, game_over)
         episodes = map(Episode, copies, self._scores[indices].tolist(), lengths.tolist(), extras)
         self._journal.record_new_games(copies)
         self._start_games(indices)
-        return [episode for episode in episodes if episode.env not in failed]
+        return [one for one in episodes if one.env not in failed] if failed else list(episodes)
 
     def _start_games(self, indices: Sequence[int] | np.ndarray) -> None:
         self._scores[indices], self._started_at[indices] = 0.0, self.steps

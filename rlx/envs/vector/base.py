@@ -280,13 +280,15 @@ def check_step(step: Step) -> None:
 
 def check_finite(batch: Observation, what: str, indices: np.ndarray | None = None) -> None:
     """Raise RunError if a value is NaN or infinite. `indices` gives the copy of each row."""
-    for part in arrays_in(batch):
-        # A dot product is several times faster than testing each value, but it can overflow.
-        if part.dtype.kind != "f" or math.isfinite(np.vdot(part, part)):
-            continue
-        for position in np.argwhere(~np.isfinite(part)):
+    if isinstance(batch, dict):
+        for part in batch.values():
+            check_finite(part, what, indices)
+    # A dot product is several times faster than testing each value, but it can overflow.
+    elif batch.dtype.kind == "f" and not math.isfinite(np.vdot(batch, batch)):
+        for position in np.argwhere(~np.isfinite(batch)):
             index = position[0] if indices is None else indices[position[0]]
+            value = batch[tuple(position)]
             raise RunError(
-                f"Environment {index} returned a NaN or infinite {what} ({part[tuple(position)]}). "
+                f"Environment {index} returned a NaN or infinite {what} ({value}). "
                 "Nothing was learnt from it. Mend the environment, then resume."
             )

@@ -117,7 +117,7 @@ class GymVectorEnv(VectorEnv):
                 if terminated or truncated:
                     # Copied now, because the reset may write into the same array.
                     final = stack([observation], self.observation_space)
-                    extras = self._extras(index, info)
+                    extras = self._extras(index, info) if self._info_keys or self._sum_keys else ()
                     env = self._copies[index]
                     observation, game_over = env.reset(reseeds.get(index), after_end=True)
                     ends.append((index, final, not terminated, game_over, extras))
@@ -204,8 +204,7 @@ class GymVectorEnv(VectorEnv):
             self._caller_rng.in_full = False
 
     def _extras(self, index: int, info: Mapping[str, Any]) -> tuple[Any, ...]:
-        sums = self._sums[index].round(6).tolist() if self._sum_keys else []
-        return *map(info.get, self._info_keys), *sums
+        return *map(info.get, self._info_keys), *self._sums[index].round(6).tolist()
 
     def _paused_step(self, action: object) -> StepResult:
         assert self._paused_result, "a reset comes before the first pause"
@@ -382,9 +381,8 @@ class _UserEnvCopy(_EnvCopy):
 
 def _as_arrays(ends: list[tuple[int, Observation, bool, bool, tuple[Any, ...]]]) -> EndedEpisodes:
     indices, finals, truncated, game_over, extras = zip(*ends, strict=True)
-    return EndedEpisodes(
-        np.array(indices), concatenate(finals), np.array(truncated), np.array(game_over), [*extras]
-    )
+    flags = np.array(truncated, dtype=bool), np.array(game_over, dtype=bool)
+    return EndedEpisodes(np.array(indices, dtype=np.intp), concatenate(finals), *flags, [*extras])
 
 
 def _render_rgb(env: GymEnv) -> Any:
