@@ -13,7 +13,7 @@ from rlx.distributed import gradients, statistics
 from rlx.distributed.links import Link, Pull, Push, ServerLinks
 from rlx.runs.logs import log_name
 from rlx.runs.ranks import Heartbeat
-from rlx.system.clock import AwakeClock, ChangeTimer
+from rlx.system.clock import ChangeTimer
 from rlx.training.context import RankContext, Stopwatch
 from rlx.training.envs import LocalEnvs
 from rlx.training.metrics import Metrics
@@ -66,7 +66,7 @@ class Server(Strategy):
         self._pushes: dict[int, Push] = {}  # for the next update, by worker
         self._received = [0] * n_workers
         self._dropped = self._total_staleness = 0
-        self._silences = [ChangeTimer(AwakeClock()) for _ in range(n_workers)]
+        self._silences = [ChangeTimer() for _ in range(n_workers)]
         context.heartbeat.each_tick(self._report_silences)
 
     def collect(self) -> bool:
