@@ -14,10 +14,7 @@ from rlx.algorithms.acceleration import build_fast_agent
 from rlx.algorithms.arguments import check_spaces, constructor_arguments, stock_class
 from rlx.algorithms.resources import torch_threads
 from rlx.algorithms.sb3.agents import SB3Agent, adapter_for
-from rlx.algorithms.sb3.subclass import (
-    build_subclass,
-    subclass_values,  # noqa: F401  # MOVED
-)
+from rlx.algorithms.sb3.subclass import build_subclass
 from rlx.config.algorithms import AlgoConfig, algorithm_of
 from rlx.config.schema import TrainConfig
 from rlx.config.secrets import masked
@@ -72,10 +69,6 @@ def build_agent(
     if recipe:
         setattr(model, RECIPE_ATTRIBUTE, recipe)
     return agent
-
-
-def build_model(config: TrainConfig, env: VecEnv, device: torch.device) -> BaseAlgorithm:  # OLD
-    return build_agent(config, env, device).model
 
 
 def construct(

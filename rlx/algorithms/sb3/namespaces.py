@@ -123,6 +123,3 @@ def _tables(path: str, owner: object) -> Iterator[Namespace]:
         is_hooks = name.endswith("_hooks") and "state_dict" not in name
         if isinstance(value, dict) and (is_hooks or name in ("_modules", "_parameters")):
             yield Namespace(f"{path}.{name}", Kind.TABLE, owner, value)
-
-
-is_sb3s = is_sb3_module  # MOVED

@@ -1,1 +1,0 @@
-"""Users' callbacks and schedules, and the state of their classes."""

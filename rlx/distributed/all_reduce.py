@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from rlx.distributed.group import TorchProcessGroup as AllReduce

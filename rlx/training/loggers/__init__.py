@@ -1,1 +1,0 @@
-"""Sending metrics to trackers."""
