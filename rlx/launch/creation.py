@@ -78,9 +78,6 @@ def create_run(
     return Run(folder.path, run.record)
 
 
-create_from_record = create_run  # MOVED
-
-
 def copy_init(init: PolicyFiles, run: Run) -> None:
     """Copy the policy that `init=` names into a new run, and record where it comes from."""
     init.copy_to(run.init)

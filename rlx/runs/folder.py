@@ -1,14 +1,12 @@
 """The layout of a run's folder and of a sweep's, and how to find runs. Every file name is here."""
 
 import contextlib
-import functools
 import itertools
 import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock
 
@@ -57,10 +55,6 @@ class _LockableFolder:
     @property
     def record_file(self) -> Path:
         raise NotImplementedError
-
-    @functools.cached_property
-    def record(self) -> Any:  # OLD
-        return self.record_file
 
     @property
     def lock_file(self) -> Path:

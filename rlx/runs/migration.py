@@ -145,7 +145,7 @@ def _changes_at_fork(record: RunRecord) -> list[Change]:
         return []
     step, path = record.parent.step, Path(record.parent.path)
     # Another run may have taken the parent's place since. That run is younger than the fork.
-    if (stored := _read_unmigrated(path)) and stored.started < record.started:
+    if (stored := _read_shallow(path)) and stored.started < record.started:
         with contextlib.suppress(InputError):
             parent = Run.open(path).record
             inherited = [change for change in parent.changes if change.step <= step]
@@ -163,7 +163,7 @@ def _changes_at_resumes(record: RunRecord, run: RunFolder) -> list[Change]:
     )
     if not resumes:
         return []
-    copies = {c.step: copy for c in list_checkpoints(run) if (copy := _read_unmigrated(c.path))}
+    copies = {c.step: copy for c in list_checkpoints(run) if (copy := _read_shallow(c.path))}
     # A checkpoint that was made later than this record says nothing about its past.
     copies = {step: copy for step, copy in copies.items() if step <= resumes[-1]}
     first = next(iter(copies.values()), record)
@@ -183,8 +183,8 @@ def _changes_at_resumes(record: RunRecord, run: RunFolder) -> list[Change]:
     return sorted(changes, key=lambda change: change.step)
 
 
-def _read_unmigrated(folder: Path) -> RunRecord | None:
-    """Read a run.json without the guesses that read further folders, which could never end."""
+def _read_shallow(folder: Path) -> RunRecord | None:
+    """Read a run.json without the guesses that open other records, and so without recursion."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         values = json.loads(RunFolder(folder).record_file.read_bytes())
         return from_json(RunRecord, _with_new_fields(values))
@@ -193,8 +193,9 @@ def _read_unmigrated(folder: Path) -> RunRecord | None:
 
 def _differences(before: RunRecord, after: RunRecord, step: int) -> list[Change]:
     """Compare two records by their values, since only one of them may have `from_seed`."""
-    records = (dataclasses.replace(r, config=r.config | {"from_seed": {}}) for r in (before, after))
-    return differences(next(records), next(records), step)
+    before = dataclasses.replace(before, config=before.config | {"from_seed": {}})
+    after = dataclasses.replace(after, config=after.config | {"from_seed": {}})
+    return differences(before, after, step)
 
 
 def _first_budget(record: RunRecord, run: RunFolder) -> int | None:
@@ -223,7 +224,9 @@ def _sweep_fields(record: RunRecord, run: RunFolder) -> Values:
     sweep = SweepFolder(Path(os.path.abspath(run.path)).parent)
     if not sweep.exists() or {"-m", "--multirun"}.isdisjoint(record.command.split()):
         return {}
-    command = Command.of_line(record.command).repeating(record.overrides)
+    command = record.command
+    with contextlib.suppress(InputError):  # It may have a flag that rlx no longer takes.
+        command = Command.of_line(command).repeating(record.overrides)
     return {"sweep": sweep.name, "command": command}
 
 
@@ -240,12 +243,15 @@ def _hydra_config(run: RunFolder) -> str | None:
 def _stored_keys_from_seed(run: RunFolder) -> Values | None:
     """Return `from_seed` as a run's .hydra/ shows it, or None if the run has none."""
     text = _hydra_config(run)
-    if text is None or not re.search(r"\$\{.*seed", text):
-        return None if text is None else {}
+    if text is None:
+        return None
+    if not re.search(r"\$\{.*seed", text):
+        return {}
     import yaml  # Only these runs wait for its import.
 
     with contextlib.suppress(yaml.YAMLError):
-        return _keys_from_seed(yaml.safe_load(text))
+        if isinstance(written := yaml.safe_load(text), dict):
+            return _keys_from_seed(written)
     return None
 
 

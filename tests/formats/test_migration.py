@@ -60,6 +60,12 @@ def test_a_migrated_record_is_the_same_after_it_is_saved(stored, tmp_path):
     assert Run.open(run.path).record == run.record
 
 
+@pytest.mark.parametrize("text", ["name: [${seed}", "cut short at ${seed"])
+def test_a_damaged_hydra_record_does_not_make_a_run_unreadable(old, text):
+    (old / ".hydra/config.yaml").write_text(text)
+    assert Run.open(old).config.from_seed == {}
+
+
 def test_a_later_format_is_refused(old):
     edit_record(old, format=FORMAT + 1)
     with pytest.raises(InputError, match="Upgrade rlx"):

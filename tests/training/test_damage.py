@@ -239,7 +239,7 @@ def test_a_tensorboard_that_is_left_open_drops_what_a_resume_rewinds(start, copy
     (copy / "checkpoints/400/state.0.pt").unlink()
     start("resume", copy, "total_timesteps=480").wait()
     read = events.Reload().Scalars if loader == "event_accumulator" else events.Reload().Tensors
-    assert [each.step for each in read("eval/mean_reward")] == [200, 400, 480]
+    assert [event.step for event in read("eval/mean_reward")] == [200, 400, 480]
     assert [step for step, _ in scalars(copy / "tensorboard")["eval/mean_reward"]] == [
         200,
         400,
