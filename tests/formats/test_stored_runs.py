@@ -1,4 +1,4 @@
-"""What a release stored opens, whole. Never rewrite an archive: add one with freeze.py."""
+"""Everything that a release stored still opens. Never edit an archive: add one with freeze.py."""
 
 import json
 import re
@@ -23,7 +23,7 @@ def expected(tmp_path):
 def inexact_reasons(said):
     """Why a resume was not exact, but for what differs from the machine that stored the run."""
     reasons = re.findall("not exact: (.*)", said)
-    return [each for each in reasons if not re.match(r"(the processor's|python) ", each)]
+    return [reason for reason in reasons if not re.match(r"(the processor's|python) ", reason)]
 
 
 @pytest.mark.parametrize("name", [*RUNS, "fork", "from-python"])
@@ -43,8 +43,8 @@ def test_a_run_is_scored_and_resumed_as_its_release_did(start, tmp_path, expecte
 def test_all_runs_are_listed_plotted_and_reported_without_a_change(start, tmp_path, expected):
     stored = contents(tmp_path)
     listed = json.loads(start("status", ".", "json=true").wait().stdout)
-    assert {each["state"] for each in listed} == {"finished", "paused"}
-    assert {each["path"] for each in listed} >= {*expected, "sweep/3", "sweeper-search/1"}
+    assert {row["state"] for row in listed} == {"finished", "paused"}
+    assert {row["path"] for row in listed} >= {*expected, "sweep/3", "sweeper-search/1"}
     report = start("report", *expected, "sweep").wait().stdout
     assert all(env in report for env in ("CartPole-v1", "Pendulum-v1", "MsPacman", "Heater"))
     start("plot", *expected, "csv=episodes.csv", "out=curves.png").wait()
@@ -56,7 +56,7 @@ def test_all_runs_are_listed_plotted_and_reported_without_a_change(start, tmp_pa
 def test_a_sweep_takes_another_seed(start, tmp_path, expected):
     start("resume", "sweep", "seed=2").wait()
     configs = [record(path.parent)["config"] for path in tmp_path.glob("sweep/*/run.json")]
-    jobs = sorted((each["algo"]["gamma"], each["seed"]) for each in configs)
+    jobs = sorted((config["algo"]["gamma"], config["seed"]) for config in configs)
     assert jobs == [(gamma, seed) for gamma in (0.9, 0.99) for seed in (0, 1, 2)]
     assert json.loads(start("eval", "sweep/0", "json=true").wait().stdout)["step"] == 128
 
@@ -75,8 +75,8 @@ def test_a_search_keeps_its_trials_and_takes_another(start, tmp_path, expected, 
 
     start("resume", name, f"tune.trials={count + 1}").wait()
     *old, new = trials()
-    assert [(each["params"], each["scores"][0]) for each in old] == [
-        (each["params"], each["scores"][0]) for each in before
+    assert [(trial["params"], trial["scores"][0]) for trial in old] == [
+        (trial["params"], trial["scores"][0]) for trial in before
     ]
     assert new["scores"]
 

@@ -69,7 +69,7 @@ def trained(name, *words, **given):
 
 def groups(*paths):
     """By label, the names of the runs in each independent sample."""
-    runs = load_runs([Path(each) for each in paths or "."], by_step=True)
+    runs = load_runs([Path(path) for path in paths or "."], by_step=True)
     return {
         group.label: ["+".join(run.name for run in shared) for shared in by_lineage(group.runs)]
         for group in group_runs(runs)
@@ -98,7 +98,7 @@ def test_environments_and_callbacks_from_python_are_told_apart():
     assert groups("with/1", "with/3") == {"size=1": ["1"], "size=2": ["3"]}
     rlx.resume("with/1", "total_timesteps=30", callbacks=[used])
     rlx.resume("with/2", "total_timesteps=30", callbacks=[Bonus(2)])
-    changed = [[each["key"] for each in record(Path("with", name))["changes"]] for name in "12"]
+    changed = [[change["key"] for change in record(Path("with", name))["changes"]] for name in "12"]
     assert changed == [["total_timesteps"], ["total_timesteps", "code.callbacks.Bonus.size"]]
 
 
@@ -133,7 +133,7 @@ def test_an_edited_reward_is_another_experiment(edit):
     assert [label[:10] for label in groups()] == ["wages.py #"] * 2
     rlx.resume("0", "total_timesteps=30")
     assert record(Path("0"))["score"] == 100
-    assert [each["key"] for each in record(Path("0"))["changes"]] == [
+    assert [change["key"] for change in record(Path("0"))["changes"]] == [
         "total_timesteps",
         "source.wages",
     ]
@@ -165,7 +165,7 @@ def test_runs_of_the_last_release_pool_with_new_ones_of_the_same_code(edit, tmp_
     assert list(groups("wrappers", "same", "edited").values()) == [["wrappers", "same"], ["edited"]]
     assert list(groups("sweep").values()) == [["0", "1"], ["2", "3"]]
     shutil.move("on-policy", "moved")
-    assert [len(each) for each in by_lineage(load_runs([Path("moved"), Path("fork")]))] == [2]
+    assert [len(runs) for runs in by_lineage(load_runs([Path("moved"), Path("fork")]))] == [2]
 
 
 def test_a_lock_ends_with_its_block(tmp_path):
