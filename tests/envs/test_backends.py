@@ -6,6 +6,7 @@ import random
 import numpy as np
 import psutil
 import pytest
+from stable_baselines3.common.vec_env import VecNormalize
 
 from rlx.config.environments import GymConfig
 from rlx.envs.journal import Journal
@@ -147,3 +148,13 @@ def test_environments_do_not_disturb_the_agents_global_generators(backend):
             rewards.update(tracker.step(np.zeros(2, int))[0].rewards)
     assert found == expected
     assert len(rewards) == 60
+
+
+def test_observations_keep_their_dtype_when_vecnormalize_edits_the_space():
+    # VecNormalize replaces an image in a Dict space by a float Box, in place.
+    config = gym_config("odd_envs:OddSpaces-v0", kwargs={"observes": "small_image"}, adapt=False)
+    tracker = EpisodeTracker(config, 2, BACKENDS[0], seed=0)
+    env = VecNormalize(TrainingVecEnv(tracker, lambda episodes: None), norm_obs_keys=["view"])
+    env.reset()
+    env.step(np.zeros(2, int))
+    assert env.get_original_obs()["view"].dtype == np.uint8

@@ -77,7 +77,8 @@ class GymVectorEnv(VectorEnv):
 
         first = self._copies[0].env
         self.num_envs = len(seeds)
-        # Copied, because the agent and the environment may both sample from a space.
+        # The agent gets copies of the spaces. It samples from them, and VecNormalize edits a Dict.
+        self._own_space = first.observation_space
         self.observation_space = copy.deepcopy(first.observation_space)
         self.action_space = copy.deepcopy(first.action_space)
         self.adaptation_recipe = first.adaptation.recipe if isinstance(first, Adapted) else None
@@ -98,7 +99,7 @@ class GymVectorEnv(VectorEnv):
             for index, seed in zip(indices, seeds, strict=True):
                 env = self._copies[index]
                 self._step_functions[index], self._sums[index] = env.step, 0
-                batches.append(stack([env.reset(seed, after_end=False)[0]], self.observation_space))
+                batches.append(stack([env.reset(seed, after_end=False)[0]], self._own_space))
         self._paused_result = copy.deepcopy(take_rows(batches[-1], 0)), 0.0, False, False, {}
         return concatenate(batches)
 
@@ -116,7 +117,7 @@ class GymVectorEnv(VectorEnv):
                     self._sums[index] += [info_term(info, key) for key in self._sum_keys]
                 if terminated or truncated:
                     # Copied now, because the reset may write into the same array.
-                    final = stack([observation], self.observation_space)
+                    final = stack([observation], self._own_space)
                     extras = self._extras(index, info) if self._info_keys or self._sum_keys else ()
                     env = self._copies[index]
                     observation, game_over = env.reset(reseeds.get(index), after_end=True)
@@ -129,7 +130,7 @@ class GymVectorEnv(VectorEnv):
         if self._raw_scores:
             scores = np.array([raw_score.take() for raw_score in self._raw_scores])
         ended = _as_arrays(ends) if ends else None
-        return Step(stack(observations, self.observation_space), reward_array, scores, ended, infos)
+        return Step(stack(observations, self._own_space), reward_array, scores, ended, infos)
 
     def close(self) -> None:
         for env in self.gym_envs():
