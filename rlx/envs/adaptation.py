@@ -171,10 +171,8 @@ def _adapt_leaf(space: Space[Any], name: str, images: bool, in_dict: bool) -> Le
             start = int(space.start)
             return Leaf(spaces.Discrete(space.n), lambda value: value - start, "counts from 0")
         case spaces.MultiDiscrete() if space.nvec.ndim != 1 or space.start.any():
-            flat, note = (
-                spaces.MultiDiscrete(space.nvec.ravel()),
-                "becomes a row that counts from 0",
-            )
+            flat = spaces.MultiDiscrete(space.nvec.ravel())
+            note = "becomes a row that counts from 0"
             return Leaf(flat, lambda value: _flatten(value - space.start, space), note)
         case spaces.Discrete() | spaces.MultiDiscrete() | spaces.MultiBinary():
             return Leaf(space)
@@ -226,7 +224,8 @@ class ActionAdapter:
 
     Discrete leaves become one Discrete or MultiDiscrete. If a Box is among the leaves, the action
     `is_mixed`: all leaves become one Box from -1 to 1, in which a discrete leaf has a number for
-    each choice, and the largest number wins. `notes` is empty if at most the dtype changes.
+    each choice, and the largest number wins. `notes` is empty if actions keep their meaning, and
+    are at most clipped or cast to the declared dtype.
     """
 
     def __init__(self, declared: Space[Any]) -> None:

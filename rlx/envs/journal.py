@@ -18,8 +18,8 @@ from rlx.envs.vector.base import VectorEnv
 # These two bound the journal's memory. A longer episode is not replayed.
 MAX_REPLAY_STEPS = 200_000
 MAX_CALLS = 20_000
-# Methods that change nothing. SB3 itself calls some of them at every step.
-_READ_ONLY_METHODS = ("action_masks", "compute_reward", "render", "get_action_meanings")
+# Methods that change nothing, and are not recorded. SB3 itself calls some of them at every step.
+READ_ONLY_METHODS = ("action_masks", "compute_reward", "render", "get_action_meanings")
 # Stands for the call number of a seed that came before even the start-up calls.
 _BEFORE_STARTUP = -1
 
@@ -44,7 +44,7 @@ class Journal:
         self._first_step = 0
         self._dtype: np.dtype[Any] | None = None
         self._shape: tuple[int, ...] = ()
-        self._next_offer_at = 0  # a length of `_actions`
+        self._next_offer_at = 0  # seeds are offered when `_actions` reaches this length
 
     @property
     def steps(self) -> int:
@@ -168,11 +168,6 @@ class EnvCall(NamedTuple):
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] | None = None
 
-    @property
-    def is_read_only(self) -> bool:
-        """Whether the call is known to change nothing."""
-        return self.name in _READ_ONLY_METHODS
-
     def apply(self, envs: VectorEnv, indices: Sequence[int]) -> list[Any]:
         """Make the call on some copies, and return the result of each."""
         if self.kind is CallKind.ENV_METHOD:
@@ -209,7 +204,7 @@ class CallLog:
 
     @property
     def is_crowded(self) -> bool:
-        """Whether there are so many calls that it pays to find out which of them only read."""
+        """Whether the log is so full that calls which only read should be kept out of it."""
         return len(self._entries) >= MAX_CALLS // 20
 
     def record(self, step: int, indices: Sequence[int], call: EnvCall) -> None:
@@ -259,7 +254,7 @@ class CallLog:
         return self.between(index, stop=self._number_at_seed[index])
 
     def since_seeds(self) -> dict[int, list[tuple[int, EnvCall]]]:
-        """Return, by step, each copy's index and calls since its last seed."""
+        """Return the calls since each copy's last seed, as {step: [(copy's index, call)]}."""
         by_step: dict[int, list[tuple[int, EnvCall]]] = {}
         for index, start in enumerate(self._number_at_seed):
             for step, call in self._calls_on(index, start, None):

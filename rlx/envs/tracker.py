@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlx.config.environments import EnvConfig, family_of
-from rlx.envs.journal import MAX_CALLS, EnvCall, Journal
+from rlx.envs.journal import MAX_CALLS, READ_ONLY_METHODS, EnvCall, Journal
 from rlx.envs.seeding import training_seed
 from rlx.envs.state import pickled_attributes
 from rlx.envs.vector.base import (
@@ -28,8 +28,6 @@ from rlx.envs.vector.pool import Backend, EnvPool
 from rlx.system.user_code import edited_sources
 
 _PROGRESS_SECONDS = 3.0
-
-EditStates = Callable[[list[bytes | None]], list[bytes | None]]
 
 log = logging.getLogger(__name__)
 
@@ -116,7 +114,7 @@ class EpisodeTracker:
         the log is crowded, a call that `may_only_read` is left out if it returns something and
         changes no attribute.
         """
-        if call.is_read_only:
+        if call.name in READ_ONLY_METHODS:
             return call.apply(self.envs, indices)
         gym_envs = self.envs.gym_envs() if may_only_read and self._calls.is_crowded else None
         watched = [gym_envs[index] for index in indices] if gym_envs else []
@@ -132,7 +130,7 @@ class EpisodeTracker:
         self._calls.record_gap(reason)
 
     def end_startup(self) -> None:
-        """Record that user code has made the calls with which it begins every start and resume."""
+        """Record that `on_training_start` has returned. A checkpoint keeps all later calls."""
         self._calls.in_startup = False
 
     def skip_seeds(self, count: int) -> None:
@@ -199,7 +197,7 @@ class EpisodeTracker:
             self.envs.load_state(self.envs.indices, state, only_wrappers=only_wrappers)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return all that it takes to bring new environments to this point."""
+        """Return what a resume needs in order to bring new environments to this point."""
         if self._state_at_close:
             return self._state_at_close[0]
         self._snapshots, self._calls_at_snapshot = self._take_snapshots(), self._calls.next_number
@@ -242,7 +240,7 @@ class EpisodeTracker:
         self,
         state: dict[str, Any],
         on_first_reset: Callable[[], None],
-        edit_states: EditStates = lambda states: states,
+        edit_states: Callable[[list[bytes | None]], list[bytes | None]] = lambda states: states,
     ) -> None:
         """Repeat the calls and load the saved states, but replay no episode. Then call `reset`.
 
@@ -264,7 +262,7 @@ class EpisodeTracker:
         return edited_sources(self._snapshots[0].sources, self._take_snapshots()[0].sources)
 
     def inexact_reasons(self) -> list[str]:
-        """Return why the environments may not go on exactly, although they were just replayed."""
+        """Return the reasons why a resume may be inexact, although its replay has succeeded."""
         saved, now = self._snapshots, self._take_snapshots()
         reasons = []
         if now[0].state and not saved[0].state and self._journal.has_reseeded:
@@ -328,7 +326,11 @@ class EpisodeTracker:
         return is_same
 
     def _seeds_to_repeat(self, seeds: dict[int, int]) -> dict[int, int]:
-        """The first reset has applied these seeds. Return those that calls or a state preceded."""
+        """Return those of a replay's first seeds that must be applied again.
+
+        `load_state_dict` has reset every copy with its seed. That is enough, unless calls or a
+        saved state have to come before the seed.
+        """
         if not (self._calls or any(saved.state for saved in self._snapshots)):
             return {}
         is_first = self._calls.was_seeded_before_startup
@@ -372,7 +374,8 @@ class EpisodeTracker:
 def can_verify_replay(state: dict[str, Any]) -> bool:
     """Return whether a replay of a tracker's `state_dict` can be verified step by step.
 
-    A library's environment needs no trail, and has None. An empty trail was never recorded.
+    A library's environment needs no trail, and has None. An empty trail marks a checkpoint from
+    before rlx recorded trails.
     """
     return state["snapshots"][0]["trail"] != b""
 

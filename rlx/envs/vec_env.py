@@ -32,8 +32,9 @@ from rlx.envs.wrappers import GymEnv, layers
 
 # Shared by all copies whose episode goes on, so that a step creates no object for each of them.
 _NO_INFO: dict[str, Any] = {}
-# The attributes of SB3's Monitor that a checkpoint saves, and then all of its public ones.
+# The attributes of SB3's Monitor that a checkpoint saves.
 _MONITOR_STATE = ("rewards", "total_steps", "episode_returns", "episode_lengths", "episode_times")
+# All of its public attributes.
 _MONITOR_ATTRIBUTES = {
     *_MONITOR_STATE,
     *("get_total_steps", "get_episode_rewards", "get_episode_lengths", "get_episode_times"),
@@ -260,9 +261,6 @@ class UserCodeVecEnv(TrainingVecEnv, DummyVecEnv):
         copied = observations.copy() if self.keys[0] is None else copy.deepcopy(observations)
         return copied, rewards, dones, self.buf_infos
 
-    def get_images(self) -> list[np.ndarray | None]:
-        return self.env_method("render")
-
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         if self._belongs_to_monitor(attr_name):
             return [getattr(self._monitors[index], attr_name) for index in self._select(indices)]
@@ -338,7 +336,7 @@ class UserCodeVecEnv(TrainingVecEnv, DummyVecEnv):
 
     @contextlib.contextmanager
     def _own_call(self) -> Iterator[None]:
-        """What changes in the environments inside this block does not count as a direct edit."""
+        """Check for direct edits, and then accept whatever the block changes."""
         self.check_for_direct_edits()
         yield
         self.remember_attributes()

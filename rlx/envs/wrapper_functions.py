@@ -1,8 +1,8 @@
 """Finding out which of a run's wrappers a saved policy can apply by itself.
 
-A policy can take in a wrapper that is a pure function of one observation or one action. A wrapper
-that has a memory, draws at random or reads the simulator stays outside, and whoever uses the policy
-has to apply it. rlx tells them apart by running each wrapper on made-up values.
+A wrapper that is a pure function of one observation or one action moves "inside" the policy. A
+wrapper that has a memory, draws at random or reads the simulator stays "outside", and whoever uses
+the policy has to apply it. rlx tells them apart by running each wrapper on made-up values.
 
 A wrapper's "depth" is its position among an environment's layers, where 0 is the outermost.
 """
@@ -133,7 +133,8 @@ def split_wrappers(
                     break
                 conversions.append(conversion)
                 split.inside.append((side, remaining.pop(0)))
-            # Forgetting wrappers that change the shape raises an error. Forgetting state does not.
+            # A user who forgets wrappers that change the shape gets an error, but one who forgets
+            # only their saved state does not.
             if side is Side.OBSERVATION and _change_shape([wrappers[depth] for depth in remaining]):
                 remaining = [depth for depth in remaining if depth in stateful]
             split.easily_missed += [names[depth] for depth in remaining]

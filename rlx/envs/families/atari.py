@@ -90,7 +90,7 @@ class AtariVectorEnv(VectorEnv):
         ]
         self._steps_into_life = np.zeros(count, dtype=np.int64)
         self._game_start = np.zeros(count, dtype=np.int64)  # the emulator's frame number
-        self._game_frames = np.zeros(count, dtype=np.int64)
+        self._game_frames = np.zeros(count, dtype=np.int64)  # the length of the game so far
 
     def reset(self, indices: Sequence[int], seeds: Sequence[int]) -> np.ndarray:
         mask = np.isin(self.indices, indices)

@@ -2,6 +2,9 @@
 
 Actions go in as one array with a row for each copy, and observations and rewards come out the same
 way. A copy whose episode ends is reset within the same step, as in SB3.
+
+A "game" is what gets a score. It is one episode, unless the agent sees each lost life as an episode
+of its own, as on Atari.
 """
 
 import math
@@ -77,7 +80,7 @@ class EnvSnapshot(NamedTuple):
     attributes: dict[str, int] = {}  # noqa: RUF012  # a checksum of each unsaved attribute
     changed_attributes: list[str] = []  # noqa: RUF012  # changed since the first reset
     trail: bytes | None = None  # `history` after every step and reset, as 32-bit numbers
-    attributes_at_seed: dict[str, int] = {}  # noqa: RUF012
+    attributes_at_seed: dict[str, int] = {}  # noqa: RUF012  # `attributes` after that reset
 
 
 class VectorEnv(ABC):
@@ -124,7 +127,7 @@ class VectorEnv(ABC):
         return range(self.num_envs)
 
     def pause(self, indices: Sequence[int]) -> None:  # noqa: B027
-        """Allow steps to skip these copies until their next reset. Their rows mean nothing."""
+        """Let `step` skip these copies until their next reset. Their rows are then meaningless."""
 
     # What SB3's VecEnv offers to callbacks.
 
@@ -190,7 +193,7 @@ class VectorEnv(ABC):
     def try_out(
         self, indices: Sequence[int], steps: int, seconds: float, cautious: bool
     ) -> "list[Trial | None]":
-        """Run `rlx.envs.trial.try_out` on each copy, which can then only be closed."""
+        """Run `rlx.envs.trial.try_out` on each copy. That patches the copy, so close it next."""
         return [None for _ in indices]
 
     def use_fast_rng_swap(self) -> None:  # noqa: B027

@@ -322,6 +322,7 @@ class _UserEnvCopy(_EnvCopy):
             for depth, wrapper in enumerate(layers(env)[:-1])
             if user_classes([wrapper])
         }
+        # `EnvSnapshot` describes these.
         self._sources = source_checksums(classes)
         self._history, self._trail = 0, array.array("I")
         self._first_attributes: dict[str, int] | None = None

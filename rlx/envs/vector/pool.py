@@ -62,7 +62,8 @@ class _Shard:
     failed_at: list[int] = field(default_factory=list)  # the steps of its recent failures
     # Where the previous worker raised. It is cleared once the new one finishes an episode.
     raised_at: str | None = None
-    # The first observations of a worker that was replaced between two steps.
+    # The first observations of a worker that was replaced between two steps. The next step returns
+    # them, as the result of a failed step.
     restarted: Observation = None
 
     def to_local(self, indices: Sequence[int]) -> list[int]:
@@ -128,7 +129,7 @@ class EnvPool(VectorEnv):
         self._steps += 1
         shard = self._shards[0]
         if len(self._shards) == 1 and shard.worker.envs and shard.restarted is None:
-            # The usual case, in which all copies are in this process, needs no request.
+            # A shortcut for the usual case, in which all copies are in this process.
             try:
                 step = shard.worker.envs.step(actions, reseeds, with_infos)
             except InputError:
