@@ -5,6 +5,7 @@ What the keys are:
     schema.py         TrainConfig and its sections; `traits_of(key)`
     algorithms.py     The `algo` keys and the registry of algorithms
     environments.py   The `env` keys and the registry of families
+    sweeps.py         The keys of sweeps and searches
     settings.py       How a key is declared, with its traits
 
 How words become values:
@@ -13,6 +14,7 @@ How words become values:
     resolver.py       Defaults, then the recipe, then YAML files, then words
     sources.py        The files and generated options that Hydra composes
     hydra_errors.py   Plain messages for what Hydra refuses
+    optuna_sweeper.py Pointing users of Hydra's Optuna sweeper to `rlx tune`
     recipes.py        Tuned values: rlx's own, or those of an RL Zoo file
     interpolation.py  `${...}`, without storing a secret (secrets.py)
     changes.py        Words on top of a stored config, for a resume or a fork

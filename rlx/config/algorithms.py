@@ -36,7 +36,7 @@ _CONTINUOUS = ("Box",)
 _ANY_ACTIONS = ("Box", "Discrete", "MultiDiscrete", "MultiBinary")
 
 
-class Distribution(enum.StrEnum):
+class GradientSharing(enum.StrEnum):
     """A way in which several ranks can train one model."""
 
     ALL_REDUCE = "all-reduce"
@@ -50,12 +50,12 @@ class Algorithm:
     config: type["AlgoConfig"]
     stock_class: str  # the import path of SB3's class
     actions: tuple[str, ...] = _ANY_ACTIONS
-    strategies: tuple[Distribution, ...] = ()
+    strategies: tuple[GradientSharing, ...] = ()  # with none, it trains on one rank only
     aliases: tuple[str, ...] = ()  # other names that `algo=` accepts
     recurrent: bool = False
     masked: bool = False  # it calls the environment's action_masks()
     samples: bool = True  # its saved policy can act stochastically too
-    has_convolutions: bool = True
+    has_convolutions: bool = True  # it has a CnnPolicy
     shares_frames: bool = False  # its replay buffer can store each stacked frame only once
 
 
@@ -144,12 +144,15 @@ class AlgoConfig:
         fixed_by_checkpoint=True,
     )
     policy_kwargs: dict[str, Any] = setting(
-        {}, "Passed to the policy; classes go by name.", free_form=True, fixed_by_checkpoint=True
+        {},
+        "Passed to the policy. Give a class by its name.",
+        free_form=True,
+        fixed_by_checkpoint=True,
     )
     # What was typed after algo=, which may be the name of a user's YAML file.
     label: str | None = note(default=None, compare=False)
     # The keys of this section that the user set. They win over a subclass's own defaults.
-    # With None, every key does.
+    # None means that all keys win.
     user_keys: list[str] | None = note(default=None, compare=False)
 
 
@@ -189,7 +192,7 @@ class OnPolicyConfig(_GradientKeys):
 
 @section
 class _RolloutBufferKeys:
-    rollout_buffer_class: str | None = setting(None, "An import path.")
+    rollout_buffer_class: str | None = setting(None, "The import path of your rollout buffer.")
     rollout_buffer_kwargs: dict[str, Any] = setting(
         {}, "Passed to the rollout buffer.", free_form=True
     )
@@ -223,7 +226,7 @@ class A2CConfig(_RolloutBufferKeys, _SdeKeys, _ActorCriticKeys):
 ALGORITHMS["a2c"] = Algorithm(
     A2CConfig,
     "stable_baselines3.A2C",
-    strategies=(Distribution.ALL_REDUCE, Distribution.PARAMETER_SERVER),
+    strategies=(GradientSharing.ALL_REDUCE, GradientSharing.PARAMETER_SERVER),
 )
 
 
@@ -247,7 +250,7 @@ class PPOConfig(_RolloutBufferKeys, _SdeKeys, _ClippingKeys):
 
 
 ALGORITHMS["ppo"] = Algorithm(
-    PPOConfig, "stable_baselines3.PPO", strategies=(Distribution.ALL_REDUCE,)
+    PPOConfig, "stable_baselines3.PPO", strategies=(GradientSharing.ALL_REDUCE,)
 )
 
 
@@ -262,7 +265,7 @@ class RecurrentPPOConfig(_SdeKeys, _ClippingKeys):
 ALGORITHMS["recurrent_ppo"] = Algorithm(
     RecurrentPPOConfig,
     "sb3_contrib.RecurrentPPO",
-    strategies=(Distribution.ALL_REDUCE,),
+    strategies=(GradientSharing.ALL_REDUCE,),
     aliases=("ppo_lstm",),  # RL Zoo's name
     recurrent=True,
 )
@@ -277,7 +280,7 @@ ALGORITHMS["maskable_ppo"] = Algorithm(
     MaskablePPOConfig,
     "sb3_contrib.MaskablePPO",
     actions=("Discrete", "MultiDiscrete", "MultiBinary"),
-    strategies=(Distribution.ALL_REDUCE,),
+    strategies=(GradientSharing.ALL_REDUCE,),
     masked=True,
 )
 
@@ -332,7 +335,7 @@ class OffPolicyConfig(_GradientKeys):
     batch_size: PositiveCount = setting(256, "Samples in one gradient step.", limit=10_000_000)
     train_freq: TrainFrequency = setting(1, "Vector steps between updates, or [N,episode].")
     gradient_steps: GradientSteps = setting(
-        1, "In one update; -1 is one for each step taken.", affects_build=False
+        1, "Gradient steps in one update; -1 is one for each step taken.", affects_build=False
     )
     n_steps: PositiveCount = setting(1, "The length of n-step returns.", limit=100_000_000)
     optimize_memory_usage: bool = setting(
@@ -403,7 +406,7 @@ class _EntropyKeys(_SdeKeys, ContinuousConfig):
         "auto", "The entropy weight; auto or auto_START learns it."
     )
     target_entropy: Number | Literal["auto"] = setting(
-        "auto", "What a learnt ent_coef aims at.", needs=_NEEDS_AUTO_ENTROPY
+        "auto", "The entropy that a learnt ent_coef aims at.", needs=_NEEDS_AUTO_ENTROPY
     )
     use_sde_at_warmup: bool = setting(
         False, "Use gSDE before learning starts, too.", needs="algo.use_sde=true"
@@ -439,7 +442,7 @@ class TD3Config(DDPGConfig):
         2, "Critic updates for each actor update.", affects_build=False
     )
     target_policy_noise: NonNegative = setting(0.2, "The noise that smooths target actions.")
-    target_noise_clip: NonNegative = setting(0.5, "The limit on that noise.")
+    target_noise_clip: NonNegative = setting(0.5, "The limit on target_policy_noise.")
 
 
 ALGORITHMS["td3"] = Algorithm(

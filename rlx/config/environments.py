@@ -79,7 +79,7 @@ class EnvConfig:
     )
     replay: bool = setting(
         True,
-        "false: a resume sends no old actions, and is then not exact.",
+        "false keeps a resume from replaying actions. It is then not exact.",
         resumable=True,
         affects_scores=False,
     )
@@ -134,7 +134,7 @@ class GymConfig(EnvConfig):
     )
     adapt: bool = setting(
         True,
-        "false: adapt no space, and refuse no environment for its values.",
+        "false adapts no space, and trains even if the environment's values fail the checks.",
         fixed_by_checkpoint=True,
     )
     # Not a key: `parse_config` derives it from the `algo` and `normalize` keys.

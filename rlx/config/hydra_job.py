@@ -1,7 +1,6 @@
 """Hydra's side of a resolved run: its .hydra/ folder, its callbacks, and what its flags print."""
 
 import argparse
-import contextlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -78,8 +77,11 @@ def _escaped(folder: Path) -> str:
 
 def print_for_flags(command: Command, resolver: Resolver, words: list[str]) -> None:
     """Have Hydra print what --cfg, --info, --hydra-help or --version asks for."""
+    from unittest import mock  # slow to import
+
     flags = [name if value is None else f"{name}={value}" for name, value in command.flags.items()]
-    with _unchecked_help_texts():
+    # From Python 3.14, argparse refuses one of Hydra's help texts, which is not a string.
+    with mock.patch.object(argparse.ArgumentParser, "_check_help", create=True):
         parser = get_args_parser()
         args = parser.parse_args(flags)
     hydra = Hydra("train", resolver.loader_for_launcher())
@@ -89,12 +91,3 @@ def print_for_flags(command: Command, resolver: Resolver, words: list[str]) -> N
         hydra.show_cfg(command.config_name, words, args.cfg, args.package, args.resolve)
     else:
         hydra.show_info(args.info, command.config_name, words)
-
-
-def _unchecked_help_texts() -> contextlib.AbstractContextManager[Any]:
-    """From Python 3.14, argparse refuses one of Hydra's help texts, which is not a string."""
-    if not hasattr(argparse.ArgumentParser, "_check_help"):
-        return contextlib.nullcontext()
-    from unittest import mock
-
-    return mock.patch.object(argparse.ArgumentParser, "_check_help")

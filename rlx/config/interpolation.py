@@ -106,7 +106,7 @@ class Interpolator:
         return self._seed
 
     def _read_variable(self, name: str, *default: Any, _node_: Node) -> str | None:
-        """Do as `oc.env`, but return a reference in place of a secret."""
+        """Stand in for `oc.env`, and return a reference in place of a secret."""
         written_at = _node_._get_full_key(None)
         try:
             if name in os.environ:
@@ -124,7 +124,7 @@ class Interpolator:
 
 
 def _decoded(text: Any, *, _parent_: Any, _node_: Node) -> Any:
-    """Do as `oc.decode`, but leave a secret to be decoded when it is revealed."""
+    """Stand in for `oc.decode`, but leave a secret to be decoded when it is revealed."""
     if isinstance(text, str) and REFERENCE.search(text):
         return f"${{oc.decode:{text}}}"
     return oc.decode(text, _parent_, _node_)

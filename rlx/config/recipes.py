@@ -189,9 +189,9 @@ def _read_zoo_file(name: str) -> dict[str, Any]:
         raise InputError(
             f"zoo={name} has no entries. Each is an environment's id, with its keys indented below."
         )
-    # A hyperparameter at the top level is a slip, unless it has a YAML anchor for entries to use.
-    for key in _ENTRY_KEYS.intersection(re.findall(r"(?m)^(\w+):(?! *&)", text)):
-        raise InputError(f"zoo={name} has {key} outside any entry. Indent it below an id.")
+    # A hyperparameter at the top level is a mistake, unless entries use it by a YAML anchor.
+    if stray := [key for key in re.findall(r"(?m)^(\w+):(?! *&)", text) if key in _ENTRY_KEYS]:
+        raise InputError(f"zoo={name} has {stray[0]} outside any entry. Indent it below an id.")
     return found
 
 
@@ -213,11 +213,8 @@ def translate(entry: Mapping[str, Any], *, is_atari: bool = False) -> dict[str, 
             case "normalize":
                 values["normalize"] = _normalize_keys(_parse_python(value))
             case "env_wrapper":
-                env |= (
-                    _atari_keys(_named_classes(value))
-                    if is_atari
-                    else _wrapper_keys(_named_classes(value))
-                )
+                wrappers = _named_classes(value)
+                env |= _atari_keys(wrappers) if is_atari else _wrapper_keys(wrappers)
             case "frame_stack":
                 env["frame_stack"] = value or 1
             case "env_kwargs":

@@ -35,7 +35,7 @@ from hydra.core.override_parser.types import Override
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import MISSING, DictConfig, OmegaConf, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from rlx.config.environments import is_id
@@ -52,7 +52,7 @@ from rlx.config.words import FILE_FLAGS, Command, concealed_words, hydra_spellin
 from rlx.errors import InputError
 from rlx.system.console import warn_once
 
-# The top-level keys that have no say in which recipe a run gets.
+# The top-level keys that do not affect which recipe a run gets.
 _PLAIN_KEYS = defaults(TrainConfig).keys() - {"zoo"}
 _CHOICE_OF_GROUP = re.compile(r"(env|algo|hardware|logger|hydra/\w+)=")
 _TUNED_ENV_IS_GONE = (
@@ -110,7 +110,7 @@ class Resolved:
 def resolve_one_run(arguments: Sequence[str]) -> Resolved:
     """Resolve the arguments of `rlx train` for a caller that cannot sweep or print."""
     command = Command.parse(concealed_words(arguments))
-    for flag in command.flags.keys() - set(FILE_FLAGS):
+    if flag := next((flag for flag in command.flags if flag not in FILE_FLAGS), None):
         raise InputError(f"{flag} is for the command line. For a sweep, call rlx.train in a loop.")
     resolver = Resolver(command)
     for word in command.overrides:
@@ -134,7 +134,7 @@ class Resolver:
         self._search_path = [
             word for word in command.overrides if key_of(word) == "hydra.searchpath"
         ]
-        # Unlike the cache, this travels with a launcher's jobs, so they need no zoo= file.
+        # Unlike the cache, this is pickled with a launcher's jobs, so they need no zoo= file.
         self._recipe_values: dict[Recipe, dict[str, Any]] = {}
         self._cache = _Cache()
 
@@ -145,7 +145,7 @@ class Resolver:
             raise InputError(_TUNED_ENV_IS_GONE)
         with self._explaining_errors(words):
             FileLoader.validate_sweep_overrides_legal(self._parse(words), RunMode.RUN, False)
-            words = _without_replaced_preset(words, self._outline(words))
+            words = _without_replaced_preset(words, self._draft(words))
             tree, layers, origins = self._merge_files_and_recipe(words)
             origins |= dict.fromkeys(self._set_values(tree, words), Origin.USER)
         if origins.get("env.name") is not Origin.USER and not set(TASK_KEYS) & _keys_of(words):
@@ -231,22 +231,22 @@ class Resolver:
         values = [{override.key_or_group: override.value()} for override in overrides]
         return [key for value in values for key in flatten(value)]
 
-    def _outline(self, words: list[str]) -> DictConfig:
-        """Return the tree under only the words that may decide the task and the recipe."""
+    def _draft(self, words: list[str]) -> DictConfig:
+        """Return a draft of the tree, from only the words that may decide the task and recipe."""
         words = [word for word in words if self._chooses_files(word) or _may_decide_recipe(word)]
-        if tuple(words) not in self._cache.outlines:
+        if tuple(words) not in self._cache.drafts:
             tree, _ = self._merge_files(words)
             self._set_values(tree, words)
-            self._cache.outlines[tuple(words)] = tree
-        return self._cache.outlines[tuple(words)]
+            self._cache.drafts[tuple(words)] = tree
+        return self._cache.drafts[tuple(words)]
 
     def _merge_files_and_recipe(
         self, words: list[str]
     ) -> tuple[DictConfig, list[Layer], dict[str, Origin]]:
-        """Do as `_merge_files`, and add the recipe. Also return who has set which key."""
-        recipe = _recipe_for(self._outline(words))
+        """Return the result of `_merge_files` with the recipe added, and who set which key."""
+        recipe = _recipe_for(self._draft(words))
         if recipe not in self._recipe_values:
-            self._recipe_values[recipe] = recipe.values()
+            self._recipe_values[recipe] = concealed(recipe.values())
         key = tuple(filter(self._chooses_files, words)), recipe
         if key not in self._cache.files_and_recipe:
             tree, layers = self._merge_files(words)
@@ -278,7 +278,7 @@ class _Cache:
         self.overrides: dict[str, Override] = {}
         self.files: dict[tuple[str, ...], bytes] = {}
         self.files_and_recipe: dict[tuple[tuple[str, ...], Recipe], bytes] = {}
-        self.outlines: dict[tuple[str, ...], DictConfig] = {}
+        self.drafts: dict[tuple[str, ...], DictConfig] = {}
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         # A launcher pickles the resolver to disk, and the user's files may hold secrets.
@@ -334,9 +334,9 @@ def _describe_job(tree: DictConfig, overrides: list[Override], job_number: int |
 # The recipe.
 
 
-def _recipe_for(outline: DictConfig) -> Recipe:
+def _recipe_for(draft: DictConfig) -> Recipe:
     """Return the recipe for the algorithm and the task that a tree has chosen."""
-    choices, zoo_file = outline.hydra.runtime.choices, outline.get("zoo")
+    choices, zoo_file = draft.hydra.runtime.choices, draft.get("zoo")
     env_choice = str(choices.env)
     preset = shipped_presets().get(env_choice)
     env_id: str | None
@@ -346,7 +346,7 @@ def _recipe_for(outline: DictConfig) -> Recipe:
         env_id = preset.task
     else:
         # rlx's own values come only with a known choice, but a Zoo file may have any id.
-        env_keys: Any = OmegaConf.to_container(outline.env)
+        env_keys: Any = OmegaConf.to_container(draft.env)
         env_id = str(env_keys["id"]) if zoo_file and "id" in env_keys else None
     algo, family = choices.get("algorithm@algo"), choices.get("family@env")
     return Recipe(algo, family, env_choice, env_id, str(zoo_file) if zoo_file else None)
@@ -356,7 +356,10 @@ def _add_recipe(
     tree: DictConfig, layers: list[Layer], values: dict[str, Any], origin: Origin
 ) -> dict[str, Origin]:
     """Give a recipe's values to the keys that no file has set. Return who has set which key."""
-    last_layer = {key: layer for layer in layers for key in layer.values}
+    # In a merge, ??? leaves the earlier value in place.
+    last_layer = {
+        key: layer for layer in layers for key, value in layer.values.items() if value != MISSING
+    }
     set_by_files = [
         key
         for key, layer in last_layer.items()
@@ -396,19 +399,19 @@ def _with_replaceable_net_arch(values: dict[str, Any]) -> dict[str, Any]:
     return merged(values, {"algo": {"policy_kwargs": {"net_arch": f"${{oc.create:{layers}}}"}}})
 
 
-def _without_replaced_preset(words: list[str], outline: DictConfig) -> list[str]:
-    """Correct the words if they give a preset another task, as `env=hopper env.id=Ant-v5` does.
+def _without_replaced_preset(words: list[str], draft: DictConfig) -> list[str]:
+    """Drop a preset whose task the words replace, as `env=hopper env.id=Ant-v5` does.
 
-    Neither the preset's name nor its tuned values may reach the other task.
+    Otherwise Ant would train under Hopper's name, and with Hopper's tuned values.
     """
-    choice, typed_keys = str(outline.hydra.runtime.choices.env), _keys_of(words)
+    choice, typed_keys = str(draft.hydra.runtime.choices.env), _keys_of(words)
     chosen = preset_of(choice)
-    inherited = shipped_presets().get(OmegaConf.select(outline, "env.name"))
+    inherited = shipped_presets().get(OmegaConf.select(draft, "env.name"))
     preset = chosen or (None if "env.name" in typed_keys else inherited)
     if preset is None:
         return words
     key = f"env.{preset.task_key}"
-    task = OmegaConf.select(outline, key)
+    task = OmegaConf.select(draft, key)
     if task is None or str(task).rpartition(":")[2] == preset.task.rpartition(":")[2]:
         return words
     if is_id(choice) and key not in typed_keys:

@@ -12,7 +12,7 @@ from rlx.config.algorithms import (
     A2CConfig,
     AlgoConfig,
     ARSConfig,
-    Distribution,
+    GradientSharing,
     OffPolicyConfig,
     algorithm_of,
     uses_her,
@@ -115,18 +115,18 @@ def _rank_problems(config: TrainConfig) -> Iterator[str]:
         yield (
             f"{config.algo.name} cannot be distributed: averaging gradients would not make its "
             "update. Use one rank with gradients_per_update=all, or "
-            f"{_algorithms_with(Distribution.ALL_REDUCE)}."
+            f"{_algorithms_with(GradientSharing.ALL_REDUCE)}."
         )
     elif gradients != "all" and gradients > workers:
         yield (
             f"gradients_per_update={gradients} is more than the {workers} worker(s) "
             "(hardware.ranks x hardware.nodes). Lower it, or add ranks."
         )
-    elif gradients != "all" and Distribution.PARAMETER_SERVER not in strategies:
+    elif gradients != "all" and GradientSharing.PARAMETER_SERVER not in strategies:
         yield (
             f"{config.algo.name} takes many steps on each rollout, which a parameter server "
             "cannot pool. Use gradients_per_update=all, or "
-            f"{_algorithms_with(Distribution.PARAMETER_SERVER)}."
+            f"{_algorithms_with(GradientSharing.PARAMETER_SERVER)}."
         )
     if workers > 1 and config.callbacks:
         yield CALLBACKS_NEED_ONE_RANK
@@ -137,7 +137,7 @@ def _rank_problems(config: TrainConfig) -> Iterator[str]:
         )
 
 
-def _algorithms_with(strategy: Distribution) -> str:
+def _algorithms_with(strategy: GradientSharing) -> str:
     return ", ".join(name for name, entry in ALGORITHMS.items() if strategy in entry.strategies)
 
 

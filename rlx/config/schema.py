@@ -52,7 +52,7 @@ class HardwareConfig:
     """The `hardware` keys: where a run trains."""
 
     device: Device = setting("auto", "auto, cpu, cuda, cuda:N or mps.")
-    gpus: Gpus | None = setting(None, "GPUs on each node, one a rank: 1, a100 or a100:2.")
+    gpus: Gpus | None = setting(None, "GPUs on each node, one per rank: 1, a100 or a100:2.")
     threads: PositiveCount | Literal["auto"] = setting(
         "auto", "Network threads in each rank.", limit=1_024
     )
@@ -76,7 +76,7 @@ class HardwareConfig:
     nodes: PositiveCount = setting(
         1, "Machines, under SLURM or torchrun.", limit=10_000, affects_scores=True
     )
-    launcher: Literal["local", "slurm"] = setting("local", "hardware=slurm sets this.")
+    launcher: Literal["local", "slurm"] = setting("local", "local, or slurm under hardware=slurm.")
     partition: OneLine | None = setting(None, "SLURM: the partition.", needs=NEEDS_SLURM)
     time: TimeLimit | None = setting(
         None, "SLURM: each job's time limit, as minutes or [D-]HH:MM:SS.", needs=NEEDS_SLURM
@@ -161,7 +161,7 @@ class CheckpointConfig:
             "has no effect with checkpoint.every=0. Make that large.",
         ),
     )
-    keep: PositiveCount = setting(3, "How many to keep, besides the best.")
+    keep: PositiveCount = setting(3, "Checkpoints to keep, besides the best.")
 
 
 @section
@@ -185,7 +185,7 @@ class EvalConfig:
         True, "Take the likeliest action in place of sampling.", changes_evaluation=True
     )
     max_steps: PositiveCount | Literal["auto"] = setting(
-        "auto", "An episode is cut here and flagged; auto cuts only one that seems endless."
+        "auto", "Cut and flag an episode after this many steps; auto, only if it seems endless."
     )
     kwargs: dict[str, Any] = setting(
         {},
@@ -276,9 +276,9 @@ def chosen_trackers(choice: Any) -> dict[str, Any]:
     if not isinstance(choice, dict):
         names = [] if choice is None else _as_list(choice)
         choice = {str(name): {} for name in names}
-    for name in choice.keys() - {*TRACKERS, TENSORBOARD}:
+    if unknown := [str(name) for name in choice if name not in (*TRACKERS, TENSORBOARD)]:
         raise InputError(
-            f"Unknown logger={name}.{suggest(str(name), TRACKERS)} "
+            f"Unknown logger={unknown[0]}.{suggest(unknown[0], TRACKERS)} "
             f"The choices are {', '.join(TRACKERS)} and {TENSORBOARD}."
         )
     return {name: keys or {} for name, keys in choice.items() if name != TENSORBOARD}
@@ -335,12 +335,12 @@ class TrainConfig:
         1_000_000, "Agent steps, over all ranks.", resumable=True
     )
     seed: Annotated[Count, Field(lt=2**31)] = setting(
-        0, "Fixes the whole run.", affects_build=False
+        0, "The seed of every random draw.", affects_build=False
     )
     fast: bool = setting(True, "false trains on stock SB3 classes.")
     gradients_per_update: PositiveCount | Literal["all"] = setting(
         "all",
-        "all averages over the ranks; K has a parameter server apply every K.",
+        "all averages all ranks' gradients; K makes a parameter server update on every K.",
         resumable=True,
     )
     max_staleness: Count | Literal["auto"] = setting(
@@ -388,7 +388,7 @@ class TrainConfig:
     )
     tags: Tags = setting(
         [],
-        "Words by which to find it: tags=[paper,baseline].",
+        "Tags by which to find the run: tags=[paper,baseline].",
         resumable=True,
         affects_scores=False,
         affects_build=False,
@@ -412,7 +412,7 @@ class TrainConfig:
     )
     # Each key whose value was made from `${seed}`, with the text that was written for it.
     from_seed: dict[str, Any] = note(default_factory=dict)
-    # Who set which keys; ask `origin`. A run does not store this.
+    # Who set which keys, for `origin` to read. A run does not store this.
     origins: dict[str, Origin] = note(default_factory=dict, compare=False, repr=False)
 
     def origin(self, key: str) -> Origin:

@@ -20,6 +20,8 @@ from rlx.errors import InputError, suggest
 
 T = TypeVar("T")
 
+_NOTE = {"traits": {"is_note": True, "affects_scores": False}}  # the metadata of a `note`
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Traits:
@@ -27,7 +29,7 @@ class Traits:
 
     # `rlx resume` may change it. Any other key needs `rlx fork`.
     resumable: bool = False
-    # A checkpoint's networks, statistics, buffer or logs would not fit another value.
+    # With another value, a checkpoint's networks, statistics, buffer or logs would not fit.
     fixed_by_checkpoint: bool = False
     # Runs that differ in it are different experiments.
     affects_scores: bool = True
@@ -35,7 +37,7 @@ class Traits:
     tracked_in_history: bool = True
     # Evaluations from before a change cannot be compared with those after it.
     changes_evaluation: bool = False
-    # A valid value could still make building the environment or the model fail.
+    # Even a valid value could fail to build the environment or the model, so a sweep tries it.
     affects_build: bool = True
     # It may hold a secret, which is stored as a reference (see secrets.py).
     may_hold_secret: bool = False
@@ -90,15 +92,14 @@ def new_default(default: Any) -> Any:
 
 
 def group(title: str, **traits: bool) -> Any:
-    """Declare a field that holds a section. Its keys have these traits, unless they differ."""
-    Traits(**traits)
+    """Declare a field that holds a section. Its keys inherit these traits."""
+    Traits(**traits)  # raises for a misspelt trait
     return dataclasses.field(metadata={"title": title, "traits": traits})
 
 
 def note(**options: Any) -> Any:
     """Declare a field that rlx fills in itself. The options are those of `dataclasses.field`."""
-    traits = {"is_note": True, "affects_scores": False}
-    return dataclasses.field(metadata={"traits": traits}, **options)
+    return dataclasses.field(metadata=_NOTE, **options)
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
@@ -157,9 +158,10 @@ def matching(pattern: str, expected: str) -> AfterValidator:
 
 def validate(cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
     """Build a section from plain values. Errors put `prefix`, such as "eval.", before each key."""
-    known = [prefix + field.name for field in dataclasses.fields(cls)]  # type: ignore[arg-type]
+    fields = {prefix + field.name: field for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
     for key in (f"{prefix}{name}" for name in values):
-        if key not in known:
+        if key not in fields:
+            known = [name for name, field in fields.items() if field.metadata != _NOTE]
             hint = suggest(key, known) or f" The keys are {', '.join(known)}."
             raise InputError(f"Unknown key {key}.{hint}")
     try:

@@ -2,12 +2,13 @@
 
 1. The files in conf/.
 2. The choices of `env=` and `algo=`, which are generated from the registries.
-3. The user's folders.
+3. The user's folders and packages.
 4. The other generated options, which a user's file may replace: the defaults of the schema, the
    trackers, and every Gymnasium id.
 
 `FileLoader` keeps all of this to itself, so rlx can compose inside a program that uses Hydra too.
-It extends classes that are private to Hydra, which is why pyproject.toml pins Hydra 1.3.
+Hydra's public API has only global state, and does not tell which file set a value. So this module
+extends classes that are private to Hydra, and pyproject.toml pins Hydra 1.3.
 """
 
 import contextlib
@@ -18,6 +19,7 @@ import itertools
 import os
 import re
 from collections.abc import Iterator
+from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +28,9 @@ from hydra import version
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import ConfigRepository, IConfigRepository
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.core_plugins.importlib_resources_config_source import (
+    ImportlibResourcesConfigSource,
+)
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
 from hydra.core.default_element import ResultDefault
@@ -130,12 +135,9 @@ class _Repository(ConfigRepository):
     def initialize_sources(self, config_search_path: ConfigSearchPath) -> None:
         super().initialize_sources(config_search_path)
         hydras, shipped, *users, config_store = self.sources
-        users = [
-            _UserFolder(source.provider, source.full_path())
-            if source.scheme() == "file"
-            else source
-            for source in users
-        ]
+        for index, source in enumerate(users):
+            if reader := {"file": _UserFolder, "pkg": _UserPackage}.get(source.scheme()):
+                users[index] = reader(source.provider, source.full_path())
         choices, others = _GeneratedSource(_registry_choices()), _SourceWithIds(_other_options())
         self.sources = [hydras, shipped, choices, *users, others, config_store]
 
@@ -265,22 +267,32 @@ def _preset(family: str, keys: dict[str, Any]) -> Preset | None:
 
 
 class _UserFolder(FileConfigSource):
-    """A folder of the user's, whose files are read as `read_yaml` reads them."""
-
     def load_config(self, config_path: str) -> ConfigResult:
-        path = Path(self.path, self._normalize_file_name(config_path))
-        try:
-            text = decode_text(path.read_bytes())
-        except OSError as error:
-            raise InputError(f"Cannot read {path}: {error.strerror}. Check the file.") from None
-        contents = _parse_yaml(text, path)
-        if not isinstance(contents, dict | list | None):
-            raise InputError(f"{path} has no keys. Write a line for each, as `key: value`.")
-        # Hydra would miss `# @package` after a comment or a `---`.
-        top = itertools.takewhile(re.compile(r"\s*(#|---|$)").match, text.splitlines())
-        header = "\n".join(line for line in top if re.match(r"\s*#\s*@package", line))
-        config = OmegaConf.create({} if contents is None else contents)
-        return ConfigResult(self.provider, self.full_path(), config, self._get_header_dict(header))
+        return _load_users_file(self, Path(self.path), config_path)
+
+
+class _UserPackage(ImportlibResourcesConfigSource):
+    def load_config(self, config_path: str) -> ConfigResult:
+        return _load_users_file(self, importlib.resources.files(self.path), config_path)
+
+
+def _load_users_file(source: ConfigSource, root: Traversable, config_path: str) -> ConfigResult:
+    """Load a file for Hydra by the rules of `read_yaml`."""
+    path = root / source._normalize_file_name(config_path)
+    try:
+        text = decode_text(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the file.") from None
+    contents = _parse_yaml(text, path)
+    if not isinstance(contents, dict | list | None):
+        raise InputError(f"{path} has no keys. Write a line for each, as `key: value`.")
+    # Hydra would miss `# @package` after a comment or a `---`.
+    top = itertools.takewhile(re.compile(r"\s*(#|---|$)").match, text.splitlines())
+    header = "\n".join(line for line in top if re.match(r"\s*#\s*@package", line))
+    config = OmegaConf.create({} if contents is None else contents)
+    return ConfigResult(
+        source.provider, source.full_path(), config, source._get_header_dict(header)
+    )
 
 
 def read_yaml(path: Path) -> Any:
@@ -288,7 +300,7 @@ def read_yaml(path: Path) -> Any:
     return _parse_yaml(decode_text(path.read_bytes()), path)
 
 
-def _parse_yaml(text: str, path: Path) -> Any:
+def _parse_yaml(text: str, path: Traversable) -> Any:
     loader = get_yaml_loader()  # a new class each time, so changing it affects no one else
     loader.add_constructor(_YAML_INTEGER, _construct_number)
     loader.add_constructor(_YAML_FLOAT, _construct_number)

@@ -30,7 +30,7 @@ _SHORT_FLAGS = {
 _SWITCHES = ("--multirun", "--run", "--resolve", "--hydra-help", "--version")
 FILE_FLAGS = ("--config-dir", "--config-name")
 _FLAGS_WITH_VALUE = ("--cfg", "--package", *FILE_FLAGS)
-_NAME = r"([\w./:-]|[^\x00-\x7f])+"
+_BARE_VALUE = r"([\w./:-]|[^\x00-\x7f])+"
 
 
 @dataclass(frozen=True)
@@ -101,6 +101,8 @@ def _take_flag(argument: str, rest: list[str]) -> tuple[str, str | None]:
     has_next = bool(rest) and not rest[0].startswith("-")
     if name == "--info":  # its value is optional
         return name, value or (rest.pop(0) if has_next and "=" not in rest[0] else None)
+    if name in ("-sc", "--shell-completion"):  # --hydra-help lists it
+        raise InputError(f"Hydra's {name} does not work with rlx. Use: rlx completion bash")
     if name not in _FLAGS_WITH_VALUE:
         raise flag_error([argument, *rest], _keys_of_every_run())
     if not (value or has_next):
@@ -199,7 +201,7 @@ def hydra_spelling(word: str) -> str:
     if not value or value[0] in "[{'\"" or _try_to_parse(word):
         return word
     # Hydra's grammar has only ASCII letters, but Zürich,Bern is still a sweep over two values.
-    if re.fullmatch(rf"{_NAME}(,{_NAME})+", value):
+    if re.fullmatch(rf"{_BARE_VALUE}(,{_BARE_VALUE})+", value):
         return f"{key}={','.join(as_word(parse_value('key', part)) for part in value.split(','))}"
     if re.match(r"\w+\(", value):  # a mistake in range(...) or the like, for Hydra to report
         return word

@@ -157,6 +157,14 @@ def test_what_a_launcher_pickles_has_no_secret_from_a_users_file(tmp_path):
     assert SECRET.encode() not in pickle.dumps((loader, tree))
 
 
+def test_what_a_launcher_pickles_has_no_secret_from_a_zoo_file(variables, tmp_path):
+    (tmp_path / "zoo.yml").write_text(f"default: {{env_kwargs: {{api_key: {SECRET}}}}}")
+    resolver = Resolver()
+    config = resolver.resolve([f"zoo={tmp_path}/zoo.yml"]).config
+    assert revealed(config.env.kwargs) == {"api_key": SECRET}
+    assert SECRET.encode() not in pickle.dumps(resolver.loader_for_launcher())
+
+
 def test_settings_are_stored_as_they_are(plain, variables):
     variables |= {
         "RATE": "2.5e-3",

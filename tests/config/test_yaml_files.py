@@ -52,3 +52,27 @@ def test_a_mistake_is_named(tmp_path, name, text, message):
     choice = ["env=mine"] if "/" in name else ["--config-name", "mine"]
     with pytest.raises(InputError, match=message):
         resolve(["--config-dir", str(tmp_path), *choice])
+
+
+def test_a_file_in_a_package_is_read_like_one_in_a_folder(tmp_path, monkeypatch):
+    (tmp_path / "lab_conf/hardware").mkdir(parents=True)
+    (tmp_path / "lab_conf/__init__.py").touch()
+    (tmp_path / "lab_conf/hardware/long.yaml").write_text("launcher: slurm\ntime: 12:00:00")
+    monkeypatch.syspath_prepend(tmp_path)
+    config = resolve(["hydra.searchpath=[pkg://lab_conf]", "hardware=long"])
+    assert config.hardware.time == "12:00:00"
+
+
+def test_a_missing_value_in_a_file_keeps_the_tuned_one(tmp_path):
+    (tmp_path / "algo").mkdir()
+    (tmp_path / "algo/mine.yaml").write_text("defaults: [ppo, _self_]\ngamma: ???")
+    assert resolve([f"--config-dir={tmp_path}", "algo=mine"]).algo.gamma == 0.98
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [("+qqq=1", r"The keys are env, .*, stop\.$"), ("-sc", "rlx completion bash")],
+)
+def test_a_refusal_offers_only_what_works(word, message):
+    with pytest.raises(InputError, match=message):
+        resolve([word])

@@ -48,7 +48,10 @@ def main(arguments: list[str]) -> int:
         print_for_flags(command, resolver, first_job)
         return 0
     if is_sweep:
-        return _sweep(command, resolver, resolved)
+        from rlx.sweeps.grid import run_grid
+
+        ignore_broken_pipes()
+        return run_grid(command, resolver, resolved)
     return _train_one(command, resolver, resolved)
 
 
@@ -73,13 +76,6 @@ def _check_mode(command: Command, choices: list[list[str]], is_sweep: bool) -> N
         raise InputError(f"{', '.join(swept[0])} are several runs. Add -m to sweep over them.")
     elif not command.only_shows and (misplaced := [k for k in keys if k.startswith(_SWEEP_KEYS)]):
         raise InputError(f"{misplaced[0]} is for a sweep. Add -m.")
-
-
-def _sweep(command: Command, resolver: Resolver, resolved: Resolved) -> int:
-    from rlx.sweeps.grid import run_grid
-
-    ignore_broken_pipes()
-    return run_grid(command, resolver, resolved)
 
 
 def _train_one(command: Command, resolver: Resolver, resolved: Resolved) -> int:
