@@ -38,7 +38,7 @@ def test_ppo_learns_cartpole_and_leaves_a_whole_run(start, tmp_path):
     last = load_results(run / "monitor").sort_values("step", kind="stable")["r"][-100:]
     assert last.mean() > 475
     saved = record(run)
-    assert (saved["format"], saved["state"], saved["timesteps"]) == (1, "finished", 100_096)
+    assert (saved["format"], saved["state"], saved["timesteps"]) == (2, "finished", 100_096)
     assert saved["score"] == pytest.approx(last.mean())
     assert saved["command"] == "rlx train env=cartpole algo=ppo"
     assert f"{last.mean():.2f}" in command.stdout
