@@ -6,6 +6,8 @@ import threading
 import numpy as np
 import torch
 from stable_baselines3 import A2C
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.monitor import Monitor
 from user_code import Watcher
 
@@ -55,11 +57,19 @@ class Meddler(Watcher):
         observations, zeros = np.ones((1, 2), np.float32), np.zeros(1)
         self.model.replay_buffer.add(observations, observations, zeros, zeros + 5, zeros, [{}])
 
+    def own_logger(self):
+        self.model.set_logger(Logger(None, []))
+        self.model.train = lambda: self.model.logger.record("train/loss", float("nan"))
+
     def hindsight(self):
         self.model.replay_buffer.next_observations[0] += 1
 
     def peek(self):
         assert self.model.replay_buffer.observations[self.n_calls - 2].any()
+
+
+class OwnReplayBuffer(ReplayBuffer):
+    """A class that rlx does not know, and so saves whole."""
 
 
 class EnvReader(Watcher):

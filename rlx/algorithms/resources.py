@@ -14,9 +14,10 @@ from rlx.algorithms.cpu.networks import kernels
 from rlx.errors import InputError
 from rlx.system.resources import require_memory
 
-# Work is weights times batch size. With less for each, threads lose more by waiting than they gain.
+# Work is the number of weights times the batch size. A thread with less work than this costs more
+# in waiting than it saves.
 _MIN_WORK_PER_THREAD = 16_000_000
-# The weight, its gradient, the optimiser's average, and a snapshot of the weight and the average.
+# Training holds the weight, its gradient, its optimiser state, and a snapshot of weight and state.
 _COPIES_OF_A_WEIGHT = 5
 _USE_SMALLER_NETWORK = "Make algo.policy_kwargs.net_arch, or your own layers, smaller."
 
@@ -33,8 +34,13 @@ def best_threads(model: BaseAlgorithm, cores: int) -> int:
 @contextlib.contextmanager
 def use_threads(count: int) -> Iterator[None]:
     """Give torch and rlx's C code `count` threads inside the block."""
-    # NumPy computes only small products, and its idle threads would spin and slow torch's down.
-    with threadpool_limits(1, user_api="blas"), torch_threads(count), _kernel_threads(count):
+    with contextlib.ExitStack() as stack:
+        # NumPy computes only small products, and its idle threads would spin and slow torch down.
+        stack.enter_context(threadpool_limits(1, user_api="blas"))
+        stack.enter_context(torch_threads(count))
+        if not kernels.problem():
+            previous = kernels.library().set_threads(count)
+            stack.callback(kernels.library().set_threads, previous)
         yield
 
 
@@ -47,18 +53,6 @@ def torch_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(previous)
-
-
-@contextlib.contextmanager
-def _kernel_threads(count: int) -> Iterator[None]:
-    if kernels.problem():
-        yield
-        return
-    previous = kernels.library().set_threads(count)
-    try:
-        yield
-    finally:
-        kernels.library().set_threads(previous)
 
 
 @contextlib.contextmanager
@@ -97,7 +91,7 @@ def check_buffers(model: BaseAlgorithm, total_timesteps: int, ranks: int) -> Non
         needed_when_filled = transition_bytes * min(total_timesteps, capacity)
         require_memory(needed_when_filled, "The replay buffer", "Lower algo.buffer_size.")
         layers = [layer for layer in model.policy.modules() if isinstance(layer, torch.nn.Linear)]
-        # An output takes 4 bytes. Those of the target networks, about half of all, are not kept.
+        # A layer's output takes 4 bytes. Only half are kept, since target networks keep none.
         sample_bytes = transition_bytes + 2 * sum(layer.out_features for layer in layers)
         require_memory(model.batch_size * sample_bytes, "One batch", "Lower algo.batch_size.")
 

@@ -32,13 +32,18 @@ class Outcome(NamedTuple):
 
 def run_rank(run: Run, stop: StopRequest, heartbeat: HeartbeatThread, caller: Caller) -> Outcome:
     """Train as the rank that `heartbeat` names. Errors are logged and returned, not raised."""
+    with contextlib.closing(heartbeat):
+        return _train(run, stop, heartbeat, caller)
+
+
+def _train(run: Run, stop: StopRequest, heartbeat: HeartbeatThread, caller: Caller) -> Outcome:
     waits = PeerWaits(heartbeat.stalls)
     context = RankContext(
         run, run.config, stop, heartbeat, caller.owns_terminal, caller.callbacks, waits
     )
     trainer: Trainer | None = None
     is_new_run = not list_checkpoints(run)
-    with contextlib.closing(heartbeat), _watching(context):
+    with _watching(context):
         try:
             with preserved_rng(), contextlib.ExitStack() as resources:
                 try:

@@ -10,6 +10,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 from rlx.algorithms.policy import missing_statistics_error, space_mismatches
 from rlx.algorithms.rng import preserved_rng
+from rlx.algorithms.sb3.weights import is_ars
 from rlx.config.algorithms import AlgoConfig, Algorithm
 from rlx.config.environments import EnvConfig, GymConfig
 from rlx.config.schema import TrainConfig
@@ -170,8 +171,7 @@ def model_mismatches(
 def _build_network(saved: SavedModel, model: BaseAlgorithm, algo: AlgoConfig) -> torch.nn.Module:
     """Build the saved architecture, with fresh weights, for the spaces of `model`."""
     policy_class, kwargs = saved.architecture(algo)
-    is_ars = hasattr(model, "n_delta")  # the one algorithm whose network has no optimiser
-    if not is_ars:
+    if not is_ars(model):  # ARS's network has no optimiser.
         kwargs["lr_schedule"] = model.lr_schedule
     if saved.attributes.get("use_sde"):
         kwargs["use_sde"] = True

@@ -117,8 +117,6 @@ class SavedPolicy:
         config = changed_config(self.config, values)
         return dataclasses.replace(self, config=config, has_new_env=config.env != self.config.env)
 
-    of_run = from_run  # OLD
-
     def load(self) -> "Policy":
         """Load the policy onto the CPU. Raises InputError if it would not act as in training."""
         add_to_module_path(self.working_dir)

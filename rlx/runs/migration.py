@@ -405,6 +405,9 @@ def _migrate_trainer(old: Values) -> Values:
         setup = {_SETUP_KEYS.get(key, key): value for key, value in old["setup"].items()}
         trainer["setup"] = {"kernel_version": 1, **setup, "sources": old.get("sources", {})}
     if "user" in old:
+        if edits := old.get("edits"):
+            # The fast paths of format 1 put this method on the model. No callback did.
+            edits["code"].pop("model._excluded_save_params", None)
         trainer["user_code"] = {
             "states": old["user"],
             "as_built": old.get("as_built", {}),

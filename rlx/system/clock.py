@@ -53,8 +53,8 @@ class AwakeClock:
 class ChangeTimer:
     """Measures the time since a polled value last changed."""
 
-    def __init__(self, clock: AwakeClock | None = None) -> None:
-        self._clock = clock or AwakeClock()
+    def __init__(self) -> None:
+        self._clock = AwakeClock()
         self._value: object = None
         self._since = self._clock.now()
 

@@ -62,7 +62,12 @@ def build_trainer(context: RankContext, resources: contextlib.ExitStack) -> Trai
     definitions = _user_definitions(context, agent, user_code)
     if not (definitions or user_code or agent.model.action_noise):
         envs.tracker.use_fast_rng_swap()
-    resume = Resume(context, checkpoint) if checkpoint else None
+    resume = None
+    if checkpoint and context.is_worker:
+        # A worker gets all else from its server.
+        envs.tracker.load_env_state(PolicyFiles.in_folder(checkpoint).read_env_state())
+    elif checkpoint:
+        resume = Resume(context, checkpoint)
     setup = Setup(agent, _choose_threads(context, agent, resume), source_checksums(definitions))
 
     strategy = _make_strategy(context, agent, envs, metrics)
@@ -118,6 +123,7 @@ def _assemble(
     """Start the clock, and add the hooks and the checkpointer."""
     envs, evaluations = strategy.envs, read_evaluations(context.run)
     context.set_elapsed(resume.elapsed if resume else 0.0)
+    # `waits` counts the time spent waiting for other ranks, so it takes over the saved total.
     context.waits.seconds = context.stopwatch.seconds.pop("communication", 0.0)
     metrics.start()
     hooks: list[Hook] = []
@@ -178,7 +184,7 @@ def _set_up_agent(
         agent.set_up(total_timesteps)
         return None
     assert isinstance(envs, LocalEnvs) and isinstance(envs.vec_env, UserCodeVecEnv)
-    metrics.update_logger = logger = UserLogger(context, metrics.files[0], lambda: envs.global_step)
+    metrics.update_logger = logger = UserLogger(context, metrics.run_file, lambda: envs.global_step)
     model.set_logger(logger)
     return UserCode(context, agent, envs.vec_env, logger, is_new_run=is_new_run)
 
@@ -206,12 +212,9 @@ def _start_or_resume(
             user_code.start()
         tracker.end_startup()
 
-    if resume and not isinstance(strategy, Worker):
+    if resume:
         resume.restore_rank(agent, strategy, setup, user_code, after_first_reset)
     else:
-        if resume:
-            # A worker gets all else from its server.
-            tracker.load_env_state(resume.env_state())
         strategy.start_episodes()
         after_first_reset()
     strategy.synchronize()
@@ -231,6 +234,7 @@ def _user_definitions(context: RankContext, agent: Agent, user_code: UserCode | 
     """Return the user's classes and functions that take part in learning, except environments."""
     buffers = [getattr(agent.model, "rollout_buffer", None), agent.replay_buffer]
     schedules = [getattr(context.config.algo, key, None) for key in SCHEDULE_KEYS]
+    # A schedule that is neither a number nor a name such as lin_3e-4 is an import path.
     paths = [schedule for schedule in schedules if schedule and not split_schedule(schedule)]
     functions = [import_object(path, "algo") for path in paths]
     return [

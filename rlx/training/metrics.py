@@ -118,21 +118,20 @@ class UpdateLogger(sb3.Logger):
             for file in self._files:
                 file.log(step, scalars)
 
-    def check_losses(self) -> None:
-        """Raise DivergedError if a loss of the last update was NaN or infinite."""
-        # One sum is quicker than a look at each loss.
-        if not math.isfinite(sum(self.name_to_value.values())):
-            self._check_each_loss()
-
-    def _check_each_loss(self) -> None:
-        for key in filter(self.name_to_value.__contains__, _LOSS_KEYS):
-            value = self.name_to_value[key]
-            if isinstance(value, float | np.floating) and not math.isfinite(value):
-                raise DivergedError(f"{key} is {value}")
-
     def _scalars(self, keys: list[str], step: int) -> dict[str, float]:
         """Return the values to send, for the keys that were recorded at one step."""
         return {key: self.name_to_value[key] for key in keys}
+
+
+def check_losses(logger: sb3.Logger) -> None:
+    """Raise DivergedError if a loss of the last update was NaN or infinite."""
+    values = logger.name_to_value
+    # One sum is quicker than a look at each loss. But user code may record values that are text.
+    if type(logger) is UpdateLogger and math.isfinite(sum(values.values())):
+        return
+    for key in filter(values.__contains__, _LOSS_KEYS):
+        if isinstance(values[key], float | np.floating) and not math.isfinite(values[key]):
+            raise DivergedError(f"{key} is {values[key]}")
 
 
 class Metrics:
@@ -151,9 +150,9 @@ class Metrics:
         self._previous_episodes = Recent(0, [])  # from before this process started
         if context.is_main_rank:
             self._previous_episodes = read_recent(run, run.record.scored_after)
-            self._run_file = self._open(TensorBoardLogger(run, start_step), resources)
+            self.run_file = self._open(TensorBoardLogger(run, start_step), resources)
         if self._is_alone:
-            self._rank_file = self._run_file
+            self._rank_file = self.run_file
         elif not context.is_server:
             rank_file = TensorBoardLogger(run, start_step, context.rank)
             self._rank_file = self._open(rank_file, resources)
@@ -168,9 +167,10 @@ class Metrics:
                 recent = pooled([previous, envs.episodes.recent()])
                 return _rollout_scalars(recent) | envs.episodes.take_scalars()
 
-            envs.on_first_episode = self._add_sampler(self._rank_file, rank_scalars).write
+            self._rank_sampler = self._add_sampler(self._rank_file, rank_scalars)
+            envs.on_first_episode = self._rank_sampler.write
         if self._context.is_main_rank and not self._is_alone:
-            self._add_sampler(self._run_file, lambda: _rollout_scalars(self.recent_episodes()))
+            self._add_sampler(self.run_file, lambda: _rollout_scalars(self.recent_episodes()))
         for sampler in self._samplers:
             heartbeat.each_tick(sampler.write_if_due)
 
@@ -184,13 +184,13 @@ class Metrics:
 
     def log(self, step: int, scalars: Mapping[str, float]) -> None:
         """Add values to the curves of the whole run."""
-        self._run_file.log(step, scalars)
+        self.run_file.log(step, scalars)
 
     def write_if_due(self) -> None:
         """Write a point of this rank's own curves, if enough steps or time have passed."""
         self.update_logger.send_if_due()
         if not self._context.is_server:
-            self._samplers[0].write_if_due()
+            self._rank_sampler.write_if_due()
 
     def flush(self) -> None:
         """Write the points of the current step that are not written yet."""

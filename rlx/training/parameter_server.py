@@ -16,7 +16,7 @@ from rlx.runs.ranks import Heartbeat
 from rlx.system.clock import ChangeTimer
 from rlx.training.context import RankContext, Stopwatch
 from rlx.training.envs import LocalEnvs
-from rlx.training.metrics import Metrics
+from rlx.training.metrics import Metrics, check_losses
 from rlx.training.strategies import SingleProcess, Strategy
 
 log = logging.getLogger(__name__)
@@ -184,7 +184,7 @@ class Worker(SingleProcess):
         agent, envs, pull, logger = self.agent, self.envs, self._pull, self._metrics.update_logger
         assert pull is not None
         gradient = agent.compute_gradient()
-        logger.check_losses()  # before a NaN reaches the server
+        check_losses(logger)  # before a NaN reaches the server
         self._metrics.write_if_due()
         log_sizes = envs.log_sizes() | self._metrics.log_sizes()
         push = Push(

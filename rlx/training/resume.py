@@ -89,10 +89,8 @@ class Resume:
     def __init__(self, context: RankContext, checkpoint: Checkpoint) -> None:
         self.context, self.checkpoint = context, checkpoint
         same_ranks = checkpoint.manifest()["ranks"] == context.config.hardware.world_size
-        part = context.rank if same_ranks and not context.is_server else 0
-        # An optimiser moves its averages to the device itself, and keeps its step counts here.
-        load = functools.partial(torch.load, map_location="cpu", weights_only=False)
-        self._saved = checkpoint.read_state(part, load)
+        self._saved_rank = context.rank if same_ranks and not context.is_server else 0
+        self._saved = self._read_state()
         self.state: dict[str, Any] = self._saved["trainer"]
         self.elapsed: float = self._saved["elapsed"]
         # Whether the checkpoint has the episodes that were under way on this rank.
@@ -125,6 +123,12 @@ class Resume:
         if agent.replay_buffer is not None:
             self._restore_replay_buffer(agent.replay_buffer)
         self.context.stopwatch.seconds.update(self._saved["time_spent"])
+
+    def reload_model(self, agent: Agent) -> None:
+        """Undo what has been done to the weights and the replay buffer since `restore_model`."""
+        # A buffer that was saved whole has taken the saved arrays as its own, so read them again.
+        self._saved["replay"] = self._read_state()["replay"]
+        self.restore_model(agent)
 
     def restore_rank(
         self,
@@ -192,6 +196,11 @@ class Resume:
             log.warning("The fork is not exact: %s.", reason)
         else:
             self.warn_inexact(reason)
+
+    def _read_state(self) -> dict[str, Any]:
+        # An optimiser moves its averages to the device itself, and keeps its step counts here.
+        load = functools.partial(torch.load, map_location="cpu", weights_only=False)
+        return self.checkpoint.read_state(self._saved_rank, load)
 
     def _restore_episodes(
         self, agent: Agent, tracker: EpisodeTracker, after_first_reset: Callable[[], None]

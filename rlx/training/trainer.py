@@ -18,7 +18,7 @@ from rlx.system.signals import Abandoned
 from rlx.training.checkpointer import Checkpointer
 from rlx.training.context import RankContext
 from rlx.training.hooks import Hook, Progress
-from rlx.training.metrics import Metrics
+from rlx.training.metrics import Metrics, check_losses
 from rlx.training.strategies import Strategy
 from rlx.training.user_code import UserCode
 
@@ -94,7 +94,7 @@ class Trainer:
         An iteration can be over in a millisecond, so as little as possible is done between two.
         """
         strategy, envs, stop = self.strategy, self.strategy.envs, self.context.stop
-        check_losses, now = self.metrics.update_logger.check_losses, time.perf_counter
+        model, now = self.agent.model, time.perf_counter
         start = updated = now()
         deadline, seconds_updating = start + strategy.burst_seconds, 0.0
         waited_before = self.context.waits.seconds
@@ -105,7 +105,7 @@ class Trainer:
                 strategy.update()
             updated = now()
             seconds_updating += updated - collected
-            check_losses()
+            check_losses(model.logger)  # User code may have given the model another logger.
             if not should_update:
                 self.finish_reason = self._why_collecting_stopped()
                 break
@@ -171,9 +171,9 @@ class Trainer:
         """Train through a subclass's own `learn`, which calls back before each rollout."""
 
         def before_rollout() -> bool:
-            self.metrics.update_logger.check_losses()
+            check_losses(self.agent.model.logger)
             self.metrics.update_logger.send_if_due()
-            self.strategy.envs.record_time(self.context.stopwatch, None)
+            self.strategy.envs.record_time(self.context.stopwatch, seconds_collecting=None)
             return self._between_iterations()
 
         has_returned = user_code.run_own_learn(before_rollout)
@@ -185,6 +185,7 @@ class Trainer:
     def _why_collecting_stopped(self) -> FinishReason:
         if self.user_code:
             return self.user_code.finish_early(FinishCause.CALLBACK)
+        # Without user code only a worker stops collecting, when its server says so.
         return FinishReason(FinishCause.MAIN_RANK)
 
     def _progress(self) -> Progress:

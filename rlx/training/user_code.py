@@ -149,7 +149,7 @@ class UserCode:
         """Load again whatever the callbacks have just changed in their first events."""
         agent, model = self._agent, self._agent.model
         if self._replay_fingerprint() != self._loaded_buffer:
-            resume.restore_model(agent)
+            resume.reload_model(agent)
         # Load only what differs: loading gives an optimiser new groups and state, and a callback
         # may hold references to the old ones.
         current = copy_weights(model)

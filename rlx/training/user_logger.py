@@ -76,9 +76,6 @@ class UserLogger(UpdateLogger):
         for name, values in state.items():
             getattr(self, name).update(values)
 
-    def check_losses(self) -> None:
-        self._check_each_loss()  # User code may have recorded values that cannot be summed.
-
     def _scalars(self, keys: list[str], step: int) -> dict[str, float]:
         scalars = {}
         for key in keys:

@@ -50,7 +50,7 @@ def findings(command):
         (odd(observes="sequence"), "has no fixed size"),
         (odd(observes="no_such_space"), "KeyError: 'no_such_space'"),
         (["env=old:Registered-v0"], "registered with the old gym. Port it"),
-        (["env=old:Underived-v0"], "no gymnasium.Env. Port it"),
+        (["env=old:Underived-v0"], "not a gymnasium.Env. Port it"),
     ],
     ids=lambda value: "-".join(value)[13:] if isinstance(value, list) else "",
 )

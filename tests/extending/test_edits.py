@@ -10,10 +10,13 @@ from stable_baselines3.common.callbacks import ConvertCallback
 from stable_baselines3.common.env_util import make_vec_env
 
 import rlx
+from rlx.errors import RlxError
 
 A2C_KEYS = *toy("Levels"), "algo=a2c"
 DQN_KEYS = "algo=dqn", "algo.buffer_size=100", "algo.learning_starts=12", "algo.batch_size=4"
 DQN_KEYS += "algo.exploration_fraction=1e-9", "algo.policy_kwargs.net_arch=[8]"
+# It is full at the resume, so that a row which is added then overwrites one that is in use.
+OWN_BUFFER = "algo.replay_buffer_class=meddling.OwnReplayBuffer", "algo.buffer_size=16"
 RECURRENT_KEYS = "algo=recurrent_ppo", "algo.n_steps=20", "algo.batch_size=20", "algo.n_epochs=1"
 RECURRENT_KEYS += ("algo.policy_kwargs.lstm_hidden_size=4",)
 
@@ -70,6 +73,7 @@ def resumed(tmp_path, keys, what, at):
         ((*toy("Levels"), *RECURRENT_KEYS), "settings", 17),
         (A2C_KEYS, "everything", 0),
         ((*toy("Levels"), *DQN_KEYS), "demonstrations", 0),
+        ((*toy("Levels"), *DQN_KEYS, *OWN_BUFFER), "demonstrations", 0),
         pytest.param(("env=pong", *DQN_KEYS), "peek", 21, marks=pytest.mark.long),
     ],
 )
@@ -142,3 +146,8 @@ def test_a_fork_tunes_the_entropy_coefficient_from_its_own_start(start, run, tmp
     changes = "algo.ent_coef=auto_0.25", "total_timesteps=5"
     start("fork", run, *changes, f"hydra.run.dir={child}").wait()
     assert last_values(child)["train/ent_coef"] == pytest.approx(0.25)
+
+
+def test_a_nan_loss_is_seen_in_a_logger_that_a_callback_has_set(tmp_path):
+    with pytest.raises(RlxError, match="train/loss is nan"):
+        train(tmp_path / "run", *A2C_KEYS, "total_timesteps=80", callbacks=Meddler("own_logger", 0))

@@ -540,3 +540,20 @@ def test_a_callback_can_flatten_the_filters_of_a_target_critic():
     with agent.running_callbacks():
         filters.data.view(-1).zero_()
     assert not filters.any()
+
+
+class NeverCollects(BaseCallback):
+    def _on_training_start(self):
+        self.model.train_freq = self.model.train_freq._replace(frequency=0)
+
+    def _on_rollout_end(self):
+        raise RuntimeError("A rollout has ended without a step.")
+
+    def _on_step(self):
+        return True
+
+
+@pytest.mark.parametrize("train_with", [train_stock, train_fast])
+def test_a_rollout_of_no_steps_is_refused(train_with):
+    with pytest.raises(AssertionError, match="one step or episode"):
+        train_with(MODELS["dqn"], NeverCollects())

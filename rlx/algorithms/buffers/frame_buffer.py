@@ -174,7 +174,7 @@ class FrameBuffer(PinnedReplayBuffer):
         return self._stacks(steps, envs), next_stacks
 
     def _keep_loose_ends(self, obs: np.ndarray) -> None:
-        """Save the previous step's next observations that `obs` would overwrite and are needed."""
+        """Keep a truncated episode's last observation, before the next episode's replaces it."""
         previous = self._latest_stacks()
         differs = (previous != obs).reshape(self.n_envs, -1).any(axis=1)
         is_terminal = self.dones[self.pos - 1] > self.timeouts[self.pos - 1]

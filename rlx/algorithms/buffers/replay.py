@@ -83,7 +83,10 @@ def sum_of_observations(buffer: ReplayBuffer) -> int:
 
 
 def copy_rows(buffer: ReplayBuffer, first: int, last: int) -> Rows:
-    """Copy steps `first` to `last`. The last is not added yet, but may hold a next observation."""
+    """Copy the rows of steps `first` to `last`, both included.
+
+    Step `last` has not been added yet, but its row may already hold a next observation.
+    """
     arrays = {
         name: ring[np.arange(max(first, last + 1 - len(ring)), last + 1) % len(ring)]
         for name, ring in _rings(buffer).items()
@@ -92,7 +95,7 @@ def copy_rows(buffer: ReplayBuffer, first: int, last: int) -> Rows:
 
 
 def copy_rest(buffer: ReplayBuffer) -> dict[str, Any]:
-    """Copy the attributes other than the ring arrays. For a user's own buffer that is all."""
+    """Copy the attributes other than the ring arrays. A user's own buffer is copied whole."""
     skipped = {*_NOT_SAVED, *(name.partition("/")[0] for name in _rings(buffer))}
     rest = {name: value for name, value in vars(buffer).items() if name not in skipped}
     if type(buffer) is HerReplayBuffer:

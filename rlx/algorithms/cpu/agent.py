@@ -29,7 +29,7 @@ class FastAgent(SB3Agent):
     networks: list[Network]  # including the target networks
     optimizers: list[FlatOptimizer]
 
-    has_callbacks = False
+    has_callbacks = False  # True once `running_callbacks` has been called
     _callbacks_have_run = False  # since the last check of the model
 
     def running_callbacks(self) -> contextlib.AbstractContextManager[object]:
@@ -44,7 +44,7 @@ class FastAgent(SB3Agent):
             self._restart_watch()
 
     def acts_on_fast_path(self) -> bool:
-        """Return whether the next action takes the fast path, falling back if it cannot."""
+        """Return whether the next action takes the fast path. Fall back first if it cannot."""
         if self._callbacks_have_run and self.fallback_reason is None:
             self._callbacks_have_run = False
             if change := self._watch.find_acting_change():
@@ -66,7 +66,7 @@ class FastAgent(SB3Agent):
         self.fallback_reason = reason
         for optimizer in self.optimizers:
             optimizer.release()
-        if self._has_reordered_weights:
+        if self._has_reordered_weights:  # Give SB3 the memory order that it had built.
             for parameter in self.policy.parameters():
                 if not parameter.is_contiguous():
                     parameter.data = parameter.data.contiguous()
@@ -97,7 +97,7 @@ class FastAgent(SB3Agent):
         for name, value in metrics.items():
             logger.record(f"train/{name}", value)
         logger.record("train/n_updates", self.n_updates, exclude="tensorboard")
-        # An optimiser's first step creates its state, which is no callback's doing.
+        # An optimiser's first step creates its state. The watch must not blame a callback for it.
         if self.has_callbacks and self._optimizer_state_sizes() != self._watched_state_sizes:
             self._restart_watch()
 
@@ -109,6 +109,7 @@ class FastAgent(SB3Agent):
         return [len(optimizer.torch_optimizer.state) for optimizer in self.optimizers]
 
     def _restart_watch(self) -> None:
+        """Watch for changes from the model as it is now."""
         run_by_torch: list[nn.Module] = []
         if isinstance(self.networks[0].extractor, TorchExtractor):
             for module in self.policy.modules():

@@ -24,10 +24,15 @@ class FastDQNAgent(FastOffPolicyAgent):
     """
 
     model: DQN
+    # SB3's attribute for the Q network. That network has its dense layers under the same name.
+    network_name = "q_net"
 
     def __init__(self, model: DQN, group: ProcessGroup = SINGLE_PROCESS) -> None:
         super().__init__(model, group)
-        self.q_net, self.target_net = self._make_networks()
+        policy, name = model.policy, self.network_name
+        online, target = getattr(policy, name), getattr(policy, f"{name}_target")
+        self.q_net = FeedForward(policy, online, getattr(online, name), policy.optimizer)
+        self.target_net = FeedForward(policy, target, getattr(target, name))
         self.networks, self.optimizers = [self.q_net, self.target_net], [self.q_net.optimizer]
 
     def explore(self, observations: Observations) -> np.ndarray:
@@ -58,13 +63,6 @@ class FastDQNAgent(FastOffPolicyAgent):
         self.n_updates += gradient_steps
         return {"loss": losses}
 
-    def _make_networks(self) -> tuple[FeedForward, FeedForward]:
-        policy, online, target = self.policy, self.model.q_net, self.model.q_net_target
-        return (
-            FeedForward(policy, online, online.q_net, policy.optimizer),
-            FeedForward(policy, target, target.q_net),
-        )
-
     def _q_values(self, outputs: np.ndarray) -> np.ndarray:
         """View a network's outputs as (sample, quantile, action)."""
         return outputs[:, None]
@@ -77,17 +75,7 @@ class FastQRDQNAgent(FastDQNAgent):
     """Quantile Regression DQN (Dabney et al., 2018), which learns quantiles of each return."""
 
     model: Any  # sb3-contrib's QRDQN, which is no subclass of DQN
-
-    def _make_networks(self) -> tuple[FeedForward, FeedForward]:
-        policy, online, target = (
-            self.policy,
-            self.model.quantile_net,
-            self.model.quantile_net_target,
-        )
-        return (
-            FeedForward(policy, online, online.quantile_net, policy.optimizer),
-            FeedForward(policy, target, target.quantile_net),
-        )
+    network_name = "quantile_net"
 
     def _q_values(self, outputs: np.ndarray) -> np.ndarray:
         return outputs.reshape(len(outputs), self.model.n_quantiles, -1)

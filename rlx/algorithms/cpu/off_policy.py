@@ -58,6 +58,7 @@ class FastOffPolicyAgent(FastAgent, OffPolicyAgent):
         env, buffer, train_freq = model.env, model.replay_buffer, model.train_freq
         action_noise, learning_starts = model.action_noise, model.learning_starts
         assert env is not None and buffer is not None and isinstance(train_freq, TrainFreq)
+        assert train_freq.frequency > 0, "train_freq must be at least one step or episode."
         n_envs, steps, episodes = env.num_envs, 0, 0
         self.begin_rollout()
         if model.use_sde:
@@ -169,7 +170,7 @@ class FastOffPolicyAgent(FastAgent, OffPolicyAgent):
         buffer.actions[row] = actions.reshape(buffer.n_envs, -1)
         buffer.rewards[row], buffer.dones[row] = rewards, False
         buffer.timeouts[row] = False
-        if self.has_callbacks and buffer.handle_timeout_termination:  # They may have edited infos.
+        if self.has_callbacks and buffer.handle_timeout_termination:  # A callback may edit infos.
             buffer.timeouts[row] = [info.get("TimeLimit.truncated", False) for info in infos]
         buffer.pos = (row + 1) % buffer.buffer_size
         buffer.full = buffer.full or buffer.pos == 0
@@ -194,6 +195,7 @@ def _sample_directly(buffer: ReplayBuffer, batch_size: int, gamma: float) -> Min
         for array in (buffer.observations, buffer.actions, buffer.next_observations)
     )
     rows = rows[:, None]
+    # A step that is done because of a time limit is not terminal.
     is_not_terminal = buffer.dones.take(rows) <= buffer.timeouts.take(rows)
     discounts = is_not_terminal * np.float32(gamma)
     return Minibatch(observations, actions, next_observations, buffer.rewards.take(rows), discounts)

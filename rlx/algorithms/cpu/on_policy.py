@@ -26,8 +26,8 @@ from rlx.distributed.group import SINGLE_PROCESS, ProcessGroup
 
 # The values and log-probabilities of this many steps are computed in one batch.
 _STEPS_PER_BATCH = 32
-# In a longer rollout, a CNN's cache is dropped this often. Where images hardly repeat, a larger
-# cache would fill the memory and slow the rollout down.
+# A CNN's stream caches its work on the images that it has seen. A rollout that is longer than one
+# batch starts a new stream this often, since images that hardly repeat would fill the memory.
 _STEPS_PER_STREAM = 8
 
 
@@ -43,7 +43,8 @@ class FastOnPolicyAgent(FastAgent, OnPolicyAgent):
     def fill_rollout_buffer(self) -> bool:
         env = self.model.env
         assert env is not None
-        lacks_masks = self.uses_masks and not env.has_attr("action_masks")  # SB3 reports that.
+        # SB3's own rollout raises the error for missing masks.
+        lacks_masks = self.uses_masks and not env.has_attr("action_masks")
         if lacks_masks or not self.acts_on_fast_path():
             return super().fill_rollout_buffer()
         self.begin_rollout()
@@ -100,7 +101,8 @@ class FastOnPolicyAgent(FastAgent, OnPolicyAgent):
         return buffer.action_masks.reshape(-1, buffer.mask_dims)[samples] != 0
 
     def normalize_advantages(self, advantages: np.ndarray, batch_size: int) -> np.ndarray:
-        """Normalise each minibatch of an epoch over all ranks, in one exchange between them."""
+        """Normalise each minibatch of an epoch's advantages, pooled over all ranks."""
+        # The ranks exchange the sums of all minibatches at once.
         starts = np.arange(0, len(advantages), batch_size)
         sizes = np.minimum(len(advantages) - starts, batch_size)
         values = advantages.astype(np.float64)
@@ -113,7 +115,7 @@ class FastOnPolicyAgent(FastAgent, OnPolicyAgent):
         return ((values - means.repeat(sizes)) / stds.repeat(sizes)).astype(np.float32)
 
     def on_short_rollout(self, stream: Stream) -> None:
-        """Receive the extractor's stream, if it has seen exactly the rollout's observations."""
+        """Called after a rollout whose observations all went through this one stream."""
 
     def _collect_without_callbacks(self, env: VecEnv) -> None:
         """Fill the buffer as SB3 does, but at each step compute only the actions."""
@@ -179,8 +181,8 @@ class _CallbackRollout:
     """One rollout of a run with callbacks. It follows SB3's `collect_rollouts` line by line.
 
     Callbacks get the same locals as under SB3, and their edits to those arrays reach the buffer.
-    Any event may make the agent fall back, so each use of the policy or the buffer asks first.
-    The results are bit for bit those of a rollout without callbacks.
+    A callback may make the agent fall back at any event, so `_is_fast` is called before each use
+    of the policy or the buffer. The results equal those without callbacks, bit for bit.
     """
 
     def __init__(self, agent: FastOnPolicyAgent) -> None:
@@ -406,7 +408,7 @@ def _compute_advantages(buffer: RolloutBuffer, last_values: np.ndarray, dones: n
     """Store the advantages and returns, by generalised advantage estimation."""
     discounts = buffer.gamma * (1.0 - np.concatenate([buffer.episode_starts[1:], dones[None]]))
     next_values = np.concatenate([buffer.values[1:], last_values[None]])
-    # These are the TD errors at first.
+    # Start with the TD errors. `discounted_cumsum` turns them into advantages, in place.
     advantages = (buffer.rewards + discounts * next_values - buffer.values).astype(np.float32)
     decays = (discounts * buffer.gae_lambda).astype(np.float32)
     kernels.library().discounted_cumsum(floats(advantages), floats(decays), *advantages.shape)

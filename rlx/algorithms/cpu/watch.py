@@ -7,7 +7,8 @@ weights, need no watching, because the fast paths compute on the same memory.
 
 The check runs at every step, over about a hundred dicts. On Python 3.11 it reads the version
 counter of each dict from CPython's memory, which takes 1.4 microseconds in all. Later Pythons have
-no such counter, so there it compares every entry, which takes 17, or a tenth of a small PPO's step.
+no such counter, so there the check compares every entry. That takes 17 microseconds, which is a
+tenth of a small PPO's step.
 """
 
 import ctypes
@@ -84,7 +85,8 @@ class ModelWatch:
             *map(_BusyDict, _param_groups(optimizers)),
         ]
 
-        # The rest is not kept in dicts. A replay buffer of any class is sampled correctly.
+        # What follows is not kept in dicts: classes, lists and tensors' memory. The replay buffer's
+        # class may change, since the fast paths sample an unknown class through its own methods.
         self._objects = [s.owner for s in objects if not isinstance(s.owner, ReplayBuffer)]
         self._weights = list(trained_tensors(model).values())
         group_lists = [optimizer.param_groups for _, optimizer in optimizers]

@@ -111,7 +111,8 @@ class SB3Agent(Agent):
         self.log_interval = _default_log_interval(self.model) if self.has_user_code else None
         # With an observation in place SB3 does not reset the environments, which a resume replays.
         self.last_obs = np.empty(0)
-        # A subclass may set itself up only when it is told that training starts anew.
+        # A subclass may set itself up only when it is told that training starts anew. SB3 then
+        # resets the environments, and the first `reset_episodes` must not do so again.
         self._was_just_reset = self.has_user_code and is_new_run
         _, self.callback = self.model._setup_learn(
             total_timesteps, callback or _NoCallback(), self._was_just_reset

@@ -63,9 +63,14 @@ def restore_weights(model: BaseAlgorithm, weights: Weights, *, is_partial: bool 
     adopt_policy_weights(model)
 
 
+def is_ars(model: BaseAlgorithm) -> bool:
+    """Return whether the model is sb3-contrib's ARS, without importing that package."""
+    return hasattr(model, "n_delta")
+
+
 def adopt_policy_weights(model: Any) -> None:
     """Call this after loading into the policy: ARS searches around a flat copy of its weights."""
-    if hasattr(model, "n_delta"):
+    if is_ars(model):
         model.weights = torch.nn.utils.parameters_to_vector(model.policy.parameters()).detach()
 
 
@@ -182,7 +187,7 @@ def _copy_for_saving(model: Any, weights: Weights) -> Any:
         for owner_name in owner_names:
             vars(owner)[owner_name] = owner = copy.copy(getattr(owner, owner_name))
         vars(owner)[name] = value
-    if hasattr(model, "n_delta"):
+    if is_ars(model):
         tensors = weights["parameters"]["policy"].values()
         stand_in.weights = torch.cat([tensor.ravel() for tensor in tensors])
     if hasattr(model, "_last_lstm_states"):

@@ -21,14 +21,14 @@ Forward = tuple[np.ndarray, Callable[[np.ndarray], None]]
 
 # The kernel size, stride and channels of each convolution. The C code assumes these.
 _CONV_SHAPES = [(8, 4, 32), (4, 2, 64), (3, 1, 64)]
-# torch is faster on a batch that exceeds both of these. About 0.2 of the patches are distinct on
-# Atari, and 0.9 on Doom.
+# torch is faster on a batch that has more images, and a larger share of distinct patches, than
+# these. That share is about 0.2 on Atari, and 0.9 on Doom.
 _LARGE_BATCH = 64
 _MAX_DISTINCT_FRACTION = 0.7
 
 
 class CnnExtractor:
-    """Computes a NatureCNN, whose weights `reorder_weights` prepared before they were flattened."""
+    """Computes a NatureCNN. Call `reorder_weights` on the module before building `flat`."""
 
     has_weights = True
     depends_on_mode = False

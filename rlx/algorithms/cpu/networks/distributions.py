@@ -175,10 +175,11 @@ class StateDependentNoise:
         self._noise = Noise()
 
     def std(self) -> np.ndarray:
-        """Return the standard deviation of each matrix entry. `use_expln` slows it above 1."""
+        """Return the standard deviation of each entry of the exploration matrix."""
         std = np.exp(self.log_std)
         if not self._sb3.use_expln:
             return std
+        # With `use_expln`, it grows only logarithmically above 1.
         return np.where(self.log_std > 0, np.log1p(self._positive_log_std()) + 1, std)
 
     def resample(self, n_envs: int) -> None:

@@ -105,7 +105,8 @@ class FlatOptimizer:
             field = "exp_avg" if name == "exp_avg" else "square_avg"
             setattr(self._c_state, field, floats(average.numpy()))
 
-        for name in "state_dict", "load_state_dict":  # See `building_without_dynamo`.
+        # These two would import `torch._dynamo` as well; see `building_without_dynamo`.
+        for name in "state_dict", "load_state_dict":
             method = inspect.unwrap(getattr(type(optimizer), name))
             setattr(optimizer, name, MethodType(method, optimizer))
         self._is_state_hidden = False

@@ -35,7 +35,10 @@ _MAX_ACTION = 1 - np.finfo(np.float32).eps
 
 
 class Network:
-    """The features extractor, flat parameters and optimiser of one `model` of a `policy`."""
+    """The features extractor, flat parameters and optimiser of one network of a policy.
+
+    `model` is SB3's module for that network, such as the policy's actor or its critic.
+    """
 
     extractor: Extractor
     optimizer: FlatOptimizer  # A target network has none.
@@ -112,7 +115,7 @@ class ActorCritic(Network):
         def backward(
             value_grad: np.ndarray, log_prob_grad: np.ndarray, entropy_grad: float
         ) -> None:
-            needed = self.extractor.has_weights
+            needed = self.extractor.has_weights  # Otherwise the features need no gradient.
             output_grad = likelihood.backward(log_prob_grad, entropy_grad)
             from_actor = self.actor.backward(actor_pass, output_grad, input_grad=needed)
             from_critic = self.critic.backward(critic_pass, value_grad[:, None], input_grad=needed)
@@ -134,7 +137,7 @@ def _make_distribution(
         return distributions.StateDependentGaussian(noise)
     if isinstance(stock, sb3.BernoulliDistribution):
         return distributions.Bernoulli()
-    # The maskable Bernoulli distribution is a choice of two for each action.
+    # The rest are categorical. That includes maskable Bernoulli, with two options for each action.
     sizes = stock.action_dims if hasattr(stock, "action_dims") else [vars(stock)["action_dim"]]
     return distributions.Categorical(sizes)
 
