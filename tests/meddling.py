@@ -55,7 +55,8 @@ class Meddler(Watcher):
 
     def demonstrations(self):
         observations, zeros = np.ones((1, 2), np.float32), np.zeros(1)
-        self.model.replay_buffer.add(observations, observations, zeros, zeros + 5, zeros, [{}])
+        for _ in range(10):
+            self.model.replay_buffer.add(observations, observations, zeros, zeros + 5, zeros, [{}])
 
     def own_logger(self):
         self.model.set_logger(Logger(None, []))

@@ -15,7 +15,7 @@ from rlx.errors import RlxError
 A2C_KEYS = *toy("Levels"), "algo=a2c"
 DQN_KEYS = "algo=dqn", "algo.buffer_size=100", "algo.learning_starts=12", "algo.batch_size=4"
 DQN_KEYS += "algo.exploration_fraction=1e-9", "algo.policy_kwargs.net_arch=[8]"
-# It is full at the resume, so that a row which is added then overwrites one that is in use.
+# It is full at the resume, so that rows which are added then overwrite some that are in use.
 OWN_BUFFER = "algo.replay_buffer_class=meddling.OwnReplayBuffer", "algo.buffer_size=16"
 RECURRENT_KEYS = "algo=recurrent_ppo", "algo.n_steps=20", "algo.batch_size=20", "algo.n_epochs=1"
 RECURRENT_KEYS += ("algo.policy_kwargs.lstm_hidden_size=4",)
