@@ -165,10 +165,11 @@ def train(
     arguments = _check_words(words)
     with _leaving_process_unchanged():
         add_to_module_path(os.getcwd())
-        resolved = resolve_one_run([*_words_for_env(env, arguments), *arguments])
+        python = PythonCall(env, _as_list(callbacks))
+        all_words = [*_words_for_env(env, arguments), *arguments]
+        resolved = resolve_one_run(all_words, python.inspect_task)
         config, folder = resolved.config, resolved.folder("hydra.run.dir")
         command = shlex.join(["rlx", "train", *map(concealed_word, arguments)])
-        python = PythonCall(env, _as_list(callbacks))
         launch = prepare_new_run(folder, config, command, resolved.words, python)
         if launch.is_new:
             write_hydra_record(resolved.tree, launch.run.path)

@@ -11,14 +11,16 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from rlx.algorithms.acceleration import build_fast_agent
+from rlx.algorithms.action_scale import scale_actions
 from rlx.algorithms.arguments import check_spaces, constructor_arguments, stock_class
 from rlx.algorithms.resources import torch_threads
-from rlx.algorithms.sb3.agents import SB3Agent, adapter_for
+from rlx.algorithms.sb3.agents import OnPolicyAgent, SB3Agent, adapter_for
 from rlx.algorithms.sb3.subclass import build_subclass
 from rlx.config.algorithms import AlgoConfig, algorithm_of
 from rlx.config.schema import TrainConfig
 from rlx.config.secrets import masked
 from rlx.distributed.group import SINGLE_PROCESS, ProcessGroup
+from rlx.distributed.statistics import estimators
 from rlx.envs.adaptation import RECIPE_ATTRIBUTE
 
 
@@ -59,10 +61,14 @@ def build_agent(
     model.set_logger(Logger(folder=None, output_formats=[]))
     if isinstance(env, VecNormalize) and algo._target_ and algo.user_keys is not None:
         env.gamma = getattr(model, "gamma", env.gamma)  # The subclass may have its own.
-    if config.normalize.obs and (buffer := getattr(model, "rollout_buffer", None)) is not None:
-        # SB3 would store normalised observations in the declared type, so -0.5 as the byte 0.
-        buffer.observation_space = _as_float_space(buffer.observation_space)
-        buffer.reset()
+    if isinstance(agent, OnPolicyAgent):
+        if config.normalize.obs:
+            # SB3 would store normalised observations in the declared type, so -0.5 as the byte 0.
+            buffer, keys = agent.model.rollout_buffer, config.normalize.obs_keys
+            buffer.observation_space = _as_float_space(buffer.observation_space, keys)
+            buffer.reset()
+        if config.normalize.actions:
+            agent.action_scale = scale_actions(agent.model)
     # These go into model.zip, so that it can say what it needs if it is copied alone.
     env_keys = masked(config.to_dict()["env"], "env")
     vars(model)["trained_with"] = {"env": env_keys, "subclass": algo._target_}
@@ -80,9 +86,11 @@ def construct(
     return stock_class(algo)(env=env, seed=seed, device=device, **constructor_arguments(algo, env))
 
 
-def _as_float_space(space: Space[Any]) -> Space[Any]:
+def _as_float_space(space: Space[Any], keys: list[str] | None = None) -> Space[Any]:
+    """Return a space with floats in each Box, or only in those under the `keys` of a Dict."""
     if isinstance(space, spaces.Dict):
-        return spaces.Dict([(key, _as_float_space(part)) for key, part in space.items()])
+        parts = {key: _as_float_space(space[key]) for key in keys or space}
+        return spaces.Dict([(key, parts.get(key, part)) for key, part in space.items()])
     if isinstance(space, spaces.Box) and space.low.dtype.kind != "f":
         return spaces.Box(-np.inf, np.inf, space.shape)
     return space
@@ -94,7 +102,7 @@ def _normalize(env: VecEnv, config: TrainConfig) -> VecNormalize:
     if keys is None and isinstance(space, spaces.Dict):
         # VecNormalize refuses a Dict with discrete parts, unless it is told to leave those out.
         keys = [key for key, part in space.items() if isinstance(part, spaces.Box)]
-    return VecNormalize(
+    normalizer = VecNormalize(
         env,
         norm_obs=settings.obs,
         norm_reward=settings.reward,
@@ -104,3 +112,6 @@ def _normalize(env: VecEnv, config: TrainConfig) -> VecNormalize:
         epsilon=settings.epsilon,
         norm_obs_keys=keys,
     )
+    for running in estimators(normalizer):
+        running.count = settings.prior_count
+    return normalizer

@@ -15,8 +15,9 @@ from rlx.analysis.curves import smooth
 from rlx.analysis.loading import LoadedRun
 from rlx.analysis.text import format_score, short_number
 from rlx.config.algorithms import split_schedule
+from rlx.config.environments import family_of
 from rlx.config.schema import TrainConfig
-from rlx.runs.record import Diagnosis
+from rlx.runs.record import MIN_JUDGED_EPISODES, MIN_JUDGED_STEPS, NO_PROGRESS, Diagnosis
 
 
 class _Limit(NamedTuple):
@@ -32,14 +33,11 @@ class _Limit(NamedTuple):
 _KL = _Limit(0.1, 1.0)
 _CLIP_FRACTION = _Limit(0.5, 0.75)
 _OBSERVATION_SIZE = _Limit(100.0, 1e4)
-_REWARD_SIZE = _Limit(100.0, 1e4)
-_TINY_OBSERVATION, _TINY_RETURN = 1e-2, 1e-3
+_TINY_OBSERVATION = 1e-2
 _COLLAPSED_ENTROPY, _COLLAPSED_STD = 0.05, 0.1  # as fractions of their initial values
 _MIN_EXPLAINED_VARIANCE = 0.05
 _MAX_SATURATED_SHARE = 0.85
-_MAX_NOISE_OVER_RANGE = 3.0
 
-_MIN_STEPS, _MIN_EPISODES = 2_000, 20  # a shorter run is not judged
 _FIRST_EPISODES, _LAST_EPISODES = (20, 100, 500), 100
 _PROGRESS_STANDARD_ERRORS = 2.0
 _COLLAPSE_SHARE, _COLLAPSE_STANDARD_ERRORS, _MIN_COLLAPSE_WINDOW = 0.5, 6, 5
@@ -47,13 +45,12 @@ _COLLAPSE_SHARE, _COLLAPSE_STANDARD_ERRORS, _MIN_COLLAPSE_WINDOW = 0.5, 6, 5
 
 @dataclass(frozen=True)
 class Sample:
-    """Measurements of the model and its buffer at the end of training. None if not applicable."""
+    """Measurements of the model and its buffer during training. None if not applicable."""
 
     largest_observation: float | None = None  # before any normalisation
     saturated_actions: float | None = None  # the fraction of actions that lie at a bound
     largest_entropy: float | None = None  # the entropy of a uniform choice of actions
     initial_std: float | None = None  # of the policy's action noise
-    action_range: float | None = None  # of the narrowest dimension of the action space
 
 
 class Collapse(NamedTuple):
@@ -64,18 +61,17 @@ class Collapse(NamedTuple):
 
 
 def diagnose(run: LoadedRun, config: TrainConfig, sample: Sample) -> list[Diagnosis]:
-    """Return the symptom in a finished run's scores, if there is one, and then likely causes."""
+    """Return the symptom in a run's scores so far, if there is one, and then likely causes."""
     episodes = run.episodes
-    if len(episodes) < _MIN_EPISODES or episodes.timesteps[-1] < _MIN_STEPS:
+    if len(episodes) < MIN_JUDGED_EPISODES or episodes.timesteps[-1] < MIN_JUDGED_STEPS:
         return []
     no_progress = _evidence_of_no_progress(run, config)
     collapse = find_collapse(episodes.reward, _LAST_EPISODES)
     is_poor = bool(no_progress or collapse)
     checks = [
-        _unscaled_observations(config, sample, is_poor),
-        _unscaled_rewards(run, config, is_poor),
+        _unscaled_values(config, sample, is_poor),
         _large_updates(run, config, is_poor),
-        _saturated_actions(config, sample, is_poor),
+        _saturated_actions(config, sample) if is_poor else None,
         _collapsed_entropy(run, config, sample) if is_poor else None,
     ]
     causes = [cause for cause in checks if cause]
@@ -85,7 +81,7 @@ def diagnose(run: LoadedRun, config: TrainConfig, sample: Sample) -> list[Diagno
         returns_vary = np.ptp(episodes.reward[-_LAST_EPISODES:])
         if not causes and returns_vary and (cause := _useless_value_function(run, config)):
             causes.append(cause)
-        return [Diagnosis("no_better_than_random", no_progress, remedy), *causes]
+        return [Diagnosis(NO_PROGRESS, no_progress, remedy), *causes]
     if collapse:
         remedy = "" if causes else f"Try {_lower_learning_rate(config)}."
         return [Diagnosis("collapsed", _evidence_of_collapse(run, collapse), remedy), *causes]
@@ -122,11 +118,12 @@ def _evidence_of_no_progress(run: LoadedRun, config: TrainConfig) -> str | None:
     """Compare the last episodes with the first, which stand for a random policy."""
     returns = run.episodes.reward
     half = len(returns) // 2
-    if config.init or half < _FIRST_EPISODES[0]:
+    if config.init:
         return None
     last = returns[-min(max(_LAST_EPISODES, len(returns) // 10), half) :]
     # A few first episodes reveal a quick gain, and many reveal one that is small beside the noise.
     starts = [returns[:count] for count in _FIRST_EPISODES if count <= half]
+    starts = starts or [returns[:half]]
 
     def score_to_beat(first: np.ndarray) -> float:
         error = math.sqrt(first.var(ddof=1) / len(first) + last.var(ddof=1) / len(last))
@@ -159,32 +156,18 @@ def _general_remedy(run: LoadedRun, config: TrainConfig, collapse: Collapse | No
     )
 
 
-def _unscaled_observations(config: TrainConfig, sample: Sample, is_poor: bool) -> Diagnosis | None:
-    size = sample.largest_observation
-    if size is None or config.normalize.obs:
-        return None
-    is_tiny = is_poor and 0 < size < _TINY_OBSERVATION
-    if not (is_tiny or _OBSERVATION_SIZE.is_exceeded(size, is_poor)):
+def _unscaled_values(config: TrainConfig, sample: Sample, is_poor: bool) -> Diagnosis | None:
+    size = None if config.normalize.obs else sample.largest_observation
+    is_tiny = is_poor and 0 < (size or 0) < _TINY_OBSERVATION
+    is_unscaled = is_tiny or _OBSERVATION_SIZE.is_exceeded(size or 0, is_poor)
+    has_defaults = config.recipe != "rlx" and not config.tuned_by
+    if has_defaults and family_of(config.env).is_gymnasium and (is_poor or is_unscaled):
+        evidence = "SB3's defaults expect observations, rewards and actions of about 1."
+        return Diagnosis("without_recipe", evidence, "Try recipe=rlx, which scales all three.")
+    if not is_unscaled:
         return None
     evidence = f"Observations are unscaled: they reach {size:.3g}, and networks expect about 1."
     return Diagnosis("unscaled_observations", evidence, "Try normalize.obs=true.")
-
-
-def _unscaled_rewards(run: LoadedRun, config: TrainConfig, is_poor: bool) -> Diagnosis | None:
-    env, episodes = config.env, run.episodes
-    # The logs hold raw rewards, which say nothing if the agent gets changed ones.
-    may_be_changed = getattr(env, "wrappers", None) or getattr(env, "clip_reward", None)
-    if config.normalize.reward or may_be_changed or config.algo.name == "ars":
-        return None
-    returns = np.abs(episodes.reward) * env.reward_scale
-    per_step = float(np.median(returns / np.maximum(episodes.length, 1)))
-    is_tiny = is_poor and 0 < returns.max() < _TINY_RETURN
-    if not (is_tiny or _REWARD_SIZE.is_exceeded(per_step, is_poor)):
-        return None
-    size = per_step or returns.max()
-    scale = env.reward_scale * 10.0 ** -round(math.log10(size))
-    evidence = f"Rewards are unscaled: about {size:.3g} a step, and networks expect about 1."
-    return Diagnosis("unscaled_rewards", evidence, f"Try env.reward_scale={scale:g}.")
 
 
 def _large_updates(run: LoadedRun, config: TrainConfig, is_poor: bool) -> Diagnosis | None:
@@ -222,18 +205,11 @@ def _collapsed_entropy(run: LoadedRun, config: TrainConfig, sample: Sample) -> D
     return Diagnosis("entropy_collapsed", evidence, remedy)
 
 
-def _saturated_actions(config: TrainConfig, sample: Sample, is_poor: bool) -> Diagnosis | None:
-    std, span = sample.initial_std or 0.0, sample.action_range or math.inf
-    is_too_narrow = std > _MAX_NOISE_OVER_RANGE * span
-    if (sample.saturated_actions or 0) <= _MAX_SATURATED_SHARE or not (is_poor or is_too_narrow):
+def _saturated_actions(config: TrainConfig, sample: Sample) -> Diagnosis | None:
+    if (sample.saturated_actions or 0) <= _MAX_SATURATED_SHARE:
         return None
     evidence = f"Actions are saturated: {sample.saturated_actions:.0%} of them lie at a bound."
-    remedy = f"Try {_lower_learning_rate(config)}."
-    if is_too_narrow:
-        evidence += f" They span {span:.3g}, and the policy's noise starts at {std:.3g}."
-        wrappers = "[{RescaleAction:{min_action:-1.0,max_action:1.0}}]"
-        remedy = f"Try 'env.wrappers={wrappers}', after any wrappers that you have."
-    return Diagnosis("saturated_actions", evidence, remedy)
+    return Diagnosis("saturated_actions", evidence, f"Try {_lower_learning_rate(config)}.")
 
 
 def _useless_value_function(run: LoadedRun, config: TrainConfig) -> Diagnosis | None:
@@ -244,9 +220,8 @@ def _useless_value_function(run: LoadedRun, config: TrainConfig) -> Diagnosis | 
         f"The value function explains nothing: its explained variance is {explained:.2f}, "
         "where 1 is perfect."
     )
-    memory = "env.frame_stack=4 or algo=recurrent_ppo if the observation hides part of the state"
-    scaling = "" if config.normalize.reward else "normalize.reward=true; or "
-    return Diagnosis("useless_value_function", evidence, f"Try {scaling}{memory}.")
+    remedy = "If the observation hides part of the state, try env.frame_stack=4."
+    return Diagnosis("useless_value_function", evidence, remedy)
 
 
 def _median(run: LoadedRun, tag: str, start: float, end: float) -> float | None:

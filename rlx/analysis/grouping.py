@@ -32,7 +32,7 @@ ALGO = "algo.label"
 _ALIASES = {"algo": ALGO, "env": "env.name"}
 _FOLDER_KEYS = ("run", "parent")
 # Repeats of one experiment may differ in these keys, which can still make a good label.
-_MAY_DIFFER = (ALGO, "env.name", STEP_LIMIT)
+_MAY_DIFFER = (ALGO, "env.name", "recipe", STEP_LIMIT)
 # Keys with these prefixes are not settings: they describe a run's code and its history.
 _DESCRIPTIONS = ("code.", SOURCE, EARLIER)
 _LONG_DIGEST = re.compile(r"(?<![^#])([0-9a-f]{6})[0-9a-f]{10}\b")

@@ -15,7 +15,8 @@ How words become values:
     sources.py        The files and generated options that Hydra composes
     hydra_errors.py   Plain messages for what Hydra refuses
     optuna_sweeper.py Pointing users of Hydra's Optuna sweeper to `rlx tune`
-    recipes.py        Tuned values: rlx's own, or those of an RL Zoo file
+    recipes.py        Which entry a task gets: rlx's, RL Zoo's, or that of a Zoo file
+    general_recipe.py Values for any other task, from its spaces and the budget
     interpolation.py  `${...}`, without storing a secret (secrets.py)
     changes.py        Words on top of a stored config, for a resume or a fork
     rules.py          The checks that involve several keys
@@ -41,7 +42,8 @@ def resolve(words: Sequence[str], *, saved: "TrainConfig | None" = None) -> "Tra
     The words apply on top of `saved`, the config of a stored run, or else on top of the defaults
     and the recipe. `config.origin(key)` says who set a value.
 
-    A caller that also needs Hydra's keys, or resolves many jobs, uses the `Resolver` behind this.
+    This builds no environment, so it leaves out the values of the general recipe. A caller that
+    trains, needs Hydra's keys or resolves many jobs uses the `Resolver` behind this.
     """
     # These imports are slow, and every command imports this package. A resume needs no Hydra.
     if saved is None:

@@ -1,7 +1,13 @@
-"""The recipe: tuned values for an algorithm on a task, for the keys that the user leaves unset.
+"""The recipe: whose values a run gets for the keys that the user leaves unset.
 
-They come from conf/tuned/ALGO.yaml, or from the user's RL Zoo file if `zoo=` names one. A Zoo file
-is translated into rlx's keys, and nothing in it is evaluated.
+| `recipe=` | A known task gets | Any other gets |
+|---|---|---|
+| rlx | Its entry in conf/recipe.yaml, or else as under zoo | The values of general_recipe.py |
+| zoo | Its entry in conf/tuned/ALGO.yaml | The defaults |
+| sb3 | The defaults | The defaults |
+
+The user's RL Zoo file, `zoo=FILE`, takes the place of all three. It is translated into rlx's keys,
+and nothing in it is evaluated.
 """
 
 import ast
@@ -17,7 +23,7 @@ from typing import Any
 import yaml
 
 from rlx.config.algorithms import ALGORITHMS
-from rlx.config.environments import is_id, is_well_known
+from rlx.config.environments import FAMILIES, env_keys, is_id, is_well_known
 from rlx.config.schema import SCHEDULE_KEYS, Origin
 from rlx.config.settings import merged
 from rlx.errors import InputError, suggest
@@ -30,6 +36,7 @@ _FAST_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # ten times as qui
 class Recipe:
     """All that decides which tuned values a run gets."""
 
+    name: str  # what follows `recipe=`
     algo: str
     family: str
     env_choice: str  # what follows `env=`
@@ -41,31 +48,67 @@ class Recipe:
         """Who the values count as set by."""
         return Origin.USER if self.zoo_file else Origin.RECIPE
 
+    @property
+    def looks_at_task(self) -> bool:
+        """Whether it is rlx's own, for an environment whose spaces and masks could be any."""
+        is_gymnasium = self.family in FAMILIES and FAMILIES[self.family].is_gymnasium
+        return self.name == "rlx" and is_gymnasium and not self.zoo_file
+
+    @property
+    def is_general(self) -> bool:
+        """Whether the general recipe completes `values`."""
+        has_zoo_entry = self._find(shipped_table(self.algo)) is not None
+        return self.looks_at_task and (bool(self._find(_own_table(self.algo))) or not has_zoo_entry)
+
     def values(self) -> dict[str, Any]:
-        """Return the tuned values, nested as a config is."""
+        """Return the values that do not depend on a look at the environment, nested."""
         if self.zoo_file:
-            return _zoo_values(
-                self.zoo_file, self.algo, self.family, self.env_id or self.env_choice
-            )
-        return shipped_values(self.algo, self.family, self.env_id, self.env_choice)
+            task = self.env_id or self.env_choice
+            return _zoo_values(self.zoo_file, self.algo, self.family, task)
+        table, own_table = shipped_table(self.algo), _own_table(self.algo)
+        entry = table.get("default", {})
+        if self.is_general and (name := self._find(own_table)):
+            entry = merged(entry, {"tuned_by": f"rlx's recipe, entry {name}"} | own_table[name])
+        elif self.name != "sb3" and (name := self._find(table)):
+            entry = {"tuned_by": f"RL Zoo 2.9.2, entry {name}"} | table[name]
+        if self._task_family != self.family:
+            entry = merged(entry, {"env": {"family": self._task_family}})
+        always = table.get("always", {})
+        if self.is_general:  # It knows whether several copies are safe.
+            always = {key: value for key, value in always.items() if key != "n_envs"}
+        return merged(always, entry)
 
+    @property
+    def _task_family(self) -> str:
+        """The family, where `env=gym env.id=Hopper-v5` counts as `env=Hopper-v5` does."""
+        is_mujoco = self.family == "gym" and self.env_id and env_keys(self.env_id)[0] == "mujoco"
+        return "mujoco" if is_mujoco else self.family
 
-def shipped_values(algo: str, family: str, env_id: str | None, choice: str) -> dict[str, Any]:
-    """Return rlx's entry for an id or a preset, or else for its family, or else the default."""
-    table = shipped_table(algo)
-    name = _entry_name(env_id, table) if env_id else None
-    name = name or (choice if choice in table and not is_id(choice) else family)
-    if name not in table:
-        return merged(table.get("always", {}), table.get("default", {}))
-    credit = {"tuned_by": f"RL Zoo 2.9.2, entry {name}"}
-    return merged(table.get("always", {}), credit | table[name])
+    def _find(self, table: Mapping[str, Any]) -> str | None:
+        """Return the name of a table's entry for the id, or else for the preset or the family."""
+        by_id = _entry_name(self.env_id, table) if self.env_id and is_id(self.env_id) else None
+        preset = None if is_id(self.env_choice) else self.env_choice
+        return next((name for name in (by_id, preset, self._task_family) if name in table), None)
 
 
 @functools.cache
 def shipped_table(algo: str) -> dict[str, Any]:
     """Return the entries of conf/tuned/ALGO.yaml by name. An algorithm needs no such file."""
-    file = importlib.resources.files("rlx.conf").joinpath("tuned", f"{algo}.yaml")
-    entries = yaml.load(file.read_bytes(), _FAST_LOADER) if file.is_file() else {}
+    return _by_name(_read_shipped(f"tuned/{algo}.yaml"))
+
+
+@functools.cache
+def _own_table(algo: str) -> dict[str, Any]:
+    return _by_name(_read_shipped("recipe.yaml").get(algo, {}))
+
+
+def _read_shipped(name: str) -> dict[str, Any]:
+    file = importlib.resources.files("rlx.conf").joinpath(name)
+    return yaml.load(file.read_bytes(), _FAST_LOADER) if file.is_file() else {}
+
+
+def _by_name(entries: dict[str, Any]) -> dict[str, Any]:
+    """Split the keys that list several names, as in "a, b"."""
     return {name: entry for names, entry in entries.items() for name in names.split(", ")}
 
 

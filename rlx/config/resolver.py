@@ -9,6 +9,9 @@ A value comes from the last of these that sets it:
 
 Hydra merges 1 and 3, once for each choice of groups. That decides the algorithm and the task, so
 the recipe then fills in the keys that no file has set. The other words are applied last.
+
+The general recipe also depends on the environment itself. So a command that trains calls
+`Resolver.fit` next, with a function that can look at the environment.
 """
 
 import contextlib
@@ -22,7 +25,7 @@ import re
 import secrets
 import string
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +41,9 @@ from hydra.types import RunMode
 from omegaconf import MISSING, DictConfig, OmegaConf, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from rlx.config.algorithms import MaskablePPOConfig
 from rlx.config.environments import is_id
+from rlx.config.general_recipe import Task, general_values, wants_copies
 from rlx.config.hydra_errors import hint_for_unknown_key, missing_option_error, plain_error
 from rlx.config.interpolation import Interpolator
 from rlx.config.recipes import Recipe
@@ -51,9 +56,13 @@ from rlx.config.sweeps import SweepConfig
 from rlx.config.words import FILE_FLAGS, Command, concealed_words, hydra_spelling, key_of
 from rlx.errors import InputError
 from rlx.system.console import warn_once
+from rlx.system.user_code import digest
+
+# Looks at a config's environment. The flag asks whether there may be many copies of it.
+Inspect = Callable[[TrainConfig, bool], Task]
 
 # The top-level keys that do not affect which recipe a run gets.
-_PLAIN_KEYS = defaults(TrainConfig).keys() - {"zoo"}
+_PLAIN_KEYS = defaults(TrainConfig).keys() - {"recipe", "zoo"}
 _CHOICE_OF_GROUP = re.compile(r"(env|algo|hardware|logger|hydra/\w+)=")
 _TUNED_ENV_IS_GONE = (
     "The tuned/env group is no longer read. Move the values of tuned/env/ALGO/ENV.yaml into a file "
@@ -69,13 +78,15 @@ class Resolved:
     origins: dict[str, Origin]
     words: list[str]  # those that set rlx's keys
     hydra_words: list[str]  # those that set Hydra's
+    recipe: Recipe
+    is_algo_chosen: bool  # by a word or by a file of the user's
 
     @functools.cached_property
-    def config(self) -> TrainConfig:
-        """The checked config. The first use raises an InputError if a value or a rule fails."""
+    def draft(self) -> TrainConfig:
+        """The config with each value checked, but not the rules that involve several keys."""
         values = self._plain_values()
         try:
-            config = parse_config(values)
+            return parse_config(values)
         except InputError as error:
             if not values.get("zoo"):
                 raise
@@ -83,9 +94,13 @@ class Resolved:
                 f"{error}\nIf that comes from zoo={values['zoo']}, mend it there, or name the "
                 "algo= that the file is for."
             ) from None
-        check_rules(config)
-        warn_of_idle_keys(config)
-        return config
+
+    @functools.cached_property
+    def config(self) -> TrainConfig:
+        """The checked config. The first use raises an InputError if a value or a rule fails."""
+        check_rules(self.draft)
+        warn_of_idle_keys(self.draft)
+        return self.draft
 
     def folder(self, key: str) -> Path:
         """Return the folder in a key such as hydra.run.dir. A secret gives its variable's name."""
@@ -107,8 +122,11 @@ class Resolved:
         return values | {"from_seed": interpolator.from_seed, "origins": origins}
 
 
-def resolve_one_run(arguments: Sequence[str]) -> Resolved:
-    """Resolve the arguments of `rlx train` for a caller that cannot sweep or print."""
+def resolve_one_run(arguments: Sequence[str], inspect: Inspect | None = None) -> Resolved:
+    """Resolve the arguments of `rlx train` for a caller that cannot sweep or print.
+
+    Without `inspect`, the values of the general recipe are left out.
+    """
     command = Command.parse(concealed_words(arguments))
     if flag := next((flag for flag in command.flags if flag not in FILE_FLAGS), None):
         raise InputError(f"{flag} is for the command line. For a sweep, call rlx.train in a loop.")
@@ -116,7 +134,7 @@ def resolve_one_run(arguments: Sequence[str]) -> Resolved:
     for word in command.overrides:
         if len(resolver.choices(word)) != 1:
             raise InputError(f"{word} is several runs. Call rlx.train in a loop.")
-    return resolver.resolve(command.overrides)
+    return resolver.fit(resolver.resolve(command.overrides), inspect)
 
 
 class Resolver:
@@ -134,8 +152,10 @@ class Resolver:
         self._search_path = [
             word for word in command.overrides if key_of(word) == "hydra.searchpath"
         ]
-        # Unlike the cache, this is pickled with a launcher's jobs, so they need no zoo= file.
+        # Unlike the cache, these are pickled with a launcher's jobs, so those need no zoo= file
+        # and no second look at an environment.
         self._recipe_values: dict[Recipe, dict[str, Any]] = {}
+        self._tasks: dict[str, Task] = {}
         self._cache = _Cache()
 
     def resolve(self, words: Sequence[str], job_number: int | None = None) -> Resolved:
@@ -146,14 +166,41 @@ class Resolver:
         with self._explaining_errors(words):
             FileLoader.validate_sweep_overrides_legal(self._parse(words), RunMode.RUN, False)
             words = _without_replaced_preset(words, self._draft(words))
-            tree, layers, origins = self._merge_files_and_recipe(words)
+            recipe = _recipe_for(self._draft(words))
+            tree, layers, origins = self._merge_files_and_recipe(words, recipe)
             origins |= dict.fromkeys(self._set_values(tree, words), Origin.USER)
         if origins.get("env.name") is not Origin.USER and not set(TASK_KEYS) & _keys_of(words):
             _name_after_users_file(tree, layers)
         hydra_words = [word for word in words if _is_for_hydra(word)]
         words = [word for word in words if not _is_for_hydra(word)]
         _describe_job(tree, self._parse(words), job_number)
-        return Resolved(tree, origins, words, hydra_words)
+        is_algo_chosen = any(word.startswith("algo=") for word in words) or any(
+            layer.is_users and "algo" in layer.groups for layer in layers
+        )
+        return Resolved(tree, origins, words, hydra_words, recipe, is_algo_chosen)
+
+    def fit(self, resolved: Resolved, inspect: Inspect | None = None) -> Resolved:
+        """Complete the recipe with all that depends on the environment itself.
+
+        `inspect` is called once for each environment. Without it, only one that has been inspected
+        before is fitted.
+        """
+        recipe, may_choose_algo = resolved.recipe, not resolved.is_algo_chosen
+        if not (recipe.is_general or (recipe.looks_at_task and may_choose_algo)):
+            return resolved
+        draft = resolved.draft
+        task = self._task(draft, recipe.is_general and wants_copies(draft), inspect)
+        if task and may_choose_algo and _suits_maskable_ppo(draft, task):
+            words = ["algo=maskable_ppo", *resolved.words, *resolved.hydra_words]
+            number = OmegaConf.select(resolved.tree, "hydra.job.num")
+            return self.fit(self.resolve(words, number), inspect)
+        if not (task and recipe.is_general):
+            return resolved
+        values = general_values(draft, task)
+        for key, value in values.items():
+            OmegaConf.update(resolved.tree, key, value, force_add=True)
+        origins = resolved.origins | dict.fromkeys(values, Origin.RECIPE)
+        return dataclasses.replace(resolved, origins=origins)
 
     def choices(self, word: str, *, intervals: bool = True) -> list[str]:
         """Expand a sweep such as seed=0,1 into one word for each value.
@@ -195,6 +242,13 @@ class Resolver:
         """
         set_hydra_globals()
         return _ResolvingLoader(self, *self._file_flags)
+
+    def _task(self, config: TrainConfig, with_copies: bool, inspect: Inspect | None) -> Task | None:
+        subclass = config.algo if config.algo._target_ else None
+        key = digest(repr((vars(config.env), subclass, config.init, with_copies)))
+        if inspect and key not in self._tasks:
+            self._tasks[key] = inspect(config, with_copies)
+        return self._tasks.get(key)
 
     def _repository(self) -> IConfigRepository:
         if self._cache.repository is None:
@@ -241,10 +295,9 @@ class Resolver:
         return self._cache.drafts[tuple(words)]
 
     def _merge_files_and_recipe(
-        self, words: list[str]
+        self, words: list[str], recipe: Recipe
     ) -> tuple[DictConfig, list[Layer], dict[str, Origin]]:
         """Return the result of `_merge_files` with the recipe added, and who set which key."""
-        recipe = _recipe_for(self._draft(words))
         if recipe not in self._recipe_values:
             self._recipe_values[recipe] = concealed(recipe.values())
         key = tuple(filter(self._chooses_files, words)), recipe
@@ -295,7 +348,7 @@ class _ResolvingLoader(FileLoader):
     def load_configuration(
         self, config_name: str | None, overrides: list[str], *args: Any, **kwargs: Any
     ) -> DictConfig:
-        tree = self._resolver.resolve(overrides).tree
+        tree = self._resolver.fit(self._resolver.resolve(overrides)).tree
         # A launcher pickles Hydra's keys with each job's result.
         variables = OmegaConf.to_container(tree.hydra.job.env_set)
         tree.hydra.job.env_set = concealed(variables, "hydra.job.env_set")
@@ -337,19 +390,27 @@ def _describe_job(tree: DictConfig, overrides: list[Override], job_number: int |
 def _recipe_for(draft: DictConfig) -> Recipe:
     """Return the recipe for the algorithm and the task that a tree has chosen."""
     choices, zoo_file = draft.hydra.runtime.choices, draft.get("zoo")
-    env_choice = str(choices.env)
-    preset = shipped_presets().get(env_choice)
-    env_id: str | None
-    if is_id(env_choice):
-        env_id = env_choice
-    elif preset and preset.task_key == "id":
-        env_id = preset.task
-    else:
-        # rlx's own values come only with a known choice, but a Zoo file may have any id.
-        env_keys: Any = OmegaConf.to_container(draft.env)
-        env_id = str(env_keys["id"]) if zoo_file and "id" in env_keys else None
-    algo, family = choices.get("algorithm@algo"), choices.get("family@env")
-    return Recipe(algo, family, env_choice, env_id, str(zoo_file) if zoo_file else None)
+    env_keys: Any = OmegaConf.to_container(draft.env)
+    return Recipe(
+        name=str(draft.get("recipe")),
+        algo=choices.get("algorithm@algo"),
+        family=choices.get("family@env"),
+        env_choice=str(choices.env),
+        env_id=str(env_keys["id"]) if "id" in env_keys else _id_or_none(str(choices.env)),
+        zoo_file=str(zoo_file) if zoo_file else None,
+    )
+
+
+def _id_or_none(choice: str) -> str | None:
+    return choice if is_id(choice) else None
+
+
+def _suits_maskable_ppo(config: TrainConfig, task: Task) -> bool:
+    """Return whether the task has masks, and the user's `algo` keys mean the same with them."""
+    own_keys = {key.partition(".")[0] for key in config.algo.user_keys or []}
+    shared_keys = defaults(MaskablePPOConfig).keys() - {"_target_", "rollout_buffer_class"}
+    has_own_policy = any(sign in config.algo.policy for sign in ".:")
+    return task.has_masks and not (task.is_continuous or has_own_policy or own_keys - shared_keys)
 
 
 def _add_recipe(

@@ -110,7 +110,7 @@ class HardwareConfig:
 
 @section
 class NormalizeConfig:
-    """The `normalize` keys, for SB3's VecNormalize."""
+    """The `normalize` keys. All but `actions` are for SB3's VecNormalize."""
 
     obs: bool = setting(
         False,
@@ -121,6 +121,9 @@ class NormalizeConfig:
         False,
         "Scale the reward the agent learns from by its running spread.",
         fixed_by_checkpoint=True,
+    )
+    actions: bool = setting(
+        False, "Learn continuous actions as if they ran from -1 to 1, as SAC and TD3 always do."
     )
     # The clips may have an effect under init=, whose normaliser turns normalisation on.
     clip_obs: Positive = setting(
@@ -146,6 +149,9 @@ class NormalizeConfig:
         fixed_by_checkpoint=True,
     )
     epsilon: Positive = setting(1e-8, "Added to the variance, to avoid dividing by zero.")
+    prior_count: Positive = setting(
+        1e-4, "How many samples the first guess, mean 0 and variance 1, counts for."
+    )
 
 
 @section
@@ -359,7 +365,7 @@ class TrainConfig:
         fixed_by_checkpoint=True,
         tracked_in_history=False,
     )
-    # The next three only name a source. Its contents affect scores through `init` and other keys.
+    # The next four only name a source. Its contents affect scores through `init` and other keys.
     vecnormalize: str | None = setting(
         None,
         "The VecNormalize file of the model.zip in init=, or none if it has none.",
@@ -367,8 +373,13 @@ class TrainConfig:
         fixed_by_checkpoint=True,
         affects_scores=False,
     )
+    recipe: Literal["rlx", "zoo", "sb3"] = setting(
+        "rlx",
+        "Whose values the unset keys get: rlx's, RL Zoo's, or SB3's defaults.",
+        affects_scores=False,
+    )
     zoo: str | None = setting(
-        None, "An RL Zoo YAML file, in place of rlx's tuned values.", affects_scores=False
+        None, "An RL Zoo YAML file, in place of the recipe.", affects_scores=False
     )
     tuned_by: str | None = setting(
         None, "The source of the tuned values. rlx fills it in.", affects_scores=False

@@ -33,7 +33,7 @@ from hydra._internal.core_plugins.importlib_resources_config_source import (
 )
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
-from hydra.core.default_element import ResultDefault
+from hydra.core.default_element import GroupDefault, ResultDefault
 from hydra.core.object_type import ObjectType
 from hydra.core.singleton import Singleton
 from hydra.core.utils import JobRuntime
@@ -65,6 +65,7 @@ class Layer(NamedTuple):
     path: str
     is_users: bool
     values: dict[str, Any]  # under dotted keys
+    groups: list[str]  # those in which its defaults list makes a choice
 
     @property
     def holds_defaults(self) -> bool:
@@ -107,7 +108,10 @@ class FileLoader(ConfigLoaderImpl):
         if self._layers is not None and not path.startswith("hydra/"):
             contents: Any = OmegaConf.to_container(loaded.config)
             is_users = loaded.provider not in (_SHIPPED, _GENERATED)
-            self._layers.append(Layer(path, is_users, flatten(contents)))
+            items = loaded.defaults_list or []
+            choices = [item for item in items if isinstance(item, GroupDefault)]
+            groups = [str(choice.group).strip("/") for choice in choices]
+            self._layers.append(Layer(path, is_users, flatten(contents), groups))
         return loaded
 
 

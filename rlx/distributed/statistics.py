@@ -11,13 +11,13 @@ def moments(normalizer: VecNormalize | None) -> list[Moments]:
     """Return a copy of each running mean, variance and count of a normaliser."""
     return [
         (running.mean.copy(), running.var.copy(), running.count)
-        for running in _estimators(normalizer)
+        for running in estimators(normalizer)
     ]
 
 
 def set_moments(normalizer: VecNormalize | None, values: list[Moments]) -> None:
     """Load what `moments` or `add_sums` returned."""
-    for running, (mean, variance, count) in zip(_estimators(normalizer), values, strict=True):
+    for running, (mean, variance, count) in zip(estimators(normalizer), values, strict=True):
         running.mean, running.var, running.count = mean, variance, count
 
 
@@ -47,7 +47,8 @@ def add_sums(current: list[Moments], base: list[Moments], sums: np.ndarray) -> l
     return result
 
 
-def _estimators(normalizer: VecNormalize | None) -> list[RunningMeanStd]:
+def estimators(normalizer: VecNormalize | None) -> list[RunningMeanStd]:
+    """Return a normaliser's running statistics: of the return, and of each observed part."""
     if normalizer is None:
         return []
     observed = normalizer.obs_rms if normalizer.norm_obs else {}

@@ -3,14 +3,16 @@
 import contextlib
 import inspect
 import statistics
+import sys
 import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 from gymnasium import Space, spaces
 
 from rlx.config.environments import SUCCESS_KEY
@@ -45,12 +47,33 @@ _CAUTIOUS_STEPS = 2
 FindFault = Callable[[Any, Space[Any]], str | None]
 
 
+class BuildCost(NamedTuple):
+    """What it took to build one copy."""
+
+    seconds: float = 0.0
+    bytes: float = 0.0
+    has_imported: bool = False  # a package was imported meanwhile, which counts in both
+
+
+def build_measured(make: Callable[[], GymEnv]) -> tuple[GymEnv, BuildCost]:
+    """Build an environment, and measure that."""
+
+    def sample() -> tuple[float, float, int]:
+        packages = sum("." not in name for name in list(sys.modules))
+        return time.perf_counter(), psutil.Process().memory_info().rss, packages
+
+    before, env = sample(), make()
+    seconds, size, packages = (now - then for now, then in zip(sample(), before, strict=True))
+    return env, BuildCost(seconds, size, packages > 0)
+
+
 @dataclass
 class Trial:
     """What a trial has shown about an environment that keeps to the API."""
 
     steps: int = 0
     step_seconds: float = 0.0  # the median
+    build_cost: BuildCost = field(default_factory=BuildCost)
     repeats: bool = True  # one seed gave the same first observation twice
     has_masks: bool = False
     reports_success: bool = False

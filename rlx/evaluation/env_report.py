@@ -13,16 +13,16 @@ from typing import NamedTuple
 
 import gymnasium as gym
 import numpy as np
-from gymnasium import spaces
 
 from rlx.config.environments import GymConfig
 from rlx.config.schema import TrainConfig
 from rlx.envs.adaptation import Adaptation
+from rlx.envs.copies import examine_copies
 from rlx.envs.families import family_module, make_renderer
 from rlx.envs.quick_check import Findings, examine, trial_backend
 from rlx.envs.state import add_to_checksum
 from rlx.envs.trial import random_action
-from rlx.envs.vector.base import Observation, Step, VectorEnv, arrays_in, check_step
+from rlx.envs.vector.base import Step, VectorEnv, check_step
 from rlx.envs.vector.pool import EnvPool
 from rlx.errors import BrokenEnvironment, EnvironmentFault, InputError, RunError
 
@@ -31,9 +31,7 @@ _MAX_SECONDS = 10.0  # for each part of the check that steps
 # Random play goes on past the steps that were asked for, until this many episodes have ended.
 _MIN_EPISODES, _MAX_EXTRA_STEPS = 5, 10_000
 _REPLAYED_STEPS = 100
-# A network that starts with weights near 1 learns slowly from values far outside these.
-_TINY_OBSERVATION, _LARGE_OBSERVATION = 0.05, 50.0
-_TINY_REWARD, _LARGE_REWARD = 1e-3, 200.0
+_EPISODE_LIMIT = "env.max_episode_steps=1000"
 _MAX_TEXT_LENGTH = 400
 
 
@@ -51,6 +49,7 @@ class Finding(NamedTuple):
     verdict: Verdict
     topic: str
     text: str
+    word: str | None = None  # the remedy, if that is one key=value
 
 
 _ok = functools.partial(Finding, Verdict.OK)
@@ -65,7 +64,6 @@ class _RandomPlay:
     actions: list[np.ndarray] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
     episodes: list[tuple[float, int]] = field(default_factory=list)  # score and length
-    largest_observation: float = 0.0
     seconds: float = 0.0
 
 
@@ -83,7 +81,8 @@ def check_environment(config: TrainConfig, steps: int) -> Iterator[Finding]:
         text = re.sub(r" Nothing was learnt.*", " Mend it.", str(error))
         yield Finding(Verdict.FAILED, "values", text)
     else:
-        yield _check_copies(config)
+        if isinstance(config.env, GymConfig):
+            yield _check_copies(config)
         yield _check_rendering(config)
 
 
@@ -102,7 +101,7 @@ def _interface_findings(examined: Findings) -> Iterator[Finding]:
     if trial.steps and not trial.warnings:
         yield _ok("bounds", "every observation lay inside its space")
     if trial.has_masks:
-        yield _ok("masks", "it has action_masks(), which only algo=maskable_ppo keeps to")
+        yield _ok("masks", "it has action_masks(), so the default algorithm is maskable_ppo")
     if trial.reports_success:
         yield _ok("success", "info has is_success, so the success rate will be logged")
 
@@ -156,8 +155,7 @@ def _check_behaviour(config: TrainConfig, steps: int, *, has_masks: bool) -> Ite
     else:
         yield from _explain_failed_replay(config, play, unsaved_attributes)
     yield from _episode_findings(play)
-    yield _check_observation_scale(play, config)
-    yield _check_reward_scale(play, config)
+    yield _check_rewards(play)
     yield _ok("speed", f"{len(play.actions) / play.seconds:,.0f} steps/s in one copy")
 
 
@@ -208,8 +206,6 @@ def _play_randomly(envs: VectorEnv, steps: int, has_masks: bool) -> _RandomPlay:
         play.actions.append(actions)
         play.checksums.append(_step_checksum(step))
         play.rewards.append(float(step.rewards[0]))
-        largest = _largest_value(step.observations, envs.observation_space)
-        play.largest_observation = max(play.largest_observation, largest)
         score, length = score + float(step.scores[0]), length + 1
         if step.game_over[0]:
             play.episodes.append((score, length))
@@ -233,27 +229,13 @@ def _step_checksum(step: Step) -> int:
     return add_to_checksum((step.observations, step.scores), 0)
 
 
-def _largest_value(observations: Observation, space: spaces.Space) -> float:
-    """Return the largest magnitude that the network would get unscaled.
-
-    SB3 scales images itself, and turns discrete values into one-hot vectors.
-    """
-    parts = space.values() if isinstance(space, spaces.Dict) else [space]
-    sizes = [
-        float(np.abs(values.astype(np.float64)).max())
-        for values, part in zip(arrays_in(observations), parts, strict=True)
-        if isinstance(part, spaces.Box) and not (part.dtype == np.uint8 and len(part.shape) == 3)
-    ]
-    return max(sizes, default=1.0)
-
-
 def _episode_findings(play: _RandomPlay) -> Iterator[Finding]:
     if not play.episodes:
         yield _warning(
             "episodes",
             f"none ended in {len(play.actions):,} random steps, and only whole ones are logged. "
-            "Add env.max_episode_steps=1000.",
-        )
+            f"Add {_EPISODE_LIMIT}.",
+        )._replace(word=_EPISODE_LIMIT)
         return
     scores, lengths = np.array(play.episodes).T
     shortest, longest = int(lengths.min()), int(lengths.max())
@@ -262,37 +244,17 @@ def _episode_findings(play: _RandomPlay) -> Iterator[Finding]:
     yield _ok("random policy", f"scores {scores.mean():.2f} ± {scores.std():.2f}")
 
 
-def _check_observation_scale(play: _RandomPlay, config: TrainConfig) -> Finding:
-    text = f"the policy gets values up to {play.largest_observation:.3g}"
-    is_usual = _TINY_OBSERVATION <= play.largest_observation <= _LARGE_OBSERVATION
-    if is_usual or config.normalize.obs:
-        return _ok("observations", text)
-    return _warning("observations", f"{text}. Add normalize.obs=true.")
-
-
-def _check_reward_scale(play: _RandomPlay, config: TrainConfig) -> Finding:
-    rewards = np.array(play.rewards) * config.env.reward_scale
-    text, largest = f"from {rewards.min():.3g} to {rewards.max():.3g}", np.abs(rewards).max()
-    if not largest:
+def _check_rewards(play: _RandomPlay) -> Finding:
+    if not any(play.rewards):
         remedy = "Check that a reward can be earned; if that is rare, reward progress too."
-        return _warning("rewards", f"all {len(rewards):,} were 0. {remedy}")
-    if _TINY_REWARD <= largest <= _LARGE_REWARD or config.normalize.reward:
-        return _ok("rewards", text)
-    scale = config.env.reward_scale * 10.0 ** -np.floor(np.log10(largest))
-    return _warning("rewards", f"{text}. Add normalize.reward=true, or env.reward_scale={scale:g}.")
+        return _warning("rewards", f"all {len(play.rewards):,} were 0. {remedy}")
+    return _ok("rewards", f"from {min(play.rewards):.3g} to {max(play.rewards):.3g}")
 
 
 def _check_copies(config: TrainConfig) -> Finding:
-    backend, start = trial_backend(config.env, config.hardware), time.perf_counter()
-    try:
-        with EnvPool(config.env, 2, backend) as envs:
-            seconds = (time.perf_counter() - start) / 2
-            needs_own_process = envs.backend != backend
-    except EnvironmentFault:
-        return _warning("copies", "a second one cannot be built beside it. Train with n_envs=1.")
-    if needs_own_process:
-        return _ok("copies", "only one fits in a process, so each will get its own")
-    return _ok("copies", f"several fit in a process, and each takes {seconds:.2g} s")
+    if obstacle := examine_copies(config.env, config.hardware).obstacle:
+        return _ok("copies", f"the recipe trains on one, because {obstacle}")
+    return _ok("copies", "many are cheap and safe")
 
 
 def _check_rendering(config: TrainConfig) -> Finding:

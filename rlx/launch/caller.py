@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from rlx.config.changes import with_factory
 from rlx.config.environments import GymConfig, PythonConfig
+from rlx.config.general_recipe import Task
 from rlx.config.schema import TrainConfig
 from rlx.errors import InputError
+from rlx.launch.inspection import inspect_task
 from rlx.runs.history import named_code
 from rlx.runs.python_code import PythonCode, describe_code
 from rlx.runs.record import CALLBACKS, ENV, RunRecord
@@ -54,6 +56,10 @@ class PythonCall:
         from rlx.envs.families.gym import pickle_factory
 
         return config if self.env is None else with_factory(config, pickle_factory(self.env))
+
+    def inspect_task(self, config: TrainConfig, with_copies: bool) -> Task:
+        """Look at the environment that the call gives or names, for the recipe."""
+        return inspect_task(self.with_registered_env(config).new_config(config), with_copies)
 
     def resumed_config(self, config: TrainConfig) -> TrainConfig:
         """Return a stored run's settings with `env` in place of the copy that the run keeps."""

@@ -1,6 +1,5 @@
 """The checks before a run starts or resumes. None of them changes anything on disk."""
 
-import contextlib
 import logging
 import os
 import shlex
@@ -14,6 +13,7 @@ from rlx.config.schema import RESUMABLE_KEYS, TrainConfig, parse_config
 from rlx.config.secrets import check_variables
 from rlx.config.settings import validate
 from rlx.errors import InputError
+from rlx.launch.inspection import subclass_defaults
 from rlx.launch.node import check_capacity, check_interface, this_node, torchrun_shape
 from rlx.launch.repair import check_writable
 from rlx.launch.slurm import check_submittable, is_queued, own_job
@@ -101,14 +101,8 @@ def _check_ranks(config: TrainConfig, *, has_callbacks: bool) -> None:
 
 def with_subclass_values(config: TrainConfig) -> TrainConfig:
     """Return the settings to record: with the values that a subclass's own defaults give."""
-    if not config.algo._target_ or config.algo.user_keys is None:
+    if not (own := subclass_defaults(config)):
         return config
-    from rlx.algorithms.rng import preserved_rng
-    from rlx.algorithms.sb3.subclass import subclass_values
-    from rlx.training.preflight import trial_env
-
-    with preserved_rng(), contextlib.closing(trial_env(config)) as env:
-        own = subclass_values(config.algo, env)
     subclass, values = config.algo._target_, config.to_dict()
     for key, value in own.items():
         try:

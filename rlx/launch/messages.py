@@ -12,10 +12,10 @@ from tqdm import tqdm
 
 from rlx.analysis.text import CUT
 from rlx.config.algorithms import algorithm_of, split_schedule
-from rlx.config.environments import GymConfig, env_keys, is_id
-from rlx.config.recipes import shipped_values
-from rlx.config.schema import TrainConfig
-from rlx.config.settings import defaults
+from rlx.config.schema import NormalizeConfig, TrainConfig, traits_of
+from rlx.config.secrets import masked
+from rlx.config.settings import defaults, flatten
+from rlx.config.words import as_word
 from rlx.envs.adaptation import Adaptation
 from rlx.envs.quick_check import quick_check
 from rlx.runs.checkpoints import Checkpoint, best_checkpoint, list_checkpoints
@@ -39,6 +39,7 @@ def log_opening(config: TrainConfig) -> None:
 
     env, algo = config.env, config.algo
     log.info("%s on %s, with %s.", algo.label or algo.name, env.name, _source_of_values(config))
+    log.info("Settings: %s", " ".join(_chosen_settings(config)))
     observations, _, trial = quick_check(env, config.hardware)
     if trial.recipe and (notes := Adaptation(**trial.recipe).notes):
         log.info("Adapted for SB3: %s.", "; ".join(" ".join(note.split()) for note in notes))
@@ -65,13 +66,21 @@ def log_opening(config: TrainConfig) -> None:
 
 def _source_of_values(config: TrainConfig) -> str:
     if config.tuned_by:
-        return f"tuned values from {config.tuned_by}"
-    env = config.env
-    if isinstance(env, GymConfig) and is_id(env.id):
-        values = shipped_values(config.algo.name, env_keys(env.id)[0], env.id, env.id)
-        if values.get("tuned_by"):
-            return f"default values; env={env.id} would take those of {values['tuned_by']}"
-    return "default values: there are no tuned ones for it"
+        return f"values from {config.tuned_by}"
+    return "SB3's defaults" + ("" if config.recipe == "sb3" else ": there is no entry for it")
+
+
+def _chosen_settings(config: TrainConfig) -> list[str]:
+    """Return the words for the budget, and for each key of the learning that is not its default."""
+    values = config.to_dict()
+    usual = flatten({"algo": defaults(type(config.algo)), "normalize": defaults(NormalizeConfig)})
+    learning = flatten({"algo": values["algo"], "normalize": values["normalize"]})
+    shown = {"total_timesteps": config.total_timesteps, "n_envs": config.n_envs} | {
+        key: value
+        for key, value in learning.items()
+        if value != usual.get(key) and key != "algo.name" and not traits_of(key).is_note
+    }
+    return [f"{key}={as_word(value)}" for key, value in flatten(masked(shown)).items()]
 
 
 def log_ranks(config: TrainConfig) -> None:

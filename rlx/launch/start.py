@@ -80,7 +80,8 @@ def prepare_new_run(
 ) -> Launch:
     """Check that a new run can start, and create its folder.
 
-    `command` and `overrides` are recorded as the user typed them. `python` is None for a command.
+    `command` and `overrides` are recorded as the user typed them. `python` is None for a command,
+    which has called `set_up_process`.
     """
     folder, caller = RunFolder(path.absolute()), python.caller if python else Caller()
     under_torchrun = torchrun_shape() is not None
@@ -89,8 +90,6 @@ def prepare_new_run(
     if python:
         python = python.with_registered_env(config)
         config = python.new_config(config)
-    else:
-        set_up_process(config)
     config = checks.check_new_run(folder, config, overrides, caller.callbacks)
 
     if under_torchrun and (existing := _folder_from_torchrun(folder, config)):

@@ -20,7 +20,7 @@ from rlx.algorithms.building import construct
 from rlx.algorithms.host_memory import HOST, loads
 from rlx.algorithms.policy import Policy
 from rlx.algorithms.rng import preserved_rng
-from rlx.algorithms.sb3.inference import NO_REPLAY_BUFFER, build_for_inference
+from rlx.algorithms.sb3.inference import build_for_inference, no_replay_buffer
 from rlx.algorithms.sb3.weights import Weights, adopt_policy_weights, restore_weights
 from rlx.config.algorithms import ALGORITHMS, AlgoConfig, Algorithm, algorithm_of
 from rlx.envs.vec_env import SpacesVecEnv
@@ -170,7 +170,7 @@ class SavedModel:
 
     def _rebuild_subclass(self, algo: AlgoConfig) -> BaseAlgorithm:
         # SB3's `load` would call the subclass with no environment and none of its own arguments.
-        no_buffer = {key: value for key, value in NO_REPLAY_BUFFER.items() if hasattr(algo, key)}
+        no_buffer = {key: value for key, value in no_replay_buffer().items() if hasattr(algo, key)}
         env = SpacesVecEnv(self.attributes["n_envs"], *self.spaces)
         model = construct(dataclasses.replace(algo, **no_buffer), env, seed=None, device=HOST)
         vars(model).update(self._unpickle_with_code(*self.attributes))

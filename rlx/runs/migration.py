@@ -127,7 +127,8 @@ def _migrate_config(old: Values, overrides: list[str]) -> Values:
     if typed and not algo.get("label"):
         algo["label"] = typed[-1]
     algo.setdefault("user_keys", None)  # Before this note, a subclass got every recorded value.
-    return old | {"env": env, "algo": algo}
+    recipe = "zoo" if old.get("tuned_by") else "sb3"
+    return {"recipe": recipe} | old | {"env": env, "algo": algo}
 
 
 def _migrate_incident(old: Values) -> Values:
@@ -283,6 +284,8 @@ def _migrate_sweep(old: Values, sweep: SweepFolder, *, for_resume: bool) -> Valu
         if sweeper := search.pop("sweeper", None):
             _migrate_optuna_sweeper(search, sweeper, values["jobs"])
         search["config"] = _migrate_config(search["config"], search["fixed"])
+        # Its new trials start from the values that the old ones did.
+        search["fixed"] = [*search["fixed"], f"recipe={search['config']['recipe']}"]
     if for_resume:
         _add_keys_from_seed(values, sweep)
     return values

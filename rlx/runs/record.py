@@ -132,6 +132,11 @@ class Change:
     before: Any
 
 
+# A shorter run gets no diagnosis.
+MIN_JUDGED_STEPS, MIN_JUDGED_EPISODES = 2_000, 20
+NO_PROGRESS = "no_better_than_random"  # the kind of diagnosis that comes before its likely causes
+
+
 @dataclass(frozen=True)
 class Diagnosis:
     """A likely reason why a run did not learn: the evidence, and the keys to try."""

@@ -66,7 +66,7 @@ def run_grid(command: Command, resolver: Resolver, resolved: Resolved) -> int:
     parallel = min(parallel, len(combinations))
     # The server starts this early so that it imports torch while the other jobs are planned.
     with job_server(config, parallel) as server:
-        planned = planning.plan_jobs(resolver, sweep, combinations)
+        planned = planning.plan_jobs(resolver, sweep, combinations, server)
         jobs = {RunFolder(sweep.path / job.folder): job for job in planned.values()}
         if len(jobs) < len(planned):
             raise InputError(

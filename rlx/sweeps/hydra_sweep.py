@@ -89,7 +89,8 @@ class HydraSweep:
         """Write the job's .hydra/. Return its `hydra.job.env_set`, and its folder under `chdir`."""
         number = [self._sweep.path / job.folder for job in self._record.jobs].index(run.path)
         overrides = [*self._record.jobs[number].overrides, *self._hydra_words]
-        self._running[run] = self._resolver.resolve(overrides, job_number=number)
+        resolved = self._resolver.resolve(overrides, job_number=number)
+        self._running[run] = self._resolver.fit(resolved)
         tree = self._running[run].tree
         with open_dict(tree.hydra):
             tree.hydra.mode = RunMode.MULTIRUN

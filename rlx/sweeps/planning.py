@@ -1,10 +1,12 @@
 """Planning a sweep's jobs and checking them, before anything is written.
 
 Each job is checked twice: here against the schema, and then in a child process that builds its
-environment and model. That way the sweep's own process imports neither torch nor the user's code.
+environment and model. A child also looks at each environment for the recipe. That way the sweep's
+own process imports neither torch nor the user's code.
 """
 
 import dataclasses
+import functools
 import json
 import logging
 import os
@@ -13,9 +15,10 @@ from collections.abc import Callable, Mapping, Sequence
 from omegaconf import DictConfig
 
 from rlx.config.environments import SUCCESS_KEY
+from rlx.config.general_recipe import Task
 from rlx.config.resolver import Resolved, Resolver
 from rlx.config.schema import TrainConfig, parse_config, traits_of
-from rlx.config.secrets import held_variables
+from rlx.config.secrets import held_variables, watch_references
 from rlx.config.settings import flatten, validate
 from rlx.config.sweeps import SweepConfig
 from rlx.config.words import key_of
@@ -23,6 +26,7 @@ from rlx.envs.quick_check import with_success_column
 from rlx.errors import InputError, RunError
 from rlx.launch.checks import check_new_run
 from rlx.launch.creation import refuse_if_taken
+from rlx.launch.inspection import inspect_task
 from rlx.launch.messages import resume_command
 from rlx.launch.node import torchrun_shape
 from rlx.policies.warm_start import with_init_normalizer
@@ -81,6 +85,7 @@ def plan_job(
     overrides: list[str],
     number: int,
     find_init_copy: Callable[[TrainConfig], RunFolder | None] = lambda config: None,
+    server: ForkServer | None = None,
 ) -> Job:
     """Resolve one job's overrides, and check them against the schema.
 
@@ -88,6 +93,7 @@ def plan_job(
     """
     overrides = [word for word in overrides if key_of(word) != "parallel"]
     resolved = resolver.resolve(overrides, job_number=number)
+    resolved = resolver.fit(resolved, functools.partial(_inspect_in_child, server))
     typed = config = resolved.config
     if sibling := find_init_copy(typed):
         config = dataclasses.replace(typed, init=str(sibling.init.path), vecnormalize=None)
@@ -99,19 +105,38 @@ def plan_job(
 
 
 def plan_jobs(
-    resolver: Resolver, sweep: SweepFolder, overrides_by_label: Mapping[str, list[str]]
+    resolver: Resolver,
+    sweep: SweepFolder,
+    overrides_by_label: Mapping[str, list[str]],
+    server: ForkServer | None = None,
 ) -> dict[str, Job]:
     """Plan several jobs, and raise if any is invalid. A label names its job in an error."""
     jobs, problems = {}, []
     for number, (label, overrides) in enumerate(overrides_by_label.items()):
         try:
-            jobs[label] = job = plan_job(resolver, overrides, number)
+            jobs[label] = job = plan_job(resolver, overrides, number, server=server)
             if os.path.lexists(sweep.path / job.folder):
                 refuse_if_taken(RunFolder(sweep.path / job.folder))
         except InputError as error:
             problems.append(f"{label}: {error}")
     _raise_for_problems(problems)
     return jobs
+
+
+def _inspect_in_child(server: ForkServer | None, config: TrainConfig, with_copies: bool) -> Task:
+    variables = held_variables()
+    with Child.start(_send_task, config, with_copies, variables=variables, server=server) as child:
+        try:
+            return child.receive()
+        except ChildFailed as error:
+            name = config.env.name
+            raise RunError(f"Nothing was started: the check of {name} {error}.") from None
+
+
+def _send_task(parent: Channel, config: TrainConfig, with_copies: bool) -> None:
+    log_to_console()
+    watch_references(config.to_dict())
+    parent.send(inspect_task(config, with_copies))
 
 
 def check_jobs(

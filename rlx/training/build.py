@@ -31,9 +31,10 @@ from rlx.system.resources import available_cores
 from rlx.system.user_code import import_object, source_checksums, user_classes
 from rlx.training.checkpointer import Checkpointer, Stateful
 from rlx.training.context import RankContext
+from rlx.training.diagnosis_hook import DiagnosisHook
 from rlx.training.envs import Envs, LocalEnvs
 from rlx.training.evaluation_hook import EvaluationHook
-from rlx.training.hooks import DiagnosisHook, Hook, ProgressHook, StoppingHook, VideoHook
+from rlx.training.hooks import Hook, ProgressHook, StoppingHook, VideoHook
 from rlx.training.metrics import Metrics, UpdateLogger
 from rlx.training.parameter_server import Server, Worker
 from rlx.training.preflight import spaces_only
@@ -133,7 +134,7 @@ def _assemble(
             EvaluationHook(context, agent, envs, metrics, evaluations),
             *([VideoHook(context, agent, envs)] if context.config.video.every else []),
             StoppingHook(context, evaluations),
-            DiagnosisHook(context, agent),
+            DiagnosisHook(context, agent, metrics, envs.global_step),
         ]
     for hook in hooks:
         resources.callback(hook.close)

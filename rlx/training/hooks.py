@@ -1,22 +1,16 @@
 """Hooks: the work that the main rank does between iterations, while the other ranks wait."""
 
 import logging
-import math
 import sys
 import time
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-from gymnasium import spaces
 from tqdm import tqdm
 
 from rlx.algorithms.agent import Agent
-from rlx.config.algorithms import algorithm_of
-from rlx.envs.adaptation import choice_counts
 from rlx.evaluation.recording import VideoQueue
-from rlx.runs.discovery import find_logs
 from rlx.runs.logs import Evaluation, Recent
 from rlx.runs.record import FinishCause, FinishReason
 from rlx.system.console import NOTEBOOK_COLUMNS, in_notebook
@@ -198,74 +192,3 @@ class VideoHook(Hook):
 
     def close(self) -> None:
         self._queue.cancel()
-
-
-class DiagnosisHook(Hook):
-    """Looks for reasons why a finished run did not learn, and writes them to its record."""
-
-    _REPLAY_ROWS = 2_000
-    _MIN_ACTIONS = 5
-
-    def __init__(self, context: RankContext, agent: Agent) -> None:
-        self._context, self._agent = context, agent
-
-    def on_finish(self) -> None:
-        # Imported late, since Arrow takes memory that training can use.
-        from rlx.analysis.diagnosis import Sample, diagnose
-        from rlx.analysis.loading import read_runs
-
-        run, config = self._context.run, self._context.config
-        try:
-            with self._context.heartbeat.stalls.paused():
-                sample = Sample(**self._exploration_facts(), **self._buffer_facts())
-                runs = read_runs(find_logs([run.path]))
-                diagnoses = diagnose(runs[0], config, sample) if runs else []
-        except Exception as error:
-            # A subclass may keep anything in its buffers.
-            log.info("Could not look for faults in training: %r", error, extra={"file_only": True})
-            return
-        if diagnoses:
-            run.update(diagnoses=list(diagnoses))
-
-    def _exploration_facts(self) -> dict[str, Any]:
-        """Return the fields of a `Sample` that say how widely an on-policy agent explores."""
-        model: Any = self._agent.model
-        actions = model.action_space
-        if not hasattr(model, "rollout_buffer"):
-            return {}
-        if not isinstance(actions, spaces.Box):
-            is_masked = algorithm_of(self._context.config.algo).masked
-            return {} if is_masked else {"largest_entropy": np.log(choice_counts(actions)).sum()}
-        if model.use_sde:
-            return {}
-        return {
-            "initial_std": math.exp(model.policy.log_std_init),
-            "action_range": float((actions.high - actions.low).min()),
-        }
-
-    def _buffer_facts(self) -> dict[str, Any]:
-        """Return the fields of a `Sample` that come from the last rollout or replay rows."""
-        model: Any = self._agent.model
-        buffer: Any = getattr(model, "rollout_buffer", None) or self._agent.replay_buffer
-        if buffer is None or not buffer.size():
-            return {}
-        rows = slice(None)
-        if not hasattr(model, "rollout_buffer"):
-            end = buffer.pos or buffer.buffer_size
-            rows = slice(max(0, end - self._REPLAY_ROWS), end)
-
-        magnitudes = []
-        parts = getattr(model.observation_space, "spaces", {None: model.observation_space})
-        for key, space in parts.items():
-            if isinstance(space, spaces.Box) and len(space.shape) < 3:  # SB3 scales images itself.
-                observations = buffer.observations if key is None else buffer.observations[key]
-                magnitudes.append(float(np.abs(observations[rows], dtype=float).max()))
-        facts = {"largest_observation": max(magnitudes, default=None)}
-
-        space = model.action_space
-        if isinstance(space, spaces.Box) and buffer.actions[rows].size >= self._MIN_ACTIONS:
-            actions = buffer.actions[rows].reshape(-1, *space.shape)
-            if not model.policy.squash_output:
-                actions = 2 * (actions - space.low) / (space.high - space.low) - 1
-            facts["saturated_actions"] = float(np.mean(np.abs(actions) > 0.98))
-        return facts

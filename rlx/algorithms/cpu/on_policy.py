@@ -53,12 +53,12 @@ class FastOnPolicyAgent(FastAgent, OnPolicyAgent):
         self._collect_without_callbacks(env)
         return True
 
-    def update(self) -> None:
+    def train(self) -> None:
         if self.uses_fast_path():
             self.begin_update()
             self.end_update(self.fast_update())
         else:
-            super().update()
+            super().train()
 
     @abstractmethod
     def fast_update(self) -> dict[str, float]:

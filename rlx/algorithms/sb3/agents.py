@@ -18,6 +18,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.type_aliases import TrainFreq
 
+from rlx.algorithms.action_scale import ActionScale
 from rlx.algorithms.agent import Agent
 from rlx.algorithms.host_memory import HOST, copy_to
 from rlx.algorithms.rng import rng_state
@@ -216,6 +217,7 @@ class OnPolicyAgent(SB3Agent):
     """The adapter for A2C, PPO and the other algorithms that learn from one rollout at a time."""
 
     model: OnPolicyAlgorithm
+    action_scale: ActionScale | None = None  # set under `normalize.actions`
 
     def set_up(
         self,
@@ -245,6 +247,11 @@ class OnPolicyAgent(SB3Agent):
         return model.collect_rollouts(model.env, self.callback, model.rollout_buffer, model.n_steps)
 
     def update(self) -> None:
+        with self._learning():
+            self.train()
+
+    def train(self) -> None:
+        """Take the gradient steps on the rollout buffer."""
         if self.group.size == 1:
             self.model.train()
         else:
@@ -253,15 +260,30 @@ class OnPolicyAgent(SB3Agent):
     def compute_gradient(self) -> torch.Tensor:
         """Return the flat gradient of an update without applying it, for a parameter server."""
         found: list[torch.Tensor] = []
-        with gradients.intercepting(self.model, found.append):
+        with self._learning(), gradients.intercepting(self.model, found.append):
             self.model.train()
         return found[0]
 
     def apply_gradient(self, gradient: torch.Tensor) -> None:
         """Make one update with what `compute_gradient` returned, or a mean of several such."""
         self.update_learning_rate(self.policy.optimizer)
-        gradients.apply_gradient(self.model, gradient, self.model.max_grad_norm)
+        with self._learning():
+            gradients.apply_gradient(self.model, gradient, self.model.max_grad_norm)
         self.n_updates += 1
+
+    def run_own_learn(self, before_rollout: Callable[[], bool]) -> bool:
+        train = self.model.train
+
+        def scaled_train(*arguments: Any, **keywords: Any) -> None:
+            with self._learning():
+                train(*arguments, **keywords)
+
+        methods = {"train": scaled_train} if self.action_scale else {}
+        with overriding_methods(self.model, **methods):
+            return super().run_own_learn(before_rollout)
+
+    def _learning(self) -> contextlib.AbstractContextManager[None]:
+        return self.action_scale.in_unit_range() if self.action_scale else contextlib.nullcontext()
 
 
 class OffPolicyAgent(SB3Agent):

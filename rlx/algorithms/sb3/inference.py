@@ -1,20 +1,39 @@
-"""The private parts of SB3 that loading and exporting a policy need."""
+"""The private parts of SB3 that loading, scaling and exporting a policy need."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.distributions import (
+    DiagGaussianDistribution,
+    StateDependentNoiseDistribution,
+)
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
-from torch import Tensor
+from torch import Tensor, nn
 
-# With these arguments an off-policy model allocates next to no replay buffer.
-NO_REPLAY_BUFFER: dict[str, Any] = {
-    "buffer_size": 1,
-    "replay_buffer_class": None,
-    "replay_buffer_kwargs": {},
-    "optimize_memory_usage": False,
-}
+from rlx.algorithms.sb3.namespaces import is_sb3_module
+
+
+def no_replay_buffer() -> dict[str, Any]:
+    """Return the arguments with which an off-policy model allocates next to no replay buffer."""
+    return {
+        "buffer_size": 1,
+        "replay_buffer_class": None,
+        "replay_buffer_kwargs": {},  # SB3 writes into this, so each model needs a new one.
+        "optimize_memory_usage": False,
+    }
+
+
+def has_own_distribution(policy: Any) -> bool:
+    """Return whether an actor-critic's actions may be other than SB3's Gaussian on `action_net`."""
+    methods = "forward", "evaluate_actions", "_predict", "_get_action_dist_from_latent"
+    return not (
+        type(policy.action_dist) in (DiagGaussianDistribution, StateDependentNoiseDistribution)
+        and type(policy.action_net) is nn.Linear
+        and policy.action_net.bias is not None
+        and all(is_sb3_module(getattr(policy, name).__module__) for name in methods)
+    )
 
 
 def last_observations(attributes: Mapping[str, object]) -> tuple[object, object]:
@@ -33,7 +52,7 @@ def build_for_inference(
     vars(model).update(attributes, device=model.device, env=None, verbose=0)
     if isinstance(model, OffPolicyAlgorithm):
         # Versions of SB3 have saved train_freq in several forms, and acting does not need it.
-        vars(model).update(NO_REPLAY_BUFFER, train_freq=1)
+        vars(model).update(no_replay_buffer(), train_freq=1)
     model._setup_model()
     return model
 

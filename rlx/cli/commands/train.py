@@ -42,7 +42,7 @@ def main(arguments: list[str]) -> int:
     is_sweep = "--multirun" in command.flags or resolved.tree.hydra.mode is RunMode.MULTIRUN
     _check_mode(command, choices, is_sweep)
     if command.flags.get("--cfg") == "job":
-        _print_config(resolved.config, command.flags.get("--package"))
+        _print_config(_fitted(resolver, resolved).config, command.flags.get("--package"))
         return 0
     if command.only_shows:
         print_for_flags(command, resolver, first_job)
@@ -79,8 +79,11 @@ def _check_mode(command: Command, choices: list[list[str]], is_sweep: bool) -> N
 
 
 def _train_one(command: Command, resolver: Resolver, resolved: Resolved) -> int:
-    from rlx.launch.start import prepare_new_run, start
+    from rlx.launch.inspection import inspect_task
+    from rlx.launch.start import prepare_new_run, set_up_process, start
 
+    set_up_process(resolved.draft)
+    resolved = resolver.fit(resolved, inspect_task)
     config = resolved.config
     launch = prepare_new_run(
         resolved.folder("hydra.run.dir"), config, command.typed, resolved.words
@@ -90,6 +93,13 @@ def _train_one(command: Command, resolver: Resolver, resolved: Resolved) -> int:
     with launch.run.starting():
         task = functools.partial(exit_code_of, lambda: start(launch))
         return run_as_hydra_job(resolver, resolved.tree, launch.run.path, task)
+
+
+def _fitted(resolver: Resolver, resolved: Resolved) -> Resolved:
+    from rlx.launch.inspection import inspect_task
+
+    with contextlib.redirect_stdout(sys.stderr):  # The environment may print.
+        return resolver.fit(resolved, inspect_task)
 
 
 def _print_config(config: TrainConfig, package: str | None) -> None:

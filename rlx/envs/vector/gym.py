@@ -3,6 +3,7 @@
 import array
 import contextlib
 import copy
+import dataclasses
 import statistics
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -24,7 +25,7 @@ from rlx.envs.state import (
     numeric_attributes,
     save_state,
 )
-from rlx.envs.trial import Trial, try_out
+from rlx.envs.trial import Trial, build_measured, try_out
 from rlx.envs.vector.base import (
     EndedEpisodes,
     EnvSnapshot,
@@ -69,7 +70,7 @@ class GymVectorEnv(VectorEnv):
         with contextlib.ExitStack() as close_on_error:
             for seed in seeds:
                 with seeded_global_rng(seed):
-                    env = make()
+                    env, self._build_cost = build_measured(make)
                 close_on_error.callback(env.close)
                 is_user_env = has_user_code or user_classes(layers(env))
                 self._copies.append(_UserEnvCopy(env, seed) if is_user_env else _EnvCopy(env))
@@ -198,7 +199,8 @@ class GymVectorEnv(VectorEnv):
     def try_out(
         self, indices: Sequence[int], steps: int, seconds: float, cautious: bool
     ) -> list[Trial | None]:
-        return self._map(indices, lambda env: try_out(env, steps, seconds, cautious))
+        trials = self._map(indices, lambda env: try_out(env, steps, seconds, cautious))
+        return [dataclasses.replace(trial, build_cost=self._build_cost) for trial in trials]
 
     def use_fast_rng_swap(self) -> None:
         if isinstance(self._caller_rng, PreservedRng):
