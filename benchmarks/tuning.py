@@ -21,7 +21,7 @@ TASKS = {
     "ppo-Pendulum-v1": ("env.id=Pendulum-v1", "algo=ppo", "n_envs=2", "total_timesteps=27000"),
     "dqn-CartPole-v1": ("env.id=CartPole-v1", "algo=dqn", "total_timesteps=10800"),
 }
-COMMON = "env=gym", "hardware.vec=inline", "hardware.threads=1", "parallel=auto"
+COMMON = "env=gym", "recipe=sb3", "hardware.vec=inline", "hardware.threads=1", "parallel=auto"
 TEST_SEEDS = "seed=1001,1002,1003,1004,1005"
 PLAIN = "tune.rungs=1", "tune.finalists=1", "tune.seeds=0"
 

@@ -3,7 +3,7 @@
     python benchmarks/zoo_scores.py [FOLDER] [--rows ppo-Acrobot-v1 ...] [--seeds 0 ...] [--stock]
 
 It takes several hours on one core, and continues where it was stopped. It needs Box2D, minigrid
-and panda-gym. With --stock, a plain SB3 script trains on the same values and seeds instead.
+and panda-gym. With --stock, a plain SB3 script trains on the Zoo's values instead.
 """
 
 import argparse
@@ -40,10 +40,14 @@ ROWS = [
     Row("ppo", "Acrobot-v1", -73.5, 18.2),
     Row("ppo", "LunarLander-v3", 242.1, 31.8),
     Row("ppo", "MiniGrid-DoorKey-5x5-v0", 0.964, 0.006),
-    Row("ppo", "Hopper-v5", 2410, 10, seeds=1),
-    Row("a2c", "CartPole-v1", 500),
-    Row("dqn", "MountainCar-v0", -100.8, 9.9),
-    Row("qrdqn", "CartPole-v1", 500),
+    Row("ppo", "Hopper-v5", 2410, 10, seeds=5),
+    Row("ppo", "Walker2d-v5", 3479, 822, seeds=1),
+    Row("ppo", "Ant-v5", 1327, 452, seeds=1),
+    Row("ppo", "MountainCarContinuous-v0", 88.3, 2.6, seeds=10),
+    Row("a2c", "CartPole-v1", 500, seeds=10),
+    Row("dqn", "CartPole-v1", 500, seeds=10),
+    Row("dqn", "MountainCar-v0", -100.8, 9.9, seeds=10),
+    Row("qrdqn", "CartPole-v1", 500, seeds=10),
     Row("trpo", "Pendulum-v1", -174.6, 127.6),
     Row("tqc", "Pendulum-v1", -151.3, 87.9),
     Row("ddpg", "Pendulum-v1", -152.1, 94.3),
@@ -96,7 +100,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", nargs="?", type=Path, default=Path("outputs/zoo-scores"))
     parser.add_argument("--rows", nargs="+", choices=[row.name for row in ROWS])
-    parser.add_argument("--seeds", nargs="+", type=int, choices=range(3), default=range(3))
+    parser.add_argument("--seeds", nargs="+", type=int, default=range(10))
     parser.add_argument("--stock", action="store_true")
     options = parser.parse_args()
     rows = [row for row in ROWS if row.name in (options.rows or [row.name])]

@@ -17,7 +17,7 @@ from rlx.envs.families.gym import make_env
 
 def main(folder: Path, words: list[str]) -> None:
     torch.set_num_threads(1)
-    config = resolve(words)
+    config = resolve(["recipe=zoo", *words])
     env = make_vec_env(lambda: make_env(config.env), config.n_envs, seed=config.seed)
     arguments, normalize = constructor_arguments(config.algo, env), config.normalize
     if normalize.obs or normalize.reward:

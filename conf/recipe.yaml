@@ -2,15 +2,24 @@
 # which adapts to the values below. docs/recipes.md has the format, and docs/learning.md the scores.
 
 ppo:
-  mujoco: {}
-  MountainCarContinuous-v0: {total_timesteps: 100_000}
+  Hopper-v5, Walker2d-v5:
+    algo: {gamma: 0.995}
+  Ant-v5, InvertedPendulum-v5, InvertedDoublePendulum-v5, Pusher-v5: {}
+  # Noise that is drawn anew at each step seldom swings the car up, and then it learns to stand still.
+  MountainCarContinuous-v0:
+    total_timesteps: 100_000
+    algo: {use_sde: true, n_steps: 128, gamma: 0.999, policy_kwargs: {log_std_init: -1}}
 
 a2c:
   CartPole-v1: {total_timesteps: 200_000}
 
-qrdqn:
-  CartPole-v1: {total_timesteps: 50_000}
-
 dqn:
-  CartPole-v1: {total_timesteps: 50_000}
-  MountainCar-v0: {total_timesteps: 120_000}
+  CartPole-v1: &cartpole
+    total_timesteps: 50_000
+    algo: {gamma: 0.99, n_steps: 5, learning_rate: lin_1e-3, exploration_final_eps: 0.02}
+  MountainCar-v0:
+    total_timesteps: 120_000
+    algo: {gamma: 0.99, n_steps: 4, exploration_final_eps: 0.01}
+
+qrdqn:
+  CartPole-v1: *cartpole

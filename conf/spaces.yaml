@@ -1,5 +1,5 @@
 # The spaces that `rlx tune` searches by default, in Hydra's sweep syntax. A list is a choice of
-# values. Other keys keep their tuned values. Network sizes are left out, so that all trials cost
+# values. Other keys get the recipe's values. Network sizes are left out, so that all trials cost
 # about the same.
 
 ppo, maskable_ppo, recurrent_ppo:

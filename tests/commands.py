@@ -27,8 +27,9 @@ FORKS.set_forkserver_preload(_PRELOADED)
 
 RLX = [sys.executable, "-m", "rlx"]
 TESTS = Path(__file__).parent
-# Two tests share two cores, and most have no use for an evaluation.
-QUICK = ["hardware.threads=1", "eval.episodes=0"]
+# Two tests share two cores, and most have no use for an evaluation. Most also count on values that
+# do not follow the budget; test_recipe_runs.py has the runs under the default recipe.
+QUICK = ["hardware.threads=1", "eval.episodes=0", "recipe=zoo"]
 REAL_GPU = "RLX_TEST_GPU" in os.environ
 _STAND_IN = TESTS / "gpu/site"
 

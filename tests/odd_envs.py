@@ -174,8 +174,10 @@ class Costly(Spaces):
 
     is_taken = False
 
-    def __init__(self, limit=None):
+    def __init__(self, limit=None, seconds=0, megabytes=0):
         super().__init__()
+        time.sleep(seconds)
+        self.data = np.ones(megabytes * 10**6, np.uint8)
         self.limit, self.lock = limit, filelock.FileLock("simulator.lock")
         if limit == "machine":
             self.lock.acquire(timeout=0)
@@ -188,3 +190,26 @@ class Costly(Spaces):
     def close(self):
         Costly.is_taken = self.limit == "ever"
         self.lock.release()
+
+
+@registered
+class Sharing(Spaces):
+    """All copies drive one simulator, with no error."""
+
+    position = 0
+
+    def reset(self, *, seed=None, options=None):
+        Sharing.position = 0
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        Sharing.position += 1
+        observation, _, *rest = super().step(action)
+        return observation, float(Sharing.position), *rest
+
+
+@registered
+class Slow(Spaces):
+    def step(self, action):
+        time.sleep(0.02)
+        return super().step(action)

@@ -47,7 +47,10 @@ PRIVATE_NAMES = {
     ],
     "RecurrentPPO": ["_last_lstm_states"],
     "ARS": ["_do_one_update(callback, async_eval)"],
-    "ActorCriticPolicy": ["_predict(observation, deterministic)"],
+    "ActorCriticPolicy": [
+        "_predict(observation, deterministic)",
+        "_get_action_dist_from_latent(latent_pi)",
+    ],
     "StateDependentNoiseDistribution": ["_latent_sde"],
     "NormalActionNoise": ["_sigma"],
     "BaseCallback": [

@@ -15,9 +15,9 @@ class Case:
     n_envs: int
     # Agent steps in one timed window. It holds whole iterations, wherever it starts.
     window: int
-    # rlx's name for the environment, and whatever undoes its tuned values.
+    # rlx's name for the environment, and whatever undoes RL Zoo's values for it.
     rlx: tuple[str, ...]
-    # What rlx's tuned values amount to; a test compares the two models.
+    # What rlx's values amount to; a test compares the two models.
     arguments: dict[str, Any] = field(default_factory=dict)
     normalize: bool = False
     # A window that is over before the machine's speed has drifted, if iterations are that short.
@@ -38,13 +38,13 @@ class Case:
         if self.has_extractor:
             own.append("algo.policy_kwargs.features_extractor_class=speed.own_code.Extractor")
         own.append(f"hardware.device={DEVICE}")
-        return [*self.rlx, *own, f"algo={self.algo}", f"n_envs={self.n_envs}"]
+        return ["recipe=zoo", *self.rlx, *own, f"algo={self.algo}", f"n_envs={self.n_envs}"]
 
 
 _PACMAN = "MsPacmanNoFrameskip-v4"
 _COURIER = "speed.own_environments:Courier-v0"
 _REACH = "speed.own_environments:Reach-v0"
-_PENDULUM = ("env=gym", "env.id=Pendulum-v1")
+_PENDULUM = ("env=pendulum", "recipe=sb3")
 
 CASES = {
     "a2c-pacman": Case(
@@ -92,7 +92,7 @@ CASES = {
         "Hopper-v5",
         n_envs=8,
         window=16_384,
-        rlx=("env=mujoco", "env.id=Hopper-v5"),
+        rlx=("env=hopper", "recipe=sb3", "normalize.obs=true", "normalize.reward=true"),
         normalize=True,
         peers=("sbx",),
     ),
@@ -138,7 +138,7 @@ CASES = {
         "ddpg", "Pendulum-v1", n_envs=1, window=150, rlx=_PENDULUM, peers=("sbx",)
     ),
     "qrdqn-cartpole": Case(
-        "qrdqn", "CartPole-v1", n_envs=1, window=400, rlx=("env=gym", "env.id=CartPole-v1")
+        "qrdqn", "CartPole-v1", n_envs=1, window=400, rlx=("env=cartpole", "recipe=sb3")
     ),
     "sac-her": Case(
         "sac",

@@ -1,4 +1,4 @@
-# docs/environments.md has the format. RL Baselines3 Zoo 2.9.2 is under the MIT licence.
+# docs/recipes.md has the format. RL Baselines3 Zoo 2.9.2 is under the MIT licence.
 
 always:
   gradients_per_update: 1 # the server applies every gradient as it arrives

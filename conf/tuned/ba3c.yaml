@@ -1,4 +1,4 @@
-# docs/environments.md has the format.
+# docs/recipes.md has the format.
 
 # The optimiser and the batch of 32 samples per worker are those of Distributed BA3C (arXiv 1801.02852).
 always:

@@ -1,4 +1,4 @@
-# From RL Baselines3 Zoo 2.9.2 (MIT licence), under its ids. docs/environments.md has the format.
+# From RL Baselines3 Zoo 2.9.2 (MIT licence), under its ids. docs/recipes.md has the format.
 
 # Each step brings a gradient step and is slow, so save and evaluate after fewer steps.
 always:

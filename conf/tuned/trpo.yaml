@@ -1,4 +1,4 @@
-# From RL Baselines3 Zoo 2.9.2 (MIT licence), under its ids. docs/environments.md has the format.
+# From RL Baselines3 Zoo 2.9.2 (MIT licence), under its ids. docs/recipes.md has the format.
 
 CartPole-v1:
   total_timesteps: 100_000

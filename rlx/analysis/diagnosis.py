@@ -68,12 +68,10 @@ def diagnose(run: LoadedRun, config: TrainConfig, sample: Sample) -> list[Diagno
     no_progress = _evidence_of_no_progress(run, config)
     collapse = find_collapse(episodes.reward, _LAST_EPISODES)
     is_poor = bool(no_progress or collapse)
-    checks = [
-        _unscaled_values(config, sample, is_poor),
-        _large_updates(run, config, is_poor),
-        _saturated_actions(config, sample) if is_poor else None,
-        _collapsed_entropy(run, config, sample) if is_poor else None,
-    ]
+    large_updates = _large_updates(run, config, is_poor)
+    checks = [_unscaled_values(config, sample, is_poor), large_updates]
+    if is_poor and not large_updates:  # These two would only follow from it.
+        checks += [_saturated_actions(config, sample), _collapsed_entropy(run, config, sample)]
     causes = [cause for cause in checks if cause]
     if no_progress:
         remedy = "" if causes else _general_remedy(run, config, collapse)

@@ -189,8 +189,9 @@ def _obscurity(key: str, values: Sequence[str | None]) -> tuple[bool, ...]:
     """Rank a key for use in labels: names come first, then other values, and then digests."""
     is_digest = key.startswith(SOURCE) or any(str(value).startswith(DIGEST) for value in values)
     is_name = key.endswith((".name", "._target_")) or key == CALLBACKS
-    # The step limit of evaluations is seldom the difference that the user has in mind.
-    return key == STEP_LIMIT, key.endswith(DIGEST), is_digest, not is_name, key.startswith(EARLIER)
+    # Unless the user has typed them, these are seldom the difference that they have in mind.
+    is_aside = key in (STEP_LIMIT, "recipe")
+    return is_aside, key.endswith(DIGEST), is_digest, not is_name, key.startswith(EARLIER)
 
 
 def _experiment_label(settings: Mapping[str, Any], keys: Sequence[str]) -> str:

@@ -14,7 +14,7 @@ usage: rlx train [env=NAME] [algo=NAME] [key=value...] [-m] [--cfg job] [--confi
 
   -m              Sweep over lists: rlx train -m algo=a2c,ppo seed=0,1,2
                   parallel=4 runs four jobs at a time, and parallel=auto one on each core.
-  --cfg job       Show every value that would be used, tuned values included.
+  --cfg job       Show every value that would be used, the recipe's included.
   --config-dir    A folder with env/, algo/ or hardware/ files of your own.
   --hydra-help    Hydra's other flags.
 """
@@ -25,7 +25,7 @@ def train_help(words: Sequence[str]) -> str:
     lines = [_USAGE, "Groups:"]
     lines += [f"  {group}: {', '.join(choices)}" for group, choices in group_choices().items()]
     lines.append("  env also takes any Gymnasium id, as LunarLander-v3 or module:Id.")
-    lines += ["", "The defaults below give way to tuned values."]
+    lines += ["", "The defaults below give way to the recipe's values."]
     for title, keys in key_groups(words).items():
         lines += ["", f"{title}:", *keys]
     return "\n".join(lines)

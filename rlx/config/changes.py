@@ -61,8 +61,8 @@ def _check_may_change(key: str, value: Any, known: Collection[str]) -> None:
             f"{group} cannot change in a run that goes on. Start one with `rlx train "
             f"{group}={value}`; init=RUN takes over the weights, if they fit."
         )
-    if key == "zoo":
-        raise InputError(f"zoo= is read when a run is made. Start one: rlx train zoo={value}")
+    if key in ("recipe", "zoo"):
+        raise InputError(f"{key}= is read when a run is made. Start one: rlx train {key}={value}")
     # For a new key in these sections, `parse_config` has the better message.
     is_checked_later = key.startswith(("env.", "algo.", "logger."))
     if key not in known and not is_checked_later and not traits_of(key).free_form:

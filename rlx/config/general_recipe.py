@@ -62,7 +62,6 @@ def general_values(config: TrainConfig, task: Task) -> dict[str, Any]:
             _a2c(keys)
         case algorithms.TRPOConfig():
             _rollout(keys, _usual_rollout(config))
-            _initial_noise(keys)
         case algorithms.OnPolicyConfig():
             _ppo(keys)
         case algorithms.DQNConfig():
@@ -152,7 +151,8 @@ def _ppo(keys: _Keys) -> None:
         keys.choose("algo.learning_rate", "lin_3e-4")
     else:
         keys.choose("algo.n_epochs", 8)
-        keys.choose("algo.clip_range", 0.3)
+        # A short run has few updates, so each must go further.
+        keys.choose("algo.clip_range", 0.3 if keys.budget < 500_000 else 0.2)
         keys.choose("algo.learning_rate", _falling_rate(keys, 1e-3, at_budget=200_000))
     if isinstance(keys.config.algo, algorithms.RecurrentPPOConfig):
         keys.choose_layers("lstm_hidden_size", 64)
@@ -170,13 +170,9 @@ def _a2c(keys: _Keys) -> None:
 def _exploration(keys: _Keys) -> None:
     if not keys.task.is_continuous:
         keys.choose("algo.ent_coef", 0.01)
-    _initial_noise(keys)
-
-
-def _initial_noise(keys: _Keys) -> None:
-    if keys.task.is_continuous and not keys.has_own_policy:
-        # SB3's noise of 1 puts a third of the actions beyond their bounds. gSDE's is a sum of many.
-        keys.choose("algo.policy_kwargs.log_std_init", -2.0 if keys.get("algo.use_sde") else -0.5)
+    elif keys.get("algo.use_sde") and not keys.has_own_policy:
+        # gSDE's noise is a sum over the last hidden layer, which SB3's default makes too large.
+        keys.choose("algo.policy_kwargs.log_std_init", -2.0)
 
 
 def _usual_rollout(config: TrainConfig) -> int:
@@ -237,17 +233,23 @@ def _dqn(keys: _Keys) -> None:
 
 
 def _actor_critic(keys: _Keys) -> None:
+    algo = keys.config.algo
     _replay(keys, keys.config.n_envs, steps_per_update=1)
-    if isinstance(keys.config.algo, algorithms.DDPGConfig):
-        keys.choose("algo.action_noise", "normal")
-        keys.choose("algo.action_noise_std", 0.2)
+    if isinstance(algo, algorithms.DDPGConfig):
+        if keys.choose("algo.action_noise", "normal"):
+            keys.choose("algo.action_noise_std", 0.2)
     else:
         # SB3 starts at 1, which would drown the normalised rewards for thousands of steps.
         keys.choose("algo.ent_coef", "auto_0.02")
     if keys.task.has_images:
         return
-    keys.choose("algo.learning_rate", _falling_rate(keys, 1.5e-3, at_budget=15_000))
+    rate = 3e-3 if isinstance(algo, algorithms.SACConfig) else 1e-3
+    keys.choose("algo.learning_rate", _falling_rate(keys, rate, at_budget=15_000))
     if keys.budget < 100_000:
+        # With few updates, values must travel back along an episode quickly.
+        keys.choose("algo.gamma", 0.98)
+        if hasattr(algo, "tau"):
+            keys.choose("algo.tau", 0.02)
         keys.choose("algo.batch_size", 128)
         keys.choose_layers("net_arch", [128, 128])
 

@@ -186,7 +186,9 @@ class Resolver:
         before is fitted.
         """
         recipe, may_choose_algo = resolved.recipe, not resolved.is_algo_chosen
-        if not (recipe.is_general or (recipe.looks_at_task and may_choose_algo)):
+        # No task with an entry has masks of its own, but a wrapper may add them.
+        may_have_masks = recipe.looks_at_task and bool(resolved.tree.env.get("wrappers"))
+        if not (recipe.is_general or (may_have_masks and may_choose_algo)):
             return resolved
         draft = resolved.draft
         task = self._task(draft, recipe.is_general and wants_copies(draft), inspect)

@@ -41,9 +41,9 @@ CHECKPOINT_HELP = "latest, best (by evaluation), or a checkpoint's step."
 # A `key=value` that says which environment a policy acts in, or how to rebuild a plain model.
 _POLICY_OVERRIDE = re.compile(
     r"\+{0,2}((env|eval\.kwargs|algo\.policy_kwargs)(\.[\w.-]+)?"
-    r"|eval\.n_envs|zoo|algo|algo\.policy|vecnormalize)="
+    r"|eval\.n_envs|recipe|zoo|algo|algo\.policy|vecnormalize)="
 )
-_ARCHIVE_ONLY_KEY = re.compile(r"env$|algo|zoo|vecnormalize")
+_ARCHIVE_ONLY_KEY = re.compile(r"env$|algo|recipe|zoo|vecnormalize")
 
 log = logging.getLogger(__name__)
 

@@ -111,5 +111,9 @@ class DiagnosisHook(Hook):
             actions = buffer.actions[rows].reshape(-1, *space.shape)
             if not model.policy.squash_output:
                 actions = 2 * (actions - space.low) / (space.high - space.low) - 1
-            facts["saturated_actions"] = float(np.mean(np.abs(actions) > 0.98))
+            # Action noise takes many actions of a saturated policy off the bound.
+            algo: Any = self._context.config.algo
+            noise = algo.action_noise_std if getattr(algo, "action_noise", None) else 0.0
+            bound = max(0.98 - 1.5 * noise, 0.5)
+            facts["saturated_actions"] = float(np.mean(np.abs(actions) > bound))
         return facts

@@ -8,7 +8,7 @@ from rlx.algorithms.arguments import stock_class
 from rlx.algorithms.buffers import replay
 from rlx.algorithms.rng import preserved_rng
 from rlx.algorithms.sb3.agents import ARSAgent, SB3Agent
-from rlx.algorithms.sb3.callbacks import Callbacks, build_callbacks
+from rlx.algorithms.sb3.callbacks import Callbacks, build_callbacks, normalize_evaluations
 from rlx.algorithms.sb3.edits import ModelEdits, are_equal
 from rlx.algorithms.sb3.weights import copy_weights, restore_weights
 from rlx.algorithms.user_state import UserState
@@ -40,6 +40,7 @@ class UserCode:
         # Callbacks from Python were built before the run, and the result is to be the same.
         with preserved_rng():
             self.callbacks = build_callbacks(config.callbacks, context.callbacks)
+        normalize_evaluations(self.callbacks, agent.normalizer)
         subclass = model if config.algo._target_ else None
         self._user_state = UserState(subclass, self.callbacks, list(config.callbacks))
         self._built_layout = self._replay_layout()

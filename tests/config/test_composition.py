@@ -26,7 +26,7 @@ def test_an_algorithm_gets_the_values_tuned_for_the_family_or_the_task():
     atari = configured("env=pacman", "algo=a2c")
     assert (atari.n_envs, atari.algo.ent_coef, atari.algo.vf_coef) == (16, 0.01, 0.25)
     assert configured("env=atari", "env.game=qbert", "algo=ppo").algo.clip_range == "lin_0.1"
-    hopper = configured("env=hopper", "algo=ppo")
+    hopper = configured("env=hopper", "algo=ppo", "recipe=zoo")
     assert (hopper.normalize.obs, hopper.algo.gamma) == (True, 0.999)
     assert not configured("env=hopper", "algo=sac").normalize.obs
 
@@ -80,13 +80,15 @@ def test_the_schema_has_every_sb3_argument_with_sb3s_default(name):
 
 
 def test_cfg_all_resolves_a_tuned_network(start):
-    shown = start("train", "env=hopper", "algo=ppo", "--cfg", "all", "--resolve").wait().stdout
+    words = "train", "env=hopper", "algo=ppo", "--cfg", "all", "--resolve"
+    shown = start(words[0], "recipe=zoo", *words[1:]).wait().stdout
     assert yaml.safe_load(shown)["algo"]["policy_kwargs"]["net_arch"] == [256, 256]
+    assert yaml.safe_load(start(*words).wait().stdout)["n_envs"] == 16
 
 
 def test_cfg_job_shows_what_will_be_used(start, tmp_path):
-    shown = yaml.safe_load(start("train", "env=hopper", "--cfg", "job", "algo=ppo").wait().stdout)
-    assert parse_config(shown) == configured("env=hopper", "algo=ppo")
+    shown = yaml.safe_load(start("train", "env=hopper", "--cfg", "job", "recipe=zoo").wait().stdout)
+    assert parse_config(shown) == configured("env=hopper", "recipe=zoo")
     assert shown["algo"]["policy_kwargs"]["net_arch"] == [256, 256]
     assert list(tmp_path.iterdir()) == []
 
@@ -111,7 +113,7 @@ def test_a_file_that_inherits_from_a_preset_does_not_take_its_name(tmp_path):
     (tmp_path / "env").mkdir()
     (tmp_path / "env/mine.yaml").write_text("defaults: [hopper, _self_]\nid: Swimmer-v5\n")
     config = configured("env=mine", f"--config-dir={tmp_path}")
-    assert (config.env.name, config.algo.gamma) == ("Swimmer-v5", 0.99)
+    assert (config.env.name, config.algo.gamma) == ("Swimmer-v5", 0.9999)  # Swimmer's entry
 
 
 @pytest.mark.parametrize(
@@ -135,7 +137,7 @@ def test_a_key_without_effect_is_warned_of(start, words, warning):
 def test_a_config_knows_who_set_each_value(tmp_path):
     (tmp_path / "algo").mkdir()
     (tmp_path / "algo/mine.yaml").write_text("defaults: [ppo, _self_]\nn_epochs: 10")
-    words = "env=hopper", "algo=mine", "seed=0", "algo.policy_kwargs.ortho_init=true"
+    words = "env=hopper", "recipe=zoo", "algo=mine", "seed=0", "algo.policy_kwargs.ortho_init=true"
     config = configured(f"--config-dir={tmp_path}", *words)
     expected = {
         Origin.USER: [

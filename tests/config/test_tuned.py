@@ -57,7 +57,7 @@ atari:
 
 
 def configured(*words):
-    return resolve(words)
+    return resolve(["recipe=zoo", *words])
 
 
 def newest_id(name):
@@ -80,7 +80,7 @@ def test_every_entry_composes_and_builds_its_model_where_it_is_installed(algo):
             continue
         installed = newest_id(name) if is_id(name) else None
         choice = installed or examples.get(name, name)
-        config = resolver.resolve([f"algo={algo}", f"env={choice}"]).config
+        config = resolver.resolve([f"algo={algo}", f"env={choice}", "recipe=zoo"]).config
         values = config.to_dict()
         for key, wanted in entry.items():
             if key == "algo" and "policy_kwargs" in wanted:
@@ -106,7 +106,7 @@ def test_an_id_gets_the_zoos_budget_values_wrappers_and_normalisation():
     assert configured("env=Hopper-v5").algo == configured("env=hopper").algo
 
 
-@pytest.mark.parametrize("words", ["env=gym env.id=LunarLander-v3", "env=mine:LunarLander-v3"])
+@pytest.mark.parametrize("words", ["env=gym env.id=LunarLander", "env=mine:LunarLander-v3"])
 def test_tuned_values_come_only_with_the_well_known_id(words):
     config = configured(*words.split())
     assert (config.tuned_by, config.n_envs, config.algo.gamma) == (None, 1, 0.99)
@@ -123,9 +123,9 @@ def test_every_atari_id_names_its_rom():
 @pytest.mark.parametrize(
     ("words", "line"),
     [
-        ("env=Acrobot-v1", "a2c on Acrobot-v1, with tuned values from RL Zoo 2.9.2, entry Acro"),
-        ("env=gym env.id=Acrobot-v1", "default values; env=Acrobot-v1 would take those of RL Zoo"),
-        ("env=CartPoleNoVel-v1", "with default values: there are no tuned ones for it"),
+        ("env=Acrobot-v1", "a2c on Acrobot-v1, with values from RL Zoo 2.9.2, entry Acrobot-v1."),
+        ("env=Acrobot-v1 recipe=sb3", "a2c on Acrobot-v1, with SB3's defaults."),
+        ("env=CartPoleNoVel-v1", "with SB3's defaults: there is no entry for it."),
     ],
 )
 def test_the_first_line_says_whose_values_a_run_uses(train, words, line):
@@ -171,7 +171,7 @@ def test_a_zoo_file_takes_the_place_of_the_shipped_values(zoo):
         None,
         0.99,
     )
-    assert dataclasses.astuple(config.normalize) == (False, True, 10, 5, None, 1e-8)
+    assert dataclasses.astuple(config.normalize) == (False, True, False, 10, 5, None, 1e-8, 1e-4)
     assert config.algo.policy_kwargs == {
         "log_std_init": -2,
         "activation_fn": "torch.nn.ReLU",

@@ -90,7 +90,10 @@ def test_a_mask_that_the_algorithm_ignores_is_warned_of(train):
 
 
 def test_check_passes_a_sound_environment(start):
-    found = findings(start("check", "env=CartPole-v1").wait())
+    command = start("check", "env=CartPole-v1").wait()
+    ending = r"This trains ppo for 100,000 steps, in about \d+ \w+ .*\nrlx train env=CartPole-v1\n"
+    assert re.fullmatch(ending, command.stdout.partition("\n\n")[2])
+    found = findings(command)
     assert all(text.startswith("ok") for text in found.values()), found
     assert found["render"] == "ok: 600x400 pixels"
     assert found["rewards"] == "ok: from 1 to 1"
@@ -104,24 +107,24 @@ def test_check_passes_a_sound_environment(start):
         (odd("Mistaken", mistake="bounds"), "bounds", "has the value 7, outside", None),
         (odd("Mistaken", mistake="unseeded"), "seeds", "gave another episode", None),
         (odd("Counting"), "resume", "Counting.episode lasts", None),
-        (odd("Costly", limit="machine"), "copies", "Train with n_envs=1.", None),
         (
             odd("Mistaken", mistake="endless"),
             "episodes",
             "none ended",
             "env.max_episode_steps=1000",
         ),
-        (odd(prize=5000), "rewards", "from 5e+03", "env.reward_scale=0.001"),
-        (odd(observes="bytes"), "observations", "up to 255", "normalize.obs=true"),
+        (odd(prize=0), "rewards", "were 0. Check that a reward can be earned", None),
     ],
-    ids=lambda value: value if value in ("bounds", "seeds", "resume", "copies") else "",
+    ids=lambda value: value if value in ("bounds", "seeds", "resume") else "",
 )
 @pytest.mark.long
 def test_check_names_each_weakness_with_a_remedy(start, env, topic, message, remedy):
-    text = findings(start("check", *env).wait())[topic]
+    command = start("check", *env).wait()
+    text = findings(command)[topic]
     assert text.startswith("warning") and message in text
     if remedy:
         assert remedy in text
+        assert command.stdout.endswith(f" {remedy}\n")
         assert findings(start("check", *env, remedy).wait())[topic].startswith("ok")
 
 

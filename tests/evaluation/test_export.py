@@ -18,8 +18,8 @@ onnxruntime = pytest.importorskip("onnxruntime", reason="needs [export]")
 
 ON_POLICY = "algo.n_steps=16 total_timesteps=32 n_envs=1"
 OFF_POLICY = "algo.learning_starts=20 algo.batch_size=8 algo.buffer_size=99 total_timesteps=30"
-PENDULUM = "env=gym env.id=Pendulum-v1 normalize.obs=true normalize.clip_obs=1"
-CARTPOLE = "env=gym env.id=CartPole-v1"
+PENDULUM = "env=gym env.id=Pendulum-v1 recipe=sb3 normalize.obs=true normalize.clip_obs=1"
+CARTPOLE = "env=gym env.id=CartPole-v1 recipe=sb3"
 CASES = {
     "a2c": f"env=pong {ON_POLICY}",
     "a3c": f"{CARTPOLE} algo.lstm=true {ON_POLICY}",

@@ -39,7 +39,13 @@ def evaluations(run):
 
 
 def test_a_short_run_is_evaluated_ten_times_and_keeps_its_best(no_time_limit):
-    words = "env=gym", "env.id=CartPole-v1", "env.max_episode_steps=40", "total_timesteps=500"
+    words = (
+        "env=gym",
+        "env.id=CartPole-v1",
+        "recipe=sb3",
+        "env.max_episode_steps=40",
+        "total_timesteps=500",
+    )
     frozen = "algo.learning_rate=0", "algo.policy_kwargs.net_arch=[]"
     run = rlx.train(*A2C, *words, *frozen, "callbacks.ruin._target_=plant.Ruin")
     assert [each.step for each in evaluations(run)] == list(range(50, 501, 50))

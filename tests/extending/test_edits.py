@@ -141,7 +141,7 @@ def test_saved_state_does_not_undo_the_keys_of_a_fork(start, run, tmp_path):
 
 def test_a_fork_tunes_the_entropy_coefficient_from_its_own_start(start, run, tmp_path):
     keys = "algo=sac", "algo.learning_starts=2", "algo.policy_kwargs.net_arch=[4]"
-    train(run, "env=gym", "env.id=Pendulum-v1", *keys, "total_timesteps=4")
+    train(run, "env=gym", "env.id=Pendulum-v1", "recipe=sb3", *keys, "total_timesteps=4")
     child = tmp_path / "child"
     changes = "algo.ent_coef=auto_0.25", "total_timesteps=5"
     start("fork", run, *changes, f"hydra.run.dir={child}").wait()

@@ -47,7 +47,7 @@ def test_its_own_predict_is_scored_with_its_own_state(train, start, run):
 
 
 def test_a_narrow_constructor_does_not_block_the_users_keys(train, run):
-    overrides = "env=gym", "env.id=CartPole-v1", target("Narrow"), "algo.n_steps=16"
+    overrides = "env=gym", "env.id=CartPole-v1", "recipe=sb3", target("Narrow"), "algo.n_steps=16"
     train(*overrides, "algo.gamma=0.5", "total_timesteps=20").wait()
     assert record(run)["timesteps"] == 32
     assert json.loads(zipfile.ZipFile(run / "model.zip").read("data"))["gamma"] == 0.5

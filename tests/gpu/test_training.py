@@ -14,7 +14,10 @@ pytestmark = pytest.mark.long
 BATCHED = "algo.n_steps=8 algo.batch_size=8"
 REPLAY = "algo.buffer_size=200 algo.batch_size=8 algo.learning_starts=16 algo.train_freq=8"
 Q_LEARNING = f"{REPLAY} algo.exploration_fraction=1e-9"
-CARTPOLE, PENDULUM = "env=gym env.id=CartPole-v1", "env=gym env.id=Pendulum-v1"
+CARTPOLE, PENDULUM = (
+    "env=gym env.id=CartPole-v1 recipe=sb3",
+    "env=gym env.id=Pendulum-v1 recipe=sb3",
+)
 HER = f"{' '.join(toy('Goal'))} algo.replay_buffer_class=HerReplayBuffer"
 LSTM = f"algo=recurrent_ppo {CARTPOLE} {BATCHED} algo.n_epochs=1"
 CASES = {

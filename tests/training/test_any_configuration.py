@@ -57,7 +57,14 @@ def sample(seed):
     return [f"algo={name}", "env=gym", f"env.id={env}", *small, *" ".join(picked).split()]
 
 
-SMALL_BUFFER = ["algo=dqn", "env=gym", "env.id=CartPole-v1", *Q_LEARNING, *BUFFERS[0].split()]
+SMALL_BUFFER = [
+    "algo=dqn",
+    "env=gym",
+    "env.id=CartPole-v1",
+    "recipe=sb3",
+    *Q_LEARNING,
+    *BUFFERS[0].split(),
+]
 SAMPLE = [pytest.param(sample(seed), marks=pytest.mark.long) for seed in range(22)]
 
 

@@ -42,8 +42,18 @@ def test_a_wrappers_statistics_go_wherever_the_policy_goes(train, start, run, tm
 @pytest.mark.parametrize(
     "overrides",
     [
-        ["env=gym", "env.id=CartPole-v1", "env.wrappers=[NormalizeReward,NormalizeObservation]"],
-        ["env=gym", "env.id=CartPole-v1", "env.wrappers=[{MaxAndSkipObservation:{skip:4}}]"],
+        [
+            "env=gym",
+            "env.id=CartPole-v1",
+            "recipe=sb3",
+            "env.wrappers=[NormalizeReward,NormalizeObservation]",
+        ],
+        [
+            "env=gym",
+            "env.id=CartPole-v1",
+            "recipe=sb3",
+            "env.wrappers=[{MaxAndSkipObservation:{skip:4}}]",
+        ],
         [*habit("Global"), "n_envs=2", "hardware.vec=process"],
     ],
     ids=["normalising", "skipping", "global generators"],

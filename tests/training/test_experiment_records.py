@@ -105,7 +105,7 @@ def test_environments_and_callbacks_from_python_are_told_apart():
 def test_a_resume_says_what_the_schedule_does_and_is_kept_apart(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("rlx"), "handlers", [caplog.handler])
     for rate in "0.01", "lin_0.01":
-        words = "env=gym", "env.id=CartPole-v1", f"algo.learning_rate={rate}"
+        words = "env=gym", "env.id=CartPole-v1", "recipe=sb3", f"algo.learning_rate={rate}"
         trained(f"{rate}/straight", *words, "total_timesteps=40", "seed=1")
         rlx.resume(trained(f"{rate}/extended", *words), "total_timesteps=40")
         said = "learning_rate=lin_0.01 jumps from 0 to 0.005, and then goes to 0." in caplog.text
@@ -116,7 +116,7 @@ def test_a_resume_says_what_the_schedule_does_and_is_kept_apart(caplog, monkeypa
 
 
 def test_runs_from_the_same_weights_share_a_history_wherever_those_lay():
-    words = "env=gym", "env.id=CartPole-v1"
+    words = "env=gym", "env.id=CartPole-v1", "recipe=sb3"
     shutil.copytree(trained("source", *words), "copy")
     trained("runs/a", *words, "init=source", "seed=1")
     trained("runs/b", *words, "init=copy/model.zip", "seed=2")
@@ -141,7 +141,7 @@ def test_an_edited_reward_is_another_experiment(edit):
 
 @pytest.mark.long
 def test_forks_of_forks_share_a_history_after_their_parent_is_gone(start):
-    words = "env=gym", "env.id=CartPole-v1", "algo.learning_rate=0.01"
+    words = "env=gym", "env.id=CartPole-v1", "recipe=sb3", "algo.learning_rate=0.01"
     trained("parent", *words)
     trained("other", *words, "seed=1", "total_timesteps=40")
     start("fork", "parent", "seed=1", "total_timesteps=30", "hydra.run.dir=child").wait()
@@ -178,7 +178,7 @@ def test_a_lock_ends_with_its_block(tmp_path):
 @pytest.fixture
 def blocked(tmp_path):
     """A run that cannot be copied to its end until its evaluations.csv, a pipe, is written to."""
-    parent = trained("parent", "env=gym", "env.id=CartPole-v1")
+    parent = trained("parent", "env=gym", "env.id=CartPole-v1", "recipe=sb3")
     os.mkfifo(parent / "evaluations.csv")
     return parent
 
@@ -198,10 +198,14 @@ def test_a_fork_that_is_stopped_as_it_copies_leaves_no_run(start, blocked, tmp_p
 
 
 @pytest.mark.parametrize(
-    "words", [["fork", "parent"], ["train", *SHORT, "env=gym", "env.id=CartPole-v1", "init=parent"]]
+    "words",
+    [
+        ["fork", "parent"],
+        ["train", *SHORT, "env=gym", "env.id=CartPole-v1", "recipe=sb3", "init=parent"],
+    ],
 )
 def test_a_full_disk_leaves_nothing_of_a_copy(tmp_path, words):
-    trained("parent", "env=gym", "env.id=CartPole-v1")
+    trained("parent", "env=gym", "env.id=CartPole-v1", "recipe=sb3")
     (tmp_path / "child").mkdir()
     (tmp_path / "child/notes.txt").write_text("mine")
     words = [*words, "total_timesteps=30", "hydra.run.dir=child"]
@@ -221,7 +225,7 @@ def test_a_read_only_run_is_refused_with_a_remedy(path, word):
     as_user = ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override"]
     if os.geteuid() == 0 and (not shutil.which("setpriv") or subprocess.call([*as_user, "true"])):
         pytest.skip("needs setpriv, or a user other than root")
-    run = trained("run", "env=gym", "env.id=CartPole-v1")
+    run = trained("run", "env=gym", "env.id=CartPole-v1", "recipe=sb3")
     before = contents(run)
     (run / path).chmod(0o555)
     command = [*(as_user if os.geteuid() == 0 else []), *RLX, "resume", "run", word]

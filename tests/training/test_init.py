@@ -72,7 +72,7 @@ def test_a_plain_model_is_scored_with_its_normaliser(start, plain, place):
 @pytest.mark.parametrize("cls", [sb3.SAC, sb3.DDPG, sb3.A2C])
 def test_the_algorithm_of_a_plain_model_is_recognised(start, tmp_path, cls):
     cls("MlpPolicy", "Pendulum-v1", policy_kwargs={"net_arch": [4]}).save(tmp_path / "mine.zip")
-    keys = "env=gym", "env.id=Pendulum-v1", "env.max_episode_steps=3"
+    keys = "env=gym", "env.id=Pendulum-v1", "recipe=sb3", "env.max_episode_steps=3"
     assert "3 steps" in start("record", "mine.zip", *keys).wait().stdout
     assert (tmp_path / "mine-0.mp4").stat().st_size
 

@@ -180,7 +180,7 @@ def test_a_replay_buffer_takes_memory_only_as_it_fills(train, tmp_path):
     resident = []
     for size in 1000, 1_000_000:
         run, keys = tmp_path / str(size), (f"algo.buffer_size={size}", "total_timesteps=1e6")
-        command = train("env=gym", "env.id=Pendulum-v1", "algo=ddpg", *keys, into=run)
+        command = train("env=gym", "env.id=Pendulum-v1", "recipe=sb3", "algo=ddpg", *keys, into=run)
         command.until(lambda: has_episodes(run))  # noqa: B023
         resident.append(psutil.Process(command.pid).memory_info().rss)
         command.end()

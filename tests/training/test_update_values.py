@@ -19,7 +19,9 @@ def test_each_update_has_one_point_across_a_resume(train, start, run):
 
 def test_a_delayed_actors_loss_keeps_the_step_of_its_own_update(train, run):
     keys = "algo.learning_starts=4", "algo.batch_size=4", "algo.policy_kwargs.net_arch=[4]"
-    train("env=gym", "env.id=Pendulum-v1", "algo=td3", *keys, "total_timesteps=11").wait()
+    train(
+        "env=gym", "env.id=Pendulum-v1", "recipe=sb3", "algo=td3", *keys, "total_timesteps=11"
+    ).wait()
     assert steps_of(run / "tensorboard", "train/critic_loss") == [5, 6, 7, 8, 9, 10, 11]
     assert steps_of(run / "tensorboard", "train/actor_loss") == [6, 8, 10]
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from stable_baselines3.common import callbacks as sb3_callbacks
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback
+from stable_baselines3.common.vec_env import VecNormalize, unwrap_vec_normalize
 
 from rlx.config.secrets import revealed
 from rlx.errors import InputError, suggest
@@ -131,6 +132,34 @@ def with_children(callbacks: Sequence[BaseCallback]) -> Iterator[BaseCallback]:
             children = [getattr(callback, n, None) for n in ("callback", "callback_on_new_best")]
             children += callback.callbacks if isinstance(callback, CallbackList) else []
             yield from with_children([c for c in children if isinstance(c, BaseCallback)])
+
+
+class _AddedNormalizer(VecNormalize):
+    """A VecNormalize that rlx has put around the environment of an EvalCallback."""
+
+
+def normalize_evaluations(
+    callbacks: Sequence[BaseCallback], normalizer: VecNormalize | None
+) -> None:
+    """Give each EvalCallback a normaliser like training's, if its environment has none.
+
+    The user need not know that the recipe normalises. SB3 copies the statistics itself.
+    """
+    for callback in with_children(callbacks):
+        if not isinstance(callback, sb3_callbacks.EvalCallback):
+            continue
+        if isinstance(callback.eval_env, _AddedNormalizer):  # from an earlier run in this process
+            callback.eval_env = callback.eval_env.venv
+        if normalizer and not unwrap_vec_normalize(callback.eval_env):
+            callback.eval_env = _AddedNormalizer(
+                callback.eval_env,
+                training=False,
+                norm_obs=normalizer.norm_obs,
+                norm_reward=False,
+                clip_obs=normalizer.clip_obs,
+                epsilon=normalizer.epsilon,
+                norm_obs_keys=normalizer.norm_obs_keys,
+            )
 
 
 def known_attributes(callback: BaseCallback) -> list[str]:

@@ -45,6 +45,8 @@ def main(arguments: list[str]) -> int:
         _print_config(_fitted(resolver, resolved).config, command.flags.get("--package"))
         return 0
     if command.only_shows:
+        if command.flags.get("--cfg") == "all":
+            _fitted(resolver, resolved)  # The resolver remembers the environment, for Hydra.
         print_for_flags(command, resolver, first_job)
         return 0
     if is_sweep:
