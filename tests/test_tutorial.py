@@ -15,6 +15,7 @@ pytestmark = pytest.mark.long
 
 ROOT = Path(__file__).parent.parent
 NUMBER = r"-?\d[\d,.]*\d|-?\d"
+DURATION = r"about \d+ (seconds|minutes)"  # A slow machine gives another unit.
 WITHOUT_RLX = "import runpy, sys; sys.modules.update(rlx=None, torch=None, gymnasium=None); "
 
 
@@ -26,12 +27,15 @@ def transcript(page):
             yield shlex.split(command), shown
 
 
+def without_numbers(text):
+    return re.sub(NUMBER, "0", re.sub(DURATION, "0", text))
+
+
 def pattern_of(shown):
     """Any number may differ from the page's, and `...` stands for any lines."""
     lines = [line for line in shown.splitlines() if line != "^C"]
     return "".join(
-        r"(?:.*\n)*" if line == "..." else re.escape(re.sub(NUMBER, "0", line) + "\n")
-        for line in lines
+        r"(?:.*\n)*" if line == "..." else re.escape(without_numbers(line) + "\n") for line in lines
     )
 
 
@@ -51,7 +55,7 @@ def follow(name, start, folder):
             output = command.signal(signal.SIGINT).wait(128 + signal.SIGINT).stdout
         else:
             output = start(*words).wait().stdout
-        assert re.fullmatch(pattern_of(shown), re.sub(NUMBER, "0", output)), (words, output)
+        assert re.fullmatch(pattern_of(shown), without_numbers(output)), (words, output)
         outputs[words[0]] = output
     return outputs
 
