@@ -7,10 +7,10 @@ import numpy as np
 class Reach(gym.Env):
     """Shows a target, and pays for an action near it."""
 
-    def __init__(self, offset=0.0, bound=1.0, is_late=False):
+    def __init__(self, offset=0.0, pay=1.0, bound=1.0, is_late=False):
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, (1,))
         self.action_space = gym.spaces.Box(-bound, bound, (1,))
-        self.offset, self.bound, self.is_late = offset, bound, is_late
+        self.offset, self.pay, self.bound, self.is_late = offset, pay, bound, is_late
 
     def observe(self):
         self.previous, self.target = self.target, self.np_random.uniform(-0.5, 0.5)
@@ -26,7 +26,7 @@ class Reach(gym.Env):
         reward = -abs(float(action[0]) / self.bound - self.target)
         if self.is_late:  # What counts is the target that it showed a step earlier.
             reward = self.previous * np.sign(action[0])
-        return self.observe(), reward, self.clock >= 5, False, {}
+        return self.observe(), self.pay * reward, self.clock >= 5, False, {}
 
 
 class Corridor(gym.Env):

@@ -16,6 +16,7 @@ How words become values:
     hydra_errors.py   Plain messages for what Hydra refuses
     optuna_sweeper.py Pointing users of Hydra's Optuna sweeper to `rlx tune`
     recipes.py        Which entry a task gets: rlx's, RL Zoo's, or that of a Zoo file
+    zoo.py            Reading a user's RL Zoo file
     general_recipe.py Values for any other task, from its spaces and the budget
     interpolation.py  `${...}`, without storing a secret (secrets.py)
     changes.py        Words on top of a stored config, for a resume or a fork

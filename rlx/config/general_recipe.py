@@ -78,8 +78,9 @@ def wants_copies(config: TrainConfig) -> bool:
     """Return whether the recipe is to choose `n_envs`, and may choose more than one."""
     algo = config.algo
     if isinstance(algo, algorithms.DQNConfig):
-        # SB3 can count `train_freq` in episodes only on one copy.
-        may_have_many = config.origin("algo.train_freq") is Origin.DEFAULT
+        # SB3 counts `train_freq` in episodes only on one copy, and many own buffers hold only one.
+        has_own_parts = algo._target_ or algo.replay_buffer_class
+        may_have_many = config.origin("algo.train_freq") is Origin.DEFAULT and not has_own_parts
     else:
         may_have_many = isinstance(algo, algorithms.OnPolicyConfig)
     return may_have_many and config.origin("n_envs") is Origin.DEFAULT
@@ -128,7 +129,7 @@ def _normalization(keys: _Keys) -> None:
     numbers = [key for key, part in task.observations.items() if part is Part.NUMBERS]
     # A network of the user's may read a number as an index or a flag, so it gets them as they are.
     is_own = keys.has_own_policy or keys.get("algo.policy_kwargs.features_extractor_class")
-    if numbers and not (is_own or task.adapts_images):
+    if numbers and not (is_own or (task.has_images and task.adapts_images)):
         is_on = keys.choose("normalize.obs", True)
         if is_on and task.has_images:
             keys.choose("normalize.obs_keys", numbers)
@@ -160,7 +161,8 @@ def _ppo(keys: _Keys) -> None:
 
 
 def _a2c(keys: _Keys) -> None:
-    _rollout(keys, 128, min_steps=8)
+    # A2C takes one gradient step for each rollout, so it needs many more rollouts than PPO.
+    _rollout(keys, _power_of_two(keys.budget / 1_500, 8, 128), min_steps=8)
     keys.choose("algo.gae_lambda", 0.95)
     if not keys.task.has_images:
         keys.choose("algo.learning_rate", _falling_rate(keys, 2e-3, at_budget=200_000))

@@ -14,7 +14,7 @@ from rlx.envs.vector.base import Observation, VectorEnv, arrays_in
 from rlx.envs.vector.pool import EnvPool
 from rlx.errors import EnvironmentFault
 
-_SLOW_BUILD_SECONDS = 0.25
+_SLOW_SECONDS, _SURELY_SLOW_SECONDS = 0.25, 1.0  # to build one copy
 _LARGE_BYTES = 100e6
 # The limits of the search for the end of an episode.
 _MAX_STEPS, _MAX_SECONDS = 2_000, 3.0
@@ -35,23 +35,27 @@ def examine_copies(env: EnvConfig, hardware: HardwareConfig) -> Copies:
     trial = quick_check(env, hardware).trial
     if not trial.repeats:
         return Copies(_DOES_NOT_REPEAT)
-    # The first copy may have paid for imports, which the others do not.
-    if not trial.build_cost.has_imported and (obstacle := _cost_obstacle(trial.build_cost)):
+    # The first copy may have paid for imports or caches, which the others do not.
+    first = trial.build_cost
+    if not first.has_imported and (obstacle := _cost_obstacle(first, _SURELY_SLOW_SECONDS)):
         return Copies(obstacle)
     try:
         with EnvPool(env, 2, replace(trial_backend(env, hardware), may_isolate=False)) as envs:
-            (second,) = envs.try_out([1], 0, 0.0, False)
-            if second and (obstacle := _cost_obstacle(second.build_cost)):
+            (last,) = envs.try_out([1], 0, 0.0, False)
+            assert last is not None
+            # One slow build may be the fault of a busy machine.
+            cost = last.build_cost._replace(seconds=min(first.seconds, last.build_cost.seconds))
+            if obstacle := _cost_obstacle(cost, _SLOW_SECONDS):
                 return Copies(obstacle)
             return _play_side_by_side(envs, trial.has_masks)
     except EnvironmentFault:
         return Copies("two copies failed in one process")
 
 
-def _cost_obstacle(cost: BuildCost) -> str | None:
-    if cost.seconds > _SLOW_BUILD_SECONDS:
-        return "it is slow to build"
-    return "it takes much memory" if cost.bytes > _LARGE_BYTES else None
+def _cost_obstacle(cost: BuildCost, slow_seconds: float) -> str | None:
+    if cost.bytes > _LARGE_BYTES:
+        return "it takes much memory"
+    return "it is slow to build" if cost.seconds > slow_seconds else None
 
 
 def _play_side_by_side(envs: VectorEnv, has_masks: bool) -> Copies:

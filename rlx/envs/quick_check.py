@@ -34,7 +34,7 @@ def quick_check(env: EnvConfig, hardware: HardwareConfig) -> Findings:
 
     `env.replay=false` takes no step, and `env.adapt=false` ignores a failed trial.
     """
-    key = repr(vars(env) | {"info_keys": None})
+    key = _cache_key(env)
     if key not in _findings:
         steps = _QUICK_STEPS if env.replay else 0
         try:
@@ -43,7 +43,14 @@ def quick_check(env: EnvConfig, hardware: HardwareConfig) -> Findings:
             if not isinstance(env, GymConfig) or env.adapt:
                 raise
             _findings[key] = examine(env, hardware, 0, 0.0)
+        if isinstance(env, GymConfig) and not _findings[key].trial.recipe:
+            # Nothing is adapted, so the findings still hold once the recipe has set normalize.obs.
+            _findings[_cache_key(replace(env, adapt_images=False))] = _findings[key]
     return _findings[key]
+
+
+def _cache_key(env: EnvConfig) -> str:
+    return repr(vars(env) | {"info_keys": None})
 
 
 def forget_findings() -> None:

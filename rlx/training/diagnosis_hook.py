@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 class DiagnosisHook(Hook):
     """Judges a run by a fifth of its budget, and again at its end. The record gets the result.
 
-    If too few episodes have ended by then, the first judgement waits for a later fifth.
+    If too few episodes have ended by then, the first judgement waits for the second or third fifth.
     """
 
     _REPLAY_ROWS = 2_000
@@ -40,7 +40,8 @@ class DiagnosisHook(Hook):
 
     def is_due(self, progress: Progress) -> bool:
         step = progress.global_step
-        return not progress.is_ending and self.has_passed_interval(self._last_step, step)
+        is_early = not progress.is_ending and step < 0.7 * self._context.config.total_timesteps
+        return is_early and self.has_passed_interval(self._last_step, step)
 
     def run(self, progress: Progress) -> Decision:
         step = self._last_step = progress.global_step

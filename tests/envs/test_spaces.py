@@ -186,7 +186,7 @@ def test_a_run_from_before_adaptation_goes_on_without_it(train, start, run, tmp_
     words = *env, "algo=a2c", "env.adapt=false"
     train(*words, "total_timesteps=200", into=tmp_path / "whole").wait()
     train(*words, "total_timesteps=70").wait()
-    old = record(run)
+    old = record(run) | {"format": 1}
     del old["config"]["env"]["adapt"]
     (run / "run.json").write_text(json.dumps(old))
     start("resume", run, "total_timesteps=200").wait()

@@ -37,7 +37,7 @@ def test_an_environment_without_success_shows_none(train, start, run):
 
 @pytest.mark.long
 def test_ranks_and_sweeps_pool_their_success(start, tmp_path):
-    words = *odd("Success"), *SHORT, "hardware.ranks=2", "eval.episodes=0"
+    words = *odd("Success"), *SHORT, "recipe=sb3", "hardware.ranks=2", "eval.episodes=0"
     start("train", "-m", *words, "hydra.sweep.dir=sweep").wait()
     assert scalars(tmp_path / "sweep/0/tensorboard")["rollout/success_rate"][-1][0] == 400
     assert record(tmp_path / "sweep/0")["success_rate"] == 0.25

@@ -39,10 +39,10 @@ def sweep(tmp_path):
 def planned(sweep, started=()):
     """Return the record of a sweep of two algorithms on seeds 0 and 1."""
     jobs, home = [], sweep.path.parent
-    command = "rlx train -m --config-dir conf env=mazes algo=a2c,ppo seed=0,1"
+    command = "rlx train -m --config-dir conf env=mazes recipe=zoo algo=a2c,ppo seed=0,1"
     resolver = Resolver(Command.parse(["--config-dir", str(home / "conf")]))
     for algo, seed in ("a2c", 0), ("a2c", 1), ("ppo", 0), ("ppo", 1):
-        words = ["env=mazes", f"algo={algo}", "name=run-${seed}", f"seed={seed}"]
+        words = ["env=mazes", "recipe=zoo", f"algo={algo}", "name=run-${seed}", f"seed={seed}"]
         jobs.append(plan_job(resolver, words, len(jobs)))
         if jobs[-1].folder in started:
             write_hydra_record(resolver.resolve(words, 0).tree, sweep.path / jobs[-1].folder)

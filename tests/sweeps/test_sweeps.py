@@ -85,7 +85,7 @@ def test_each_environment_of_a_sweep_gets_only_its_own_tuned_values(start, sweep
     start("train", "-m", *QUICK, *overrides, f"hydra.sweep.dir={sweep}").wait()
     configs = [record(sweep / job)["config"] for job in "01"]
     found = [(config["env"]["name"], config["n_envs"]) for config in configs]
-    assert found == [("cartpole", 8), ("Acrobot-v1", 1)]
+    assert found == [("cartpole", 8), ("Acrobot-v1", 16)]
 
 
 @pytest.mark.long

@@ -23,7 +23,7 @@ pytest.importorskip("optuna")
 pytestmark = pytest.mark.long
 
 HERE = "hydra.sweep.dir=search"
-BRIEF = "eval.episodes=1", "hardware.vec=inline", "algo=a2c"
+BRIEF = "eval.episodes=1", "hardware.vec=inline", "algo=a2c", "recipe=zoo"
 NO_FINALS = "tune.finalists=1", "tune.seeds=0"
 
 
@@ -140,7 +140,8 @@ def test_a_simulator_that_allows_only_one_copy_is_scored_at_each_rung(start, sea
     words = *odd("Costly", limit="machine"), "algo=a2c", "total_timesteps=60", "eval.episodes=1"
     keys = "tune.space=[]", "algo.gamma=0.5,0.9", "tune.trials=1", "tune.rungs=2", *NO_FINALS
     start("tune", *words, *keys, "parallel=1", HERE).wait()
-    assert [score["step"] for score in search_record(search)["trials"][0]["scores"]] == [20, 60]
+    # The rungs at 20 and 60 steps end with the recipe's rollouts of 8.
+    assert [score["step"] for score in search_record(search)["trials"][0]["scores"]] == [24, 64]
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ def sample(seed):
     env, small, own = ALGORITHMS[name]
     picked = [rng.choice(each) for each in own if rng.random() < 0.8]
     picked += [rng.choice(each) for each in FOR_ALL if rng.random() < 0.4]
-    return [f"algo={name}", "env=gym", f"env.id={env}", *small, *" ".join(picked).split()]
+    return [f"algo={name}", f"env={env}", "recipe=sb3", *small, *" ".join(picked).split()]
 
 
 SMALL_BUFFER = [

@@ -157,6 +157,7 @@ def test_forks_of_forks_share_a_history_after_their_parent_is_gone(start):
 def test_runs_of_the_last_release_pool_with_new_ones_of_the_same_code(edit, tmp_path):
     shutil.unpack_archive(TESTS / "formats/format-1.tar.xz", tmp_path, filter="data")
     source, words = Path("stored_code.py").read_text(), record(Path("wrappers"))["overrides"]
+    words.append("recipe=sb3")
     for name, seed, added in ("same", 1, ""), ("edited", 2, "EDITED = True\n"):
         edit("stored_code", source + added)
         rlx.train(

@@ -47,6 +47,8 @@ def deterministic(run):
         pytest.param("algo=ppo total_timesteps=1000 fast=false", "dict", marks=long),
         pytest.param("algo=ppo total_timesteps=1000 algo.use_sde=true", "box", marks=long),
         pytest.param("algo=a2c total_timesteps=2000", "box", marks=long),
+        pytest.param("algo=trpo total_timesteps=1000", "box", marks=long),
+        pytest.param("algo=ars total_timesteps=1000", "box", marks=long),
         pytest.param("algo=sac total_timesteps=200", "dict", marks=long),
         pytest.param("algo=dqn total_timesteps=300", "discrete", marks=long),
     ],
@@ -173,6 +175,12 @@ def test_many_copies_only_where_they_are_cheap_and_safe(start, env, reason):
     shown = yaml.safe_load(start("train", *env, "--cfg", "job").wait().stdout)
     assert shown["n_envs"] == 1
     assert shown["tuned_by"] == f"rlx's general recipe, on one copy because {reason}"
+
+
+def test_a_slow_simulator_is_built_once_to_check_and_once_to_train(start, run, tmp_path):
+    words = *odd("Costly", seconds=1.1), "total_timesteps=20", f"hydra.run.dir={run}"
+    start("train", *QUICK, *words).wait()
+    assert len((tmp_path / "copies").read_text().splitlines()) == 2
 
 
 def test_an_environment_with_masks_gets_maskable_ppo(tmp_path, monkeypatch):

@@ -213,7 +213,7 @@ def test_each_run_of_a_search_has_its_own_name_and_all_its_evaluations(start, tm
     pytest.importorskip("optuna", reason="needs [tune]")
     space = "tune.space=[]", "env.kwargs.length=int(interval(11,99))", "tune.trials=2"
     keys = "tune.rungs=2", "tune.finalists=1", "tune.seeds=1", "eval.episodes=1", "parallel=1"
-    keys += ("eval.every=600",)  # only the rungs and the end
+    keys += "recipe=sb3", "eval.every=600"  # only the rungs and the end
     start("tune", *SHORT, "total_timesteps=60", *space, *keys, "hydra.sweep.dir=study").wait()
     start("sync", "study", "logger=[mlflow,wandb]").wait()
     (paused,) = (job for job in "01" if record(tmp_path / "study" / job)["state"] == "paused")
