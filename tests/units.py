@@ -40,4 +40,35 @@ class Slider(gym.Env):
         return self.show(self.point, self.target), reward, False, self.clock >= 10, {}
 
 
+class Camera(gym.Env):
+    """Pays for naming the bright half of a picture. It may show a temperature too."""
+
+    action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, is_dict=False):
+        self.is_dict, self.observation_space = (
+            is_dict,
+            gym.spaces.Box(0, 255, (36, 36, 1), np.uint8),
+        )
+        if is_dict:
+            parts = {"view": self.observation_space, "kelvin": gym.spaces.Box(0, 999, (1,))}
+            self.observation_space = gym.spaces.Dict(parts)
+
+    def look(self):
+        self.side, view = self.np_random.integers(2), np.zeros((36, 36, 1), np.uint8)
+        view[:, 18 * self.side :][:, :18] = 200
+        kelvin = np.float32([self.np_random.normal(300)])
+        return {"view": view, "kelvin": kelvin} if self.is_dict else view
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.clock = 0
+        return self.look(), {}
+
+    def step(self, action):
+        self.clock, reward = self.clock + 1, 1000.0 * (action == self.side)
+        return self.look(), reward, False, self.clock >= 5, {}
+
+
 gym.register("Slider-v0", Slider)
+gym.register("Camera-v0", Camera)

@@ -8,15 +8,17 @@ import torch
 from gymnasium import Space, spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.logger import Logger
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize, VecTransposeImage
 
 from rlx.algorithms.acceleration import build_fast_agent
 from rlx.algorithms.action_scale import scale_actions
 from rlx.algorithms.arguments import check_spaces, constructor_arguments, stock_class
+from rlx.algorithms.policy import by_key
 from rlx.algorithms.resources import torch_threads
 from rlx.algorithms.sb3.agents import OnPolicyAgent, SB3Agent, adapter_for
 from rlx.algorithms.sb3.subclass import build_subclass
-from rlx.config.algorithms import AlgoConfig, algorithm_of
+from rlx.config.algorithms import AlgoConfig, OffPolicyConfig, algorithm_of
 from rlx.config.schema import TrainConfig
 from rlx.config.secrets import masked
 from rlx.distributed.group import SINGLE_PROCESS, ProcessGroup
@@ -96,12 +98,21 @@ def _as_float_space(space: Space[Any], keys: list[str] | None = None) -> Space[A
     return space
 
 
+def _is_channels_last_image(space: Any) -> bool:
+    return is_image_space(space) and not is_image_space_channels_first(space)
+
+
 def _normalize(env: VecEnv, config: TrainConfig) -> VecNormalize:
     settings, space = config.normalize, env.observation_space
     keys = settings.obs_keys or None
     if keys is None and isinstance(space, spaces.Dict):
         # VecNormalize refuses a Dict with discrete parts, unless it is told to leave those out.
         keys = [key for key, part in space.items() if isinstance(part, spaces.Box)]
+    normalized = (keys or [""]) if settings.obs else []
+    images = {key for key, part in by_key(space).items() if _is_channels_last_image(part)}
+    if isinstance(config.algo, OffPolicyConfig) and images and images.isdisjoint(normalized):
+        # SB3 would move the channels above the normaliser, but fill its replay buffer from below.
+        env = VecTransposeImage(env)
     normalizer = VecNormalize(
         env,
         norm_obs=settings.obs,

@@ -133,7 +133,7 @@ def _normalization(keys: _Keys) -> None:
         is_on = keys.choose("normalize.obs", True)
         if is_on and task.has_images:
             keys.choose("normalize.obs_keys", numbers)
-    if not isinstance(config.algo, algorithms.ARSConfig):  # ARS scales its returns itself.
+    if not keys.get("algo.alive_bonus_offset"):  # ARS adds that in the reward's own units.
         keys.choose("normalize.reward", True)
     keys.choose("normalize.epsilon", _NEGLIGIBLE)
     keys.choose("normalize.prior_count", _NEGLIGIBLE)

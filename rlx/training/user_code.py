@@ -40,7 +40,7 @@ class UserCode:
         # Callbacks from Python were built before the run, and the result is to be the same.
         with preserved_rng():
             self.callbacks = build_callbacks(config.callbacks, context.callbacks)
-        normalize_evaluations(self.callbacks, agent.normalizer)
+        normalize_evaluations(self.callbacks, model.env or env)
         subclass = model if config.algo._target_ else None
         self._user_state = UserState(subclass, self.callbacks, list(config.callbacks))
         self._built_layout = self._replay_layout()

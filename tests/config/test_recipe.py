@@ -40,7 +40,7 @@ def rollout(config):
 def test_every_algorithm_gets_valid_values_that_normalise(algo, budget):
     is_continuous = "Box" in ALGORITHMS[algo].actions
     config = fitted(f"algo={algo} total_timesteps={budget}", is_continuous=is_continuous)
-    assert (config.normalize.obs, config.normalize.reward) == (True, algo != "ars")
+    assert (config.normalize.obs, config.normalize.reward) == (True, True)
     assert config.origin("normalize.obs") is Origin.RECIPE
     if hasattr(config.algo, "learning_starts"):
         assert config.algo.learning_starts <= budget / 20

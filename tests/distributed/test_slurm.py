@@ -119,7 +119,7 @@ def test_a_search_runs_as_jobs_and_resumes_them_after_a_stop(start, tmp_path):
     search = tmp_path / "search"
     words = *toy(delay=0.02), "algo=a2c", "total_timesteps=300", "eval.episodes=1", "hardware=slurm"
     space = "tune.space=[]", "env.kwargs.length=range(5,9)", "tune.trials=2", "tune.rungs=2"
-    keys = "tune.finalists=1", "tune.seeds=0", f"hydra.sweep.dir={search}"
+    keys = "recipe=sb3", "tune.finalists=1", "tune.seeds=0", f"hydra.sweep.dir={search}"
     command = start("tune", *words, *space, *keys, PYTHONPATH=str(TESTS))
     command.until(lambda: has_episodes(search / "0"), 150).signal(signal.SIGINT).wait(130)
     job = record(search / "0")["slurm_job"]

@@ -9,7 +9,7 @@ from commands import assert_same_run, odd, record
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
-from units import Slider
+from units import Camera, Slider
 
 import rlx
 
@@ -48,7 +48,7 @@ def deterministic(run):
         pytest.param("algo=ppo total_timesteps=1000 algo.use_sde=true", "box", marks=long),
         pytest.param("algo=a2c total_timesteps=2000", "box", marks=long),
         pytest.param("algo=trpo total_timesteps=1000", "box", marks=long),
-        pytest.param("algo=ars total_timesteps=1000", "box", marks=long),
+        pytest.param("algo=ars total_timesteps=3000", "box", marks=long),
         pytest.param("algo=sac total_timesteps=200", "dict", marks=long),
         pytest.param("algo=dqn total_timesteps=300", "discrete", marks=long),
     ],
@@ -108,6 +108,17 @@ def test_an_eval_callback_needs_no_normaliser_of_its_own(tmp_path):
     run = train(tmp_path / "run", *slider(**SHIFTED), "total_timesteps=5000", callbacks=callback)
     assert callback.last_mean_reward == pytest.approx(run.evaluate(50).mean, abs=0.7)
     assert callback.last_mean_reward > -2  # Standing still scores -6.7.
+
+
+@long
+@pytest.mark.parametrize(("algo", "is_dict"), [("dqn", False), ("dqn", True), ("ppo", False)])
+def test_a_task_with_pictures_is_learnt_evaluated_and_resumed(tmp_path, algo, is_dict):
+    callback = EvalCallback(Camera(is_dict), eval_freq=30, n_eval_episodes=2, warn=False)
+    words = "env=units:Camera-v0", f"env.kwargs.is_dict={is_dict}", f"algo={algo}"
+    run = train(tmp_path / "run", *words, "total_timesteps=250", callbacks=callback)
+    assert callback.best_mean_reward == 5000
+    rlx.resume(run.path, "total_timesteps=280", callbacks=[])
+    assert run.evaluate(4).mean == 5000
 
 
 @long

@@ -8,7 +8,12 @@ from typing import Any
 
 from stable_baselines3.common import callbacks as sb3_callbacks
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback
-from stable_baselines3.common.vec_env import VecNormalize, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import (
+    VecEnv,
+    VecNormalize,
+    VecTransposeImage,
+    unwrap_vec_normalize,
+)
 
 from rlx.config.secrets import revealed
 from rlx.errors import InputError, suggest
@@ -138,9 +143,7 @@ class _AddedNormalizer(VecNormalize):
     """A VecNormalize that rlx has put around the environment of an EvalCallback."""
 
 
-def normalize_evaluations(
-    callbacks: Sequence[BaseCallback], normalizer: VecNormalize | None
-) -> None:
+def normalize_evaluations(callbacks: Sequence[BaseCallback], training_env: VecEnv) -> None:
     """Give each EvalCallback a normaliser like training's, if its environment has none.
 
     The user need not know that the recipe normalises. SB3 copies the statistics itself.
@@ -148,18 +151,30 @@ def normalize_evaluations(
     for callback in with_children(callbacks):
         if not isinstance(callback, sb3_callbacks.EvalCallback):
             continue
-        if isinstance(callback.eval_env, _AddedNormalizer):  # from an earlier run in this process
-            callback.eval_env = callback.eval_env.venv
-        if normalizer and not unwrap_vec_normalize(callback.eval_env):
-            callback.eval_env = _AddedNormalizer(
-                callback.eval_env,
-                training=False,
-                norm_obs=normalizer.norm_obs,
-                norm_reward=False,
-                clip_obs=normalizer.clip_obs,
-                epsilon=normalizer.epsilon,
-                norm_obs_keys=normalizer.norm_obs_keys,
-            )
+        own = unwrap_vec_normalize(callback.eval_env)
+        was_added = isinstance(own, _AddedNormalizer)  # by an earlier run in this process
+        if was_added or (unwrap_vec_normalize(training_env) and not own):
+            env = callback.eval_env
+            while isinstance(env, _AddedNormalizer | VecTransposeImage):
+                env = env.venv
+            callback.eval_env = _wrapped_like(training_env, env)
+
+
+def _wrapped_like(training_env: VecEnv, env: VecEnv) -> VecEnv:
+    """Put training's vector wrappers around `env`. SB3 expects them in the same order."""
+    if isinstance(training_env, VecTransposeImage):
+        return VecTransposeImage(_wrapped_like(training_env.venv, env))
+    if not isinstance(training_env, VecNormalize):
+        return env
+    return _AddedNormalizer(
+        _wrapped_like(training_env.venv, env),
+        training=False,
+        norm_obs=training_env.norm_obs,
+        norm_reward=False,
+        clip_obs=training_env.clip_obs,
+        epsilon=training_env.epsilon,
+        norm_obs_keys=training_env.norm_obs_keys,
+    )
 
 
 def known_attributes(callback: BaseCallback) -> list[str]:
