@@ -68,6 +68,10 @@ def general_values(config: TrainConfig, task: Task) -> dict[str, Any]:
             _dqn(keys)
         case algorithms.ContinuousConfig():
             _actor_critic(keys)
+        case algorithms.ARSConfig():
+            # A linear policy has neither by default, and then depends on the units and their zero.
+            keys.choose_layers("with_bias", True)
+            keys.choose_layers("squash_output", task.is_continuous)
     credit = config.tuned_by or "rlx's general recipe"
     if task.one_copy_because and "n_envs" in keys.chosen:
         credit += f", on one copy because {task.one_copy_because}"
@@ -121,7 +125,7 @@ class _Keys:
 def _normalization(keys: _Keys) -> None:
     """Make the results independent of the units of observations, rewards and actions."""
     config, task = keys.config, keys.task
-    # Off-policy algorithms and ARS scale their actions themselves.
+    # Off-policy algorithms, and ARS with squash_output, scale their actions themselves.
     if task.is_continuous and isinstance(config.algo, algorithms.OnPolicyConfig):
         keys.choose("normalize.actions", True)
     if config.init:

@@ -24,6 +24,7 @@ from rlx.config.settings import merged
 from rlx.config.zoo import entry_name, zoo_values
 
 _FAST_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # ten times as quick
+_NOT_IN_SB3 = "a3c", "ba3c"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +62,8 @@ class Recipe:
             always = shipped_table(self.algo).get("always", {})
             return merged(always, zoo_values(self.zoo_file, self.family, task))
         table, own_table = shipped_table(self.algo), _own_table(self.algo)
-        entry = table.get("default", {})
+        has_sb3_defaults = self.name == "sb3" and self.algo not in _NOT_IN_SB3
+        entry = {} if has_sb3_defaults else table.get("default", {})
         if self.is_general and (name := self._find(own_table)):
             entry = merged(entry, {"tuned_by": f"rlx's recipe, entry {name}"} | own_table[name])
         elif self.name != "sb3" and (name := self._find(table)):
@@ -69,8 +71,8 @@ class Recipe:
         if self._task_family != self.family:
             entry = merged(entry, {"env": {"family": self._task_family}})
         always = table.get("always", {})
-        if self.is_general:  # It knows whether several copies are safe.
-            always = {key: value for key, value in always.items() if key != "n_envs"}
+        if self.is_general:  # Its copies follow the environment, and its evaluations the budget.
+            always = {key: always[key] for key in always if key not in ("n_envs", "eval")}
         return merged(always, entry)
 
     @property

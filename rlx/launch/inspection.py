@@ -20,7 +20,14 @@ from rlx.system.children import kill_descendants_on_exit
 from rlx.system.clock import StallWatch, warn_of_stalls
 from rlx.system.user_code import add_to_module_path
 
-_LAYER_KEYS = "net_arch", "activation_fn", "n_quantiles", "lstm_hidden_size"
+_LAYER_KEYS = (
+    "net_arch",
+    "activation_fn",
+    "n_quantiles",
+    "lstm_hidden_size",
+    "with_bias",
+    "squash_output",
+)
 
 
 def inspect_task(config: TrainConfig, with_copies: bool) -> Task:

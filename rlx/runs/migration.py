@@ -127,7 +127,8 @@ def _migrate_config(old: Values, overrides: list[str]) -> Values:
     if typed and not algo.get("label"):
         algo["label"] = typed[-1]
     algo.setdefault("user_keys", None)  # Before this note, a subclass got every recorded value.
-    recipe = "zoo" if old.get("tuned_by") else "sb3"
+    # These three had values other than SB3's on every task.
+    recipe = "zoo" if old.get("tuned_by") or algo.get("name") in ("ars", "ddpg", "td3") else "sb3"
     return {"recipe": recipe} | old | {"env": env, "algo": algo}
 
 

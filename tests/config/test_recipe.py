@@ -42,6 +42,7 @@ def test_every_algorithm_gets_valid_values_that_normalise(algo, budget):
     config = fitted(f"algo={algo} total_timesteps={budget}", is_continuous=is_continuous)
     assert (config.normalize.obs, config.normalize.reward) == (True, True)
     assert config.origin("normalize.obs") is Origin.RECIPE
+    assert config.eval.every == "auto"
     if hasattr(config.algo, "learning_starts"):
         assert config.algo.learning_starts <= budget / 20
     elif algo != "ars" and budget > 1:
@@ -116,7 +117,9 @@ def test_masks_choose_maskable_ppo_unless_an_algorithm_was_chosen(tmp_path):
         assert fitted(words, **masks).algo.name == "ppo"
 
 
-@pytest.mark.parametrize("env", ["env=hopper", "env=LunarLander-v3", "env=mine:Mine-v0"])
+@pytest.mark.parametrize(
+    "env", ["env=hopper", "env=LunarLander-v3", "env=mine:Mine-v0", "algo=ars"]
+)
 def test_recipe_sb3_is_sb3s_defaults(env):
     config = fitted(f"{env} recipe=sb3")
     usual = defaults(type(config.algo))
