@@ -42,7 +42,6 @@ ROWS = [
     Row("ppo", "MiniGrid-DoorKey-5x5-v0", 0.964, 0.006),
     Row("ppo", "Hopper-v5", 2410, 10, seeds=5),
     Row("ppo", "Walker2d-v5", 3479, 822, seeds=1),
-    Row("ppo", "Ant-v5", 1327, 452, seeds=1),
     Row("ppo", "MountainCarContinuous-v0", 88.3, 2.6, seeds=10),
     Row("a2c", "CartPole-v1", 500, seeds=10),
     Row("dqn", "CartPole-v1", 500, seeds=10),

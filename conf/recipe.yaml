@@ -4,8 +4,7 @@
 ppo:
   Hopper-v5, Walker2d-v5:
     algo: {gamma: 0.995}
-  Ant-v5, InvertedPendulum-v5, InvertedDoublePendulum-v5, Pusher-v5: {}
-  # Noise that is drawn anew at each step seldom swings the car up, and then it learns to stand still.
+  # Noise that is drawn anew at each step may never swing the car up. It then learns to stand still.
   MountainCarContinuous-v0:
     total_timesteps: 100_000
     algo: {use_sde: true, n_steps: 128, gamma: 0.999, policy_kwargs: {log_std_init: -1}}
