@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The runs behind docs/learning.md, one after another: benchmarks/learning.sh [FOLDER] [NAME...]
+# The short runs of docs/learning.md, one after another: benchmarks/learning.sh [FOLDER] [NAME...]
 set -euo pipefail
 
 folder=${1:-outputs/learning}
@@ -22,7 +22,8 @@ for name in "${names[@]}"; do
         rlx resume "$folder/$name"
     else
         # shellcheck disable=SC2086
-        rlx train -m "algo=${name%-*}" "env=${name#*-}" $keys "hydra.sweep.dir=$folder/$name"
+        rlx train -m "algo=${name%-*}" "env=${name#*-}" recipe=zoo $keys \
+            "hydra.sweep.dir=$folder/$name"
     fi
 done
 

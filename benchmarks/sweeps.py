@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-TINY = "algo=a2c", "total_timesteps=40"
+TINY = "recipe=zoo", "algo=a2c", "total_timesteps=40"
 LARGE = {
     "500 jobs, over two rates and ten seeds": (
         "algo.learning_rate=range(0.0001,0.00105,0.0001)",
