@@ -2,7 +2,10 @@
 # which adapts to the values below. docs/recipes.md has the format, and docs/learning.md the scores.
 
 ppo:
-  Hopper-v5, Walker2d-v5:
+  # With the general recipe's fewer and larger updates, Hopper often stalls below 2,000.
+  Hopper-v5:
+    algo: {n_steps: 128, batch_size: 256, n_epochs: 10, learning_rate: lin_1e-3}
+  Walker2d-v5:
     algo: {gamma: 0.995}
   # Noise that is drawn anew at each step may never swing the car up. It then learns to stand still.
   MountainCarContinuous-v0:
