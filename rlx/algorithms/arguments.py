@@ -20,6 +20,7 @@ from rlx.config.algorithms import (
     Algorithm,
     ContinuousConfig,
     algorithm_of,
+    is_policy_path,
     split_schedule,
 )
 from rlx.config.schema import SCHEDULE_KEYS
@@ -199,7 +200,7 @@ def _import_classes(values: dict[str, Any], prefix: str) -> dict[str, Any]:
 
 def _policy(algo: AlgoConfig, observations: Space[Any]) -> Any:
     if algo.policy != "auto":
-        is_path = "." in algo.policy or ":" in algo.policy
+        is_path = is_policy_path(algo.policy)
         return import_object(algo.policy, "algo.policy") if is_path else algo.policy
     if isinstance(observations, spaces.Dict):
         kind = "MultiInput"

@@ -75,6 +75,11 @@ def uses_her(algo: "AlgoConfig") -> bool:
     return str(getattr(algo, "replay_buffer_class", "")).endswith("HerReplayBuffer")
 
 
+def is_policy_path(policy: str) -> bool:
+    """Return True if a value of `algo.policy` is an import path, and not one of SB3's names."""
+    return "." in policy or ":" in policy
+
+
 def split_schedule(value: float | str) -> tuple[str, float] | None:
     """Return a schedule's shape ("", "lin_" or "cos_") and first value; None for a function."""
     text = str(value)

@@ -119,7 +119,7 @@ class _Keys:
 
     @property
     def has_own_policy(self) -> bool:
-        return any(sign in self.get("algo.policy") for sign in ".:")
+        return algorithms.is_policy_path(self.get("algo.policy"))
 
 
 def _normalization(keys: _Keys) -> None:

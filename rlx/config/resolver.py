@@ -41,7 +41,7 @@ from hydra.types import RunMode
 from omegaconf import MISSING, DictConfig, OmegaConf, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from rlx.config.algorithms import MaskablePPOConfig
+from rlx.config.algorithms import MaskablePPOConfig, is_policy_path
 from rlx.config.environments import is_id
 from rlx.config.general_recipe import Task, general_values, wants_copies
 from rlx.config.hydra_errors import hint_for_unknown_key, missing_option_error, plain_error
@@ -411,7 +411,7 @@ def _suits_maskable_ppo(config: TrainConfig, task: Task) -> bool:
     """Return whether the task has masks, and the user's `algo` keys mean the same with them."""
     own_keys = {key.partition(".")[0] for key in config.algo.user_keys or []}
     shared_keys = defaults(MaskablePPOConfig).keys() - {"_target_", "rollout_buffer_class"}
-    has_own_policy = any(sign in config.algo.policy for sign in ".:")
+    has_own_policy = is_policy_path(config.algo.policy)
     return task.has_masks and not (task.is_continuous or has_own_policy or own_keys - shared_keys)
 
 

@@ -33,7 +33,7 @@ _LAYER_KEYS = (
 def inspect_task(config: TrainConfig, with_copies: bool) -> Task:
     """Try spare copies of the environment. Raises InputError if it cannot train.
 
-    Only `with_copies` does it find out whether there may be many.
+    If `with_copies` is true, also find out whether many copies are cheap and safe.
     """
     check_variables(config.to_dict())
     add_to_module_path(os.getcwd())

@@ -22,7 +22,7 @@ from rlx.algorithms.policy import Policy
 from rlx.algorithms.rng import preserved_rng
 from rlx.algorithms.sb3.inference import build_for_inference, no_replay_buffer
 from rlx.algorithms.sb3.weights import Weights, adopt_policy_weights, restore_weights
-from rlx.config.algorithms import ALGORITHMS, AlgoConfig, Algorithm, algorithm_of
+from rlx.config.algorithms import ALGORITHMS, AlgoConfig, Algorithm, algorithm_of, is_policy_path
 from rlx.envs.vec_env import SpacesVecEnv
 from rlx.errors import InputError
 from rlx.policies.files import PolicyFiles
@@ -142,7 +142,7 @@ class SavedModel:
             raise InputError(f"The policy_kwargs in {self.files.model} cannot be read as data.")
         kwargs = {key: value for key, value in kwargs.items() if not key.startswith("optimizer_")}
         saved_class = self.attributes.get("policy_class", Placeholder())
-        given_class = algo.policy if "." in algo.policy or ":" in algo.policy else None
+        given_class = algo.policy if is_policy_path(algo.policy) else None
         return (
             self._import_classes(saved_class, given_class, "algo.policy"),
             self._import_classes(kwargs, algo.policy_kwargs, "algo.policy_kwargs"),
