@@ -8,9 +8,10 @@ from gymnasium import Space
 
 from rlx.config.environments import SUCCESS_KEY, EnvConfig, GymConfig, family_of
 from rlx.config.schema import HardwareConfig, TrainConfig
+from rlx.envs.families import native_obstacle
 from rlx.envs.trial import Trial
 from rlx.envs.vector.pool import Backend, EnvPool
-from rlx.errors import BrokenEnvironment, EnvironmentFault
+from rlx.errors import BrokenEnvironment, EnvironmentFault, InputError
 
 _QUICK_STEPS, _QUICK_SECONDS = 15, 0.5
 # Roughly what it costs to send a step to a worker and to collect its result.
@@ -105,8 +106,30 @@ def trial_backend(env: EnvConfig, hardware: HardwareConfig) -> Backend:
     return replace(backend, kind="process") if needs_worker else backend
 
 
+def runs_natively(env: EnvConfig, hardware: HardwareConfig, *, has_user_code: bool = False) -> bool:
+    """Return whether to step the simulator itself, without an object for each copy.
+
+    Callbacks may ask for those objects, so `auto` keeps them for a run that `has_user_code`.
+    """
+    family = family_of(env)
+    if hardware.vec == "native":
+        if obstacle := native_obstacle(env):
+            raise InputError(f"hardware.vec=native does not cover {obstacle}. Leave it out.")
+        return True
+    if hardware.vec != "auto" or family.preferred_backend != "native":
+        return False
+    wants_objects = family.is_gymnasium and (has_user_code or hardware.workers != "auto")
+    return not (wants_objects or native_obstacle(env))
+
+
 def choose_backend(
-    env: EnvConfig, count: int, hardware: HardwareConfig, cores: int, *, may_time: bool = True
+    env: EnvConfig,
+    count: int,
+    hardware: HardwareConfig,
+    cores: int,
+    *,
+    may_time: bool = True,
+    has_user_code: bool = False,
 ) -> Backend:
     """Decide where `count` training environments run. All back ends play the same episodes.
 
@@ -118,9 +141,12 @@ def choose_backend(
     may_isolate = family.is_gymnasium and hardware.vec != "inline" and hardware.workers == "auto"
     inline = Backend("inline", 1, hardware.timeout, hardware.max_restarts, may_isolate=may_isolate)
     in_workers = replace(inline, kind="process", workers=workers)
-    kind = family.preferred_backend if hardware.vec == "auto" else hardware.vec
-    if kind is not None:
-        return inline if kind == "inline" else replace(in_workers, kind=kind)
+    if runs_natively(env, hardware, has_user_code=has_user_code):
+        return replace(in_workers, kind="native", may_isolate=False)
+    if hardware.vec == "inline":
+        return inline
+    if "process" in (hardware.vec, family.preferred_backend):
+        return in_workers
     if hardware.workers != "auto":
         return in_workers
     if workers > 1 and may_time:

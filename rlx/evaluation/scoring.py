@@ -19,6 +19,7 @@ from rlx.config.algorithms import algorithm_of
 from rlx.config.environments import SUCCESS_KEY, EnvConfig, family_of, is_users_own
 from rlx.config.schema import EvalConfig, TrainConfig
 from rlx.config.settings import merged
+from rlx.envs.families import native_obstacle
 from rlx.envs.seeding import evaluation_seed
 from rlx.envs.vector.base import VectorEnv, qualified_name, set_rows
 from rlx.envs.vector.pool import Backend, EnvPool
@@ -168,7 +169,10 @@ class Evaluator:
         n_envs = settings.n_envs
         if n_envs == "auto":
             n_envs = 1 if is_users_own(env) else family.evaluation_envs
-        if family.preferred_backend == "native":
+        env = dataclasses.replace(
+            env, info_keys=[SUCCESS_KEY] if family.is_gymnasium else [], info_sums=[]
+        )
+        if family.preferred_backend == "native" and not native_obstacle(env):
             backend = Backend("native", available_cores())
         else:
             # In a worker process, an environment that crashes or hangs cannot stop training.
@@ -176,8 +180,6 @@ class Evaluator:
             backend = Backend(
                 "inline" if is_inline else "process", 1, hardware.timeout, may_isolate=True
             )
-        info_keys = [SUCCESS_KEY] if family.is_gymnasium else []
-        env = dataclasses.replace(env, info_keys=info_keys, info_sums=[])
         return EnvPool(env, min(n_envs, settings.episodes), backend, seed=self._first_seed)
 
     def _has_unsaved_state(self) -> bool:

@@ -100,7 +100,12 @@ def _requested_workers(config: TrainConfig) -> int:
     hardware = config.hardware
     if hardware.workers == "auto" or hardware.vec == "native":
         return 0
-    if hardware.vec != "process" and family_of(config.env).preferred_backend == "native":
+    family = family_of(config.env)
+    if (
+        hardware.vec != "process"
+        and family.preferred_backend == "native"
+        and not family.is_gymnasium
+    ):
         return 0
     return min(hardware.workers, config.n_envs)
 

@@ -107,7 +107,12 @@ class LocalEnvs:
         prefers_inline = context.has_user_code or algorithm_of(config.algo).masked
         may_time = config.env.replay and not prefers_inline
         backend = choose_backend(
-            config.env, config.n_envs, config.hardware, available_cores(), may_time=may_time
+            config.env,
+            config.n_envs,
+            config.hardware,
+            available_cores(),
+            may_time=may_time,
+            has_user_code=context.has_user_code,
         )
 
         def note_replacement(message: str) -> None:

@@ -23,7 +23,7 @@ from rlx.config.algorithms import algorithm_of, uses_her
 from rlx.config.environments import family_of
 from rlx.config.schema import TrainConfig
 from rlx.envs.adaptation import Adaptation
-from rlx.envs.quick_check import quick_check, trial_backend
+from rlx.envs.quick_check import quick_check, runs_natively, trial_backend
 from rlx.envs.tracker import EpisodeTracker
 from rlx.envs.vec_env import SpacesVecEnv, TrainingVecEnv
 from rlx.errors import InputError
@@ -67,6 +67,7 @@ def spaces_only(config: TrainConfig) -> SpacesVecEnv:
 def _check_environment(config: TrainConfig) -> None:
     env, algo = config.env, config.algo
     trial = quick_check(env, config.hardware).trial
+    runs_natively(env, config.hardware)  # This raises if it was asked for in vain.
     if algorithm_of(algo).masked and not trial.has_masks:
         raise InputError(
             f"{algo.name} needs masks, and {env.name} has none. Give it a method "

@@ -5,6 +5,8 @@ A family's module defines the first of these functions, and may define the other
     def make_vector_env(config, seeds, threads) -> VectorEnv: ...  # one copy for each seed
     def make_renderer(config, seed) -> Renderer: ...
     def describe_preprocessing(config) -> list[str]: ...
+    def make_native_env(config, seeds, threads) -> VectorEnv: ...  # the same episodes, faster
+    def native_obstacle(config) -> str | None: ...  # what `make_native_env` does not cover
 
 For a simulator with Gymnasium's interface, return a `GymVectorEnv` and a `GymRenderer`, as in
 doom.py. One that is batched already implements `VectorEnv` itself, as in atari.py.
@@ -19,10 +21,20 @@ from rlx.envs.vector.base import Renderer, VectorEnv
 from rlx.errors import InputError
 
 
-def make_vector_env(config: EnvConfig, count: int, threads: int = 1, seed: int = 0) -> VectorEnv:
+def make_vector_env(
+    config: EnvConfig, count: int, threads: int = 1, seed: int = 0, native: bool = False
+) -> VectorEnv:
     """Build `count` environments in this process. Their constructors draw from `seed` and up."""
-    seeds = [construction_seed(seed + index) for index in range(count)]
-    return family_module(config).make_vector_env(config, seeds, threads)
+    module, seeds = family_module(config), [construction_seed(seed + at) for at in range(count)]
+    if native and hasattr(module, "make_native_env"):
+        return module.make_native_env(config, seeds, threads)
+    return module.make_vector_env(config, seeds, threads)
+
+
+def native_obstacle(config: EnvConfig) -> str | None:
+    """Return what keeps an environment of a family with a native back end from using that."""
+    find = getattr(family_module(config), "native_obstacle", None)
+    return find(config) if find else None
 
 
 def make_renderer(config: EnvConfig, seed: int = 0) -> Renderer:

@@ -259,7 +259,8 @@ class EnvPool(VectorEnv):
         # The trainer takes the first shard. Its result is collected first, while the others work.
         if self.backend.kind == "process" and not (self.backend.trainer_helps and 0 in indices):
             return ProcessWorker(self._config, len(indices), seed, self.backend.timeout)
-        return InlineWorker(self._config, len(indices), self.backend.workers, seed)
+        is_native = self.backend.kind == "native"
+        return InlineWorker(self._config, len(indices), self.backend.workers, seed, is_native)
 
     def _is_isolated(self) -> bool:
         """Return whether every copy has a process of its own."""

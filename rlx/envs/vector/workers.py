@@ -75,9 +75,11 @@ class _Raised(NamedTuple):
 class InlineWorker:
     """A worker in this process. It does the work when it is asked for the result."""
 
-    def __init__(self, config: EnvConfig, count: int, threads: int, seed: int) -> None:
+    def __init__(
+        self, config: EnvConfig, count: int, threads: int, seed: int, native: bool
+    ) -> None:
         self.envs: VectorEnv | None = None
-        self._arguments = config, count, threads, seed
+        self._arguments = config, count, threads, seed, native
 
     def wait_until_built(self) -> Spaces:
         """Build the environments, and return their spaces. Raises WorkerFailure."""
