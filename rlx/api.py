@@ -31,12 +31,14 @@ if TYPE_CHECKING:
     import gymnasium as gym
     import pandas as pd
     from stable_baselines3.common.callbacks import BaseCallback
+    from stable_baselines3.common.vec_env import VecEnv
 
     from rlx.algorithms.policy import Policy
     from rlx.launch.start import Launch
 
 PathLike = str | os.PathLike[str]
-EnvFactory: TypeAlias = "Callable[..., gym.Env[Any, Any]]"
+Simulator: TypeAlias = "gym.vector.VectorEnv[Any, Any, Any] | VecEnv"
+EnvFactory: TypeAlias = "Callable[..., gym.Env[Any, Any] | Simulator] | Simulator"
 Callbacks: TypeAlias = "BaseCallback | list[BaseCallback] | tuple[BaseCallback, ...]"
 
 
@@ -155,6 +157,7 @@ def train(
 
     :param words: The key=value words of `rlx train`.
     :param env: A Gymnasium class, or a function that makes an environment, in place of `env=NAME`.
+        It may make a batched simulator, or be one.
     :param callbacks: SB3 callbacks.
     """
     from rlx.config.hydra_job import write_hydra_record
@@ -165,7 +168,7 @@ def train(
     arguments = _check_words(words)
     with _leaving_process_unchanged():
         add_to_module_path(os.getcwd())
-        python = PythonCall(env, _as_list(callbacks))
+        python = PythonCall(_as_factory(env), _as_list(callbacks))
         all_words = [*_words_for_env(env, arguments), *arguments]
         resolved = resolve_one_run(all_words, python.inspect_task)
         config, folder = resolved.config, resolved.folder("hydra.run.dir")
@@ -193,7 +196,7 @@ def resume(
     folder = _find_run(path)
     typed = dict(map(_split_word, concealed_words(_check_words(words))))
     with _leaving_process_unchanged():
-        launch = prepare_resume(folder, typed, PythonCall(env, _as_list(callbacks)))
+        launch = prepare_resume(folder, typed, PythonCall(_as_factory(env), _as_list(callbacks)))
         return _start(launch) if launch else Run(folder)
 
 
@@ -248,9 +251,9 @@ def _words_for_env(env: "EnvFactory | None", words: list[str]) -> list[str]:
     for word in words:
         if re.match(r"env(\.id)?=", word):
             raise InputError(f"Both {word} and env={env!r} name an environment. Leave one out.")
-    from rlx.envs.families.gym import factory_name
+    from rlx.envs.families.gym import as_factory, factory_name
 
-    return ["env=gym", f"env.id='{factory_name(env)}'"]
+    return ["env=gym", f"env.id='{factory_name(as_factory(env))}'"]
 
 
 def _check_words(words: Sequence[object]) -> list[str]:
@@ -270,6 +273,14 @@ def _split_word(word: str) -> tuple[str, str]:
     if not equals:
         raise InputError(f"Cannot read {word}. Keys are written key=value.")
     return key.lstrip("+"), text
+
+
+def _as_factory(env: "EnvFactory | None") -> "Callable[..., Any] | None":
+    if env is None:
+        return None
+    from rlx.envs.families.gym import as_factory
+
+    return as_factory(env)
 
 
 def _as_list(callbacks: "Callbacks | None") -> "list[BaseCallback] | None":

@@ -16,6 +16,8 @@ from rlx.config.settings import Count, Fraction, Positive, PositiveCount, sectio
 
 # The key of an episode's last `info` that says whether it succeeded, as in SB3.
 SUCCESS_KEY = "is_success"
+# The column of a batched simulator's Monitor file that says which copy played an episode.
+COPY_COLUMN = "copy"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,6 +92,11 @@ class EnvConfig:
         return self.family
 
     @property
+    def is_batched(self) -> bool:
+        """Whether one object of the user's steps all copies. See `rlx.envs.batched`."""
+        return False
+
+    @property
     def info_columns(self) -> list[str]:
         """The extra columns of Monitor files."""
         return [*self.info_keys, *self.info_sums]
@@ -137,12 +144,22 @@ class GymConfig(EnvConfig):
         "false adapts no space, and trains even if the environment's values fail the checks.",
         fixed_by_checkpoint=True,
     )
+    batched: bool = setting(
+        False,
+        "Use the id's vector_entry_point. rlx sets this itself if there is no single form.",
+        affects_scores=False,
+        fixed_by_checkpoint=True,
+    )
     # Not a key: `parse_config` derives it from the `algo` and `normalize` keys.
     adapt_images: bool = dataclasses.field(default=True, repr=False)
 
     @property
     def env_id(self) -> str:
         return self.id
+
+    @property
+    def is_batched(self) -> bool:
+        return self.batched
 
     @property
     def frames_per_step(self) -> int:
@@ -155,7 +172,9 @@ class GymConfig(EnvConfig):
         return [(path, keywords or {}) for entry in entries for path, keywords in entry.items()]
 
 
-FAMILIES["gym"] = Family(GymConfig, "rlx.envs.families.gym", is_gymnasium=True)
+FAMILIES["gym"] = Family(
+    GymConfig, "rlx.envs.families.gym", backends=("inline", "process", "native"), is_gymnasium=True
+)
 FAMILIES["mujoco"] = dataclasses.replace(FAMILIES["gym"], trusted=True)
 
 
@@ -168,6 +187,27 @@ class PythonConfig(GymConfig):
 
 
 FAMILIES["python"] = dataclasses.replace(FAMILIES["gym"], config=PythonConfig, is_choice=False)
+
+
+@section
+class EnvPoolConfig(GymConfig):
+    """The keys of one of EnvPool's tasks. `kwargs` go to `envpool.make`."""
+
+    @property
+    def env_id(self) -> str:
+        return f"EnvPool/{self.id}"
+
+    @property
+    def is_batched(self) -> bool:
+        return True
+
+
+FAMILIES["envpool"] = dataclasses.replace(
+    FAMILIES["gym"],
+    config=EnvPoolConfig,
+    module="rlx.envs.families.envpool",
+    preferred_backend="native",
+)
 
 
 @section

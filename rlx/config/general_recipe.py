@@ -15,7 +15,7 @@ from rlx.config.settings import flatten
 
 T = TypeVar("T")
 
-_MAX_COPIES = 16
+_MAX_COPIES, _MAX_BATCHED_COPIES = 16, 4_096
 # Each copy is to finish this many episodes. If no random episode ended, assume a long one.
 _EPISODES_PER_COPY, _LONG_EPISODE = 5, 10_000
 _MIN_UPDATES = 40  # of an on-policy run, whatever `algo.n_steps` is
@@ -39,6 +39,8 @@ class Task:
     adapts_images: bool  # rlx converts an image, which it does only without normalize.obs
     is_continuous: bool
     has_masks: bool
+    is_batched: bool  # one simulator steps all copies, so that many cost little more than a few
+    fixed_size: int | None  # of a batched simulator whose size rlx cannot choose
     one_copy_because: str | None
     episode_length: int | None  # of a random episode, if one ended
     subclass_values: dict[str, Any]  # under dotted keys
@@ -53,6 +55,8 @@ def general_values(config: TrainConfig, task: Task) -> dict[str, Any]:
     """Return values, under dotted keys, for the keys that nobody has set."""
     keys = _Keys(config, task)
     _normalization(keys)
+    if task.fixed_size:
+        keys.choose("n_envs", task.fixed_size)
     for name, value in task.initial_layers.items():
         keys.choose(f"algo.policy_kwargs.{name}", value)
     match config.algo:
@@ -208,10 +212,13 @@ def _rollout(keys: _Keys, size: int, min_steps: int = 32) -> int:
 def _copies(keys: _Keys, most: int) -> int:
     """Choose `n_envs`: as many as are safe, and few enough for each to finish some episodes."""
     task, steps = keys.task, keys.budget // keys.config.hardware.world_size
+    if task.fixed_size:
+        return keys.get("n_envs")
     most = min(most, steps // (_EPISODES_PER_COPY * (task.episode_length or _LONG_EPISODE)))
     if task.one_copy_because:
         most = 1
-    return keys.choose("n_envs", 2 ** int(math.log2(_clip(most, 1, _MAX_COPIES))))
+    limit = _MAX_BATCHED_COPIES if task.is_batched else _MAX_COPIES
+    return keys.choose("n_envs", 2 ** int(math.log2(_clip(most, 1, limit))))
 
 
 # Off-policy algorithms.
@@ -240,7 +247,7 @@ def _dqn(keys: _Keys) -> None:
 
 def _actor_critic(keys: _Keys) -> None:
     algo = keys.config.algo
-    _replay(keys, keys.config.n_envs, steps_per_update=1)
+    _replay(keys, keys.get("n_envs"), steps_per_update=1)
     if isinstance(algo, algorithms.DDPGConfig):
         if keys.choose("algo.action_noise", "normal"):
             keys.choose("algo.action_noise_std", 0.2)

@@ -57,7 +57,8 @@ class HardwareConfig:
         "auto", "Network threads in each rank.", limit=1_024
     )
     vec: Literal["auto", "inline", "process", "native"] = setting(
-        "auto", "Where environments run: auto, inline, process, or native (Atari)."
+        "auto",
+        "Where environments run: auto, inline, process, or native (without an object for each).",
     )
     workers: PositiveCount | Literal["auto"] = setting(
         "auto",
@@ -480,7 +481,9 @@ def parse_config(values: Mapping[str, Any]) -> TrainConfig:
     env = dataclasses.replace(parts["env"], name=parts["env"].name or parts["env"].default_name)
     if isinstance(env, GymConfig):
         adapt_images = _may_adapt_images(parts["algo"], parts["normalize"])
-        env = dataclasses.replace(env, adapt_images=adapt_images)
+        # MuJoCo's native back end plays Gymnasium's own episodes, and is no batched simulator.
+        is_asked = parts["hardware"].vec == "native" and env.family != "mujoco"
+        env = dataclasses.replace(env, adapt_images=adapt_images, batched=env.batched or is_asked)
     return validate(TrainConfig, {**values, **parts, "env": env})
 
 

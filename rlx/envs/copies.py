@@ -30,9 +30,11 @@ class Copies(NamedTuple):
 
 def examine_copies(env: EnvConfig, hardware: HardwareConfig) -> Copies:
     """Build two copies and play them side by side, unless the quick check speaks against it."""
+    trial = quick_check(env, hardware).trial
+    if trial.batch:
+        return Copies(episode_length=trial.batch.episode_length)
     if not env.replay:
         return Copies("env.replay is false")
-    trial = quick_check(env, hardware).trial
     if not trial.repeats:
         return Copies(_DOES_NOT_REPEAT)
     # The first copy may have paid for imports or caches, which the others do not.

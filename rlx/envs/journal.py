@@ -90,7 +90,7 @@ class Journal:
 
     def record_new_games(self, indices: Iterable[int]) -> None:
         """Record that these copies were reset, each with the seed on offer if it had one."""
-        for index in indices:
+        for index in indices if self.reseeds else ():
             if index in self.reseeds:
                 self._record_seed(index, self.reseeds.pop(index))
 
@@ -147,10 +147,14 @@ class Journal:
         for index in np.flatnonzero(self.steps - self._seeded_at >= self._reseed_after).tolist():
             if index not in self.reseeds:
                 self.reseeds[index] = self._next_seed()
-        unneeded = max(len(self._actions) - min(self.replay_length, MAX_REPLAY_STEPS), 0)
+        self._keep_last(min(self.replay_length, MAX_REPLAY_STEPS))
+        self._next_offer_at = len(self._actions) + self._reseed_after // 10
+
+    def _keep_last(self, steps: int) -> None:
+        """Drop the actions of all earlier steps."""
+        unneeded = max(len(self._actions) - steps, 0)
         del self._actions[:unneeded]
         self._first_step += unneeded
-        self._next_offer_at = len(self._actions) + self._reseed_after // 10
 
 
 class CallKind(enum.Enum):

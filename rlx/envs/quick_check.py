@@ -47,6 +47,8 @@ def quick_check(env: EnvConfig, hardware: HardwareConfig) -> Findings:
         if isinstance(env, GymConfig) and not _findings[key].trial.recipe:
             # Nothing is adapted, so the findings still hold once the recipe has set normalize.obs.
             _findings[_cache_key(replace(env, adapt_images=False))] = _findings[key]
+        if isinstance(env, GymConfig) and _findings[key].trial.batch:
+            _findings[_cache_key(replace(env, batched=True))] = _findings[key]
     return _findings[key]
 
 
@@ -89,6 +91,14 @@ def initial_state(env: EnvConfig, hardware: HardwareConfig) -> bytes | None:
         return envs.save_state([0])[0]
 
 
+def with_batched_key(config: TrainConfig) -> TrainConfig:
+    """Set `env.batched` if the environment turns out to be a batched simulator."""
+    env = config.env
+    if isinstance(env, GymConfig) and quick_check(env, config.hardware).trial.batch:
+        return replace(config, env=replace(env, batched=True))
+    return config
+
+
 def with_success_column(config: TrainConfig) -> TrainConfig:
     """Add `is_success` to a new run's `env.info_keys`, if the environment reports it."""
     env = config.env
@@ -118,7 +128,9 @@ def runs_natively(env: EnvConfig, hardware: HardwareConfig, *, has_user_code: bo
         return True
     if hardware.vec != "auto" or family.preferred_backend != "native":
         return False
-    wants_objects = family.is_gymnasium and (has_user_code or hardware.workers != "auto")
+    wants_objects = (
+        family.is_gymnasium and not env.is_batched and (has_user_code or hardware.workers != "auto")
+    )
     return not (wants_objects or native_obstacle(env))
 
 
@@ -141,9 +153,11 @@ def choose_backend(
     may_isolate = family.is_gymnasium and hardware.vec != "inline" and hardware.workers == "auto"
     inline = Backend("inline", 1, hardware.timeout, hardware.max_restarts, may_isolate=may_isolate)
     in_workers = replace(inline, kind="process", workers=workers)
+    if env.is_batched and hardware.vec == "process":
+        return replace(in_workers, workers=1)
     if runs_natively(env, hardware, has_user_code=has_user_code):
         return replace(in_workers, kind="native", may_isolate=False)
-    if hardware.vec == "inline":
+    if hardware.vec == "inline" or env.is_batched:
         return inline
     if "process" in (hardware.vec, family.preferred_backend):
         return in_workers

@@ -9,10 +9,13 @@ import random
 import sys
 from collections.abc import Iterator
 from functools import cache
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
+
+from rlx.system.user_code import code_objects, user_modules
 
 # ALE takes 31-bit seeds. Training uses the lower half of them, and evaluation the upper half.
 _HALF = 2**30
@@ -38,6 +41,21 @@ def _hashed(run_seed: int) -> int:
     return int(np.random.SeedSequence(run_seed).generate_state(1)[0])
 
 
+def uses_torch(classes: list[type]) -> bool:
+    """Return whether the classes or their modules name torch, whose generator is slow to swap."""
+    in_scope = [value for module in user_modules(classes) for value in vars(module).values()]
+    names = {value.__name__ for value in in_scope if isinstance(value, ModuleType)}
+    # A method may import torch itself, and a notebook's class has no module to look into.
+    names |= {name for cls in classes for code in code_objects(cls) for name in code.co_names}
+    return not names.isdisjoint(["torch", "th"])
+
+
+def _torch_generators() -> tuple[Any, ...]:
+    """Return torch's global generators: the CPU's, and each GPU's once CUDA has started."""
+    torch = sys.modules.get("torch")
+    return (torch.default_generator, *torch.cuda.default_generators) if torch else ()
+
+
 class EnvRng:
     """One environment's state of the global generators, which a `with` block swaps in.
 
@@ -48,23 +66,36 @@ class EnvRng:
         self._python = random.Random(seed)
         self._save_python_state()
         self._numpy = np.random.MT19937(seed)
-        self._torch = sys.modules.get("torch") if with_torch else None
-        if self._torch:
-            self._torch_state = self._torch.Generator().manual_seed(seed).get_state()
+        self._seed, self._with_torch = seed, with_torch
+        self._torch_states: list[Any] = []
 
     def __enter__(self) -> None:
         random.setstate(self._python_state)
         set_bit_generator(self._numpy)
-        if self._torch:
-            self._torch.set_rng_state(self._torch_state)
+        if self._with_torch:
+            for number, generator in enumerate(_torch_generators()):
+                if number < len(self._torch_states):
+                    generator.set_state(self._torch_states[number])
+                else:
+                    generator.manual_seed(self._seed)
 
     def __exit__(self, *_: object) -> None:
         # Reading Python's state is slow. One draw shows whether the block has drawn at all.
         if random.getrandbits(64) != self._next_draw:
             self._python.seed(random.getrandbits(64))
             self._save_python_state()
-        if self._torch:
-            self._torch_state = self._torch.get_rng_state()
+        if self._with_torch:
+            self._torch_states = [generator.get_state() for generator in _torch_generators()]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the generators. They go on changing, so pickle them at once."""
+        return {"python": self._python_state, "numpy": self._numpy, "torch": self._torch_states}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore what `state_dict` returned."""
+        self._python.setstate(state["python"])
+        self._save_python_state()
+        self._numpy, self._torch_states = state["numpy"], state["torch"]
 
     def _save_python_state(self) -> None:
         self._python_state = self._python.getstate()
@@ -86,9 +117,8 @@ class PreservedRng:
         self._python_state = random.getstate() if self.in_full else None
         self._numpy = get_bit_generator()
         self._numpy_state: Any = np.random.get_state(legacy=False) if self.in_full else None
-        self._torch = sys.modules.get("torch") if self._with_torch else None
-        if self._torch:
-            self._torch_state = self._torch.get_rng_state()
+        if self._with_torch:
+            self._torch_states = [(each, each.get_state()) for each in _torch_generators()]
 
     def __exit__(self, *_: object) -> None:
         if self._python_state:
@@ -96,8 +126,9 @@ class PreservedRng:
         set_bit_generator(self._numpy)
         if self._numpy_state and self._numpy_state["has_gauss"]:
             np.random.set_state(self._numpy_state)
-        if self._torch:
-            self._torch.set_rng_state(self._torch_state)
+        if self._with_torch:
+            for generator, state in self._torch_states:
+                generator.set_state(state)
 
 
 @contextlib.contextmanager

@@ -55,7 +55,7 @@ def save_state(env: GymEnv, initial_numbers: Mapping[int, Numbers] = {}) -> byte
     states = []
     for depth, layer in enumerate(layers(env)):
         name = type(layer).__name__
-        if _has_state_dict(layer):
+        if has_state_dict(layer):
             states.append((name, layer.state_dict()))
         elif keys := _known_state_of(layer):
             states.append((name, {key: getattr(layer, key) for key in keys}))
@@ -135,13 +135,14 @@ def _load_layer(layer: Any, state: Any) -> None:
             owner = getattr(layer, holder[0], None) if holder else layer
             if owner is not None:
                 setattr(owner, key, value)
-    elif _has_state_dict(layer):
+    elif has_state_dict(layer):
         layer.load_state_dict(state)
     else:
         vars(layer).update({key: state[key] for key in _known_state_of(layer) if key in state})
 
 
-def _has_state_dict(layer: object) -> bool:
+def has_state_dict(layer: object) -> bool:
+    """Return whether a layer can save and load its own state."""
     return hasattr(type(layer), "state_dict") and hasattr(type(layer), "load_state_dict")
 
 
@@ -178,7 +179,7 @@ def attribute_checksums(env: GymEnv) -> dict[str, int]:
     return {
         f"{type(layer).__name__}.{name}": zlib.crc32(_summary(value, 0).encode())
         for layer in layers(env)
-        if user_classes([layer]) and not _has_state_dict(layer)
+        if user_classes([layer]) and not has_state_dict(layer)
         for name, value in list(vars(layer).items())
         if name in read
     }

@@ -61,9 +61,13 @@ class EpisodeTracker:
         self.config = config
         self.with_infos = False  # whether steps carry each environment's own `info`
         self.steps = 0  # calls of `step`, which a replay does not add to
+        self.reset_steps = 0  # how many of the copies' steps in those calls were only a reset
         self.observations: Observation = None
+        # The copies that spent the last step on a reset, and those that will so spend the next.
+        self.just_reset: np.ndarray | None = None
+        self.awaiting_reset: np.ndarray | None = None
         self.lost_attributes: list[str] = []  # of the user's classes, which a replay left different
-        self._journal = Journal(count, family_of(config).reseed_after, seed, rank, ranks)
+        self._journal = self._make_journal(count, seed, rank, ranks)
         self._calls = self._journal.calls
         self._scores = np.zeros(count)
         self._started_at = np.zeros(count, dtype=np.int64)  # `steps` at the start of each game
@@ -86,11 +90,17 @@ class EpisodeTracker:
         """Where the environments run. It differs from the request if each needs its own process."""
         return self.envs.backend
 
+    @property
+    def agent_steps(self) -> int:
+        """The steps that all copies together have taken in `step`, without their reset steps."""
+        return self.steps * self.envs.num_envs - self.reset_steps
+
     def reset(self) -> Observation:
         """Start a new game with a new seed in every environment."""
         indices = self.envs.indices
         self.observations = self.envs.reset(indices, [*map(self._journal.fresh_seed, indices)])
         self._start_games(indices)
+        self.awaiting_reset = None
         check_finite(self.observations, "observation")
         return self.observations
 
@@ -101,6 +111,10 @@ class EpisodeTracker:
         check_step(step)
         self._scores = self._scores + step.scores  # with one copy, this is faster than +=
         self.steps += 1
+        self.just_reset, self.awaiting_reset = self.awaiting_reset, step.awaiting_reset
+        if self.just_reset is not None:
+            self.reset_steps += len(self.just_reset)
+            self._start_games(self.just_reset)
         episodes = self._end_episodes(step.ended, step.failed) if step.ended else []
         self.observations = step.observations
         return step, episodes
@@ -149,6 +163,9 @@ class EpisodeTracker:
         """Close the environments, and keep their state for the checkpoints that are yet to come."""
         self._state_at_close = self.state_dict(), self.env_state()
         self.close()
+
+    def _make_journal(self, count: int, seed: int, rank: int, ranks: int) -> Journal:
+        return Journal(count, family_of(self.config).reseed_after, seed, rank, ranks)
 
     def _end_episodes(self, ended: EndedEpisodes, failed: tuple[int, ...]) -> list[Episode]:
         if failed:
@@ -302,16 +319,15 @@ class EpisodeTracker:
         trails: dict[int, np.ndarray] = {}  # of the copies that have had their seed
         is_same = True
         for position, (step, seeds, actions) in enumerate(self._journal.replay()):
-            for index in seeds:
-                if trail := self._snapshots[index].trail:
-                    trails[index] = np.frombuffer(trail, np.uint32)
+            for index, saved in self._snapshots_of(seeds):
+                if saved.trail:
+                    trails[index] = np.frombuffer(saved.trail, np.uint32)
             if position == 0:
                 # A copy whose seed comes later is in another state, where an action may be illegal.
                 self.envs.pause([index for index in self.envs.indices if index not in seeds])
                 seeds = self._seeds_to_repeat(seeds)
-            for index in seeds:
-                state_at_seed = self._snapshots[index].state_at_seed
-                self._repeat(index, self._calls.before_seed(index), state_at_seed)
+            for index, saved in self._snapshots_of(seeds):
+                self._repeat(index, self._calls.before_seed(index), saved.state_at_seed)
             if seeds:
                 self._reset_with(seeds)
             for index, call in calls.get(step, []):
@@ -324,6 +340,10 @@ class EpisodeTracker:
                 next_report = time.monotonic() + _PROGRESS_SECONDS
                 log.info("Replayed %s of %s steps.", f"{min(position + 1, total):,}", f"{total:,}")
         return is_same
+
+    def _snapshots_of(self, indices: Iterable[int]) -> list[tuple[int, EnvSnapshot]]:
+        """Return those of some copies' snapshots that exist. A batched simulator has only one."""
+        return [(at, self._snapshots[at]) for at in indices if at < len(self._snapshots)]
 
     def _seeds_to_repeat(self, seeds: dict[int, int]) -> dict[int, int]:
         """Return those of a replay's first seeds that must be applied again.
@@ -351,6 +371,9 @@ class EpisodeTracker:
         self.observations = step.observations
         self._scores += step.scores
         self._started_at -= 1  # the games grow longer, while `steps` stands still
+        if self.awaiting_reset is not None:
+            self._start_games(self.awaiting_reset)
+        self.awaiting_reset = step.awaiting_reset
         if step.ended:
             self._start_games(step.game_over)
 

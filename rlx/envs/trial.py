@@ -9,7 +9,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import psutil
@@ -45,6 +45,7 @@ _CAUTIOUS_STEPS = 2
 
 # Returns what is wrong with the result of a reset or a step, with a remedy, or None if nothing is.
 FindFault = Callable[[Any, Space[Any]], str | None]
+Built = TypeVar("Built")
 
 
 class BuildCost(NamedTuple):
@@ -55,7 +56,7 @@ class BuildCost(NamedTuple):
     has_imported: bool = False  # a package was imported meanwhile, which counts in both
 
 
-def build_measured(make: Callable[[], GymEnv]) -> tuple[GymEnv, BuildCost]:
+def build_measured(make: Callable[[], Built]) -> tuple[Built, BuildCost]:
     """Build an environment, and measure that."""
 
     def sample() -> tuple[float, float, int]:
@@ -65,6 +66,15 @@ def build_measured(make: Callable[[], GymEnv]) -> tuple[GymEnv, BuildCost]:
     before, env = sample(), make()
     seconds, size, packages = (now - then for now, then in zip(sample(), before, strict=True))
     return env, BuildCost(seconds, size, packages > 0)
+
+
+class BatchFacts(NamedTuple):
+    """What a trial has shown about a simulator that is batched already."""
+
+    fixed_size: int | None  # its number of copies, if rlx cannot choose that
+    has_reset_steps: bool
+    episode_length: int | None = None  # of a random episode, if one ended
+    state_is_whole: bool = False  # its `state_dict` brings back the episodes under way
 
 
 @dataclass
@@ -82,6 +92,7 @@ class Trial:
     layers: list[str] = field(default_factory=list)  # the class names of it and its wrappers
     warnings: list[str] = field(default_factory=list)
     checksums: list[int] = field(default_factory=list)  # of each observation and reward
+    batch: BatchFacts | None = None  # only for a batched simulator
 
 
 def try_out(env: GymEnv, steps: int, seconds: float, cautious: bool) -> Trial:
@@ -92,7 +103,7 @@ def try_out(env: GymEnv, steps: int, seconds: float, cautious: bool) -> Trial:
     """
     trial = Trial(
         has_masks=env.has_wrapper_attr("action_masks"),
-        reports_success=_mentions_success(env),
+        reports_success=mentions_success(layers(env)),
         recipe=env.adaptation.recipe if isinstance(env, Adapted) else None,
         layers=[type(layer).__name__ for layer in layers(env)],
     )
@@ -252,12 +263,12 @@ def _dotted_keys(info: Mapping[str, Any]) -> Iterator[str]:
             yield from (f"{key}.{inner}" for inner in value)
 
 
-def _mentions_success(env: GymEnv) -> bool:
-    """Return whether the user's classes contain the string "is_success".
+def mentions_success(objects: list[Any]) -> bool:
+    """Return whether the user's classes of some objects contain the string "is_success".
 
     Many environments set the key only on success, which a short random trial never sees.
     """
-    codes = [code for cls in user_classes(layers(env)) for code in code_objects(cls)]
+    codes = [code for cls in user_classes(objects) for code in code_objects(cls)]
     return any(repr(SUCCESS_KEY) in repr(code.co_consts) for code in codes)
 
 

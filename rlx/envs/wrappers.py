@@ -16,9 +16,13 @@ ResetResult = tuple[Any, dict[str, Any]]
 StepResult = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
 
 
-def layers(env: GymEnv) -> list[Any]:
+def layers(env: Any) -> list[Any]:
     """Return an environment's wrappers, outermost first, followed by the environment itself."""
-    return [env, *layers(env.env)] if isinstance(env, gym.Wrapper) else [env]
+    if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
+        return [env, *layers(env.env)]
+    # SB3's wrappers are known by their attribute, since importing them would load torch.
+    is_vec_wrapper = not isinstance(env, gym.Env) and "venv" in getattr(env, "__dict__", ())
+    return [env, *layers(env.venv)] if is_vec_wrapper else [env]
 
 
 def with_step_limit(env: GymEnv, limit: int | None) -> GymEnv:

@@ -49,7 +49,7 @@ class PythonCall:
 
         if self.env is not None or type(config.env) is not GymConfig:
             return self
-        return PythonCall(registered_in_main(config.env.id), self.callbacks)
+        return PythonCall(registered_in_main(config.env), self.callbacks)
 
     def new_config(self, config: TrainConfig) -> TrainConfig:
         """Return a new run's settings with the pickled `env` in them."""

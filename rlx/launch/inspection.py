@@ -47,6 +47,8 @@ def inspect_task(config: TrainConfig, with_copies: bool) -> Task:
         adapts_images=bool(trial.recipe) and _adapts_images(**trial.recipe or {}),
         is_continuous=isinstance(actions, spaces.Box),
         has_masks=trial.has_masks,
+        is_batched=trial.batch is not None,
+        fixed_size=trial.batch.fixed_size if trial.batch else None,
         one_copy_because=copies.obstacle,
         episode_length=copies.episode_length,
         subclass_values=flatten(own_values, "algo."),

@@ -20,6 +20,7 @@ import psutil
 from rlx.config.algorithms import uses_her
 from rlx.config.environments import family_of
 from rlx.config.schema import HardwareConfig, TrainConfig
+from rlx.envs.quick_check import with_batched_key
 from rlx.errors import InputError, RunError
 from rlx.runs.folder import RunFolder
 from rlx.system.resources import require_memory
@@ -69,7 +70,7 @@ def this_node(hardware: HardwareConfig) -> Node:
 def check_capacity(config: TrainConfig) -> None:
     """Raise InputError if the run needs more memory or open files than this machine has.
 
-    Nothing is built, so an absurd size is refused before it fills the memory.
+    At most one copy is built, so an absurd size is refused before it fills the memory.
     """
     ranks, workers = config.hardware.ranks, _requested_workers(config)
     require_memory(ranks * _RANK_BYTES, f"hardware.ranks={ranks}", "Use fewer ranks.")
@@ -87,7 +88,8 @@ def check_capacity(config: TrainConfig) -> None:
         require_memory(rows * _HER_ROW_BYTES, "HER's buffer", "Lower algo.buffer_size.")
     _, file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     max_envs = (file_limit - _OTHER_FILES - workers) // _FILES_PER_ENV
-    if file_limit != resource.RLIM_INFINITY and config.n_envs > max_envs:
+    is_over_limit = file_limit != resource.RLIM_INFINITY and config.n_envs > max_envs
+    if is_over_limit and not with_batched_key(config).env.is_batched:
         raise InputError(
             f"n_envs={config.n_envs:,} needs {_FILES_PER_ENV} open files for each environment, "
             f"and the hard limit here is {file_limit:,} (ulimit -Hn). Have it raised, or use "

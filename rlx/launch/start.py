@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlx.config.schema import TrainConfig
-from rlx.envs.quick_check import with_success_column
+from rlx.envs.quick_check import with_batched_key, with_success_column
 from rlx.envs.vector.pool import FAILURE_MEMORY_STEPS
 from rlx.errors import InputError, RlxError
 from rlx.launch import checks, creation, messages, repair, slurm
@@ -203,7 +203,7 @@ def _begin(run: Run, config: TrainConfig) -> None:
     """Rewind the run to its checkpoint, and record it as running. `run.config` is then final."""
     if not run.monitors.exists() and not checkpoints.list_checkpoints(run):
         messages.log_opening(config)
-        config = with_success_column(config)
+        config = with_success_column(with_batched_key(config))
     config = checks.with_subclass_values(config)
     checkpoint = _rewind_to_checkpoint(run, config)
     record = dataclasses.replace(

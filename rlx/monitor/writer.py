@@ -48,10 +48,17 @@ class MonitorWriter:
         self, reward: float, length: int, seconds: float, extras: Iterable[object] = ()
     ) -> None:
         """Append one episode."""
-        row = f"{round(float(reward), 6)},{int(length)},{seconds:.6f}"
-        for extra in extras:
-            row += f",{extra}" if type(extra) is int else f",{_cell(extra)}"  # ints are common
-        self._file.write(_line(row))
+        self.write_all(seconds, [(float(reward), int(length), *extras)])
+
+    def write_all(self, seconds: float, episodes: Iterable[tuple[Any, ...]]) -> None:
+        """Append the episodes that ended at one time. Each is its reward, length and extras."""
+        time, rows = f"{seconds:.6f}", []
+        for reward, length, *extras in episodes:
+            row = f"{round(reward, 6)},{length},{time}"
+            for extra in extras:
+                row += f",{extra}" if type(extra) is int else f",{_cell(extra)}"  # ints are common
+            rows.append(row)
+        self._file.write(_line("\n".join(rows)))
 
     def close(self) -> None:
         """Close the file and release its lock."""

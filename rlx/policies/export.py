@@ -18,11 +18,11 @@ from rlx.algorithms.policy import Policy
 from rlx.config.environments import GymConfig
 from rlx.config.schema import TrainConfig
 from rlx.envs.adaptation import build_nested, leaves, value_at
-from rlx.envs.families.gym import make_raw_env
+from rlx.envs.families import family_module
 from rlx.envs.quick_check import trial_backend
 from rlx.envs.seeding import evaluation_seed, seeded_global_rng
 from rlx.envs.state import load_state
-from rlx.envs.vector.base import Observation, VectorEnv, take_rows
+from rlx.envs.vector.first_copy import FirstCopy
 from rlx.envs.vector.pool import EnvPool
 from rlx.envs.wrappers import with_step_limit
 from rlx.errors import RunError
@@ -103,29 +103,13 @@ def _deployment_env(config: TrainConfig, policy: Policy) -> Iterator[gym.Env]:
     """Yield the environment as the file's user has it: with only the wrappers that stay outside."""
     if not isinstance(config.env, GymConfig):
         backend = trial_backend(config.env, config.hardware)
-        with EnvPool(config.env, 1, backend) as envs:
-            yield _SingleEnv(envs)
+        with FirstCopy(EnvPool(config.env, 1, backend)) as env:
+            yield env
         return
-    with make_raw_env(config.env) as raw:
+    with family_module(config.env).make_raw_env(config.env) as raw:
         raw.reset(seed=0)  # load_state_dict may need what a reset sets up
         load_state(raw.unwrapped, policy.env_state)
         yield with_step_limit(policy.wrap(raw), config.env.max_episode_steps)
-
-
-class _SingleEnv(gym.Env):
-    """Gymnasium's interface to a simulator that rlx has only as a vector of environments."""
-
-    def __init__(self, envs: VectorEnv) -> None:
-        self._envs = envs
-        self.observation_space, self.action_space = envs.observation_space, envs.action_space
-
-    def reset(self, *, seed: int | None = None, options: object = None) -> tuple[Observation, dict]:
-        return take_rows(self._envs.reset([0], [seed or 0]), 0), {}
-
-    def step(self, action: np.ndarray) -> tuple[Observation, float, bool, bool, dict]:
-        step = self._envs.step(np.array([action]))
-        observation = take_rows(step.observations, 0)
-        return observation, float(step.scores[0]), bool(step.game_over[0]), False, {}
 
 
 def _trace(graph: PolicyGraph) -> onnx.ModelProto:

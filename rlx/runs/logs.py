@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from rlx.config.environments import SUCCESS_KEY
+from rlx.config.environments import COPY_COLUMN, SUCCESS_KEY
 from rlx.config.schema import TrainConfig
 from rlx.runs.folder import MONITOR_SUFFIX, RunFolder
 from rlx.system.files import AppendOnlyFile
@@ -115,7 +115,8 @@ def monitor_layout(config: TrainConfig, started: float) -> tuple[dict[str, objec
         "rlx": 1,
         "frame_skip": config.env.frames_per_step,
     }
-    return header, ["step", *config.env.info_columns]
+    own_columns = ["step", COPY_COLUMN] if config.env.is_batched else ["step"]
+    return header, [*own_columns, *config.env.info_columns]
 
 
 # One episode: the run's step at its end, its return, its length, and is_success if that is logged.

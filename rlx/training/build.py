@@ -247,10 +247,11 @@ def _user_definitions(context: RankContext, agent: Agent, user_code: UserCode | 
 
 def _log_hardware(agent: Agent, envs: LocalEnvs, threads: int) -> None:
     n_envs = envs.vec_env.num_envs
+    count = "1 environment" if n_envs == 1 else f"{n_envs} environments"
     log.info(
         "Hardware: %s, %s; %s, %s.",
         describe_device(agent.model.device),
         "1 thread" if threads == 1 else f"{threads} threads",
-        "1 environment" if n_envs == 1 else f"{n_envs} environments",
+        f"{count} in one batched simulator" if envs.tracker.config.is_batched else count,
         envs.tracker.backend,
     )

@@ -9,9 +9,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Protocol
 
+import numpy as np
+
 from rlx.config.algorithms import algorithm_of, uses_her
 from rlx.config.environments import SUCCESS_KEY
 from rlx.config.schema import TrainConfig
+from rlx.distributed.group import ProcessGroup
+from rlx.envs.batched.tracker import make_tracker
 from rlx.envs.quick_check import choose_backend
 from rlx.envs.tracker import Episode, EpisodeTracker
 from rlx.envs.vec_env import TrainingVecEnv, UserCodeVecEnv
@@ -55,8 +59,8 @@ class LocalEnvs:
         config = context.config
         self._context = context
         self._step_offset = 0
-        ranks_in_step = 1 if context.is_worker else config.hardware.world_size
-        self._steps_per_vector_step = config.n_envs * ranks_in_step
+        self._ranks_in_step = 1 if context.is_worker else config.hardware.world_size
+        self._shared_reset_steps = 0
         self.on_first_episode: Callable[[], None] = lambda: None
         self.tracker = self._make_tracker()
         # SB3's view of the environments, on which the model is built.
@@ -73,11 +77,18 @@ class LocalEnvs:
 
     @property
     def global_step(self) -> int:
-        return self._step_offset + self.tracker.steps * self._steps_per_vector_step
+        return self._step_offset + self.tracker.agent_steps * self._ranks_in_step
 
     @global_step.setter
     def global_step(self, step: int) -> None:
-        self._step_offset = step - self.tracker.steps * self._steps_per_vector_step
+        self._step_offset = step - self.tracker.agent_steps * self._ranks_in_step
+
+    def share_reset_steps(self, group: ProcessGroup) -> None:
+        """Correct `global_step`, which has assumed that each rank had as many reset steps."""
+        if self.tracker.config.is_batched:
+            own = self.tracker.reset_steps - self._shared_reset_steps
+            self._shared_reset_steps += own
+            self._step_offset += own * group.size - int(group.all_reduce(np.array([own], float))[0])
 
     def env_state(self) -> bytes | None:
         return self.tracker.env_state()
@@ -87,7 +98,7 @@ class LocalEnvs:
 
     def fill_heartbeat(self, heartbeat: Heartbeat) -> None:
         heartbeat.steps = self.global_step
-        heartbeat.own_steps = self.tracker.steps * self.vec_env.num_envs
+        heartbeat.own_steps = self.tracker.agent_steps
         heartbeat.episodes, heartbeat.recent = self.episodes.recent()
 
     def record_time(self, stopwatch: Stopwatch, seconds_collecting: float | None) -> None:
@@ -118,11 +129,9 @@ class LocalEnvs:
         def note_replacement(message: str) -> None:
             context.run.note(IncidentKind.WORKER_REPLACED, self.global_step, message)
 
-        tracker = EpisodeTracker(
-            config.env,
-            config.n_envs,
+        tracker = make_tracker(
+            config,
             backend,
-            seed=config.seed,
             rank=context.rank,
             ranks=config.hardware.world_size,
             on_replacement=note_replacement,
@@ -141,15 +150,16 @@ class LocalEnvs:
 
 
 class EpisodeLog:
-    """One rank's Monitor files, and its latest episodes."""
+    """One rank's Monitor files, one for each environment object, and its latest episodes."""
 
     def __init__(self, context: RankContext) -> None:
         run, config = context.run, context.config
         run.monitors.mkdir(exist_ok=True)
         header, columns = monitor_layout(config, run.record.started)
+        self._is_batched = config.env.is_batched
         self._writers = [
             MonitorWriter(run.monitor(context.rank, env), header, columns)
-            for env in range(config.n_envs)
+            for env in range(1 if self._is_batched else config.n_envs)
         ]
         self._rank = context.rank
         self._info_columns, self._info_sums = config.env.info_columns, config.env.info_sums
@@ -159,14 +169,22 @@ class EpisodeLog:
 
     def add(self, episodes: list[Episode], global_step: int, elapsed: float) -> None:
         """Write the episodes that ended at one step."""
-        for env, score, length, extras in episodes:
-            self._writers[env].write(score, length, elapsed, (global_step, *extras))
-            self.count += 1
+        if self._is_batched:
+            rows = [
+                (score, length, global_step, env, *rest) for env, score, length, rest in episodes
+            ]
+            self._writers[0].write_all(elapsed, rows)
+        else:
+            for env, score, length, extras in episodes:
+                self._writers[env].write_all(elapsed, [(score, length, global_step, *extras)])
+        self.count += len(episodes)
+        for _, score, length, extras in episodes[-WINDOW:]:
             success = None
             if SUCCESS_KEY in self._info_columns:
                 success = succeeded(extras[self._info_columns.index(SUCCESS_KEY)])
             self._latest.append((global_step, score, length, success))
-        self._not_in_metrics += episodes
+        if self._info_sums or not self._is_batched:
+            self._not_in_metrics += episodes
 
     def recent(self) -> Recent:
         """Return the number of episodes since this process started, and the latest of them."""
@@ -177,7 +195,8 @@ class EpisodeLog:
         values: dict[str, list[float]] = {}
         while self._not_in_metrics:
             env, score, _, extras = self._not_in_metrics.popleft()
-            values.setdefault(f"env/{self._rank}.{env}", []).append(score)
+            if not self._is_batched:
+                values.setdefault(f"env/{self._rank}.{env}", []).append(score)
             for key in self._info_sums:
                 total = extras[self._info_columns.index(key)]
                 values.setdefault(f"info_sums/{key}", []).append(total)

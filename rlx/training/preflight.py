@@ -23,8 +23,9 @@ from rlx.config.algorithms import algorithm_of, uses_her
 from rlx.config.environments import family_of
 from rlx.config.schema import TrainConfig
 from rlx.envs.adaptation import Adaptation
-from rlx.envs.quick_check import quick_check, runs_natively, trial_backend
-from rlx.envs.tracker import EpisodeTracker
+from rlx.envs.batched.tracker import make_tracker
+from rlx.envs.quick_check import quick_check, runs_natively, trial_backend, with_batched_key
+from rlx.envs.trial import BatchFacts
 from rlx.envs.vec_env import SpacesVecEnv, TrainingVecEnv
 from rlx.errors import InputError
 from rlx.evaluation.scoring import evaluation_env
@@ -42,6 +43,7 @@ def trial_model(
     """Build a throwaway model and callbacks, to raise whatever is wrong with a configuration."""
     if on_this_machine:
         check_device(config.hardware.wanted_device, config.hardware.ranks)
+    config = with_batched_key(config)
     _check_environment(config)
     with preserved_rng(), contextlib.closing(trial_env(config)) as env:
         # Building the real model repeats any warning or notice.
@@ -68,6 +70,8 @@ def _check_environment(config: TrainConfig) -> None:
     env, algo = config.env, config.algo
     trial = quick_check(env, config.hardware).trial
     runs_natively(env, config.hardware)  # This raises if it was asked for in vain.
+    if trial.batch:
+        _check_simulator(config, trial.batch)
     if algorithm_of(algo).masked and not trial.has_masks:
         raise InputError(
             f"{algo.name} needs masks, and {env.name} has none. Give it a method "
@@ -92,13 +96,25 @@ def _check_environment(config: TrainConfig) -> None:
             )
 
 
+def _check_simulator(config: TrainConfig, facts: BatchFacts) -> None:
+    if facts.fixed_size not in (None, config.n_envs):
+        raise InputError(
+            f"{config.env.name} always has {facts.fixed_size} copies. Set "
+            f"n_envs={facts.fixed_size}, or let it take their number as num_envs."
+        )
+    if facts.has_reset_steps and getattr(config.algo, "optimize_memory_usage", False):
+        raise InputError(
+            f"{config.env.name} spends a step on each reset, which a buffer cannot leave out under "
+            "algo.optimize_memory_usage. Set that to false."
+        )
+
+
 def trial_env(config: TrainConfig) -> VecEnv:
     """Return environments on which to build a model that will not be trained."""
     if not config.algo._target_:
         return spaces_only(config)
     # A subclass may ask anything of its environments as it is built.
-    backend = trial_backend(config.env, config.hardware)
-    tracker = EpisodeTracker(config.env, config.n_envs, backend, seed=config.seed)
+    tracker = make_tracker(with_batched_key(config), trial_backend(config.env, config.hardware))
     return TrainingVecEnv(tracker, lambda episodes: None)
 
 

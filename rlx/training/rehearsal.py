@@ -14,8 +14,9 @@ from rlx.algorithms.resources import best_threads, use_threads
 from rlx.algorithms.rng import preserved_rng
 from rlx.config.algorithms import ARSConfig, OffPolicyConfig, OnPolicyConfig, uses_her
 from rlx.config.schema import TrainConfig
-from rlx.envs.quick_check import choose_backend, quick_check
-from rlx.envs.tracker import Episode, EpisodeTracker
+from rlx.envs.batched.tracker import make_tracker
+from rlx.envs.quick_check import choose_backend, quick_check, with_batched_key
+from rlx.envs.tracker import Episode
 from rlx.envs.vec_env import TrainingVecEnv
 from rlx.system.console import warnings_only
 from rlx.system.resources import available_cores
@@ -28,7 +29,10 @@ _OVERHEAD, _FIXED_SECONDS = 1.1, 4.0
 
 def estimate_seconds(config: TrainConfig) -> float:
     """Return the time that a run would take on one rank and this machine's CPU."""
+    config = with_batched_key(config)
     step_seconds = quick_check(config.env, config.hardware).trial.step_seconds
+    if config.env.is_batched:
+        step_seconds /= config.n_envs
     # One update of ARS takes many episodes, and next to no time besides.
     if not isinstance(config.algo, ARSConfig):
         step_seconds = _rehearse(_shortened(config, step_seconds))
@@ -51,7 +55,7 @@ def _rehearse(config: TrainConfig) -> float:
     """Return the seconds for one step, with its share of the updates."""
     cores, episodes = available_cores(), list[Episode]()
     backend = choose_backend(config.env, config.n_envs, config.hardware, cores)
-    tracker = EpisodeTracker(config.env, config.n_envs, backend, seed=config.seed)
+    tracker = make_tracker(config, backend)
     tracker.use_fast_rng_swap()
     with (
         contextlib.closing(TrainingVecEnv(tracker, episodes.extend)) as env,

@@ -86,6 +86,7 @@ class AllReduce(SingleProcess):
 
     def collect(self) -> bool:
         self.agent.collect()
+        self.envs.share_reset_steps(self.agent.group)
         self.agent.set_global_step(self.envs.global_step)
         return True
 

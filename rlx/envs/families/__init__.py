@@ -4,12 +4,14 @@ A family's module defines the first of these functions, and may define the other
 
     def make_vector_env(config, seeds, threads) -> VectorEnv: ...  # one copy for each seed
     def make_renderer(config, seed) -> Renderer: ...
+    def make_raw_env(config) -> gym.Env: ...  # one copy, beneath rlx's wrappers
     def describe_preprocessing(config) -> list[str]: ...
     def make_native_env(config, seeds, threads) -> VectorEnv: ...  # the same episodes, faster
     def native_obstacle(config) -> str | None: ...  # what `make_native_env` does not cover
 
 For a simulator with Gymnasium's interface, return a `GymVectorEnv` and a `GymRenderer`, as in
-doom.py. One that is batched already implements `VectorEnv` itself, as in atari.py.
+doom.py. One that is batched already implements `VectorEnv` itself, as in atari.py. If it has
+the interface of Gymnasium's `VectorEnv`, batched.py does that for it, as in envpool.py.
 """
 
 import importlib

@@ -1,5 +1,6 @@
 """Gymnasium environments under the user's wrappers, built from an id or from a Python factory."""
 
+import contextlib
 import functools
 import importlib.util
 import inspect
@@ -17,10 +18,13 @@ from rlx.config.environments import GymConfig, PythonConfig, is_well_known, suit
 from rlx.config.recipes import tuned_ids
 from rlx.config.secrets import pickle_without_secrets, revealed, unpickle_with_secrets
 from rlx.envs.adaptation import adapt
+from rlx.envs.batched.simulator import Simulator, is_simulator_class
+from rlx.envs.families import batched
 from rlx.envs.gl import prepare_headless_rendering
 from rlx.envs.seeding import seeded_global_rng
 from rlx.envs.trial import OLD_GYM_REMEDY
 from rlx.envs.vector.base import Renderer, VectorEnv
+from rlx.envs.vector.first_copy import FirstCopy
 from rlx.envs.vector.gym import GymRenderer, GymVectorEnv
 from rlx.envs.wrappers import ActionRepeat, FrameStack, GymEnv, RawScore, with_step_limit
 from rlx.errors import BrokenEnvironment, InputError, suggest
@@ -35,15 +39,19 @@ _pickled_factories: dict[bytes, Factory] = {}
 
 
 def make_vector_env(config: GymConfig, seeds: Sequence[int], threads: int) -> VectorEnv:
-    """Build an environment for each seed."""
+    """Build an environment for each seed, or a batched simulator of that size."""
     _import_registrations(config)
-    return GymVectorEnv(
-        lambda: make_env(config),
-        seeds,
-        config.info_keys,
-        config.info_sums,
-        has_user_code=isinstance(config, PythonConfig),
-    )
+    if not _is_batched(config):
+        # Only a call shows what a function makes.
+        with contextlib.suppress(_MadeSimulator):
+            return GymVectorEnv(
+                lambda: make_env(config),
+                seeds,
+                config.info_keys,
+                config.info_sums,
+                has_user_code=isinstance(config, PythonConfig),
+            )
+    return batched.make_vector_env(config, lambda: _make_simulator(config, len(seeds)), seeds[0])
 
 
 def make_renderer(config: GymConfig, seed: int) -> Renderer:
@@ -54,7 +62,7 @@ def make_renderer(config: GymConfig, seed: int) -> Renderer:
         lambda render_mode: make_env(config, render_mode),
         seed,
         config.frames_per_step,
-        has_user_code=isinstance(config, PythonConfig),
+        has_user_code=isinstance(config, PythonConfig) or config.batched,
     )
 
 
@@ -71,17 +79,48 @@ def describe_preprocessing(config: GymConfig) -> list[str]:
 def make_env(config: GymConfig, render_mode: str | None = None) -> GymEnv:
     """Build one environment as the policy sees it: wrapped, limited and adapted."""
     env = add_wrappers(make_raw_env(config, render_mode), config)
-    env = with_step_limit(env, config.max_episode_steps)
+    if not config.batched:
+        env = with_step_limit(env, config.max_episode_steps)
     return adapt(env, images=config.adapt_images) if config.adapt else env
 
 
 def make_raw_env(config: GymConfig, render_mode: str | None = None) -> GymEnv:
     """Build one environment as its id or its factory gives it."""
+    if config.batched:
+        return FirstCopy(_make_simulator(config, 1, render_mode))
     if isinstance(config, PythonConfig):
         return _call_factory(config, render_mode)
     # Gymnasium's checker fails on rendering an environment that lists no render modes.
     options = {"disable_env_checker": True} if render_mode else {}
     return _make_registered(config, render_mode, **options)
+
+
+# Batched simulators.
+
+
+class _MadeSimulator(Exception):
+    """A factory has made a batched simulator where one environment was expected."""
+
+
+def _is_batched(config: GymConfig) -> bool:
+    if config.batched:
+        return True
+    if isinstance(config, PythonConfig):
+        return batched.is_simulator_factory(_load_factory(config))
+    spec = gym.registry.get(config.id.rpartition(":")[2])
+    return spec is not None and batched.is_only_batched(spec)
+
+
+def _make_simulator(config: GymConfig, count: int, render_mode: str | None = None) -> Simulator:
+    if isinstance(config, PythonConfig):
+        return batched.call_factory(_load_factory(config), config, count, render_mode)
+    _import_registrations(config)
+    env_id = config.id.rpartition(":")[2]
+    try:
+        spec = gym.spec(env_id)
+    except gym.error.Error as error:
+        raise _unknown_id_error(config, error) from None
+    return batched.call_factory(batched.registered_factory(spec), config, count, render_mode)
 
 
 # Wrappers.
@@ -160,9 +199,14 @@ def _make_registered(config: GymConfig, render_mode: str | None, **options: Any)
             raise BrokenEnvironment(
                 f"It is registered with the old gym. {OLD_GYM_REMEDY}"
             ) from None
-        remedy = _remedy_for_unknown_id(env_id, error)
-        raise InputError(f"env.id={config.id} is not a registered environment.{remedy}") from None
+        raise _unknown_id_error(config, error) from None
     except TypeError as error:
+        entry_point = getattr(gym.registry.get(env_id), "entry_point", None)
+        if isinstance(entry_point, type) and is_simulator_class(entry_point):
+            raise BrokenEnvironment(
+                "It is a batched simulator. Register it with vector_entry_point=, and not as the "
+                "entry_point."
+            ) from None
         if "inherit from the gymnasium.Env" in str(error) or "team maintaining Gym" in str(error):
             raise BrokenEnvironment(f"It is not a gymnasium.Env. {OLD_GYM_REMEDY}") from None
         if render_mode and re.search(r"argument 'render_mode'|takes no arguments", str(error)):
@@ -196,7 +240,8 @@ def _is_registered_by_user(env_id: str) -> bool:
     spec, suite = gym.registry.get(env_id), suite_of(env_id)
     if spec is None:
         return False
-    module = str(getattr(spec.entry_point, "__module__", spec.entry_point))
+    entry_point = spec.entry_point or spec.vector_entry_point
+    module = str(getattr(entry_point, "__module__", entry_point))
     return not module.startswith(("gymnasium.", suite.module if suite else "ale_py."))
 
 
@@ -206,6 +251,11 @@ def _refuse_retired_id(env_id: str) -> None:
     if spec and getattr(spec.entry_point, "__name__", "") == "_raise_mujoco_py_error":
         newest = f"{spec.name}-v{find_highest_version(spec.namespace, spec.name)}"
         raise InputError(f"Gymnasium no longer has {env_id}. Use env={newest}.")
+
+
+def _unknown_id_error(config: GymConfig, error: Exception) -> InputError:
+    remedy = _remedy_for_unknown_id(config.id.rpartition(":")[2], error)
+    return InputError(f"env.id={config.id} is not a registered environment.{remedy}")
 
 
 def _remedy_for_unknown_id(env_id: str, error: Exception) -> str:
@@ -235,9 +285,11 @@ def pickle_factory(factory: Factory) -> bytes:
     try:
         pickled = pickle_without_secrets(factory)
     except Exception as error:
+        remedy = "Make it create that object itself, instead of using a global one."
+        if isinstance(factory, batched.Prototype):
+            remedy = "Pass a function that builds it, with a parameter num_envs."
         raise InputError(
-            f"{factory_name(factory)} cannot be sent to other processes: {error}. "
-            "Make it create that object itself, instead of using a global one."
+            f"{factory_name(factory)} cannot be sent to other processes: {error}. {remedy}"
         ) from None
     _pickled_factories[pickled] = factory
     return pickled
@@ -249,11 +301,19 @@ def factory_name(factory: Factory) -> str:
     return getattr(inner, "__name__", type(inner).__name__).strip("<>")
 
 
-def registered_in_main(env_id: str) -> Factory | None:
+def registered_in_main(config: GymConfig) -> Factory | None:
     """Return a factory for an id that this script or notebook registered, which no worker knows."""
-    if not _is_registered_by_user(env_id):
+    if not _is_registered_by_user(config.id):
         return None
-    return functools.partial(gym.make, gym.registry[env_id])
+    spec = gym.registry[config.id]
+    if _is_batched(config):
+        return batched.registered_factory(spec)
+    return functools.partial(gym.make, spec)
+
+
+def as_factory(env: Any) -> Factory:
+    """Return the factory for `env=`, which may be a batched simulator that is built already."""
+    return batched.Prototype(env) if is_simulator_class(type(env)) else env
 
 
 def _call_factory(config: PythonConfig, render_mode: str | None) -> GymEnv:
@@ -268,6 +328,9 @@ def _call_factory(config: PythonConfig, render_mode: str | None) -> GymEnv:
     if render_mode and takes_mode:
         kwargs["render_mode"] = render_mode
     env = factory(**kwargs)
+    if is_simulator_class(type(env)):
+        env.close()
+        raise _MadeSimulator
     if not isinstance(env, gym.Env):
         if any(cls.__module__ == "gym.core" for cls in type(env).__mro__):
             raise BrokenEnvironment(f"It is written for the old gym. {OLD_GYM_REMEDY}")

@@ -9,7 +9,7 @@ of its own, as on Atari.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
@@ -43,6 +43,9 @@ class Step(NamedTuple):
     ended: EndedEpisodes | None = None
     infos: list[dict[str, Any]] | None = None  # only under `with_infos`
     failed: tuple[int, ...] = ()  # the copies whose episode ended because their worker failed
+    # The copies of a batched simulator that will spend the next step on their reset, if any. Their
+    # rows of `observations` still show the episode that has ended.
+    awaiting_reset: np.ndarray | None = None
 
     @property
     def dones(self) -> np.ndarray:
@@ -248,20 +251,27 @@ def concatenate(batches: Sequence[Observation]) -> Observation:
     return np.concatenate(batches)
 
 
+def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply a function to each array in a value of a Dict space, a Tuple space or any other."""
+    if isinstance(value, dict):
+        return {key: map_nested(function, part) for key, part in value.items()}
+    if isinstance(value, tuple):
+        return tuple(map_nested(function, part) for part in value)
+    return function(value)
+
+
 def take_rows(batch: Observation, rows: int | Sequence[int] | np.ndarray) -> Observation:
-    """Return `batch[rows]`, also for a dict of arrays."""
-    if isinstance(batch, dict):
-        return {key: take_rows(part, rows) for key, part in batch.items()}
-    return batch[rows]
+    """Return `batch[rows]`, also for nested arrays."""
+    return batch[rows] if type(batch) is np.ndarray else map_nested(lambda part: part[rows], batch)
 
 
 def set_rows(
     batch: Observation, rows: int | Sequence[int] | np.ndarray, values: Observation
 ) -> None:
-    """Set `batch[rows] = values`, also for a dict of arrays."""
-    if isinstance(batch, dict):
-        for key, part in batch.items():
-            part[rows] = values[key]
+    """Set `batch[rows] = values`, also for nested arrays."""
+    if isinstance(batch, dict | tuple):
+        for key in batch if isinstance(batch, dict) else range(len(batch)):
+            set_rows(batch[key], rows, values[key])
     else:
         batch[rows] = values
 

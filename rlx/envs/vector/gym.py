@@ -7,7 +7,6 @@ import dataclasses
 import statistics
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from types import ModuleType
 from typing import Any, TypeVar
 
 import gymnasium as gym
@@ -16,7 +15,7 @@ import numpy as np
 from rlx.envs.adaptation import Adapted
 from rlx.envs.gl import explaining_gl_errors, prepare_headless_rendering
 from rlx.envs.journal import MAX_REPLAY_STEPS
-from rlx.envs.seeding import EnvRng, PreservedRng, seeded_global_rng
+from rlx.envs.seeding import EnvRng, PreservedRng, seeded_global_rng, uses_torch
 from rlx.envs.state import (
     Numbers,
     add_to_checksum,
@@ -40,7 +39,7 @@ from rlx.envs.vector.base import (
 )
 from rlx.envs.wrappers import GymEnv, RawScore, StepResult, as_number, info_term, layers
 from rlx.errors import InputError
-from rlx.system.user_code import code_objects, source_checksums, user_classes, user_modules
+from rlx.system.user_code import source_checksums, user_classes
 
 _SPACES = "observation_space", "action_space"
 # Every step adds an entry to a trail, and so does every reset.
@@ -317,7 +316,7 @@ class _UserEnvCopy(_EnvCopy):
         super().__init__(env)
         classes = user_classes(layers(env))
         self.step = self._step
-        self.uses_torch = _uses_torch(classes)
+        self.uses_torch = uses_torch(classes)
         self.rng = EnvRng(seed, with_torch=self.uses_torch)
         self.initial_numbers = {
             depth: numeric_attributes(wrapper)
@@ -399,15 +398,6 @@ def _render_rgb(env: GymEnv) -> Any:
             return env.render()
     finally:
         inner.render_mode = mode
-
-
-def _uses_torch(classes: list[type]) -> bool:
-    """Return whether the classes or their modules name torch, whose generator is slow to swap."""
-    in_scope = [value for module in user_modules(classes) for value in vars(module).values()]
-    names = {value.__name__ for value in in_scope if isinstance(value, ModuleType)}
-    # A method may import torch itself, and a notebook's class has no module to look into.
-    names |= {name for cls in classes for code in code_objects(cls) for name in code.co_names}
-    return not names.isdisjoint(["torch", "th"])
 
 
 def _simulator_steps_per_second(env: GymEnv) -> float:

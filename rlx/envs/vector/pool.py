@@ -214,7 +214,10 @@ class EnvPool(VectorEnv):
         if not failures:
             return
         message, is_hang = self._describe(*failures[0]), failures[0][1].is_hang
-        if self.backend.may_isolate and not self._is_isolated() and not is_hang:
+        may_isolate = self.backend.may_isolate and not (
+            self._config.is_batched and self.num_envs > 1
+        )
+        if may_isolate and not self._is_isolated() and not is_hang:
             # Many simulators can be loaded only once in a process.
             self.close()
             needed = self.num_envs * _WORKER_BYTES
@@ -232,7 +235,7 @@ class EnvPool(VectorEnv):
                     f"\nOnly {built} of {self.num_envs} copies could be built. If this machine "
                     "can run only one at a time, use n_envs=1."
                 )
-        if self.num_envs > 1 and not self._is_isolated():
+        if self.num_envs > 1 and not (self._is_isolated() or self._config.is_batched):
             message += (
                 "\nIf it can be built only once in a process, leave hardware.vec and "
                 "hardware.workers at auto."
@@ -248,10 +251,14 @@ class EnvPool(VectorEnv):
             self._shards.append(_Shard(indices, self._new_worker(indices)))
         for shard in self._shards:
             try:
-                spaces = shard.worker.wait_until_built()
-                self.observation_space, self.action_space, self.adaptation_recipe = spaces
+                built = shard.worker.wait_until_built()
             except WorkerFailure as failure:
                 failures.append((shard, failure))
+                continue
+            self.observation_space, self.action_space = built.observation_space, built.action_space
+            self.adaptation_recipe = built.adaptation_recipe
+            if built.num_envs < len(shard.indices):  # a batched simulator of a fixed size
+                self.num_envs, shard.indices = built.num_envs, range(built.num_envs)
         return failures
 
     def _new_worker(self, indices: range) -> InlineWorker | ProcessWorker:

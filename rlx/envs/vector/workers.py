@@ -27,8 +27,14 @@ from rlx.system.children import (
 
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 
-# The observation space, the action space and the `adaptation_recipe` of a VectorEnv.
-Spaces = tuple[Space[Any], Space[Any], dict[str, Any] | None]
+
+class Built(NamedTuple):
+    """The attributes of a worker's VectorEnv."""
+
+    num_envs: int
+    observation_space: Space[Any]
+    action_space: Space[Any]
+    adaptation_recipe: dict[str, Any] | None
 
 
 class WorkerFailure(Exception):
@@ -81,15 +87,15 @@ class InlineWorker:
         self.envs: VectorEnv | None = None
         self._arguments = config, count, threads, seed, native
 
-    def wait_until_built(self) -> Spaces:
-        """Build the environments, and return their spaces. Raises WorkerFailure."""
+    def wait_until_built(self) -> Built:
+        """Build the environments, and describe them. Raises WorkerFailure."""
         try:
             self.envs = make_vector_env(*self._arguments)
         except InputError:
             raise
         except (Exception, SystemExit) as error:
             raise WorkerFailure.raised(error) from None
-        return _spaces(self.envs)
+        return _describe(self.envs)
 
     def request(self, method: str, /, *args: Any, **kwargs: Any) -> None:
         """Ask for a method of the worker's VectorEnv to be called."""
@@ -122,7 +128,7 @@ class ProcessWorker:
         self._child = Child.start(_serve, config, count, seed, variables=_ONE_THREAD)
         self._timeout = timeout
 
-    def wait_until_built(self) -> Spaces:
+    def wait_until_built(self) -> Built:
         return self._receive(max(self._timeout, START_SECONDS))
 
     def request(self, method: str, /, *args: Any, **kwargs: Any) -> None:
@@ -154,7 +160,7 @@ def _serve(parent: Channel, config: EnvConfig, count: int, seed: int) -> None:
     """Build environments in a child process, and answer requests until the parent stops it."""
     with make_vector_env(config, count, seed=seed) as envs:
         envs.use_fast_rng_swap()
-        parent.send(_spaces(envs))
+        parent.send(_describe(envs))
         for request in map(_Request._make, parent):
             try:
                 parent.send(request.run(envs))
@@ -164,8 +170,8 @@ def _serve(parent: Channel, config: EnvConfig, count: int, seed: int) -> None:
                 parent.send(_Raised(_picklable(error)))
 
 
-def _spaces(envs: VectorEnv) -> Spaces:
-    return envs.observation_space, envs.action_space, envs.adaptation_recipe
+def _describe(envs: VectorEnv) -> Built:
+    return Built(envs.num_envs, envs.observation_space, envs.action_space, envs.adaptation_recipe)
 
 
 def _picklable(error: Exception) -> Exception:
