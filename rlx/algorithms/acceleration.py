@@ -27,6 +27,7 @@ from rlx.algorithms.cpu.networks import extractors, kernels
 from rlx.algorithms.cpu.networks.dense import ACTIVATIONS
 from rlx.algorithms.cpu.networks.parameters import building_without_dynamo, supports_optimizer
 from rlx.algorithms.cpu.ppo import FastPPOAgent
+from rlx.algorithms.cpu.recurrent_ppo import FastRecurrentPPOAgent
 from rlx.algorithms.cpu.sac import FastSACAgent, FastTQCAgent
 from rlx.algorithms.cpu.td3 import FastTD3Agent
 from rlx.algorithms.host_memory import PinnedReplayBuffer, PinnedRolloutBuffer
@@ -41,6 +42,7 @@ FAST_AGENTS: dict[str, type[FastAgent]] = {
     "A2C": FastA2CAgent,
     "PPO": FastPPOAgent,
     "MaskablePPO": FastPPOAgent,
+    "RecurrentPPO": FastRecurrentPPOAgent,
     "DQN": FastDQNAgent,
     "QRDQN": FastQRDQNAgent,
     "SAC": FastSACAgent,
@@ -52,6 +54,9 @@ _DEFAULT_EXTRACTORS = {
     "MlpPolicy": FlattenExtractor,
     "CnnPolicy": NatureCNN,
     "MultiInputPolicy": CombinedExtractor,
+    "MlpLstmPolicy": FlattenExtractor,
+    "CnnLstmPolicy": NatureCNN,
+    "MultiInputLstmPolicy": CombinedExtractor,
 }
 # The policy arguments that the fast paths follow, or that `_unsupported_feature` checks.
 _KNOWN_POLICY_KWARGS = {
@@ -59,6 +64,7 @@ _KNOWN_POLICY_KWARGS = {
     *("features_extractor_class", "features_extractor_kwargs", "share_features_extractor"),
     *("normalize_images", "optimizer_class", "optimizer_kwargs"),
     *("clip_mean", "full_std", "log_std_init", "use_expln", "use_sde"),
+    *("lstm_hidden_size", "n_lstm_layers", "shared_lstm", "enable_critic_lstm"),
 }
 _STOCK_BUFFERS = {"replay_buffer_class": ReplayBuffer, "rollout_buffer_class": RolloutBuffer}
 
@@ -114,7 +120,8 @@ def choose_buffers(
     if algorithm.__name__ not in FAST_AGENTS or not is_image_space(env.observation_space):
         return {}
     if issubclass(algorithm, OnPolicyAlgorithm):
-        is_suited = device.type == "cuda" and not arguments.get("rollout_buffer_class")
+        has_own_buffer = entry.recurrent or arguments.get("rollout_buffer_class")
+        is_suited = device.type == "cuda" and not has_own_buffer
         return {"rollout_buffer_class": PinnedRolloutBuffer} if is_suited else {}
     if (
         arguments.get("replay_buffer_class")
@@ -136,7 +143,7 @@ def _unsupported_feature(
 ) -> str | None:
     """Name the first thing in a configuration that the fast paths do not compute as SB3 does."""
     policy = arguments["policy"]
-    if policy not in _DEFAULT_EXTRACTORS:
+    if policy not in _DEFAULT_EXTRACTORS or policy not in algorithm.policy_aliases:
         return "this policy class"
     if method := _patched_method(algorithm, policy):
         return f"{method}, which has been replaced"
@@ -175,6 +182,10 @@ def _patched_method(algorithm: type[BaseAlgorithm], policy: str) -> str | None:
     buffer = DictRolloutBuffer if issubclass(algorithm, OnPolicyAlgorithm) else ReplayBuffer
     classes = [algorithm, algorithm.policy_aliases[policy], MlpExtractor, NatureCNN]
     classes += [FlattenExtractor, buffer, *Distribution.__subclasses__()]
+    if "Lstm" in policy:
+        from sb3_contrib.common.recurrent import buffers
+
+        classes += [buffers.RecurrentRolloutBuffer, buffers.RecurrentDictRolloutBuffer]
     for base in dict.fromkeys(base for cls in classes for base in cls.__mro__):
         if is_sb3_module(base.__module__):
             for name, value in vars(base).items():

@@ -39,7 +39,7 @@ _DEFAULT_MODULES = {
     "rollout_buffer_class": ["stable_baselines3.common.buffers"],
 }
 # The `algo` keys that are no arguments of SB3's class.
-_NO_ARGUMENTS = ("_target_", "kwargs", "action_noise_std")
+_NO_ARGUMENTS = ("_target_", "kwargs", "action_noise_std", "use_masks")
 _ACTION_WORDS = {
     "Box": "continuous actions",
     "Discrete": "one discrete action",
@@ -128,6 +128,11 @@ def explain_unknown_argument(algo: AlgoConfig, error: TypeError) -> InputError |
 
 def check_spaces(algo: AlgoConfig, observations: Space[Any], actions: Space[Any]) -> None:
     """Raise InputError unless the algorithm can learn in these spaces."""
+    if getattr(algo, "use_masks", False) and isinstance(actions, spaces.Box):
+        raise InputError(
+            f"Masks need discrete actions, and this environment takes {actions}. "
+            "Set algo.use_masks=false."
+        )
     if not _takes(algorithm_of(algo), actions):
         needed = " or ".join(_ACTION_WORDS[kind] for kind in algorithm_of(algo).actions)
         others = [name for name, entry in ALGORITHMS.items() if _takes(entry, actions)]

@@ -1,6 +1,8 @@
 """A policy: all that maps a raw observation to the action that the environment receives."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -9,6 +11,7 @@ from gymnasium import Space, spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
+from rlx.algorithms.sb3.recurrent_masks import predict_with_masks, uses_masks
 from rlx.config.algorithms import Algorithm
 from rlx.envs.adaptation import RECIPE_ATTRIBUTE, Adaptation
 from rlx.envs.vector.base import Observation, VectorEnv
@@ -40,7 +43,9 @@ class Policy:
         env_state: bytes | None,
     ) -> None:
         self.model = model
-        self.algorithm = algorithm
+        # Of a lone archive, only the model itself can say that it is a recurrent one with masks.
+        is_masked = algorithm.masked or uses_masks(model)
+        self.algorithm = dataclasses.replace(algorithm, masked=is_masked)
         self.env_state = env_state
         self.normalizer = normalizer if normalizer and normalizer.norm_obs else None
         self.frame_ages: dict[str, np.ndarray] = {}
@@ -182,7 +187,10 @@ class Policy:
                 is_before_reset = np.greater(np.broadcast_to(ages, frames.shape).T, episode_step).T
                 frames[is_before_reset] = 0
         masks = {} if action_masks is None else {"action_masks": action_masks}
-        return self.model.predict(
+        predict: Any = self.model.predict
+        if uses_masks(self.model):
+            predict = partial(predict_with_masks, self.model)
+        return predict(
             observation,
             state=state,
             episode_start=episode_start,

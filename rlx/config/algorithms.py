@@ -33,7 +33,8 @@ from rlx.config.settings import (
 # Action spaces, by the names of Gymnasium's classes.
 _DISCRETE = ("Discrete",)
 _CONTINUOUS = ("Box",)
-_ANY_ACTIONS = ("Box", "Discrete", "MultiDiscrete", "MultiBinary")
+_CHOICES = ("Discrete", "MultiDiscrete", "MultiBinary")
+_ANY_ACTIONS = (*_CONTINUOUS, *_CHOICES)
 
 
 class GradientSharing(enum.StrEnum):
@@ -67,6 +68,8 @@ def algorithm_of(algo: "AlgoConfig") -> Algorithm:
     entry = ALGORITHMS[algo.name]
     if isinstance(algo, A3CConfig) and algo.lstm:
         return dataclasses.replace(entry, stock_class="sb3_contrib.RecurrentPPO", recurrent=True)
+    if isinstance(algo, RecurrentPPOConfig) and algo.use_masks:
+        return dataclasses.replace(entry, actions=_CHOICES, masked=True)
     return entry
 
 
@@ -265,6 +268,7 @@ class RecurrentPPOConfig(_SdeKeys, _ClippingKeys):
 
     n_steps: PositiveCount = new_default(128)
     batch_size: PositiveCount = new_default(128)
+    use_masks: bool = setting(False, "Keep to the environment's action_masks().")
 
 
 ALGORITHMS["recurrent_ppo"] = Algorithm(
@@ -284,7 +288,7 @@ class MaskablePPOConfig(_RolloutBufferKeys, _ClippingKeys):
 ALGORITHMS["maskable_ppo"] = Algorithm(
     MaskablePPOConfig,
     "sb3_contrib.MaskablePPO",
-    actions=("Discrete", "MultiDiscrete", "MultiBinary"),
+    actions=_CHOICES,
     strategies=(GradientSharing.ALL_REDUCE,),
     masked=True,
 )

@@ -93,15 +93,16 @@ class PolicyGraph(torch.nn.Module):
         inputs = dict(zip(self._input_names, tensors, strict=True))
         observation = self._network_observation(inputs)
         states: tuple[Tensor, ...] = ()
+        masks = inputs.get("action_masks")
         if self.policy.algorithm.recurrent:
             # sb3-contrib branches on the starts, which a trace cannot follow. So clear states here.
             keep = 1 - inputs["episode_start"].float().reshape(1, -1, 1)
             states = tuple(inputs[name] * keep for name in LSTM_STATES)
             action, states = deterministic_recurrent_action(
-                self.network, observation, states, torch.zeros_like(keep).flatten()
+                self.network, observation, states, torch.zeros_like(keep).flatten(), masks
             )
         else:
-            action = deterministic_action(self.network, observation, inputs.get("action_masks"))
+            action = deterministic_action(self.network, observation, masks)
         parts = self._unadapt_action(self._bound_action(action))
         for wrapper in self._action_wrappers:
             parts = [wrapper(*parts)]

@@ -68,9 +68,10 @@ def _check_environment(config: TrainConfig) -> None:
     env, algo = config.env, config.algo
     trial = quick_check(env, config.hardware).trial
     if algorithm_of(algo).masked and not trial.has_masks:
+        other = "set algo.use_masks=false" if algorithm_of(algo).recurrent else "use algo=ppo"
         raise InputError(
             f"{algo.name} needs masks, and {env.name} has none. Give it a method "
-            "action_masks() that returns True for each legal action, or use algo=ppo."
+            f"action_masks() that returns True for each legal action, or {other}."
         )
     if uses_her(algo) and trial.recipe:
         adapter = Adaptation(**trial.recipe).observation
@@ -124,6 +125,11 @@ def _build(config: TrainConfig, env: VecEnv, trains_here: bool) -> BaseAlgorithm
     except (AssertionError, TypeError, ValueError, NotImplementedError) as error:
         if isinstance(error, TypeError) and (known := explain_unknown_argument(config.algo, error)):
             raise known from None
+        if "input_size should be of type int" in str(error):
+            raise InputError(
+                "sb3-contrib cannot build an LSTM for MultiDiscrete observations. Add "
+                "'env.wrappers=[FlattenObservation]', which encodes them in the same way."
+            ) from None
         if config.algo._target_ and _comes_from_users_code(error):
             raise
         raise InputError(

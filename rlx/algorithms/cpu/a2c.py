@@ -31,8 +31,9 @@ class FastA2CAgent(FastOnPolicyAgent):
         return metrics
 
     def compute_gradient(self) -> torch.Tensor:
-        self.begin_update()
-        self.end_update(self._backpropagate())
+        with self._learning():
+            self.begin_update()
+            self.end_update(self._backpropagate())
         return flat_gradient(self.model)
 
     def _backpropagate(self) -> dict[str, float]:

@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
+from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
@@ -22,6 +23,7 @@ from rlx.algorithms.action_scale import ActionScale
 from rlx.algorithms.agent import Agent
 from rlx.algorithms.host_memory import HOST, copy_to
 from rlx.algorithms.rng import rng_state
+from rlx.algorithms.sb3.recurrent_masks import masking_rollouts, masking_updates, uses_masks
 from rlx.algorithms.sb3.weights import overriding_methods
 from rlx.distributed import gradients
 
@@ -89,6 +91,7 @@ class SB3Agent(Agent):
     last_obs = _ModelAttribute[Any]("_last_obs")
     last_original_obs = _ModelAttribute[Any]("_last_original_obs")  # before normalisation
     last_episode_starts = _ModelAttribute[np.ndarray]("_last_episode_starts")
+    last_lstm_states = _ModelAttribute[Any]("_last_lstm_states")  # of a recurrent policy
     n_updates = _ModelAttribute[int]("_n_updates")
     progress_remaining = _ModelAttribute[float]("_current_progress_remaining")  # from 1 to 0
 
@@ -227,6 +230,7 @@ class OnPolicyAgent(SB3Agent):
         is_new_run: bool = False,
     ) -> None:
         _allow_minibatch_of_one(self.model)
+        _allow_recurrent_switches(self.model)
         super().set_up(total_timesteps, callback, is_new_run=is_new_run)
 
     def collect(self) -> bool:
@@ -242,9 +246,10 @@ class OnPolicyAgent(SB3Agent):
 
     def fill_rollout_buffer(self) -> bool:
         """Take `n_steps` in each environment. Return False if a callback has asked to stop."""
-        model = self.model
-        assert model.env is not None
-        return model.collect_rollouts(model.env, self.callback, model.rollout_buffer, model.n_steps)
+        model, env = self.model, self.model.env
+        assert env is not None
+        with self._masking(masking_rollouts):
+            return model.collect_rollouts(env, self.callback, model.rollout_buffer, model.n_steps)
 
     def update(self) -> None:
         with self._learning():
@@ -252,10 +257,11 @@ class OnPolicyAgent(SB3Agent):
 
     def train(self) -> None:
         """Take the gradient steps on the rollout buffer."""
-        if self.group.size == 1:
-            self.model.train()
-        else:
-            gradients.train_synchronously(self.model, self.group)
+        with self._masking(masking_updates):
+            if self.group.size == 1:
+                self.model.train()
+            else:
+                gradients.train_synchronously(self.model, self.group)
 
     def compute_gradient(self) -> torch.Tensor:
         """Return the flat gradient of an update without applying it, for a parameter server."""
@@ -272,15 +278,26 @@ class OnPolicyAgent(SB3Agent):
         self.n_updates += 1
 
     def run_own_learn(self, before_rollout: Callable[[], bool]) -> bool:
-        train = self.model.train
+        collect, train = self.model.collect_rollouts, self.model.train
 
-        def scaled_train(*arguments: Any, **keywords: Any) -> None:
-            with self._learning():
+        def masked_collect(*arguments: Any, **keywords: Any) -> bool:
+            with masking_rollouts(self.model):
+                return collect(*arguments, **keywords)
+
+        def adapted_train(*arguments: Any, **keywords: Any) -> None:
+            with self._learning(), self._masking(masking_updates):
                 train(*arguments, **keywords)
 
-        methods = {"train": scaled_train} if self.action_scale else {}
+        methods: dict[str, Any] = {"train": adapted_train} if self.action_scale else {}
+        if uses_masks(self.model):
+            methods = {"collect_rollouts": masked_collect, "train": adapted_train}
         with overriding_methods(self.model, **methods):
             return super().run_own_learn(before_rollout)
+
+    def _masking(
+        self, context: Callable[[Any], contextlib.AbstractContextManager[None]]
+    ) -> contextlib.AbstractContextManager[None]:
+        return context(self.model) if uses_masks(self.model) else contextlib.nullcontext()
 
     def _learning(self) -> contextlib.AbstractContextManager[None]:
         return self.action_scale.in_unit_range() if self.action_scale else contextlib.nullcontext()
@@ -372,9 +389,10 @@ def adapter_for(model: BaseAlgorithm) -> type[SB3Agent]:
 
 
 def _allow_minibatch_of_one(model: Any) -> None:
-    """Make MaskablePPO skip `normalize_advantage` for one sample, as PPO does: it gives NaN."""
+    """Make sb3-contrib's PPOs skip `normalize_advantage` for one sample: it gives NaN."""
     buffer = model.rollout_buffer
-    if not hasattr(buffer, "action_masks") or (model.n_steps * model.n_envs - 1) % model.batch_size:
+    is_from_contrib = hasattr(buffer, "action_masks") or hasattr(buffer, "hidden_state_shape")
+    if not is_from_contrib or (model.n_steps * model.n_envs - 1) % model.batch_size:
         return
 
     def get(batch_size: int | None = None) -> Iterator[Any]:
@@ -387,6 +405,13 @@ def _allow_minibatch_of_one(model: Any) -> None:
                 model.normalize_advantage = normalize
 
     buffer.get = get
+
+
+def _allow_recurrent_switches(model: Any) -> None:
+    """Make RecurrentPPO store binary actions as floats, since its `train` fails on bytes."""
+    buffer, space = model.rollout_buffer, model.action_space
+    if hasattr(buffer, "hidden_state_shape") and isinstance(space, spaces.MultiBinary):
+        buffer.action_space = spaces.Box(0, 1, space.shape)
 
 
 def _default_log_interval(model: BaseAlgorithm) -> int:

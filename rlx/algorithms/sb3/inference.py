@@ -13,6 +13,7 @@ from stable_baselines3.common.policies import BasePolicy
 from torch import Tensor, nn
 
 from rlx.algorithms.sb3.namespaces import is_sb3_module
+from rlx.algorithms.sb3.recurrent_masks import masking
 
 
 def no_replay_buffer() -> dict[str, Any]:
@@ -70,6 +71,8 @@ def deterministic_recurrent_action(
     observation: Tensor | dict[str, Tensor],
     lstm_states: tuple[Tensor, ...],
     episode_starts: Tensor,
+    action_masks: Tensor | None,
 ) -> tuple[Tensor, tuple[Tensor, ...]]:
     """Return a recurrent policy's likeliest action, and its next LSTM states."""
-    return network._predict(observation, lstm_states, episode_starts, deterministic=True)
+    with masking(network, lambda: action_masks):
+        return network._predict(observation, lstm_states, episode_starts, deterministic=True)

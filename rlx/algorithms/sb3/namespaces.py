@@ -25,12 +25,14 @@ _RUNNING_STATE = {
         *("num_timesteps", "_n_updates", "_n_calls", "_episode_num", "exploration_rate"),
         *("_current_progress_remaining", "_last_obs", "_last_original_obs", "_last_episode_starts"),
         *("ep_info_buffer", "ep_success_buffer", "action_noise", "_logger", "_custom_logger"),
-        *("_total_timesteps", "_num_timesteps_at_start", "start_time"),
+        *("_total_timesteps", "_num_timesteps_at_start", "start_time", "_last_lstm_states"),
     },
     BaseBuffer: {
         *("observations", "next_observations", "actions", "action_masks", "rewards", "dones"),
         *("timeouts", "episode_starts", "values", "log_probs", "advantages", "returns"),
         *("pos", "full", "generator_ready", "mask_dims", "pad", "pad_and_flatten"),
+        *("hidden_states_pi", "cell_states_pi", "hidden_states_vf", "cell_states_vf"),
+        "seq_start_indices",
         # A FrameBuffer's own attributes.
         *("added", "frames", "blanks", "stack_size", "loose_ends", "last_observations"),
     },

@@ -1,4 +1,4 @@
-"""Load the C library that installing rlx builds from `c/`. `kernels.h` declares its functions."""
+"""Load the C library that installing rlx builds from `c/`. `HEADERS` declare its functions."""
 
 import importlib.util
 from functools import cache, partial
@@ -7,20 +7,20 @@ from typing import Any, TypeAlias
 
 import cffi
 
-HEADER = Path(__file__).with_name("kernels.h")
+HEADERS = sorted(Path(__file__).parent.glob("*.h"))
 SOURCES = Path(__file__).with_name("c")
 # Raise this with each change to how the fast paths or the ranks round. A run that is resumed under
 # another value reports that the resume is not exact.
 ROUNDING = 2
 
-# cffi makes its objects from the header at run time, so they have no static types.
+# cffi makes its objects from the headers at run time, so they have no static types.
 Library: TypeAlias = Any
 Pointer: TypeAlias = Any
 
-# Parsing the header adds about 50 ms to the start. In return, a call takes a third less time than
+# Parsing the headers adds about 50 ms to the start. In return, a call takes a third less time than
 # through ctypes.
 ffi: Any = cffi.FFI()
-ffi.cdef(HEADER.read_text())
+ffi.cdef("".join(header.read_text() for header in HEADERS))
 
 # floats(array) points at an array of float32, and refuses one that is not contiguous.
 floats = partial(ffi.from_buffer, ffi.typeof("float[]"))
@@ -48,7 +48,7 @@ def library() -> Library:
 
 
 def load(path: Path) -> Library:
-    """Load a build of the library. Raise AttributeError if it lacks a function of the header."""
+    """Load a build of the library. Raise AttributeError if it lacks a declared function."""
     loaded = ffi.dlopen(str(path))
     for name in dir(loaded):
         getattr(loaded, name)
@@ -56,8 +56,8 @@ def load(path: Path) -> Library:
 
 
 def editable_sources() -> list[Path]:
-    """Return the C files of an editable install. A wheel has only the header, and gives none."""
-    return [HEADER, *SOURCES.glob("*.[ch]")] if SOURCES.is_dir() else []
+    """Return the C files of an editable install. A wheel has only the headers, and gives none."""
+    return [*HEADERS, *SOURCES.glob("*.[ch]")] if SOURCES.is_dir() else []
 
 
 def _built_library() -> Path | None:

@@ -6,17 +6,33 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* The library exports the functions of kernels.h, and nothing else. */
+/* The library exports the functions of these headers, and nothing else. */
 #pragma GCC visibility push(default)
+#include "../avx512.h"
 #include "../kernels.h"
+#include "../lstm.h"
 #pragma GCC visibility pop
 
 /* -march=native is not used, because a cluster's nodes may have different CPUs. Outside x86, every
  * CPU has 16-byte vectors. The tests define PORTABLE to try that build on x86. */
 #if defined(__x86_64__) && !defined(PORTABLE)
+#define USES_X86_VECTORS
+#define CPU_IS_SUPPORTED (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+/* The tests define EMULATE_AVX512 to compile the code that has 16 lanes for AVX2. */
+#ifdef EMULATE_AVX512
+#define CPU_HAS_AVX512 1
+#define AVX512_TARGET "avx2,fma"
+#else
+#define CPU_HAS_AVX512 __builtin_cpu_supports("avx512f")
+#define AVX512_TARGET "avx2,fma,avx512f"
+#endif
+#ifdef WANTS_AVX512
+#define LANES 16
+#define VECTORISED __attribute__((target(AVX512_TARGET)))
+#else
 #define LANES 8
 #define VECTORISED __attribute__((target("avx2,fma")))
-#define CPU_IS_SUPPORTED (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+#endif
 #else
 #define LANES 4
 #define VECTORISED
@@ -33,6 +49,8 @@ typedef struct {
 } Range;
 
 INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
+
+INLINE int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
 
 INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
