@@ -14,16 +14,21 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize, VecTransposeI
 from rlx.algorithms.acceleration import build_fast_agent
 from rlx.algorithms.action_scale import scale_actions
 from rlx.algorithms.arguments import check_spaces, constructor_arguments, stock_class
+from rlx.algorithms.cpu.agent import FastAgent
+from rlx.algorithms.cpu.networks import kernels
 from rlx.algorithms.policy import by_key
+from rlx.algorithms.reset_steps import ResetSteps
 from rlx.algorithms.resources import torch_threads
-from rlx.algorithms.sb3.agents import OnPolicyAgent, SB3Agent, adapter_for
+from rlx.algorithms.sb3.agents import ARSAgent, OnPolicyAgent, SB3Agent, adapter_for
 from rlx.algorithms.sb3.subclass import build_subclass
+from rlx.algorithms.vec_normalize import Normalizer
 from rlx.config.algorithms import AlgoConfig, OffPolicyConfig, algorithm_of
 from rlx.config.schema import TrainConfig
 from rlx.config.secrets import masked
 from rlx.distributed.group import SINGLE_PROCESS, ProcessGroup
 from rlx.distributed.statistics import estimators
 from rlx.envs.adaptation import RECIPE_ATTRIBUTE
+from rlx.envs.vec_env import TrainingVecEnv
 
 
 def build_agent(
@@ -63,6 +68,11 @@ def build_agent(
     model.set_logger(Logger(folder=None, output_formats=[]))
     if isinstance(env, VecNormalize) and algo._target_ and algo.user_keys is not None:
         env.gamma = getattr(model, "gamma", env.gamma)  # The subclass may have its own.
+    if isinstance(env, Normalizer) and isinstance(agent, FastAgent):
+        env.library = kernels.library()
+    source = env.unwrapped
+    if isinstance(source, TrainingVecEnv) and source.is_batched and not isinstance(agent, ARSAgent):
+        agent.reset_steps = ResetSteps(model, source)  # ARS has no buffer, and only sums rewards.
     if isinstance(agent, OnPolicyAgent):
         if config.normalize.obs:
             # SB3 would store normalised observations in the declared type, so -0.5 as the byte 0.
@@ -102,7 +112,7 @@ def _is_channels_last_image(space: Any) -> bool:
     return is_image_space(space) and not is_image_space_channels_first(space)
 
 
-def _normalize(env: VecEnv, config: TrainConfig) -> VecNormalize:
+def _normalize(env: VecEnv, config: TrainConfig) -> Normalizer:
     settings, space = config.normalize, env.observation_space
     keys = settings.obs_keys or None
     if keys is None and isinstance(space, spaces.Dict):
@@ -113,7 +123,7 @@ def _normalize(env: VecEnv, config: TrainConfig) -> VecNormalize:
     if isinstance(config.algo, OffPolicyConfig) and images and images.isdisjoint(normalized):
         # SB3 would move the channels above the normaliser, but fill its replay buffer from below.
         env = VecTransposeImage(env)
-    normalizer = VecNormalize(
+    normalizer = Normalizer(
         env,
         norm_obs=settings.obs,
         norm_reward=settings.reward,

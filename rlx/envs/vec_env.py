@@ -9,7 +9,7 @@ import inspect
 import time
 from collections.abc import Callable, Iterator, Sequence
 from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Env, Space
@@ -27,7 +27,15 @@ from rlx.config.environments import family_of
 from rlx.envs.journal import CallKind, EnvCall
 from rlx.envs.state import PLAIN_VALUE
 from rlx.envs.tracker import Episode, EpisodeTracker
-from rlx.envs.vector.base import Step, qualified_name, set_rows, take_rows
+from rlx.envs.vector.base import (
+    Observation,
+    Step,
+    concatenate,
+    map_nested,
+    qualified_name,
+    set_rows,
+    take_rows,
+)
 from rlx.envs.wrappers import GymEnv, layers
 
 # Shared by all copies whose episode goes on, so that a step creates no object for each of them.
@@ -41,6 +49,40 @@ _MONITOR_ATTRIBUTES = {
     *("t_start", "needs_reset", "allow_early_resets", "results_writer"),
     *("reset_keywords", "info_keywords", "current_reset_info"),
 }
+
+
+class ArrayStep(NamedTuple):
+    """What a VecEnv's `step` returns, with arrays in place of its `infos`."""
+
+    observations: Observation
+    rewards: np.ndarray
+    dones: np.ndarray
+    cut_short: np.ndarray | None = None  # the copies whose episode was truncated, if any
+    final_observations: Observation = None  # of those episodes
+
+
+def step_arrays_of(env: VecEnv) -> Callable[[np.ndarray], ArrayStep]:
+    """Return the quickest function that steps a VecEnv."""
+    # SB3's wrappers pass on unknown attributes, and would be skipped. So this asks the class.
+    if getattr(type(env), "step_arrays", None):
+        return env.step_arrays  # type: ignore[attr-defined]
+    return lambda actions: as_array_step(*env.step(actions))
+
+
+def as_array_step(
+    observations: Observation, rewards: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]
+) -> ArrayStep:
+    """Convert the result of a VecEnv's `step`."""
+    finals = {
+        index: infos[index]["terminal_observation"]
+        for index in dones.nonzero()[0].tolist()
+        if infos[index].get("TimeLimit.truncated")
+        and infos[index].get("terminal_observation") is not None
+    }
+    if not finals:
+        return ArrayStep(observations, rewards, dones)
+    rows = [map_nested(lambda part: np.asarray(part)[None], one) for one in finals.values()]
+    return ArrayStep(observations, rewards, dones, np.array(list(finals)), concatenate(rows))
 
 
 class SpacesVecEnv(VecEnv):
@@ -110,28 +152,40 @@ class TrainingVecEnv(SpacesVecEnv):
         self.seconds_stepping = 0.0  # the trainer reads and clears it
         self._tracker, self._on_episodes, self._elapsed = tracker, on_episodes, elapsed
         self._reward_scale = config.reward_scale
+        # As in the tracker. Only a batched simulator has reset steps.
+        self.just_reset: np.ndarray | None = None
+        self.awaiting_reset: np.ndarray | None = None
+        # `ResetSteps` sets these two. `on_step` gets `just_reset`.
+        self.on_step: Callable[[np.ndarray | None], None] | None = None
+        self.reset_step_is_done = False
+
+    @property
+    def is_batched(self) -> bool:
+        """Whether one object of the user's steps all copies."""
+        return self._tracker.config.is_batched
 
     def reset(self) -> VecEnvObs:
         return self._tracker.reset()
 
     def step_wait(self) -> VecEnvStepReturn:
-        start = time.perf_counter()
-        step, episodes = self._tracker.step(self._actions)
-        self.seconds_stepping += time.perf_counter() - start
-        if episodes:
-            self._on_episodes(episodes)
-        dones = np.zeros(self.num_envs, dtype=bool)
+        step, episodes, rewards, dones = self._step(self._actions)
         infos = [_NO_INFO] * self.num_envs if step.infos is None else self._infos(step, episodes)
         if ended := step.ended:
             truncated = ended.truncated.tolist()
             for row, index in enumerate(ended.indices.tolist()):
-                dones[index] = True
                 infos[index] = infos[index] | {
                     "terminal_observation": take_rows(ended.final_observations, row),
                     "TimeLimit.truncated": truncated[row],
                 }
-        rewards = step.rewards if self._reward_scale == 1 else step.rewards * self._reward_scale
-        return step.observations, rewards.astype(np.float32), dones, infos
+        return step.observations, rewards, dones, infos
+
+    def step_arrays(self, actions: np.ndarray) -> ArrayStep:
+        """Take a step as `step` does, but make no object for each copy."""
+        step, _, rewards, dones = self._step(actions)
+        if (ended := step.ended) and (rows := ended.truncated.nonzero()[0]).size:
+            finals = take_rows(ended.final_observations, rows)
+            return ArrayStep(step.observations, rewards, dones, ended.indices[rows], finals)
+        return ArrayStep(step.observations, rewards, dones)
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         if attr_name in self._attributes:
@@ -161,6 +215,22 @@ class TrainingVecEnv(SpacesVecEnv):
     def close(self) -> None:
         self._tracker.close()
 
+    def _step(self, actions: np.ndarray) -> tuple[Step, list[Episode], np.ndarray, np.ndarray]:
+        """Return a step, its whole episodes, and its rewards and dones as SB3 has them."""
+        tracker, start = self._tracker, time.perf_counter()
+        step, episodes = tracker.step(actions)
+        self.seconds_stepping += time.perf_counter() - start
+        if episodes:
+            self._on_episodes(episodes)
+        rewards = step.rewards if self._reward_scale == 1 else step.rewards * self._reward_scale
+        dones = step.dones
+        if self.on_step:
+            self.just_reset, self.awaiting_reset = tracker.just_reset, tracker.awaiting_reset
+            self.on_step(self.just_reset)
+            if self.reset_step_is_done and self.just_reset is not None:
+                dones[self.just_reset] = True
+        return step, episodes, rewards.astype(np.float32), dones
+
     def _select(self, indices: VecEnvIndices) -> list[int]:
         """Return SB3's `indices` as a list, with negative ones counted from the end."""
         return [range(self.num_envs)[index] for index in self._get_indices(indices)]
@@ -188,6 +258,7 @@ class UserCodeVecEnv(TrainingVecEnv, DummyVecEnv):
     # The `__dict__` of every layer once user code holds an environment, and a copy of each.
     _watched: Sequence[dict[str, Any]] = ()
     _remembered: Sequence[dict[str, Any]] = ()
+    step_arrays = None  # type: ignore[assignment]  # The Monitors are filled from the infos.
 
     def __init__(
         self,
@@ -351,6 +422,9 @@ class UserCodeVecEnv(TrainingVecEnv, DummyVecEnv):
         for monitor, score in zip(self._monitors, step.scores.tolist(), strict=True):
             monitor.rewards.append(score)
             vars(monitor)["total_steps"] += 1  # `_MonitorView.__setattr__` would be slower
+        for index in () if self.just_reset is None else self.just_reset.tolist():
+            self._monitors[index].rewards = []
+            vars(self._monitors[index])["total_steps"] -= 1
         for index, score, length, _ in episodes:
             self._monitors[index].add_episode(score, length, self._elapsed())
         if ended := step.ended:

@@ -8,7 +8,7 @@ import re
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import gymnasium as gym
@@ -17,11 +17,12 @@ import numpy as np
 from rlx.config.environments import GymConfig
 from rlx.config.schema import TrainConfig
 from rlx.envs.adaptation import Adaptation
+from rlx.envs.batched.tracker import MAX_ACTION_BYTES, SAVE_STATE
 from rlx.envs.copies import examine_copies
 from rlx.envs.families import family_module, make_renderer
 from rlx.envs.quick_check import Findings, examine, trial_backend
 from rlx.envs.state import add_to_checksum
-from rlx.envs.trial import random_action
+from rlx.envs.trial import BatchFacts, Trial, random_action
 from rlx.envs.vector.base import Step, VectorEnv, check_step
 from rlx.envs.vector.pool import EnvPool
 from rlx.errors import BrokenEnvironment, EnvironmentFault, InputError, RunError
@@ -72,8 +73,11 @@ def check_environment(config: TrainConfig, steps: int) -> Iterator[Finding]:
     try:
         examined = examine(config.env, config.hardware, steps, _MAX_SECONDS)
         yield from _interface_findings(examined)
-        yield from _run_library_checkers(config)
-        yield from _check_behaviour(config, steps, has_masks=examined.trial.has_masks)
+        if examined.trial.batch:
+            config = replace(config, env=replace(config.env, batched=True))  # type: ignore[call-arg]
+        else:
+            yield from _run_library_checkers(config)
+        yield from _check_behaviour(config, steps, examined.trial)
     except (BrokenEnvironment, EnvironmentFault) as error:
         yield Finding(Verdict.FAILED, "API", str(error))
     except RunError as error:
@@ -81,7 +85,7 @@ def check_environment(config: TrainConfig, steps: int) -> Iterator[Finding]:
         text = re.sub(r" Nothing was learnt.*", " Mend it.", str(error))
         yield Finding(Verdict.FAILED, "values", text)
     else:
-        if isinstance(config.env, GymConfig):
+        if isinstance(config.env, GymConfig) and not config.env.is_batched:
             yield _check_copies(config)
         yield _check_rendering(config)
 
@@ -100,6 +104,12 @@ def _interface_findings(examined: Findings) -> Iterator[Finding]:
         yield _warning("bounds", text)
     if trial.steps and not trial.warnings:
         yield _ok("bounds", "every observation lay inside its space")
+    if trial.batch:
+        size = trial.batch.fixed_size
+        text = f"one simulator steps {size or 'n_envs'} copies"
+        if trial.batch.has_reset_steps:
+            text += "; the step that a copy spends on its reset is left out"
+        yield _ok("batched", text, f"n_envs={size}" if size else None)
     if trial.has_masks:
         yield _ok("masks", "it has action_masks(), so the default algorithm is maskable_ppo")
     if trial.reports_success:
@@ -138,15 +148,17 @@ def _run_library_checkers(config: TrainConfig) -> Iterator[Finding]:
                 yield _ok(library, "its checker passes")
 
 
-def _check_behaviour(config: TrainConfig, steps: int, *, has_masks: bool) -> Iterator[Finding]:
+def _check_behaviour(config: TrainConfig, steps: int, trial: Trial) -> Iterator[Finding]:
     with _make_one_copy(config) as envs:
         initial_state = envs.save_state([0])[0]
-        play = _play_randomly(envs, steps, has_masks)
+        play = _play_randomly(envs, steps, trial.has_masks)
         envs.reset([0], [_SEED])
         unsaved_attributes = envs.snapshot([0])[0].changed_attributes
         envs.load_state([0], initial_state)
         repeats_in_used_copy = _replays_alike(envs, play)
-    if repeats_in_used_copy:
+    if trial.batch:
+        yield _simulator_resume_finding(config, play, trial.batch)
+    elif repeats_in_used_copy:
         yield _ok("seeds", "the same seed and actions repeat an episode")
         if unsaved_attributes:
             yield _unsaved_state_warning("may not be exact", unsaved_attributes)
@@ -157,6 +169,17 @@ def _check_behaviour(config: TrainConfig, steps: int, *, has_masks: bool) -> Ite
     yield from _episode_findings(play)
     yield _check_rewards(play)
     yield _ok("speed", f"{len(play.actions) / play.seconds:,.0f} steps/s in one copy")
+
+
+def _simulator_resume_finding(config: TrainConfig, play: _RandomPlay, facts: BatchFacts) -> Finding:
+    if facts.state_is_whole:
+        return _ok("resume", "exact, from its state_dict, as far as these steps show")
+    with _make_one_copy(config) as envs:
+        if not _replays_alike(envs, play):
+            cause = "the same seed and actions gave another episode"
+            return _warning("resume", f"not exact: {cause}. Use reset's seed, or {SAVE_STATE}.")
+    steps = MAX_ACTION_BYTES // play.actions[0].nbytes
+    return _ok("resume", f"exact for {steps:,.0f} steps, by replaying them; for more, {SAVE_STATE}")
 
 
 def _explain_failed_replay(

@@ -21,7 +21,7 @@ from rlx.config.schema import EvalConfig, TrainConfig
 from rlx.config.settings import merged
 from rlx.envs.families import native_obstacle
 from rlx.envs.seeding import evaluation_seed
-from rlx.envs.vector.base import VectorEnv, qualified_name, set_rows
+from rlx.envs.vector.base import EnvSnapshot, VectorEnv, qualified_name, set_rows
 from rlx.envs.vector.pool import Backend, EnvPool
 from rlx.errors import RunError
 from rlx.policies.loading import SavedPolicy
@@ -34,6 +34,7 @@ _ENDLESS_STEPS, _ENDLESS_RATIO = 100_000, 10
 # A deterministic policy is far below training if the gap is beyond noise, and also large.
 _GAP_STANDARD_ERRORS, _GAP_FRACTION = 3.0, 0.3
 _MIN_TRAINING_EPISODES = 5
+_MAX_BATCHED_ENVS = 1_024
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +67,9 @@ class Evaluator:
     Episode `i` always starts from the same seed, which training never uses. With `n` copies of the
     environment, copy `k` plays the episodes `k`, `k + n`, `k + 2n` and so on. Taking whichever
     episodes end first would favour the short ones.
+
+    A batched simulator cannot give one copy a seed. It plays in rounds instead: all copies are
+    reset together, and the first episode of each is scored.
     """
 
     def __init__(self, config: TrainConfig) -> None:
@@ -73,11 +77,14 @@ class Evaluator:
         self.longest_training_episode = 0  # set by the caller, to recognise an endless episode
         self._first_seed = evaluation_seed(config.seed, 0)
         self._envs: VectorEnv | None = None
+        self._initial_state: bytes | None = None  # of a batched simulator
 
     def open(self) -> VectorEnv:
         """Return the environments, building them if need be."""
         if self._envs is None:
             self._envs = self._build_envs()
+            if self.config.env.is_batched:
+                self._initial_state = self._snapshot_after_reset().state
         return self._envs
 
     def close(self) -> None:
@@ -93,7 +100,7 @@ class Evaluator:
         try:
             with seeded_rng(policy.model, self._first_seed):
                 episodes = self._play(policy, self.open(), deterministic, budget)
-            if self._has_unsaved_state():
+            if self._snapshot_after_reset().changed_attributes:
                 self.close()  # or a score would depend on how many evaluations came before it
             return episodes
         except BaseException:
@@ -103,14 +110,40 @@ class Evaluator:
     def _play(
         self, policy: Policy, envs: VectorEnv, deterministic: bool, budget: EvaluationBudget
     ) -> list[EvaluatedEpisode]:
-        settings, n_envs, start_time = self.config.eval, envs.num_envs, time.monotonic()
-        n_episodes = int(min(max(budget.episodes, n_envs), settings.episodes))
+        n_envs, start_time = envs.num_envs, time.monotonic()
+        n_episodes = int(min(max(budget.episodes, n_envs), self.config.eval.episodes))
         seeds = [evaluation_seed(self.config.seed, episode) for episode in range(n_episodes)]
+        if not self.config.env.is_batched:
+            return self._play_seeds(policy, envs, deterministic, seeds, budget, start_time)
+        envs.load_state([0], self._initial_state)
+        episodes: list[EvaluatedEpisode] = []
+        for rounds, first in enumerate(range(0, n_episodes, n_envs), 1):
+            own_seeds = seeds[first : first + n_envs]
+            played = self._play_seeds(policy, envs, deterministic, own_seeds, budget, start_time)
+            episodes += played
+            is_late = (time.monotonic() - start_time) * (rounds + 1) / rounds > budget.seconds
+            if is_late or not played:
+                break
+        return episodes
+
+    def _play_seeds(
+        self,
+        policy: Policy,
+        envs: VectorEnv,
+        deterministic: bool,
+        seeds: list[int],
+        budget: EvaluationBudget,
+        start_time: float,
+    ) -> list[EvaluatedEpisode]:
+        """Play an episode for each seed, or as many as the budget allows."""
+        settings, n_envs, n_episodes = self.config.eval, envs.num_envs, len(seeds)
         step_cap = self._step_cap(envs)
-        observations = policy.reset_envs(envs, seeds[:n_envs], is_variant=bool(settings.kwargs))
+        # A simulator's last round may have more copies than episodes.
+        first_seeds = [seeds[env % n_episodes] for env in envs.indices]
+        observations = policy.reset_envs(envs, first_seeds, is_variant=bool(settings.kwargs))
         episode_starts = np.ones(n_envs, dtype=bool)
         scores, lengths = np.zeros(n_envs), np.zeros(n_envs, dtype=int)
-        playing = {env: env for env in envs.indices}  # the episode that each copy is in
+        playing = {env: env for env in envs.indices[:n_episodes]}  # the episode of each copy
         results: dict[int, EvaluatedEpisode] = {}
         steps = 0
         while playing:
@@ -167,7 +200,9 @@ class Evaluator:
         )
         family = family_of(env)
         n_envs = settings.n_envs
-        if n_envs == "auto":
+        if n_envs == "auto" and env.is_batched:
+            n_envs = _MAX_BATCHED_ENVS
+        elif n_envs == "auto":
             n_envs = 1 if is_users_own(env) else family.evaluation_envs
         env = dataclasses.replace(
             env, info_keys=[SUCCESS_KEY] if family.is_gymnasium else [], info_sums=[]
@@ -182,11 +217,12 @@ class Evaluator:
             )
         return EnvPool(env, min(n_envs, settings.episodes), backend, seed=self._first_seed)
 
-    def _has_unsaved_state(self) -> bool:
-        """Return whether playing has changed the user's environment in a way that lasts."""
+    def _snapshot_after_reset(self) -> EnvSnapshot:
+        """Reset the first environment object. Its snapshot shows what playing has left behind."""
         envs = self.open()
-        envs.reset([0], [self._first_seed])
-        return bool(envs.snapshot([0])[0].changed_attributes)
+        indices = envs.indices if self.config.env.is_batched else [0]
+        envs.reset(indices, [self._first_seed for _ in indices])
+        return envs.snapshot([0])[0]
 
     def _step_cap(self, envs: VectorEnv) -> float:
         """Return the length at which an episode is cut."""

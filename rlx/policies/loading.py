@@ -87,6 +87,7 @@ class SavedPolicy:
     def from_archive(cls, files: PolicyFiles, config: TrainConfig) -> "SavedPolicy":
         """Return the policy in a model.zip, to act in the environment of `config`."""
         from rlx.envs.adaptation import RECIPE_ATTRIBUTE
+        from rlx.envs.quick_check import with_batched_key
         from rlx.runs.archive import read_attributes
 
         if isinstance(config.env, GymConfig):
@@ -94,6 +95,7 @@ class SavedPolicy:
             recipe = read_attributes(files.model).get(RECIPE_ATTRIBUTE, {})
             as_trained = {"adapt": bool(recipe), "adapt_images": recipe.get("images", False)}
             config = dataclasses.replace(config, env=dataclasses.replace(config.env, **as_trained))
+            config = with_batched_key(config)
         if files.source_run is None:
             return cls(files, config, os.getcwd(), has_new_env=True)
         config = dataclasses.replace(config, algo=files.source_run.config.algo)

@@ -103,10 +103,13 @@ def _check_simulator(config: TrainConfig, facts: BatchFacts) -> None:
             f"{config.env.name} always has {facts.fixed_size} copies. Set "
             f"n_envs={facts.fixed_size}, or let it take their number as num_envs."
         )
-    if facts.has_reset_steps and getattr(config.algo, "optimize_memory_usage", False):
+    has_own_buffer = getattr(config.algo, "replay_buffer_class", None) and not uses_her(config.algo)
+    shares_rows = getattr(config.algo, "optimize_memory_usage", False)
+    if facts.has_reset_steps and config.n_envs > 1 and (has_own_buffer or shares_rows):
+        key = "replay_buffer_class" if has_own_buffer else "optimize_memory_usage"
         raise InputError(
-            f"{config.env.name} spends a step on each reset, which a buffer cannot leave out under "
-            "algo.optimize_memory_usage. Set that to false."
+            f"{config.env.name} spends a step on each reset, which rlx cannot keep out of the "
+            f"buffer under algo.{key}. Leave that out, or have the simulator reset in SAME_STEP."
         )
 
 

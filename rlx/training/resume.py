@@ -255,9 +255,7 @@ class Resume:
     def _without_forked_entries(self, states: Sequence[bytes | None]) -> list[bytes | None]:
         """Return saved environment states without the entries that would undo a fork's keys."""
         if any(states) and self.context.config.env.is_batched and self.has_forked("env.", "n_envs"):
-            self.note_lost_state(
-                "the simulator's state_dict is for other settings, and is left out"
-            )
+            self.note_lost_state("the simulator's saved state does not fit the new settings")
             return [None for _ in states]
         if not any(states) or not self.has_forked("env.kwargs", "env.wrappers"):
             return list(states)

@@ -23,6 +23,8 @@ from rlx.algorithms.cpu.networks.kernels import floats
 from rlx.algorithms.cpu.networks.policies import ActorCritic, clip
 from rlx.algorithms.sb3.agents import OnPolicyAgent
 from rlx.distributed.group import SINGLE_PROCESS, ProcessGroup
+from rlx.envs.vec_env import as_array_step, step_arrays_of
+from rlx.envs.vector.base import take_rows
 
 # The values and log-probabilities of this many steps are computed in one batch.
 _STEPS_PER_BATCH = 32
@@ -124,6 +126,7 @@ class FastOnPolicyAgent(FastAgent, OnPolicyAgent):
         action_shape = (env.num_envs, *(model.action_space.shape or ()))
         clip_actions, steps_per_stream = _make_action_clipper(model), _steps_per_stream(n_steps)
         observations, episode_starts = self.last_obs, self.last_episode_starts
+        step_arrays = step_arrays_of(env)
         features: list[np.ndarray] = []  # of the steps that have no values yet
         masks = None
         buffer.reset()
@@ -143,24 +146,21 @@ class FastOnPolicyAgent(FastAgent, OnPolicyAgent):
             buffer.actions[step] = actions
 
             actions = clip_actions(actions.reshape(action_shape))
-            observations, rewards, dones, infos = env.step(actions)
+            observations, rewards, dones, cut_short, final_obs = step_arrays(actions)
             model.num_timesteps += env.num_envs
 
             buffer.rewards[step] = rewards
             buffer.episode_starts[step] = episode_starts
             episode_starts = dones
-            for index in dones.nonzero()[0].tolist():
-                self.record_episodes([infos[index]], dones[index : index + 1])
-                if (final_obs := _truncated_observation(infos[index])) is not None:
-                    value = network.predict_values(_as_batch(final_obs))
-                    buffer.rewards[step, index : index + 1] += model.gamma * value
+            if cut_short is not None:
+                buffer.rewards[step, cut_short] += model.gamma * network.predict_values(final_obs)
             if len(features) == _STEPS_PER_BATCH or step == n_steps - 1:
                 self._evaluate_steps(step + 1, features)
                 features = []
 
         self.last_obs, self.last_episode_starts = observations, episode_starts
         buffer.pos, buffer.full = n_steps, True
-        if n_steps <= steps_per_stream:
+        if n_steps <= steps_per_stream and not self.reset_steps:
             self.on_short_rollout(extract)
         _compute_advantages(buffer, network.critic(extract(observations)).ravel(), dones)
 
@@ -245,10 +245,9 @@ class _CallbackRollout:
             agent.record_episodes(infos, dones)
             if is_discrete:
                 actions = actions.reshape(-1, 1)
-            for index in dones.nonzero()[0].tolist():
-                if (final_obs := _truncated_observation(infos[index])) is not None:
-                    value = self._terminal_value(final_obs)
-                    rewards[index : index + 1] += model.gamma * value.numpy()
+            *_, cut_short, final_obs = as_array_step(new_obs, rewards, dones, infos)
+            if cut_short is not None:
+                rewards[cut_short] += model.gamma * self._terminal_values(final_obs).numpy()
             transition = agent.last_obs, actions, rewards, agent.last_episode_starts
             if self._is_fast():
                 _add_to_buffer(buffer, *transition, value_array, log_prob_array, **masks)
@@ -297,16 +296,18 @@ class _CallbackRollout:
             clipped = np.clip(actions, space.low, space.high)
         return actions, clipped, values, log_probs
 
-    def _terminal_value(self, final_obs: Observations) -> torch.Tensor:
+    def _terminal_values(self, final_obs: Observations) -> torch.Tensor:
         policy = self._model.policy
-        terminal_obs = policy.obs_to_tensor(final_obs)[0]
         if self._is_fast():
-            value = torch.tensor(self._network.predict_values(_as_batch(final_obs)))
+            values = torch.tensor(self._network.predict_values(final_obs))
         else:
             with torch.no_grad():
-                value = policy.predict_values(terminal_obs)[0]
-        self._agent.callback.update_locals({"terminal_obs": terminal_obs, "terminal_value": value})
-        return value
+                values = policy.predict_values(policy.obs_to_tensor(final_obs)[0]).flatten()
+        # SB3 takes the episodes one by one, and leaves the last among its locals.
+        terminal_obs = policy.obs_to_tensor(take_rows(final_obs, -1))[0]
+        sb3_locals = {"terminal_obs": terminal_obs, "terminal_value": values[-1:]}
+        self._agent.callback.update_locals(sb3_locals)
+        return values
 
     def _features(self, observations: Observations, restart_stream: bool = False) -> np.ndarray:
         # A CNN's stream caches products with the filters, which a callback may change in place.

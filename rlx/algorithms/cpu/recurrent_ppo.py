@@ -45,7 +45,9 @@ class FastRecurrentPPOAgent(FastPPOAgent):
         # rows of a batch or draws noise can tell, as a user's may with batch norm or dropout.
         module_name = type(model.policy.features_extractor).__module__
         is_known = is_sb3_module(module_name) or module_name.startswith("rlx.")
-        self._pads_observations = isinstance(self.network.extractor, TorchExtractor) and not is_known
+        self._pads_observations = (
+            isinstance(self.network.extractor, TorchExtractor) and not is_known
+        )
 
     def fill_rollout_buffer(self) -> bool:
         if self.has_callbacks:

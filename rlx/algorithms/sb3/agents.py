@@ -22,6 +22,7 @@ from stable_baselines3.common.type_aliases import TrainFreq
 from rlx.algorithms.action_scale import ActionScale
 from rlx.algorithms.agent import Agent
 from rlx.algorithms.host_memory import HOST, copy_to
+from rlx.algorithms.reset_steps import ResetSteps
 from rlx.algorithms.rng import rng_state
 from rlx.algorithms.sb3.recurrent_masks import masking_rollouts, masking_updates, uses_masks
 from rlx.algorithms.sb3.weights import overriding_methods
@@ -97,6 +98,7 @@ class SB3Agent(Agent):
 
     # The model's method with which each iteration of SB3's `learn` begins.
     rollout_method = "collect_rollouts"
+    reset_steps: ResetSteps | None = None  # set for a batched simulator
 
     @property
     def has_updated(self) -> bool:
@@ -195,7 +197,9 @@ class SB3Agent(Agent):
         def pause_and_collect(*arguments: Any, **keywords: Any) -> Any:
             if not before_rollout():
                 raise _TrainingEnded
-            return collect(*arguments, **keywords)
+            result = collect(*arguments, **keywords)
+            self._end_rollout()
+            return result
 
         def already_set_up(_total: int, callback: Any = None, *_: Any, **__: Any) -> Any:
             return self.total_timesteps, model._init_callback(callback or self.callback)
@@ -206,6 +210,10 @@ class SB3Agent(Agent):
             model.learn(self.total_timesteps, callback=self.callback)
             return True
         return False
+
+    def _end_rollout(self) -> None:
+        if self.reset_steps:
+            self.reset_steps.overwrite()
 
     def _copy_attributes(self, names: tuple[tuple[str, ...], tuple[str, ...]]) -> dict[str, Any]:
         def pick(owner: object, wanted: tuple[str, ...]) -> dict[str, Any]:
@@ -237,6 +245,7 @@ class OnPolicyAgent(SB3Agent):
         model = self.model
         if not self.fill_rollout_buffer():
             return False
+        self._end_rollout()
         self.update_progress()
         if self.log_interval:
             iteration = model.num_timesteps // (model.n_steps * model.n_envs)
@@ -312,6 +321,7 @@ class OffPolicyAgent(SB3Agent):
 
     def collect(self) -> bool:
         self._collected_steps, should_continue = self.collect_transitions()
+        self._end_rollout()
         return should_continue
 
     def collect_transitions(self) -> tuple[int, bool]:

@@ -96,6 +96,7 @@ def _quicker_words(resolved: Resolved) -> list[str]:
     _, actions, trial = quick_check(config.env, config.hardware)
     # Beside a slow step, the updates of an algorithm that needs fewer steps cost little.
     is_free = not (resolved.is_algo_chosen or config.algo.user_keys or trial.has_masks)
+    is_free &= trial.batch is None  # Its copies share the cost of a step.
     if is_free and config.hardware.world_size == 1 and trial.step_seconds > _SLOW_STEP_SECONDS:
         if isinstance(actions, spaces.Box):
             return ["algo=sac", "total_timesteps=20_000"]

@@ -107,7 +107,7 @@ class Simulator(VectorEnv):
         return self.restart(int(seeds[0]))
 
     def restart(self, seed: int | None) -> Observation:
-        """Reset all copies. Without a seed, the simulator's generators go on from where they are."""
+        """Reset all copies. Without a seed, the generators go on from where they are."""
         observations = self._reset(seed)
         # The simulator gets its actions in the kind of array that it returns.
         self._to_own_array = converter_like(observations)

@@ -183,7 +183,7 @@ class BatchedVectorEnv(VectorEnv):
         length = None
         for _ in range(_STEPS_BEFORE_SAVING):
             self.step(self._random_actions())
-        state, actions, checksums = self._state(), [], []
+        state, actions, checksums = self._state(), list[np.ndarray](), []
         deadline = time.monotonic() + _MAX_SECONDS
         while length is None and len(actions) < _MAX_STEPS and time.monotonic() < deadline:
             actions.append(self._random_actions())

@@ -70,6 +70,7 @@ class _Pool(gym.vector.VectorEnv[Any, Any, Any]):
         self._task, self._kwargs = task, kwargs
         self._pool = self._make(seed=0)
         self.num_envs = kwargs["num_envs"]
+        self._observations: Any = None
         self.single_observation_space = self._pool.observation_space
         self.single_action_space = self._pool.action_space
 

@@ -11,7 +11,7 @@ HEADERS = sorted(Path(__file__).parent.glob("*.h"))
 SOURCES = Path(__file__).with_name("c")
 # Raise this with each change to how the fast paths or the ranks round. A run that is resumed under
 # another value reports that the resume is not exact.
-ROUNDING = 2
+ROUNDING = 3
 
 # cffi makes its objects from the headers at run time, so they have no static types.
 Library: TypeAlias = Any
@@ -24,6 +24,7 @@ ffi.cdef("".join(header.read_text() for header in HEADERS))
 
 # floats(array) points at an array of float32, and refuses one that is not contiguous.
 floats = partial(ffi.from_buffer, ffi.typeof("float[]"))
+doubles = partial(ffi.from_buffer, ffi.typeof("double[]"))
 
 
 def problem() -> str | None:

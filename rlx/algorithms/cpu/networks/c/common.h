@@ -11,6 +11,7 @@
 #include "../avx512.h"
 #include "../kernels.h"
 #include "../lstm.h"
+#include "../normalization.h"
 #pragma GCC visibility pop
 
 /* -march=native is not used, because a cluster's nodes may have different CPUs. Outside x86, every
