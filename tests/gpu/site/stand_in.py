@@ -194,6 +194,7 @@ def install():
         "synchronize": synchronize,
         "manual_seed": Gpus.generator.manual_seed,
         "manual_seed_all": Gpus.generator.manual_seed,
+        "default_generators": (Gpus.generator,),
         "get_rng_state": lambda device=None: Gpus.generator.get_state(),
         "set_rng_state": lambda state, device=None: Gpus.generator.set_state(state),
     }
