@@ -11,14 +11,14 @@ MARK = "stopwatch:"
 WINDOW_VARIABLE = "RLX_BENCHMARK_WINDOW"
 
 
-def pause_every(window: int, stepper: Any = None) -> None:
+def pause_every(window: int, stepper: Any = None, method: str = "step") -> None:
     """Before the first step and after each `window` agent steps, print the seconds since the
     last pause and wait for a line on stdin. Contestants thus take turns on the same cores.
 
-    Steps are those of the class `stepper`, or else of SB3's VecEnv."""
+    Steps are calls of a `method` of the class `stepper`, or else of SB3's VecEnv."""
     stepper = stepper or importlib.import_module("stable_baselines3.common.vec_env").VecEnv
     window = int(os.environ.get(WINDOW_VARIABLE, window))
-    step, steps, start, paused = stepper.step, 0, time.perf_counter(), 0.0
+    step, steps, start, paused = getattr(stepper, method), 0, time.perf_counter(), 0.0
     monotonic = time.monotonic
     # What a program does every so many seconds should not fall due while it waits its turn.
     time.monotonic = lambda: monotonic() - paused
@@ -35,4 +35,4 @@ def pause_every(window: int, stepper: Any = None) -> None:
         steps += getattr(env, "num_envs", 1)
         return step(env, actions)
 
-    stepper.step = timed_step
+    setattr(stepper, method, timed_step)
