@@ -1,6 +1,7 @@
 """Compare the speed of `rlx train` with a plain SB3 script. The method is in docs/performance.md.
 
 python benchmarks/train_speed.py [CASE...] [--rounds N] [--sbx PYTHON] [--rltools PYTHON]
+    [--release PYTHON]
 """
 
 import argparse
@@ -19,7 +20,7 @@ from pathlib import Path
 from speed.cases import CASES, DEVICE_VARIABLE
 from speed.contestant import Contestant, Crowded
 
-RIVALS = "SB3", "SBX", "RLtools", "Environment alone"
+RIVALS = "SB3", "SBX", "RLtools", "03c3e24", "Environment alone"
 # Windows from which a rival's best variant is chosen. One alone is too much a matter of luck.
 TRIALS = 2
 HOPPER_STEPS = 32_768
@@ -33,6 +34,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu", help="for rlx and SB3 alike: cpu or cuda")
     parser.add_argument("--sbx", metavar="PYTHON", help="an interpreter that has sbx-rl")
     parser.add_argument("--rltools", metavar="PYTHON", help="one that has rltools and no torch")
+    parser.add_argument("--release", metavar="PYTHON", help="one that has rlx at commit 03c3e24")
     parser.add_argument(
         "--against",
         metavar="OVERRIDES",
@@ -86,12 +88,14 @@ def enter(name: str, options: argparse.Namespace) -> Iterator[Contestant]:
     if options.against:
         return
     # A few cheap environments gain nothing from processes of their own.
-    vecs = ["dummy", "subproc"] if CASES[name].n_envs > 4 else ["dummy"]
+    vecs = ["dummy", "subproc"] if 4 < CASES[name].n_envs <= 16 else ["dummy"]
     yield fastest(name, "SB3", sys.executable, list(itertools.product(vecs, "12")))
     if options.sbx and "sbx" in CASES[name].peers:
         yield fastest(name, "SBX", options.sbx, [(vec, "1") for vec in vecs])
     if options.rltools and "rltools" in CASES[name].peers:
         yield Contestant("RLtools", options.rltools, "rltools_script", name)
+    if options.release and "release" in CASES[name].peers:
+        yield Contestant("03c3e24", options.release, "release_train", name)
     yield Contestant("Environment alone", sys.executable, "environment_alone", name)
 
 

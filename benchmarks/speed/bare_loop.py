@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from speed.cases import CASES
 from speed.environment_alone import configure, make_env
-from speed.stopwatch import pause_every
+from speed.stopwatch import pause_rlx_every
 
 from rlx.algorithms.building import build_agent
 from rlx.algorithms.resources import best_threads, use_threads
@@ -27,7 +27,7 @@ if __name__ == "__main__":
     case = CASES[sys.argv[1]]
     config = configure(case, *sys.argv[2:])
     agent = build_agent(config, make_env(config, NoTracking), torch.device("cpu"))
-    pause_every(case.window)
+    pause_rlx_every(case.window)
     agent.set_up(10_000_000)
     agent.reset_episodes()
     keep_freed_memory()

@@ -22,11 +22,12 @@ class Case:
     normalize: bool = False
     # A window that is over before the machine's speed has drifted, if iterations are that short.
     short_window: int | None = None
-    # Other libraries that have this algorithm with these settings.
+    # Other libraries that have this algorithm with these settings, and "release" for rlx 03c3e24.
     peers: tuple[str, ...] = ()
     # With the callback, or the features extractor, of own_code.py.
     has_callback: bool = False
     has_extractor: bool = False
+    is_batched: bool = False
 
     @property
     def atari(self) -> bool:
@@ -44,7 +45,21 @@ class Case:
 _PACMAN = "MsPacmanNoFrameskip-v4"
 _COURIER = "speed.own_environments:Courier-v0"
 _REACH = "speed.own_environments:Reach-v0"
+_HEATER = "speed.own_environments:Heater-v0"
+_SWARM = "speed.own_environments:Swarm-v0"
 _PENDULUM = ("env=pendulum", "recipe=sb3")
+
+
+def _normalized_ppo(env_id: str, n_envs: int, family: str = "gym", **keys: Any) -> Case:
+    """Return PPO with normalisation and many copies, as a recipe would have it."""
+    rollout, batch_size = (16_384, 2048) if n_envs > 64 else (2048, 256)
+    arguments = {"n_steps": rollout // n_envs, "batch_size": batch_size, "n_epochs": 8}
+    arguments |= {"learning_rate": 3e-4}
+    words = [f"algo.{key}={value}" for key, value in arguments.items()]
+    words += ["normalize.obs=true", "normalize.reward=true"]
+    rlx = f"env={family}", f"env.id={env_id}", "recipe=sb3", *words
+    return Case("ppo", env_id, n_envs, 4 * rollout, rlx, arguments, normalize=True, **keys)
+
 
 CASES = {
     "a2c-pacman": Case(
@@ -151,6 +166,11 @@ CASES = {
     ),
 }
 CASES |= {
+    "ppo-batched": _normalized_ppo(_SWARM, 1024, is_batched=True, peers=("sbx",)),
+    "ppo-hopper-16": _normalized_ppo("Hopper-v5", 16, "mujoco", peers=("sbx", "release")),
+    "ppo-walker-16": _normalized_ppo("Walker2d-v5", 16, "mujoco", peers=("sbx", "release")),
+    "ppo-own-16": _normalized_ppo(_HEATER, 16, peers=("sbx", "release")),
+    "ppo-own-64": _normalized_ppo(_HEATER, 64, peers=("sbx", "release")),
     "ppo-callback": replace(CASES["ppo-pendulum"], has_callback=True, peers=()),
     "sac-callback": replace(CASES["sac-pendulum"], has_callback=True, peers=()),
     "ppo-extractor": replace(CASES["ppo-pendulum"], has_extractor=True, peers=()),

@@ -5,18 +5,18 @@ import sys
 
 import numpy as np
 from speed.cases import CASES, Case
-from speed.stopwatch import pause_every
+from speed.stopwatch import pause_rlx_every
 
 from rlx.config import resolve
 from rlx.config.schema import TrainConfig
-from rlx.envs.quick_check import choose_backend
+from rlx.envs.quick_check import choose_backend, with_batched_key
 from rlx.envs.tracker import EpisodeTracker
 from rlx.envs.vec_env import TrainingVecEnv
 from rlx.system.resources import available_cores
 
 
 def configure(case: Case, *overrides: str) -> TrainConfig:
-    return resolve([*case.overrides, *overrides])
+    return with_batched_key(resolve([*case.overrides, *overrides]))
 
 
 def make_env(
@@ -32,9 +32,10 @@ if __name__ == "__main__":
     env = make_env(configure(case))
     env.action_space.seed(0)
     actions = [
-        np.array([env.action_space.sample() for _ in range(case.n_envs)]) for _ in range(997)
+        np.array([env.action_space.sample() for _ in range(case.n_envs)])
+        for _ in range(min(997, 20_000 // case.n_envs))
     ]
-    pause_every(case.window)
+    pause_rlx_every(case.window)
     env.reset()
     for action in itertools.cycle(actions):
-        env.step(action)
+        env.step_arrays(action)

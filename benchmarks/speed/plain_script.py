@@ -4,17 +4,56 @@ import importlib
 import sys
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium import spaces
 from speed.cases import CASES, DEVICE, Case
 from speed.own_code import Extractor, Watcher
+from speed.own_environments import Swarm
 from speed.stopwatch import pause_every
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
+    SubprocVecEnv,
+    VecEnv,
+    VecFrameStack,
+    VecMonitor,
+    VecNormalize,
+)
 
 _CONTRIB = {"tqc": "TQC", "qrdqn": "QRDQN", "maskable_ppo": "MaskablePPO"}
+
+
+class SwarmVecEnv(VecEnv):
+    """The batched simulator for SB3, with no more work for each copy than SB3 needs."""
+
+    def __init__(self, num_envs: int) -> None:
+        self.swarm = Swarm(num_envs)
+        super().__init__(num_envs, Swarm.single_observation_space, Swarm.single_action_space)
+
+    def reset(self) -> Any:
+        return self.swarm.reset(seed=0)[0].copy()
+
+    def step_async(self, actions: np.ndarray) -> None:
+        self.actions = actions
+
+    def step_wait(self) -> Any:
+        state, rewards, lost, late, info = self.swarm.step(self.actions)
+        infos: list[dict[str, Any]] = [{}] * self.num_envs
+        for index in np.flatnonzero(lost | late):
+            final = info["final_obs"][index]
+            infos[index] = {"terminal_observation": final, "TimeLimit.truncated": not lost[index]}
+        return state.copy(), rewards, lost | late, infos
+
+    def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
+        return [getattr(self.swarm, attr_name)] * self.num_envs
+
+    def env_is_wrapped(self, wrapper_class: Any, indices: Any = None) -> list[bool]:
+        return [False] * self.num_envs
+
+    close = set_attr = env_method = lambda *_: None
 
 
 def build(case: Case, library: str, vec: str) -> Any:
@@ -22,6 +61,8 @@ def build(case: Case, library: str, vec: str) -> Any:
     if case.atari:
         env = make_atari_env(f"ale_py:{case.env_id}", case.n_envs, seed=0, vec_env_cls=vec_env_cls)
         env = VecFrameStack(env, 4)
+    elif case.is_batched:
+        env = VecMonitor(SwarmVecEnv(case.n_envs))
     else:
         env = make_vec_env(case.env_id, case.n_envs, seed=0, vec_env_cls=vec_env_cls)
     if case.normalize:

@@ -3,13 +3,12 @@
 import sys
 
 from speed.cases import CASES
-from speed.stopwatch import pause_every
+from speed.stopwatch import pause_rlx_every
 
 from rlx.cli.main import main
-from rlx.envs.vec_env import TrainingVecEnv
 
 if __name__ == "__main__":
     case = CASES[sys.argv[1]]
-    pause_every(case.window, TrainingVecEnv, "_step")
+    pause_rlx_every(case.window)
     overrides = [*case.overrides, "total_timesteps=1e7", "eval.episodes=0", *sys.argv[2:]]
     sys.exit(main(["train", *overrides]))

@@ -11,6 +11,11 @@ MARK = "stopwatch:"
 WINDOW_VARIABLE = "RLX_BENCHMARK_WINDOW"
 
 
+def pause_rlx_every(window: int) -> None:
+    """Time rlx's training environments, whose fast paths do not call SB3's `step`."""
+    pause_every(window, importlib.import_module("rlx.envs.vec_env").TrainingVecEnv, "_step")
+
+
 def pause_every(window: int, stepper: Any = None, method: str = "step") -> None:
     """Before the first step and after each `window` agent steps, print the seconds since the
     last pause and wait for a line on stdin. Contestants thus take turns on the same cores.

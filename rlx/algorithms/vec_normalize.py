@@ -1,6 +1,5 @@
 """The normaliser of a run: SB3's `VecNormalize`, made faster, and aware of reset steps."""
 
-import copyreg
 from typing import Any
 
 import numpy as np
@@ -30,8 +29,10 @@ class Normalizer(VecNormalize):
         self._step_arrays_below = step_arrays_of(venv)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = {name: x for name, x in self.__getstate__().items() if name not in _OWN_ATTRIBUTES}
-        return copyreg._reconstructor, (VecNormalize, object, None), state  # type: ignore[attr-defined]
+        return object.__new__, (VecNormalize,), self._as_stock().__getstate__()
+
+    def save(self, save_path: str) -> None:
+        self._as_stock().save(save_path)
 
     def step_wait(self) -> VecEnvStepReturn:
         observations, rewards, dones, infos = self.venv.step_wait()
@@ -65,6 +66,11 @@ class Normalizer(VecNormalize):
             return super().normalize_reward(reward)
         # Rewards are scaled, but not centred.
         return self._scale(reward, np.array([0.0, self.ret_rms.var]), self.clip_reward)
+
+    def _as_stock(self) -> VecNormalize:
+        stock = object.__new__(VecNormalize)
+        vars(stock).update({key: x for key, x in vars(self).items() if key not in _OWN_ATTRIBUTES})
+        return stock
 
     def _update_and_normalize(
         self, observations: Observation, rewards: np.ndarray, dones: np.ndarray
