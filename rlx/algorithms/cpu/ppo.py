@@ -1,15 +1,18 @@
 """The update of PPO and maskable PPO, without autograd."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from operator import itemgetter
+from operator import methodcaller
 from typing import NamedTuple
 
 import numpy as np
 from stable_baselines3 import PPO
 
+from rlx.algorithms.cpu.networks import kernels
+from rlx.algorithms.cpu.networks.dense import as_floats
 from rlx.algorithms.cpu.networks.extractors import Observations, map_arrays
-from rlx.algorithms.cpu.networks.policies import clip
+from rlx.algorithms.cpu.networks.kernels import floats
 from rlx.algorithms.cpu.on_policy import FastOnPolicyAgent
 from rlx.distributed.gradients import KL_MARGIN
 
@@ -71,7 +74,7 @@ class FastPPOAgent(FastOnPolicyAgent):
         return {"loss": loss + model.vf_coef * last.value_loss, **means, **clip_ranges}
 
     def _loss(
-        self, batch: _Minibatch, clip_range: float, clip_range_vf: float | None = None
+        self, batch: _Minibatch, clip_range: float, clip_range_vf: float = math.inf
     ) -> tuple[_Metrics, Callable[[], None]]:
         """Return a minibatch's losses, and the function that stores their gradient."""
         model, network, batch_size = self.model, self.network, len(batch.actions)
@@ -79,30 +82,30 @@ class FastPPOAgent(FastOnPolicyAgent):
             network.extractor.forward(batch.observations), batch.actions, batch.masks
         )
 
-        # The clipped surrogate objective. It has no gradient where the clipped term is smaller.
-        log_ratios = log_probs - batch.old_log_probs
-        ratios = np.exp(log_ratios)
-        clipped_ratios = clip(ratios, 1 - clip_range, 1 + clip_range)
-        surrogate, clipped_surrogate = batch.advantages * ratios, batch.advantages * clipped_ratios
-        policy_loss = -float(np.minimum(surrogate, clipped_surrogate).sum()) / batch_size
-        log_prob_grad = surrogate * (surrogate <= clipped_surrogate) / -batch_size
-
-        # The mean squared error of the values, which may be clipped around their old values.
-        value_weight: float | np.ndarray = 2 * model.vf_coef / batch_size
-        if clip_range_vf is not None:
-            changes = values - batch.old_values
-            values = batch.old_values + changes.clip(-clip_range_vf, clip_range_vf)
-            value_weight = np.float32(value_weight) * (np.abs(changes) <= clip_range_vf)
-        errors = values - batch.returns
-
-        metrics = _Metrics(
-            policy_gradient_loss=policy_loss,
-            value_loss=float(np.dot(errors, errors)) / batch_size,
-            entropy_loss=-entropy,
-            clip_fraction=int(np.count_nonzero(clipped_ratios != ratios)) / batch_size,
-            approx_kl=float((ratios - 1.0 - log_ratios).sum()) / batch_size,
+        # ratio = exp(log_prob - old_log_prob)
+        # policy_loss = -mean(min(advantage * ratio, advantage * clip(ratio, 1 ± clip_range)))
+        # value_loss = mean((clip(value, old_value ± clip_range_vf) - return)^2)
+        # loss = policy_loss + vf_coef * value_loss - ent_coef * entropy
+        log_prob_grad = np.empty(batch_size, np.float32)
+        value_grad = np.empty(batch_size, np.float32)
+        loss = kernels.library().ppo_loss(
+            as_floats(log_probs, batch_size),
+            as_floats(batch.old_log_probs, batch_size),
+            as_floats(batch.advantages, batch_size),
+            as_floats(values, batch_size),
+            as_floats(batch.old_values, batch_size),
+            as_floats(batch.returns, batch_size),
+            batch_size,
+            clip_range,
+            clip_range_vf,
+            model.vf_coef,
+            floats(log_prob_grad),
+            floats(value_grad),
         )
-        return metrics, partial(backward, errors * value_weight, log_prob_grad, -model.ent_coef)
+        metrics = _Metrics(
+            loss.policy_loss, loss.value_loss, -entropy, loss.clip_fraction, loss.approx_kl
+        )
+        return metrics, partial(backward, value_grad, log_prob_grad, -model.ent_coef)
 
     def _exceeds_target_kl(self, approx_kl: float) -> bool:
         if self.model.target_kl is None:
@@ -123,13 +126,13 @@ class FastPPOAgent(FastOnPolicyAgent):
         if model.normalize_advantage:
             advantages = self.normalize_advantages(advantages, model.batch_size)
         observations = self.stored_observations()
-        actions = buffer.actions.reshape(n_samples, -1)[order]
+        actions = buffer.actions.reshape(n_samples, -1).take(order, axis=0)
         log_probs, values = buffer.log_probs.take(order), buffer.values.take(order)
         returns = buffer.returns.take(order)
         for start in range(0, n_samples, model.batch_size):
             rows = slice(start, start + model.batch_size)
             yield _Minibatch(
-                map_arrays(itemgetter(order[rows]), observations),
+                map_arrays(methodcaller("take", order[rows], 0), observations),
                 actions[rows],
                 advantages[rows],
                 log_probs[rows],

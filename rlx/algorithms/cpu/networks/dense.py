@@ -20,6 +20,7 @@ ACTIVATIONS = {
     nn.ELU: "ELU",
     nn.LeakyReLU: "LEAKY_RELU",
 }
+_CACHE_LINE_BYTES = 64
 
 
 class MlpPass:
@@ -37,7 +38,7 @@ class MlpPass:
         self.inputs = np.empty(input_shape, np.float32)
         self.input_grad = np.empty((*rows, input_width), np.float32)
         # All layers' activations, and then their gradients.
-        self._memory = np.empty((2, n_members * batch_size * sum(widths)), np.float32)
+        self._memory = [_aligned_array(n_members * batch_size * sum(widths)) for _ in range(2)]
 
         # `latent` is the last layer's input. A network without layers returns its inputs.
         self.latent = self.outputs = self.inputs
@@ -46,7 +47,12 @@ class MlpPass:
         for width in widths:
             start, end = end, end + n_members * batch_size * width
             self.latent = self.outputs
-            self.outputs, self.output_grad = self._memory[:, start:end].reshape(2, *rows, width)
+            self.outputs, self.output_grad = (
+                array[start:end].reshape(*rows, width) for array in self._memory
+            )
+        # For C code that reads the outputs, and writes their gradient in place.
+        self.outputs_pointer = floats(self.outputs)
+        self.output_grad_pointer = floats(self.output_grad)
 
         fields = {
             "layers": layers,
@@ -111,12 +117,27 @@ class Mlp:
         """
         rows = output_grad.shape[-2]
         assert 0 < rows <= len(mlp_pass.inputs)
-        mlp_pass.output_grad[..., :rows, :] = output_grad
+        if output_grad is not mlp_pass.output_grad:
+            mlp_pass.output_grad[..., :rows, :] = output_grad
         self._library.dense_backward(mlp_pass.pointer, rows, weight_grads, input_grad)
         if not input_grad:
             return output_grad
         grad = mlp_pass.input_grad[..., :rows, :]
         return np.add.reduce(grad) if self._n_members > 1 else grad
+
+
+def as_floats(array: np.ndarray, size: int) -> Pointer:
+    """Point at `size` values of float32 for C code to read. Convert the array if it has to."""
+    if array.size != size:
+        raise ValueError(f"Expected {size} values, not an array of the shape {array.shape}.")
+    return floats(np.ascontiguousarray(array, np.float32))
+
+
+def _aligned_array(size: int) -> np.ndarray:
+    """Return float32 memory that starts a cache line, so that few vectors straddle two lines."""
+    memory = np.empty(size + _CACHE_LINE_BYTES // 4, np.float32)
+    start = -memory.ctypes.data % _CACHE_LINE_BYTES // 4
+    return memory[start : start + size]
 
 
 def _describe_layers(modules: Iterable[nn.Module], flat: FlatParameters) -> list[dict[str, object]]:

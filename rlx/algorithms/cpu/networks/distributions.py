@@ -7,17 +7,19 @@ gives the same actions with and without the fast paths, until rounding errors ad
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from stable_baselines3.common.distributions import StateDependentNoiseDistribution
 
-from rlx.algorithms.cpu.networks.dense import MlpPass
+from rlx.algorithms.cpu.networks import kernels
+from rlx.algorithms.cpu.networks.dense import MlpPass, as_floats
+from rlx.algorithms.cpu.networks.kernels import Pointer, ffi, floats
 
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
-# The logit that sb3-contrib gives an illegal action.
-_MASKED_LOGIT = np.float32(-1e8)
+_integers = partial(ffi.from_buffer, ffi.typeof("int64_t[]"))
 
 
 class Likelihood(NamedTuple):
@@ -41,7 +43,7 @@ class Distribution(ABC):
         """Evaluate one action for each row."""
 
     def log_prob(self, actor: MlpPass, actions: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
-        """Return exactly the log-probabilities of `evaluate`. A subclass may do so faster."""
+        """Return the log-probabilities of `evaluate`."""
         return self.evaluate(actor, actions, masks).log_probs
 
 
@@ -67,56 +69,49 @@ class Categorical(Distribution):
 
     def __init__(self, sizes: Sequence[int]) -> None:
         self._sizes = np.array(sizes, np.int64)
-        ends = self._sizes.cumsum()
-        self._starts = ends - self._sizes
-        self._columns = [slice(start, end) for start, end in zip(self._starts, ends, strict=True)]
+        self._sizes_pointer = _integers(self._sizes)
+        starts = self._sizes.cumsum() - self._sizes
+        self._choices = list(zip(starts.tolist(), self._sizes.tolist(), strict=True))
         self._exponential_noise = Noise(torch.Tensor.exponential_)
+        self._library = kernels.library()
 
     def sample(self, actor: MlpPass, masks: np.ndarray | None) -> np.ndarray:
-        all_logits = actor.outputs if masks is None else self._shifted_logits(actor, masks)
-        actions = np.empty((len(all_logits), len(self._columns)), np.int64)
-        for choice, columns in enumerate(self._columns):
-            # The Gumbel-max trick, on the same draws that torch.multinomial makes.
-            logits = all_logits[:, columns]
-            gumbel_scores = logits - np.log(self._exponential_noise(logits.shape))
-            actions[:, choice] = gumbel_scores.argmax(axis=1)
-        return actions
+        (rows, width), legal = actor.outputs.shape, _masks_pointer(masks, actor)
+        actions = np.empty((len(self._choices), rows), np.int64)
+        for choice, (start, size) in enumerate(self._choices):
+            # These are the draws that torch.multinomial makes.
+            noise = floats(self._exponential_noise((rows, size)))
+            chosen = _integers(actions[choice])
+            self._library.categorical_sample(
+                actor.outputs_pointer, legal, rows, width, start, size, noise, chosen
+            )
+        return np.ascontiguousarray(actions.T)
 
     def evaluate(self, actor: MlpPass, actions: np.ndarray, masks: np.ndarray | None) -> Likelihood:
-        batch_size, log_probs = len(actions), self._log_softmax(actor, masks)
-        probs = np.exp(log_probs)
-        p_log_p = probs * log_probs if masks is None else probs * log_probs * masks
-        taken = np.arange(batch_size)[:, None], actions.astype(np.int64, copy=False) + self._starts
+        (rows, width), n_choices = actor.outputs.shape, len(self._choices)
+        taken = _integers(np.ascontiguousarray(actions, np.int64).reshape(rows, n_choices))
+        legal, log_probs = _masks_pointer(masks, actor), np.empty(rows, np.float32)
+        softmax = floats(np.empty((2, rows, width), np.float32))
+        batch = self._sizes_pointer, n_choices, legal, taken, rows, width, softmax
+        entropy = self._library.categorical_forward(
+            *batch, actor.outputs_pointer, floats(log_probs)
+        )
+        if entropy < 0:
+            raise ValueError("An action in the rollout buffer lies outside the action space.")
 
         def backward(log_prob_grad: np.ndarray, entropy_grad: float) -> np.ndarray:
-            # First with respect to all the log-probabilities, then through the softmax.
-            grad = p_log_p * (-entropy_grad / batch_size)
-            grad[taken] += log_prob_grad[:, None]
-            grad -= probs * self._reduce_per_choice(np.add, grad)
-            return grad if masks is None else grad * masks
+            self._library.categorical_backward(
+                *batch, as_floats(log_prob_grad, rows), entropy_grad, actor.output_grad_pointer
+            )
+            return actor.output_grad
 
-        entropy = -float(p_log_p.sum()) / batch_size
-        return Likelihood(log_probs[taken].sum(axis=1), entropy, backward)
+        return Likelihood(log_probs, entropy, backward)
 
-    def log_prob(self, actor: MlpPass, actions: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
-        if len(self._sizes) > 1:
-            return super().log_prob(actor, actions, masks)
-        return self._log_softmax(actor, masks)[np.arange(len(actions)), actions[:, 0]]
 
-    def _log_softmax(self, actor: MlpPass, masks: np.ndarray | None) -> np.ndarray:
-        logits = self._shifted_logits(actor, masks)
-        logits -= np.log(self._reduce_per_choice(np.add, np.exp(logits)))
-        return logits
-
-    def _shifted_logits(self, actor: MlpPass, masks: np.ndarray | None) -> np.ndarray:
-        """Return the masked logits minus the largest of their choice."""
-        logits = actor.outputs if masks is None else np.where(masks, actor.outputs, _MASKED_LOGIT)
-        return logits - self._reduce_per_choice(np.maximum, logits)
-
-    def _reduce_per_choice(self, operation: np.ufunc, values: np.ndarray) -> np.ndarray:
-        """Reduce the columns of each choice. The result broadcasts against `values`."""
-        reduced = operation.reduceat(values, self._starts, axis=1)
-        return reduced.repeat(self._sizes, axis=1) if len(self._sizes) > 1 else reduced
+def _masks_pointer(masks: np.ndarray | None, actor: MlpPass) -> Pointer:
+    if masks is None:
+        return ffi.NULL
+    return ffi.from_buffer("bool[]", np.ascontiguousarray(masks, bool).reshape(actor.outputs.shape))
 
 
 class Bernoulli(Distribution):
@@ -142,24 +137,32 @@ class Gaussian(Distribution):
     """A diagonal Gaussian. The actor gives its means, and `log_std` is a learned parameter."""
 
     def __init__(self, log_std: np.ndarray, log_std_grad: np.ndarray) -> None:
-        self.log_std, self._log_std_grad = log_std, log_std_grad
-        self._noise = Noise()
+        self.log_std = log_std
+        self._log_std, self._log_std_grad = floats(log_std), floats(log_std_grad)
+        self._noise, self._library = Noise(), kernels.library()
 
     def sample(self, actor: MlpPass, masks: np.ndarray | None) -> np.ndarray:
-        return actor.outputs + self._noise(actor.outputs.shape) * np.exp(self.log_std[None])
+        rows, action_dim = shape = actor.outputs.shape
+        noise, actions = floats(self._noise(shape)), np.empty(shape, np.float32)
+        self._library.gaussian_sample(
+            actor.outputs_pointer, self._log_std, noise, rows, action_dim, floats(actions)
+        )
+        return actions
 
     def evaluate(self, actor: MlpPass, actions: np.ndarray, masks: np.ndarray | None) -> Likelihood:
-        std = np.exp(self.log_std)
-        z = (actions.astype(np.float32, copy=False) - actor.outputs) / std
-        z_squared = z * z
-        log_normalizer = sum(self.log_std.tolist()) + len(std) * HALF_LOG_2PI
+        rows, action_dim = actor.outputs.shape
+        taken, log_probs = as_floats(actions, rows * action_dim), np.empty(rows, np.float32)
+        batch = actor.outputs_pointer, self._log_std, taken, rows, action_dim
+        entropy = self._library.gaussian_forward(*batch, floats(log_probs))
 
         def backward(log_prob_grad: np.ndarray, entropy_grad: float) -> np.ndarray:
-            self._log_std_grad[:] = np.dot(log_prob_grad, z_squared - 1.0) + entropy_grad
-            return log_prob_grad[:, None] * z / std
+            grad = as_floats(log_prob_grad, rows)
+            self._library.gaussian_backward(
+                *batch, grad, entropy_grad, actor.output_grad_pointer, self._log_std_grad
+            )
+            return actor.output_grad
 
-        log_probs = -0.5 * z_squared.sum(axis=1) - log_normalizer
-        return Likelihood(log_probs, log_normalizer + len(std) / 2, backward)
+        return Likelihood(log_probs, entropy, backward)
 
 
 class StateDependentNoise:

@@ -92,11 +92,56 @@ double clip_grad_norm(const OptimizerState *state, double max_norm, double other
 /* target = (1 - tau) * target + tau * source */
 void polyak_update(float *target, const float *source, int64_t count, double tau);
 
+/* ---- c/distributions.c: the action distributions of A2C and PPO ---- */
+
+/* A diagonal Gaussian.
+ * means, noise, actions, mean_grad: (rows, action_dim). log_std, log_std_grad: (action_dim).
+ * log_probs, log_prob_grad: (rows). */
+void gaussian_sample(const float *means, const float *log_std, const float *noise, int64_t rows,
+                     int64_t action_dim, float *actions);
+
+/* Returns the entropy, which is the same in each row. */
+double gaussian_forward(const float *means, const float *log_std, const float *actions,
+                        int64_t rows, int64_t action_dim, float *log_probs);
+void gaussian_backward(const float *means, const float *log_std, const float *actions, int64_t rows,
+                       int64_t action_dim, const float *log_prob_grad, double entropy_grad,
+                       float *mean_grad, float *log_std_grad);
+
+/* Draws one of the `size` options from column `first` on, by the Gumbel-max trick.
+ * logits, masks: (rows, width). `masks` marks the legal options, and is NULL if all are legal.
+ * noise: (rows, size), exponentially distributed. actions: (rows). */
+void categorical_sample(const float *logits, const bool *masks, int64_t rows, int64_t width,
+                        int64_t first, int64_t size, const float *noise, int64_t *actions);
+
+/* Several discrete choices, whose logits lie side by side. Returns the mean entropy, or -1 if an
+ * action is not among its choice's options.
+ * sizes: (n_choices), with the sum `width`. actions: (rows, n_choices).
+ * logits, masks, logit_grad: (rows, width). log_probs, log_prob_grad: (rows).
+ * softmax: (2, rows, width), all probabilities and their logarithms, kept for the backward pass. */
+double categorical_forward(const int64_t *sizes, int64_t n_choices, const bool *masks,
+                           const int64_t *actions, int64_t rows, int64_t width, float *softmax,
+                           const float *logits, float *log_probs);
+void categorical_backward(const int64_t *sizes, int64_t n_choices, const bool *masks,
+                          const int64_t *actions, int64_t rows, int64_t width, const float *softmax,
+                          const float *log_prob_grad, double entropy_grad, float *logit_grad);
+
 /* ---- c/algorithms.c: parts of RL algorithms that are slow in NumPy ---- */
 
 /* The recursion of GAE: values[t] += discounts[t] * values[t + 1], from the last step to the first.
  * values, discounts: (n_steps, n_envs). */
 void discounted_cumsum(float *values, const float *discounts, int64_t n_steps, int64_t n_envs);
+
+/* Means over a minibatch. */
+typedef struct {
+    double policy_loss, value_loss, clip_fraction, approx_kl;
+} PpoMetrics;
+
+/* PPO's losses, and the gradient of policy_loss + vf_coef * value_loss. ppo.py has the formulas.
+ * `clip_range_vf` is infinite if the values are not clipped. All arrays: (batch_size). */
+PpoMetrics ppo_loss(const float *log_probs, const float *old_log_probs, const float *advantages,
+                    const float *values, const float *old_values, const float *returns,
+                    int64_t batch_size, double clip_range, double clip_range_vf, double vf_coef,
+                    float *log_prob_grad, float *value_grad);
 
 /* SAC's policy: actions = tanh(mean + noise * exp(log_std)), with their log-probabilities.
  * mean_and_log_std: (2, batch_size, action_dim). noise, actions: (batch_size, action_dim).

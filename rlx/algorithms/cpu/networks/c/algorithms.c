@@ -10,6 +10,42 @@ void discounted_cumsum(float *values, const float *discounts, int64_t n_steps, i
         values[i] += discounts[i] * values[i + n_envs];
 }
 
+/* ---- PPO's loss ---- */
+
+INLINE float clamp(float value, float low, float high) {
+    value = value < low ? low : value;
+    return value > high ? high : value;
+}
+
+PpoMetrics ppo_loss(const float *log_probs, const float *old_log_probs, const float *advantages,
+                    const float *values, const float *old_values, const float *returns,
+                    int64_t batch_size, double clip_range, double clip_range_vf, double vf_coef,
+                    float *log_prob_grad, float *value_grad) {
+    const float weight = 1.0 / batch_size, value_weight = 2 * vf_coef / batch_size;
+    double objective = 0, squared_error = 0, n_clipped = 0, kl = 0;
+    for (int64_t i = 0; i < batch_size; i++) {
+        /* The clipped surrogate objective. It has no gradient where the clipped term is smaller. */
+        const float log_ratio = log_probs[i] - old_log_probs[i], ratio = expf(log_ratio);
+        const float clipped_ratio = clamp(ratio, 1 - clip_range, 1 + clip_range);
+        const float surrogate = advantages[i] * ratio, clipped = advantages[i] * clipped_ratio;
+        objective += clipped < surrogate ? clipped : surrogate;
+        log_prob_grad[i] = -weight * surrogate * (surrogate <= clipped);
+        n_clipped += clipped_ratio != ratio;
+        kl += ratio - 1 - log_ratio;
+
+        /* The squared error. A value that has been clipped has no gradient. */
+        const float change = values[i] - old_values[i];
+        const bool is_clipped = fabsf(change) > (float)clip_range_vf;
+        const float value =
+            is_clipped ? old_values[i] + copysignf(clip_range_vf, change) : values[i];
+        const float error = value - returns[i];
+        squared_error += error * error;
+        value_grad[i] = is_clipped ? 0 : value_weight * error;
+    }
+    return (PpoMetrics){-objective / batch_size, squared_error / batch_size, n_clipped / batch_size,
+                        kl / batch_size};
+}
+
 /* ---- SAC's squashed Gaussian ---- */
 
 /* SB3's constants. EPSILON keeps the logarithm of tanh's slope finite. */
@@ -18,9 +54,7 @@ void discounted_cumsum(float *values, const float *discounts, int64_t n_steps, i
 #define EPSILON 1e-6f
 #define HALF_LOG_2PI 0.9189385332f
 
-INLINE float clamp_log_std(float log_std) {
-    return log_std < LOG_STD_MIN ? LOG_STD_MIN : log_std > LOG_STD_MAX ? LOG_STD_MAX : log_std;
-}
+INLINE float clamp_log_std(float log_std) { return clamp(log_std, LOG_STD_MIN, LOG_STD_MAX); }
 
 void squashed_gaussian_forward(const float *mean_and_log_std, const float *noise,
                                int64_t batch_size, int64_t action_dim, float *actions,

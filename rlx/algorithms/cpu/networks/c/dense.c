@@ -3,12 +3,17 @@
 #include <string.h>
 
 #include "common.h"
+#include "gemm.h"
 #include "matmul.h"
 #include "threads.h"
 
 #define LEAKY_RELU_SLOPE 0.01f
 /* Each task copies all the weights, which is not worth it for fewer rows. */
 #define MIN_ROWS_PER_TASK 32
+/* A task takes its rows through all the layers. This many stay in the cache meanwhile. */
+#define MAX_ROWS_PER_TASK 256
+/* A network's inputs may be mostly zeros if they are this many: one-hot, or a CNN's features. */
+#define MIN_SPARSE_INPUTS 64
 /* Up to this many rows or outputs, dot products beat matmul, which would mostly be copying. */
 #define MAX_DOT_PRODUCT_SIZE 4
 
@@ -18,11 +23,21 @@ typedef struct {
     bool input_grad;
 } Job;
 
-static Job make_job(const DensePass *pass, int64_t rows, bool input_grad) {
-    const int64_t parts =
-        min(ceil_div(thread_count(), pass->members), ceil_div(rows, MIN_ROWS_PER_TASK));
-    return (Job){*pass, rows, parts, input_grad};
+/* Returns into how many tasks each member's work is split to keep the threads busy. */
+static int64_t parts_for_threads(const DensePass *pass, int64_t rows) {
+    return min(ceil_div(thread_count(), pass->members), ceil_div(rows, MIN_ROWS_PER_TASK));
 }
+
+static Job split_by_rows(const DensePass *pass, int64_t rows, bool input_grad) {
+    const int64_t parts = parts_for_threads(pass, rows);
+    return (Job){*pass, rows, parts * ceil_div(rows, parts * MAX_ROWS_PER_TASK), input_grad};
+}
+
+typedef void Product(float *result, Matrix left, Matrix right, int64_t height, int64_t depth,
+                     int64_t width);
+
+/* Returns the faster product, given whether many values of its left operand are zero. */
+static Product *choose_product(bool is_sparse) { return is_sparse ? matmul : gemm; }
 
 /* Returns the offset of a row in `activations`, and in `activation_grads`. */
 static int64_t row_offset(const DensePass *pass, int64_t layer, int64_t member, int64_t row) {
@@ -118,8 +133,10 @@ VECTORISED static void forward_rows(const void *argument, int64_t task) {
                     sums[row * layer.outputs + unit] =
                         dot(inputs, layer.weight + unit * layer.inputs, layer.inputs);
         } else {
-            matmul(sums, row_major(inputs, layer.inputs), transposed(layer.weight, layer.inputs),
-                   rows.count, layer.inputs, layer.outputs);
+            Product *product = choose_product(index ? pass->layers[index - 1].activation == RELU
+                                                    : layer.inputs >= MIN_SPARSE_INPUTS);
+            product(sums, row_major(inputs, layer.inputs), transposed(layer.weight, layer.inputs),
+                    rows.count, layer.inputs, layer.outputs);
         }
         CALL_SPECIALISED(layer.activation, bias_and_activation_forward, sums, layer, rows.count);
     }
@@ -141,8 +158,9 @@ VECTORISED static void backward_rows(const void *argument, int64_t task) {
         float *layer_input_grad =
             index ? pass->activation_grads + row_offset(pass, index - 1, member, rows.start)
                   : pass->input_grad + (member * pass->batch_size + rows.start) * layer.inputs;
-        matmul(layer_input_grad, row_major(grad, layer.outputs),
-               row_major(layer.weight, layer.inputs), rows.count, layer.outputs, layer.inputs);
+        Product *product = choose_product(layer.activation == RELU);
+        product(layer_input_grad, row_major(grad, layer.outputs),
+                row_major(layer.weight, layer.inputs), rows.count, layer.outputs, layer.inputs);
     }
 }
 
@@ -156,9 +174,10 @@ VECTORISED static void compute_weight_grads(const void *argument, int64_t task) 
         const Range units = split_range(layer.outputs, task % job->parts, job->parts);
         const float *grad =
             pass->activation_grads + row_offset(pass, index, member, 0) + units.start;
-        matmul(layer.weight_grad + units.start * layer.inputs, transposed(grad, layer.outputs),
-               row_major(layer_inputs(pass, index, member, 0), layer.inputs), units.count,
-               job->rows, layer.inputs);
+        Product *product = choose_product(layer.activation == RELU && layer.inputs >= 32);
+        product(layer.weight_grad + units.start * layer.inputs, transposed(grad, layer.outputs),
+                row_major(layer_inputs(pass, index, member, 0), layer.inputs), units.count,
+                job->rows, layer.inputs);
         float *restrict sums = memset(layer.bias_grad + units.start, 0, 4 * units.count);
         for (int64_t row = 0; row < job->rows; row++, grad += layer.outputs)
             for (int64_t unit = 0; unit < units.count; unit++)
@@ -167,13 +186,14 @@ VECTORISED static void compute_weight_grads(const void *argument, int64_t task) 
 }
 
 void dense_forward(const DensePass *pass) {
-    const Job job = make_job(pass, pass->batch_size, false);
+    const Job job = split_by_rows(pass, pass->batch_size, false);
     parallel_for(forward_rows, &job, pass->members * job.parts);
 }
 
 void dense_backward(const DensePass *pass, int64_t rows, bool weight_grads, bool input_grad) {
-    const Job job = make_job(pass, rows, input_grad);
+    Job job = split_by_rows(pass, rows, input_grad);
     parallel_for(backward_rows, &job, pass->members * job.parts);
+    job.parts = parts_for_threads(pass, rows);
     if (weight_grads)
         parallel_for(compute_weight_grads, &job, pass->members * job.parts);
 }
