@@ -1,7 +1,7 @@
 """What the off-policy algorithms share: the rollout, sampling a minibatch, and the losses."""
 
 from abc import abstractmethod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,29 +10,25 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import TrainFreq
 from stable_baselines3.common.utils import should_collect_more_steps
+from stable_baselines3.common.vec_env import VecNormalize
 
 from rlx.algorithms.cpu.agent import FastAgent
 from rlx.algorithms.cpu.networks import kernels
+from rlx.algorithms.cpu.networks.dense import as_floats
 from rlx.algorithms.cpu.networks.extractors import Observations, map_arrays
-from rlx.algorithms.cpu.networks.kernels import floats
+from rlx.algorithms.cpu.networks.kernels import ffi, floats
+from rlx.algorithms.cpu.replay_sampler import Minibatch, ReplaySampler, is_plain
 from rlx.algorithms.sb3.agents import OffPolicyAgent
+from rlx.algorithms.sb3.namespaces import is_foreign_function
 
 # For each metric, its value at each gradient step.
 History = dict[str, list[float]]
 
 
-class Minibatch(NamedTuple):
-    """Transitions from the replay buffer. `rewards` and `discounts` have one column."""
-
-    observations: Observations
-    actions: np.ndarray
-    next_observations: Observations
-    rewards: np.ndarray
-    discounts: np.ndarray  # the weight of the next state's value: 0 where the episode terminated
-
-
 class FastOffPolicyAgent(FastAgent, OffPolicyAgent):
     """The base class of the fast DQN, SAC and TD3, and of their variants."""
+
+    _sampler: ReplaySampler | None = None
 
     @abstractmethod
     def explore(self, observations: Observations) -> np.ndarray:
@@ -99,7 +95,7 @@ class FastOffPolicyAgent(FastAgent, OffPolicyAgent):
             ended = dones.nonzero()[0].tolist()
             if ended or self.has_callbacks:
                 self.record_episodes(infos, dones)
-            if not ended and self.acts_on_fast_path() and self._is_plain(buffer):
+            if not ended and self.acts_on_fast_path() and is_plain(buffer):
                 self._store_directly(buffer, buffer_actions, new_obs, rewards, infos)
             else:
                 self.store_transition(buffer, buffer_actions, new_obs, rewards, dones, infos)
@@ -118,8 +114,11 @@ class FastOffPolicyAgent(FastAgent, OffPolicyAgent):
         """Return the transitions that the replay buffer's `sample` would."""
         buffer, gamma = self.model.replay_buffer, self.model.gamma
         assert buffer is not None
-        if self._is_plain(buffer):
-            return _sample_directly(buffer, batch_size, gamma)
+        if self._sampler is None or not self._sampler.is_for(buffer, batch_size):
+            is_supported = ReplaySampler.supports(buffer)
+            self._sampler = ReplaySampler(buffer, batch_size) if is_supported else None
+        if self._sampler is not None and not self._has_edited_normalizer():
+            return self._sampler.sample(gamma, self.normalizer)
         data = buffer.sample(batch_size, env=self.normalizer)
         discounts = gamma if data.discounts is None else data.discounts.numpy()
         return Minibatch(
@@ -149,10 +148,14 @@ class FastOffPolicyAgent(FastAgent, OffPolicyAgent):
         low, high = space.low[None], space.high[None]
         return low + 0.5 * (actions + 1.0) * (high - low), actions
 
-    def _is_plain(self, buffer: ReplayBuffer) -> bool:
-        """Return whether transitions go into the buffer's arrays, and come out, unchanged."""
-        is_stock = type(buffer) is ReplayBuffer and not buffer.optimize_memory_usage
-        return is_stock and self.normalizer is None
+    def _has_edited_normalizer(self) -> bool:
+        """Return whether users' code has replaced a method by which SB3 normalises a minibatch."""
+        if not self.has_callbacks or (normalizer := self.normalizer) is None:
+            return False
+        return any(
+            name in vars(normalizer) or is_foreign_function(getattr(VecNormalize, name))
+            for name in ("normalize_obs", "_normalize_obs", "normalize_reward")
+        )
 
     def _store_directly(
         self,
@@ -163,10 +166,15 @@ class FastOffPolicyAgent(FastAgent, OffPolicyAgent):
         infos: list[dict[str, Any]],
     ) -> None:
         """Do what `store_transition` does when no episode has ended, without its copies."""
+        last_obs, self.last_obs = self.last_obs, new_obs
+        if (normalizer := self.normalizer) is None:
+            self.last_original_obs = last_obs
+        else:  # The buffer holds what the environments returned.
+            last_obs, rewards = self.last_original_obs, normalizer.get_original_reward()
+            self.last_original_obs = new_obs = normalizer.get_original_obs()
         row, shape = buffer.pos, buffer.observations.shape[1:]
-        buffer.observations[row] = self.last_obs.reshape(shape)
+        buffer.observations[row] = last_obs.reshape(shape)
         buffer.next_observations[row] = new_obs.reshape(shape)
-        self.last_original_obs, self.last_obs = self.last_obs, new_obs
         buffer.actions[row] = actions.reshape(buffer.n_envs, -1)
         buffer.rewards[row], buffer.dones[row] = rewards, False
         buffer.timeouts[row] = False
@@ -185,26 +193,29 @@ class FastOffPolicyAgent(FastAgent, OffPolicyAgent):
             self.model.dump_logs()
 
 
-def _sample_directly(buffer: ReplayBuffer, batch_size: int, gamma: float) -> Minibatch:
-    """Draw the transitions that `buffer.sample` would, in a third of its time."""
-    rows = np.random.randint(0, buffer.size(), size=batch_size)
-    if buffer.n_envs > 1:
-        rows = rows * buffer.n_envs + np.random.randint(0, buffer.n_envs, size=batch_size)
-    observations, actions, next_observations = (
-        array.reshape(-1, *array.shape[2:]).take(rows, axis=0)
-        for array in (buffer.observations, buffer.actions, buffer.next_observations)
-    )
-    rows = rows[:, None]
-    # A step that is done because of a time limit is not terminal.
-    is_not_terminal = buffer.dones.take(rows) <= buffer.timeouts.take(rows)
-    discounts = is_not_terminal * np.float32(gamma)
-    return Minibatch(observations, actions, next_observations, buffer.rewards.take(rows), discounts)
-
-
 def copy_batch_norm_stats(sources: list[torch.Tensor], targets: list[torch.Tensor]) -> None:
     """Copy the running statistics of BatchNorm layers to a target network."""
     for source, target in zip(sources, targets, strict=True):
         target.copy_(source)
+
+
+def clipped_double_q_targets(
+    next_q: np.ndarray, batch: Minibatch, log_probs: np.ndarray | None = None, alpha: float = 0.0
+) -> np.ndarray:
+    """Return rewards + discounts * (the lowest of the critics' `next_q` - alpha * log_probs)."""
+    n_critics, batch_size, _ = next_q.shape
+    targets = np.empty((batch_size, 1), np.float32)
+    kernels.library().clipped_double_q_targets(
+        floats(next_q),
+        n_critics,
+        batch_size,
+        as_floats(batch.rewards, batch_size),
+        as_floats(batch.discounts, batch_size),
+        ffi.NULL if log_probs is None else as_floats(log_probs, batch_size),
+        alpha,
+        floats(targets),
+    )
+    return targets
 
 
 # Each loss is returned with its gradient with respect to the first argument.
@@ -214,8 +225,11 @@ def mse_loss(
     q_values: np.ndarray, targets: np.ndarray, weight: float = 1.0
 ) -> tuple[float, np.ndarray]:
     """Return `weight` times the sum of the critics' mean squared errors."""
-    errors, weight = q_values - targets, weight / len(targets)
-    return weight * float(np.vdot(errors, errors)), errors * (2 * weight)
+    (n_critics, batch_size, _), grad = q_values.shape, np.empty(q_values.shape, np.float32)
+    loss = kernels.library().mse_loss(
+        floats(q_values), n_critics, batch_size, floats(targets), weight, floats(grad)
+    )
+    return loss, grad
 
 
 def huber_loss(q_values: np.ndarray, targets: np.ndarray) -> tuple[float, np.ndarray]:
@@ -247,7 +261,8 @@ def quantile_huber_loss(quantiles: np.ndarray, targets: np.ndarray) -> tuple[flo
     return float(losses.sum()) / n_pairs, grad / n_pairs
 
 
-def mean_value(q_values: np.ndarray) -> tuple[float, np.ndarray]:
-    """Return the mean of all Q values, which the actors of TD3 and TQC maximise."""
-    grad = np.full_like(q_values, 1 / q_values.size)
-    return float(np.vdot(q_values, grad)), grad
+def lowest_q_loss(q_values: np.ndarray) -> tuple[float, np.ndarray]:
+    """Return minus the mean, over the samples, of the lowest critic's value."""
+    (n_critics, batch_size, _), grad = q_values.shape, np.empty(q_values.shape, np.float32)
+    loss = kernels.library().lowest_q_loss(floats(q_values), n_critics, batch_size, floats(grad))
+    return loss, grad

@@ -13,11 +13,13 @@ from rlx.algorithms.cpu.networks.policies import Critics, SquashedActor
 from rlx.algorithms.cpu.off_policy import (
     FastOffPolicyAgent,
     History,
+    clipped_double_q_targets,
     copy_batch_norm_stats,
-    mean_value,
+    lowest_q_loss,
     mse_loss,
     quantile_huber_loss,
 )
+from rlx.algorithms.cpu.replay_sampler import Minibatch
 from rlx.distributed.group import SINGLE_PROCESS, ProcessGroup
 
 
@@ -35,6 +37,8 @@ class FastSACAgent(FastOffPolicyAgent):
         if model.ent_coef_optimizer is not None:
             self.alpha_optimizer = FlatOptimizer(model.ent_coef_optimizer)
             self.optimizers.append(self.alpha_optimizer)
+            flat = self.alpha_optimizer.flat
+            self._log_alpha, self._log_alpha_grad = flat.values.numpy(), flat.grad.numpy()
 
     def explore(self, observations: Observations) -> np.ndarray:
         return self.actor.act(observations)
@@ -49,14 +53,13 @@ class FastSACAgent(FastOffPolicyAgent):
             actions, log_probs, actor_backward = actor.sample(
                 batch.observations, batch.next_observations
             )
-            mean_log_prob = float(log_probs[:n].sum()) / n
+            mean_log_prob = sum(log_probs[:n, 0].tolist()) / n
             alpha = self._update_alpha(mean_log_prob, history)
             history["ent_coef"].append(alpha)
 
             # The critics learn r + gamma * (min Q_target(s', a') - alpha * log pi(a' | s')).
             next_q = critics.target_values(batch.next_observations, actions[n:])
-            next_values = self._combine_targets(next_q) - alpha * log_probs[n:]
-            targets = batch.rewards + batch.discounts * next_values
+            targets = self._targets(next_q, batch, log_probs[n:], alpha)
             q_values, backward = critics.forward(batch.observations, batch.actions)
             critic_loss, q_grad = self._critic_loss(q_values, targets)
             history["critic_loss"].append(critic_loss)
@@ -68,9 +71,9 @@ class FastSACAgent(FastOffPolicyAgent):
             q_values, backward_to_actions = critics.forward_for_actor(
                 batch.observations, actions[:n]
             )
-            value, q_grad = self._actor_value(q_values)
-            history["actor_loss"].append(alpha * mean_log_prob - value)
-            actor_backward(-backward_to_actions(q_grad), alpha / n)
+            q_loss, q_grad = self._q_loss(q_values)
+            history["actor_loss"].append(alpha * mean_log_prob + q_loss)
+            actor_backward(backward_to_actions(q_grad), alpha / n)
             actor.optimizer.step()
 
             if gradient_step % model.target_update_interval == 0:
@@ -84,28 +87,27 @@ class FastSACAgent(FastOffPolicyAgent):
         if self.alpha_optimizer is None:
             return self.model.ent_coef_tensor.item()
         # loss = -log(alpha) * (log pi(a | s) + target entropy)
-        log_alpha = self.alpha_optimizer.flat.values.item()
+        log_alpha = self._log_alpha.item()
         grad = -(mean_log_prob + float(self.model.target_entropy))
         history["ent_coef_loss"].append(log_alpha * grad)
-        self.alpha_optimizer.flat.grad.fill_(grad)
+        self._log_alpha_grad[0] = grad
         self.alpha_optimizer.step()
         return math.exp(log_alpha)
 
     # TQC overrides the next three methods. Q values have the shape (critic, sample, quantile).
 
-    def _combine_targets(self, q_values: np.ndarray) -> np.ndarray:
-        """Combine the target networks' values in a way that counters overestimation."""
-        return np.minimum.reduce(q_values)
+    def _targets(
+        self, next_q: np.ndarray, batch: Minibatch, log_probs: np.ndarray, alpha: float
+    ) -> np.ndarray:
+        """Return the critics' targets, in a way that counters overestimation."""
+        return clipped_double_q_targets(next_q, batch, log_probs, alpha)
 
     def _critic_loss(self, q_values: np.ndarray, targets: np.ndarray) -> tuple[float, np.ndarray]:
         return mse_loss(q_values, targets, weight=0.5)
 
-    def _actor_value(self, q_values: np.ndarray) -> tuple[float, np.ndarray]:
-        """Return the mean over the samples of the lowest critic's value, and its gradient."""
-        n_critics, n_samples, _ = q_values.shape
-        is_lowest = q_values.argmin(axis=0) == np.arange(n_critics)[:, None, None]
-        grad = is_lowest * np.float32(1 / n_samples)
-        return float(np.vdot(q_values, grad)), grad
+    def _q_loss(self, q_values: np.ndarray) -> tuple[float, np.ndarray]:
+        """Return the term of the actor's loss that the critics give, and its gradient."""
+        return lowest_q_loss(q_values)
 
 
 class FastTQCAgent(FastSACAgent):
@@ -113,14 +115,18 @@ class FastTQCAgent(FastSACAgent):
 
     model: Any  # sb3-contrib's TQC, which is no subclass of SAC
 
-    def _combine_targets(self, q_values: np.ndarray) -> np.ndarray:
+    def _targets(
+        self, next_q: np.ndarray, batch: Minibatch, log_probs: np.ndarray, alpha: float
+    ) -> np.ndarray:
         """Pool the quantiles of all target networks, and drop the highest."""
-        pooled = np.sort(np.concatenate(q_values, axis=1), axis=1)
-        n_dropped = self.model.top_quantiles_to_drop_per_net * len(q_values)
-        return pooled[:, : pooled.shape[1] - n_dropped]
+        pooled = np.sort(np.concatenate(next_q, axis=1), axis=1)
+        n_kept = pooled.shape[1] - self.model.top_quantiles_to_drop_per_net * len(next_q)
+        return batch.rewards + batch.discounts * (pooled[:, :n_kept] - alpha * log_probs)
 
     def _critic_loss(self, q_values: np.ndarray, targets: np.ndarray) -> tuple[float, np.ndarray]:
         return quantile_huber_loss(q_values, targets)
 
-    def _actor_value(self, q_values: np.ndarray) -> tuple[float, np.ndarray]:
-        return mean_value(q_values)
+    def _q_loss(self, q_values: np.ndarray) -> tuple[float, np.ndarray]:
+        """The actor maximises the mean of all quantiles of all critics."""
+        grad = np.full_like(q_values, -1 / q_values.size)
+        return float(np.vdot(q_values, grad)), grad

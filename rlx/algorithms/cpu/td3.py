@@ -11,8 +11,9 @@ from rlx.algorithms.cpu.networks.policies import Critics, FeedForward
 from rlx.algorithms.cpu.off_policy import (
     FastOffPolicyAgent,
     History,
+    clipped_double_q_targets,
     copy_batch_norm_stats,
-    mean_value,
+    lowest_q_loss,
     mse_loss,
 )
 from rlx.distributed.group import SINGLE_PROCESS, ProcessGroup
@@ -51,7 +52,7 @@ class FastTD3Agent(FastOffPolicyAgent):
             noise = noise.clip(-model.target_noise_clip, model.target_noise_clip)
             next_actions = (self.target_actor(batch.next_observations) + noise).clip(-1, 1)
             next_q = critics.target_values(batch.next_observations, next_actions)
-            targets = batch.rewards + batch.discounts * np.minimum.reduce(next_q)
+            targets = clipped_double_q_targets(next_q, batch)
             q_values, backward = critics.forward(batch.observations, batch.actions)
             critic_loss, q_grad = mse_loss(q_values, targets)
             history["critic_loss"].append(critic_loss)
@@ -65,9 +66,9 @@ class FastTD3Agent(FastOffPolicyAgent):
                 q_values, backward_to_actions = critics.forward_for_actor(
                     batch.observations, actions, only_first=True
                 )
-                value, q_grad = mean_value(q_values)
-                history["actor_loss"].append(-value)
-                actor_backward(-backward_to_actions(q_grad))
+                actor_loss, q_grad = lowest_q_loss(q_values)
+                history["actor_loss"].append(actor_loss)
+                actor_backward(backward_to_actions(q_grad))
                 actor.optimizer.step()
                 self._update_targets()
         return history

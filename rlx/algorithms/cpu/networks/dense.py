@@ -94,12 +94,29 @@ class Mlp:
 
     def forward(self, inputs: np.ndarray) -> MlpPass:
         """Run the forward pass on a batch, with one row for each sample."""
-        mlp_pass = self._passes.get(inputs.shape)
-        if mlp_pass is None:
-            mlp_pass = MlpPass(self._layers, self._n_members, inputs.shape, self._for_acting)
-            self._passes[inputs.shape] = mlp_pass
+        mlp_pass = self._pass_for(inputs.shape)
         mlp_pass.inputs[...] = inputs
         self._library.dense_forward(mlp_pass.pointer)
+        return mlp_pass
+
+    def forward_joined(self, first: np.ndarray, second: np.ndarray, axis: int) -> MlpPass:
+        """Run the forward pass on the concatenation of two arrays, without building that."""
+        rows, width = first.shape
+        if axis == 0:
+            mlp_pass = self._pass_for((rows + len(second), width))
+            mlp_pass.inputs[:rows], mlp_pass.inputs[rows:] = first, second
+        else:
+            mlp_pass = self._pass_for((rows, width + second.shape[1]))
+            mlp_pass.inputs[:, :width], mlp_pass.inputs[:, width:] = first, second
+        self._library.dense_forward(mlp_pass.pointer)
+        return mlp_pass
+
+    def _pass_for(self, input_shape: tuple[int, ...]) -> MlpPass:
+        """Return the arrays for batches of this shape."""
+        mlp_pass = self._passes.get(input_shape)
+        if mlp_pass is None:
+            mlp_pass = MlpPass(self._layers, self._n_members, input_shape, self._for_acting)
+            self._passes[input_shape] = mlp_pass
         return mlp_pass
 
     def backward(
@@ -122,8 +139,7 @@ class Mlp:
         self._library.dense_backward(mlp_pass.pointer, rows, weight_grads, input_grad)
         if not input_grad:
             return output_grad
-        grad = mlp_pass.input_grad[..., :rows, :]
-        return np.add.reduce(grad) if self._n_members > 1 else grad
+        return mlp_pass.input_grad[0, :rows] if self._n_members > 1 else mlp_pass.input_grad[:rows]
 
 
 def as_floats(array: np.ndarray, size: int) -> Pointer:

@@ -4,10 +4,13 @@ Noise comes from torch's global generator, in the order in which SB3 draws it. O
 gives the same actions with and without the fast paths, until rounding errors add up.
 """
 
+import contextlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +22,11 @@ from rlx.algorithms.cpu.networks.dense import MlpPass, as_floats
 from rlx.algorithms.cpu.networks.kernels import Pointer, ffi, floats
 
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+# The logit that sb3-contrib gives an illegal action.
+_MASKED_LOGIT = np.float32(-1e8)
+# Noise is drawn ahead for as many steps as have about this many values together.
+_VALUES_AHEAD = 4096
+
 _integers = partial(ffi.from_buffer, ffi.typeof("int64_t[]"))
 
 
@@ -37,6 +45,14 @@ class Distribution(ABC):
     @abstractmethod
     def sample(self, actor: MlpPass, masks: np.ndarray | None) -> np.ndarray:
         """Draw one action for each row."""
+
+    def drawing_ahead(self, n_steps: int, rows: int) -> AbstractContextManager[None]:
+        """Let `sample` draw its noise early, inside a block that calls it `n_steps` times.
+
+        The noise is the same, provided that the block changes no weights, and that nothing else in
+        it uses torch's generator.
+        """
+        return contextlib.nullcontext()
 
     @abstractmethod
     def evaluate(self, actor: MlpPass, actions: np.ndarray, masks: np.ndarray | None) -> Likelihood:
@@ -64,35 +80,79 @@ class Noise:
         return array
 
 
-class Categorical(Distribution):
+class _AdditiveNoise(Distribution):
+    """A distribution that samples by adding noise, which does not depend on the actor's outputs.
+
+    Between two steps of an environment, the processor's caches lose most of torch's code. A small
+    draw then takes five times as long as it does in a row of draws.
+    """
+
+    _noise_ahead: Iterator[np.ndarray] | None = None
+
+    def __init__(self, width: int) -> None:
+        self._width = width
+
+    @abstractmethod
+    def _draw_noise(self, n_steps: int, rows: int) -> np.ndarray:
+        """Return noise of the shape (n_steps, rows, width), from SB3's draws for those steps."""
+
+    @contextlib.contextmanager
+    def drawing_ahead(self, n_steps: int, rows: int) -> Iterator[None]:
+        at_once = max(1, _VALUES_AHEAD // (rows * self._width))
+        counts = (min(at_once, n_steps - step) for step in range(0, n_steps, at_once))
+        self._noise_ahead = chain.from_iterable(self._draw_noise(n, rows) for n in counts)
+        try:
+            yield
+        finally:
+            self._noise_ahead = None
+
+    def _next_noise(self, rows: int) -> np.ndarray:
+        if self._noise_ahead is None:
+            return self._draw_noise(1, rows)[0]
+        return next(self._noise_ahead)
+
+
+class Categorical(_AdditiveNoise):
     """One or more discrete choices with `sizes` options each. Their logits lie side by side."""
 
     def __init__(self, sizes: Sequence[int]) -> None:
-        self._sizes = np.array(sizes, np.int64)
-        self._sizes_pointer = _integers(self._sizes)
-        starts = self._sizes.cumsum() - self._sizes
-        self._choices = list(zip(starts.tolist(), self._sizes.tolist(), strict=True))
+        super().__init__(int(sum(sizes)))
+        self._sizes = _integers(np.array(sizes, np.int64))
+        ends = np.cumsum(sizes).tolist()
+        self._columns = [slice(start, end) for start, end in pairwise([0, *ends])]
         self._exponential_noise = Noise(torch.Tensor.exponential_)
         self._library = kernels.library()
 
     def sample(self, actor: MlpPass, masks: np.ndarray | None) -> np.ndarray:
-        (rows, width), legal = actor.outputs.shape, _masks_pointer(masks, actor)
-        actions = np.empty((len(self._choices), rows), np.int64)
-        for choice, (start, size) in enumerate(self._choices):
-            # These are the draws that torch.multinomial makes.
-            noise = floats(self._exponential_noise((rows, size)))
-            chosen = _integers(actions[choice])
-            self._library.categorical_sample(
-                actor.outputs_pointer, legal, rows, width, start, size, noise, chosen
-            )
-        return np.ascontiguousarray(actions.T)
+        logits = actor.outputs
+        if masks is not None:
+            logits = np.where(masks, logits, _MASKED_LOGIT)
+            # If no option is legal, this shift keeps the noise from being rounded away.
+            for columns in self._columns:
+                logits[:, columns] -= logits[:, columns].max(axis=1, keepdims=True)
+        scores = logits - self._next_noise(len(logits))  # the Gumbel-max trick
+        if len(self._columns) == 1:
+            return scores.argmax(axis=1, keepdims=True)
+        actions = np.empty((len(scores), len(self._columns)), np.int64)
+        for choice, columns in enumerate(self._columns):
+            actions[:, choice] = scores[:, columns].argmax(axis=1)
+        return actions
+
+    def _draw_noise(self, n_steps: int, rows: int) -> np.ndarray:
+        # These are the draws that torch.multinomial makes.
+        noise = np.empty((n_steps, rows, self._width), np.float32)
+        for step in range(n_steps):
+            for columns in self._columns:
+                shape = rows, columns.stop - columns.start
+                noise[step, :, columns] = self._exponential_noise(shape)
+        return np.log(noise)
 
     def evaluate(self, actor: MlpPass, actions: np.ndarray, masks: np.ndarray | None) -> Likelihood:
-        (rows, width), n_choices = actor.outputs.shape, len(self._choices)
+        (rows, width), n_choices = actor.outputs.shape, len(self._columns)
         taken = _integers(np.ascontiguousarray(actions, np.int64).reshape(rows, n_choices))
         legal, log_probs = _masks_pointer(masks, actor), np.empty(rows, np.float32)
         softmax = floats(np.empty((2, rows, width), np.float32))
-        batch = self._sizes_pointer, n_choices, legal, taken, rows, width, softmax
+        batch = self._sizes, n_choices, legal, taken, rows, width, softmax
         entropy = self._library.categorical_forward(
             *batch, actor.outputs_pointer, floats(log_probs)
         )
@@ -133,21 +193,24 @@ class Bernoulli(Distribution):
         return Likelihood((taken * logits - softplus).sum(axis=1), entropy, backward)
 
 
-class Gaussian(Distribution):
+class Gaussian(_AdditiveNoise):
     """A diagonal Gaussian. The actor gives its means, and `log_std` is a learned parameter."""
 
     def __init__(self, log_std: np.ndarray, log_std_grad: np.ndarray) -> None:
+        super().__init__(len(log_std))
         self.log_std = log_std
         self._log_std, self._log_std_grad = floats(log_std), floats(log_std_grad)
         self._noise, self._library = Noise(), kernels.library()
 
     def sample(self, actor: MlpPass, masks: np.ndarray | None) -> np.ndarray:
-        rows, action_dim = shape = actor.outputs.shape
-        noise, actions = floats(self._noise(shape)), np.empty(shape, np.float32)
-        self._library.gaussian_sample(
-            actor.outputs_pointer, self._log_std, noise, rows, action_dim, floats(actions)
-        )
-        return actions
+        return actor.outputs + self._next_noise(len(actor.outputs))
+
+    def _draw_noise(self, n_steps: int, rows: int) -> np.ndarray:
+        std, shape = np.exp(self.log_std), (rows, self._width)
+        noise = np.empty((n_steps, *shape), np.float32)
+        for step in range(n_steps):
+            noise[step] = self._noise(shape)
+        return noise * std
 
     def evaluate(self, actor: MlpPass, actions: np.ndarray, masks: np.ndarray | None) -> Likelihood:
         rows, action_dim = actor.outputs.shape

@@ -40,7 +40,8 @@ typedef struct {
 void dense_forward(const DensePass *pass);
 
 /* Backpropagates through the first `rows` of the batch. The caller puts the gradient of the outputs
- * in the last layer's `activation_grads`. The flags say which gradients to store. */
+ * in the last layer's `activation_grads`. The flags say which gradients to store. The
+ * members' gradients of the inputs are added up in the first member's `input_grad`. */
 void dense_backward(const DensePass *pass, int64_t rows, bool weight_grads, bool input_grad);
 
 /* ---- c/cnn.c: SB3's NatureCNN ---- */
@@ -94,24 +95,14 @@ void polyak_update(float *target, const float *source, int64_t count, double tau
 
 /* ---- c/distributions.c: the action distributions of A2C and PPO ---- */
 
-/* A diagonal Gaussian.
- * means, noise, actions, mean_grad: (rows, action_dim). log_std, log_std_grad: (action_dim).
+/* A diagonal Gaussian. Returns the entropy, which is the same in each row.
+ * means, actions, mean_grad: (rows, action_dim). log_std, log_std_grad: (action_dim).
  * log_probs, log_prob_grad: (rows). */
-void gaussian_sample(const float *means, const float *log_std, const float *noise, int64_t rows,
-                     int64_t action_dim, float *actions);
-
-/* Returns the entropy, which is the same in each row. */
 double gaussian_forward(const float *means, const float *log_std, const float *actions,
                         int64_t rows, int64_t action_dim, float *log_probs);
 void gaussian_backward(const float *means, const float *log_std, const float *actions, int64_t rows,
                        int64_t action_dim, const float *log_prob_grad, double entropy_grad,
                        float *mean_grad, float *log_std_grad);
-
-/* Draws one of the `size` options from column `first` on, by the Gumbel-max trick.
- * logits, masks: (rows, width). `masks` marks the legal options, and is NULL if all are legal.
- * noise: (rows, size), exponentially distributed. actions: (rows). */
-void categorical_sample(const float *logits, const bool *masks, int64_t rows, int64_t width,
-                        int64_t first, int64_t size, const float *noise, int64_t *actions);
 
 /* Several discrete choices, whose logits lie side by side. Returns the mean entropy, or -1 if an
  * action is not among its choice's options.
@@ -124,6 +115,34 @@ double categorical_forward(const int64_t *sizes, int64_t n_choices, const bool *
 void categorical_backward(const int64_t *sizes, int64_t n_choices, const bool *masks,
                           const int64_t *actions, int64_t rows, int64_t width, const float *softmax,
                           const float *log_prob_grad, double entropy_grad, float *logit_grad);
+
+/* ---- c/replay.c: minibatches from a replay buffer ---- */
+
+/* Arrays with a row for each transition. Observations and actions may have any type. */
+typedef struct {
+    char *observations, *next_observations, *actions;
+    float *rewards;
+} Transitions;
+
+typedef struct {
+    Transitions stored;            /* (buffer_size, n_envs) rows */
+    const float *dones, *timeouts; /* (buffer_size, n_envs) */
+    int64_t buffer_size, n_envs, observation_bytes, action_bytes, batch_size;
+    Transitions batch; /* (batch_size) rows */
+    float *discounts;  /* (batch_size), the weights of the next states' values */
+    int64_t *steps;    /* (batch_size), scratch memory */
+} ReplaySampler;
+
+/* Fills `batch` and `discounts` with the n-step transitions that SB3 would draw. The buffer holds
+ * `size` steps, and `pos` is its next one. Each reward is divided by `reward_std` and clipped.
+ * `bit_generator` is NumPy's `bitgen_t`. */
+void replay_sample(const ReplaySampler *sampler, void *bit_generator, int64_t size, int64_t pos,
+                   int64_t n_steps, double gamma, double reward_std, double max_reward);
+
+/* normalized = clip((observations - mean) / std, -limit, limit), as in VecNormalize.
+ * observations: (rows, width), of float or double. mean, std: (width). */
+void normalize_observations(const void *observations, bool is_double, int64_t rows, int64_t width,
+                            const double *mean, const double *std, double limit, float *normalized);
 
 /* ---- c/algorithms.c: parts of RL algorithms that are slow in NumPy ---- */
 
@@ -156,6 +175,21 @@ void squashed_gaussian_backward(const float *mean_and_log_std, const float *nois
                                 int64_t batch_size, int64_t action_dim, const float *actions,
                                 const float *action_grad, float log_prob_grad, int64_t rows,
                                 float *mean_and_log_std_grad);
+
+/* targets = rewards + discounts * (the lowest of the critics' next_q - alpha * log_probs)
+ * next_q: (n_critics, batch_size). The others: (batch_size). TD3 has NULL for `log_probs`. */
+void clipped_double_q_targets(const float *next_q, int64_t n_critics, int64_t batch_size,
+                              const float *rewards, const float *discounts, const float *log_probs,
+                              float alpha, float *targets);
+
+/* Returns `weight` times the sum of the critics' mean squared errors.
+ * q_values, grad: (n_critics, batch_size). targets: (batch_size). */
+double mse_loss(const float *q_values, int64_t n_critics, int64_t batch_size, const float *targets,
+                double weight, float *grad);
+
+/* Returns minus the mean, over the samples, of the lowest critic's value.
+ * q_values, grad: (n_critics, batch_size). */
+double lowest_q_loss(const float *q_values, int64_t n_critics, int64_t batch_size, float *grad);
 
 /* The loss of QR-DQN and TQC. Each quantile's loss and gradient are summed over its row's targets.
  * quantiles, losses, grad: (rows, n_quantiles). targets: (batch_size, n_targets).

@@ -1,6 +1,7 @@
 """The networks of SB3's policies, on NumPy arrays. Each shares its weights with SB3's module."""
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -94,6 +95,12 @@ class ActorCritic(Network):
     def sample_actions(self, features: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
         """Draw an action for each row of features."""
         return self.distribution.sample(self._sampling_actor.forward(features), masks)
+
+    def drawing_ahead(self, n_steps: int, n_envs: int) -> AbstractContextManager[None]:
+        """Speed up a rollout without callbacks, which calls `sample_actions` `n_steps` times."""
+        if isinstance(self.extractor, TorchExtractor):  # It may draw from torch's generator too.
+            return nullcontext()
+        return self.distribution.drawing_ahead(n_steps, n_envs)
 
     def reset_noise(self, n_envs: int) -> None:
         """Draw new exploration matrices, if the policy uses gSDE."""
@@ -220,7 +227,7 @@ class Critics(Network):
 
 
 def _q_forward(mlp: Mlp, features: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, MlpPass]:
-    mlp_pass = mlp.forward(np.concatenate([features, actions], axis=1, dtype=np.float32))
+    mlp_pass = mlp.forward_joined(features, actions, axis=1)
     outputs = mlp_pass.outputs
     return outputs if outputs.ndim == 3 else outputs[None], mlp_pass
 
@@ -253,7 +260,7 @@ class SquashedActor(Network):
         the gradients of the first batch only: of its actions, and of each log-probability.
         """
         features, extractor_backward = self.extractor.forward(observations)
-        body = self._body.forward(np.concatenate([features, self.extractor(next_observations)]))
+        body = self._body.forward_joined(features, self.extractor(next_observations), axis=0)
         actions, log_probs, head_backward = self._head.sample(body.outputs, len(features))
 
         def backward(action_grad: np.ndarray, log_prob_grad: float) -> None:

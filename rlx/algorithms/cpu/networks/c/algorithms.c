@@ -1,5 +1,7 @@
 /* Parts of RL algorithms that are slow in NumPy. kernels.h describes the arguments. */
 
+#include <string.h>
+
 #include "common.h"
 #include "threads.h"
 
@@ -56,17 +58,21 @@ PpoMetrics ppo_loss(const float *log_probs, const float *old_log_probs, const fl
 
 INLINE float clamp_log_std(float log_std) { return clamp(log_std, LOG_STD_MIN, LOG_STD_MAX); }
 
-void squashed_gaussian_forward(const float *mean_and_log_std, const float *noise,
-                               int64_t batch_size, int64_t action_dim, float *actions,
-                               float *log_probs) {
+VECTORISED void squashed_gaussian_forward(const float *mean_and_log_std, const float *noise,
+                                          int64_t batch_size, int64_t action_dim, float *actions,
+                                          float *log_probs) {
+    const int64_t count = batch_size * action_dim;
+    const float *means = mean_and_log_std, *log_stds = mean_and_log_std + count;
+    for (int64_t i = 0; i < count; i++)
+        actions[i] = means[i] + noise[i] * expf(clamp_log_std(log_stds[i]));
+    for (int64_t i = 0; i < count; i++) /* A loop of its own, which can be vectorised. */
+        actions[i] = fast_tanh(actions[i]);
     for (int64_t row = 0; row < batch_size; row++) {
         log_probs[row] = 0;
         for (int64_t i = row * action_dim; i < (row + 1) * action_dim; i++) {
-            const float log_std = clamp_log_std(mean_and_log_std[batch_size * action_dim + i]);
-            const float action = fast_tanh(mean_and_log_std[i] + noise[i] * expf(log_std));
-            const float gaussian_log_prob = -0.5f * noise[i] * noise[i] - log_std - HALF_LOG_2PI;
-            actions[i] = action;
-            log_probs[row] += gaussian_log_prob - logf(1 - action * action + EPSILON);
+            const float gaussian_log_prob =
+                -0.5f * noise[i] * noise[i] - clamp_log_std(log_stds[i]) - HALF_LOG_2PI;
+            log_probs[row] += gaussian_log_prob - logf(1 - actions[i] * actions[i] + EPSILON);
         }
     }
 }
@@ -85,6 +91,52 @@ void squashed_gaussian_backward(const float *mean_and_log_std, const float *nois
         mean_and_log_std_grad[rows * action_dim + i] =
             clamp_log_std(log_std) == log_std ? log_std_grad : 0;
     }
+}
+
+/* ---- The losses of SAC and TD3 ---- */
+
+/* Returns the index of a sample's lowest Q value. A NaN counts as lowest, so that it is seen. */
+INLINE int64_t lowest_index(const float *q_values, int64_t n_critics, int64_t batch_size,
+                            int64_t sample) {
+    int64_t lowest = sample;
+    for (int64_t i = sample + batch_size; i < n_critics * batch_size; i += batch_size)
+        lowest += (i - lowest) * ((q_values[i] < q_values[lowest]) | (q_values[i] != q_values[i]));
+    return lowest;
+}
+
+void clipped_double_q_targets(const float *next_q, int64_t n_critics, int64_t batch_size,
+                              const float *rewards, const float *discounts, const float *log_probs,
+                              float alpha, float *targets) {
+    for (int64_t sample = 0; sample < batch_size; sample++) {
+        const float value = next_q[lowest_index(next_q, n_critics, batch_size, sample)];
+        const float soft_value = log_probs ? value - alpha * log_probs[sample] : value;
+        targets[sample] = rewards[sample] + discounts[sample] * soft_value;
+    }
+}
+
+double mse_loss(const float *q_values, int64_t n_critics, int64_t batch_size, const float *targets,
+                double weight, float *grad) {
+    const float slope = 2 * weight / batch_size;
+    double sum = 0;
+    for (int64_t start = 0; start < n_critics * batch_size; start += batch_size) {
+        for (int64_t sample = 0; sample < batch_size; sample++) {
+            const float error = q_values[start + sample] - targets[sample];
+            sum += error * error;
+            grad[start + sample] = slope * error;
+        }
+    }
+    return weight * sum / batch_size;
+}
+
+double lowest_q_loss(const float *q_values, int64_t n_critics, int64_t batch_size, float *grad) {
+    memset(grad, 0, n_critics * batch_size * sizeof *grad);
+    double sum = 0;
+    for (int64_t sample = 0; sample < batch_size; sample++) {
+        const int64_t lowest = lowest_index(q_values, n_critics, batch_size, sample);
+        sum += q_values[lowest];
+        grad[lowest] = -1.0 / batch_size;
+    }
+    return -sum / batch_size;
 }
 
 /* ---- The quantile Huber loss, without an array of all the (quantile, target) pairs ---- */

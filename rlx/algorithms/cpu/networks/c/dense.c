@@ -185,6 +185,14 @@ VECTORISED static void compute_weight_grads(const void *argument, int64_t task) 
     }
 }
 
+VECTORISED static void add_up_input_grads(const DensePass *pass, int64_t rows) {
+    const int64_t inputs = pass->layers[0].inputs;
+    float *restrict sums = pass->input_grad;
+    for (int64_t member = 1; member < pass->members; member++)
+        for (int64_t i = 0; i < rows * inputs; i++)
+            sums[i] += sums[member * pass->batch_size * inputs + i];
+}
+
 void dense_forward(const DensePass *pass) {
     const Job job = split_by_rows(pass, pass->batch_size, false);
     parallel_for(forward_rows, &job, pass->members * job.parts);
@@ -193,6 +201,8 @@ void dense_forward(const DensePass *pass) {
 void dense_backward(const DensePass *pass, int64_t rows, bool weight_grads, bool input_grad) {
     Job job = split_by_rows(pass, rows, input_grad);
     parallel_for(backward_rows, &job, pass->members * job.parts);
+    if (input_grad && pass->members > 1)
+        add_up_input_grads(pass, rows);
     job.parts = parts_for_threads(pass, rows);
     if (weight_grads)
         parallel_for(compute_weight_grads, &job, pass->members * job.parts);

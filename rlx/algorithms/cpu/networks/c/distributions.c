@@ -9,15 +9,6 @@
 
 #define HALF_LOG_2PI 0.9189385332f
 
-void gaussian_sample(const float *means, const float *log_std, const float *noise, int64_t rows,
-                     int64_t action_dim, float *actions) {
-    for (int64_t column = 0; column < action_dim; column++) {
-        const float std = expf(log_std[column]);
-        for (int64_t i = column; i < rows * action_dim; i += action_dim)
-            actions[i] = means[i] + noise[i] * std;
-    }
-}
-
 double gaussian_forward(const float *means, const float *log_std, const float *actions,
                         int64_t rows, int64_t action_dim, float *log_probs) {
     double log_normalizer = 0;
@@ -68,23 +59,6 @@ INLINE float largest_logit(const float *logits, const bool *masks, int64_t start
         largest = logit > largest ? logit : largest;
     }
     return largest;
-}
-
-void categorical_sample(const float *logits, const bool *masks, int64_t rows, int64_t width,
-                        int64_t first, int64_t size, const float *noise, int64_t *actions) {
-    for (int64_t row = 0, start = first; row < rows; row++, start += width, noise += size) {
-        /* If no option is legal, only this shift keeps the noise from being rounded away. */
-        const float shift = masks ? largest_logit(logits, masks, start, start + size) : 0;
-        float best_score = -INFINITY;
-        int64_t best = 0;
-        for (int64_t option = 0; option < size; option++) {
-            const float logit = masked_logit(logits, masks, start + option) - shift;
-            const float score = logit - logf(noise[option]);
-            best = score > best_score ? option : best;
-            best_score = score > best_score ? score : best_score;
-        }
-        actions[row] = best;
-    }
 }
 
 double categorical_forward(const int64_t *sizes, int64_t n_choices, const bool *masks,
