@@ -76,11 +76,11 @@ bool cnn_backward(const Cnn *cnn, float *feature_grad, int64_t count,
 typedef struct {
     float *params, *grad, *exp_avg, *square_avg; /* (count) each. RMSprop has no exp_avg. */
     int64_t count;
+    float *step_counts; /* (n_tensors), all equal. Each update adds 1 to them. */
+    int64_t n_tensors;
 } OptimizerState;
 
-/* `step` is the number of this update, from 1. */
-void adam_update(const OptimizerState *state, double lr, double beta1, double beta2, double eps,
-                 double step);
+void adam_update(const OptimizerState *state, double lr, double beta1, double beta2, double eps);
 
 /* torch adds `eps` to the square root, and TensorFlow adds it inside the root. */
 void rmsprop_update(const OptimizerState *state, double lr, double alpha, double eps,

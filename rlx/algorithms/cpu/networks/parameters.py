@@ -101,6 +101,8 @@ class FlatOptimizer:
         self._c_state = ffi.new("OptimizerState *")
         self._c_state.params, self._c_state.grad = flat.pointer, floats(flat.grad.numpy())
         self._c_state.count = flat.size
+        self._c_state.step_counts = floats(self._step_counts)
+        self._c_state.n_tensors = len(flat.parameters)
         for name, average in self._averages.items():
             field = "exp_avg" if name == "exp_avg" else "square_avg"
             setattr(self._c_state, field, floats(average.numpy()))
@@ -129,11 +131,9 @@ class FlatOptimizer:
             optimizer.step()
             return
 
-        self._step_counts += 1
         lr, eps = options["lr"], options["eps"]
         if "exp_avg" in self._averages:
-            step = self._step_counts.item(0)
-            self._library.adam_update(self._c_state, lr, *options["betas"], eps, step)
+            self._library.adam_update(self._c_state, lr, *options["betas"], eps)
         else:
             eps_inside_root = isinstance(optimizer, RMSpropTFLike)
             self._library.rmsprop_update(self._c_state, lr, options["alpha"], eps, eps_inside_root)

@@ -59,8 +59,14 @@ VECTORISED static void rmsprop_part(const void *job, int64_t part) {
     update_part(*(const UpdateJob *)job, part, false);
 }
 
-void adam_update(const OptimizerState *state, double lr, double beta1, double beta2, double eps,
-                 double step) {
+static void count_step(const OptimizerState *state) {
+    for (int64_t tensor = 0; tensor < state->n_tensors; tensor++)
+        state->step_counts[tensor]++;
+}
+
+void adam_update(const OptimizerState *state, double lr, double beta1, double beta2, double eps) {
+    count_step(state);
+    const double step = state->step_counts[0];
     const UpdateJob update = {*state,
                               .lr = lr / (1 - pow(beta1, step)),
                               .one_minus_beta1 = 1 - beta1,
@@ -73,6 +79,7 @@ void adam_update(const OptimizerState *state, double lr, double beta1, double be
 
 void rmsprop_update(const OptimizerState *state, double lr, double alpha, double eps,
                     bool eps_inside_root) {
+    count_step(state);
     const UpdateJob update = {*state,
                               .lr = lr,
                               .beta2 = alpha,
