@@ -52,7 +52,8 @@ class FastOnPolicyAgent(FastAgent, OnPolicyAgent):
         self.begin_rollout()
         if self.has_callbacks:
             return _CallbackRollout(self).collect(env)
-        self._collect_without_callbacks(env)
+        with self.network.drawing_ahead(self.model.n_steps, env.num_envs):
+            self._collect_without_callbacks(env)
         return True
 
     def train(self) -> None:
