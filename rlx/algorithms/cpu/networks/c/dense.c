@@ -16,6 +16,7 @@
 #define MIN_SPARSE_INPUTS 64
 /* Up to this many rows or outputs, dot products beat matmul, which would mostly be copying. */
 #define MAX_DOT_PRODUCT_SIZE 4
+#define SUMS_AT_ONCE 4
 
 typedef struct {
     DensePass pass;
@@ -92,29 +93,71 @@ INLINE float activation_backward(int activation, float output, float grad) {
 
 INLINE void bias_and_activation_forward(int activation, float *restrict sums,
                                         const DenseLayer layer, int64_t rows) {
+    if (activation == IDENTITY && layer.outputs == 1) { /* a critic's values */
+        for (int64_t row = 0; row < rows; row++)
+            sums[row] += layer.bias[0];
+        return;
+    }
     for (int64_t row = 0; row < rows; row++, sums += layer.outputs)
         for (int64_t unit = 0; unit < layer.outputs; unit++)
             sums[unit] = activation_forward(activation, sums[unit] + layer.bias[unit]);
 }
 
-INLINE void activation_backward_rows(int activation, float *restrict grad, const float *outputs,
-                                     const DenseLayer layer, int64_t rows) {
-    for (int64_t row = 0; row < rows; row++, grad += layer.outputs, outputs += layer.outputs)
-        for (int64_t unit = 0; unit < layer.outputs; unit++)
-            grad[unit] = activation_backward(activation, outputs[unit], grad[unit]);
+INLINE void activation_backward_all(int activation, float *restrict grad, const float *outputs,
+                                    int64_t count) {
+    for (int64_t i = 0; i < count; i++)
+        grad[i] = activation_backward(activation, outputs[i], grad[i]);
 }
 
-INLINE float dot(const float *left, const float *right, int64_t length) {
-    Vector sums = {0};
-    int64_t i = 0;
-    for (; i + LANES <= length; i += LANES)
-        sums += *(const Vector *)(left + i) * *(const Vector *)(right + i);
-    float sum = 0;
-    for (int lane = 0; lane < LANES / 2; lane++)
-        sum += sums[lane] + sums[lane + LANES / 2];
-    for (; i < length; i++)
-        sum += left[i] * right[i];
-    return sum;
+/* Multiplies one vector with `count` others, which follow each other in memory. Several sums are
+ * under way at once, since each addition has to wait for the one before it. */
+INLINE void dot_products(float *results, int64_t result_stride, const float *vector,
+                         const float *others, int64_t count, int64_t length) {
+    const int64_t tail = length / LANES * LANES;
+    for (int64_t first = 0; first < count; first += SUMS_AT_ONCE) {
+        const float *other[SUMS_AT_ONCE];
+        for (int k = 0; k < SUMS_AT_ONCE; k++)
+            other[k] = others + min(first + k, count - 1) * length;
+        Vector sums[SUMS_AT_ONCE] = {{0}};
+        for (int64_t i = 0; i < tail; i += LANES)
+            for (int k = 0; k < SUMS_AT_ONCE; k++)
+                sums[k] += *(const Vector *)(vector + i) * *(const Vector *)(other[k] + i);
+        float totals[SUMS_AT_ONCE] = {0};
+        for (int k = 0; k < SUMS_AT_ONCE; k++)
+            for (int lane = 0; lane < LANES / 2; lane++)
+                totals[k] += sums[k][lane] + sums[k][lane + LANES / 2];
+        for (int64_t i = tail; i < length; i++)
+            for (int k = 0; k < SUMS_AT_ONCE; k++)
+                totals[k] += vector[i] * other[k][i];
+        for (int k = 0; k < SUMS_AT_ONCE; k++)
+            results[min(first + k, count - 1) * result_stride] = totals[k];
+    }
+}
+
+/* Adds up the rows of `columns` columns of a matrix, whose rows have `width` values. */
+INLINE void sum_rows(float *restrict sums, const float *matrix, int64_t rows, int64_t columns,
+                     int64_t width) {
+    int64_t column = 0;
+    for (; column + SUMS_AT_ONCE * LANES <= columns; column += SUMS_AT_ONCE * LANES) {
+        Vector totals[SUMS_AT_ONCE] = {{0}};
+        for (int64_t row = 0; row < rows; row++)
+            for (int k = 0; k < SUMS_AT_ONCE; k++)
+                totals[k] += ((const Vector *)(matrix + row * width + column))[k];
+        for (int k = 0; k < SUMS_AT_ONCE; k++)
+            ((Vector *)(sums + column))[k] = totals[k];
+    }
+    if (columns - column < LANES) {
+        for (; column < columns; column++) {
+            sums[column] = 0;
+            for (int64_t row = 0; row < rows; row++)
+                sums[column] += matrix[row * width + column];
+        }
+        return;
+    }
+    memset(sums + column, 0, (columns - column) * sizeof *sums);
+    for (int64_t row = 0; row < rows; row++)
+        for (int64_t i = column; i < columns; i++)
+            sums[i] += matrix[row * width + i];
 }
 
 VECTORISED static void forward_rows(const void *argument, int64_t task) {
@@ -126,12 +169,14 @@ VECTORISED static void forward_rows(const void *argument, int64_t task) {
         const DenseLayer layer = pass->layers[member * pass->depth + index];
         const float *inputs = layer_inputs(pass, index, member, rows.start);
         float *sums = pass->activations + row_offset(pass, index, member, rows.start);
-        if (layer.outputs <= MAX_DOT_PRODUCT_SIZE ||
-            (pass->is_acting && pass->batch_size <= MAX_DOT_PRODUCT_SIZE)) {
-            for (int64_t row = 0; row < rows.count; row++, inputs += layer.inputs)
-                for (int64_t unit = 0; unit < layer.outputs; unit++)
-                    sums[row * layer.outputs + unit] =
-                        dot(inputs, layer.weight + unit * layer.inputs, layer.inputs);
+        if (pass->is_acting && pass->batch_size <= MAX_DOT_PRODUCT_SIZE) {
+            for (int64_t row = 0; row < rows.count; row++)
+                dot_products(sums + row * layer.outputs, 1, inputs + row * layer.inputs,
+                             layer.weight, layer.outputs, layer.inputs);
+        } else if (layer.outputs <= MAX_DOT_PRODUCT_SIZE) {
+            for (int64_t unit = 0; unit < layer.outputs; unit++)
+                dot_products(sums + unit, layer.outputs, layer.weight + unit * layer.inputs, inputs,
+                             rows.count, layer.inputs);
         } else {
             Product *product = choose_product(index ? pass->layers[index - 1].activation == RELU
                                                     : layer.inputs >= MIN_SPARSE_INPUTS);
@@ -151,8 +196,8 @@ VECTORISED static void backward_rows(const void *argument, int64_t task) {
         const DenseLayer layer = pass->layers[member * pass->depth + index];
         const int64_t offset = row_offset(pass, index, member, rows.start);
         float *grad = pass->activation_grads + offset;
-        CALL_SPECIALISED(layer.activation, activation_backward_rows, grad,
-                         pass->activations + offset, layer, rows.count);
+        CALL_SPECIALISED(layer.activation, activation_backward_all, grad,
+                         pass->activations + offset, rows.count * layer.outputs);
         if (!index && !job->input_grad)
             break;
         float *layer_input_grad =
@@ -178,10 +223,7 @@ VECTORISED static void compute_weight_grads(const void *argument, int64_t task) 
         product(layer.weight_grad + units.start * layer.inputs, transposed(grad, layer.outputs),
                 row_major(layer_inputs(pass, index, member, 0), layer.inputs), units.count,
                 job->rows, layer.inputs);
-        float *restrict sums = memset(layer.bias_grad + units.start, 0, 4 * units.count);
-        for (int64_t row = 0; row < job->rows; row++, grad += layer.outputs)
-            for (int64_t unit = 0; unit < units.count; unit++)
-                sums[unit] += grad[unit];
+        sum_rows(layer.bias_grad + units.start, grad, job->rows, units.count, layer.outputs);
     }
 }
 
