@@ -73,16 +73,19 @@ def be_rank(rank, case, fast, rollout, store, results):
 
 
 def addends(rank):
-    return np.random.default_rng(rank).normal(size=100_000).astype(np.float32)
+    """Arrays for a socket, for one piece of shared memory, and for several pieces."""
+    generator = np.random.default_rng(rank)
+    return [generator.normal(size=size).astype(np.float32) for size in (7, 600_001, 100_000, 7)]
 
 
 def be_adder(rank, temporary, store, results):
-    """One of three ranks. The last leaves after the first sum."""
+    """One of three ranks. The last leaves after the first sums."""
     os.environ["GLOO_SOCKET_IFNAME"], tempfile.tempdir = "lo", str(temporary)
+    torch.set_num_threads(1)
     group = TorchProcessGroup(rank, 3, store, PeerWaits())
     group.connect()
-    mean = group.average_gradient(torch.from_numpy(addends(rank))).numpy()
+    means = [group.average_gradient(torch.from_numpy(array)).numpy() for array in addends(rank)]
     if rank < 2:
         with pytest.raises(PeerLost):
-            group.any(True)
-    results.put((bool(group._sockets), mean.tobytes()))
+            group.average_gradient(torch.zeros(100_000))
+    results.put((bool(group._local_ranks), np.concatenate(means).tobytes()))

@@ -3,8 +3,6 @@
 import contextlib
 import datetime
 import functools
-import socket
-import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,11 +11,12 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from rlx.distributed.one_machine import LocalRanks, connect_local_ranks
 from rlx.system.clock import StallWatch
 
 # The supervisor can tell a slow rank from a dead one, which a time limit here could not.
 NO_TIMEOUT = datetime.timedelta(days=7)
-# Above this size gloo's ring is quicker, since each of its many messages carries only a part.
+# Above this size it is quicker for each rank to add up only a share, despite the second message.
 _SMALL_TENSOR_BYTES = 1 << 19
 
 
@@ -90,7 +89,7 @@ class TorchProcessGroup(ProcessGroup):
         self.rank, self.size = rank, size
         self._store, self._waits, self._nodes = store, waits, nodes
         self._nccl_group: dist.ProcessGroup | None = None
-        self._sockets: list[socket.socket] = []
+        self._local_ranks: LocalRanks | None = None
 
     def connect(self) -> None:
         with self._waits.on_peers():
@@ -101,8 +100,8 @@ class TorchProcessGroup(ProcessGroup):
                 world_size=self.size,
                 timeout=NO_TIMEOUT,
             )
-            if self._nodes == 1:
-                self._connect_sockets()
+            if self._nodes == 1 and self.size > 1:
+                self._local_ranks = connect_local_ranks(self.rank, self.size)
 
     def use_device(self, device: torch.device) -> None:
         if device.type == "cuda":
@@ -131,61 +130,25 @@ class TorchProcessGroup(ProcessGroup):
                 dist.all_reduce(tensor, group=self._nccl_group)
                 # NCCL only queues the sum. A later wait for it would look like this rank's stall.
                 torch.cuda.synchronize(tensor.device)
-            elif tensor.nbytes > _SMALL_TENSOR_BYTES:
-                dist.all_reduce(tensor)
-            elif self._sockets:
-                self._sum_through_sockets(tensor.numpy())
+            elif self._local_ranks:
+                self._local_ranks.sum_in_place(tensor.numpy())
             else:
-                # Add in the order of the sockets, so that a run resumes exactly on other machines.
-                parts = [torch.empty_like(tensor) for _ in range(self.size)]
-                dist.all_gather(parts, tensor)
-                tensor.copy_(functools.reduce(torch.add, parts))
+                self._sum_through_gloo(tensor)
         return tensor
 
-    def _connect_sockets(self) -> None:
-        """Connect rank 0 to each other rank of this machine by a Unix socket, if it can listen.
-
-        Each gloo message passes through two more threads. That takes a millisecond when the ranks
-        keep every core busy, which is several times a small network's whole minibatch.
-        """
-        with (
-            tempfile.TemporaryDirectory(prefix="rlx-") as folder,
-            socket.socket(socket.AF_UNIX) as listener,
-        ):
-            address = [""]
-            if self.rank == 0:
-                with contextlib.suppress(OSError):  # such as a path that is too long for a socket
-                    listener.bind(f"{folder}/ranks")
-                    listener.listen()
-                    address = [listener.getsockname()]
-            dist.broadcast_object_list(address)
-            if not address[0]:
-                return
-            for rank in range(1, self.size):
-                if self.rank == rank:
-                    self._sockets.append(socket.socket(socket.AF_UNIX))
-                    self._sockets[0].connect(address[0])
-                dist.barrier()
-                if self.rank == 0:
-                    self._sockets.append(listener.accept()[0])
-
-    def _sum_through_sockets(self, values: np.ndarray) -> None:
-        """Replace contiguous `values` with their sum, which rank 0 adds up and sends back."""
-        if self.rank != 0:
-            self._sockets[0].sendall(values.data)
-            _receive_into(values, self._sockets[0])
-            return
-        received = np.empty_like(values)
-        for peer in self._sockets:
-            _receive_into(received, peer)
-            values += received
-        for peer in self._sockets:
-            peer.sendall(values.data)
-
-
-def _receive_into(values: np.ndarray, peer: socket.socket) -> None:
-    remaining = values.data.cast("B")
-    while remaining:
-        if not (count := peer.recv_into(remaining)):
-            raise ConnectionError("a rank has closed its connection")
-        remaining = remaining[count:]
+    def _sum_through_gloo(self, tensor: torch.Tensor) -> None:
+        """Add in the order of the ranks, as on one machine, so that a resume is exact anywhere."""
+        if tensor.nbytes <= _SMALL_TENSOR_BYTES:
+            parts = [torch.empty_like(tensor) for _ in range(self.size)]
+            dist.all_gather(parts, tensor)
+            tensor.copy_(functools.reduce(torch.add, parts))
+        elif self.size == 2:  # gloo's own order does not matter to a sum of two terms.
+            dist.all_reduce(tensor)
+        else:
+            flat = tensor.view(-1)
+            shares = torch.nn.functional.pad(flat, (0, -len(flat) % self.size)).view(self.size, -1)
+            terms = torch.empty_like(shares)
+            dist.all_to_all_single(terms, shares)
+            total = functools.reduce(torch.Tensor.add_, terms)
+            dist.all_gather_into_tensor(shares.view(-1), total)
+            flat.copy_(shares.view(-1)[: len(flat)])

@@ -44,7 +44,8 @@ def test_ranks_add_up_in_one_order_with_or_without_sockets_and_notice_a_loss(tmp
         for rank in range(3):
             arguments = rank, temporary, tmp_path / "store", results
             FORKS.Process(target=be_adder, args=arguments, daemon=True).start()
-        expected = (addends(0) + addends(1) + addends(2)) / np.float32(3)
+        first, second, third = (np.concatenate(addends(rank)) for rank in range(3))
+        expected = (first + second + third) / np.float32(3)
         assert {results.get(timeout=90) for _ in range(3)} == {(is_local, expected.tobytes())}
 
 
