@@ -10,7 +10,6 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import TrainFreq
 from stable_baselines3.common.utils import should_collect_more_steps
-from stable_baselines3.common.vec_env import VecNormalize
 
 from rlx.algorithms.cpu.agent import FastAgent
 from rlx.algorithms.cpu.networks import kernels
@@ -19,7 +18,6 @@ from rlx.algorithms.cpu.networks.extractors import Observations, map_arrays
 from rlx.algorithms.cpu.networks.kernels import ffi, floats
 from rlx.algorithms.cpu.replay_sampler import Minibatch, ReplaySampler, is_plain
 from rlx.algorithms.sb3.agents import OffPolicyAgent
-from rlx.algorithms.sb3.namespaces import is_foreign_function
 
 # For each metric, its value at each gradient step.
 History = dict[str, list[float]]
@@ -117,7 +115,7 @@ class FastOffPolicyAgent(FastAgent, OffPolicyAgent):
         if self._sampler is None or not self._sampler.is_for(buffer, batch_size):
             is_supported = ReplaySampler.supports(buffer)
             self._sampler = ReplaySampler(buffer, batch_size) if is_supported else None
-        if self._sampler is not None and not self._has_edited_normalizer():
+        if self._sampler is not None:
             return self._sampler.sample(gamma, self.normalizer)
         data = buffer.sample(batch_size, env=self.normalizer)
         discounts = gamma if data.discounts is None else data.discounts.numpy()
@@ -147,15 +145,6 @@ class FastOffPolicyAgent(FastAgent, OffPolicyAgent):
             actions = np.clip(actions + action_noise(), -1, 1)
         low, high = space.low[None], space.high[None]
         return low + 0.5 * (actions + 1.0) * (high - low), actions
-
-    def _has_edited_normalizer(self) -> bool:
-        """Return whether users' code has replaced a method by which SB3 normalises a minibatch."""
-        if not self.has_callbacks or (normalizer := self.normalizer) is None:
-            return False
-        return any(
-            name in vars(normalizer) or is_foreign_function(getattr(VecNormalize, name))
-            for name in ("normalize_obs", "_normalize_obs", "normalize_reward")
-        )
 
     def _store_directly(
         self,

@@ -1,10 +1,8 @@
 """Minibatches from SB3's replay buffers, drawn by `c/replay.c`.
 
-SB3's `sample` makes about 30 NumPy calls, and 70 with n-step returns and a normaliser. That takes
-half as long as a small network's update.
+SB3's `sample` makes dozens of NumPy and torch calls, which a small network's update would notice.
 """
 
-import math
 import operator
 from typing import Any, NamedTuple
 
@@ -47,15 +45,17 @@ class ReplaySampler:
         self._arrays = _arrays_of(buffer)
         observations, next_observations, actions, rewards, dones, timeouts = self._arrays
 
+        n_steps = buffer.n_steps if type(buffer) is NStepReplayBuffer else 1
         # The observations, and then the next observations.
-        self._both = np.empty((2, batch_size, *observations.shape[2:]), observations.dtype)
+        self._both = np.empty((2 * batch_size, *observations.shape[2:]), observations.dtype)
         self._batch = batch = Minibatch(
-            observations=self._both[0],
+            observations=self._both[:batch_size],
             actions=np.empty((batch_size, *actions.shape[2:]), actions.dtype),
-            next_observations=self._both[1],
-            rewards=np.empty((batch_size, 1), np.float32),
+            next_observations=self._both[batch_size:],
+            rewards=np.empty((batch_size, n_steps), np.float32),
             discounts=np.empty((batch_size, 1), np.float32),
         )
+        self._reward_weights = np.empty_like(batch.rewards)
         self._steps = ffi.new("int64_t[]", batch_size)
         fields = {
             "stored": _transitions(observations, next_observations, actions, rewards),
@@ -66,7 +66,11 @@ class ReplaySampler:
             "observation_bytes": observations[0, :1].nbytes,
             "action_bytes": actions[0, :1].nbytes,
             "batch_size": batch_size,
-            "batch": _transitions(self._both[0], self._both[1], batch.actions, batch.rewards),
+            "n_steps": n_steps,
+            "batch": _transitions(
+                batch.observations, batch.next_observations, batch.actions, batch.rewards
+            ),
+            "reward_weights": floats(self._reward_weights),
             "discounts": floats(batch.discounts),
             "steps": self._steps,
         }
@@ -75,7 +79,7 @@ class ReplaySampler:
     @staticmethod
     def supports(buffer: ReplayBuffer) -> bool:
         """Return whether the arrays are laid out as SB3 makes them. A callback may replace them."""
-        if not is_plain(buffer) or buffer.buffer_size >= 2**32:
+        if not is_plain(buffer) or buffer.buffer_size >= 2**32 or getattr(buffer, "n_steps", 1) < 1:
             return False
         observations, next_observations, _, *numbers = arrays = _arrays_of(buffer)
         shape = buffer.buffer_size, buffer.n_envs
@@ -94,50 +98,24 @@ class ReplaySampler:
 
     def sample(self, gamma: float, normalizer: VecNormalize | None) -> Minibatch:
         """Draw a minibatch from NumPy's global generator."""
-        buffer, n_steps, size = self._buffer, 1, self._buffer.size()
+        buffer, size = self._buffer, self._buffer.size()
         if not 0 < size <= len(self._arrays[0]):
             raise ValueError(f"Cannot sample from a replay buffer whose size is {size}.")
         if type(buffer) is NStepReplayBuffer:
-            n_steps, gamma = buffer.n_steps, buffer.gamma
-        reward_std, max_reward = 1.0, math.inf
-        if normalizer is not None and normalizer.norm_reward:
-            reward_std = math.sqrt(normalizer.ret_rms.var + normalizer.epsilon)
-            max_reward = normalizer.clip_reward
+            gamma = buffer.gamma
         generator = get_bit_generator()
         with generator.lock:
-            self._library.replay_sample(
-                self._pointer,
-                generator.cffi.bit_generator,
-                size,
-                buffer.pos,
-                n_steps,
-                gamma,
-                reward_std,
-                max_reward,
-            )
-        if normalizer is None or not normalizer.norm_obs:
-            return self._batch
-        both = self._normalized_observations(normalizer)
-        return Minibatch(both[0], self._batch.actions, both[1], *self._batch[3:])
+            bit_generator = generator.cffi.bit_generator
+            self._library.replay_sample(self._pointer, bit_generator, size, buffer.pos, gamma)
 
-    def _normalized_observations(self, normalizer: Any) -> np.ndarray:
-        both, moments = self._both, normalizer.obs_rms
-        is_float = both.dtype == np.float32 or both.dtype == np.float64
-        has_usual_moments = moments.mean.shape == moments.var.shape == both.shape[2:]
-        if not (is_float and has_usual_moments):
-            return normalizer.normalize_obs(both)
-        normalized = np.empty(both.shape, np.float32)
-        self._library.normalize_observations(
-            ffi.from_buffer(both),
-            both.itemsize == 8,
-            2 * self._batch_size,
-            moments.mean.size,
-            _doubles(moments.mean),
-            _doubles(np.sqrt(moments.var + normalizer.epsilon)),
-            normalizer.clip_obs,
-            floats(normalized),
-        )
-        return normalized
+        observations, actions, next_observations, rewards, discounts = self._batch
+        if normalizer is not None:
+            both: Observations = normalizer.normalize_obs(self._both)
+            observations, next_observations = both[: len(actions)], both[len(actions) :]
+            rewards = normalizer.normalize_reward(rewards)
+        if rewards.shape[1] > 1:
+            rewards = np.vecdot(rewards, self._reward_weights)[:, None]
+        return Minibatch(observations, actions, next_observations, rewards, discounts)
 
 
 def _transitions(
@@ -147,7 +125,3 @@ def _transitions(
     rewards: np.ndarray,
 ) -> list[Pointer]:
     return [*map(ffi.from_buffer, (observations, next_observations, actions)), floats(rewards)]
-
-
-def _doubles(array: np.ndarray) -> Pointer:
-    return ffi.from_buffer("double[]", np.ascontiguousarray(array, np.float64))

@@ -127,22 +127,17 @@ typedef struct {
 typedef struct {
     Transitions stored;            /* (buffer_size, n_envs) rows */
     const float *dones, *timeouts; /* (buffer_size, n_envs) */
-    int64_t buffer_size, n_envs, observation_bytes, action_bytes, batch_size;
-    Transitions batch; /* (batch_size) rows */
-    float *discounts;  /* (batch_size), the weights of the next states' values */
-    int64_t *steps;    /* (batch_size), scratch memory */
+    int64_t buffer_size, n_envs, observation_bytes, action_bytes, batch_size, n_steps;
+    Transitions batch;     /* (batch_size) rows, with `n_steps` rewards each */
+    float *reward_weights; /* (batch_size, n_steps), powers of gamma, or 0 after the last step */
+    float *discounts;      /* (batch_size), the weights of the next states' values */
+    int64_t *steps;        /* (batch_size), scratch memory */
 } ReplaySampler;
 
-/* Fills `batch` and `discounts` with the n-step transitions that SB3 would draw. The buffer holds
- * `size` steps, and `pos` is its next one. Each reward is divided by `reward_std` and clipped.
- * `bit_generator` is NumPy's `bitgen_t`. */
+/* Draws the n-step transitions that SB3 would. The buffer holds `size` steps, and `pos` is its next
+ * one. `bit_generator` is NumPy's `bitgen_t`. */
 void replay_sample(const ReplaySampler *sampler, void *bit_generator, int64_t size, int64_t pos,
-                   int64_t n_steps, double gamma, double reward_std, double max_reward);
-
-/* normalized = clip((observations - mean) / std, -limit, limit), as in VecNormalize.
- * observations: (rows, width), of float or double. mean, std: (width). */
-void normalize_observations(const void *observations, bool is_double, int64_t rows, int64_t width,
-                            const double *mean, const double *std, double limit, float *normalized);
+                   double gamma);
 
 /* ---- c/algorithms.c: parts of RL algorithms that are slow in NumPy ---- */
 

@@ -23,18 +23,15 @@ static int64_t randint(BitGenerator *generator, uint32_t count) {
     }
 }
 
-INLINE double clip(double value, double limit) {
-    return value < -limit ? -limit : value > limit ? limit : value;
-}
-
 INLINE void copy_row(char *to, int64_t to_row, const char *from, int64_t from_row, int64_t bytes) {
     memcpy(to + to_row * bytes, from + from_row * bytes, bytes);
 }
 
 void replay_sample(const ReplaySampler *sampler, void *bit_generator, int64_t size, int64_t pos,
-                   int64_t n_steps, double gamma, double reward_std, double max_reward) {
+                   double gamma) {
     const Transitions stored = sampler->stored, batch = sampler->batch;
     const int64_t n_envs = sampler->n_envs, bytes = sampler->observation_bytes;
+    const int64_t n_steps = sampler->n_steps;
     const int64_t newest = (pos ? pos : sampler->buffer_size) - 1;
     for (int64_t i = 0; i < sampler->batch_size; i++)
         sampler->steps[i] = randint(bit_generator, size);
@@ -46,30 +43,20 @@ void replay_sample(const ReplaySampler *sampler, void *bit_generator, int64_t si
         copy_row(batch.actions, i, stored.actions, row, sampler->action_bytes);
 
         /* A return ends early with its episode, or with the newest step in the buffer. */
-        double sum = 0, discount = 1;
+        float *rewards = memset(batch.rewards + i * n_steps, 0, n_steps * sizeof(float));
+        float *weights = memset(sampler->reward_weights + i * n_steps, 0, n_steps * sizeof(float));
+        double discount = 1;
         for (int64_t count = 1;; count++) {
-            sum += discount * (float)clip(stored.rewards[row] / reward_std, max_reward);
+            *rewards++ = stored.rewards[row];
+            *weights++ = discount;
             discount *= gamma;
-            if (count >= n_steps || step == newest || sampler->dones[row] || sampler->timeouts[row])
+            if (count == n_steps || step == newest || sampler->dones[row] || sampler->timeouts[row])
                 break;
             step = step + 1 < sampler->buffer_size ? step + 1 : 0;
             row = step * n_envs + env;
         }
         copy_row(batch.next_observations, i, stored.next_observations, row, bytes);
-        batch.rewards[i] = sum;
         /* A step that is done because of a time limit is not terminal. */
         sampler->discounts[i] = discount * (1 - sampler->dones[row] * (1 - sampler->timeouts[row]));
-    }
-}
-
-VECTORISED void normalize_observations(const void *observations, bool is_double, int64_t rows,
-                                       int64_t width, const double *mean, const double *std,
-                                       double limit, float *normalized) {
-    for (int64_t start = 0; start < rows * width; start += width) {
-        for (int64_t column = 0; column < width; column++) {
-            const double value = is_double ? ((const double *)observations)[start + column]
-                                           : ((const float *)observations)[start + column];
-            normalized[start + column] = clip((value - mean[column]) / std[column], limit);
-        }
     }
 }
