@@ -1,5 +1,6 @@
 """The matrix products give the same bits with 16 lanes as with 8."""
 
+import itertools
 import platform
 import subprocess
 
@@ -18,13 +19,14 @@ pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="AVX-512 
 def results():
     """Return what layers of odd shapes compute, and the weights after some training."""
     found = {}
-    for widths in [5, 9, 3], [64, 128, 64], [70, 131, 65]:
+    shapes = [5, 9, 3], [64, 128, 64], [70, 131, 65]
+    for widths, activation in itertools.product(shapes, [torch.nn.ReLU, torch.nn.Tanh]):
         torch.manual_seed(0)
-        _, flat, network = ensemble(widths, torch.nn.ReLU, 2)
+        _, flat, network = ensemble(widths, activation, 2)
         inputs = np.random.default_rng(0).normal(size=(67, widths[0])).astype(np.float32)
         mlp_pass = network.forward(inputs)
         network.backward(mlp_pass, mlp_pass.outputs)
-        found[str(widths)] = [mlp_pass.outputs.tobytes(), flat.grad.numpy().tobytes()]
+        found[f"{widths} {activation}"] = [mlp_pass.outputs.tobytes(), flat.grad.numpy().tobytes()]
     agents = {"cnn": train(CASES["a2c-images"].build(fast=True), 12)}
     for units in 11, 64, 72:
         agents[units] = iterate(start(case(lstm_hidden_size=units).build(fast=True)), 1)

@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "common.h"
-#include "gemm.h"
 #include "matmul.h"
 #include "threads.h"
 

@@ -51,6 +51,21 @@ void matmul(float *result, Matrix left, Matrix right, int64_t height, int64_t de
                  ceil_div(job.height, job.tile_height) * tiles_across);
 }
 
+void gemm(float *result, Matrix left, Matrix right, int64_t height, int64_t depth, int64_t width) {
+    if (!height)
+        return;
+    MatmulJob job = {left, right, result, width, 1, height, depth, width, 0, 0};
+    /* A narrow result, such as the gradient of a first layer's weights, would leave many lanes
+     * unused. So it is computed as its transpose, if that operand is quick to copy. */
+    if (width < BLOCK / 2 && width < height && left.row_stride == 1)
+        job = (MatmulJob){
+            transpose(right), transpose(left), result, 1, width, width, depth, height, 0, 0};
+    const int64_t threads =
+        min(thread_count(), ceil_div(height * depth * width, MIN_PRODUCTS_PER_THREAD));
+    job.tile_width = ceil_div(job.width, threads * BLOCK / 2) * BLOCK / 2;
+    parallel_for(kernels->gemm_columns, &job, ceil_div(job.width, job.tile_width));
+}
+
 /* A panel is at most BLOCK wide. */
 int64_t packed_size(int64_t depth, int64_t width) { return depth * ceil_div(width, BLOCK) * BLOCK; }
 

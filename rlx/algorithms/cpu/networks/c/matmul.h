@@ -24,6 +24,10 @@ static inline Matrix transposed(const float *values, int64_t width) {
  * left: (height, depth). right: (depth, width). result: (height, width). */
 void matmul(float *result, Matrix left, Matrix right, int64_t height, int64_t depth, int64_t width);
 
+/* The same product without a search for zeros, which is faster if `left` has few. It adds the terms
+ * in the same order, so for finite operands it gives the same numbers. */
+void gemm(float *result, Matrix left, Matrix right, int64_t height, int64_t depth, int64_t width);
+
 /* `matmul` copies its right operand at each call. A right operand that serves many products of a
  * few rows each is instead packed once, into `packed_size` floats. right: (depth, width). */
 int64_t packed_size(int64_t depth, int64_t width);

@@ -21,10 +21,6 @@
 #define PANEL (PANEL_VECTORS * LANES)
 #define PANEL_ROWS 3
 
-#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
-#error "find_nonzero reads eight bytes as one little-endian word"
-#endif
-
 /* Loops over the positions `i` of the bits that are set. */
 #define FOR_EACH_BIT(i, bits)                                                                      \
     for (uint64_t rest = (bits), i; rest && (i = __builtin_ctzll(rest), 1); rest &= rest - 1)
@@ -54,8 +50,24 @@ INLINE Matrix submatrix(Matrix matrix, int64_t row, int64_t column) {
     return matrix;
 }
 
+/* Returns a word whose bit i is set where values[i] is not zero. */
+VECTORISED INLINE uint64_t nonzero_bits(const float *values, int count) {
+    uint64_t bits = 0;
+    int i = 0;
+#ifdef USES_X86_VECTORS
+    for (; i + 8 <= count; i += 8) {
+        const __m256 is_nonzero =
+            _mm256_cmp_ps(_mm256_loadu_ps(values + i), _mm256_setzero_ps(), _CMP_NEQ_UQ);
+        bits |= (uint64_t)_mm256_movemask_ps(is_nonzero) << i;
+    }
+#endif
+    for (; i < count; i++)
+        bits |= (uint64_t)(values[i] != 0) << i;
+    return bits;
+}
+
 /* Sets bit i of masks[row] where left[row, i] is not zero. Returns the OR of all the masks. */
-INLINE uint64_t find_nonzero(uint64_t *masks, Matrix left, int height, int depth) {
+VECTORISED INLINE uint64_t find_nonzero(uint64_t *masks, Matrix left, int height, int depth) {
     if (depth <
         MIN_SPARSE_DEPTH) { /* Searching for zeros would take longer than multiplying them. */
         for (int row = 0; row < height; row++)
@@ -64,17 +76,10 @@ INLINE uint64_t find_nonzero(uint64_t *masks, Matrix left, int height, int depth
     }
     memset(masks, 0, height * sizeof *masks);
     if (left.column_stride == 1) {
-        for (int row = 0; row < height; row++) {
-            uint8_t flags[BLOCK] = {0};
-            for (int i = 0; i < depth; i++)
-                flags[i] = left.values[row * left.row_stride + i] != 0;
-            for (int i = 0; i < BLOCK; i += 8) {
-                uint64_t eight_flags;
-                memcpy(&eight_flags, flags + i, 8);
-                /* The product moves the low bit of each byte into the top byte. */
-                masks[row] |= eight_flags * 0x0102040810204080 >> 56 << i;
-            }
-        }
+        for (int row = 0; row < height; row++)
+            masks[row] = depth == BLOCK /* A constant count is unrolled. */
+                             ? nonzero_bits(left.values + row * left.row_stride, BLOCK)
+                             : nonzero_bits(left.values + row * left.row_stride, depth);
     } else {
         for (int i = 0; i < depth; i++) {
             for (int row = 0; row < height; row++)
@@ -87,8 +92,40 @@ INLINE uint64_t find_nonzero(uint64_t *masks, Matrix left, int height, int depth
     return any;
 }
 
+/* Copies LANES columns of a transposed matrix, in the rows that `mask` selects or lies between. Row
+ * i goes to to[i * stride]. */
+VECTORISED INLINE void gather_columns(Vector *to, int64_t stride, Matrix matrix, uint64_t mask) {
+    const int64_t step = matrix.column_stride;
+#if defined(USES_X86_VECTORS) && LANES == 8
+    /* Four rows at a time, by transposing two squares of 4 x 4, one in each half of the vectors. */
+    const int end = mask ? (64 - __builtin_clzll(mask)) / 4 * 4 : 0;
+    for (int row = 0; row < end; row += 4) {
+        const float *from = matrix.values + row;
+        __m256 in[4];
+        for (int k = 0; k < 4; k++)
+            in[k] = _mm256_insertf128_ps(_mm256_castps128_ps256(_mm_loadu_ps(from + k * step)),
+                                         _mm_loadu_ps(from + (k + 4) * step), 1);
+        const __m256 low01 = _mm256_unpacklo_ps(in[0], in[1]),
+                     low23 = _mm256_unpacklo_ps(in[2], in[3]);
+        const __m256 high01 = _mm256_unpackhi_ps(in[0], in[1]),
+                     high23 = _mm256_unpackhi_ps(in[2], in[3]);
+        to[row * stride] = _mm256_shuffle_ps(low01, low23, 0x44);
+        to[(row + 1) * stride] = _mm256_shuffle_ps(low01, low23, 0xEE);
+        to[(row + 2) * stride] = _mm256_shuffle_ps(high01, high23, 0x44);
+        to[(row + 3) * stride] = _mm256_shuffle_ps(high01, high23, 0xEE);
+    }
+    mask = end < 64 ? mask >> end << end : 0;
+#endif
+    FOR_EACH_BIT (row, mask) {
+        Vector gathered = {0};
+        for (int lane = 0; lane < LANES; lane++)
+            gathered[lane] = matrix.values[row + lane * step];
+        to[row * stride] = gathered;
+    }
+}
+
 /* Copies the rows that `mask` selects from a block of `right`, and prefetches the next block. */
-INLINE void pack_block(Row *block, Matrix right, uint64_t mask, int width) {
+VECTORISED INLINE void pack_block(Row *block, Matrix right, uint64_t mask, int width) {
     const int64_t stride = right.column_stride;
     if (width < BLOCK) {
         FOR_EACH_BIT (row, mask) {
@@ -110,13 +147,8 @@ INLINE void pack_block(Row *block, Matrix right, uint64_t mask, int width) {
             for (int lane = 0; lane < LANES; lane++)
                 for (int row = 0; row < BLOCK; row += FLOATS_PER_CACHE_LINE)
                     __builtin_prefetch(submatrix(right, row, BLOCK + column + lane).values, 0, 2);
-            FOR_EACH_BIT (row, mask) {
-                const float *from = submatrix(right, row, column).values;
-                Vector gathered = {0};
-                for (int lane = 0; lane < LANES; lane++)
-                    gathered[lane] = from[lane * stride];
-                block[row][column / LANES] = gathered;
-            }
+            gather_columns(&block[0][column / LANES], BLOCK / LANES, submatrix(right, 0, column),
+                           mask);
         }
     }
 }
@@ -260,8 +292,114 @@ VECTORISED static void multiply_panels(float *result, const float *left, const f
     }
 }
 
+/* ---- gemm: each value that is loaded from the right operand serves several rows ---- */
+
+/* A tile of the result takes 12 vector registers. */
+#define GEMM_ROWS 6
+#define GEMM_VECTORS 2
+#define GEMM_COLUMNS (GEMM_VECTORS * LANES)
+
+typedef Vector GemmRow[GEMM_VECTORS];
+
+INLINE uint64_t low_bits(int64_t count) { return UINT64_MAX >> (64 - count); }
+
+/* Copies a panel, and fills any columns beyond `width` with zeros. */
+VECTORISED INLINE void gemm_pack(GemmRow *panel, Matrix right, int64_t depth, int64_t width) {
+    if (width < GEMM_COLUMNS) {
+        for (int64_t i = 0; i < depth; i++)
+            for (int part = 0; part < GEMM_VECTORS; part++)
+                panel[i][part] = (Vector){0};
+        for (int64_t column = 0; column < width; column++)
+            for (int64_t i = 0; i < depth; i++)
+                ((float *)panel[i])[column] =
+                    right.values[i * right.row_stride + column * right.column_stride];
+    } else if (right.column_stride == 1) {
+        for (int64_t i = 0; i < depth; i++)
+            for (int part = 0; part < GEMM_VECTORS; part++)
+                panel[i][part] = ((const Vector *)(right.values + i * right.row_stride))[part];
+    } else {
+        for (int part = 0; part < GEMM_VECTORS; part++)
+            gather_columns(&panel[0][part], GEMM_VECTORS, submatrix(right, 0, part * LANES),
+                           low_bits(depth));
+    }
+}
+
+/* tile = left @ panel, plus the tile's values if `accumulate`. `rows` must be a constant. */
+VECTORISED INLINE void gemm_rows(int rows, float *tile, int64_t stride, Matrix left, GemmRow *panel,
+                                 int64_t depth, bool accumulate) {
+    /* GCC keeps these in registers only if their type is not Vector, which may alias anything. */
+    float __attribute__((vector_size(sizeof(Vector)))) sums[GEMM_ROWS][GEMM_VECTORS];
+    for (int row = 0; row < rows; row++)
+        for (int part = 0; part < GEMM_VECTORS; part++)
+            sums[row][part] = accumulate ? ((Vector *)(tile + row * stride))[part] : (Vector){0};
+    for (int64_t i = 0; i < depth; i++, left.values += left.column_stride) {
+        for (int row = 0; row < rows; row++) {
+            const float factor = left.values[row * left.row_stride];
+            for (int part = 0; part < GEMM_VECTORS; part++)
+                sums[row][part] = multiply_add(sums[row][part], factor, panel[i][part]);
+        }
+    }
+    for (int row = 0; row < rows; row++)
+        for (int part = 0; part < GEMM_VECTORS; part++)
+            ((Vector *)(tile + row * stride))[part] = sums[row][part];
+}
+
+VECTORISED INLINE void gemm_tile(int64_t rows, float *tile, int64_t stride, Matrix left,
+                                 GemmRow *panel, int64_t depth, bool accumulate) {
+    if (rows == 6)
+        gemm_rows(6, tile, stride, left, panel, depth, accumulate);
+    else if (rows == 5)
+        gemm_rows(5, tile, stride, left, panel, depth, accumulate);
+    else if (rows == 4)
+        gemm_rows(4, tile, stride, left, panel, depth, accumulate);
+    else if (rows == 3)
+        gemm_rows(3, tile, stride, left, panel, depth, accumulate);
+    else if (rows == 2)
+        gemm_rows(2, tile, stride, left, panel, depth, accumulate);
+    else
+        gemm_rows(1, tile, stride, left, panel, depth, accumulate);
+}
+
+/* Adds one panel's terms to `width` columns of the result, in all rows. */
+VECTORISED INLINE void gemm_panel(const MatmulJob job, GemmRow *panel, int64_t inner, int64_t depth,
+                                  int64_t column, int64_t width) {
+    Matrix left = submatrix(job.left, 0, inner);
+    float *tile = job.result + column * job.column_stride;
+    for (int64_t top = 0; top < job.height; top += GEMM_ROWS) {
+        const int64_t rows = min(GEMM_ROWS, job.height - top);
+        if (width == GEMM_COLUMNS && job.column_stride == 1) {
+            gemm_tile(rows, tile, job.row_stride, left, panel, depth, inner);
+        } else { /* Sums go through `scratch` at the right edge, and if the result is transposed. */
+            float scratch[GEMM_ROWS][GEMM_COLUMNS] = {{0}};
+            for (int64_t row = 0; inner && row < rows; row++)
+                for (int64_t i = 0; i < width; i++)
+                    scratch[row][i] = tile[row * job.row_stride + i * job.column_stride];
+            gemm_tile(rows, (float *)scratch, GEMM_COLUMNS, left, panel, depth, inner);
+            for (int64_t row = 0; row < rows; row++)
+                for (int64_t i = 0; i < width; i++)
+                    tile[row * job.row_stride + i * job.column_stride] = scratch[row][i];
+        }
+        left.values += GEMM_ROWS * left.row_stride;
+        tile += GEMM_ROWS * job.row_stride;
+    }
+}
+
+VECTORISED static void gemm_columns(const void *argument, int64_t task) {
+    const MatmulJob job = *(const MatmulJob *)argument;
+    const int64_t start = task * job.tile_width, end = min(start + job.tile_width, job.width);
+    GemmRow panel[BLOCK] __attribute__((aligned(64)));
+    for (int64_t inner = 0; inner < job.depth; inner += BLOCK) {
+        const int64_t depth = min(BLOCK, job.depth - inner);
+        for (int64_t column = start; column < end; column += GEMM_COLUMNS) {
+            const int64_t width = min(GEMM_COLUMNS, end - column);
+            gemm_pack(panel, submatrix(job.right, inner, column), depth, width);
+            gemm_panel(job, panel, inner, depth, column, width);
+        }
+    }
+}
+
 #if LANES == 16
-const MatmulKernels avx512_kernels = {multiply_tile, pack_panels, multiply_panels};
+const MatmulKernels avx512_kernels = {multiply_tile, gemm_columns, pack_panels, multiply_panels};
 #else
-const MatmulKernels basic_kernels = {multiply_tile, pack_panels, multiply_panels};
+const MatmulKernels basic_kernels = {multiply_tile, gemm_columns, pack_panels, multiply_panels};
 #endif

@@ -18,7 +18,7 @@ typedef struct {
 } MatmulJob;
 
 typedef struct {
-    Task *multiply_tile; /* of a MatmulJob */
+    Task *multiply_tile, *gemm_columns; /* of a MatmulJob */
     __typeof__(pack) *pack;
     __typeof__(add_packed_product) *add_packed_product;
 } MatmulKernels;
