@@ -4,20 +4,30 @@ Noise comes from torch's global generator, in the order in which SB3 draws it. O
 gives the same actions with and without the fast paths, until rounding errors add up.
 """
 
+import contextlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from stable_baselines3.common.distributions import StateDependentNoiseDistribution
 
-from rlx.algorithms.cpu.networks.dense import MlpPass
+from rlx.algorithms.cpu.networks import kernels
+from rlx.algorithms.cpu.networks.dense import MlpPass, as_floats
+from rlx.algorithms.cpu.networks.kernels import Pointer, ffi, floats
 
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 # The logit that sb3-contrib gives an illegal action.
 _MASKED_LOGIT = np.float32(-1e8)
+# Noise is drawn ahead for as many steps as have about this many values together.
+_VALUES_AHEAD = 4096
+
+_integers = partial(ffi.from_buffer, ffi.typeof("int64_t[]"))
 
 
 class Likelihood(NamedTuple):
@@ -36,12 +46,20 @@ class Distribution(ABC):
     def sample(self, actor: MlpPass, masks: np.ndarray | None) -> np.ndarray:
         """Draw one action for each row."""
 
+    def drawing_ahead(self, n_steps: int, rows: int) -> AbstractContextManager[None]:
+        """Let `sample` draw its noise early, inside a block that calls it `n_steps` times.
+
+        The noise is the same, provided that the block changes no weights, and that nothing else in
+        it uses torch's generator.
+        """
+        return contextlib.nullcontext()
+
     @abstractmethod
     def evaluate(self, actor: MlpPass, actions: np.ndarray, masks: np.ndarray | None) -> Likelihood:
         """Evaluate one action for each row."""
 
     def log_prob(self, actor: MlpPass, actions: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
-        """Return exactly the log-probabilities of `evaluate`. A subclass may do so faster."""
+        """Return the log-probabilities of `evaluate`."""
         return self.evaluate(actor, actions, masks).log_probs
 
 
@@ -62,61 +80,98 @@ class Noise:
         return array
 
 
-class Categorical(Distribution):
+class _AdditiveNoise(Distribution):
+    """A distribution that samples by adding noise, which does not depend on the actor's outputs.
+
+    Between two steps of an environment, the processor's caches lose most of torch's code. A small
+    draw then takes five times as long as it does in a row of draws.
+    """
+
+    _noise_ahead: Iterator[np.ndarray] | None = None
+
+    def __init__(self, width: int) -> None:
+        self._width = width
+
+    @abstractmethod
+    def _draw_noise(self, n_steps: int, rows: int) -> np.ndarray:
+        """Return noise of the shape (n_steps, rows, width), from SB3's draws for those steps."""
+
+    @contextlib.contextmanager
+    def drawing_ahead(self, n_steps: int, rows: int) -> Iterator[None]:
+        at_once = max(1, _VALUES_AHEAD // (rows * self._width))
+        counts = (min(at_once, n_steps - step) for step in range(0, n_steps, at_once))
+        self._noise_ahead = chain.from_iterable(self._draw_noise(n, rows) for n in counts)
+        try:
+            yield
+        finally:
+            self._noise_ahead = None
+
+    def _next_noise(self, rows: int) -> np.ndarray:
+        if self._noise_ahead is None:
+            return self._draw_noise(1, rows)[0]
+        return next(self._noise_ahead)
+
+
+class Categorical(_AdditiveNoise):
     """One or more discrete choices with `sizes` options each. Their logits lie side by side."""
 
     def __init__(self, sizes: Sequence[int]) -> None:
-        self._sizes = np.array(sizes, np.int64)
-        ends = self._sizes.cumsum()
-        self._starts = ends - self._sizes
-        self._columns = [slice(start, end) for start, end in zip(self._starts, ends, strict=True)]
+        super().__init__(int(sum(sizes)))
+        self._sizes = _integers(np.array(sizes, np.int64))
+        ends = np.cumsum(sizes).tolist()
+        self._columns = [slice(start, end) for start, end in pairwise([0, *ends])]
         self._exponential_noise = Noise(torch.Tensor.exponential_)
+        self._library = kernels.library()
 
     def sample(self, actor: MlpPass, masks: np.ndarray | None) -> np.ndarray:
-        all_logits = actor.outputs if masks is None else self._shifted_logits(actor, masks)
-        actions = np.empty((len(all_logits), len(self._columns)), np.int64)
+        logits = actor.outputs
+        if masks is not None:
+            logits = np.where(masks, logits, _MASKED_LOGIT)
+            # If no option is legal, this shift keeps the noise from being rounded away.
+            for columns in self._columns:
+                logits[:, columns] -= logits[:, columns].max(axis=1, keepdims=True)
+        scores = logits - self._next_noise(len(logits))  # the Gumbel-max trick
+        if len(self._columns) == 1:
+            return scores.argmax(axis=1, keepdims=True)
+        actions = np.empty((len(scores), len(self._columns)), np.int64)
         for choice, columns in enumerate(self._columns):
-            # The Gumbel-max trick, on the same draws that torch.multinomial makes.
-            logits = all_logits[:, columns]
-            gumbel_scores = logits - np.log(self._exponential_noise(logits.shape))
-            actions[:, choice] = gumbel_scores.argmax(axis=1)
+            actions[:, choice] = scores[:, columns].argmax(axis=1)
         return actions
 
+    def _draw_noise(self, n_steps: int, rows: int) -> np.ndarray:
+        # These are the draws that torch.multinomial makes.
+        noise = np.empty((n_steps, rows, self._width), np.float32)
+        for step in range(n_steps):
+            for columns in self._columns:
+                shape = rows, columns.stop - columns.start
+                noise[step, :, columns] = self._exponential_noise(shape)
+        return np.log(noise)
+
     def evaluate(self, actor: MlpPass, actions: np.ndarray, masks: np.ndarray | None) -> Likelihood:
-        batch_size, log_probs = len(actions), self._log_softmax(actor, masks)
-        probs = np.exp(log_probs)
-        p_log_p = probs * log_probs if masks is None else probs * log_probs * masks
-        taken = np.arange(batch_size)[:, None], actions.astype(np.int64, copy=False) + self._starts
+        (rows, width), n_choices = actor.outputs.shape, len(self._columns)
+        taken = _integers(np.ascontiguousarray(actions, np.int64).reshape(rows, n_choices))
+        legal, log_probs = _masks_pointer(masks, actor), np.empty(rows, np.float32)
+        softmax = floats(np.empty((2, rows, width), np.float32))
+        batch = self._sizes, n_choices, legal, taken, rows, width, softmax
+        entropy = self._library.categorical_forward(
+            *batch, actor.outputs_pointer, floats(log_probs)
+        )
+        if entropy < 0:
+            raise ValueError("An action in the rollout buffer lies outside the action space.")
 
         def backward(log_prob_grad: np.ndarray, entropy_grad: float) -> np.ndarray:
-            # First with respect to all the log-probabilities, then through the softmax.
-            grad = p_log_p * (-entropy_grad / batch_size)
-            grad[taken] += log_prob_grad[:, None]
-            grad -= probs * self._reduce_per_choice(np.add, grad)
-            return grad if masks is None else grad * masks
+            self._library.categorical_backward(
+                *batch, as_floats(log_prob_grad, rows), entropy_grad, actor.output_grad_pointer
+            )
+            return actor.output_grad
 
-        entropy = -float(p_log_p.sum()) / batch_size
-        return Likelihood(log_probs[taken].sum(axis=1), entropy, backward)
+        return Likelihood(log_probs, entropy, backward)
 
-    def log_prob(self, actor: MlpPass, actions: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
-        if len(self._sizes) > 1:
-            return super().log_prob(actor, actions, masks)
-        return self._log_softmax(actor, masks)[np.arange(len(actions)), actions[:, 0]]
 
-    def _log_softmax(self, actor: MlpPass, masks: np.ndarray | None) -> np.ndarray:
-        logits = self._shifted_logits(actor, masks)
-        logits -= np.log(self._reduce_per_choice(np.add, np.exp(logits)))
-        return logits
-
-    def _shifted_logits(self, actor: MlpPass, masks: np.ndarray | None) -> np.ndarray:
-        """Return the masked logits minus the largest of their choice."""
-        logits = actor.outputs if masks is None else np.where(masks, actor.outputs, _MASKED_LOGIT)
-        return logits - self._reduce_per_choice(np.maximum, logits)
-
-    def _reduce_per_choice(self, operation: np.ufunc, values: np.ndarray) -> np.ndarray:
-        """Reduce the columns of each choice. The result broadcasts against `values`."""
-        reduced = operation.reduceat(values, self._starts, axis=1)
-        return reduced.repeat(self._sizes, axis=1) if len(self._sizes) > 1 else reduced
+def _masks_pointer(masks: np.ndarray | None, actor: MlpPass) -> Pointer:
+    if masks is None:
+        return ffi.NULL
+    return ffi.from_buffer("bool[]", np.ascontiguousarray(masks, bool).reshape(actor.outputs.shape))
 
 
 class Bernoulli(Distribution):
@@ -138,28 +193,39 @@ class Bernoulli(Distribution):
         return Likelihood((taken * logits - softplus).sum(axis=1), entropy, backward)
 
 
-class Gaussian(Distribution):
+class Gaussian(_AdditiveNoise):
     """A diagonal Gaussian. The actor gives its means, and `log_std` is a learned parameter."""
 
     def __init__(self, log_std: np.ndarray, log_std_grad: np.ndarray) -> None:
-        self.log_std, self._log_std_grad = log_std, log_std_grad
-        self._noise = Noise()
+        super().__init__(len(log_std))
+        self.log_std = log_std
+        self._log_std, self._log_std_grad = floats(log_std), floats(log_std_grad)
+        self._noise, self._library = Noise(), kernels.library()
 
     def sample(self, actor: MlpPass, masks: np.ndarray | None) -> np.ndarray:
-        return actor.outputs + self._noise(actor.outputs.shape) * np.exp(self.log_std[None])
+        return actor.outputs + self._next_noise(len(actor.outputs))
+
+    def _draw_noise(self, n_steps: int, rows: int) -> np.ndarray:
+        std, shape = np.exp(self.log_std), (rows, self._width)
+        noise = np.empty((n_steps, *shape), np.float32)
+        for step in range(n_steps):
+            noise[step] = self._noise(shape)
+        return noise * std
 
     def evaluate(self, actor: MlpPass, actions: np.ndarray, masks: np.ndarray | None) -> Likelihood:
-        std = np.exp(self.log_std)
-        z = (actions.astype(np.float32, copy=False) - actor.outputs) / std
-        z_squared = z * z
-        log_normalizer = sum(self.log_std.tolist()) + len(std) * HALF_LOG_2PI
+        rows, action_dim = actor.outputs.shape
+        taken, log_probs = as_floats(actions, rows * action_dim), np.empty(rows, np.float32)
+        batch = actor.outputs_pointer, self._log_std, taken, rows, action_dim
+        entropy = self._library.gaussian_forward(*batch, floats(log_probs))
 
         def backward(log_prob_grad: np.ndarray, entropy_grad: float) -> np.ndarray:
-            self._log_std_grad[:] = np.dot(log_prob_grad, z_squared - 1.0) + entropy_grad
-            return log_prob_grad[:, None] * z / std
+            grad = as_floats(log_prob_grad, rows)
+            self._library.gaussian_backward(
+                *batch, grad, entropy_grad, actor.output_grad_pointer, self._log_std_grad
+            )
+            return actor.output_grad
 
-        log_probs = -0.5 * z_squared.sum(axis=1) - log_normalizer
-        return Likelihood(log_probs, log_normalizer + len(std) / 2, backward)
+        return Likelihood(log_probs, entropy, backward)
 
 
 class StateDependentNoise:

@@ -40,7 +40,8 @@ typedef struct {
 void dense_forward(const DensePass *pass);
 
 /* Backpropagates through the first `rows` of the batch. The caller puts the gradient of the outputs
- * in the last layer's `activation_grads`. The flags say which gradients to store. */
+ * in the last layer's `activation_grads`. The flags say which gradients to store. The
+ * members' gradients of the inputs are added up in the first member's `input_grad`. */
 void dense_backward(const DensePass *pass, int64_t rows, bool weight_grads, bool input_grad);
 
 /* ---- c/cnn.c: SB3's NatureCNN ---- */
@@ -75,11 +76,11 @@ bool cnn_backward(const Cnn *cnn, float *feature_grad, int64_t count,
 typedef struct {
     float *params, *grad, *exp_avg, *square_avg; /* (count) each. RMSprop has no exp_avg. */
     int64_t count;
+    float *step_counts; /* (n_tensors), all equal. Each update adds 1 to them. */
+    int64_t n_tensors;
 } OptimizerState;
 
-/* `step` is the number of this update, from 1. */
-void adam_update(const OptimizerState *state, double lr, double beta1, double beta2, double eps,
-                 double step);
+void adam_update(const OptimizerState *state, double lr, double beta1, double beta2, double eps);
 
 /* torch adds `eps` to the square root, and TensorFlow adds it inside the root. */
 void rmsprop_update(const OptimizerState *state, double lr, double alpha, double eps,
@@ -92,11 +93,69 @@ double clip_grad_norm(const OptimizerState *state, double max_norm, double other
 /* target = (1 - tau) * target + tau * source */
 void polyak_update(float *target, const float *source, int64_t count, double tau);
 
+/* ---- c/distributions.c: the action distributions of A2C and PPO ---- */
+
+/* A diagonal Gaussian. Returns the entropy, which is the same in each row.
+ * means, actions, mean_grad: (rows, action_dim). log_std, log_std_grad: (action_dim).
+ * log_probs, log_prob_grad: (rows). */
+double gaussian_forward(const float *means, const float *log_std, const float *actions,
+                        int64_t rows, int64_t action_dim, float *log_probs);
+void gaussian_backward(const float *means, const float *log_std, const float *actions, int64_t rows,
+                       int64_t action_dim, const float *log_prob_grad, double entropy_grad,
+                       float *mean_grad, float *log_std_grad);
+
+/* Several discrete choices, whose logits lie side by side. Returns the mean entropy, or -1 if an
+ * action is not among its choice's options.
+ * sizes: (n_choices), with the sum `width`. actions: (rows, n_choices).
+ * logits, masks, logit_grad: (rows, width). log_probs, log_prob_grad: (rows).
+ * softmax: (2, rows, width), all probabilities and their logarithms, kept for the backward pass. */
+double categorical_forward(const int64_t *sizes, int64_t n_choices, const bool *masks,
+                           const int64_t *actions, int64_t rows, int64_t width, float *softmax,
+                           const float *logits, float *log_probs);
+void categorical_backward(const int64_t *sizes, int64_t n_choices, const bool *masks,
+                          const int64_t *actions, int64_t rows, int64_t width, const float *softmax,
+                          const float *log_prob_grad, double entropy_grad, float *logit_grad);
+
+/* ---- c/replay.c: minibatches from a replay buffer ---- */
+
+/* Arrays with a row for each transition. Observations and actions may have any type. */
+typedef struct {
+    char *observations, *next_observations, *actions;
+    float *rewards;
+} Transitions;
+
+typedef struct {
+    Transitions stored;            /* (buffer_size, n_envs) rows */
+    const float *dones, *timeouts; /* (buffer_size, n_envs) */
+    int64_t buffer_size, n_envs, observation_bytes, action_bytes, batch_size, n_steps;
+    Transitions batch;     /* (batch_size) rows, with `n_steps` rewards each */
+    float *reward_weights; /* (batch_size, n_steps), powers of gamma, or 0 after the last step */
+    float *discounts;      /* (batch_size), the weights of the next states' values */
+    int64_t *steps;        /* (batch_size), scratch memory */
+} ReplaySampler;
+
+/* Draws the n-step transitions that SB3 would. The buffer holds `size` steps, and `pos` is its next
+ * one. `bit_generator` is NumPy's `bitgen_t`. */
+void replay_sample(const ReplaySampler *sampler, void *bit_generator, int64_t size, int64_t pos,
+                   double gamma);
+
 /* ---- c/algorithms.c: parts of RL algorithms that are slow in NumPy ---- */
 
 /* The recursion of GAE: values[t] += discounts[t] * values[t + 1], from the last step to the first.
  * values, discounts: (n_steps, n_envs). */
 void discounted_cumsum(float *values, const float *discounts, int64_t n_steps, int64_t n_envs);
+
+/* Means over a minibatch. */
+typedef struct {
+    double policy_loss, value_loss, clip_fraction, approx_kl;
+} PpoMetrics;
+
+/* PPO's losses, and the gradient of policy_loss + vf_coef * value_loss. ppo.py has the formulas.
+ * `clip_range_vf` is infinite if the values are not clipped. All arrays: (batch_size). */
+PpoMetrics ppo_loss(const float *log_probs, const float *old_log_probs, const float *advantages,
+                    const float *values, const float *old_values, const float *returns,
+                    int64_t batch_size, double clip_range, double clip_range_vf, double vf_coef,
+                    float *log_prob_grad, float *value_grad);
 
 /* SAC's policy: actions = tanh(mean + noise * exp(log_std)), with their log-probabilities.
  * mean_and_log_std: (2, batch_size, action_dim). noise, actions: (batch_size, action_dim).
@@ -111,6 +170,21 @@ void squashed_gaussian_backward(const float *mean_and_log_std, const float *nois
                                 int64_t batch_size, int64_t action_dim, const float *actions,
                                 const float *action_grad, float log_prob_grad, int64_t rows,
                                 float *mean_and_log_std_grad);
+
+/* targets = rewards + discounts * (the lowest of the critics' next_q - alpha * log_probs)
+ * next_q: (n_critics, batch_size). The others: (batch_size). TD3 has NULL for `log_probs`. */
+void clipped_double_q_targets(const float *next_q, int64_t n_critics, int64_t batch_size,
+                              const float *rewards, const float *discounts, const float *log_probs,
+                              float alpha, float *targets);
+
+/* Returns `weight` times the sum of the critics' mean squared errors.
+ * q_values, grad: (n_critics, batch_size). targets: (batch_size). */
+double mse_loss(const float *q_values, int64_t n_critics, int64_t batch_size, const float *targets,
+                double weight, float *grad);
+
+/* Returns minus the mean, over the samples, of the lowest critic's value.
+ * q_values, grad: (n_critics, batch_size). */
+double lowest_q_loss(const float *q_values, int64_t n_critics, int64_t batch_size, float *grad);
 
 /* The loss of QR-DQN and TQC. Each quantile's loss and gradient are summed over its row's targets.
  * quantiles, losses, grad: (rows, n_quantiles). targets: (batch_size, n_targets).
