@@ -31,9 +31,11 @@ __all__ = [
     "native_obstacle",
 ]
 
+# With one copy each, threads lose about as much on a busy machine as they gain on a free one.
+_COPIES_PER_THREAD = 2
 # The comparison with Gymnasium. The Ant and the Humanoid have landed before the kick.
 _COMPARED_STEPS, _KICK_STEP, _COMPARED_LIMIT = 16, 10, 14
-_KICK_SPEED = 12.0
+_KICK_SPEED, _FALLEN = 12.0, 2.5
 
 
 def make_native_env(config: GymConfig, seeds: Sequence[int], threads: int) -> "MujocoVectorEnv":
@@ -42,7 +44,8 @@ def make_native_env(config: GymConfig, seeds: Sequence[int], threads: int) -> "M
     from rlx.envs.vector.mujoco import MujocoVectorEnv
 
     env, env_id = make_env(config), _bare_id(config)
-    task = TASKS[env_id](env.unwrapped, len(seeds), min(threads, len(seeds)))
+    threads = max(1, min(threads, len(seeds) // _COPIES_PER_THREAD))
+    task = TASKS[env_id](env.unwrapped, len(seeds), threads)
     limit = config.max_episode_steps or gym.spec(env_id).max_episode_steps
     return MujocoVectorEnv(env, task, limit, config.info_keys, config.info_sums)
 
@@ -129,6 +132,8 @@ def _play_side_by_side(native: "MujocoVectorEnv", own: VectorEnv) -> bool:
     for number in range(_COMPARED_STEPS):
         if number == _KICK_STEP:
             native.task.qvel[0] = kicked.data.qvel[:] = _KICK_SPEED
+            # This is the height or the angle, by which each body that can fall is judged.
+            native.task.qpos[0, 2:3] = kicked.data.qpos[2:3] = _FALLEN
         actions = rng.normal(0.0, 0.3, native.task.ctrl.shape)
         actions = actions if number % 2 else actions.astype(np.float32)
         ours, theirs = (envs.step(actions, with_infos=True) for envs in (native, own))
