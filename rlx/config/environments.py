@@ -175,7 +175,9 @@ class GymConfig(EnvConfig):
 FAMILIES["gym"] = Family(
     GymConfig, "rlx.envs.families.gym", backends=("inline", "process", "native"), is_gymnasium=True
 )
-FAMILIES["mujoco"] = dataclasses.replace(FAMILIES["gym"], trusted=True)
+FAMILIES["mujoco"] = dataclasses.replace(
+    FAMILIES["gym"], module="rlx.envs.families.mujoco", preferred_backend="native", trusted=True
+)
 
 
 @section

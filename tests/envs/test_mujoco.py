@@ -7,6 +7,7 @@ import sys
 import gymnasium as gym
 import numpy as np
 import pytest
+from commands import assert_same_run, record, rows
 from gymnasium.envs.mujoco import hopper_v5, humanoid_v5
 from gymnasium.envs.mujoco.mujoco_env import MujocoEnv
 from gymnasium.wrappers import TimeLimit
@@ -84,6 +85,12 @@ def test_long_episodes_equal_gymnasium_up_to_the_registered_limit(env_id):
     can_fall = env_id.startswith(("Ant", "Hopper", "Humanoid-", "Inverted", "Walker"))
     assert truncated
     assert all(truncated) != can_fall
+
+
+@pytest.mark.parametrize("env_id", TASKS)
+def test_the_comparison_upsets_no_simulation(capfd, fresh_comparison, env_id):
+    assert family.native_obstacle(config(env_id)) is None
+    assert "unstable" not in "".join(capfd.readouterr())
 
 
 @pytest.mark.parametrize("env_id", TASKS)
@@ -228,3 +235,41 @@ def test_a_gymnasium_with_other_ends_is_not_covered(monkeypatch, fresh_compariso
     )
     monkeypatch.setattr(family, "_patched_method", lambda env_id: None)  # as for Gymnasium's own
     assert "as it plays here" in family.native_obstacle(config(env_id))
+
+
+# Whole commands.
+
+PPO = (
+    *("env=hopper", "algo=ppo", "n_envs=4", "algo.n_steps=64", "algo.n_epochs=1"),
+    *("env.info_keys=[x_position]", "env.info_sums=[reward_ctrl]"),
+)
+
+
+@pytest.mark.long
+def test_a_run_is_the_same_under_both_back_ends_and_resumes_across_them(
+    train, start, run, tmp_path
+):
+    reference = tmp_path / "reference"
+    # A keyword at its default value keeps the task, and makes evaluation use Gymnasium's objects.
+    own = "hardware.vec=inline", "eval.kwargs.healthy_reward=1.0"
+    words = *PPO, "eval.episodes=14"
+    # The run is long enough for each copy to be reseeded.
+    inline = train(*words, *own, "total_timesteps=6144", into=reference).wait()
+    assert "native" not in inline.stderr
+    assert "native on" in train(*words, "total_timesteps=1024").wait().stderr
+    for total, back_end in (4608, "inline"), (6144, "native"):
+        said = start("resume", run, f"total_timesteps={total}", f"hardware.vec={back_end}").wait()
+        assert back_end in said.stderr
+        assert "not exact" not in said.stderr
+    assert_same_run(run, reference)
+    columns = "x_position", "reward_ctrl"
+    assert rows(run, columns) == rows(reference, columns)
+    assert record(run)["evaluation"] == record(reference)["evaluation"] > 0
+
+
+@pytest.mark.long
+def test_a_wrapper_turns_auto_away_from_native_and_refuses_a_request_for_it(train, tmp_path):
+    words = *PPO, "total_timesteps=256", "env.wrappers=[RecordEpisodeStatistics]"
+    refused = train(*words, "hardware.vec=native", into=tmp_path / "refused").wait(2)
+    assert "hardware.vec=native does not cover env.wrappers." in refused.stderr
+    assert "native on" not in train(*words).wait().stderr

@@ -35,7 +35,7 @@ __all__ = [
 _COPIES_PER_THREAD = 2
 # The comparison with Gymnasium. The Ant and the Humanoid have landed before the kick.
 _COMPARED_STEPS, _KICK_STEP, _COMPARED_LIMIT = 16, 10, 14
-_KICK_SPEED, _FALLEN = 12.0, 2.5
+_KICK_SPEED, _FALLEN = 12.0, 2.5  # above the clipping of velocities, and above the healthy ranges
 
 
 def make_native_env(config: GymConfig, seeds: Sequence[int], threads: int) -> "MujocoVectorEnv":
@@ -131,7 +131,7 @@ def _play_side_by_side(native: "MujocoVectorEnv", own: VectorEnv) -> bool:
     rng = np.random.default_rng(0)
     for number in range(_COMPARED_STEPS):
         if number == _KICK_STEP:
-            native.task.qvel[0] = kicked.data.qvel[:] = _KICK_SPEED
+            native.task.qvel[0, 0] = kicked.data.qvel[0] = _KICK_SPEED
             # This is the height or the angle, by which each body that can fall is judged.
             native.task.qpos[0, 2:3] = kicked.data.qpos[2:3] = _FALLEN
         actions = rng.normal(0.0, 0.3, native.task.ctrl.shape)
