@@ -8,8 +8,10 @@ Names follow MuJoCo: `qpos` and `qvel` are the joints' positions and velocities.
 row for each copy.
 """
 
+import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import mujoco
@@ -46,6 +48,7 @@ class Task(ABC):
         self.derived = {name: self.batch.bind(name) for name in self.derived_fields}
         self.running: np.ndarray | None = None  # the indices of the copies to step, or None for all
         self._blank_state = self.batch.state[0].copy()
+        self._clock = _profiler_clock()
         self._never = np.zeros(count, dtype=bool)
         if self.has_contact_forces:
             self.contact_forces = np.zeros((count, env.data.cfrc_ext.size))
@@ -82,13 +85,26 @@ class Task(ABC):
 
     def _simulate(self, actions: np.ndarray) -> None:
         self.ctrl[:] = actions
-        self.batch.step(self.running, self.env.frame_skip)
+        # MuJoCo's profiler is on by default, and reading its clock takes up to a quarter of a step.
+        clock, self._clock.value = self._clock.value, None
+        try:
+            self.batch.step(self.running, self.env.frame_skip)
+        finally:
+            self._clock.value = clock
         if self.has_contact_forces:
             # A step does not compute them. A sensor would, but at another stage of the integrator.
             model, data, forces = self.env.model, self._data, self._data.cfrc_ext.ravel()
             for index in range(len(actions)) if self.running is None else self.running.tolist():
                 mujoco.mj_rnePostConstraint(model, self.batch.get_data(index, data))
                 self.contact_forces[index] = forces
+
+
+def _profiler_clock() -> ctypes.c_void_p:
+    """Return MuJoCo's C variable `mjcb_time`, which `mujoco.set_mjcb_time` cannot set to null."""
+    library = next(Path(mujoco.__file__).parent.glob("libmujoco.*"), None)
+    if library is None:  # it is installed elsewhere, so the profiler stays on
+        return ctypes.c_void_p()
+    return ctypes.c_void_p.in_dll(ctypes.CDLL(str(library)), "mjcb_time")
 
 
 # Locomotion.

@@ -5,6 +5,7 @@ import functools
 import sys
 
 import gymnasium as gym
+import mujoco
 import numpy as np
 import pytest
 from commands import assert_same_run, record, rows
@@ -145,6 +146,17 @@ def test_it_answers_for_its_wrappers_and_constants_and_names_a_remedy_for_the_re
         native.get_attr([0], "data")
     with pytest.raises(AttributeError, match=r"hardware\.vec=inline"):
         native.set_attr([0], "frame_skip", 1)
+
+
+def test_mujocos_profiler_is_off_during_a_native_step_and_only_then():
+    native, own = both(config("Ant-v5"), 1)
+    for envs in native, own:
+        envs.reset([0], [0])
+        envs.step(np.zeros((1, 8)))
+    timer = mujoco.mjtTimer.mjTIMER_STEP
+    ours, theirs = native.task.batch.get_data(0), own.gym_envs()[0].unwrapped.data
+    assert ours.timer[timer].number == theirs.timer[timer].number > 0
+    assert ours.timer[timer].duration == 0 < theirs.timer[timer].duration
 
 
 def test_actions_of_the_wrong_shape_are_refused():
