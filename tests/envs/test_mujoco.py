@@ -175,6 +175,7 @@ def test_a_sum_of_arrays_is_refused():
     [
         ({"wrappers": ["ClipAction"]}, "env.wrappers"),
         ({"kwargs": {"ctrl_cost_weight": 1.0}}, "env.kwargs"),
+        ({"batched": True}, "env.batched"),
         ({"frame_stack": 2}, "env.frame_stack"),
         ({"action_repeat": 2}, "env.action_repeat"),
         ({"env_id": "Hopper-v4"}, "Hopper-v4, only Ant-v5, "),

@@ -17,7 +17,13 @@ import numpy as np
 from gymnasium.envs.registration import load_env_creator
 
 from rlx.config.environments import GymConfig, is_well_known
-from rlx.envs.families.gym import describe_preprocessing, make_env, make_renderer, make_vector_env
+from rlx.envs.families.gym import (
+    describe_preprocessing,
+    make_env,
+    make_raw_env,
+    make_renderer,
+    make_vector_env,
+)
 from rlx.envs.vector.base import VectorEnv
 
 if TYPE_CHECKING:
@@ -25,7 +31,9 @@ if TYPE_CHECKING:
 
 __all__ = [
     "describe_preprocessing",
+    "make_env",
     "make_native_env",
+    "make_raw_env",
     "make_renderer",
     "make_vector_env",
     "native_obstacle",
@@ -54,6 +62,7 @@ def native_obstacle(config: GymConfig) -> str | None:
     """Return what needs Gymnasium's objects, to follow "hardware.vec=native does not cover"."""
     for key, is_used in (
         ("wrappers", config.wrappers),
+        ("batched", config.batched),
         ("kwargs", config.kwargs),
         ("frame_stack", config.frame_stack > 1),
         ("action_repeat", config.action_repeat > 1),
