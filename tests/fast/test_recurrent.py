@@ -33,6 +33,7 @@ from rlx.algorithms.action_scale import scale_actions
 from rlx.algorithms.resources import use_threads
 from rlx.algorithms.sb3.recurrent_masks import enable_masks
 from rlx.config.algorithms import ALGORITHMS
+from rlx.distributed.gradients import flat_weights
 
 STATES = "hidden_states_pi", "cell_states_pi", "hidden_states_vf", "cell_states_vf"
 PARTS = spaces.Dict({"where": VECTORS, "room": CHOICES, "lamps": SWITCHES})
@@ -172,20 +173,25 @@ OWN = {"features_extractor_class": OwnExtractor}
     [
         case(VECTORS, FORCES, keys=A3C),
         case(VECTORS, FORCES, keys=A3C, **SHARED, **OWN),
-        Case(A2C, VECTORS, FORCES),
+        Case(A2C, IMAGES, FORCES, {"policy_kwargs": SMALL_CNN}),
         Case(A2C, VECTORS, FORCES, {"policy_kwargs": OWN}),
     ],
 )
-def test_a_workers_gradient_matches_stock_and_is_not_applied(chosen):
-    found = []
+def test_a_workers_gradient_and_a_servers_step_match_stock(chosen):
+    gradients, results = [], []
     for fast in False, True:
-        agent = chosen.build(fast=fast)
-        agent.action_scale = scale_actions(agent.model)
-        start(agent).collect()
-        before = copy.deepcopy(list(agent.policy.parameters()))
-        found.append(agent.compute_gradient())
-        torch.testing.assert_close(list(agent.policy.parameters()), before, rtol=0, atol=0)
-    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-5)
+        worker, server = chosen.build(fast=fast), chosen.build(fast=fast)
+        for agent in worker, server:
+            agent.action_scale = scale_actions(agent.model)
+            start(agent)
+        worker.collect()
+        weights, before = flat_weights(worker.model), state(server)
+        gradients.append(worker.compute_gradient())
+        assert torch.equal(flat_weights(worker.model), weights)
+        server.apply_gradient(gradients[0])
+        results.append(state(server))
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)
+    assert_same_change(before, results[1], results[0])
 
 
 @pytest.mark.parametrize("policy_kwargs", [{}, SHARED])
@@ -205,13 +211,21 @@ def test_a_reading_callback_keeps_the_fast_update(name):
         def _on_rollout_end(self):
             next(self.model.rollout_buffer.get(1))  # This changes the buffer's layout.
 
+        def _on_step(self):
+            # Acting again must not store the masks of the next step as those of this one.
+            self.model.policy(
+                *map(self.locals.get, ["obs_tensor", "lstm_states", "episode_starts"])
+            )
+            return super()._on_step()
+
     agents, readers = [], [RecurrentReader(), RecurrentReader()]
-    for reader, falls_back in zip(readers, [True, False], strict=True):
+    for reader, is_stock in zip(readers, [True, False], strict=True):
         chosen = copy.copy(CASES[name])
-        if falls_back:
+        if is_stock:
             chosen.build = lambda fast, has_callbacks: CASES[name].build(fast=False)
         agents.append(train_fast(chosen, reader))
     assert agents[1].uses_fast_path()
+    assert agents[1].model.logger.name_to_value["train/approx_kl"] < 0.01
     torch.testing.assert_close(state(agents[1]), state(agents[0]), rtol=2e-3, atol=2e-5)
     torch.testing.assert_close(readers[1].seen, readers[0].seen, rtol=2e-3, atol=1e-4)
 

@@ -36,6 +36,10 @@ class FastA2CAgent(FastOnPolicyAgent):
             self.end_update(self._backpropagate())
         return flat_gradient(self.model)
 
+    def step_with(self, gradient: torch.Tensor) -> None:
+        self.network.optimizer.load_gradient(gradient)
+        self.optimizer_step()
+
     def _backpropagate(self) -> dict[str, float]:
         """Store the gradient of the loss, and return the loss's three terms.
 

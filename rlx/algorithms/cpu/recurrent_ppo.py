@@ -64,6 +64,10 @@ class FastRecurrentPPOAgent(FastPPOAgent):
             self.update()
         return flat_gradient(self.model)
 
+    def step_with(self, gradient: torch.Tensor) -> None:
+        self.network.optimizer.load_gradient(gradient)
+        self.optimizer_step()
+
     # The rollout.
 
     def _collect_steps(self, env: VecEnv) -> None:

@@ -283,8 +283,12 @@ class OnPolicyAgent(SB3Agent):
         """Make one update with what `compute_gradient` returned, or a mean of several such."""
         self.update_learning_rate(self.policy.optimizer)
         with self._learning():
-            gradients.apply_gradient(self.model, gradient, self.model.max_grad_norm)
+            self.step_with(gradient)
         self.n_updates += 1
+
+    def step_with(self, gradient: torch.Tensor) -> None:
+        """Clip a flat gradient, and take the optimiser's step with it."""
+        gradients.apply_gradient(self.model, gradient, self.model.max_grad_norm)
 
     def run_own_learn(self, before_rollout: Callable[[], bool]) -> bool:
         collect, train = self.model.collect_rollouts, self.model.train

@@ -88,16 +88,18 @@ def predict_with_masks(
 def masking_rollouts(model: Any) -> Iterator[None]:
     """Inside the block, sb3-contrib's rollout acts under the masks, and stores them."""
     policy, buffer, forward = model.policy, model.rollout_buffer, model.policy.forward
-    start = model.num_timesteps
+    stored_step = None
 
-    def masked_forward(*arguments: Any, **keywords: Any) -> Any:
-        # A call after the environments have stepped, or after the last step, is a callback's.
-        has_stepped = model.num_timesteps != start + buffer.pos * model.n_envs
-        if has_stepped or buffer.full:
-            return forward(*arguments, **keywords)
-        buffer.action_masks[buffer.pos] = masks = current_masks(model)
-        with masking(policy, lambda: masks):
-            return forward(*arguments, **keywords)
+    def masked_forward(
+        obs: Any, lstm_states: Any, episode_starts: Tensor, *arguments: Any, **keywords: Any
+    ) -> Any:
+        nonlocal stored_step
+        # A callback may call this too: with other observations, or after the environments' step.
+        is_of_rollout = len(episode_starts) == model.n_envs and not buffer.full
+        if is_of_rollout and buffer.pos != stored_step:
+            buffer.action_masks[buffer.pos], stored_step = current_masks(model), buffer.pos
+        with masking(policy, lambda: buffer.action_masks[buffer.pos] if is_of_rollout else None):
+            return forward(obs, lstm_states, episode_starts, *arguments, **keywords)
 
     def predict(*arguments: Any, **keywords: Any) -> Any:
         return predict_with_masks(model, *arguments, **keywords)

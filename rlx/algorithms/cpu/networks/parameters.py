@@ -144,6 +144,18 @@ class FlatOptimizer:
             finally:
                 options["params"] = all_parameters
 
+    def load_gradient(self, gradient: torch.Tensor) -> None:
+        """Make what `flat_gradient` returned the gradient of the next step."""
+        parameters = self.torch_optimizer.param_groups[0]["params"]
+        sizes = [parameter.numel() for parameter in parameters]
+        *parts, flags = gradient.split([*sizes, len(parameters)])
+        grads = dict(zip(self.flat.parameters, self._grads, strict=True))
+        for parameter, part, flag in zip(parameters, parts, flags.tolist(), strict=True):
+            if parameter in grads:
+                grads[parameter].copy_(part.view(parameter.shape))
+            else:
+                parameter.grad = part.view(parameter.shape).clone() if flag else None
+
     def has_equal_step_counts(self) -> bool:
         """Return whether all parameters have had equally many steps, as the C code assumes."""
         return len(set(self._step_counts.tolist())) < 2
