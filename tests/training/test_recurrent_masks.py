@@ -15,7 +15,7 @@ from rlx.errors import InputError
 
 DOORS = "env=memory_task:Doors-v0", "algo=recurrent_ppo"
 SMALL = "algo.use_masks=true", "n_envs=2", "algo.n_steps=16", "algo.batch_size=12"
-SMALL += "algo.n_epochs=1", "algo.policy_kwargs.lstm_hidden_size=8"
+SMALL += "hardware.vec=inline", "algo.n_epochs=1", "algo.policy_kwargs.lstm_hidden_size=8"
 LOAD = """
 import sys; sys.modules["rlx"] = None
 from sb3_contrib import RecurrentPPO
