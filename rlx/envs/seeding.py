@@ -5,6 +5,7 @@ with each other and with the agent, their episodes would depend on which process
 """
 
 import contextlib
+import ctypes
 import random
 import sys
 from collections.abc import Iterator
@@ -56,6 +57,19 @@ def _torch_generators() -> tuple[Any, ...]:
     return (torch.default_generator, *torch.cuda.default_generators) if torch else ()
 
 
+def _state_memory(generator: random.Random) -> memoryview:
+    """Return the memory that holds a Python generator's state. It is valid while that lives.
+
+    Copying it takes a thirtieth of the time of `setstate`, which costs as much as a cheap step.
+    """
+    start, end = object.__basicsize__, random.Random.__mro__[1].__basicsize__
+    return memoryview((ctypes.c_char * (end - start)).from_address(id(generator) + start)).cast("B")
+
+
+_GLOBAL_GENERATOR: random.Random = random.seed.__self__  # type: ignore[attr-defined]
+_GLOBAL_STATE = _state_memory(_GLOBAL_GENERATOR)
+
+
 class EnvRng:
     """One environment's state of the global generators, which a `with` block swaps in.
 
@@ -70,7 +84,7 @@ class EnvRng:
         self._torch_states: list[Any] = []
 
     def __enter__(self) -> None:
-        random.setstate(self._python_state)
+        _GLOBAL_STATE[:], _GLOBAL_GENERATOR.gauss_next = self._python_state, None  # type: ignore[attr-defined]
         set_bit_generator(self._numpy)
         if self._with_torch:
             for number, generator in enumerate(_torch_generators()):
@@ -80,7 +94,7 @@ class EnvRng:
                     generator.manual_seed(self._seed)
 
     def __exit__(self, *_: object) -> None:
-        # Reading Python's state is slow. One draw shows whether the block has drawn at all.
+        # One draw shows whether the block has drawn at all. If so, the next gets a new seed.
         if random.getrandbits(64) != self._next_draw:
             self._python.seed(random.getrandbits(64))
             self._save_python_state()
@@ -89,7 +103,9 @@ class EnvRng:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the generators. They go on changing, so pickle them at once."""
-        return {"python": self._python_state, "numpy": self._numpy, "torch": self._torch_states}
+        python = random.Random()
+        _state_memory(python)[:] = self._python_state
+        return {"python": python.getstate(), "numpy": self._numpy, "torch": self._torch_states}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore what `state_dict` returned."""
@@ -98,7 +114,7 @@ class EnvRng:
         self._numpy, self._torch_states = state["numpy"], state["torch"]
 
     def _save_python_state(self) -> None:
-        self._python_state = self._python.getstate()
+        self._python_state = _state_memory(self._python).tobytes()
         self._next_draw = self._python.getrandbits(64)
 
 

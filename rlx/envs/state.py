@@ -10,6 +10,7 @@ import dis
 import functools
 import itertools
 import pickle
+import struct
 import zlib
 from collections import deque
 from collections.abc import Iterable, Mapping
@@ -41,6 +42,7 @@ _NOT_SEARCHED = gym.Env, gym.Space, gym.envs.registration.EnvSpec, ModuleType, t
 _MAX_SAVED_BYTES = 4 << 20
 # A checksum looks this far into an attribute, so that taking one stays fast.
 _MAX_CHECKSUM_BYTES, _MAX_CHECKSUM_ITEMS, _MAX_CHECKSUM_DEPTH = 1 << 16, 32, 2
+_FLOAT = struct.Struct("d")
 
 Numbers = dict[tuple[str, ...], Any]  # numbers and arrays, by the attributes that lead to each
 
@@ -166,6 +168,10 @@ def _is_numeric(value: object) -> bool:
 
 def add_to_checksum(value: Any, checksum: int) -> int:
     """Extend a CRC-32 by an observation or a reward."""
+    if type(value) is np.ndarray:
+        return zlib.crc32(value.tobytes(), checksum)
+    if isinstance(value, float):
+        return zlib.crc32(_FLOAT.pack(value), checksum)
     if isinstance(value, dict | tuple):
         for part in value.values() if isinstance(value, dict) else value:
             checksum = add_to_checksum(part, checksum)

@@ -24,10 +24,11 @@ from rlx.algorithms.cpu.networks.policies import ActorCritic, clip
 from rlx.algorithms.sb3.agents import OnPolicyAgent
 from rlx.distributed.group import SINGLE_PROCESS, ProcessGroup
 from rlx.envs.vec_env import as_array_step, step_arrays_of
-from rlx.envs.vector.base import take_rows
+from rlx.envs.vector.base import arrays_in, take_rows
 
-# The values and log-probabilities of this many steps are computed in one batch.
-_STEPS_PER_BATCH = 32
+# The values and log-probabilities of this many steps are computed in one batch, or of fewer if
+# they would have more rows than fit in the cache.
+_STEPS_PER_BATCH, _ROWS_PER_BATCH = 32, 1024
 # A CNN's stream caches its work on the images that it has seen. A rollout that is longer than one
 # batch starts a new stream this often, since images that hardly repeat would fill the memory.
 _STEPS_PER_STREAM = 8
@@ -127,7 +128,7 @@ class FastOnPolicyAgent(FastAgent, OnPolicyAgent):
         action_shape = (env.num_envs, *(model.action_space.shape or ()))
         clip_actions, steps_per_stream = _make_action_clipper(model), _steps_per_stream(n_steps)
         observations, episode_starts = self.last_obs, self.last_episode_starts
-        step_arrays = step_arrays_of(env)
+        step_arrays, batch_length = step_arrays_of(env), steps_per_batch(env.num_envs)
         features: list[np.ndarray] = []  # of the steps that have no values yet
         masks = None
         buffer.reset()
@@ -154,8 +155,8 @@ class FastOnPolicyAgent(FastAgent, OnPolicyAgent):
             buffer.episode_starts[step] = episode_starts
             episode_starts = dones
             if cut_short is not None:
-                buffer.rewards[step, cut_short] += model.gamma * network.predict_values(final_obs)
-            if len(features) == _STEPS_PER_BATCH or step == n_steps - 1:
+                buffer.rewards[step, cut_short] += model.gamma * _final_values(network, final_obs)
+            if len(features) == batch_length or step == n_steps - 1:
                 self._evaluate_steps(step + 1, features)
                 features = []
 
@@ -300,7 +301,7 @@ class _CallbackRollout:
     def _terminal_values(self, final_obs: Observations) -> torch.Tensor:
         policy = self._model.policy
         if self._is_fast():
-            values = torch.tensor(self._network.predict_values(final_obs))
+            values = torch.tensor(_final_values(self._network, final_obs))
         else:
             with torch.no_grad():
                 values = policy.predict_values(policy.obs_to_tensor(final_obs)[0]).flatten()
@@ -343,6 +344,24 @@ class _LazyDistribution:
             with torch.no_grad():
                 self._cached = self._policy.get_distribution(*self._arguments).distribution
         return self._cached
+
+
+def steps_per_batch(n_envs: int) -> int:
+    """Return for how many steps of a rollout the values are computed together."""
+    return max(min(_STEPS_PER_BATCH, _ROWS_PER_BATCH // n_envs), 1)
+
+
+def padded_rows(count: int) -> np.ndarray:
+    """Return `count` row numbers, repeated up to a power of two.
+
+    A network keeps memory for each size of batch, and any number of episodes may end in a step.
+    """
+    return np.arange(1 << (count - 1).bit_length()) % count
+
+
+def _final_values(network: ActorCritic, final_obs: Observations) -> np.ndarray:
+    count = len(arrays_in(final_obs)[0])
+    return network.predict_values(take_rows(final_obs, padded_rows(count)))[:count]
 
 
 def _steps_per_stream(n_steps: int) -> int:

@@ -296,8 +296,7 @@ def check_finite(batch: Observation, what: str, indices: np.ndarray | None = Non
     if isinstance(batch, dict):
         for part in batch.values():
             check_finite(part, what, indices)
-    # A dot product is several times faster than testing each value, but it can overflow.
-    elif batch.dtype.kind == "f" and not math.isfinite(np.vdot(batch, batch)):
+    elif batch.dtype.kind == "f" and not math.isfinite(_quick_total(batch)):
         for position in np.argwhere(~np.isfinite(batch)):
             index = position[0] if indices is None else indices[position[0]]
             value = batch[tuple(position)]
@@ -305,3 +304,9 @@ def check_finite(batch: Observation, what: str, indices: np.ndarray | None = Non
                 f"Environment {index} returned a NaN or infinite {what} ({value}). "
                 "Nothing was learnt from it. Mend the environment, then resume."
             )
+
+
+def _quick_total(batch: np.ndarray) -> float:
+    """Return a sum that is finite only if all values are. That is faster than testing each."""
+    flat = batch.ravel()
+    return sum(flat.tolist()) if flat.size <= 32 else np.vdot(flat, flat)

@@ -373,7 +373,9 @@ class _UserEnvCopy(_EnvCopy):
         self._history = add_to_checksum(reward, add_to_checksum(observation, self._history))
         if len(self._trail) < _MAX_TRAIL_LENGTH:
             self._trail.append(self._history)
-        return result if type(reward) is float else (observation, as_number(reward), *result[2:])
+        return (
+            result if isinstance(reward, float) else (observation, as_number(reward), *result[2:])
+        )
 
     def _seed_spaces(self, seed: int) -> None:
         for number, name in enumerate(_SPACES, 1):
