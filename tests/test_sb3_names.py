@@ -46,6 +46,7 @@ PRIVATE_NAMES = {
         "_store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)",
     ],
     "RecurrentPPO": ["_last_lstm_states"],
+    "RecurrentRolloutBuffer": ["_get_samples(batch_inds, env_change, env)"],
     "ARS": ["_do_one_update(callback, async_eval)"],
     "ActorCriticPolicy": [
         "_predict(observation, deterministic)",
@@ -75,6 +76,8 @@ def example(kind):
             return stable_baselines3.DQN("MlpPolicy", "CartPole-v1", buffer_size=10, device="cpu")
         case "RecurrentPPO":
             return sb3_contrib.RecurrentPPO("MlpLstmPolicy", "CartPole-v1", device="cpu")
+        case "RecurrentRolloutBuffer":
+            return example("RecurrentPPO").rollout_buffer
         case "ARS":
             return sb3_contrib.ARS("LinearPolicy", "CartPole-v1", device="cpu")
         case "ActorCriticPolicy":

@@ -20,6 +20,7 @@ from rlx.algorithms.policy import by_key
 from rlx.algorithms.reset_steps import ResetSteps
 from rlx.algorithms.resources import torch_threads
 from rlx.algorithms.sb3.agents import ARSAgent, OnPolicyAgent, SB3Agent, adapter_for
+from rlx.algorithms.sb3.recurrent_masks import enable_masks
 from rlx.algorithms.sb3.subclass import build_subclass
 from rlx.algorithms.vec_normalize import Normalizer
 from rlx.config.algorithms import AlgoConfig, OffPolicyConfig, algorithm_of
@@ -57,7 +58,7 @@ def build_agent(
                 seed=config.seed,
                 device=device,
                 group=group,
-                ranks=config.hardware.world_size,
+                ranks=group.size,
                 has_callbacks=has_callbacks,
             )
         else:
@@ -81,6 +82,8 @@ def build_agent(
             buffer.reset()
         if config.normalize.actions:
             agent.action_scale = scale_actions(agent.model)
+        if getattr(algo, "use_masks", False):
+            enable_masks(agent.model)
     # These go into model.zip, so that it can say what it needs if it is copied alone.
     env_keys = masked(config.to_dict()["env"], "env")
     vars(model)["trained_with"] = {"env": env_keys, "subclass": algo._target_}

@@ -41,7 +41,7 @@ from hydra.types import RunMode
 from omegaconf import MISSING, DictConfig, OmegaConf, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from rlx.config.algorithms import MaskablePPOConfig, is_policy_path
+from rlx.config.algorithms import MaskablePPOConfig, RecurrentPPOConfig, is_policy_path
 from rlx.config.environments import is_id
 from rlx.config.general_recipe import Task, general_values, wants_copies
 from rlx.config.hydra_errors import hint_for_unknown_key, missing_option_error, plain_error
@@ -188,7 +188,8 @@ class Resolver:
         recipe, may_choose_algo = resolved.recipe, not resolved.is_algo_chosen
         # No task with an entry has masks of its own, but a wrapper may add them.
         may_have_masks = recipe.looks_at_task and bool(resolved.tree.env.get("wrappers"))
-        if not (recipe.is_general or (may_have_masks and may_choose_algo)):
+        may_use_masks = may_choose_algo or "use_masks" in resolved.tree.algo
+        if not (recipe.is_general or (may_have_masks and may_use_masks)):
             return resolved
         draft = resolved.draft
         task = self._task(draft, recipe.is_general and wants_copies(draft), inspect)
@@ -196,9 +197,11 @@ class Resolver:
             words = ["algo=maskable_ppo", *resolved.words, *resolved.hydra_words]
             number = OmegaConf.select(resolved.tree, "hydra.job.num")
             return self.fit(self.resolve(words, number), inspect)
-        if not (task and recipe.is_general):
+        if not task:
             return resolved
-        values = general_values(draft, task)
+        values = general_values(draft, task) if recipe.is_general else {}
+        if _suits_recurrent_masks(draft, task):
+            values["algo.use_masks"] = True
         for key, value in values.items():
             OmegaConf.update(resolved.tree, key, value, force_add=True)
         origins = resolved.origins | dict.fromkeys(values, Origin.RECIPE)
@@ -413,6 +416,14 @@ def _suits_maskable_ppo(config: TrainConfig, task: Task) -> bool:
     shared_keys = defaults(MaskablePPOConfig).keys() - {"_target_", "rollout_buffer_class"}
     has_own_policy = is_policy_path(config.algo.policy)
     return task.has_masks and not (task.is_continuous or has_own_policy or own_keys - shared_keys)
+
+
+def _suits_recurrent_masks(config: TrainConfig, task: Task) -> bool:
+    """Return whether recurrent PPO is to use the task's masks. User code may do its own masking."""
+    algo = config.algo
+    is_stock = isinstance(algo, RecurrentPPOConfig) and not algo._target_
+    is_unset = config.origin("algo.use_masks") is Origin.DEFAULT
+    return is_stock and is_unset and task.has_masks and not task.is_continuous
 
 
 def _add_recipe(

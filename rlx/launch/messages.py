@@ -50,9 +50,10 @@ def log_opening(config: TrainConfig) -> None:
     if trial.has_masks and not algorithm_of(algo).masked:
         log.warning(
             "%s has action_masks(), which %s ignores, so it will get actions that are masked. "
-            "algo=maskable_ppo keeps to them.",
+            "%s keeps to them.",
             env.name,
             algo.name,
+            "algo.use_masks=true" if hasattr(algo, "use_masks") else "algo=maskable_ppo",
         )
     if unseen := [key for key in env.info_sums if trial.steps and key not in trial.info_keys]:
         log.warning(

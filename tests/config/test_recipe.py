@@ -117,6 +117,15 @@ def test_masks_choose_maskable_ppo_unless_an_algorithm_was_chosen(tmp_path):
         assert fitted(words, **masks).algo.name == "ppo"
 
 
+def test_masks_reach_recurrent_ppo_unless_they_were_turned_off():
+    masks = {"has_masks": True, "is_continuous": False}
+    for words in "", "env=cartpole env.wrappers=[mine.Masks]":
+        assert fitted(f"{words} algo=recurrent_ppo", **masks).algo.use_masks
+    for words in "algo.use_masks=false", "algo._target_=mine.Mine", "recipe=sb3":
+        assert not fitted(f"algo=recurrent_ppo {words}", **masks).algo.use_masks
+    assert not fitted("algo=recurrent_ppo", is_continuous=False).algo.use_masks
+
+
 @pytest.mark.parametrize(
     "env", ["env=hopper", "env=LunarLander-v3", "env=mine:Mine-v0", "algo=ars"]
 )

@@ -7,7 +7,7 @@ import pytest
 import torch
 from fast.twins import CHOICES, FORCES, IMAGES, VECTORS, Case, Wander, train
 from gymnasium import spaces
-from sb3_contrib import RecurrentPPO
+from sb3_contrib import TRPO
 from stable_baselines3 import A2C, DQN, PPO
 from stable_baselines3.common.buffers import ReplayBuffer, RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
@@ -18,7 +18,7 @@ from rlx.algorithms.cpu.networks import kernels
 from rlx.algorithms.host_memory import PinnedReplayBuffer, PinnedRolloutBuffer
 from rlx.algorithms.resources import use_threads
 from rlx.algorithms.sb3.agents import OnPolicyAgent
-from rlx.config.algorithms import A3CConfig, algorithm_of
+from rlx.config.algorithms import ALGORITHMS
 
 CPU = torch.device("cpu")
 
@@ -53,9 +53,9 @@ def test_uncovered_configurations_stay_stock_and_say_so(name, caplog):
 
 
 def test_other_algorithms_stay_stock():
-    entry = algorithm_of(A3CConfig(name="a3c", lstm=True))
-    agent = build_fast_agent(entry, {"policy": "MlpLstmPolicy"}, ppo().env(), seed=0, device=CPU)
-    assert (type(agent), type(agent.model)) == (OnPolicyAgent, RecurrentPPO)
+    entry = ALGORITHMS["trpo"]
+    agent = build_fast_agent(entry, {"policy": "MlpPolicy"}, ppo().env(), seed=0, device=CPU)
+    assert (type(agent), type(agent.model)) == (OnPolicyAgent, TRPO)
 
 
 @pytest.mark.parametrize(
