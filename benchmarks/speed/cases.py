@@ -166,6 +166,17 @@ CASES = {
     ),
 }
 CASES |= {
+    f"lstm-{units}": Case(
+        "recurrent_ppo",
+        "HalfCheetah-v5",  # Its long episodes are sb3-contrib's best case.
+        n_envs=1,
+        window=256,
+        rlx=("env=halfcheetah", "recipe=sb3", f"algo.policy_kwargs.lstm_hidden_size={units}"),
+        arguments={"policy_kwargs": {"lstm_hidden_size": units}},
+    )
+    for units in (64, 256)
+}
+CASES |= {
     "ppo-batched": _normalized_ppo(_SWARM, 1024, is_batched=True, peers=("sbx",)),
     "ppo-hopper-16": _normalized_ppo("Hopper-v5", 16, "mujoco", peers=("sbx", "release")),
     "ppo-walker-16": _normalized_ppo("Walker2d-v5", 16, "mujoco", peers=("sbx", "release")),

@@ -31,9 +31,9 @@ if __name__ == "__main__":
     case = CASES[sys.argv[1]]
     env = make_env(configure(case))
     env.action_space.seed(0)
+    count = min(997, 20_000 // case.n_envs)
     actions = [
-        np.array([env.action_space.sample() for _ in range(case.n_envs)])
-        for _ in range(min(997, 20_000 // case.n_envs))
+        np.array([env.action_space.sample() for _ in range(case.n_envs)]) for _ in range(count)
     ]
     pause_rlx_every(case.window)
     env.reset()

@@ -23,7 +23,12 @@ from stable_baselines3.common.vec_env import (
     VecNormalize,
 )
 
-_CONTRIB = {"tqc": "TQC", "qrdqn": "QRDQN", "maskable_ppo": "MaskablePPO"}
+_CONTRIB = {
+    "tqc": "TQC",
+    "qrdqn": "QRDQN",
+    "maskable_ppo": "MaskablePPO",
+    "recurrent_ppo": "RecurrentPPO",
+}
 
 
 class SwarmVecEnv(VecEnv):
@@ -79,6 +84,8 @@ def build(case: Case, library: str, vec: str) -> Any:
     policy = "CnnPolicy" if case.atari else "MlpPolicy"
     if isinstance(env.observation_space, spaces.Dict):
         policy = "MultiInputPolicy"
+    if case.algo == "recurrent_ppo":
+        policy = policy.replace("Policy", "LstmPolicy")
     module = "sb3_contrib" if case.algo in _CONTRIB else "stable_baselines3"
     classes = importlib.import_module("sbx" if library == "sbx" else module)
     algorithm = getattr(classes, _CONTRIB.get(case.algo, case.algo.upper()))

@@ -43,6 +43,7 @@ class Task:
     fixed_size: int | None  # of a batched simulator whose size rlx cannot choose
     one_copy_because: str | None
     episode_length: int | None  # of a random episode, if one ended
+    has_acting_callback: bool  # it may give the policy observations of its own, which are raw
     subclass_values: dict[str, Any]  # under dotted keys
     initial_layers: dict[str, Any]  # the `policy_kwargs` that shape the network of `init=`
 
@@ -79,6 +80,8 @@ def general_values(config: TrainConfig, task: Task) -> dict[str, Any]:
     credit = config.tuned_by or "rlx's general recipe"
     if task.one_copy_because and "n_envs" in keys.chosen:
         credit += f", on one copy because {task.one_copy_because}"
+    if task.has_acting_callback and not keys.is_set("normalize.obs"):
+        credit += ", on raw observations because a callback asks the policy for actions"
     return keys.chosen | {"tuned_by": credit}
 
 
@@ -137,7 +140,9 @@ def _normalization(keys: _Keys) -> None:
     numbers = [key for key, part in task.observations.items() if part is Part.NUMBERS]
     # A network of the user's may read a number as an index or a flag, so it gets them as they are.
     is_own = keys.has_own_policy or keys.get("algo.policy_kwargs.features_extractor_class")
-    if numbers and not (is_own or (task.has_images and task.adapts_images)):
+    if numbers and not (
+        is_own or task.has_acting_callback or (task.has_images and task.adapts_images)
+    ):
         is_on = keys.choose("normalize.obs", True)
         if is_on and task.has_images:
             keys.choose("normalize.obs_keys", numbers)

@@ -62,8 +62,7 @@ class Recipe:
             always = shipped_table(self.algo).get("always", {})
             return merged(always, zoo_values(self.zoo_file, self.family, task))
         table, own_table = shipped_table(self.algo), _own_table(self.algo)
-        has_sb3_defaults = self.name == "sb3" and self.algo not in _NOT_IN_SB3
-        entry = {} if has_sb3_defaults else table.get("default", {})
+        entry = default_entry(self.name, self.algo)
         if self.is_general and (name := self._find(own_table)):
             entry = merged(entry, {"tuned_by": f"rlx's recipe, entry {name}"} | own_table[name])
         elif self.name != "sb3" and (name := self._find(table)):
@@ -86,6 +85,12 @@ class Recipe:
         by_id = entry_name(self.env_id, table) if self.env_id and is_id(self.env_id) else None
         preset = None if is_id(self.env_choice) else self.env_choice
         return next((name for name in (by_id, preset, self._task_family) if name in table), None)
+
+
+def default_entry(recipe: str, algo: str) -> dict[str, Any]:
+    """Return the values that a task without an entry gets in place of SB3's defaults."""
+    has_sb3_defaults = recipe == "sb3" and algo not in _NOT_IN_SB3
+    return {} if has_sb3_defaults else shipped_table(algo).get("default", {})
 
 
 @functools.cache

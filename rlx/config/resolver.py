@@ -250,7 +250,7 @@ class Resolver:
 
     def _task(self, config: TrainConfig, with_copies: bool, inspect: Inspect | None) -> Task | None:
         subclass = config.algo if config.algo._target_ else None
-        key = digest(repr((vars(config.env), subclass, config.init, with_copies)))
+        key = digest(repr((vars(config.env), subclass, config.callbacks, config.init, with_copies)))
         if inspect and key not in self._tasks:
             self._tasks[key] = inspect(config, with_copies)
         return self._tasks.get(key)

@@ -207,7 +207,8 @@ class Evaluator:
         env = dataclasses.replace(
             env, info_keys=[SUCCESS_KEY] if family.is_gymnasium else [], info_sums=[]
         )
-        if family.preferred_backend == "native" and not native_obstacle(env):
+        wants_objects = family.is_gymnasium and hardware.vec in ("inline", "process")
+        if family.preferred_backend == "native" and not (wants_objects or native_obstacle(env)):
             backend = Backend("native", available_cores())
         else:
             # In a worker process, an environment that crashes or hangs cannot stop training.

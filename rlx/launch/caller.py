@@ -59,7 +59,8 @@ class PythonCall:
 
     def inspect_task(self, config: TrainConfig, with_copies: bool) -> Task:
         """Look at the environment that the call gives or names, for the recipe."""
-        return inspect_task(self.with_registered_env(config).new_config(config), with_copies)
+        config = self.with_registered_env(config).new_config(config)
+        return inspect_task(config, with_copies, self.callbacks or ())
 
     def resumed_config(self, config: TrainConfig) -> TrainConfig:
         """Return a stored run's settings with `env` in place of the copy that the run keeps."""

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import re
+from collections.abc import Sequence
 from typing import Any
 
 from gymnasium import Space, spaces
@@ -18,7 +20,7 @@ from rlx.policies.files import find_init
 from rlx.runs.archive import Reference, is_plain, read_attributes
 from rlx.system.children import kill_descendants_on_exit
 from rlx.system.clock import StallWatch, warn_of_stalls
-from rlx.system.user_code import add_to_module_path
+from rlx.system.user_code import add_to_module_path, import_object, names_used_by
 
 _LAYER_KEYS = (
     "net_arch",
@@ -28,12 +30,21 @@ _LAYER_KEYS = (
     "with_bias",
     "squash_output",
 )
+_ACTING_NAMES = {
+    "predict",
+    "evaluate_policy",
+    "obs_to_tensor",
+    "predict_values",
+    "get_distribution",
+}
+_NORMALIZING_NAMES = {"normalize_obs", "sync_envs_normalization", "get_vec_normalize_env"}
 
 
-def inspect_task(config: TrainConfig, with_copies: bool) -> Task:
+def inspect_task(config: TrainConfig, with_copies: bool, callbacks: Sequence[object] = ()) -> Task:
     """Try spare copies of the environment. Raises InputError if it cannot train.
 
-    If `with_copies` is true, also find out whether many copies are cheap and safe.
+    If `with_copies` is true, also find out whether many copies are cheap and safe. `callbacks`
+    are those given from Python.
     """
     check_variables(config.to_dict())
     add_to_module_path(os.getcwd())
@@ -51,6 +62,7 @@ def inspect_task(config: TrainConfig, with_copies: bool) -> Task:
         fixed_size=trial.batch.fixed_size if trial.batch else None,
         one_copy_because=copies.obstacle,
         episode_length=copies.episode_length,
+        has_acting_callback=_has_acting_callback(config, callbacks),
         subclass_values=flatten(own_values, "algo."),
         initial_layers=_initial_layers(config),
     )
@@ -67,6 +79,21 @@ def subclass_defaults(config: TrainConfig) -> dict[str, Any]:
 
     with preserved_rng(), contextlib.closing(trial_env(config)) as env:
         return subclass_values(config.algo, env)
+
+
+def _has_acting_callback(config: TrainConfig, given: Sequence[object]) -> bool:
+    """Return whether a callback's code asks the policy for actions, and knows of no normaliser."""
+    targets = {
+        key: str(x) for key, x in flatten(config.callbacks).items() if key.endswith("_target_")
+    }
+    # A name without a module is one of SB3's own callbacks.
+    named = [
+        import_object(path, f"callbacks.{key}")
+        for key, path in targets.items()
+        if re.search("[.:]", path)
+    ]
+    names = names_used_by([*named, *given, *map(type, given)])
+    return bool(names & _ACTING_NAMES) and not names & _NORMALIZING_NAMES
 
 
 def _initial_layers(config: TrainConfig) -> dict[str, Any]:

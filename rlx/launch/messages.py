@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from rlx.analysis.text import CUT
 from rlx.config.algorithms import algorithm_of, split_schedule
+from rlx.config.recipes import default_entry
 from rlx.config.schema import NormalizeConfig, TrainConfig, traits_of
 from rlx.config.secrets import masked
 from rlx.config.settings import defaults, flatten
@@ -68,7 +69,8 @@ def log_opening(config: TrainConfig) -> None:
 def _source_of_values(config: TrainConfig) -> str:
     if config.tuned_by:
         return f"values from {config.tuned_by}"
-    return "SB3's defaults" + ("" if config.recipe == "sb3" else ": there is no entry for it")
+    owner = "rlx" if default_entry(config.recipe, config.algo.name) else "SB3"
+    return f"{owner}'s defaults" + ("" if config.recipe == "sb3" else ": there is no entry for it")
 
 
 def _chosen_settings(config: TrainConfig) -> list[str]:

@@ -124,6 +124,27 @@ def code_objects(definition: object) -> Iterator[CodeType]:
         yield from code_objects(definition.__code__)
 
 
+def names_used_by(definitions: Iterable[object]) -> set[str]:
+    """Return the names in the code of the user's classes and functions, and of those they name."""
+    names: set[str] = set()
+    pending, seen = list(definitions), set()
+    while pending:
+        definition = pending.pop()
+        is_code = inspect.isclass(definition) or inspect.isfunction(definition)
+        if not is_code or definition in seen or is_library(definition.__module__):
+            continue
+        seen.add(definition)
+        if isinstance(definition, type):
+            pending += [*definition.__bases__, *vars(definition).values()]
+        elif inspect.isfunction(definition):
+            own = {name for code in code_objects(definition) for name in code.co_names}
+            named = [definition.__globals__.get(name) for name in own]
+            modules = [vars(value) for value in named if isinstance(value, ModuleType)]
+            pending += [*named, *(module.get(name) for module in modules for name in own)]
+            names |= own
+    return names
+
+
 def _user_module_of(value: object) -> ModuleType | None:
     """Return the module that `value` is or was defined in, unless that is a library or script."""
     if inspect.isclass(value) or inspect.isfunction(value):

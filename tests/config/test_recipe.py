@@ -18,8 +18,11 @@ TASK = Task(
     adapts_images=False,
     is_continuous=True,
     has_masks=False,
+    is_batched=False,
+    fixed_size=None,
     one_copy_because=None,
     episode_length=100,
+    has_acting_callback=False,
     subclass_values={},
     initial_layers={},
 )

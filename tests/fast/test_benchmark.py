@@ -44,6 +44,7 @@ def recipe(model):
         *("a2c-pacman", "ppo-pacman", "dqn-pacman", "a2c-cartpole", "ppo-hopper", "sac-hopper"),
         *("sac-pendulum", "ppo-pendulum", "ppo-gsde", "ppo-dict", "maskable-ppo", "ppo-extractor"),
         *("tqc-pendulum", "ddpg-pendulum", "qrdqn-cartpole", "sac-her"),
+        *("ppo-batched", "ppo-walker-16", "ppo-own-64", "lstm-64"),
     ],
 )
 def test_both_sides_have_equal_hyperparameters_and_rlx_is_on_a_fast_path(name, speed):

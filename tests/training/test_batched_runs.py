@@ -52,7 +52,7 @@ RESUMED = {
     "with torch's generator": (*simulator("TorchDrift"), *PPO),
     "nested spaces": (*simulator("NestedWalks", mode="SameStep"), *PPO),
     "masks": (*simulator("MaskedWalks"), "algo=maskable_ppo", *PPO[1:]),
-    "recurrent": (*simulator("MaskedWalks"), "algo=recurrent_ppo", *PPO[1:]),
+    "recurrent": (*simulator("MaskedWalks"), "algo=recurrent_ppo", "algo.use_masks=true", *PPO[1:]),
     "in a worker": (*simulator("Walks"), *PPO, "hardware.vec=process"),
     "two ranks": (*simulator("Walks"), *PPO, *NORMALIZED, "hardware.ranks=2"),
     "Gymnasium's CartPole": ("env=CartPole-v1", "hardware.vec=native", *PPO, "recipe=sb3"),

@@ -383,15 +383,6 @@ def _action_masks(env: VecEnv) -> np.ndarray:
     return np.stack(env.env_method("action_masks"))
 
 
-def _truncated_observation(info: dict[str, Any]) -> Observations | None:
-    """Return an episode's last observation if a time limit ended it, so that it is bootstrapped."""
-    return info.get("terminal_observation") if info.get("TimeLimit.truncated") else None
-
-
-def _as_batch(observation: Observations) -> Observations:
-    return map_arrays(lambda part: np.asarray(part)[None], observation)
-
-
 def _store_observations(stored: Observations, step: int, observations: Observations) -> None:
     if isinstance(stored, dict):
         for key, array in stored.items():

@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from rlx.algorithms.cpu.agent import FastAgent
 from rlx.algorithms.cpu.networks.extractors import Observations, TorchExtractor, map_arrays
 from rlx.algorithms.cpu.networks.recurrent import RecurrentActorCritic, Sequences, Step
+from rlx.algorithms.cpu.on_policy import padded_rows, steps_per_batch
 from rlx.algorithms.cpu.ppo import FastPPOAgent, _Minibatch
 from rlx.algorithms.policy import by_key
 from rlx.algorithms.sb3.agents import OnPolicyAgent
@@ -20,9 +21,9 @@ from rlx.algorithms.sb3.namespaces import is_sb3_module
 from rlx.algorithms.sb3.recurrent_masks import current_masks, uses_masks
 from rlx.distributed.gradients import flat_gradient, replaced
 from rlx.distributed.group import SINGLE_PROCESS, ProcessGroup
+from rlx.envs.vec_env import step_arrays_of
+from rlx.envs.vector.base import take_rows
 
-# The values and log-probabilities of this many steps are computed in one batch.
-_STEPS_PER_BATCH = 32
 # A CNN's stream caches its work on the images that it has seen, so it must not live for long.
 _STEPS_PER_STREAM = 8
 
@@ -76,6 +77,7 @@ class FastRecurrentPPOAgent(FastPPOAgent):
         observations, episode_starts = self.last_obs, self.last_episode_starts
         states = np.array([[part.numpy() for part in pair] for pair in self.last_lstm_states])
         states = states[: network.lstm.n_members]
+        step_arrays, batch_length = step_arrays_of(env), steps_per_batch(env.num_envs)
         pending: list[Step] = []  # the steps that have no values yet
         masks = None
         buffer.reset()
@@ -94,19 +96,17 @@ class FastRecurrentPPOAgent(FastPPOAgent):
             states = pending[-1].states
             buffer.actions[step] = actions = network.sample_actions(pending[-1].actor_inputs, masks)
 
-            observations, rewards, episode_starts, infos = env.step(self._for_env(actions))
+            result = step_arrays(self._for_env(actions))
+            observations, rewards, episode_starts, cut_short, final_obs = result
             model.num_timesteps += env.num_envs
 
             buffer.rewards[step] = rewards
-            for index in episode_starts.nonzero()[0].tolist():
-                info, row = infos[index], slice(index, index + 1)
-                self.record_episodes([info], episode_starts[row])
-                final_obs = info.get("terminal_observation")
-                if final_obs is not None and info.get("TimeLimit.truncated"):
-                    batch = map_arrays(lambda part: np.asarray(part)[None], final_obs)
-                    value = self._predict_values(batch, states[:, :, :, row])
-                    buffer.rewards[step, row] += model.gamma * value
-            if len(pending) == _STEPS_PER_BATCH or step == model.n_steps - 1:
+            if cut_short is not None:
+                rows = padded_rows(len(cut_short))
+                final_states = states.take(cut_short[rows], axis=3)
+                values = self._predict_values(take_rows(final_obs, rows), final_states)
+                buffer.rewards[step, cut_short] += model.gamma * values[: len(cut_short)]
+            if len(pending) == batch_length or step == model.n_steps - 1:
                 self._evaluate_pending(step + 1, pending)
                 pending = []
 
