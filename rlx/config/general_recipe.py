@@ -140,9 +140,8 @@ def _normalization(keys: _Keys) -> None:
     numbers = [key for key, part in task.observations.items() if part is Part.NUMBERS]
     # A network of the user's may read a number as an index or a flag, so it gets them as they are.
     is_own = keys.has_own_policy or keys.get("algo.policy_kwargs.features_extractor_class")
-    if numbers and not (
-        is_own or task.has_acting_callback or (task.has_images and task.adapts_images)
-    ):
+    stays_raw = is_own or task.has_acting_callback or (task.has_images and task.adapts_images)
+    if numbers and not stays_raw:
         is_on = keys.choose("normalize.obs", True)
         if is_on and task.has_images:
             keys.choose("normalize.obs_keys", numbers)

@@ -83,14 +83,11 @@ def subclass_defaults(config: TrainConfig) -> dict[str, Any]:
 
 def _has_acting_callback(config: TrainConfig, given: Sequence[object]) -> bool:
     """Return whether a callback's code asks the policy for actions, and knows of no normaliser."""
-    targets = {
-        key: str(x) for key, x in flatten(config.callbacks).items() if key.endswith("_target_")
-    }
-    # A name without a module is one of SB3's own callbacks.
     named = [
         import_object(path, f"callbacks.{key}")
-        for key, path in targets.items()
-        if re.search("[.:]", path)
+        for key, path in flatten(config.callbacks).items()
+        # A name without a module is that of one of SB3's own callbacks.
+        if key.endswith("_target_") and re.search("[.:]", str(path))
     ]
     names = names_used_by([*named, *given, *map(type, given)])
     return bool(names & _ACTING_NAMES) and not names & _NORMALIZING_NAMES

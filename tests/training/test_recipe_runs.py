@@ -8,6 +8,7 @@ import yaml
 from commands import assert_same_run, odd, record
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
+from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from units import Camera, Slider
 
@@ -81,8 +82,8 @@ class Asking(BaseCallback):
 
 
 def test_stock_sb3_a_callback_and_the_export_act_in_the_environments_units(tmp_path, start):
-    callback = Asking()
-    run = train(tmp_path / "run", *slider(**SHIFTED), "total_timesteps=5000", callbacks=callback)
+    callback, words = Asking(), ["total_timesteps=5000", "normalize.obs=true"]
+    run = train(tmp_path / "run", *slider(**SHIFTED), *words, callbacks=callback)
     expected = pushes(deterministic(run), **SHIFTED)
     assert np.mean(np.sign(expected) == np.sign(STATES[:, 1] - STATES[:, 0])) > 0.9
 
@@ -234,3 +235,29 @@ def test_check_recommends_few_steps_for_a_slow_simulator(start):
     words = shlex.split(lines[-1])
     assert words == ["rlx", "train", *odd("Slow"), "algo=dqn", "total_timesteps=60_000"]
     assert "name: dqn" in start(*words[1:], "--cfg", "job").wait().stdout
+
+
+def mean_return(model):
+    return evaluate_policy(model, Slider(), n_eval_episodes=50, warn=False)[0]
+
+
+class Playing(BaseCallback):
+    def _on_step(self):
+        return True
+
+    def _on_training_end(self):
+        self.score = mean_return(self.model)
+
+
+class NormalizingItself(Playing):
+    def _on_training_end(self):
+        self.model.predict(self.model.get_vec_normalize_env().normalize_obs(np.zeros(2)))
+
+
+def test_a_callback_that_plays_by_itself_gets_a_policy_for_raw_observations(tmp_path):
+    callback = Playing()
+    run = train(tmp_path / "run", *slider(), "total_timesteps=5000", callbacks=callback)
+    assert not run.config.normalize.obs and "raw observations" in run.config.tuned_by
+    assert callback.score == pytest.approx(run.evaluate(50).mean, abs=0.7)
+    words = *slider(), "total_timesteps=50"
+    assert train(tmp_path / "own", *words, callbacks=NormalizingItself()).config.normalize.obs
