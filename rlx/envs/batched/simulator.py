@@ -95,6 +95,7 @@ class Simulator(VectorEnv):
         self.env, self.size = env, int(_required(env, "num_envs", "the number of copies"))
         self.num_envs = min(count, self.size)
         self.observation_space, self.action_space = map(copy.deepcopy, self._spaces())
+        self._made_up_space = copy.deepcopy(self.action_space)  # see `_own_actions`
         refuse_normalizers(env)
         self._info_keys, self._sum_keys = info_keys, info_sums
         self._all = np.arange(self.size)
@@ -112,6 +113,7 @@ class Simulator(VectorEnv):
         # The simulator gets its actions in the kind of array that it returns.
         self._to_own_array = converter_like(observations)
         self.sums[:], self.awaiting_reset = 0, None
+        self._made_up_space.seed(0)
         return self._visible(self._copy(observations))
 
     def step(
@@ -201,14 +203,16 @@ class Simulator(VectorEnv):
         pairs = zip(rows, sums.tolist(), strict=True)
         return [(*map(row.get, self._info_keys), *totals) for row, totals in pairs]
 
-    def _own_actions(self, actions: Any) -> Any:
-        """Return the actions as the simulator takes them, with some for the unseen copies."""
-        if self.size > self.num_envs:
+    def _own_actions(self, actions: Any, *, are_ignored: bool = False) -> Any:
+        """Return the actions as the simulator takes them, with some for the unseen copies.
+
+        It may check even an action that it ignores against its masks.
+        """
+        if made_up := range(0 if are_ignored else self.num_envs, self.size):
             actions = map_nested(lambda array: array[self._all % self.num_envs], actions)
             if self.has_attr([0], "action_masks")[0] and isinstance(actions, np.ndarray):
-                unseen = range(self.num_envs, self.size)
-                masks = self.env_method(unseen, "action_masks")
-                actions[unseen] = [random_action(self.action_space, mask) for mask in masks]
+                masks = self.env_method(made_up, "action_masks")
+                actions[made_up] = [random_action(self._made_up_space, mask) for mask in masks]
         return map_nested(self._to_own_array, actions)
 
     def _copy(self, observations: Any) -> Observation:
@@ -293,7 +297,7 @@ class GymnasiumSimulator(Simulator):
         visible = done[done < self.num_envs]
         if len(visible) == self.num_envs:
             # No copy has an episode to go on with, so the reset step can be taken at once.
-            first = self._step(self._own_actions(actions)).observations
+            first = self._step(self._own_actions(actions, are_ignored=True)).observations
             set_rows(result.observations, self._all, first)
         elif visible.size:
             self.awaiting_reset = visible
