@@ -238,6 +238,7 @@ CASES = {
         DQN, NOISE, CHOICES, {"batch_size": 70, "policy_kwargs": _SMALL_CNN | _STEADY}
     ),
     "sac": Case(SAC, VECTORS, FORCES, normalize=True),
+    "sac-n-step-normalized": Case(SAC, VECTORS, FORCES, {"n_steps": 3}, normalize=True),
     "sac-fixed-entropy": Case(
         SAC,
         VECTORS,
