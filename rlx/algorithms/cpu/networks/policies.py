@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from rlx.algorithms.cpu.networks import distributions, kernels
 from rlx.algorithms.cpu.networks.convolutions import CnnExtractor, Forward, reorder_weights
-from rlx.algorithms.cpu.networks.dense import Mlp, MlpPass
+from rlx.algorithms.cpu.networks.dense import Mlp, MlpPass, as_floats
 from rlx.algorithms.cpu.networks.distributions import HALF_LOG_2PI, Noise, StateDependentNoise
 from rlx.algorithms.cpu.networks.extractors import (
     Extractor,
@@ -282,7 +282,7 @@ class _GaussianHead:
 
     def act(self, latent: np.ndarray) -> np.ndarray:
         noise = self._noise((len(latent), self._action_dim))
-        return self._squash(self._mean_and_log_std(latent), noise)[0]
+        return self._squash(self._mean_and_log_std.forward(latent), noise)[0]
 
     def sample(self, latent: np.ndarray, batch_size: int) -> _HeadSample:
         mlp_pass, shape = self._mean_and_log_std.forward(latent), (batch_size, self._action_dim)
@@ -290,16 +290,16 @@ class _GaussianHead:
         noise = np.empty((2 * batch_size, self._action_dim), np.float32)
         noise[:batch_size] = self._noise(shape)
         noise[batch_size:] = self._noise(shape)
-        actions, log_probs = self._squash(mlp_pass.outputs, noise)
+        actions, log_probs = self._squash(mlp_pass, noise)
 
         def backward(action_grad: np.ndarray, log_prob_grad: float) -> np.ndarray:
             output_grad = np.empty((2, *shape), np.float32)
             self._library.squashed_gaussian_backward(
-                floats(mlp_pass.outputs),
+                mlp_pass.outputs_pointer,
                 floats(noise),
                 *noise.shape,
                 floats(actions),
-                floats(action_grad.astype(np.float32)),
+                as_floats(action_grad, batch_size * self._action_dim),
                 log_prob_grad,
                 batch_size,
                 floats(output_grad),
@@ -308,10 +308,17 @@ class _GaussianHead:
 
         return actions, log_probs, backward
 
-    def _squash(self, outputs: np.ndarray, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        actions, log_probs = np.empty_like(noise), np.empty((len(noise), 1), np.float32)
+    def _squash(self, mlp_pass: MlpPass, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        actions, log_probs = (
+            np.empty(noise.shape, np.float32),
+            np.empty((len(noise), 1), np.float32),
+        )
         self._library.squashed_gaussian_forward(
-            floats(outputs), floats(noise), *noise.shape, floats(actions), floats(log_probs)
+            mlp_pass.outputs_pointer,
+            floats(noise),
+            *noise.shape,
+            floats(actions),
+            floats(log_probs),
         )
         return actions, log_probs
 

@@ -94,7 +94,12 @@ VECTORISED static void sum_squares(const void *job, int64_t part) {
     const NormJob squares = *(const NormJob *)job;
     const Range range = split_range(squares.count, part, count_parts(squares.count));
     const float *values = squares.values + range.start, *end = values + range.count;
-    Vector sums = {0};
+    /* Several sums are under way at once, since each addition waits for the one before it. */
+    Vector partial_sums[4] = {{0}};
+    for (; values + 4 * LANES <= end; values += 4 * LANES)
+        for (int k = 0; k < 4; k++)
+            partial_sums[k] += ((const Vector *)values)[k] * ((const Vector *)values)[k];
+    Vector sums = partial_sums[0] + partial_sums[1] + partial_sums[2] + partial_sums[3];
     for (; values + LANES <= end; values += LANES)
         sums += *(const Vector *)values * *(const Vector *)values;
     double sum = 0;
