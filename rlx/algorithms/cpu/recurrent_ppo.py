@@ -54,7 +54,8 @@ class FastRecurrentPPOAgent(FastPPOAgent):
         if self.has_callbacks:
             return OnPolicyAgent.fill_rollout_buffer(self)
         self.begin_rollout()
-        self._collect_steps(self.model.env)
+        with self.network.drawing_ahead(self.model.n_steps, self.model.n_envs):
+            self._collect_steps(self.model.env)
         return True
 
     def compute_gradient(self) -> torch.Tensor:
