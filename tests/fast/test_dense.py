@@ -66,8 +66,21 @@ def test_networks_of_any_size(widths, activation, members, counts, threads):
         assert_same_as_torch(widths, activation, members, max(counts), min(counts))
 
 
+@pytest.mark.parametrize(("members", "count"), [(1, 256), (2, 700), (1, 4500)])
+def test_large_batches_on_any_number_of_threads(members, count):
+    widths, gradients = [5, 40, 64, 3], set()
+    assert_same_as_torch(widths, nn.Tanh, members, count, count)
+    for threads in 1, 2, 7:
+        _, flat, network = ensemble(widths, nn.Tanh, members)
+        with use_threads(threads):
+            mlp_pass = network.forward(torch.randn(count, 5).numpy())
+            network.backward(mlp_pass, mlp_pass.outputs)
+        gradients.add(flat.grad.numpy().tobytes())
+    assert len(gradients) == 1
+
+
 @pytest.mark.usefixtures("portable_build")
-@pytest.mark.parametrize("count", [1, 70])
+@pytest.mark.parametrize("count", [1, 70, 300])
 def test_the_build_for_other_processors(count):
     assert_same_as_torch([5, 70, 64, 3], nn.Tanh, 2, count, count)
 

@@ -21,6 +21,11 @@ ACTIVATIONS = {
     nn.LeakyReLU: "LEAKY_RELU",
 }
 _CACHE_LINE_BYTES = 64
+# How the backward pass of a small network splits its batch; see `DensePass` in kernels.h. The split
+# must not depend on the number of threads, since it decides the rounding.
+_MAX_SHARDED_PARAMETERS = 1 << 15
+_MIN_SHARD_ROWS = 128
+_MAX_SHARDS = 32
 
 
 class MlpPass:
@@ -54,6 +59,13 @@ class MlpPass:
         self.outputs_pointer = floats(self.outputs)
         self.output_grad_pointer = floats(self.output_grad)
 
+        n_parameters = sum((layers[i].inputs + 1) * layers[i].outputs for i in range(depth))
+        n_shards = 1
+        if n_parameters <= _MAX_SHARDED_PARAMETERS:
+            n_shards = min(batch_size // _MIN_SHARD_ROWS, _MAX_SHARDS)
+        size = n_members * n_shards * n_parameters if n_shards > 1 else 0
+        self._shard_grads = _aligned_array(size)
+
         fields = {
             "layers": layers,
             "members": n_members,
@@ -64,6 +76,9 @@ class MlpPass:
             "activations": floats(self._memory[0]),
             "activation_grads": floats(self._memory[1]),
             "input_grad": floats(self.input_grad),
+            "shards": n_shards,
+            "n_parameters": n_parameters,
+            "shard_grads": floats(self._shard_grads),
         }
         self.pointer = ffi.new("DensePass *", fields)
 

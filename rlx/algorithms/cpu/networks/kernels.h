@@ -34,6 +34,10 @@ typedef struct {
     float *activations;      /* for each layer in turn, (members, batch_size, outputs) */
     float *activation_grads; /* the same shape */
     float *input_grad;       /* (members, batch_size, inputs of the first layer) */
+    /* If there are several shards, each has an equal part of the rows and its own gradient of the
+     * weights and biases. That suits a large batch of a small network. */
+    int64_t shards, n_parameters; /* of one member */
+    float *shard_grads;           /* (members, shards, n_parameters) */
 } DensePass;
 
 /* Computes the activations from the inputs. The last layer's activations are the outputs. */

@@ -9,10 +9,12 @@
 #define LEAKY_RELU_SLOPE 0.01f
 /* Each task copies all the weights, which is not worth it for fewer rows. */
 #define MIN_ROWS_PER_TASK 32
-/* A task takes its rows through all the layers. This many stay in the cache meanwhile. */
-#define MAX_ROWS_PER_TASK 256
+/* Rows go through all the layers in blocks of up to this many, which stay in the cache. */
+#define MAX_BLOCK_ROWS 256
 /* A network's inputs may be mostly zeros if they are this many: one-hot, or a CNN's features. */
 #define MIN_SPARSE_INPUTS 64
+/* A zero that is skipped saves too little in a product with fewer columns. */
+#define MIN_SPARSE_COLUMNS 32
 /* Up to this many rows or outputs, dot products beat matmul, which would mostly be copying. */
 #define MAX_DOT_PRODUCT_SIZE 4
 #define SUMS_AT_ONCE 4
@@ -23,14 +25,10 @@ typedef struct {
     bool input_grad;
 } Job;
 
-/* Returns into how many tasks each member's work is split to keep the threads busy. */
-static int64_t parts_for_threads(const DensePass *pass, int64_t rows) {
-    return min(ceil_div(thread_count(), pass->members), ceil_div(rows, MIN_ROWS_PER_TASK));
-}
-
-static Job split_by_rows(const DensePass *pass, int64_t rows, bool input_grad) {
-    const int64_t parts = parts_for_threads(pass, rows);
-    return (Job){*pass, rows, parts * ceil_div(rows, parts * MAX_ROWS_PER_TASK), input_grad};
+static Job make_job(const DensePass *pass, int64_t rows, bool input_grad) {
+    const int64_t parts =
+        min(ceil_div(thread_count(), pass->members), ceil_div(rows, MIN_ROWS_PER_TASK));
+    return (Job){*pass, rows, parts, input_grad};
 }
 
 typedef void Product(float *result, Matrix left, Matrix right, int64_t height, int64_t depth,
@@ -134,6 +132,15 @@ INLINE void dot_products(float *results, int64_t result_stride, const float *vec
 }
 
 /* Adds up the rows of `columns` columns of a matrix, whose rows have `width` values. */
+INLINE void add_rows(float *restrict sums, const float *matrix, int64_t rows, int64_t columns,
+                     int64_t width) {
+    memset(sums, 0, columns * sizeof *sums);
+    for (int64_t row = 0; row < rows; row++)
+        for (int64_t column = 0; column < columns; column++)
+            sums[column] += matrix[row * width + column];
+}
+
+/* Gives the sums of `add_rows`, but keeps them in registers. That suits many short rows. */
 INLINE void sum_rows(float *restrict sums, const float *matrix, int64_t rows, int64_t columns,
                      int64_t width) {
     int64_t column = 0;
@@ -153,17 +160,11 @@ INLINE void sum_rows(float *restrict sums, const float *matrix, int64_t rows, in
         }
         return;
     }
-    memset(sums + column, 0, (columns - column) * sizeof *sums);
-    for (int64_t row = 0; row < rows; row++)
-        for (int64_t i = column; i < columns; i++)
-            sums[i] += matrix[row * width + i];
+    add_rows(sums + column, matrix + column, rows, columns - column, width);
 }
 
-VECTORISED static void forward_rows(const void *argument, int64_t task) {
-    const Job *job = argument;
+VECTORISED static void forward_block(const Job *job, int64_t member, Range rows) {
     const DensePass *pass = &job->pass;
-    const int64_t member = task / job->parts;
-    const Range rows = split_range(job->rows, task % job->parts, job->parts);
     for (int64_t index = 0; index < pass->depth; index++) {
         const DenseLayer layer = pass->layers[member * pass->depth + index];
         const float *inputs = layer_inputs(pass, index, member, rows.start);
@@ -186,11 +187,8 @@ VECTORISED static void forward_rows(const void *argument, int64_t task) {
     }
 }
 
-VECTORISED static void backward_rows(const void *argument, int64_t task) {
-    const Job *job = argument;
+VECTORISED static void backward_block(const Job *job, int64_t member, Range rows) {
     const DensePass *pass = &job->pass;
-    const int64_t member = task / job->parts;
-    const Range rows = split_range(job->rows, task % job->parts, job->parts);
     for (int64_t index = pass->depth - 1; index >= 0; index--) {
         const DenseLayer layer = pass->layers[member * pass->depth + index];
         const int64_t offset = row_offset(pass, index, member, rows.start);
@@ -208,21 +206,84 @@ VECTORISED static void backward_rows(const void *argument, int64_t task) {
     }
 }
 
-/* Each task computes the weight and bias gradients of some of the units of every layer. */
-VECTORISED static void compute_weight_grads(const void *argument, int64_t task) {
+static void for_each_block(void function(const Job *, int64_t, Range), const Job *job,
+                           int64_t task) {
+    const Range rows = split_range(job->rows, task % job->parts, job->parts);
+    const int64_t blocks = ceil_div(rows.count, MAX_BLOCK_ROWS);
+    for (int64_t index = 0; index < blocks; index++) {
+        const Range block = split_range(rows.count, index, blocks);
+        function(job, task / job->parts, (Range){rows.start + block.start, block.count});
+    }
+}
+
+static void forward_task(const void *job, int64_t task) {
+    for_each_block(forward_block, job, task);
+}
+
+static void backward_task(const void *job, int64_t task) {
+    for_each_block(backward_block, job, task);
+}
+
+/* Computes what some rows give to the weight and bias gradients of some units of a layer. */
+VECTORISED static void compute_weight_grads(const DensePass *pass, int64_t index, int64_t member,
+                                            Range rows, Range units, float *weight_grad,
+                                            float *bias_grad) {
+    const DenseLayer layer = pass->layers[member * pass->depth + index];
+    const float *grad =
+        pass->activation_grads + row_offset(pass, index, member, rows.start) + units.start;
+    Product *product =
+        choose_product(layer.activation == RELU && layer.inputs >= MIN_SPARSE_COLUMNS);
+    product(weight_grad + units.start * layer.inputs, transposed(grad, layer.outputs),
+            row_major(layer_inputs(pass, index, member, rows.start), layer.inputs), units.count,
+            rows.count, layer.inputs);
+    sum_rows(bias_grad + units.start, grad, rows.count, units.count, layer.outputs);
+}
+
+/* Each task computes the gradients of some of the units of every layer, from all rows. */
+static void weight_grads_task(const void *argument, int64_t task) {
     const Job *job = argument;
     const DensePass *pass = &job->pass;
     const int64_t member = task / job->parts;
     for (int64_t index = 0; index < pass->depth; index++) {
         const DenseLayer layer = pass->layers[member * pass->depth + index];
         const Range units = split_range(layer.outputs, task % job->parts, job->parts);
-        const float *grad =
-            pass->activation_grads + row_offset(pass, index, member, 0) + units.start;
-        Product *product = choose_product(layer.activation == RELU && layer.inputs >= 32);
-        product(layer.weight_grad + units.start * layer.inputs, transposed(grad, layer.outputs),
-                row_major(layer_inputs(pass, index, member, 0), layer.inputs), units.count,
-                job->rows, layer.inputs);
-        sum_rows(layer.bias_grad + units.start, grad, job->rows, units.count, layer.outputs);
+        compute_weight_grads(pass, index, member, (Range){0, job->rows}, units, layer.weight_grad,
+                             layer.bias_grad);
+    }
+}
+
+/* Each task backpropagates some shards of the rows, and gives each its own weight gradients. The
+ * rows are then still in the cache, and no thread reads the rows of another. */
+static void backward_shards_task(const void *argument, int64_t task) {
+    const Job *job = argument;
+    const DensePass *pass = &job->pass;
+    const int64_t member = task / job->parts;
+    const Range shards = split_range(pass->shards, task % job->parts, job->parts);
+    for (int64_t shard = shards.start; shard < shards.start + shards.count; shard++) {
+        const Range rows = split_range(job->rows, shard, pass->shards);
+        backward_block(job, member, rows);
+        float *grads = pass->shard_grads + (member * pass->shards + shard) * pass->n_parameters;
+        for (int64_t index = 0; index < pass->depth; index++) {
+            const DenseLayer layer = pass->layers[index];
+            float *bias_grad = grads + layer.outputs * layer.inputs;
+            compute_weight_grads(pass, index, member, rows, (Range){0, layer.outputs}, grads,
+                                 bias_grad);
+            grads = bias_grad + layer.outputs;
+        }
+    }
+}
+
+VECTORISED static void add_up_shards(const DensePass *pass) {
+    for (int64_t member = 0; member < pass->members; member++) {
+        const float *grads = pass->shard_grads + member * pass->shards * pass->n_parameters;
+        for (int64_t index = 0; index < pass->depth; index++) {
+            const DenseLayer layer = pass->layers[member * pass->depth + index];
+            const int64_t n_weights = layer.outputs * layer.inputs;
+            add_rows(layer.weight_grad, grads, pass->shards, n_weights, pass->n_parameters);
+            add_rows(layer.bias_grad, grads + n_weights, pass->shards, layer.outputs,
+                     pass->n_parameters);
+            grads += n_weights + layer.outputs;
+        }
     }
 }
 
@@ -235,16 +296,21 @@ VECTORISED static void add_up_input_grads(const DensePass *pass, int64_t rows) {
 }
 
 void dense_forward(const DensePass *pass) {
-    const Job job = split_by_rows(pass, pass->batch_size, false);
-    parallel_for(forward_rows, &job, pass->members * job.parts);
+    const Job job = make_job(pass, pass->batch_size, false);
+    parallel_for(forward_task, &job, pass->members * job.parts);
 }
 
 void dense_backward(const DensePass *pass, int64_t rows, bool weight_grads, bool input_grad) {
-    Job job = split_by_rows(pass, rows, input_grad);
-    parallel_for(backward_rows, &job, pass->members * job.parts);
+    const Job job = make_job(pass, rows, input_grad);
+    const int64_t tasks = pass->members * job.parts;
+    if (weight_grads && pass->shards > 1 && rows == pass->batch_size) {
+        parallel_for(backward_shards_task, &job, tasks);
+        add_up_shards(pass);
+    } else {
+        parallel_for(backward_task, &job, tasks);
+        if (weight_grads)
+            parallel_for(weight_grads_task, &job, tasks);
+    }
     if (input_grad && pass->members > 1)
         add_up_input_grads(pass, rows);
-    job.parts = parts_for_threads(pass, rows);
-    if (weight_grads)
-        parallel_for(compute_weight_grads, &job, pass->members * job.parts);
 }
