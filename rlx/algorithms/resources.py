@@ -17,18 +17,21 @@ from rlx.system.resources import require_memory
 # Work is the number of weights times the batch size. A thread with less work than this costs more
 # in waiting than it saves.
 _MIN_WORK_PER_THREAD = 16_000_000
+# Even a small network gains from a thread for this many rows of a batch.
+_ROWS_PER_THREAD = 512
 # Training holds the weight, its gradient, its optimiser state, and a snapshot of weight and state.
 _COPIES_OF_A_WEIGHT = 5
 _USE_SMALLER_NETWORK = "Make algo.policy_kwargs.net_arch, or your own layers, smaller."
 
 
 def best_threads(model: BaseAlgorithm, cores: int) -> int:
-    """Return how many of `cores` the model should use. A small network is fastest on one."""
+    """Return how many of `cores` the model should use. Little work is done fastest on one."""
     if any(isinstance(layer, torch.nn.Conv2d) for layer in model.policy.modules()):
         return cores
     n_weights = sum(parameter.numel() for parameter in model.policy.parameters())
     batch_size = getattr(model, "batch_size", None) or getattr(model, "n_steps", 1) * model.n_envs
-    return max(1, min(cores, n_weights * batch_size // _MIN_WORK_PER_THREAD))
+    wanted = max(n_weights * batch_size // _MIN_WORK_PER_THREAD, batch_size // _ROWS_PER_THREAD)
+    return max(1, min(cores, wanted))
 
 
 @contextlib.contextmanager

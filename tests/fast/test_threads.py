@@ -25,6 +25,7 @@ SAC_DEFAULTS = {"batch_size": 256, "policy_kwargs": {}}
     [
         (CASES["a2c"], 8, 1),
         (Case(PPO, VECTORS, FORCES, {"n_steps": 64, "batch_size": 64}), 8, 1),
+        (Case(PPO, VECTORS, FORCES, {"n_steps": 1024, "batch_size": 1024}), 8, 2),
         (Case(SAC, VECTORS, FORCES, SAC_DEFAULTS), 2, 2),
         (Case(SAC, VECTORS, FORCES, SAC_DEFAULTS), 64, 5),
         (CASES["a2c-images"], 8, 8),
