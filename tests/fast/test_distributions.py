@@ -13,7 +13,7 @@ def network_for(actions):
     return Case(PPO, VECTORS, actions).build(fast=True).network
 
 
-@pytest.mark.parametrize("rows", [1, 20, 3000])
+@pytest.mark.parametrize("rows", [1, 7, 8, 3000])
 @pytest.mark.parametrize("actions", [FORCES, CHOICES, LEVERS])
 def test_noise_that_is_drawn_ahead_is_the_same(actions, rows):
     network, features = network_for(actions), np.ones((rows, 5), np.float32)

@@ -26,6 +26,8 @@ HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 _MASKED_LOGIT = np.float32(-1e8)
 # Noise is drawn ahead for as many steps as have about this many values together.
 _VALUES_AHEAD = 4096
+# From this size on, torch draws normal noise by another method.
+_MIN_VECTORISED_DRAW = 16
 
 _integers = partial(ffi.from_buffer, ffi.typeof("int64_t[]"))
 
@@ -207,6 +209,9 @@ class Gaussian(_AdditiveNoise):
 
     def _draw_noise(self, n_steps: int, rows: int) -> np.ndarray:
         std, shape = np.exp(self.log_std), (rows, self._width)
+        if n_steps > 1 and rows * self._width < _MIN_VECTORISED_DRAW:
+            # torch fills a tensor with gaps value by value, as it does each of these small ones.
+            return torch.empty(n_steps, *shape, 2)[..., 0].normal_().numpy() * std
         noise = np.empty((n_steps, *shape), np.float32)
         for step in range(n_steps):
             noise[step] = self._noise(shape)
