@@ -4,6 +4,7 @@ python benchmarks/communication.py
 """
 
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -22,10 +23,17 @@ NETWORKS = {"10 Gb/s, 50 µs": (10e9 / 8, 50e-6), "100 Gb/s, 5 µs": (100e9 / 8,
 
 def measure() -> tuple[float, float, int]:
     """Seconds of work and of communication in one update, and the gradient's size in bytes."""
-    with tempfile.TemporaryDirectory() as folder:
+    # Ranks on one machine would share memory, which nodes cannot. They use gloo instead if the path
+    # of the temporary folder is too long for a Unix socket.
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        tempfile.TemporaryDirectory(prefix="x" * 120) as long_path,
+    ):
         keys = f"env=breakout algo=ba3c hardware.ranks=2 total_timesteps={STEPS} eval.episodes=0"
         command = [sys.executable, "-m", "rlx", "train", *keys.split(), f"hydra.run.dir={folder}"]
-        subprocess.run(command, check=True, capture_output=True)
+        subprocess.run(
+            command, env=os.environ | {"TMPDIR": long_path}, check=True, capture_output=True
+        )
         spent = json.loads(Path(folder, "run.json").read_text())["time_spent"]
         policy = A2C.load(Path(folder, "model.zip")).policy
     updates = STEPS / SAMPLES_AN_UPDATE
