@@ -23,11 +23,15 @@ from speed.contestant import Contestant, Crowded
 RIVALS = "SB3", "SBX", "RLtools", "03c3e24", "Environment alone"
 # Windows from which a rival's best variant is chosen. One alone is too much a matter of luck.
 TRIALS = 2
-HOPPER_STEPS = 32_768
+# For each comparison of two ranks with one: its keys, and the steps of a run.
+TWO_RANKS = {
+    "two-ranks": ([*CASES["ppo-hopper"].overrides], 32_768),
+    "two-ranks-zoo": (["env=hopper", "algo=ppo", "recipe=zoo"], 10_240),
+}
 
 
 def main() -> None:
-    names = [*CASES, "busy-core", "two-ranks"]
+    names = [*CASES, "busy-core", *TWO_RANKS]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(names)} (default: all)")
     parser.add_argument("--rounds", type=int, default=5, help="timed windows for each contestant")
@@ -51,8 +55,8 @@ def main() -> None:
     show("Case", "Steps/s", *rivals, "Peak MB", "First step, s")
     show("---", *["--:"] * (len(rivals) + 3))
     for name in options.cases or names:
-        if name == "two-ranks":
-            show(name, *two_ranks(options.rounds))
+        if name in TWO_RANKS:
+            show(name, *two_ranks(*TWO_RANKS[name], options.rounds))
         elif name == "busy-core":
             show(name, *busy_core(options.rounds))
         else:
@@ -127,18 +131,20 @@ def busy_core(rounds: int) -> tuple[str, str]:
         return speed(CASES[name].window, crowded.seconds), f"{result} of rlx on free cores"
 
 
-def two_ranks(rounds: int) -> tuple[str, str]:
+def two_ranks(keys: list[str], steps: int, rounds: int) -> tuple[str, str]:
     """PPO on Hopper: two ranks against one on one core. Each round is a whole run of either."""
-    runs = [(whole_run(ranks=2), whole_run(ranks=1)) for _ in range(rounds)]
+    runs = [
+        (whole_run(keys, steps, ranks=2), whole_run(keys, steps, ranks=1)) for _ in range(rounds)
+    ]
     two, one = map(list, zip(*runs, strict=True))
-    return speed(HOPPER_STEPS, two), f"{ratio(one, two)} of one rank on one core"
+    return speed(steps, two), f"{ratio(one, two)} of one rank on one core"
 
 
-def whole_run(ranks: int) -> float:
+def whole_run(keys: list[str], steps: int, ranks: int) -> float:
     """The seconds from the first step to the last, with one core for each rank."""
-    keys = [*CASES["ppo-hopper"].overrides, f"hardware.ranks={ranks}", "eval.episodes=0"]
+    keys = [*keys, f"hardware.ranks={ranks}", "eval.episodes=0"]
     with tempfile.TemporaryDirectory() as folder:
-        keys += [f"total_timesteps={HOPPER_STEPS}", f"hydra.run.dir={folder}"]
+        keys += [f"total_timesteps={steps}", f"hydra.run.dir={folder}"]
         subprocess.run(
             [sys.executable, "-m", "rlx", "train", *keys],
             env=os.environ | {"RLX_CORES": str(ranks)},
