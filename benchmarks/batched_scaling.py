@@ -1,7 +1,8 @@
 """How time and memory grow with a batched simulator's size, and where the time goes.
 
 Each row is PPO on the drones of speed/own_environments.py, in a process of its own. The rows take
-turns, and each shows its median. "Other" is all time outside the simulator and the networks.
+turns, and each shows its median. "Other" is all time outside the simulator and the networks. It
+includes one checkpoint, which is the share that the recipe gives a run of 26 million steps.
 """
 
 import json
@@ -13,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-ROUNDS, ROLLOUTS = 3, 16
+ROUNDS, STEPS = 3, 2_600_000
 ROWS = {
     "1,024 copies": (1024, []),
     "10,240 copies": (10_240, []),
@@ -46,7 +47,7 @@ def measure(copies, words):
     with tempfile.TemporaryDirectory() as folder:
         run = rlx.train(
             *("env=speed.own_environments:Swarm-v0", f"n_envs={copies}", "algo.n_steps=16"),
-            *("algo.batch_size=2048", f"total_timesteps={ROLLOUTS * 16 * copies}"),
+            *("algo.batch_size=2048", f"total_timesteps={STEPS}", "checkpoint.every=2_600_000"),
             *("eval.episodes=0", f"hydra.run.dir={folder}/run", *words),
         )
         record = json.loads((run.path / "run.json").read_text())

@@ -58,6 +58,9 @@ def general_values(config: TrainConfig, task: Task) -> dict[str, Any]:
     _normalization(keys)
     if task.fixed_size:
         keys.choose("n_envs", task.fixed_size)
+    if task.is_batched:
+        # It may take the default's steps in a second. `checkpoint.minutes` still holds.
+        keys.choose("checkpoint.every", max(config.checkpoint.every, keys.budget // 10))
     for name, value in task.initial_layers.items():
         keys.choose(f"algo.policy_kwargs.{name}", value)
     match config.algo:

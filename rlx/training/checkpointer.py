@@ -183,7 +183,8 @@ class Checkpointer:
         staging.path.mkdir(parents=True, exist_ok=True)
         self._replay.write()
         # Save to memory first, because torch reports a full disk without naming the cause.
-        torch.save(snapshot.state, state := io.BytesIO())
+        # torch's default protocol writes bytes, such as the journal's, as text.
+        torch.save(snapshot.state, state := io.BytesIO(), pickle_protocol=4)
         staging.state(group.rank).write_bytes(state.getbuffer())
         files = [staging.state(group.rank)]
         if group.rank == 0:

@@ -120,6 +120,15 @@ def test_masks_choose_maskable_ppo_unless_an_algorithm_was_chosen(tmp_path):
         assert fitted(words, **masks).algo.name == "ppo"
 
 
+@pytest.mark.parametrize(
+    ("budget", "copies", "every"), [(2e5, 32, 250_000), (1e6, 128, 250_000), (1e7, 256, 1e6)]
+)
+def test_a_batched_simulator_gets_many_copies_and_few_checkpoints(budget, copies, every):
+    config = fitted(f"total_timesteps={budget}", is_batched=True)
+    assert (config.n_envs, config.algo.n_steps, config.checkpoint.every) == (copies, 32, every)
+    assert fitted(f"total_timesteps={budget}", is_batched=True, fixed_size=100).n_envs == 100
+
+
 def test_masks_reach_recurrent_ppo_unless_they_were_turned_off():
     masks = {"has_masks": True, "is_continuous": False}
     for words in "", "env=cartpole env.wrappers=[mine.Masks]":
