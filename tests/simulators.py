@@ -4,6 +4,8 @@ An observation is the place and the age of the episode. Copy `i` draws from the 
 every form plays the same episodes.
 """
 
+import os
+
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
@@ -119,6 +121,28 @@ class UnseededWalks(Walks):
         return super().reset(options=options)
 
 
+class TunedWalks(Walks):
+    """A callback raises its pay, and it can fail once."""
+
+    pay = 1.0
+
+    def __init__(self, num_envs, fails_at=None):
+        super().__init__(num_envs)
+        self.steps_left = fails_at if num_envs > 1 and not os.path.exists("failed") else None
+
+    def raise_pay(self):
+        self.pay += 1
+
+    def step(self, actions):
+        if self.steps_left is not None and (left := self.steps_left - 1) >= 0:
+            self.steps_left = left
+            if not left:
+                open("failed", "w").close()
+                raise OSError("lost the connection")
+        state, rewards, *rest = super().step(actions)
+        return state, np.full_like(rewards, self.pay), *rest
+
+
 class MaskedWalks(Walks):
     """A push towards the nearer wall is illegal."""
 
@@ -227,6 +251,7 @@ def five_walks():
 gym.register("Walk-v0", Walk, vector_entry_point=Walks)
 for _factory in Walks, SavedWalks, HalfSavedWalks, UnseededWalks, MaskedWalks, NestedWalks:
     gym.register(f"{_factory.__name__}-v0", vector_entry_point=_factory)
+gym.register("TunedWalks-v0", vector_entry_point=TunedWalks)
 gym.register("TorchDrift-v0", vector_entry_point=TorchDrift)
 gym.register("InLibrary-v0", vector_entry_point=in_library)
 gym.register("Synchronous-v0", vector_entry_point=synchronous)

@@ -283,3 +283,20 @@ def halves(remaining):
 
 def makes_schedule(start):
     return lambda remaining: start * remaining
+
+
+class RaisesPay(BaseCallback):
+    """Calls a method of a batched simulator at its fifth step."""
+
+    def _on_step(self):
+        if self.n_calls == 5:
+            self.training_env.env_method("raise_pay")
+        monitors = self.training_env.envs
+        assert sum(monitor.get_total_steps() for monitor in monitors) == self.num_timesteps
+        return True
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass

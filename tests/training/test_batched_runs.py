@@ -6,7 +6,7 @@ import re
 
 import numpy as np
 import pytest
-from commands import all_rows, assert_same_run, record, rows
+from commands import all_rows, assert_same_run, callback, record, rows
 from simulators import LIMIT, POISON, Walk
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import load_results
@@ -53,6 +53,7 @@ RESUMED = {
     "nested spaces": (*simulator("NestedWalks", mode="SameStep"), *PPO),
     "masks": (*simulator("MaskedWalks"), "algo=maskable_ppo", *PPO[1:]),
     "recurrent": (*simulator("MaskedWalks"), "algo=recurrent_ppo", "algo.use_masks=true", *PPO[1:]),
+    "with a callback": (*simulator("TunedWalks"), *PPO, *callback("RaisesPay")),
     "in a worker": (*simulator("Walks"), *PPO, "hardware.vec=process"),
     "two ranks": (*simulator("Walks"), *PPO, *NORMALIZED, "hardware.ranks=2"),
     "Gymnasium's CartPole": ("env=CartPole-v1", "hardware.vec=native", *PPO, "recipe=sb3"),
@@ -93,6 +94,12 @@ def test_a_simulator_that_does_not_repeat_says_that_its_resume_is_not_exact(trai
     train(*simulator("UnseededWalks"), *PPO, "total_timesteps=100").wait()
     (reason,) = inexact_reasons(start("resume", run, "total_timesteps=200").wait())
     assert "did not replay" in reason and record(run)["timesteps"] >= 200
+
+
+def test_a_simulator_that_fails_is_replaced_and_gets_a_callbacks_call_once(train, run):
+    keys = *simulator("TunedWalks", fails_at=20), *PPO, *callback("RaisesPay")
+    assert "lost the connection" in train(*keys, "total_timesteps=300").wait().stderr
+    assert {score / length for score, length, step in all_rows(run) if step > 80} == {2.0}
 
 
 @pytest.mark.long
