@@ -26,6 +26,8 @@ from rlx.runs.record import IncidentKind
 from rlx.system.resources import available_cores
 from rlx.training.context import RankContext, Stopwatch
 
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+
 log = logging.getLogger(__name__)
 
 
@@ -170,6 +172,10 @@ class EpisodeLog:
     def add(self, episodes: list[Episode], global_step: int, elapsed: float) -> None:
         """Write the episodes that ended at one step."""
         if self._is_batched:
+            if len(episodes) > WINDOW:
+                # A score is that of the last rows, which must not all be of one end of the batch.
+                spread = np.argsort(np.arange(len(episodes)) * _GOLDEN_RATIO % 1)
+                episodes = [episodes[position] for position in spread.tolist()]
             rows = [
                 (score, length, global_step, env, *rest) for env, score, length, rest in episodes
             ]

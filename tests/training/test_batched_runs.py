@@ -44,6 +44,13 @@ def test_one_monitor_file_has_a_column_for_the_copy(train, start, run):
     assert "warning" not in start("plot", run, "out=curve.png").wait().stderr
 
 
+def test_the_score_samples_all_copies_when_many_end_together(train, run):
+    keys = "algo=a2c", "algo.n_steps=2", "n_envs=2000", "total_timesteps=4000"
+    train(*simulator("TorchDrift"), *keys).wait()
+    last_copies = [copy for (copy,) in all_rows(run, ["copy"])[-100:]]
+    assert np.histogram(last_copies, 4, (0, 2000))[0].min() >= 20
+
+
 RESUMED = {
     "by replay": (*simulator("Walks"), *PPO, *NORMALIZED),
     "by its state_dict": (*simulator("SavedWalks"), *PPO, *NORMALIZED),
