@@ -7,7 +7,7 @@ from rlx import errors as errors
 
 if TYPE_CHECKING:
     from rlx.analysis.dataframes import load_episodes
-    from rlx.api import Run, load, resume, train
+    from rlx.api.training import Run, load, resume, train
     from rlx.monitor.wrapper import Monitor
 
 __all__ = ["Monitor", "Run", "load", "load_episodes", "resume", "train"]
@@ -16,7 +16,7 @@ __all__ = ["Monitor", "Run", "load", "load_episodes", "resume", "train"]
 _MODULE_OF = {
     "Monitor": "rlx.monitor.wrapper",
     "load_episodes": "rlx.analysis.dataframes",
-    **dict.fromkeys(["Run", "load", "resume", "train"], "rlx.api"),
+    **dict.fromkeys(["Run", "load", "resume", "train"], "rlx.api.training"),
 }
 
 

@@ -14,6 +14,7 @@ from typing import Annotated, Any, Literal, cast
 from pydantic import BeforeValidator, Field, InstanceOf
 
 from rlx.config.algorithms import ALGORITHMS, AlgoConfig, algorithm_of
+from rlx.config.demos import DemosConfig
 from rlx.config.environments import FAMILIES, EnvConfig, GymConfig
 from rlx.config.secrets import watch_references
 from rlx.config.settings import (
@@ -213,6 +214,18 @@ class EvalConfig:
 
 
 @section
+class HeldOutConfig:
+    """The `test` keys."""
+
+    kwargs: dict[str, Any] = setting(
+        {},
+        "Changes to env.kwargs for a variant that is scored once, at the end, and chooses nothing.",
+        free_form=True,
+        for_user_code=True,
+    )
+
+
+@section
 class VideoConfig:
     """The `video` keys."""
 
@@ -391,6 +404,12 @@ class TrainConfig:
         free_form=True,
         for_user_code=True,
     )
+    baselines: list[str] = setting(
+        [],
+        "Rules to score on the evaluation's episodes: baselines=[random,module.function].",
+        resumable=True,
+        affects_scores=False,
+    )
     name: str | None = setting(
         None,
         "A name by which to find the run again.",
@@ -418,6 +437,8 @@ class TrainConfig:
         "Checkpoints", resumable=True, affects_scores=False, affects_build=False
     )
     eval: EvalConfig = group("Evaluation", resumable=True)
+    test: HeldOutConfig = group("Held-out test", resumable=True, affects_scores=False)
+    demos: DemosConfig = group("Demonstrations", fixed_by_checkpoint=True)
     video: VideoConfig = group("Videos", resumable=True, affects_scores=False, affects_build=False)
     stop: StopConfig = group(
         "Finishing early", resumable=True, tracked_in_history=False, affects_build=False
