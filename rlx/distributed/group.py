@@ -6,6 +6,7 @@ import functools
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +19,8 @@ from rlx.system.clock import StallWatch
 NO_TIMEOUT = datetime.timedelta(days=7)
 # Above this size it is quicker for each rank to add up only a share, despite the second message.
 _SMALL_TENSOR_BYTES = 1 << 19
+
+T = TypeVar("T")
 
 
 class PeerLost(Exception):
@@ -77,6 +80,10 @@ class ProcessGroup:
     def broadcast_parameters(self, module: torch.nn.Module) -> None:
         """Give every rank the weights and buffers of rank 0."""
 
+    def broadcast(self, value: T) -> T:
+        """Return rank 0's `value`, which is anything that can be pickled."""
+        return value
+
 
 SINGLE_PROCESS = ProcessGroup()
 
@@ -123,6 +130,12 @@ class TorchProcessGroup(ProcessGroup):
                 dense = tensor.cpu().contiguous()
                 dist.broadcast(dense, 0)
                 tensor.copy_(dense)
+
+    def broadcast(self, value: T) -> T:
+        values = [value]
+        with self._waits.on_peers():
+            dist.broadcast_object_list(values, 0)
+        return values[0]
 
     def _sum_in_place(self, tensor: torch.Tensor) -> torch.Tensor:
         with self._waits.on_peers():

@@ -1,6 +1,7 @@
 """What the off-policy algorithms share: the rollout, sampling a minibatch, and the losses."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,14 @@ class FastOffPolicyAgent(FastAgent, OffPolicyAgent):
         self.begin_update()
         history = self.fast_update(gradient_steps, batch_size)
         self.end_update({name: sum(values) / len(values) for name, values in history.items()})
+
+    def before_optimizer_step(
+        self, optimizer: torch.optim.Optimizer, hook: Callable[[], None]
+    ) -> None:
+        (flat,) = (each for each in self.optimizers if each.torch_optimizer is optimizer)
+        flat.before_step = hook
+        # A flat optimiser may leave a part of its step to torch, which must not call it again.
+        super().before_optimizer_step(optimizer, lambda: hook() if self.fallback_reason else None)
 
     def collect_transitions(self) -> tuple[int, bool]:
         """Follow SB3's `collect_rollouts` line by line, with faster acting and storing."""

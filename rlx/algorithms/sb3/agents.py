@@ -229,6 +229,8 @@ class OnPolicyAgent(SB3Agent):
 
     model: OnPolicyAlgorithm
     action_scale: ActionScale | None = None  # set under `normalize.actions`
+    # Makes the context of each update. A run that starts from demonstrations sets it.
+    around_update: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
     def set_up(
         self,
@@ -261,7 +263,7 @@ class OnPolicyAgent(SB3Agent):
             return model.collect_rollouts(env, self.callback, model.rollout_buffer, model.n_steps)
 
     def update(self) -> None:
-        with self._learning():
+        with self.around_update(), self._learning():
             self.train()
 
     def train(self) -> None:
@@ -359,6 +361,12 @@ class OffPolicyAgent(SB3Agent):
     def train(self, gradient_steps: int, batch_size: int) -> None:
         """Take gradient steps on minibatches from the replay buffer."""
         self.model.train(gradient_steps=gradient_steps, batch_size=batch_size)
+
+    def before_optimizer_step(
+        self, optimizer: torch.optim.Optimizer, hook: Callable[[], None]
+    ) -> None:
+        """Call `hook` before each step of an optimiser, when its gradients are clipped already."""
+        optimizer.register_step_pre_hook(lambda *_: hook())
 
     # The parts of SB3's rollout, for a fast path that has its own loop.
 

@@ -5,7 +5,7 @@ Clipping, an optimiser step and a target update are then one call of `c/optimize
 
 import contextlib
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import MethodType
 
 import numpy as np
@@ -114,6 +114,7 @@ class FlatOptimizer:
         self._is_state_hidden = False
         # Set this after users' code has run, which may have replaced or cleared a `grad`.
         self.grads_may_be_detached = False
+        self.before_step: Callable[[], None] | None = None  # It may add to the clipped gradient.
         self._load_hook = optimizer.register_load_state_dict_post_hook(self._adopt_state)
         self._adopt_state(optimizer)
 
@@ -127,6 +128,8 @@ class FlatOptimizer:
             self._attach_grads()
         if max_grad_norm is not None:
             self._clip(max_grad_norm)
+        if self.before_step:
+            self.before_step()
         if not self._is_compiled:
             optimizer.step()
             return
