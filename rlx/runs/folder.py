@@ -159,6 +159,11 @@ class RunFolder(PolicyFolder, _LockableFolder):
         return self.path / "evaluations.csv"
 
     @property
+    def final_scores(self) -> Path:
+        """The returns of a finished run's baselines and of its held-out test."""
+        return self.path / "final_scores.json"
+
+    @property
     def incidents_file(self) -> Path:
         return self.path / "incidents.jsonl"
 
@@ -256,6 +261,7 @@ def owner_of(path: Path) -> Path | None:
         return place.parent
     for run in map(RunFolder, place.parents):
         files = [run.record_file, run.evaluations, run.incidents_file, run.env_factory]
+        files.append(run.final_scores)
         folders = run.checkpoints, run.replay, run.monitors, run.set_aside, run.init.path
         is_own = place in files + run.policy_files() or any(map(place.is_relative_to, folders))
         if is_own and (run.exists() or run.has_lost_record()):

@@ -69,6 +69,8 @@ def rewind(run: RunFolder, checkpoint: Checkpoint | None, rewritten: dict[str, i
     _back_up_policy(run, aside)
     later = [c.path for c in list_checkpoints(run) if c.step > step]
     later += [video for video in run.finished_videos() if int(video.stem) > step]
+    if run.final_scores.exists():  # They are about a policy that is no longer the final one.
+        later.append(run.final_scores)
     for path in later:
         _move(path, aside / log_name(run, path))
     for path in [*run.monitors.glob(f"*{MONITOR_SUFFIX}"), *run.tensorboard.rglob("events.*")]:
