@@ -17,7 +17,7 @@ $(RUNNABLE): $(SOURCES)
 
 $(INSTALLED): $(SOURCES)
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable ".[dev,doom,envpool,export,mlflow,tune,wandb]"
+	$(BIN)/pip install --constraint constraints.txt --editable ".[dev,doom,envpool,export,minari,mlflow,tune,wandb]"
 	@# Tests start hundreds of processes, and Python may have been told to keep no bytecode itself.
 	$(BIN)/python -m compileall -q rlx tests
 	touch $@ $(RUNNABLE)

@@ -1,6 +1,13 @@
 """The `demos` keys."""
 
-from rlx.config.settings import PositiveCount, section, setting
+from rlx.config.settings import Needs, Positive, PositiveCount, section, setting
+
+_NEEDS_SOURCE = Needs(
+    lambda config: config.demos.source, "has no effect without demos.source=SOURCE."
+)
+
+# Random play at the start would waste the clone, so these take the place of any recipe's values.
+VALUES_WITH_DEMOS = {"algo.learning_starts": 0, "algo.exploration_initial_eps": 0.1}
 
 
 @section
@@ -10,4 +17,13 @@ class DemosConfig:
     source: str | None = setting(
         None, "A rule as module.function, a trace, a Minari dataset's id, or a run."
     )
-    episodes: PositiveCount | None = setting(None, "How many of its episodes to use.")
+    episodes: PositiveCount | None = setting(
+        None,
+        "How many episodes to use. Default: all that are recorded, or 10,000 steps of play.",
+        needs=_NEEDS_SOURCE,
+    )
+    noise: Positive = setting(
+        0.2,
+        "The spread of the clone's continuous actions, where their range is -1 to 1.",
+        needs=_NEEDS_SOURCE,
+    )

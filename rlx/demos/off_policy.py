@@ -85,7 +85,9 @@ class OffPolicyImitation(Imitation):
             buffer.add(
                 self._as_stored(step.observations),
                 self._as_stored(step.next_observations),
-                self.model.policy.scale_action(step.actions) if self.is_continuous else step.actions,
+                self.model.policy.scale_action(step.actions)
+                if self.is_continuous
+                else step.actions,
                 step.rewards,
                 step.terminated | truncated,
                 [{"TimeLimit.truncated": flag} for flag in truncated],

@@ -23,6 +23,7 @@ from rlx.runs.checkpoints import (
     Checkpoint,
     check_has_checkpoint,
     last_saved_step,
+    list_checkpoints,
     newest_intact_policy,
 )
 from rlx.runs.folder import RunFolder
@@ -144,9 +145,18 @@ def check_new_run(
     check_installed(config.logger)
     config = with_init_normalizer(config, overrides, os.getcwd())
     model = check_startable(run, config, callbacks, is_remote=is_remote)
+    check_demos(config, model, os.getcwd())
     if config.init:
         check_init(config, find_init(config, os.getcwd()), model)
     return config
+
+
+def check_demos(config: TrainConfig, model: "BaseAlgorithm", working_dir: str) -> None:
+    """Raise unless a run without a checkpoint can start from `demos.source`, if that is set."""
+    if config.demos.source:
+        from rlx.demos import sources  # Importing torch is slow.
+
+        sources.check_demos(config, model, working_dir)
 
 
 # A resume
@@ -190,6 +200,8 @@ def check_resumable(
     add_to_module_path(run.record.working_dir)
     add_to_module_path(os.getcwd())
     model = check_startable(run, config, callbacks)
+    if not list_checkpoints(run):
+        check_demos(config, model, run.record.working_dir)
     checkpoint = newest_intact_policy(run)
     if checkpoint and (
         found := checkpoint_mismatches(checkpoint, model, compare_activations=False)

@@ -20,6 +20,9 @@ from rlx.algorithms.sb3.agents import OnPolicyAgent, SB3Agent
 from rlx.algorithms.sb3.callbacks import with_children
 from rlx.config.algorithms import split_schedule
 from rlx.config.schema import SCHEDULE_KEYS
+from rlx.demos.imitation import Imitation
+from rlx.demos.start import make_imitation, start_from_demos
+from rlx.distributed import statistics
 from rlx.distributed.group import SINGLE_PROCESS, ProcessGroup, TorchProcessGroup
 from rlx.envs.vec_env import UserCodeVecEnv
 from rlx.policies.files import PolicyFiles
@@ -59,6 +62,9 @@ def build_trainer(context: RankContext, resources: contextlib.ExitStack) -> Trai
     if context.config.init and not checkpoint:
         files = _load_initial_policy(context, agent)
         envs.tracker.load_env_state(files.read_env_state(), only_wrappers=True)
+    imitation = make_imitation(agent, context.config) if context.config.demos.source else None
+    if imitation and not checkpoint:
+        _start_from_demos(context, imitation, envs)
     user_code = _set_up_agent(context, agent, envs, metrics, is_new_run=checkpoint is None)
     definitions = _user_definitions(context, agent, user_code)
     if not (definitions or user_code or agent.model.action_noise):
@@ -69,6 +75,8 @@ def build_trainer(context: RankContext, resources: contextlib.ExitStack) -> Trai
         envs.tracker.load_env_state(PolicyFiles.in_folder(checkpoint).read_env_state())
     elif checkpoint:
         resume = Resume(context, checkpoint)
+        if imitation:
+            imitation.load_state_dict(resume.state["demos"])
     setup = Setup(agent, _choose_threads(context, agent, resume), source_checksums(definitions))
 
     strategy = _make_strategy(context, agent, envs, metrics)
@@ -82,6 +90,7 @@ def build_trainer(context: RankContext, resources: contextlib.ExitStack) -> Trai
     # The order matters: checking the setup may leave the fast paths, and user code may draw
     # random numbers or call the environments.
     parts = {"setup": setup, "user_code": user_code, "agent": agent, "envs": envs.tracker}
+    parts["demos"] = imitation
     states: dict[str, Any] = {name: part for name, part in parts.items() if part is not None}
     return _assemble(context, agent, strategy, metrics, states, resume, resources, user_code)
 
@@ -169,6 +178,18 @@ def _load_initial_policy(context: RankContext, agent: Agent) -> PolicyFiles:
     files = PolicyFiles.in_folder(context.run.init)
     SavedModel.read(files).initialize(agent.model)
     return files
+
+
+def _start_from_demos(context: RankContext, imitation: Imitation, envs: LocalEnvs) -> None:
+    """Let the main rank learn from the demonstrations. `synchronize` later shares its weights."""
+    agent, env_state = imitation.agent, None
+    if context.is_main_rank:
+        with use_threads(_choose_threads(context, agent, resume=None)):
+            steps, env_state = start_from_demos(imitation, context.run.record.working_dir)
+        context.run.update(demo_steps=steps)
+    moments, env_state = agent.group.broadcast((statistics.moments(agent.normalizer), env_state))
+    statistics.set_moments(agent.normalizer, moments)
+    envs.tracker.load_env_state(env_state, only_wrappers=True)
 
 
 def _set_up_agent(

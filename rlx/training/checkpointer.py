@@ -107,8 +107,10 @@ class Checkpointer:
         return has_steps or time.monotonic() >= self._next_snapshot_time
 
     def is_checkpoint_due(self) -> bool:
-        """Return whether `checkpoint.every` steps or `checkpoint.minutes` have passed."""
+        """Return whether `checkpoint.every` or `checkpoint.minutes` has passed, or a clone is new."""
         settings = self._context.config.checkpoint
+        if self._saved_step is None and self._context.config.demos.source:
+            return True  # The clone is saved at once, so that no resume needs its source.
         if not settings.every:
             return False
         if self._envs.global_step // settings.every > (self._saved_step or 0) // settings.every:
