@@ -184,7 +184,8 @@ def _environment_problems(config: TrainConfig) -> Iterator[str]:
     env = config.env
     for key in [key for key in env.info_sums if key in env.info_keys]:
         yield f"{key} is in both env.info_keys and env.info_sums, and names one column. Drop one."
-    for key, value in ("env.info_sums", env.info_sums), ("eval.kwargs", config.eval.kwargs):
+    variants = ("eval.kwargs", config.eval.kwargs), ("test.kwargs", config.test.kwargs)
+    for key, value in ("env.info_sums", env.info_sums), *variants:
         if value and not family_of(env).is_gymnasium:
             yield f"{key} is for Gymnasium environments, and not for {env.name}. Leave it out."
 

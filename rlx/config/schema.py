@@ -220,6 +220,10 @@ class HeldOutConfig:
     kwargs: dict[str, Any] = setting(
         {},
         "Changes to env.kwargs for a variant that is scored once, at the end, and chooses nothing.",
+        needs=Needs(
+            lambda config: config.test.kwargs != config.eval.kwargs,
+            "equals eval.kwargs, which chooses the checkpoint, so it is not held out. Change one.",
+        ),
         free_form=True,
         for_user_code=True,
     )
@@ -329,7 +333,7 @@ def _as_list(value: Any) -> list[Any]:
 
 Trackers = Annotated[dict[str, dict[str, Any]], BeforeValidator(_parse_trackers)]
 Callbacks = Annotated[dict[str, dict[str, Any]], BeforeValidator(_parse_callbacks)]
-Tags = Annotated[list[str], BeforeValidator(_as_list)]
+Names = Annotated[list[str], BeforeValidator(_as_list)]
 
 
 # The whole config.
@@ -404,9 +408,13 @@ class TrainConfig:
         free_form=True,
         for_user_code=True,
     )
-    baselines: list[str] = setting(
+    baselines: Names = setting(
         [],
         "Rules to score on the evaluation's episodes: baselines=[random,module.function].",
+        needs=Needs(
+            lambda config: config.eval.episodes or config.test.kwargs,
+            "has no effect with eval.episodes=0. Raise that.",
+        ),
         resumable=True,
         affects_scores=False,
     )
@@ -417,7 +425,7 @@ class TrainConfig:
         affects_scores=False,
         affects_build=False,
     )
-    tags: Tags = setting(
+    tags: Names = setting(
         [],
         "Tags by which to find the run: tags=[paper,baseline].",
         resumable=True,

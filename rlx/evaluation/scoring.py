@@ -1,4 +1,7 @@
-"""Score a policy on whole episodes, during training or from its saved files."""
+"""Score a policy or a rule on whole episodes, during training or from a run's saved files.
+
+Scoring a rule loads no torch.
+"""
 
 import contextlib
 import dataclasses
@@ -8,25 +11,33 @@ import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from gymnasium.wrappers import TimeLimit
 
-from rlx.algorithms.policy import Policy
-from rlx.algorithms.rng import seeded_rng
 from rlx.config.algorithms import algorithm_of
 from rlx.config.environments import SUCCESS_KEY, EnvConfig, family_of, is_users_own
 from rlx.config.schema import EvalConfig, TrainConfig
 from rlx.config.settings import merged
 from rlx.envs.families import native_obstacle
-from rlx.envs.seeding import evaluation_seed
+from rlx.envs.seeding import evaluation_seed, seeded_global_rng
+from rlx.envs.tap import with_tap
 from rlx.envs.vector.base import EnvSnapshot, VectorEnv, qualified_name, set_rows
 from rlx.envs.vector.pool import Backend, EnvPool
 from rlx.errors import RunError
+from rlx.evaluation.tracing import StepRecorder
 from rlx.policies.loading import SavedPolicy
-from rlx.runs.logs import Evaluation, read_recent, succeeded
+from rlx.policies.rules import Rule
+from rlx.runs.final_scores import margin_of_error
+from rlx.runs.logs import Evaluation, Result, read_recent, succeeded
+from rlx.runs.trace import TraceStep
 from rlx.system.resources import available_cores
+
+if TYPE_CHECKING:
+    from rlx.algorithms.policy import Policy
+
+Player: TypeAlias = "Policy | Rule"
 
 # Without a time limit, an episode counts as endless once it is this long, and also this many times
 # as long as any recent one of training.
@@ -47,6 +58,7 @@ class EvaluatedEpisode:
     length: int
     capped: bool  # whether it was cut at the step cap
     success: bool | None = None  # None if the environment does not report success
+    steps: Sequence[TraceStep] = ()  # only from an evaluator `with_steps`
 
 
 @dataclass(frozen=True)
@@ -72,8 +84,12 @@ class Evaluator:
     reset together, and the first episode of each is scored.
     """
 
-    def __init__(self, config: TrainConfig) -> None:
-        self.config = config
+    def __init__(self, config: TrainConfig, *, with_steps: bool = False) -> None:
+        """`with_steps` records each step of each episode, for a trace."""
+        self.config = (
+            dataclasses.replace(config, env=with_tap(config.env)) if with_steps else config
+        )
+        self._with_steps = with_steps
         self.longest_training_episode = 0  # set by the caller, to recognise an endless episode
         self._first_seed = evaluation_seed(config.seed, 0)
         self._envs: VectorEnv | None = None
@@ -94,11 +110,11 @@ class Evaluator:
             self._envs = None
 
     def play(
-        self, policy: Policy, *, deterministic: bool, budget: EvaluationBudget = _UNLIMITED
+        self, policy: Player, *, deterministic: bool, budget: EvaluationBudget = _UNLIMITED
     ) -> list[EvaluatedEpisode]:
         """Play as many of `eval.episodes` as the budget allows."""
         try:
-            with seeded_rng(policy.model, self._first_seed):
+            with _seeded(policy, self._first_seed):
                 episodes = self._play(policy, self.open(), deterministic, budget)
             if self._snapshot_after_reset().changed_attributes:
                 self.close()  # or a score would depend on how many evaluations came before it
@@ -108,7 +124,7 @@ class Evaluator:
             raise
 
     def _play(
-        self, policy: Policy, envs: VectorEnv, deterministic: bool, budget: EvaluationBudget
+        self, policy: Player, envs: VectorEnv, deterministic: bool, budget: EvaluationBudget
     ) -> list[EvaluatedEpisode]:
         n_envs, start_time = envs.num_envs, time.monotonic()
         n_episodes = int(min(max(budget.episodes, n_envs), self.config.eval.episodes))
@@ -128,7 +144,7 @@ class Evaluator:
 
     def _play_seeds(
         self,
-        policy: Policy,
+        policy: Player,
         envs: VectorEnv,
         deterministic: bool,
         seeds: list[int],
@@ -145,6 +161,7 @@ class Evaluator:
         scores, lengths = np.zeros(n_envs), np.zeros(n_envs, dtype=int)
         playing = {env: env for env in envs.indices[:n_episodes]}  # the episode of each copy
         results: dict[int, EvaluatedEpisode] = {}
+        recorder = StepRecorder(envs) if self._with_steps else None
         steps = 0
         while playing:
             elapsed = time.monotonic() - start_time
@@ -162,7 +179,10 @@ class Evaluator:
             }
 
             actions = policy.act(envs, observations, episode_starts, deterministic)
-            step = envs.step(actions, next_seeds)
+            if recorder:
+                step = recorder.step(observations, actions, next_seeds, playing)
+            else:
+                step = envs.step(actions, next_seeds)
             observations, episode_starts, game_over = step.observations, step.dones, step.game_over
             scores += step.scores
             lengths[list(playing)] += 1
@@ -171,7 +191,8 @@ class Evaluator:
             for env in [env for env in playing if game_over[env] or lengths[env] >= step_cap]:
                 episode = playing.pop(env)
                 extras = step.extras_of(env) if game_over[env] else None
-                results[episode] = self._episode_result(scores[env], lengths[env], extras)
+                recorded = recorder.end_episode(env) if recorder else ()
+                results[episode] = self._episode_result(scores[env], lengths[env], extras, recorded)
                 scores[env], lengths[env], episode_starts[env] = 0, 0, True
                 if env not in next_seeds:
                     envs.pause([env])
@@ -182,7 +203,11 @@ class Evaluator:
         return [results[episode] for episode in sorted(results)]
 
     def _episode_result(
-        self, score: float, length: int, extras: tuple[object, ...] | None
+        self,
+        score: float,
+        length: int,
+        extras: tuple[object, ...] | None,
+        steps: Sequence[TraceStep],
     ) -> EvaluatedEpisode:
         """`extras` holds the episode's `is_success`, and is None if the episode was cut."""
         if not math.isfinite(score):
@@ -190,7 +215,9 @@ class Evaluator:
         is_success = extras[0] if extras else None
         reports_success = is_success is not None or SUCCESS_KEY in self.config.env.info_keys
         success = succeeded(is_success) if reports_success else None
-        return EvaluatedEpisode(float(score), int(length), capped=extras is None, success=success)
+        return EvaluatedEpisode(
+            float(score), int(length), capped=extras is None, success=success, steps=steps
+        )
 
     def _build_envs(self) -> VectorEnv:
         env, settings, hardware = (
@@ -236,6 +263,16 @@ class Evaluator:
         return max(_ENDLESS_STEPS, _ENDLESS_RATIO * self.longest_training_episode)
 
 
+def _seeded(policy: Player, seed: int) -> contextlib.AbstractContextManager[None]:
+    """Seed all that a policy or a rule may draw from, and restore it after the block."""
+    if isinstance(policy, Rule):
+        # An environment of the user's gets global generators with the plain seed.
+        return seeded_global_rng(seed + (1 << 40))
+    from rlx.algorithms.rng import seeded_rng
+
+    return seeded_rng(policy.model, seed)
+
+
 def _end_of_next_round(elapsed: float, steps: int, finished_rounds: int) -> float:
     """Estimate when one more round would end, if the next step ends the present one.
 
@@ -255,13 +292,9 @@ def evaluation_env(config: TrainConfig) -> EnvConfig:
 
 def summarize(step: int, episodes: list[EvaluatedEpisode]) -> Evaluation:
     """Return the mean score of some episodes, with Student's 95% interval."""
-    from scipy.special import stdtrit  # scipy.stats is far slower to import
-
     scores, count = np.array([episode.score for episode in episodes]), len(episodes)
-    mean, std, margin = float(scores.mean()), 0.0, math.nan
-    if count > 1:
-        std = float(scores.std(ddof=1))
-        margin = float(stdtrit(count - 1, 0.975)) * std / math.sqrt(count)
+    mean, std = float(scores.mean()), float(scores.std(ddof=1)) if count > 1 else 0.0
+    margin = margin_of_error(std, count)
     capped = sum(episode.capped for episode in episodes)
     success_rate = None
     if any(episode.success is not None for episode in episodes):
@@ -292,7 +325,10 @@ class SamplingCheck(NamedTuple):
 
 
 def score_sampling_too(
-    evaluator: Evaluator, policy: Policy, evaluation: Evaluation, training_returns: Sequence[float]
+    evaluator: Evaluator,
+    policy: "Policy",
+    evaluation: Evaluation,
+    training_returns: Sequence[float],
 ) -> SamplingCheck | None:
     """Score the sampling policy too, if the deterministic one is far below the training returns."""
     config = evaluator.config
@@ -331,7 +367,7 @@ def _is_far_below(evaluation: Evaluation, training_returns: Sequence[float]) -> 
 
 
 class PolicyScore(NamedTuple):
-    """The evaluation of a saved policy."""
+    """The evaluation of a saved policy or of a rule."""
 
     summary: Evaluation
     episodes: list[EvaluatedEpisode]
@@ -339,28 +375,14 @@ class PolicyScore(NamedTuple):
     sampled: Evaluation | None  # see `score_sampling_too`
 
 
-def evaluate(
-    saved: SavedPolicy,
-    *,
-    episodes: int | None = None,
-    deterministic: bool | None = None,
-    max_steps: int | None = None,
-    seed: int | None = None,
-) -> PolicyScore:
-    """Score a saved policy. An argument that is None is taken from the policy's own settings."""
-    own = saved.config.eval
-    settings = dataclasses.replace(
-        own,
-        episodes=episodes or own.episodes or EvalConfig().episodes,
-        deterministic=own.deterministic if deterministic is None else deterministic,
-        max_steps=max_steps or own.max_steps,
-    )
-    seed = saved.config.seed if seed is None else seed
-    evaluator = Evaluator(dataclasses.replace(saved.config, eval=settings, seed=seed))
+def evaluate(saved: SavedPolicy, *, with_steps: bool = False, **settings: Any) -> PolicyScore:
+    """Score a saved policy. `settings` are the keywords of `_with_settings`."""
+    config = _with_settings(saved.config, **settings)
+    evaluator, deterministic = Evaluator(config, with_steps=with_steps), config.eval.deterministic
     recent = read_recent(saved.run).latest if saved.run else []
-    evaluator.longest_training_episode = max((length for _, _, length, _ in recent), default=0)
+    evaluator.longest_training_episode = longest_of(recent)
     with saved.playing() as policy, contextlib.closing(evaluator):
-        played = evaluator.play(policy, deterministic=settings.deterministic)
+        played = evaluator.play(policy, deterministic=deterministic)
         summary = summarize(policy.model.num_timesteps, played)
         # The latest training episodes say nothing about an earlier policy, or about a variant.
         is_latest = saved.run is not None and saved.run.record.timesteps == summary.step
@@ -370,4 +392,43 @@ def evaluate(
     if sampling:
         log.warning("%s", sampling.message)
     sampled = sampling.evaluation if sampling else None
-    return PolicyScore(summary, played, settings.deterministic, sampled)
+    return PolicyScore(summary, played, deterministic, sampled)
+
+
+def evaluate_rule(
+    rule: Rule, like: TrainConfig | SavedPolicy, *, with_steps: bool = False, **settings: Any
+) -> PolicyScore:
+    """Score a rule on the episodes of some settings, or on those that a saved policy would get."""
+    config = _with_settings(like.config if isinstance(like, SavedPolicy) else like, **settings)
+    evaluator = Evaluator(rule.settings(config), with_steps=with_steps)
+    if isinstance(like, SavedPolicy):
+        rule.env_state = like.files.read_env_state()
+        recent = read_recent(like.run).latest if like.run else []
+        evaluator.longest_training_episode = longest_of(recent)
+    with contextlib.closing(evaluator):
+        played = evaluator.play(rule, deterministic=config.eval.deterministic)
+    return PolicyScore(summarize(0, played), played, config.eval.deterministic, None)
+
+
+def longest_of(episodes: Sequence[Result]) -> int:
+    """Return the length of the longest of some training episodes, or 0 if there are none."""
+    return max((length for _, _, length, _ in episodes), default=0)
+
+
+def _with_settings(
+    config: TrainConfig,
+    *,
+    episodes: int | None = None,
+    deterministic: bool | None = None,
+    max_steps: int | None = None,
+    seed: int | None = None,
+) -> TrainConfig:
+    """Return the config with other settings for its evaluation. None keeps the config's own."""
+    own = config.eval
+    settings = dataclasses.replace(
+        own,
+        episodes=episodes or own.episodes or EvalConfig().episodes,
+        deterministic=own.deterministic if deterministic is None else deterministic,
+        max_steps=max_steps or own.max_steps,
+    )
+    return dataclasses.replace(config, eval=settings, seed=config.seed if seed is None else seed)

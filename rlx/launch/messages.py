@@ -10,7 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from rlx.analysis.text import CUT
+from rlx.analysis.text import CUT, counted
 from rlx.config.algorithms import algorithm_of, split_schedule
 from rlx.config.recipes import default_entry
 from rlx.config.schema import NormalizeConfig, TrainConfig, traits_of
@@ -20,12 +20,14 @@ from rlx.config.words import as_word
 from rlx.envs.adaptation import Adaptation
 from rlx.envs.quick_check import quick_check
 from rlx.runs.checkpoints import Checkpoint, best_checkpoint, list_checkpoints
+from rlx.runs.final_scores import Comparison, Estimate, baseline_names, read_final_scores
 from rlx.runs.folder import RunFolder, SweepFolder
 from rlx.runs.history import budget_schedules, may_follow_budget, settings_of
 from rlx.runs.logs import read_recent
 from rlx.runs.record import IncidentCause, RunRecord, RunState
 from rlx.runs.recovery import last_evaluation
 from rlx.runs.run import Run
+from rlx.runs.sweep import is_run_of_search
 from rlx.system.console import short_path
 
 log = logging.getLogger(__name__)
@@ -199,6 +201,7 @@ def summary(run: Run) -> str:
     rates = {"training": record.success_rate, "evaluation": record.evaluation_success_rate}
     if known := [f"{rate:.0%} in {name}" for name, rate in rates.items() if rate is not None]:
         lines.append(f"Success: {', '.join(known)}")
+    lines += final_score_lines(run)
     for diagnosis in record.diagnoses:
         text = f"Check:  {diagnosis}"
         lines.append(textwrap.fill(text, 100, subsequent_indent=" " * 8, break_on_hyphens=False))
@@ -221,6 +224,47 @@ def _score(run: Run) -> str:
         if evaluation.capped:
             text += f" ({evaluation.capped} of {evaluation.episodes} episodes {CUT})"
     return text
+
+
+def final_score_lines(run: Run) -> list[str]:
+    """Say whether a finished run beats its baselines, and what it scores on its held-out test."""
+    config, scores, lines = run.config, read_final_scores(run), []
+    if scores.evaluation:
+        lines += _labelled("Versus:", _verdicts(scores.evaluation))
+    if test := scores.test:
+        count, cut = len(test.policy.returns), test.policy.capped
+        text = f"{_with_interval(test.policy.estimate)} over {counted(count, 'episode')}"
+        text += f" ({cut} {CUT})" if cut else ""
+        chosen = "the final policy"
+        if test.step != run.record.timesteps:
+            chosen = f"checkpoint=best at {test.step:,} steps"
+        lines += _labelled("Test:", [f"{text}, for {chosen}", *_verdicts(test)])
+    wanted = [scores.evaluation] if config.baselines and config.eval.episodes else []
+    wanted += [scores.test] if config.test.kwargs and not is_run_of_search(run) else []
+    if any(part is None or baseline_names(config).keys() - part.baselines for part in wanted):
+        lines.append(f"A baseline or the test has no score. To add it: {resume_command(run)}")
+    return lines
+
+
+def _verdicts(comparison: Comparison) -> list[str]:
+    lines = []
+    for name, baseline in comparison.baselines.items():
+        difference = comparison.difference(name)
+        cut = f", {baseline.capped} {CUT}" if baseline.capped else ""
+        lines.append(
+            f"{difference.verdict} {name} ({baseline.mean:.2f}{cut}): "
+            f"difference {_with_interval(difference, '+')}"
+        )
+    return lines
+
+
+def _with_interval(estimate: Estimate, sign: str = "") -> str:
+    mean, low, high = (f"{value:{sign}.2f}" for value in estimate)
+    return mean if math.isnan(estimate.low) else f"{mean} (95% interval {low} to {high})"
+
+
+def _labelled(label: str, texts: list[str]) -> list[str]:
+    return [f"{'' if number else label:8}{text}" for number, text in enumerate(texts)]
 
 
 def _time_shares(record: RunRecord) -> str:

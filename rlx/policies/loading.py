@@ -194,6 +194,11 @@ def split_policy_overrides(arguments: list[str]) -> tuple[list[str], list[str]]:
     return overrides, [word for word in arguments if word not in overrides]
 
 
+def one_path(paths: list[Path]) -> Path:
+    """Return the path among a command's arguments. None or several must hold exactly one run."""
+    return paths[0] if len(paths) == 1 else one_run(paths).path
+
+
 def find_policy(
     paths: list[Path], checkpoint: str | int = "latest", overrides: Sequence[str] = ()
 ) -> SavedPolicy:

@@ -28,6 +28,7 @@ from rlx.envs.tap import has_tap, with_tap
 from rlx.envs.trial import random_action
 from rlx.envs.vector.base import Observation, VectorEnv, shapes_match, take_rows
 from rlx.errors import InputError, RlxError, user_traceback
+from rlx.system.objects import without_digests
 from rlx.system.user_code import import_object
 
 RANDOM = "random"
@@ -242,7 +243,9 @@ class UserRule(Rule):
 def load_rule(source: str | Callable[..., Any], key: str) -> Rule:
     """Return the rule that `source` is or names. `key` is the setting that errors blame."""
     if isinstance(source, str):
-        return RandomRule() if source == RANDOM else UserRule(source, _import_rule(source, key))
+        if source == RANDOM:
+            return RandomRule()
+        return UserRule(without_digests(source), _import_rule(source, key))
     return UserRule(getattr(source, "__name__", type(source).__name__), source)
 
 

@@ -13,10 +13,12 @@ import statistics
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from rlx.config.schema import TrainConfig
 from rlx.runs.folder import RunFolder
 from rlx.runs.record import from_json
 from rlx.runs.run import describe_damage
 from rlx.system.files import atomic_write
+from rlx.system.objects import without_digests
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +31,13 @@ class Verdict(enum.StrEnum):
     UNCLEAR = "is not clearly different from"
 
 
+def margin_of_error(std: float, count: int) -> float:
+    """Return half the width of Student's 95% interval of a mean, or NaN for a single value."""
+    from scipy.special import stdtrit  # scipy.stats is far slower to import
+
+    return float(stdtrit(count - 1, 0.975)) * std / math.sqrt(count) if count > 1 else math.nan
+
+
 class Estimate(NamedTuple):
     """A mean with Student's 95% interval. The interval of a single value is NaN."""
 
@@ -39,11 +48,8 @@ class Estimate(NamedTuple):
     @classmethod
     def of(cls, values: list[float]) -> "Estimate":
         """Return the estimate from independent values."""
-        from scipy.special import stdtrit  # scipy.stats is far slower to import
-
-        mean, count, margin = statistics.fmean(values), len(values), math.nan
-        if count > 1:
-            margin = float(stdtrit(count - 1, 0.975)) * statistics.stdev(values) / math.sqrt(count)
+        mean, count = statistics.fmean(values), len(values)
+        margin = margin_of_error(statistics.stdev(values) if count > 1 else 0.0, count)
         return cls(mean, mean - margin, mean + margin)
 
     @property
@@ -99,6 +105,16 @@ class FinalScores:
 
     evaluation: Comparison | None = None  # the final policy; only for a run with baselines
     test: Comparison | None = None  # the chosen policy, `checkpoint=best`, under test.kwargs
+
+
+def baseline_names(config: TrainConfig) -> dict[str, str]:
+    """Return each entry of `baselines`, by the name under which its returns are stored."""
+    named: dict[str, str] = {}
+    for source in dict.fromkeys(config.baselines):
+        name = without_digests(source)
+        # Two objects from Python may have one name, such as those of one class.
+        named[f"{name} ({len(named) + 1})" if name in named else name] = source
+    return named
 
 
 def write_final_scores(run: RunFolder, scores: FinalScores) -> None:

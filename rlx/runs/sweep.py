@@ -3,6 +3,7 @@
 The file lists jobs before they start, so that a resume can start those that never did.
 """
 
+import contextlib
 import enum
 import json
 import logging
@@ -204,6 +205,17 @@ def find_sweeps(path: Path) -> Iterator[SweepFolder]:
         if sweep.exists() or RunFolder(sweep.path).exists():
             children.clear()
         children[:] = natsorted(name for name in children if not name.startswith("."))
+
+
+def is_run_of_search(run: RunFolder) -> bool:
+    """Return whether a run is a trial of a search, or one of its runs on a fresh seed."""
+    path = Path(os.path.realpath(run.path))
+    for sweep in filter(SweepFolder.exists, map(SweepFolder, path.parents)):
+        with contextlib.suppress(InputError):
+            record = read_sweep(sweep)
+            if record.search and any(sweep.path / job.folder == path for job in record.jobs):
+                return True
+    return False
 
 
 def unstarted_jobs(sweep: SweepFolder) -> Iterator[tuple[RunFolder, Job]]:

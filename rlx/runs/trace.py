@@ -225,7 +225,10 @@ def read_trace(path: Path) -> Trace:
     reader = csv.reader(lines[first:], delimiter=delimiter, skipinitialspace=True)
     try:
         names = [_column_name(cell) for cell in next(reader)]
-        rows = {first + reader.line_num: row for row in reader if "".join(row).strip()}
+        rows = {}
+        for row in reader:
+            if "".join(row).strip():
+                rows[first + reader.line_num] = row
     except csv.Error as error:
         raise InputError(f"{path}, line {first + reader.line_num}: {error}. Mend it.") from None
     _check_layout(path, names, rows)
@@ -270,7 +273,7 @@ def _parse_column(path: Path, name: str, cells: Mapping[int, str], delimiter: st
         except ValueError:
             if not name.startswith("info/"):
                 raise InputError(
-                    f"{path}, line {line}: {name} is {cell!r}. Write a plain number, such as 1234.5."
+                    f"{path}, line {line}: {name} is {cell!r}. Write a plain number, as in 1234.5."
                 ) from None
             numbers.append(np.nan)
     return np.array(numbers)

@@ -9,17 +9,21 @@ from rlx.algorithms.policy import Policy
 from rlx.config.algorithms import algorithm_of
 from rlx.envs.quick_check import quick_check
 from rlx.errors import EnvironmentFault
+from rlx.evaluation.comparing import score_finished_run
 from rlx.evaluation.scoring import (
+    EvaluatedEpisode,
     EvaluationBudget,
     Evaluator,
     SamplingCheck,
     describe,
+    longest_of,
     score_sampling_too,
     summarize,
 )
 from rlx.runs.checkpoints import is_new_best
 from rlx.runs.logs import Evaluation, append_evaluation
 from rlx.runs.record import IncidentKind
+from rlx.runs.sweep import is_run_of_search
 from rlx.training.context import RankContext
 from rlx.training.envs import Envs
 from rlx.training.hooks import Decision, Hook, Progress
@@ -36,7 +40,8 @@ log = logging.getLogger(__name__)
 class EvaluationHook(Hook):
     """Scores the policy every `eval.every` steps, at a pause and at the end.
 
-    It asks for a checkpoint whenever the score is the best so far.
+    It asks for a checkpoint whenever the score is the best so far. After the last one, it has the
+    baselines and the held-out test scored.
     """
 
     def __init__(
@@ -61,6 +66,9 @@ class EvaluationHook(Hook):
         self._first_step, self._start_time = envs.global_step, context.elapsed
         self._seconds_played, self._steps_played = 0.0, 0
         self._seconds_per_round = 0.0  # what one episode in each copy took the last time
+        self._played: dict[
+            int, list[EvaluatedEpisode]
+        ] = {}  # the last full evaluation, by its step
 
     def is_due(self, progress: Progress) -> bool:
         step = progress.global_step
@@ -87,6 +95,15 @@ class EvaluationHook(Hook):
         is_best = is_new_best(self._context.run, evaluation)
         self._report(progress, evaluation, sampled)
         return Decision(save_checkpoint=is_best)
+
+    def on_finish(self) -> None:
+        run, config = self._context.run, self._context.config
+        # A search has the test scored later, and only for its winner.
+        with_test = bool(config.test.kwargs) and not is_run_of_search(run)
+        if config.baselines or with_test:
+            self._envs.close_early()  # The simulator may allow one copy at a time.
+            final_episodes = self._played.get(self._envs.global_step, [])
+            score_finished_run(run, with_test=with_test, final_episodes=final_episodes)
 
     def close(self) -> None:
         self._evaluator.close()
@@ -132,8 +149,7 @@ class EvaluationHook(Hook):
     def _evaluate_fully(self, progress: Progress) -> tuple[Evaluation, SamplingCheck | None]:
         deterministic = self._context.config.eval.deterministic
         policy, latest = self._policy(), self._metrics.recent_episodes().latest
-        lengths = [length for _, _, length, _ in latest]
-        self._evaluator.longest_training_episode = max(lengths, default=0)
+        self._evaluator.longest_training_episode = longest_of(latest)
         try:
             played = self._evaluator.play(policy, deterministic=deterministic)
         except EnvironmentFault:
@@ -141,6 +157,7 @@ class EvaluationHook(Hook):
             if not (progress.is_ending and self._envs.close_early()):
                 raise
             played = self._evaluator.play(policy, deterministic=deterministic)
+        self._played = {progress.global_step: played}
         evaluation = summarize(progress.global_step, played)
         returns = [score for _, score, _, _ in latest]
         return evaluation, score_sampling_too(self._evaluator, policy, evaluation, returns)

@@ -28,7 +28,9 @@ from rlx.envs.quick_check import quick_check, runs_natively, trial_backend, with
 from rlx.envs.trial import BatchFacts
 from rlx.envs.vec_env import SpacesVecEnv, TrainingVecEnv
 from rlx.errors import InputError
-from rlx.evaluation.scoring import evaluation_env
+from rlx.evaluation.comparing import held_out_config
+from rlx.evaluation.scoring import evaluate_rule, evaluation_env
+from rlx.policies.rules import RANDOM, load_rule
 from rlx.system.console import warnings_only
 
 _ALGORITHM_PACKAGES = ("rlx", "stable_baselines3", "sb3_contrib")
@@ -85,16 +87,38 @@ def _check_environment(config: TrainConfig) -> None:
                 "HER hands the goals to compute_reward as the policy sees them, so they cannot be "
                 f"adapted: {'; '.join(adapter.notes)}. Declare each goal as a Box of numbers."
             )
-    if config.eval.kwargs:
-        try:
-            variant = quick_check(evaluation_env(config), config.hardware)
-        except InputError as error:
-            raise InputError(f"With eval.kwargs={config.eval.kwargs}: {error}") from None
-        if misfits := space_mismatches(quick_check(env, config.hardware)[:2], variant[:2]):
-            raise InputError(
-                f"The policy would not fit the variant of eval.kwargs: {'; '.join(misfits)}. "
-                "Change only what leaves the spaces as they are."
-            )
+    _check_variant("eval.kwargs", config)
+    _check_variant("test.kwargs", held_out_config(config))
+    _check_baselines(config, trial.steps)
+
+
+def _check_variant(key: str, config: TrainConfig) -> None:
+    """Raise unless the environment that `config` evaluates in works, and has training's spaces."""
+    if not config.eval.kwargs:
+        return
+    try:
+        variant = quick_check(evaluation_env(config), config.hardware)
+    except InputError as error:
+        raise InputError(f"With {key}={config.eval.kwargs}: {error}") from None
+    if misfits := space_mismatches(quick_check(config.env, config.hardware)[:2], variant[:2]):
+        raise InputError(
+            f"The policy would not fit the variant of {key}: {'; '.join(misfits)}. "
+            "Change only what leaves the spaces as they are."
+        )
+
+
+def _check_baselines(config: TrainConfig, steps: int) -> None:
+    """Load each rule, and play it for as many steps as the environment's own trial could take."""
+    backend = trial_backend(config.env, config.hardware)
+    hardware = dataclasses.replace(config.hardware, vec=backend.kind, ranks=1, nodes=1)
+    for source in config.baselines:
+        rule = load_rule(source, "baselines")
+        rule.settings(config)  # This raises for an environment that the rule cannot act in.
+        if steps and source != RANDOM:
+            # A second copy shows whether the rule can be copied.
+            episodes = 2 if config.env.is_batched else 1
+            spare = dataclasses.replace(config, hardware=hardware)
+            evaluate_rule(rule, spare, episodes=episodes, max_steps=steps)
 
 
 def _check_simulator(config: TrainConfig, facts: BatchFacts) -> None:

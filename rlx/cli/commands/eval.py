@@ -1,79 +1,69 @@
-"""`rlx eval`: score a saved policy."""
+"""`rlx eval`: score a saved policy or a rule."""
 
 import contextlib
+import dataclasses
 import json
 import math
+import shlex
 import sys
-from pathlib import Path
-from typing import TYPE_CHECKING
 
+from rlx.api.evaluation import EvaluateOptions, EvaluationResult, evaluate
 from rlx.cli.arguments import parse_arguments
-from rlx.config.settings import Count, PositiveCount, section, setting
-from rlx.policies.loading import (
-    CHECKPOINT_HELP,
-    CheckpointChoice,
-    find_policy,
-    split_policy_overrides,
-)
-
-if TYPE_CHECKING:
-    from rlx.evaluation.scoring import PolicyScore
+from rlx.config.settings import section, setting
+from rlx.errors import InputError
+from rlx.policies.loading import one_path, split_policy_overrides
+from rlx.runs.logs import Evaluation
 
 USAGE = """\
 usage: rlx eval RUN [key=value...]
        rlx eval MODEL.zip env=NAME [key=value...]
+       rlx eval env=NAME policy=RULE [key=value...]
 
 Scores a policy on whole episodes. What is left out is taken from the run.
-env.kwargs.KEY=VALUE and other env.* keys score it on a variant, and eval.n_envs on more copies."""
+env.kwargs.KEY=VALUE and other env.* keys score it on a variant, and eval.n_envs on more copies.
+With both RUN and policy=, the rule plays the run's evaluation episodes."""
 
 
 @section
-class EvalOptions:
+class EvalOptions(EvaluateOptions):
     """The keys of `rlx eval`."""
 
-    checkpoint: CheckpointChoice = setting("latest", CHECKPOINT_HELP)
-    episodes: PositiveCount | None = setting(None, "How many episodes to play.")
-    deterministic: bool | None = setting(None, "Take the likeliest action in place of sampling.")
-    max_steps: PositiveCount | None = setting(None, "Cut an episode here and count it as capped.")
-    seed: Count | None = setting(None, "Chooses the episodes; training saw none of them.")
+    policy: str | None = setting(None, "A rule to score: random, or module.function.")
     json: bool = setting(False, "Print JSON, with every episode's return and length.")
 
 
 def main(arguments: list[str]) -> int:
-    """Score a saved policy."""
+    """Score a saved policy or a rule."""
     overrides, arguments = split_policy_overrides(arguments)
     paths, options = parse_arguments(EvalOptions, arguments, USAGE)
-    saved = find_policy(paths, options.checkpoint, overrides)
-    from rlx.evaluation.scoring import describe, evaluate
-
+    if overrides and not (paths or options.policy):
+        raise InputError("Name a run, or a rule: policy=random, or policy=module.function.")
+    keywords = {key.name: getattr(options, key.name) for key in dataclasses.fields(EvaluateOptions)}
     with contextlib.redirect_stdout(sys.stderr):  # the environment may print
-        result = evaluate(
-            saved,
-            seed=options.seed,
-            episodes=options.episodes,
-            deterministic=options.deterministic,
-            max_steps=options.max_steps,
-        )
-    summary, config = result.summary, saved.config
-    if options.json:
-        print(_as_json(result, saved.run.path if saved.run else paths[0]))
-    else:
-        variant = "".join(f" {key}={value}" for key, value in config.eval.kwargs.items())
-        print(f"{config.env.name}{variant} at {summary.step:,} steps: {describe(summary)}")
+        if options.policy:
+            run = one_path(paths) if paths else None
+            result = evaluate(options.policy, *overrides, env=run, **keywords)
+        else:
+            result = evaluate(one_path(paths), *overrides, **keywords)
+    print(_as_json(result, options.policy) if options.json else result)
+    if result.trace and not options.json:
+        print(f"Next: rlx plot {shlex.quote(str(result.trace))}")
     return 0
 
 
-def _as_json(result: "PolicyScore", path: Path) -> str:
-    summary = {
-        key: None if value is None or math.isnan(value) else value  # JSON has no NaN
-        for key, value in vars(result.summary).items()
-    }
+def _as_json(result: EvaluationResult, rule: str | None) -> str:
+    summary = {key.name: getattr(result, key.name) for key in dataclasses.fields(Evaluation)}
     fields = {
-        "run": str(path),
-        **summary,
+        "run": str(result.run) if result.run else None,
+        **({"policy": rule} if rule else {}),
+        # JSON has no NaN.
+        **{
+            key: None if value is None or math.isnan(value) else value
+            for key, value in summary.items()
+        },
         "deterministic": result.deterministic,
-        "sampled_mean": result.sampled.mean if result.sampled else None,
-        "returns": [episode.score for episode in result.episodes],
-        "lengths": [episode.length for episode in result.episodes],
+        "sampled_mean": result.sampled_mean,
+        "returns": result.returns,
+        "lengths": result.lengths,
     }
     return json.dumps(fields, indent=2)
