@@ -43,7 +43,10 @@ def make_renderer(config: EnvConfig, seed: int = 0) -> Renderer:
     """Build one environment that draws frames."""
     module = family_module(config)
     if not hasattr(module, "make_renderer"):
-        raise InputError(f"The {config.family} environments cannot render, so they have no video.")
+        raise InputError(
+            f"The {config.family} environments cannot render, so they have no video. Plot the "
+            "steps instead: `rlx eval RUN trace=steps.csv`, then `rlx plot steps.csv`."
+        )
     return module.make_renderer(config, construction_seed(seed))
 
 

@@ -265,7 +265,8 @@ class GymRenderer(GymVectorEnv, Renderer):
         if np.ndim(frame) not in (2, 3):
             raise InputError(
                 "This environment cannot render, so it has no video. Give it a method render() "
-                "that returns an array of height x width x 3 bytes."
+                "that returns an array of height x width x 3 bytes. Or plot its steps: "
+                "`rlx eval RUN trace=steps.csv`, then `rlx plot steps.csv`."
             )
         return np.asarray(frame)
 
