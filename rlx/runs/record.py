@@ -157,6 +157,7 @@ class RunRecord:
     state: RunState = RunState.RUNNING
     timesteps: int = 0
     total_timesteps: int
+    demo_steps: int = 0  # of the demonstrations, which the budget does not count
     episodes: int = 0
     score: float | None = None  # the mean return of the last 100 episodes
     evaluation: float | None = None  # the mean return of the last evaluation

@@ -57,7 +57,8 @@ class EvaluationHook(Hook):
         self._evaluations = evaluations
         config = context.config
         self.every = config.eval_interval
-        self._last_step = max((evaluation.step for evaluation in evaluations), default=0)
+        before_first = -1 if config.demos.source else 0  # A clone is evaluated at step 0.
+        self._last_step = max((evaluation.step for evaluation in evaluations), default=before_first)
         self._evaluator = Evaluator(config)
         self._has_failed = False
         # The step at which a run stops must not depend on the machine's speed.
@@ -80,7 +81,7 @@ class EvaluationHook(Hook):
         self._last_step = progress.global_step
         try:
             with self._context.stopwatch.timing("evaluating"):
-                if self._has_time_limit and not progress.is_ending:
+                if self._has_time_limit and progress.global_step and not progress.is_ending:
                     evaluation, sampled = self._evaluate_briefly(progress.global_step), None
                 else:
                     evaluation, sampled = self._evaluate_fully(progress)
