@@ -42,6 +42,7 @@ from omegaconf import MISSING, DictConfig, OmegaConf, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from rlx.config.algorithms import MaskablePPOConfig, RecurrentPPOConfig, is_policy_path
+from rlx.config.demos import VALUES_WITH_DEMOS
 from rlx.config.environments import is_id
 from rlx.config.general_recipe import Task, general_values, wants_copies
 from rlx.config.hydra_errors import hint_for_unknown_key, missing_option_error, plain_error
@@ -169,6 +170,7 @@ class Resolver:
             recipe = _recipe_for(self._draft(words))
             tree, layers, origins = self._merge_files_and_recipe(words, recipe)
             origins |= dict.fromkeys(self._set_values(tree, words), Origin.USER)
+        _suit_demonstrations(tree, origins)
         if origins.get("env.name") is not Origin.USER and not set(TASK_KEYS) & _keys_of(words):
             _name_after_users_file(tree, layers)
         hydra_words = [word for word in words if _is_for_hydra(word)]
@@ -408,6 +410,16 @@ def _recipe_for(draft: DictConfig) -> Recipe:
 
 def _id_or_none(choice: str) -> str | None:
     return choice if is_id(choice) else None
+
+
+def _suit_demonstrations(tree: DictConfig, origins: dict[str, Origin]) -> None:
+    """Give a run with `demos.source` the values that it needs, unless the user has set them."""
+    if not OmegaConf.select(tree, "demos.source", throw_on_resolution_failure=False):
+        return
+    for key, value in VALUES_WITH_DEMOS.items():
+        if key.removeprefix("algo.") in tree.algo and origins.get(key) is not Origin.USER:
+            OmegaConf.update(tree, key, value)
+            origins[key] = Origin.RECIPE
 
 
 def _suits_maskable_ppo(config: TrainConfig, task: Task) -> bool:
