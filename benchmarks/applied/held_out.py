@@ -228,7 +228,7 @@ class Antenna(Task):
     def start(self) -> None:
         self.angle, self.target = self.np_random.uniform(120, 240, 2).tolist()
         self.speed = 0.0
-        self.last_angle = self.angle  # the rule's memory
+        self.last_angle = None  # the rule's memory
 
     def advance(self, action: Any) -> float:
         self.speed += 0.25 * (math.degrees(float(action[0]) / 900) - 0.4 * self.speed)
@@ -240,5 +240,5 @@ class Antenna(Task):
 
     def rule(self, observation: Any) -> Any:
         angle, target = observation
-        turned, self.last_angle = angle - self.last_angle, angle
+        turned, self.last_angle = angle - (self.last_angle or angle), angle
         return [clip(self.gains[0] * (target - angle) - self.gains[1] * turned, -300, 300)]

@@ -44,7 +44,7 @@ def open_source(config: TrainConfig, working_dir: str) -> Demonstrator | Recordi
         if not (path.is_dir() or _IMPORT_PATH.fullmatch(source)):
             cause = "Random play shows nothing" if source == RANDOM else "There is no such path"
             raise InputError(
-                f"{cause}. Give a rule as module.function, a trace, a Minari dataset's id, or a run."
+                f"{cause}. Give a rule as module.function, a trace, a Minari id or a run."
             )
         if not config.env.replay:
             raise InputError(

@@ -107,7 +107,7 @@ class Checkpointer:
         return has_steps or time.monotonic() >= self._next_snapshot_time
 
     def is_checkpoint_due(self) -> bool:
-        """Return whether `checkpoint.every` or `checkpoint.minutes` has passed, or a clone is new."""
+        """Return whether `checkpoint.every` steps or `checkpoint.minutes` have passed."""
         settings = self._context.config.checkpoint
         if self._saved_step is None and self._context.config.demos.source:
             return True  # The clone is saved at once, so that no resume needs its source.
