@@ -60,6 +60,16 @@ class _LockableFolder:
     def lock_file(self) -> Path:
         return self.path / ".lock"
 
+    @property
+    def env_factory(self) -> Path:
+        """The pickled class or function of an environment that was given from Python."""
+        return self.path / "env.pkl"
+
+    @property
+    def objects(self) -> Path:
+        """The pickles of the Python objects that are the values of keys."""
+        return self.path / "objects"
+
     def exists(self) -> bool:
         """Return whether the folder has its record."""
         return os.path.isfile(self.record_file)
@@ -131,11 +141,6 @@ class RunFolder(PolicyFolder, _LockableFolder):
     def init(self) -> PolicyFolder:
         """The run's own copy of the policy that `init=` named."""
         return PolicyFolder(self.path / "init")
-
-    @property
-    def env_factory(self) -> Path:
-        """The pickled class or function of an environment that was given from Python."""
-        return self.path / "env.pkl"
 
     @property
     def set_aside(self) -> Path:
@@ -256,7 +261,8 @@ def owner_of(path: Path) -> Path | None:
         return place.parent
     for run in map(RunFolder, place.parents):
         files = [run.record_file, run.evaluations, run.incidents_file, run.env_factory]
-        folders = run.checkpoints, run.replay, run.monitors, run.set_aside, run.init.path
+        folders = [run.checkpoints, run.replay, run.monitors, run.set_aside]
+        folders += [run.init.path, run.objects]
         is_own = place in files + run.policy_files() or any(map(place.is_relative_to, folders))
         if is_own and (run.exists() or run.has_lost_record()):
             return run.path

@@ -30,6 +30,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from rlx.errors import InputError, user_traceback
+from rlx.system import objects
 from rlx.system.clock import AwakeClock
 from rlx.system.console import JOB_LABEL_VARIABLE, ignore_broken_pipes
 from rlx.system.resources import CORES_VARIABLE, OWN_SPINNING_VARIABLE, SLOT_VARIABLE
@@ -191,7 +192,8 @@ class Child:
         with theirs:
             process = server.fork(theirs, options) if server else _spawn(theirs, options)
         child = cls(process, ours, foreground)
-        child.send((function, arguments), START_SECONDS)
+        task = pickle.dumps((function, arguments), pickle.HIGHEST_PROTOCOL)
+        child.send((task, objects.for_child(task + str(title).encode())), START_SECONDS)
         return child
 
     @classmethod
@@ -321,7 +323,9 @@ def child_main(descriptor: int, foreground: bool) -> None:
     # If the parent has gone, nobody is left to report to.
     with parent.socket, contextlib.suppress(ChannelClosed):
         try:
-            function, arguments = parent.receive()
+            task, inherited = parent.receive()
+            objects.inherit(*inherited)
+            function, arguments = pickle.loads(task)
             function(parent, *arguments)
         except Exception as error:
             if foreground:

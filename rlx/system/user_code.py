@@ -25,6 +25,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from rlx.errors import InputError, suggest
+from rlx.system.objects import is_handle, load
 
 _LIBRARIES = {"rlx", "gymnasium", "ale_py", "stable_baselines3", "sb3_contrib", "torch"}
 _ENTRY_POINT = re.compile(r"([^\W\d][\w.]*):[^\W\d][\w.]*")
@@ -59,7 +60,12 @@ def import_module(name: str, key: str) -> ModuleType:
 
 
 def import_object(path: str, key: str, *default_modules: str) -> Any:
-    """Import `module.Name` or `module:Name`, or a bare `Name` from one of `default_modules`."""
+    """Import `module.Name` or `module:Name`, or a bare `Name` from one of `default_modules`.
+
+    `path` may also be the handle of an object that was given from Python.
+    """
+    if is_handle(path):
+        return load(path, key)
     module_name, _, name = path.replace(":", ".").rpartition(".")
     candidates = [module_name] if module_name else default_modules
     modules = [import_module(candidate, key) for candidate in candidates]
