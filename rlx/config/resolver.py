@@ -42,6 +42,7 @@ from omegaconf import MISSING, DictConfig, OmegaConf, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from rlx.config.algorithms import MaskablePPOConfig, RecurrentPPOConfig, is_policy_path
+from rlx.config.changes import with_factory
 from rlx.config.environments import is_id
 from rlx.config.general_recipe import Task, general_values, wants_copies
 from rlx.config.hydra_errors import hint_for_unknown_key, missing_option_error, plain_error
@@ -80,13 +81,14 @@ class Resolved:
     hydra_words: list[str]  # those that set Hydra's
     recipe: Recipe
     is_algo_chosen: bool  # by a word or by a file of the user's
+    factory: bytes | None = None  # the pickle of an environment that was given from Python
 
     @functools.cached_property
     def draft(self) -> TrainConfig:
         """The config with each value checked, but not the rules that involve several keys."""
         values = self._plain_values()
         try:
-            return parse_config(values)
+            config = parse_config(values)
         except InputError as error:
             if not values.get("zoo"):
                 raise
@@ -94,6 +96,7 @@ class Resolved:
                 f"{error}\nIf that comes from zoo={values['zoo']}, mend it there, or name the "
                 "algo= that the file is for."
             ) from None
+        return with_factory(config, self.factory) if self.factory else config
 
     @functools.cached_property
     def config(self) -> TrainConfig:
@@ -129,11 +132,11 @@ def resolve_one_run(arguments: Sequence[str], inspect: Inspect | None = None) ->
     """
     command = Command.parse(concealed_words(arguments))
     if flag := next((flag for flag in command.flags if flag not in FILE_FLAGS), None):
-        raise InputError(f"{flag} is for the command line. For a sweep, call rlx.train in a loop.")
+        raise InputError(f"{flag} is for the command line. Use rlx.sweep, or rlx.train in a loop.")
     resolver = Resolver(command)
     for word in command.overrides:
         if len(resolver.choices(word)) != 1:
-            raise InputError(f"{word} is several runs. Call rlx.train in a loop.")
+            raise InputError(f"{word} is several runs. Use rlx.sweep, or rlx.train in a loop.")
     return resolver.fit(resolver.resolve(command.overrides), inspect)
 
 
@@ -142,9 +145,12 @@ class Resolver:
 
     It reads the files once for each choice of groups. That keeps a sweep quick to plan, and a file
     that is edited meanwhile changes no job.
+
+    `factory` is the pickle of an environment that was given from Python. Every config gets it.
     """
 
-    def __init__(self, command: Command | None = None) -> None:
+    def __init__(self, command: Command | None = None, factory: bytes | None = None) -> None:
+        self.factory = factory
         command = command or Command.parse([])
         _prepare_omegaconf()
         self._file_flags = command.config_name, command.flags.get("--config-dir")
@@ -177,7 +183,7 @@ class Resolver:
         is_algo_chosen = any(word.startswith("algo=") for word in words) or any(
             layer.is_users and "algo" in layer.groups for layer in layers
         )
-        return Resolved(tree, origins, words, hydra_words, recipe, is_algo_chosen)
+        return Resolved(tree, origins, words, hydra_words, recipe, is_algo_chosen, self.factory)
 
     def fit(self, resolved: Resolved, inspect: Inspect | None = None) -> Resolved:
         """Complete the recipe with all that depends on the environment itself.

@@ -19,6 +19,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from rlx.errors import InputError
+from rlx.system import objects
 from rlx.system.redaction import URI_PASSWORD, watch_variable
 
 REFERENCE = re.compile(r"\$\{(?:oc|rlx)\.env:(\w+)(?:,(v[0-9a-f]{6}))?\}")
@@ -76,7 +77,7 @@ def _is_surely_secret(name: str) -> bool:
     return name != "PWD" and _has_name(name, _SECRET_NAME)
 
 
-def _is_under_secret_key(key: str) -> bool:
+def is_under_secret_key(key: str) -> bool:
     """Return True for a key such as env.kwargs.password or env.kwargs.credentials.user."""
     return any(map(_is_surely_secret, key.split(".")[2:]))
 
@@ -100,7 +101,8 @@ def _has_password(text: str) -> bool:
     return _without_passwords(text, lambda _: "") != text
 
 
-def _goes_to_user_code(key: str) -> bool:
+def goes_to_user_code(key: str) -> bool:
+    """Return True if a key's value is an argument of the user's code, such as env.kwargs.size."""
     from rlx.config.schema import traits_of  # the schema imports this module
 
     is_import_path = key in ("env.wrappers", "callbacks") or key.endswith("._target_")
@@ -112,7 +114,7 @@ def _may_hold_secret(key: str) -> bool:
 
     if key.startswith("hydra."):
         return not key.startswith(tuple(SCRIPT_KEYS))
-    return traits_of(key).may_hold_secret or _goes_to_user_code(key)
+    return traits_of(key).may_hold_secret or goes_to_user_code(key)
 
 
 def _check_may_hold_secret(key: str) -> None:
@@ -138,13 +140,13 @@ def stored_form(variable: str, key: str, written_at: str, *, default: str | None
         variable.startswith(_OWN_PREFIX)
         or _is_surely_secret(variable)
         or _is_surely_secret(written_at)
-        or _is_under_secret_key(key)
+        or is_under_secret_key(key)
         or (looks_secret(variable) and not _TICKER.fullmatch(text))
     )
     if default is not None:
         is_harmless = not is_secret or _is_placeholder(default) or "${" in default
         return default if is_harmless else _hide(default, key, hold=True)
-    for_user_code = _goes_to_user_code(key)
+    for_user_code = goes_to_user_code(key)
     if is_secret or (_has_password(text) and not for_user_code):
         _check_may_hold_secret(key)
         watch_variable(variable)
@@ -166,9 +168,9 @@ def concealed(value: Any, key: str = "", *, hold: bool = True) -> Any:
         return {name: concealed(item, f"{prefix}{name}", hold=hold) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [concealed(item, key, hold=hold) for item in value]
-    if isinstance(value, str):
+    if isinstance(value, str) and not objects.is_handle(value):
         return _concealed_text(value, key, hold)
-    if type(value) is int and abs(value) >= 1000 and _is_under_secret_key(key):  # such as a PIN
+    if type(value) is int and abs(value) >= 1000 and is_under_secret_key(key):  # such as a PIN
         return f"${{oc.decode:{_hide(str(value), key, hold)}}}"
     return value
 
@@ -176,7 +178,7 @@ def concealed(value: Any, key: str = "", *, hold: bool = True) -> Any:
 def _concealed_text(text: str, key: str, hold: bool) -> str:
     text = _WITH_DEFAULT.sub(lambda match: _without_secret_default(match, key, hold), text)
     if "${" not in text and text not in ("", "???", MASK) and not _PATH.fullmatch(text):
-        if _is_under_secret_key(key):
+        if is_under_secret_key(key):
             return _hide(text, key, hold)
         if looks_secret(key) and _may_hold_secret(key):  # the name leaves doubt
             innocent = _PLAIN_WORDS if _has_name(key, re.compile("key$")) else _TICKER
@@ -278,12 +280,15 @@ class _Secret(str):
         return revealed, (self.reference,)
 
 
-def revealed(value: Any, key: str = "A saved value") -> Any:
-    """Return a value for the user's code, with each reference read from its variable."""
+def revealed(value: Any, key: str = "A saved value", *, with_objects: bool = True) -> Any:
+    """Return a value for the user's code: each reference is read, and each handle is loaded."""
+    reveal = functools.partial(revealed, with_objects=with_objects)
     if isinstance(value, Mapping):
-        return {name: revealed(item, f"{key}.{name}") for name, item in value.items()}
+        return {name: reveal(item, f"{key}.{name}") for name, item in value.items()}
     if isinstance(value, list):
-        return [revealed(item, key) for item in value]
+        return [reveal(item, key) for item in value]
+    if with_objects and objects.is_handle(value) and goes_to_user_code(key):
+        return objects.load(value, key)
     if not isinstance(value, str) or not REFERENCE.search(value):
         return value
     decoded = _DECODED.fullmatch(value)
@@ -303,7 +308,7 @@ def check_variables(settings: Mapping[str, Any]) -> None:
     """Raise unless every variable that a run's settings refer to has the value that it needs."""
     for key, value in settings.items():
         if key != "from_seed":
-            revealed(value, key)
+            revealed(value, key, with_objects=False)
 
 
 def _read_variable(variable: str, digest: str | None, key: str) -> str:
@@ -332,8 +337,11 @@ def _digest(text: str) -> str:
 # Pickling a user's function or class, which may have captured a secret.
 
 
-def pickle_without_secrets(value: Any) -> bytes:
-    """Pickle as cloudpickle does, but store a reference in place of each secret."""
+def pickle_without_secrets(value: Any, references: Mapping[str, str] = {}) -> bytes:
+    """Pickle as cloudpickle does, but store a reference in place of each secret.
+
+    `references` has further texts that are secrets, each with its reference.
+    """
     import cloudpickle  # every command imports this module, and few need cloudpickle
 
     variables = _secret_variables()
@@ -351,6 +359,7 @@ def pickle_without_secrets(value: Any) -> bytes:
         def persistent_id(self, obj: Any) -> bytes | None:
             if type(obj) is not str:
                 return None
+            obj = references.get(obj, obj)
             for secret, name in variables.items():
                 obj = obj.replace(secret, f"${{oc.env:{name}}}")
             # The id is bytes, because pickle would ask for the id of a string id in turn.

@@ -1,5 +1,6 @@
 """Who starts a run: a command, or a Python program that hands over objects of its own."""
 
+import dataclasses
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -31,10 +32,11 @@ class Caller:
 
 @dataclass(frozen=True)
 class PythonCall:
-    """The objects that `rlx.train` or `rlx.resume` was given. None means "not given"."""
+    """The objects that a function of the API was given. None means "not given"."""
 
     env: "Callable[..., gym.Env[Any, Any]] | None" = None  # a class, or a function
     callbacks: "Sequence[BaseCallback] | None" = None
+    modules: Sequence[str] = ()  # the user's modules behind the objects that are values of keys
 
     @property
     def caller(self) -> Caller:
@@ -49,13 +51,18 @@ class PythonCall:
 
         if self.env is not None or type(config.env) is not GymConfig:
             return self
-        return PythonCall(registered_in_main(config.env), self.callbacks)
+        return dataclasses.replace(self, env=registered_in_main(config.env))
+
+    def pickled_env(self) -> bytes | None:
+        """Return `env` in the form that other processes get it."""
+        from rlx.envs.families.gym import pickle_factory
+
+        return None if self.env is None else pickle_factory(self.env)
 
     def new_config(self, config: TrainConfig) -> TrainConfig:
         """Return a new run's settings with the pickled `env` in them."""
-        from rlx.envs.families.gym import pickle_factory
-
-        return config if self.env is None else with_factory(config, pickle_factory(self.env))
+        pickled = self.pickled_env()
+        return with_factory(config, pickled) if pickled else config
 
     def inspect_task(self, config: TrainConfig, with_copies: bool) -> Task:
         """Look at the environment that the call gives or names, for the recipe."""
@@ -83,7 +90,7 @@ class PythonCall:
         return {
             "python_callbacks": names,
             "python_code": code.values,
-            "python_modules": code.modules,
+            "python_modules": sorted({*code.modules, *self.modules}),
         }
 
 

@@ -19,6 +19,7 @@ from rlx.runs.folder import MONITOR_SUFFIX, RunFolder, SweepFolder, run_of_check
 from rlx.runs.history import current_sources, library_versions, weights_digest
 from rlx.runs.record import RunRecord, RunState
 from rlx.runs.run import Run
+from rlx.system import objects
 from rlx.system.files import PARTIAL_PREFIX, atomic_write
 from rlx.system.locks import check_locking
 from rlx.system.signals import Abandoned, StopRequest
@@ -73,7 +74,7 @@ def create_run(
             fill(run)
         elif init:
             copy_init(init, run)
-        save_env_factory(run, config)
+        save_python_objects(run, config)
         run.save()
     return Run(folder.path, run.record)
 
@@ -87,10 +88,11 @@ def copy_init(init: PolicyFiles, run: Run) -> None:
         run.record.origin = trained.record.first_started
 
 
-def save_env_factory(run: RunFolder, config: TrainConfig) -> None:
-    """Store an environment that was given from Python, so that any process can build it."""
+def save_python_objects(folder: RunFolder | SweepFolder, config: TrainConfig) -> None:
+    """Store the environment and the objects that were given from Python, for any process to use."""
+    objects.save(config.to_dict(), folder.objects)
     if isinstance(config.env, PythonConfig) and config.env.pickled:
-        with atomic_write(run.env_factory) as partial:
+        with atomic_write(folder.env_factory) as partial:
             partial.write_bytes(config.env.pickled)
 
 

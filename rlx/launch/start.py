@@ -43,6 +43,7 @@ from rlx.runs.ranks import forget_ranks
 from rlx.runs.record import IncidentKind, RunState
 from rlx.runs.recovery import progress_on_disk, rewind
 from rlx.runs.run import Run
+from rlx.system import objects
 from rlx.system.children import START_SECONDS, kill_descendants_on_exit
 from rlx.system.console import JOB_LABEL_VARIABLE, ignore_broken_pipes, log_to_file, print_result
 from rlx.system.resources import cores_are_busy, keep_freed_memory, short_spin_variables
@@ -130,10 +131,11 @@ def prepare_resume(
     if python is None:
         set_up_process(config)
         checks.check_resumable(run, config)
+        objects.save(typed, run.objects)  # A job gets those of its sweep's resume.
         return Launch(run, config)
     config = python.resumed_config(config)
     checks.check_resumable(run, config, python.caller.callbacks)
-    creation.save_env_factory(run, config)
+    creation.save_python_objects(run, config)
     run.update(**python.record_fields(config, run.record))
     return Launch(run, config, python.caller)
 

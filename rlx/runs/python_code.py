@@ -81,6 +81,27 @@ def describe_code(env: object, callbacks: Sequence[object], named: Sequence[obje
     return PythonCode(flatten(values) | names, sorted(describer.modules))
 
 
+class DescribedValue(NamedTuple):
+    """What identifies an object that is the value of a key."""
+
+    name: str
+    digest: str  # equal for equal objects, in every process
+    modules: list[str]  # the user's modules that the object comes from
+    secrets: dict[str, str]  # each text that it holds under a secret's name, with that name
+
+
+def describe_value(value: object) -> DescribedValue:
+    """Describe an object that is the value of a key, such as a DataFrame in `env.kwargs`."""
+    describer = _Describer()
+    tree = describer.without_secrets(describer.describe(value))
+    # A description leaves out the order of a dict's keys, and the type of a short array.
+    order = describer.without_secrets(describer.describe([*value])) if type(value) is dict else []
+    dtype = str(value.dtype) if isinstance(value, np.ndarray) else ""
+    identity = digest(_as_json([type(value).__name__, dtype, order, tree]))
+    name = str(_callable_name(value) if callable(value) else type(value).__name__)
+    return DescribedValue(name, identity, sorted(describer.modules), describer.written_secrets)
+
+
 def _callable_name(value: object) -> str:
     """Return the name of a function or a class, or of an object's class."""
     inner = value.func if isinstance(value, functools.partial) else value
@@ -97,6 +118,7 @@ class _Describer:
             for name, value in os.environ.items()
             if looks_secret(name) and len(value) >= _MIN_SECRET_LENGTH
         }
+        self.written_secrets: dict[str, str] = {}  # those that no variable holds, with their names
         # Maps an id to the object (so that the id stays taken), its number and its description.
         self._seen: dict[int, tuple[object, int, Any]] = {}
         self._count = self._depth = 0
@@ -281,6 +303,8 @@ class _Describer:
             if not looks_secret(bare := name.rstrip("'")):
                 found[name] = self._describe(value)
             elif isinstance(value, str) and masked(value, f"env.kwargs.{bare}") == MASK:
+                if value not in self._secrets:
+                    self.written_secrets[value] = bare
                 self._secrets.add(value)
             elif isinstance(value, str) and masked(value, f"env.kwargs.{bare}") == value:
                 found[name] = value  # such as obs_key="pixels"

@@ -30,6 +30,7 @@ from rlx.runs.record import (
     check_format,
     from_json,
 )
+from rlx.system import objects
 from rlx.system.console import short_path
 from rlx.system.files import AppendOnlyFile, atomic_write
 from rlx.system.redaction import redact
@@ -70,11 +71,13 @@ class Run(RunFolder):
 
     @property
     def config(self) -> TrainConfig:
-        """The run's settings, with the factory of an environment that was given from Python."""
+        """The run's settings, with the environment and the objects that were given from Python."""
         if self._parsed is None or self._parsed[0] != self.record.config:
             config = parse_config(self.record.config)
             if isinstance(config.env, PythonConfig) and self.env_factory.exists():
                 config = with_factory(config, self.env_factory.read_bytes())
+            if objects.handles_in(self.record.config):
+                objects.look_in(self.objects)
             self._parsed = self.record.config, config
         return self._parsed[1]
 

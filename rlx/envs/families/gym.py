@@ -279,8 +279,8 @@ def pickle_factory(factory: Factory) -> bytes:
     """Pickle a factory, so that workers and later commands can build environments from it."""
     if isinstance(factory, gym.Env) or not callable(factory):
         raise InputError(
-            "env= takes a class, or a function that makes an environment, since rlx builds "
-            f"several. It got {factory!r}. For a registered one, pass 'env=gym', 'env.id=ID'."
+            "env= takes an id, a class, or a function that makes an environment, since rlx builds "
+            f"several. It got {factory!r}."
         )
     try:
         pickled = pickle_without_secrets(factory)
