@@ -21,6 +21,7 @@ from rlx.runs.folder import RunFolder, SweepFolder
 from rlx.runs.logs import read_evaluations
 from rlx.runs.record import FORMAT, DamagedRecord, from_json
 from rlx.runs.run import current_format, describe_damage
+from rlx.system import objects
 from rlx.system.files import atomic_write
 
 log = logging.getLogger(__name__)
@@ -169,6 +170,9 @@ class SweepRecord:
     parallel: int  # jobs at a time on one machine
     jobs: list[Job]  # a search adds jobs as it goes
     search: SearchRecord | None = None
+    # For a sweep that was started from Python: the fields of these names in each job's run.json.
+    python_code: dict[str, Any] = field(default_factory=dict)
+    python_modules: list[str] = field(default_factory=list)
 
 
 def write_sweep(sweep: SweepFolder, record: SweepRecord) -> None:
@@ -183,6 +187,8 @@ def read_sweep(sweep: SweepFolder, *, for_resume: bool = False) -> SweepRecord:
     Pass `for_resume` if the record will be written back. Only then may the migration compose the
     user's YAML files, to find the values that are made from `${seed}`.
     """
+    if os.path.isdir(sweep.objects):
+        objects.look_in(sweep.objects)
     try:
         values = json.loads(sweep.record_file.read_bytes())
         return from_json(
