@@ -249,7 +249,8 @@ class Resolver:
     def loader_for_launcher(self) -> FileLoader:
         """Return a config loader through which Hydra's own code gets the same trees.
 
-        This sets Hydra's global state, which that code needs, so it is for the command line only.
+        This sets Hydra's global state, which that code needs. A library call must be inside
+        `own_hydra_globals`.
         """
         set_hydra_globals()
         return _ResolvingLoader(self, *self._file_flags)

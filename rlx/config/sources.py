@@ -92,7 +92,7 @@ class FileLoader(ConfigLoaderImpl):
         """Merge the files that some words choose. Return the result, and its layers in order."""
         self._layers = layers = list[Layer]()
         try:
-            with _own_hydra_globals():
+            with own_hydra_globals():
                 tree = self._load_configuration_impl(self.config_name, words, RunMode.RUN, False)
         finally:
             self._layers = None
@@ -100,7 +100,7 @@ class FileLoader(ConfigLoaderImpl):
 
     def repository_under(self, words: list[str]) -> IConfigRepository:
         """Return the sources, with those that `hydra.searchpath` adds in the words or a file."""
-        with _own_hydra_globals():
+        with own_hydra_globals():
             return self._parse_overrides_and_create_caching_repo(self.config_name, words)[1]
 
     def _load_single_config(self, default: ResultDefault, repo: IConfigRepository) -> ConfigResult:
@@ -122,9 +122,12 @@ def set_hydra_globals() -> None:
 
 
 @contextlib.contextmanager
-def _own_hydra_globals() -> Iterator[None]:
-    """Set Hydra's singletons for a block, and then give the calling program its own back."""
-    instances, classes = Singleton._instances, (version.VersionBase, JobRuntime)
+def own_hydra_globals(*more: type) -> Iterator[None]:
+    """Set Hydra's singletons for a block, and then give the calling program its own back.
+
+    `more` are the classes of other singletons that the block changes.
+    """
+    instances, classes = Singleton._instances, (version.VersionBase, JobRuntime, *more)
     before: dict[type, Any] = {cls: instances.pop(cls) for cls in classes if cls in instances}
     try:
         set_hydra_globals()

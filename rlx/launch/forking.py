@@ -21,6 +21,7 @@ from rlx.config.schema import TrainConfig
 from rlx.config.words import concealed_word
 from rlx.errors import InputError, RunError
 from rlx.launch import checks, creation
+from rlx.launch.caller import Caller, PythonCall
 from rlx.launch.start import Launch, set_up_process
 from rlx.policies.files import PolicyFiles, find_init
 from rlx.policies.warm_start import check_init, with_init_normalizer
@@ -43,11 +44,17 @@ log = logging.getLogger(__name__)
 
 
 def prepare_fork(
-    path: Path, parent: Run, which: str | int, typed: Mapping[str, str], command: str
+    path: Path,
+    parent: Run,
+    which: str | int,
+    typed: Mapping[str, str],
+    command: str,
+    python: PythonCall | None = None,
 ) -> Launch:
     """Check that `parent` can be forked under the keys in `typed`, and create the fork in `path`.
 
-    `which` is the value of `checkpoint=`. The parent's folder is only read.
+    `which` is the value of `checkpoint=`, and `python` is None for a command. The parent's folder
+    is only read.
     """
     folder, fork = RunFolder(path), Fork.plan(parent, which, typed)
     if path.resolve().is_relative_to(parent.path.resolve()) and parent.path != Path.cwd():
@@ -56,17 +63,19 @@ def prepare_fork(
     add_to_module_path(parent.record.working_dir)
     add_to_module_path(os.getcwd())
     warn_of_idle_keys(fork.config)
-    set_up_process(fork.config)
-    fork.check_fit(checks.check_startable(folder, fork.config))
+    if python is None:
+        set_up_process(fork.config)
+    caller = python.caller if python else Caller()
+    fork.check_fit(checks.check_startable(folder, fork.config, caller.callbacks))
 
-    record = fork.new_record(command)
+    record = fork.new_record(command, python)
     if fork.config.hardware.dry_run:
-        return Launch(Run(path, record), fork.config)
+        return Launch(Run(path, record), fork.config, caller)
     new_folders = creation.folders_to_make(folder)
     run = creation.create_run(folder, fork.config, record, fork.fill)
     steps = f"{record.timesteps:,}"
     log.info("Forked %s at %s steps into %s.", short_path(parent.path), steps, short_path(path))
-    return Launch(run, fork.config, is_new=True, new_folders=new_folders)
+    return Launch(run, fork.config, caller, is_new=True, new_folders=new_folders)
 
 
 @dataclass(frozen=True)
@@ -118,21 +127,21 @@ class Fork:
                     "Add checkpoint=0 to run it again from the start."
                 )
 
-    def new_record(self, command: str) -> RunRecord:
+    def new_record(self, command: str, python: PythonCall | None) -> RunRecord:
         """Return the fork's record, as far as it does not depend on the files that it copies."""
         parent, step = self.parent.record, self.checkpoint.step if self.checkpoint else 0
         typed_keys = {word.partition("=")[0] for word in self.words}
         kept = [w for w in parent.overrides if w.lstrip("+").partition("=")[0] not in typed_keys]
+        names = "python_callbacks", "python_code", "python_modules"
+        code = {name: getattr(parent, name) for name in names}
         return creation.new_record(
             self.config,
             command,
             [*map(concealed_word, kept), *self.words],
             parent.working_dir if os.path.isdir(parent.working_dir) else os.getcwd(),
             parent=Parent(os.path.realpath(self.parent.path), step, self.changed),
-            python_callbacks=parent.python_callbacks,
-            python_code=parent.python_code,
-            python_modules=parent.python_modules,
             timesteps=step,
+            **(python.record_fields(self.config, parent) if python else code),
         )
 
     def fill(self, run: Run) -> None:

@@ -26,8 +26,8 @@ from rlx.config.schema import TrainConfig, parse_config
 from rlx.config.secrets import check_variables
 from rlx.config.words import Command, concealed_word, key_of, parse_value
 from rlx.errors import InputError, RlxError
+from rlx.launch.caller import PythonCall
 from rlx.launch.checks import is_complete, resumed_config
-from rlx.launch.creation import claim
 from rlx.launch.messages import resume_command
 from rlx.launch.repair import restore_record, resume_finished
 from rlx.launch.run_table import format_run_table, run_rows
@@ -55,9 +55,14 @@ _MAX_UNSTARTED_SHOWN = 10
 log = logging.getLogger(__name__)
 
 
-def run_grid(command: Command, resolver: Resolver, resolved: Resolved) -> int:
+def run_grid(
+    sweep: SweepFolder,
+    command: Command,
+    resolver: Resolver,
+    resolved: Resolved,
+    python: PythonCall | None = None,
+) -> int:
     """Plan, check and run a new sweep, and return the exit code. `resolved` is its first job."""
-    sweep = planning.new_sweep_folder(resolved)
     combinations = _combinations(command, resolver, resolved.tree)
     first_only = dict(itertools.islice(combinations.items(), 1))
     (first_job,) = planning.plan_jobs(resolver, sweep, first_only).values()
@@ -75,9 +80,10 @@ def run_grid(command: Command, resolver: Resolver, resolved: Resolved) -> int:
         record = SweepRecord(
             command=command.typed, working_dir=os.getcwd(), parallel=parallel, jobs=[*jobs.values()]
         )
+        record = planning.with_python_code(record, python, config)
         hydra = HydraSweep(resolver, resolved, sweep, record)
-        planning.check_jobs(server, sweep, planned, is_remote=hydra.is_remote)
-        claim(sweep)
+        planning.check_jobs(server, sweep, planned, resolver.factory, is_remote=hydra.is_remote)
+        planning.create_sweep(sweep, record, resolver.factory)
         with locked_sweep(sweep) as stop, hydra.multirun():
             write_sweep(sweep, record)
             if hydra.has_launcher:

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
-from rlx.config.schema import TrainConfig, parse_config
+from rlx.config.schema import TrainConfig
 from rlx.config.secrets import held_variables
 from rlx.config.words import Command
 from rlx.launch.creation import create_run, new_record
@@ -24,6 +24,7 @@ from rlx.runs.folder import RunFolder, SweepFolder
 from rlx.runs.record import DamagedRecord, RunRecord, RunState
 from rlx.runs.run import Run
 from rlx.runs.sweep import Job, SweepRecord, run_with_init
+from rlx.sweeps.planning import job_config, stored_factory
 from rlx.sweeps.view import ConsoleLog, Progress, SweepView
 from rlx.system.children import Child, describe_exit, kill_descendants_on_exit
 from rlx.system.console import JOB_LABEL_VARIABLE
@@ -83,11 +84,19 @@ def locked_sweep(sweep: SweepFolder) -> Iterator[StopRequest]:
 
 def prepare_run(sweep: SweepFolder, record: SweepRecord, job: Job) -> Run:
     """Open a job's run. Create it if it is missing, and restore its run.json if that is damaged."""
-    folder, config = RunFolder(sweep.path / job.folder), parse_config(job.config)
+    folder, config = RunFolder(sweep.path / job.folder), job_config(job, stored_factory(sweep))
 
     def planned_record() -> RunRecord:
         command = Command.of_line(record.command).repeating(job.overrides)
-        return new_record(config, command, job.overrides, record.working_dir, sweep=sweep.name)
+        return new_record(
+            config,
+            command,
+            job.overrides,
+            record.working_dir,
+            sweep=sweep.name,
+            python_code=record.python_code,
+            python_modules=record.python_modules,
+        )
 
     if not (folder.exists() or folder.monitors.exists() or folder.checkpoints.exists()):
         sibling = run_with_init(sweep, record, config)

@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from omegaconf import DictConfig
 
+from rlx.config.changes import with_factory
 from rlx.config.environments import SUCCESS_KEY
 from rlx.config.general_recipe import Task
 from rlx.config.resolver import Resolved, Resolver
@@ -24,16 +25,19 @@ from rlx.config.sweeps import SweepConfig
 from rlx.config.words import key_of
 from rlx.envs.quick_check import with_success_column
 from rlx.errors import InputError, RunError
+from rlx.launch.caller import PythonCall
 from rlx.launch.checks import check_new_run
-from rlx.launch.creation import refuse_if_taken
+from rlx.launch.creation import claim, refuse_if_taken
 from rlx.launch.inspection import inspect_task
 from rlx.launch.messages import resume_command
 from rlx.launch.node import torchrun_shape
 from rlx.policies.warm_start import with_init_normalizer
 from rlx.runs.folder import RunFolder, SweepFolder, find_runs
-from rlx.runs.sweep import Job
+from rlx.runs.sweep import Job, SweepRecord
+from rlx.system import objects
 from rlx.system.children import Channel, Child, ChildFailed, kill_descendants_on_exit
 from rlx.system.console import log_to_console, redact_traceback
+from rlx.system.files import atomic_write
 from rlx.system.fork_server import ForkServer
 from rlx.system.redaction import redact
 from rlx.system.resources import available_cores
@@ -64,6 +68,38 @@ def new_sweep_folder(resolved: Resolved) -> SweepFolder:
                 f"{folder.path} holds a run already, {run.path}. Choose another folder."
             )
     return folder
+
+
+def with_python_code(
+    record: SweepRecord, python: PythonCall | None, config: TrainConfig
+) -> SweepRecord:
+    """Return the record with a description of what the sweep was given from Python."""
+    if python is None:
+        return record
+    fields = python.record_fields(config)
+    return dataclasses.replace(
+        record, python_code=fields["python_code"], python_modules=fields["python_modules"]
+    )
+
+
+def create_sweep(sweep: SweepFolder, record: SweepRecord, factory: bytes | None) -> None:
+    """Claim a sweep's folder, and store in it what the jobs need from Python."""
+    claim(sweep)
+    objects.save(record, sweep.objects)
+    if factory:
+        with atomic_write(sweep.env_factory) as partial:
+            partial.write_bytes(factory)
+
+
+def stored_factory(sweep: SweepFolder) -> bytes | None:
+    """Return the pickle of the environment that a sweep was given from Python, if it has one."""
+    return sweep.env_factory.read_bytes() if sweep.env_factory.exists() else None
+
+
+def job_config(job: Job, factory: bytes | None) -> TrainConfig:
+    """Return a job's settings. `factory` is its sweep's."""
+    config = parse_config(job.config)
+    return with_factory(config, factory) if factory else config
 
 
 def requested_parallel(tree: DictConfig) -> object:
@@ -143,6 +179,7 @@ def check_jobs(
     server: ForkServer,
     sweep: SweepFolder,
     jobs_by_label: Mapping[str, Job],
+    factory: bytes | None,
     *,
     needs_success: bool = False,
     is_remote: bool = False,
@@ -159,7 +196,7 @@ def check_jobs(
         log.info("Checking %s configurations.", f"{len(distinct):,}")
     child = Child.start(
         _find_problems,
-        *(sweep, dict(distinct.values()), needs_success, is_remote),
+        *(sweep, dict(distinct.values()), factory, needs_success, is_remote),
         foreground=True,
         variables=held_variables(),
         server=server,
@@ -190,6 +227,7 @@ def _find_problems(
     parent: Channel,
     sweep: SweepFolder,
     jobs_by_label: dict[str, Job],
+    factory: bytes | None,
     needs_success: bool,
     is_remote: bool,
 ) -> None:
@@ -200,7 +238,7 @@ def _find_problems(
     problems = []
     with redact_traceback(), kill_descendants_on_exit(), use_threads(1):
         for label, job in jobs_by_label.items():
-            run, config = RunFolder(sweep.path / job.folder), parse_config(job.config)
+            run, config = RunFolder(sweep.path / job.folder), job_config(job, factory)
             try:
                 config = check_new_run(run, config, job.overrides, is_remote=is_remote)
                 if needs_success:

@@ -26,7 +26,7 @@ from rlx.config.settings import flatten, merged, validate
 from rlx.config.sweeps import DEFAULT_TRIALS, RESUME_KEYS, UNTUNABLE_KEYS, TuneConfig
 from rlx.config.words import Command, as_word, concealed_word, hydra_spelling, key_of, parse_value
 from rlx.errors import InputError
-from rlx.launch.creation import claim
+from rlx.launch.caller import PythonCall
 from rlx.launch.messages import resume_command
 from rlx.runs.folder import SweepFolder
 from rlx.runs.sweep import Job, SearchRecord, SweepRecord, run_with_init
@@ -38,6 +38,7 @@ from rlx.sweeps.search_space import distribution, space_overrides
 from rlx.system.console import print_result, short_path
 from rlx.system.files import atomic_write
 from rlx.system.fork_server import ForkServer
+from rlx.system.objects import handles_in, without_digests
 from rlx.system.resources import available_cores
 from rlx.system.user_code import add_to_module_path
 
@@ -47,21 +48,30 @@ _MAX_DEFAULT_PARALLEL = 8
 log = logging.getLogger(__name__)
 
 
-def start_search(command: Command, resolver: Resolver, resolved: Resolved, tune: TuneConfig) -> int:
+def start_search(
+    sweep: SweepFolder,
+    command: Command,
+    resolver: Resolver,
+    resolved: Resolved,
+    tune: TuneConfig,
+    python: PythonCall | None = None,
+) -> int:
     """Plan, check and run a new search, and return the exit code."""
     _require_optuna()
-    sweep = planning.new_sweep_folder(resolved)
     search, parallel = _plan_search(command, resolver, resolved.tree, tune)
     record = SweepRecord(
         command=command.typed, working_dir=os.getcwd(), parallel=parallel, jobs=[], search=search
     )
-    with job_server(parse_config(search.config), parallel) as server:
+    config = parse_config(search.config)
+    record = planning.with_python_code(record, python, config)
+    with job_server(config, parallel) as server:
         samples = planning.plan_jobs(resolver, sweep, _sample_overrides(resolver, search))
         _check_comparable(search, samples.values())
         hydra = HydraSweep(resolver, resolved, sweep, record)
-        planning.check_jobs(server, sweep, samples, needs_success=search.tunes_success)
+        factory = resolver.factory
+        planning.check_jobs(server, sweep, samples, factory, needs_success=search.tunes_success)
         _log_plan(sweep, search, parallel)
-        claim(sweep)
+        planning.create_sweep(sweep, record, factory)
         return _Search(sweep, record, resolver).run(server, hydra=hydra)
 
 
@@ -87,7 +97,8 @@ def resume_search(sweep: SweepFolder, record: SweepRecord, typed: Mapping[str, s
     with contextlib.ExitStack() as stack:
         with _in_working_dir(record):
             add_to_module_path(os.getcwd())
-            search = _Search(sweep, record, Resolver(Command.of_line(record.command)))
+            resolver = Resolver(Command.of_line(record.command), planning.stored_factory(sweep))
+            search = _Search(sweep, record, resolver)
             server = stack.enter_context(job_server(config, record.parallel))
         search.keep_original_settings()
         check_variables(stored.config)
@@ -283,10 +294,17 @@ class _Search:
         finals = compare_finalists(sweep, search)
         winner = next(trial for trial in search.trials if trial.folder == finals.winner)
         overrides = self._plan_job([*search.fixed, *winner.overrides], 0).overrides
-        with atomic_write(sweep.winner) as partial:
-            partial.write_text(self._as_config_file(overrides), encoding="utf-8")
+        # No YAML file and no command can name an object that was given from Python.
+        needs_python = bool(self._resolver.factory or handles_in(overrides))
+        if not needs_python:
+            with atomic_write(sweep.winner) as partial:
+                partial.write_text(self._as_config_file(overrides), encoding="utf-8")
         print_result(f"{finalists_table(finals).as_text()}\n\n{finals.verdict}\n")
         print_result(f"Next: rlx report {shlex.quote(short_path(sweep.path))}")
+        if needs_python:
+            settings = " ".join(word.lstrip("+") for word in winner.overrides)
+            print_result(f"Trial {winner.folder} has {without_digests(settings)}")
+            return
         print_result(f"Trial {winner.folder} is in {short_path(sweep.winner)}, and this trains it:")
         print_result(self._command.repeating(overrides))
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from tqdm import tqdm
 
 from rlx.runs.folder import RunFolder
-from rlx.system.console import short_path
+from rlx.system.console import NOTEBOOK_COLUMNS, in_notebook, short_path
 from rlx.system.redaction import holds_secret, redact
 
 _BAR_FORMAT = "{percentage:3.0f}%|{bar:12}| {desc}"
@@ -38,7 +38,7 @@ class Progress(NamedTuple):
 
 
 class SweepView:
-    """Shows the job counts and the time left: on a terminal as a bar, elsewhere in log lines."""
+    """Shows the job counts and the time left: as a bar where one can be drawn, or in log lines."""
 
     def __init__(self) -> None:
         self._started = time.monotonic()
@@ -47,6 +47,8 @@ class SweepView:
         self._bar = None
         if sys.stderr.isatty():
             self._bar = tqdm(total=1.0, bar_format=_BAR_FORMAT, dynamic_ncols=True, leave=False)
+        elif in_notebook():
+            self._bar = tqdm(total=1.0, bar_format=_BAR_FORMAT, ncols=NOTEBOOK_COLUMNS, leave=False)
 
     @property
     def has_bar(self) -> bool:

@@ -1,16 +1,11 @@
 """`rlx fork`: continue from a run's checkpoint in a new folder."""
 
 import shlex
-from pathlib import Path
 
+from rlx.api.training import create_fork
 from rlx.cli.arguments import exit_on_help, split_arguments
-from rlx.config.resolver import new_run_folder
-from rlx.config.settings import section, setting, validate
-from rlx.config.words import parse_value
-from rlx.launch.forking import prepare_fork
 from rlx.launch.messages import python_resume_call
 from rlx.launch.start import start
-from rlx.policies.loading import CHECKPOINT_HELP, CheckpointChoice
 from rlx.runs.folder import one_run, run_of_checkpoint
 from rlx.runs.run import Run
 from rlx.system.console import print_result
@@ -23,13 +18,6 @@ Goes on from one of RUN's checkpoints in a new folder, with its optimiser, its r
 its curve so far. The keys are those of rlx train. checkpoint=0 runs it again from the start."""
 
 
-@section
-class ForkOptions:
-    """The keys that `rlx fork` takes besides those of `rlx train`."""
-
-    checkpoint: CheckpointChoice = setting("latest", CHECKPOINT_HELP)
-
-
 def main(arguments: list[str]) -> int:
     """Make a fork of a run, and train it."""
     exit_on_help(arguments, USAGE)
@@ -38,11 +26,8 @@ def main(arguments: list[str]) -> int:
     if len(paths) == 1 and (run := run_of_checkpoint(paths[0])):
         texts.setdefault("checkpoint", paths[0].resolve().name)
         paths = [run.path]
-    which = parse_value("checkpoint", texts.pop("checkpoint", "latest"))
-    options = validate(ForkOptions, {"checkpoint": which})
-    path = Path(texts.pop("hydra.run.dir", "") or new_run_folder()).absolute()
-    parent, command = Run.open(one_run(paths).path.absolute()), ["rlx", "fork", *arguments]
-    launch = prepare_fork(path, parent, options.checkpoint, texts, shlex.join(command))
+    parent = Run.open(one_run(paths).path.absolute())
+    launch = create_fork(parent, texts, shlex.join(["rlx", "fork", *arguments]))
     if parent.record.python_callbacks:
         call = python_resume_call(launch.run)
         print_result(f"Its callbacks come from Python. Train it with: {call}")

@@ -51,9 +51,10 @@ def main(arguments: list[str]) -> int:
         return 0
     if is_sweep:
         from rlx.sweeps.grid import run_grid
+        from rlx.sweeps.planning import new_sweep_folder
 
         ignore_broken_pipes()
-        return run_grid(command, resolver, resolved)
+        return run_grid(new_sweep_folder(resolved), command, resolver, resolved)
     return _train_one(command, resolver, resolved)
 
 
