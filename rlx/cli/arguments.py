@@ -1,6 +1,5 @@
 """Parsing a command's paths and key=value options. Hydra parses those of `train` and `tune`."""
 
-import difflib
 import os
 import re
 import typing
@@ -8,11 +7,10 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import TypeVar
 
-from rlx.config.schema import TrainConfig
 from rlx.config.settings import defaults, describe, validate
 from rlx.config.words import flag_error, parse_value, warn_of_repeated_groups
 from rlx.errors import InputError
-from rlx.runs.discovery import Filter
+from rlx.runs.discovery import Filter, is_filter
 
 T = TypeVar("T")
 
@@ -44,21 +42,13 @@ def parse_filtered_arguments(
     keys, filters, rest = defaults(options), [], []
     for argument in arguments:
         word = _KEY_VALUE.fullmatch(argument)
-        if word and not os.path.exists(argument) and _is_filter(word[1], keys):
+        if word and not os.path.exists(argument) and is_filter(word[1], keys):
             key, text = word[1], word[2]
             choices = [text] if text.startswith(("[", "{", "'", '"')) else text.split(",")
             filters.append(Filter(key, text, [parse_value(key, choice) for choice in choices]))
         else:
             rest.append(argument)
     return *parse_arguments(options, rest, f"{usage.strip()}\n\n{_FILTER_HELP}"), filters
-
-
-def _is_filter(key: str, options: Collection[str]) -> bool:
-    """Return False for an option, and for what looks like a misspelt option."""
-    if key in options:
-        return False
-    is_setting = key.partition(".")[0] in ("state", *typing.get_type_hints(TrainConfig))
-    return is_setting or not difflib.get_close_matches(key, options, cutoff=0.7)
 
 
 def exit_on_help(arguments: list[str], text: str) -> None:

@@ -4,15 +4,18 @@ The logs may be those of rlx's runs or of other tools. A filter is a word such a
 `tags=paper`, `seed=0,1` or `name=base*`.
 """
 
+import dataclasses
+import difflib
 import fnmatch
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+from rlx.config.schema import TrainConfig
 from rlx.config.secrets import masked
 from rlx.config.settings import flatten
 from rlx.errors import InputError, suggest
@@ -146,6 +149,15 @@ def _listing(folder: Path) -> list[Path]:
 
 
 # Filtering runs
+
+
+def is_filter(key: str, options: Collection[str]) -> bool:
+    """Return False for one of a command's options, and for what looks like a misspelt option."""
+    if key in options:
+        return False
+    sections = [setting.name for setting in dataclasses.fields(TrainConfig)]
+    is_setting = key.partition(".")[0] in ("state", *sections)
+    return is_setting or not difflib.get_close_matches(key, options, cutoff=0.7)
 
 
 def filterable(config: Mapping[str, Any], state: str, code: Mapping[str, Any]) -> dict[str, Any]:
