@@ -14,6 +14,7 @@ Score = Literal["train", "eval", "success", "eval_success"]
 AggregateFigure = Literal["metrics", "profile", "efficiency"]
 X_AXES = ("timesteps", "frames", "episodes", "walltime")
 WINDOW = 100  # the episodes that a curve or a score is smoothed over, by default
+_LABELS_HELP = "Rename and order: [a,b] for each path or group, or '{ppo:PPO,a2c:A2C}'."
 
 
 @section
@@ -47,6 +48,7 @@ class PlotOptions(ReadingOptions):
     by: str | None = setting(
         None, "Pool by config keys (algo,n_envs), run or parent; or split by rank, env or file."
     )
+    labels: str | None = setting(None, _LABELS_HELP)
     band: Band | None = setting(
         None, "Around pooled runs: ci (95%), std, range or none. Default: ci; range for 2 runs."
     )
@@ -78,6 +80,7 @@ class ReportOptions(ReadingOptions):
     window: PositiveCount = setting(WINDOW, "A score is the mean of this many episodes.")
     target: Number | None = setting(None, "Also give the steps and the time to reach this score.")
     by: str | None = setting(None, "Pool by these config keys (algo,n_envs), run or parent.")
+    labels: str | None = setting(None, _LABELS_HELP)
     reference: str | None = setting(
         None, "A CSV file of env,low,high: the scores that become 0 and 1 across environments."
     )

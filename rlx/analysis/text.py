@@ -1,10 +1,12 @@
 """Numbers, names and tables formatted for people to read."""
 
+import enum
+import html
 import json
 import math
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 # Said of an evaluation in which some episodes did not end, so that its score is incomplete.
@@ -107,6 +109,17 @@ def escape_markdown(text: str) -> str:
     return _MARKDOWN_MARKUP.sub(r"\\\g<0>", text).replace("&", "&amp;").replace("<", "&lt;")
 
 
+class Mark(enum.Enum):
+    """How a score in a table stands among its rivals."""
+
+    BEST = enum.auto()
+    NOT_CLEARLY_WORSE = enum.auto()
+
+
+_MARKDOWN_MARKS = {Mark.BEST: "**{}**", Mark.NOT_CLEARLY_WORSE: "*{}*"}
+_HTML_MARKS = {Mark.BEST: "<b>{}</b>", Mark.NOT_CLEARLY_WORSE: "<i>{}</i>"}
+
+
 @dataclass(frozen=True)
 class Table:
     """A header and rows of text. Cells are never parsed as numbers."""
@@ -114,6 +127,7 @@ class Table:
     header: list[str]
     rows: list[list[str]]
     numeric: Sequence[int] = ()  # the columns that are aligned to the right
+    marks: Mapping[tuple[int, int], Mark] = field(default_factory=dict)  # by row and column
 
     def as_text(self) -> str:
         """Format the table as aligned plain text."""
@@ -123,12 +137,24 @@ class Table:
     def as_markdown(self) -> str:
         """Format the table as Markdown, with its cells escaped."""
         escaped = self.map_cells(escape_markdown)
-        return self._tabulate(escaped.rows, escaped.header, "pipe")
+        return self._tabulate(escaped.marked_rows(_MARKDOWN_MARKS), escaped.header, "pipe")
+
+    def as_html(self) -> str:
+        """Format the table as HTML, with its cells escaped."""
+        escaped = self.map_cells(html.escape)
+        return self._tabulate(escaped.marked_rows(_HTML_MARKS), escaped.header, "unsafehtml")
+
+    def marked_rows(self, templates: Mapping[Mark, str]) -> list[list[str]]:
+        """Return the rows, with each marked cell put into the format string of its mark."""
+        rows = [list(row) for row in self.rows]
+        for (row, column), mark in self.marks.items():
+            rows[row][column] = templates[mark].format(rows[row][column])
+        return rows
 
     def map_cells(self, convert: Callable[[str], str]) -> "Table":
         """Return a copy with a function applied to every cell, including those of the header."""
         header, *rows = ([convert(cell) for cell in row] for row in [self.header, *self.rows])
-        return Table(header, rows, self.numeric)
+        return replace(self, header=header, rows=rows)
 
     def _tabulate(self, rows: list[list[str]], header: list[str], style: str) -> str:
         from tabulate import tabulate  # Imported late: most users of this module print no table.

@@ -4,40 +4,77 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rlx.analysis import loading
 from rlx.analysis.loading import LoadedRun
 from rlx.analysis.options import PlotOptions
 from rlx.analysis.outputs import FIGURE_FORMATS, output_path, refuse_overwriting, writing
-from rlx.analysis.plot.chart import build_chart
-from rlx.analysis.text import printable
+from rlx.analysis.plot.chart import Chart, build_chart
 from rlx.runs.discovery import Filter, LogFolder, find_logs
 from rlx.runs.folder import RunFolder
 from rlx.runs.logs import event_files, read_evaluations
 from rlx.runs.sweep import find_sweeps
 from rlx.system.files import atomic_write
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 _DEFAULT_NAME = "plot.png"
 
 log = logging.getLogger(__name__)
 
 
-def plot(paths: Sequence[Path], options: PlotOptions, filters: Sequence[Filter] = ()) -> None:
-    """Draw the runs under the paths, to a file or to the terminal."""
+@dataclass
+class Plot:
+    """One state of a plot, and the files that were written for it.
+
+    Imports take much of a plot's time, so each kind of output imports its own library.
+    """
+
+    draw: Callable[[], "Figure"]
+    files: list[Path] = field(default_factory=list)
+
+    @cached_property
+    def figure(self) -> "Figure":
+        """The Matplotlib figure. A plot in the terminal never draws it."""
+        return self.draw()
+
+    def save(self, out: Path, dpi: int) -> None:
+        """Write the figure to a file."""
+        from rlx.analysis.plot.figure import to_bytes
+
+        image = to_bytes(lambda: self.figure, dpi, out.suffix)
+        with writing(out) as file:
+            file.write(image)
+        self.files.append(out)
+
+
+def make_plots(
+    paths: Sequence[Path],
+    options: PlotOptions,
+    filters: Sequence[Filter] = (),
+    *,
+    has_default_out: bool = False,
+) -> Iterator[Plot]:
+    """Plot the runs under the paths: once, or with `follow` each time that their logs grow.
+
+    With `has_default_out`, a figure is written even if the options name no output.
+    """
     out = None if options.out is None else output_path("out", options.out, FIGURE_FORMATS)
     csv = None if options.csv is None else output_path("csv", options.csv)
     if options.follow:
         updates = follow(paths, options, filters)
     else:
         updates = iter([loading.load_runs(paths, options, filters, by_step=options.y != "reward")])
-    for update, runs in enumerate(updates):
-        if out is None and not options.terminal:
+    for runs in updates:
+        if out is None and has_default_out and not options.terminal:
             out = _default_out(paths, runs)
-        for path in _write_outputs(runs, options, out, csv):
-            if update == 0:
-                print(f"Wrote {printable(path)}", flush=True)
+        yield _plot_runs(runs, options, out, csv)
 
 
 def save_run_curve(run: RunFolder) -> bool:
@@ -49,36 +86,38 @@ def save_run_curve(run: RunFolder) -> bool:
         return False
     options = PlotOptions(eval=bool(read_evaluations(run)))
     image = render(build_chart(runs, options), options, run.curve.suffix)
-    with atomic_write(run.curve) as partial:
-        partial.write_bytes(image)
+    with atomic_write(run.curve) as file:
+        file.write_bytes(image)
     return True
 
 
-def _write_outputs(
+def _plot_runs(
     runs: Sequence[LoadedRun], options: PlotOptions, out: Path | None, csv: Path | None
-) -> Iterator[Path]:
-    """Print the chart and write the files, as asked. Yield each file once it is written."""
+) -> Plot:
+    """Print the chart and write the files, as asked."""
     chart = build_chart(runs, options)
     if csv:
         refuse_overwriting("csv", csv, [file for run in runs for file in run.folder.files])
-    # Imports take much of a plot's time, so each output imports its own library.
+    plot = Plot(partial(_draw_chart, chart, options))
     if options.terminal:
         from rlx.analysis.plot.terminal import print_chart
 
         print_chart(chart, clear=options.follow)
     if out:
-        from rlx.analysis.plot.figure import render
-
-        image = render(chart, options, out.suffix)
-        with writing(out) as file:
-            file.write(image)
-        yield out
+        plot.save(out, options.dpi)
     if csv:
         from rlx.analysis.dataframes import write_csv
 
         with writing(csv) as file:
             write_csv(runs, options, file)
-        yield csv
+        plot.files.append(csv)
+    return plot
+
+
+def _draw_chart(chart: Chart, options: PlotOptions) -> "Figure":
+    from rlx.analysis.plot.figure import draw
+
+    return draw(chart, options)
 
 
 def _default_out(paths: Sequence[Path], runs: Sequence[LoadedRun]) -> Path:

@@ -48,12 +48,24 @@ _STYLE = {
 _MAX_FONT, _MIN_FONT = 10.0, 5.0
 _PANEL_ASPECT = 1.3  # width over height
 _MAX_PIXELS = 200e6
+_NOTEBOOK_DPI = 110
 _MARKERS = ("", "o", "s", "^", "v", "P", "*", "<", ">")  # one for each cycle of the colours
 _GREY = "#555555"
 _MAX_MARKED_POINTS = 20  # a curve with no more points than this shows each of them
 _LINE_BREAKS = re.compile(r"(?<=[ \-_/:.])|(?<=[a-z])(?=[A-Z])")
 
 log = logging.getLogger(__name__)
+
+
+class StyledFigure(Figure):
+    """A figure that is saved in rlx's style, and shows itself in a notebook without pyplot."""
+
+    def savefig(self, *arguments: Any, **options: Any) -> None:
+        with styled():
+            super().savefig(*arguments, **options)
+
+    def _repr_png_(self) -> bytes:
+        return to_bytes(lambda: self, _NOTEBOOK_DPI, ".png")
 
 
 def render(chart: Chart, options: PlotOptions, suffix: str) -> bytes:
@@ -123,7 +135,7 @@ def styled(
 
 def new_figure(width: float, height: float) -> Figure:
     """Return an empty figure that does not depend on pyplot."""
-    figure = Figure((width, height), layout="constrained")
+    figure = StyledFigure((width, height), layout="constrained")
     FigureCanvasAgg(figure)
     return figure
 

@@ -1,11 +1,11 @@
-"""A report from start to end: load the runs, compare them, and print or write the result."""
+"""A report from start to end: load the runs, compare them, and write the result."""
 
 import functools
 import logging
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rlx.analysis.loading import LoadedRun, load_runs
 from rlx.analysis.options import PlotOptions, ReportOptions
@@ -13,10 +13,13 @@ from rlx.analysis.outputs import FIGURE_FORMATS, output_path, refuse_overwriting
 from rlx.analysis.report import formats
 from rlx.analysis.report.comparison import Report, build_report
 from rlx.analysis.report.search import find_searches, summarise_search
-from rlx.analysis.text import counted, printable, strict_json
+from rlx.analysis.text import counted, strict_json
 from rlx.errors import InputError
 from rlx.runs.discovery import Filter
 from rlx.runs.sweep import find_sweeps, unstarted_jobs
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _FORMATTERS: dict[str, Callable[[Report], str]] = {
     "text": formats.as_text,
@@ -36,35 +39,54 @@ _FORMAT_OF_SUFFIX = {
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Findings:
-    """A report, with what it takes to render it in any format."""
+    """A report, with what it takes to render it in any format. `rlx.report` returns one."""
 
     report: Report
     runs: list[LoadedRun]
     options: ReportOptions
     only_searches: bool  # True if every run belongs to one of the report's searches
 
+    @property
+    def table(self) -> "pd.DataFrame":
+        """The rows of `format=csv`: one for each configuration in each environment."""
+        import pandas as pd
+
+        return pd.DataFrame(formats.as_rows(self.report))
+
     def render(self, format: str) -> str:
         """Return the report as text, markdown, html, latex, csv or json."""
-        report, options = self.report, self.options
-        is_brief = self.only_searches and options.target is None and options.by is None
-        if is_brief and format in ("text", "markdown", "html"):
-            # The tables of configurations would rank paused trials beside finished ones.
-            report = replace(report, environments=[])
         if format == "html":
             from rlx.analysis.report.html import as_html  # It imports Matplotlib.
 
-            return as_html(report, self.runs, options)
-        return _FORMATTERS[format](report)
+            return as_html(self._for_readers(), self.runs, self.options)
+        if format not in _FORMATTERS:
+            raise InputError(f"Unknown format {format}. Use html, {', '.join(_FORMATTERS)}.")
+        is_for_readers = format in ("text", "markdown")
+        return _FORMATTERS[format](self._for_readers() if is_for_readers else self.report)
+
+    def __repr__(self) -> str:
+        return self.render(self.options.format)
+
+    def _repr_html_(self) -> str | None:
+        """Return the tables for a notebook. A format that was asked for is shown as its source."""
+        return (
+            formats.as_html_tables(self._for_readers()) if self.options.format == "text" else None
+        )
+
+    def _for_readers(self) -> Report:
+        if self.only_searches and self.options.target is None and self.options.by is None:
+            # The tables of configurations would rank paused trials beside finished ones.
+            return replace(self.report, environments=[])
+        return self.report
 
 
-def compare_runs(
+def _compare_runs(
     paths: Sequence[Path],
     options: ReportOptions,
-    filters: Sequence[Filter] = (),
-    *,
-    score_is_given: bool = False,
+    filters: Sequence[Filter],
+    score_is_given: bool,
 ) -> Findings:
     """Load and compare the runs under the paths. Nothing is printed or written.
 
@@ -84,26 +106,20 @@ def compare_runs(
     return Findings(with_searches, runs, options, only_searches)
 
 
-def report(
+def make_report(
     paths: Sequence[Path],
     options: ReportOptions,
     filters: Sequence[Filter] = (),
     *,
     score_is_given: bool = False,
-) -> None:
-    """Compare the runs under the paths, print the result, and write `options.out` if it is set."""
+) -> Findings:
+    """Compare the runs under the paths, and write `options.out` if it is set."""
     suffixes = [*_FORMAT_OF_SUFFIX, *FIGURE_FORMATS]
     out = None if options.out is None else output_path("out", options.out, suffixes)
-    findings = compare_runs(paths, options, filters, score_is_given=score_is_given)
+    findings = _compare_runs(paths, options, filters, score_is_given)
     if out:
         _write(findings, out)
-    encoding = sys.stdout.encoding or "utf-8"
-    print(findings.render(options.format).encode(encoding, "replace").decode(encoding))
-    if out and options.format == "text":
-        print(f"\nWrote {printable(out)}")
-    elif out:
-        # Programs read the other formats, so nothing may follow them on standard output.
-        log.info("Wrote %s", printable(out))
+    return findings
 
 
 def _write(findings: Findings, out: Path) -> None:

@@ -1,6 +1,7 @@
 """A report as text: its tables, and their rendering as plain text, Markdown, LaTeX and CSV."""
 
 import dataclasses
+import html
 import io
 import json
 import re
@@ -76,6 +77,18 @@ def as_markdown(report: Report) -> str:
         if notes:
             blocks.append("\n".join(f"- {escape_markdown(note)}" for note in notes))
     return "\n\n".join([*blocks, _footer(report)])
+
+
+def as_html_tables(report: Report) -> str:
+    """Format a report's tables and notes as a piece of HTML, which takes a notebook's own style."""
+    blocks = []
+    for title, tables, notes in _all_sections(report):
+        blocks += [f"<h4>{html.escape(title)}</h4>", *(table.as_html() for table in tables)]
+        if notes:
+            blocks.append(f"<ul>{''.join(f'<li>{html.escape(note)}</li>' for note in notes)}</ul>")
+    blocks.append(f"<p><small>{html.escape(_footer(report))}</small></p>")
+    # Without these classes, Jupyter would typeset a label's text between two dollar signs.
+    return "\n".join(['<div class="tex2jax_ignore mathjax_ignore">', *blocks, "</div>"])
 
 
 def _all_sections(report: Report) -> list[Section]:

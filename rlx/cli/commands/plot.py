@@ -1,6 +1,7 @@
 """rlx plot: curves from Monitor logs, rlx's or anyone's."""
 
 from rlx.analysis.options import PlotOptions
+from rlx.analysis.text import printable
 from rlx.cli.arguments import parse_filtered_arguments
 from rlx.errors import InputError
 
@@ -18,7 +19,9 @@ def main(arguments: list[str]) -> int:
     if not paths:
         raise InputError("Name a folder or a Monitor file to plot: rlx plot outputs")
     # Imported late, so that --help and typos are answered at once.
-    from rlx.analysis.plot.command import plot
+    from rlx.analysis.plot.command import make_plots
 
-    plot(paths, options, filters)
+    for update, plot in enumerate(make_plots(paths, options, filters, has_default_out=True)):
+        for path in plot.files if update == 0 else []:
+            print(f"Wrote {printable(path)}", flush=True)
     return 0
