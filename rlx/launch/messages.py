@@ -20,14 +20,13 @@ from rlx.config.words import as_word
 from rlx.envs.adaptation import Adaptation
 from rlx.envs.quick_check import quick_check
 from rlx.runs.checkpoints import Checkpoint, best_checkpoint, list_checkpoints
-from rlx.runs.final_scores import Comparison, Estimate, baseline_names, read_final_scores
+from rlx.runs.final_scores import Comparison, Estimate, lacks_final_scores, read_final_scores
 from rlx.runs.folder import RunFolder, SweepFolder
 from rlx.runs.history import budget_schedules, may_follow_budget, settings_of
 from rlx.runs.logs import read_recent
 from rlx.runs.record import IncidentCause, RunRecord, RunState
 from rlx.runs.recovery import last_evaluation
 from rlx.runs.run import Run
-from rlx.runs.sweep import is_run_of_search
 from rlx.system.console import short_path
 
 log = logging.getLogger(__name__)
@@ -228,7 +227,7 @@ def _score(run: Run) -> str:
 
 def final_score_lines(run: Run) -> list[str]:
     """Say whether a finished run beats its baselines, and what it scores on its held-out test."""
-    config, scores, lines = run.config, read_final_scores(run), []
+    scores, lines = read_final_scores(run), []
     if scores.evaluation:
         lines += _labelled("Versus:", _verdicts(scores.evaluation))
     if test := scores.test:
@@ -239,9 +238,7 @@ def final_score_lines(run: Run) -> list[str]:
         if test.step != run.record.timesteps:
             chosen = f"checkpoint=best at {test.step:,} steps"
         lines += _labelled("Test:", [f"{text}, for {chosen}", *_verdicts(test)])
-    wanted = [scores.evaluation] if config.baselines and config.eval.episodes else []
-    wanted += [scores.test] if config.test.kwargs and not is_run_of_search(run) else []
-    if any(part is None or baseline_names(config).keys() - part.baselines for part in wanted):
+    if lacks_final_scores(run, run.config):
         lines.append(f"A baseline or the test has no score. To add it: {resume_command(run)}")
     return lines
 

@@ -17,6 +17,7 @@ from rlx.config.schema import TrainConfig
 from rlx.runs.folder import RunFolder
 from rlx.runs.record import from_json
 from rlx.runs.run import describe_damage
+from rlx.runs.sweep import is_run_of_search
 from rlx.system.files import atomic_write
 from rlx.system.objects import without_digests
 
@@ -115,6 +116,19 @@ def baseline_names(config: TrainConfig) -> dict[str, str]:
         # Two objects from Python may have one name, such as those of one class.
         named[f"{name} ({len(named) + 1})" if name in named else name] = source
     return named
+
+
+def lacks_final_scores(run: RunFolder, config: TrainConfig) -> bool:
+    """Return whether a finished run lacks a score that `config` asks for."""
+    scores, names = read_final_scores(run), baseline_names(config).keys()
+
+    def is_incomplete(part: Comparison | None, kwargs: dict[str, Any]) -> bool:
+        return part is None or part.kwargs != kwargs or part.baselines.keys() != names
+
+    if names and config.eval.episodes and is_incomplete(scores.evaluation, config.eval.kwargs):
+        return True
+    has_test = bool(config.test.kwargs) and not is_run_of_search(run)
+    return has_test and is_incomplete(scores.test, config.test.kwargs)
 
 
 def write_final_scores(run: RunFolder, scores: FinalScores) -> None:

@@ -66,9 +66,8 @@ class EvaluationHook(Hook):
         self._first_step, self._start_time = envs.global_step, context.elapsed
         self._seconds_played, self._steps_played = 0.0, 0
         self._seconds_per_round = 0.0  # what one episode in each copy took the last time
-        self._played: dict[
-            int, list[EvaluatedEpisode]
-        ] = {}  # the last full evaluation, by its step
+        # The episodes of the last full evaluation, under its step.
+        self._played: dict[int, list[EvaluatedEpisode]] = {}
 
     def is_due(self, progress: Progress) -> bool:
         step = progress.global_step

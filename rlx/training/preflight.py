@@ -88,8 +88,13 @@ def _check_environment(config: TrainConfig) -> None:
                 f"adapted: {'; '.join(adapter.notes)}. Declare each goal as a Box of numbers."
             )
     _check_variant("eval.kwargs", config)
+    check_final_scoring(config)
+
+
+def check_final_scoring(config: TrainConfig) -> None:
+    """Raise if the held-out test or a baseline could not be scored at the end of the run."""
     _check_variant("test.kwargs", held_out_config(config))
-    _check_baselines(config, trial.steps)
+    _check_baselines(config)
 
 
 def _check_variant(key: str, config: TrainConfig) -> None:
@@ -107,8 +112,9 @@ def _check_variant(key: str, config: TrainConfig) -> None:
         )
 
 
-def _check_baselines(config: TrainConfig, steps: int) -> None:
+def _check_baselines(config: TrainConfig) -> None:
     """Load each rule, and play it for as many steps as the environment's own trial could take."""
+    steps = quick_check(config.env, config.hardware).trial.steps
     backend = trial_backend(config.env, config.hardware)
     hardware = dataclasses.replace(config.hardware, vec=backend.kind, ranks=1, nodes=1)
     for source in config.baselines:
