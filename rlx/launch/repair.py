@@ -14,6 +14,7 @@ from pathlib import Path
 
 from rlx.config.schema import TrainConfig
 from rlx.errors import InputError
+from rlx.launch.late_scores import add_final_scores
 from rlx.monitor.lines import UnreadableLog
 from rlx.monitor.writer import MonitorWriter, monitor_lock
 from rlx.runs.checkpoints import Checkpoint, checksum, list_checkpoints
@@ -66,8 +67,10 @@ def restore_record(folder: RunFolder, planned: RunRecord | None = None) -> Run:
 
 
 def resume_finished(run: Run, config: TrainConfig) -> None:
-    """Do all that a resume can do for a finished run: repair it, and store a new name or tags."""
+    """Do all that a resume can do for a finished run: repair it, score it and label it."""
     _repair_finished(run, config)
+    if not (run.is_live() or _first_read_only(run)):
+        add_final_scores(run, config)
     if (config.name, config.tags) != (run.config.name, run.config.tags):
         check_writable(run)
         with run.lock():

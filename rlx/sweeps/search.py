@@ -300,6 +300,8 @@ class _Search:
             with atomic_write(sweep.winner) as partial:
                 partial.write_text(self._as_config_file(overrides), encoding="utf-8")
         print_result(f"{finalists_table(finals).as_text()}\n\n{finals.verdict}\n")
+        if finals.winner and search.config.get("test", {}).get("kwargs"):
+            self._announce_test(finals.winner)
         print_result(f"Next: rlx report {shlex.quote(short_path(sweep.path))}")
         if needs_python:
             settings = " ".join(word.lstrip("+") for word in winner.overrides)
@@ -307,6 +309,15 @@ class _Search:
             return
         print_result(f"Trial {winner.folder} is in {short_path(sweep.winner)}, and this trains it:")
         print_result(self._command.repeating(overrides))
+
+    def _announce_test(self, winner: str) -> None:
+        from rlx.evaluation.comparing import score_winner_on_test  # Few searches have a test.
+
+        sweep = SweepFolder(self._sweep.path.absolute())
+        with _in_working_dir(self._record):
+            result = score_winner_on_test(sweep, self._search, winner)
+        if result:
+            print_result(f"{result}\n")
 
     def _as_config_file(self, overrides: list[str]) -> str:
         """Return the text of a primary config for Hydra that has the effect of `overrides`."""
