@@ -50,13 +50,14 @@ def train(
     :param keys: Top-level keys, such as `algo`, `total_timesteps`, `seed` and `baselines`.
     """
     from rlx.config.hydra_job import write_hydra_record
+    from rlx.config.resolver import resolve_one_run
     from rlx.launch.start import prepare_new_run
 
     with leaving_process_unchanged():
         request = Request.of(
             words, env=env, env_kwargs=env_kwargs, config=config, callbacks=callbacks, keys=keys
         )
-        resolved = request.resolve(for_training=True)
+        resolved = resolve_one_run(request.words_of_new_run, request.python.inspect_task)
         folder, command = resolved.folder("hydra.run.dir"), request.command("train")
         launch = prepare_new_run(folder, resolved.config, command, resolved.words, request.python)
         if launch.is_new:
