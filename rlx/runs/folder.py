@@ -164,6 +164,11 @@ class RunFolder(PolicyFolder, _LockableFolder):
         return self.path / "evaluations.csv"
 
     @property
+    def final_scores(self) -> Path:
+        """The returns of a finished run's baselines and of its held-out test."""
+        return self.path / "final_scores.json"
+
+    @property
     def incidents_file(self) -> Path:
         return self.path / "incidents.jsonl"
 
@@ -261,6 +266,7 @@ def owner_of(path: Path) -> Path | None:
         return place.parent
     for run in map(RunFolder, place.parents):
         files = [run.record_file, run.evaluations, run.incidents_file, run.env_factory]
+        files.append(run.final_scores)
         folders = [run.checkpoints, run.replay, run.monitors, run.set_aside]
         folders += [run.init.path, run.objects]
         is_own = place in files + run.policy_files() or any(map(place.is_relative_to, folders))
