@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from rlx.api.analysis import status as status
     from rlx.api.checking import Check as Check
     from rlx.api.checking import check as check
+    from rlx.api.evaluation import evaluate as evaluate
+    from rlx.api.evaluation import record as record
+    from rlx.api.export import export as export
     from rlx.api.run import Run as Run
     from rlx.api.run import load as load
     from rlx.api.sweeping import Search as Search
@@ -28,6 +31,8 @@ _NAMES_IN = {
     "rlx.analysis.dataframes": ["load_episodes"],
     "rlx.api.analysis": ["plot", "report", "status"],
     "rlx.api.checking": ["Check", "check"],
+    "rlx.api.evaluation": ["evaluate", "record"],
+    "rlx.api.export": ["export"],
     "rlx.api.run": ["Run", "load"],
     "rlx.api.sweeping": ["Search", "Sweep", "resume_sweep", "sweep", "tune"],
     "rlx.api.training": ["resume", "train"],

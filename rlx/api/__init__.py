@@ -3,7 +3,7 @@
     training.py    train, resume and forks
     sweeping.py    sweep, tune and resume_sweep
     checking.py    check
-    evaluation.py  evaluate
+    evaluation.py  evaluate and record
     analysis.py    status, plot and report
     export.py      export
     run.py         Run and load

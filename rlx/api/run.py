@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rlx.api.analysis import status
+from rlx.api.evaluation import EvaluationResult, Video, evaluate, record
+from rlx.api.export import export
 from rlx.api.process import leaving_process_unchanged
 from rlx.api.request import Callbacks, Keys, PathLike, Request
-from rlx.config.settings import Count, PositiveCount, section, validate
+from rlx.config.settings import section, validate
 from rlx.errors import InputError
 from rlx.policies.loading import CheckpointChoice, SavedPolicy
 from rlx.runs.folder import RunFolder, one_run
-from rlx.runs.logs import Evaluation
 from rlx.runs.run import Run as StoredRun
 
 if TYPE_CHECKING:
@@ -31,23 +32,11 @@ class Settings(dict[str, Any]):
         return Settings(self[key]) if isinstance(self[key], dict) else self[key]
 
 
-@dataclass(frozen=True)
-class EvaluationResult(Evaluation):
-    """The summary of an evaluation, with the return and the length of each episode."""
-
-    returns: list[float]
-    lengths: list[int]
-
-
 @section
 class _PolicyOptions:
-    """The arguments of `Run.policy` and `Run.evaluate`, checked like the keys of `rlx eval`."""
+    """The arguments of `Run.policy`, checked like the keys of `rlx eval`."""
 
     checkpoint: CheckpointChoice
-    episodes: PositiveCount | None = None
-    deterministic: bool | None = None
-    max_steps: PositiveCount | None = None
-    seed: Count | None = None
 
 
 @dataclass(frozen=True)
@@ -105,25 +94,54 @@ class Run:
         deterministic: bool | None = None,
         max_steps: int | None = None,
         seed: int | None = None,
-        env_kwargs: dict[str, Any] | None = None,
+        env_kwargs: Keys | None = None,
+        config: Keys | None = None,
+        trace: PathLike | None = None,
     ) -> EvaluationResult:
         """Score a checkpoint's policy as `rlx eval` does. None stands for the run's own setting.
 
-        `env_kwargs` override the environment's arguments, to score the policy on a variant.
+        :param env_kwargs: Override the environment's arguments, to score the policy on a variant.
+        :param trace: A CSV file that gets a row for each step.
         """
-        from rlx.evaluation.scoring import evaluate
-
-        given = {"episodes": episodes, "deterministic": deterministic, "max_steps": max_steps}
-        options = vars(validate(_PolicyOptions, given | {"checkpoint": checkpoint, "seed": seed}))
-        saved = SavedPolicy.from_run([self.path], options.pop("checkpoint"))
-        saved = saved.with_changes({"env.kwargs": env_kwargs} if env_kwargs else {})
-        with leaving_process_unchanged():
-            result = evaluate(saved, **options)
-        return EvaluationResult(
-            **vars(result.summary),
-            returns=[episode.score for episode in result.episodes],
-            lengths=[episode.length for episode in result.episodes],
+        return evaluate(
+            self.path,
+            episodes=episodes,
+            checkpoint=checkpoint,
+            deterministic=deterministic,
+            max_steps=max_steps,
+            seed=seed,
+            env_kwargs=env_kwargs,
+            config=config,
+            trace=trace,
         )
+
+    def record(
+        self,
+        out: PathLike | None = None,
+        *,
+        checkpoint: str | int = "latest",
+        deterministic: bool | None = None,
+        max_steps: int | None = None,
+        seed: int | None = None,
+        env_kwargs: Keys | None = None,
+    ) -> Video:
+        """Record one episode as `rlx record` does, into FILE.mp4, FILE.gif or the run's videos/."""
+        return record(
+            self.path,
+            out,
+            checkpoint=checkpoint,
+            deterministic=deterministic,
+            max_steps=max_steps,
+            seed=seed,
+            env_kwargs=env_kwargs,
+        )
+
+    def export(
+        self, out: PathLike | None = None, *, checkpoint: str | int = "latest", **options: Any
+    ) -> Path:
+        """Write the policy as FILE.onnx or FILE.c, and return the path. See `rlx.export`."""
+        with leaving_process_unchanged():
+            return export(self.path, out, checkpoint=checkpoint, **options)
 
     def fork(
         self,
