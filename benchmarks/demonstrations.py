@@ -9,7 +9,6 @@ constant play. The script skips the runs that it has finished. docs/demonstratio
 import argparse
 import itertools
 import json
-import logging
 import os
 from pathlib import Path
 
@@ -21,7 +20,7 @@ from rlx.envs.seeding import evaluation_seed
 from rlx.runs.folder import RunFolder
 from rlx.runs.logs import read_evaluations
 
-EPISODES, EVALUATIONS = 32, 25
+EPISODES, EVALUATIONS = 12, 16
 NEAR = 0.95
 
 Curve = dict[int, float]  # the score at each step
@@ -72,7 +71,6 @@ def main() -> None:
     parser.add_argument("--only-demos", action="store_true", help="skip training from nothing")
     options = parser.parse_args()
     os.environ["RLX_CORES"] = "1"
-    logging.disable(logging.INFO)
 
     columns = ["Task", "Seed", "At step 0", "Lowest", f"To {NEAR}", "Past 1", "Final"]
     columns += [] if options.only_demos else [f"Alone: to {NEAR}", "Past 1", "Final"]

@@ -21,6 +21,8 @@ _MIN_EPOCHS = 2
 _BATCH_SIZE, _IMAGE_BATCH_SIZE, _IMAGE_EFFORT = 256, 32, 0.25
 # Errors in an action that are larger than this count linearly, so a rule's jumps blur it less.
 _HUBER_BETA = 0.05
+# The protection of the clone fades over this share of the budget, up to a number of steps.
+_FADE_SHARE, _MAX_FADE_STEPS = 0.5, 100_000
 
 
 class Imitation(ABC):
@@ -29,14 +31,10 @@ class Imitation(ABC):
     A new run calls `observe` and `clone` once or several times, and then `prepare_to_train`.
     """
 
-    # The protection of the clone fades over this share of the budget, up to a number of steps.
-    fade_share: float
-    _MAX_FADE_STEPS = 50_000
-
     def __init__(self, agent: SB3Agent, config: TrainConfig) -> None:
         self.agent, self.config = agent, config
         self.model: Any = agent.model
-        self.fade_steps = min(self.fade_share * config.total_timesteps, self._MAX_FADE_STEPS)
+        self.fade_steps = min(_FADE_SHARE * config.total_timesteps, _MAX_FADE_STEPS)
         self.is_continuous = isinstance(self.model.action_space, spaces.Box)
         parts = by_key(self.model.observation_space).values()
         self._has_images = any(is_image_space(part, normalized_image=True) for part in parts)

@@ -31,7 +31,6 @@ class OffPolicyImitation(Imitation):
     """What the imitation of all off-policy algorithms shares."""
 
     agent: OffPolicyAgent
-    fade_share = 0.5
 
     def __init__(self, agent: OffPolicyAgent, config: TrainConfig, learner: Any) -> None:
         """`learner` is the network that acts, or the policy if that holds its optimiser."""

@@ -28,7 +28,6 @@ class OnPolicyImitation(Imitation):
     """The imitation of an actor-critic that learns from fresh rollouts."""
 
     agent: OnPolicyAgent
-    fade_share = 0.1
 
     def __init__(self, agent: OnPolicyAgent, config: TrainConfig) -> None:
         super().__init__(agent, config)
