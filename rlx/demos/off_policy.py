@@ -19,7 +19,10 @@ from rlx.demos.imitation import Imitation, action_loss, running_returns
 from rlx.demos.transitions import Transitions
 from rlx.envs.vector.base import Observation, arrays_in, take_rows
 
-_UPDATES, _UPDATES_PER_ROUND = 3_000, 25  # before training
+_UPDATES, _UPDATES_PER_ROUND = 2_000, 25  # before training
+# The cloning term costs more than a whole fast update, so it joins only every so many gradient
+# steps, with that many times its weight. The optimiser's momentum spreads it over the others.
+_CLONING_INTERVAL = 4
 _MAX_KEPT_BYTES = 16 << 20  # of the observations that a checkpoint holds for the cloning term
 _MAX_LABEL = 0.995  # tanh reaches 1 only where it has no gradient
 _EPSILON = 0.1  # the share of random actions while DQN's clone plays
@@ -37,6 +40,7 @@ class OffPolicyImitation(Imitation):
         super().__init__(agent, config)
         self.return_scale = 1.0  # the spread of the returns, in the units of the Q values
         self._kept: tuple[Observation, np.ndarray] | None = None  # observations and labels
+        self._gradient_steps = 0
         agent.before_optimizer_step(learner.optimizer, self._add_cloning_gradient)
 
     def cloning_weight(self) -> float:
@@ -66,11 +70,13 @@ class OffPolicyImitation(Imitation):
 
     def state_dict(self) -> dict[str, Any]:
         kept = self._kept if self.faded < 1 else None  # It never changes, so it needs no copy.
-        return super().state_dict() | {"kept": kept, "return_scale": self.return_scale}
+        own = {"return_scale": self.return_scale, "gradient_steps": self._gradient_steps}
+        return super().state_dict() | own | {"kept": kept}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._kept, self.return_scale = state["kept"], state["return_scale"]
+        self._gradient_steps = state["gradient_steps"]
 
     def _fill_replay_buffer(self, data: Transitions) -> None:
         """Give each column of the buffer a stretch of consecutive steps, for n-step returns."""
@@ -99,7 +105,8 @@ class OffPolicyImitation(Imitation):
         return parts if isinstance(observations, dict) else parts[""]
 
     def _add_cloning_gradient(self) -> None:
-        if self._kept is None or self.faded == 1:
+        self._gradient_steps += 1
+        if self._kept is None or self.faded == 1 or self._gradient_steps % _CLONING_INTERVAL:
             return
         observations, labels = self._kept
         rows = np.random.randint(len(labels), size=self.model.batch_size)
@@ -108,7 +115,7 @@ class OffPolicyImitation(Imitation):
             inputs = self.to_inputs(take_rows(observations, rows))
             loss = self.cloning_loss(inputs, self.to_labels(labels[rows]), None)
             gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
-        weight = self.cloning_weight() * (1 - self.faded) ** 3
+        weight = _CLONING_INTERVAL * self.cloning_weight() * (1 - self.faded) ** 3
         for parameter, gradient in zip(parameters, gradients, strict=True):
             assert parameter.grad is not None
             parameter.grad.add_(gradient, alpha=weight)
