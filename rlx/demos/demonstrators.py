@@ -1,6 +1,7 @@
 """Demonstrators: the sources that can say what they would do in any state."""
 
 import dataclasses
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -19,7 +20,8 @@ from rlx.envs.vector.base import Observation, Step, VectorEnv
 from rlx.envs.wrapper_functions import changing_wrappers, split_wrappers
 from rlx.errors import InputError
 from rlx.policies.loading import find_policy
-from rlx.policies.rules import Rule
+from rlx.policies.rules import load_rule
+from rlx.system.user_code import import_object
 
 
 class Demonstrator(ABC):
@@ -28,10 +30,12 @@ class Demonstrator(ABC):
     Attributes:
         env: The environment to build for it.
         adaptation: What that environment leaves to its caller, to get the policy's spaces.
+        keeps_copies_apart: Whether it has a memory for each copy, and so can play in several.
     """
 
     env: EnvConfig
     adaptation: Adaptation | None = None
+    keeps_copies_apart = True
 
     @abstractmethod
     def reset(self, envs: VectorEnv, seeds: Sequence[int]) -> Observation:
@@ -47,7 +51,10 @@ class Demonstrator(ABC):
 class RuleDemonstrator(Demonstrator):
     """A rule, which sees the environment's own observations. It decides once in an agent step."""
 
-    def __init__(self, rule: Rule, config: TrainConfig) -> None:
+    def __init__(self, path: str, config: TrainConfig) -> None:
+        rule = load_rule(path, "the rule")
+        # A function may keep its state in a global, so its episodes must come in turn.
+        self.keeps_copies_apart = inspect.isclass(import_object(path, "the rule"))
         self._rule, self._adaptation, env = rule, adaptation_of(config), config.env
         self._action_space = declared_spaces(config)[1]
         self.env = env

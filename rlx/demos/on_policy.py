@@ -19,7 +19,7 @@ from rlx.envs.vector.base import Observation, take_rows
 # With this bonus, the clone gives each other discrete action a probability of about 1%.
 _ENTROPY_BONUS = 0.2
 _MIN_LOG_PROB = -1e4  # A masked action has far less, and teaches nothing.
-_VALUE_STEPS, _VALUE_SWEEPS, _VALUE_LAMBDA = 600, 20, 0.95
+_VALUE_STEPS, _VALUE_SWEEPS, _VALUE_LAMBDA = 400, 20, 0.95
 _MAX_VALUE_TRANSITIONS = 20_000
 _CHUNK = 2_048  # The most observations in one pass, which bounds the memory for images.
 

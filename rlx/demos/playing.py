@@ -17,7 +17,7 @@ from rlx.envs.vector.base import Observation, Step, check_finite, map_nested, se
 from rlx.envs.vector.pool import EnvPool
 from rlx.errors import EnvironmentFault, InputError
 
-_BATCHED_COPIES = 32
+_MAX_COPIES = 8
 _MAX_EPISODE_STEPS = 10_000
 
 Player = Callable[[Observation, np.ndarray | None], np.ndarray]  # from observations and masks
@@ -40,8 +40,9 @@ class Playground:
     def __init__(self, config: TrainConfig, demonstrator: Demonstrator) -> None:
         self._config, self._demonstrator = config, demonstrator
         batch = quick_check(config.env, config.hardware).trial.batch
-        # In one copy the episodes come in turn, which is right wherever a rule keeps its state.
-        count = (batch.fixed_size or _BATCHED_COPIES) if batch else 1
+        count = min(config.n_envs, _MAX_COPIES) if demonstrator.keeps_copies_apart else 1
+        if batch:
+            count = batch.fixed_size or _MAX_COPIES
         env = dataclasses.replace(demonstrator.env, info_keys=[], info_sums=[])
         try:
             backend = trial_backend(env, config.hardware)
@@ -52,6 +53,7 @@ class Playground:
                 "can run at a time, give a trace as demos.source: `rlx eval trace=FILE.csv`."
             ) from None
         self._seeds_used = 0
+        self._episode_length = math.inf  # the mean of the last wave
 
     def close(self) -> None:
         """Close the environments."""
@@ -76,11 +78,12 @@ class Playground:
         while len(scores) < episodes and taken < steps:
             wanted = episodes - len(scores)
             if steps < math.inf:
-                wanted = math.ceil((steps - taken) * len(scores) / taken) if taken else 1
+                wanted = max(math.ceil((steps - taken) / self._episode_length), 1)
             wave = self._play_wave(player, int(min(wanted, self._envs.num_envs)), max_length)
             parts.append(wave.transitions)
             scores += wave.scores
             taken += wave.transitions.size
+            self._episode_length = wave.transitions.size / len(wave.scores)
         return Played(join(parts), scores)
 
     def _play_wave(self, player: Player | None, count: int, max_length: int) -> Played:

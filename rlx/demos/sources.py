@@ -17,7 +17,7 @@ from rlx.demos.playing import Playground
 from rlx.demos.recordings import Recording, from_minari, from_trace
 from rlx.envs.quick_check import with_batched_key
 from rlx.errors import InputError
-from rlx.policies.rules import RANDOM, load_rule
+from rlx.policies.rules import RANDOM
 from rlx.system.children import kill_descendants_on_exit
 from rlx.system.user_code import add_to_module_path
 
@@ -54,7 +54,7 @@ def open_source(config: TrainConfig, working_dir: str) -> Demonstrator | Recordi
         if path.is_dir():
             return RunDemonstrator(path, config)
         add_to_module_path(working_dir)
-        return RuleDemonstrator(load_rule(source, "the rule"), config)
+        return RuleDemonstrator(source, config)
 
 
 def check_demos(config: TrainConfig, model: BaseAlgorithm, working_dir: str) -> None:

@@ -21,7 +21,7 @@ from rlx.demos.transitions import join
 _DEFAULT_STEPS = 10_000  # of play, unless the budget is smaller or `demos.episodes` is set
 _ROUNDS = 4
 # Gradient steps of cloning: after each round but the last, and on all that there is.
-_ROUND_STEPS, _FINAL_STEPS = 400, 1_500
+_ROUND_STEPS, _FINAL_STEPS = 200, 1_200
 
 log = logging.getLogger(__name__)
 
