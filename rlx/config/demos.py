@@ -1,6 +1,7 @@
 """The `demos` keys."""
 
 from rlx.config.settings import Needs, Positive, PositiveCount, section, setting
+from rlx.system.objects import without_digests
 
 _NEEDS_SOURCE = Needs(
     lambda config: config.demos.source, "has no effect without demos.source=SOURCE."
@@ -27,3 +28,8 @@ class DemosConfig:
         "The spread of the clone's continuous actions, where their range is -1 to 1.",
         needs=_NEEDS_SOURCE,
     )
+
+    @property
+    def source_name(self) -> str:
+        """The source as messages show it."""
+        return without_digests(str(self.source))

@@ -60,7 +60,7 @@ def open_source(config: TrainConfig, working_dir: str) -> Demonstrator | Recordi
 def check_demos(config: TrainConfig, model: BaseAlgorithm, working_dir: str) -> None:
     """Raise InputError unless `model` can start from the demonstrations, which are tried here."""
     if obstacle := _obstacle(config, model):
-        raise InputError(f"demos.source={config.demos.source}: {obstacle}")
+        raise InputError(f"demos.source={config.demos.source_name}: {obstacle}")
     config = with_batched_key(config)
     with preserved_rng(), kill_descendants_on_exit():
         source = open_source(config, working_dir)
@@ -97,4 +97,4 @@ def _naming_source(config: TrainConfig) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"demos.source={config.demos.source}: {error}") from None
+        raise InputError(f"demos.source={config.demos.source_name}: {error}") from None

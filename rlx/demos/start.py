@@ -44,7 +44,7 @@ def make_imitation(agent: SB3Agent, config: TrainConfig) -> Imitation:
 def start_from_demos(imitation: Imitation, working_dir: str) -> Start:
     """Teach a new agent what `demos.source` does, and prepare it to train on from there."""
     config, start_time = imitation.config, time.monotonic()
-    log.info("Learning from the demonstrations of %s.", config.demos.source)
+    log.info("Learning from the demonstrations of %s.", config.demos.source_name)
     source = open_source(config, working_dir)
     if isinstance(source, Demonstrator):
         recording = _learn_by_playing(imitation, source)

@@ -198,7 +198,8 @@ def summary(run: Run) -> str:
     took = f"{tqdm.format_interval(record.elapsed)} ({record.steps_per_second or 0:,.0f} steps/s)"
     lines = [f"Finished {record.timesteps:,} steps in {took}{reason}.", f"Score:  {_score(run)}"]
     if record.demo_steps:
-        lines.insert(1, f"Demos:  {record.demo_steps:,} more steps, from {run.config.demos.source}")
+        source = run.config.demos.source_name
+        lines.insert(1, f"Demos:  {record.demo_steps:,} more steps, from {source}")
     rates = {"training": record.success_rate, "evaluation": record.evaluation_success_rate}
     if known := [f"{rate:.0%} in {name}" for name, rate in rates.items() if rate is not None]:
         lines.append(f"Success: {', '.join(known)}")

@@ -1,14 +1,14 @@
 """Starting from demonstrations: each source, each kind of algorithm, and the refusals."""
 
 import csv
+import json
 import shutil
-import signal
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from commands import assert_same_run, has_saved_past, record
+from commands import assert_same_run, checkpoint_steps, record
 from demo_rules import SLIDER, slide
 from odd_envs import ACTIONS
 from units import Slider
@@ -128,24 +128,23 @@ def test_a_run_starts_at_its_rules_score_and_counts_those_steps_apart(train, run
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    "keys",
-    [
-        ["algo=ppo", "total_timesteps=16000", "hardware.ranks=2", "algo.n_steps=32"],
-        ["algo=sac", "total_timesteps=700", *SMALL],
-    ],
+    ("keys", "step"),
+    [(["algo=ppo", "hardware.ranks=2", "algo.n_steps=25"], 0), (["algo=sac", *SMALL], 50)],
     ids=["two ranks", "sac"],
 )
-def test_a_resume_is_exact_without_the_source(train, start, run, tmp_path, trace, keys):
-    keys = [*IN_UNITS, *NORMALIZED, *keys, "demos.source=rule.csv", "demos.episodes=10"]
-    train(*keys, into=tmp_path / "reference").wait()
-    total = record(tmp_path / "reference")["total_timesteps"]
-    first = train(*keys, f"checkpoint.every={total // 10}", "checkpoint.keep=20")
-    first.until(lambda: has_saved_past(run, 0)).signal(signal.SIGTERM).wait(143)
+def test_a_resume_is_exact_without_the_source(train, start, run, tmp_path, trace, keys, step):
+    demos, reference = ("demos.source=rule.csv", "demos.episodes=10"), tmp_path / "reference"
+    saving = "total_timesteps=200", "checkpoint.every=50", "checkpoint.keep=9"
+    train(*IN_UNITS, *NORMALIZED, *keys, *demos, *saving, into=reference).wait()
+    # This is the folder that a kill soon after `step` would have left.
+    shutil.copytree(reference, run)
+    for later in filter(lambda saved: saved > step, checkpoint_steps(run)):
+        shutil.rmtree(run / f"checkpoints/{later}")
+    (run / "run.json").write_text(json.dumps(record(run) | {"state": "running"}))
     trace.unlink()
-    for checkpoint in sorted(run.glob("checkpoints/*"), key=lambda path: int(path.name))[1:]:
-        shutil.rmtree(checkpoint)
-    assert "checkpoint at 0 steps" in start("resume", run).wait().stderr
-    assert_same_run(run, tmp_path / "reference")
+    output = start("resume", run).wait().stderr
+    assert f"checkpoint at {step} steps" in output and "not exact" not in output
+    assert_same_run(run, reference)
 
 
 @pytest.mark.long
@@ -217,7 +216,9 @@ def test_the_users_own_warm_up_stays():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("keys", [["algo=ppo"], ["algo=dqn", *SMALL]], ids=lambda keys: keys[0])
+@pytest.mark.parametrize(
+    "keys", [["algo=ppo"], ["algo=dqn", *SMALL, "algo.batch_size=4"]], ids=lambda keys: keys[0]
+)
 def test_images_are_cloned(keys):
     words = "env=units:Camera-v0", "env.kwargs.is_dict=true", "demos.source=demo_rules.look"
     normalized = "normalize.obs=true", "normalize.obs_keys=[kelvin]", "normalize.reward=true"
