@@ -15,8 +15,8 @@ from rlx.demos.descent import Descent
 from rlx.demos.transitions import Transitions
 from rlx.envs.vector.base import Observation, take_rows
 
-# Fewer transitions than this get fewer gradient steps, in proportion.
-_AMPLE_TRANSITIONS = 2_500
+# Fewer transitions than this get fewer gradient steps, down to a share that still fits them.
+_AMPLE_TRANSITIONS, _MIN_EFFORT = 2_500, 0.5
 _MIN_EPOCHS = 2
 _BATCH_SIZE, _IMAGE_BATCH_SIZE, _IMAGE_EFFORT = 256, 32, 0.25
 # Errors in an action that are larger than this count linearly, so a rule's jumps blur it less.
@@ -103,7 +103,7 @@ class Imitation(ABC):
 
     def scaled_steps(self, steps: int, data: Transitions) -> int:
         """Return a number of gradient steps, lowered for few transitions and for convolutions."""
-        share = min(data.size / _AMPLE_TRANSITIONS, 1.0)
+        share = min(max(data.size / _AMPLE_TRANSITIONS, _MIN_EFFORT), 1.0)
         return max(round(steps * share * (_IMAGE_EFFORT if self._has_images else 1)), 1)
 
     def to_inputs(self, observations: Observation) -> Observation:

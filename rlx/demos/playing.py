@@ -69,7 +69,7 @@ class Playground:
         *,
         episodes: float = math.inf,
         steps: float = math.inf,
-        max_length: int = _MAX_EPISODE_STEPS,
+        max_length: float = _MAX_EPISODE_STEPS,
     ) -> Played:
         """Play whole episodes until either limit is reached. With no `player`, the demonstrator."""
         parts: list[Transitions] = []
@@ -86,7 +86,7 @@ class Playground:
             self._episode_length = wave.transitions.size / len(wave.scores)
         return Played(join(parts), scores)
 
-    def _play_wave(self, player: Player | None, count: int, max_length: int) -> Played:
+    def _play_wave(self, player: Player | None, count: int, max_length: float) -> Played:
         envs, demonstrator = self._envs, self._demonstrator
         # Training's seeds count up from the run's first, and these count down from it.
         self._seeds_used += envs.num_envs
@@ -94,7 +94,7 @@ class Playground:
         observations = demonstrator.reset(envs, seeds)
         is_masked, adaptation = algorithm_of(self._config.algo).masked, demonstrator.adaptation
         starts, is_playing = np.ones(envs.num_envs, bool), np.arange(envs.num_envs) < count
-        scores, rows, copies = np.zeros(envs.num_envs), [], []
+        scores, rows, copies = np.zeros(envs.num_envs), list[Transitions](), list[np.ndarray]()
         while is_playing.any():
             seen = self._as_policy_sees(observations)
             masks = np.stack(envs.env_method(envs.indices, "action_masks")) if is_masked else None

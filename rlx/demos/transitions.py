@@ -32,7 +32,7 @@ class Transitions(NamedTuple):
 
     def take(self, rows: np.ndarray) -> "Transitions":
         """Return a copy of some steps."""
-        return self._make(None if field is None else take_rows(field, rows) for field in self)
+        return Transitions._make(None if part is None else take_rows(part, rows) for part in self)
 
 
 def join(parts: Sequence[Transitions]) -> Transitions:

@@ -90,8 +90,9 @@ def build_trainer(context: RankContext, resources: contextlib.ExitStack) -> Trai
     # The order matters: checking the setup may leave the fast paths, and user code may draw
     # random numbers or call the environments.
     parts = {"setup": setup, "user_code": user_code, "agent": agent, "envs": envs.tracker}
-    parts["demos"] = imitation
     states: dict[str, Any] = {name: part for name, part in parts.items() if part is not None}
+    if imitation:
+        states["demos"] = imitation
     return _assemble(context, agent, strategy, metrics, states, resume, resources, user_code)
 
 

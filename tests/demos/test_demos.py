@@ -166,7 +166,7 @@ def test_another_run_is_a_source(train, tmp_path):
     "keys",
     [
         ["algo=ppo", "normalize.actions=true"],
-        ["algo=sac", *SMALL],
+        pytest.param(["algo=sac", *SMALL], marks=pytest.mark.long),
         pytest.param(
             ["algo=ppo", "algo.use_sde=true", "normalize.actions=true"], marks=pytest.mark.long
         ),
