@@ -283,3 +283,11 @@ def halves(remaining):
 
 def makes_schedule(start):
     return lambda remaining: start * remaining
+
+
+class Sinking(A2C):
+    """Its one continuous action starts at 14, and each update lowers it by 1."""
+
+    def train(self):
+        self._n_updates += 1
+        self.policy.action_net.bias.data[:] = 15 - self._n_updates
