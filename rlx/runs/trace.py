@@ -32,6 +32,9 @@ _ORDER = (
     *("info", "mask", "final_observation"),
 )
 _WORDS = {"": "nan", "true": "1", "false": "0"}
+_DECIMAL_COMMA = re.compile(r"\s*[-+]?\d*,\d+([eE][-+]?\d+)?\s*")
+# Beside decimal commas, a point may group thousands. Swapping the two gets such a cell refused.
+_SWAPPED_MARKS = str.maketrans(",.", ".,")
 _HEADER_BYTES = 1 << 16
 
 Cells = dict[str, Any]  # numbers, by the names of their columns
@@ -232,8 +235,10 @@ def read_trace(path: Path) -> Trace:
     except csv.Error as error:
         raise InputError(f"{path}, line {first + reader.line_num}: {error}. Mend it.") from None
     _check_layout(path, names, rows)
+    cells = itertools.chain.from_iterable(rows.values())
+    has_commas = delimiter != "," and any(map(_DECIMAL_COMMA.fullmatch, cells))
     columns = {
-        name: _parse_column(path, name, {line: row[at] for line, row in rows.items()}, delimiter)
+        name: _parse_column(path, name, {line: row[at] for line, row in rows.items()}, has_commas)
         for at, name in enumerate(names)
         if name.partition("/")[0] in _ORDER
     }
@@ -262,18 +267,19 @@ def _check_layout(path: Path, names: list[str], rows: Mapping[int, list[str]]) -
             )
 
 
-def _parse_column(path: Path, name: str, cells: Mapping[int, str], delimiter: str) -> np.ndarray:
+def _parse_column(path: Path, name: str, cells: Mapping[int, str], has_commas: bool) -> np.ndarray:
+    """Return the numbers in some cells, which are given by line. `info` may also hold text."""
     numbers = []
     for line, cell in cells.items():
         text = cell.strip().lower()
-        # A file that is not separated by commas may have decimal commas.
-        text = _WORDS.get(text, text if delimiter == "," else text.replace(",", "."))
+        text = _WORDS.get(text, text.translate(_SWAPPED_MARKS) if has_commas else text)
         try:
             numbers.append(float(text))
         except ValueError:
-            if not name.startswith("info/"):
+            if not name.startswith("info/") or re.fullmatch(r"[-+]?\d[\d.,]*", text):
+                example = "1234,5, as other cells do" if has_commas else "1234.5"
                 raise InputError(
-                    f"{path}, line {line}: {name} is {cell!r}. Write a plain number, as in 1234.5."
+                    f"{path}, line {line}: {name} is {cell!r}. Write a plain number: {example}."
                 ) from None
             numbers.append(np.nan)
     return np.array(numbers)

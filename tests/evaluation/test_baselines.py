@@ -89,7 +89,8 @@ def test_scores_follow_resumes_and_forks_and_change_no_training(train, start, ru
     assert scores(run / "set-aside/1").evaluation.step == 40
 
     start("fork", run, "test.kwargs.bonus=50", f"hydra.run.dir={fork}").wait()
-    assert scores(fork).test.policy.mean == pytest.approx(scores(run).test.policy.mean - 200)
+    assert scores(fork).test.step == 80  # its only checkpoint
+    assert scores(fork).test.baselines["hand_rules.echo"].returns == [200] * 4
 
     start("resume", reference, "baselines=hand_rules.broken").wait(2)
     assert record(reference)["config"]["baselines"] == []
