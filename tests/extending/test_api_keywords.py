@@ -59,7 +59,7 @@ def local_ledger():
 
 
 def test_keywords_and_dicts_give_the_run_that_words_give():
-    words = "env=CartPole-v1", "algo=a2c", "total_timesteps=40", "algo.gamma=0.9", "seed=3"
+    words = "env=CartPole-v1", "algo=a2c", "total_timesteps=400", "algo.gamma=0.9", "seed=3"
     layers = "algo.policy_kwargs.net_arch=[8,4]", "algo.policy_kwargs.activation_fn=ELU"
     by_words = rlx.train(*QUICK, *words, *layers, "tags=[a,'b c']")
     policy_kwargs = {"net_arch": (8, 4), "activation_fn": torch.nn.ELU}
@@ -67,7 +67,7 @@ def test_keywords_and_dicts_give_the_run_that_words_give():
         *QUICK,
         env="CartPole-v1",
         algo="a2c",
-        total_timesteps=4e1,
+        total_timesteps=4e2,
         seed=np.int64(3),
         tags=["a", "b c"],
         config={"algo.gamma": 0.9, "algo": {"policy_kwargs": policy_kwargs}},
@@ -97,7 +97,7 @@ def test_the_environment_gets_back_what_was_given(value):
     assert repr(revealed(config.env.kwargs, "env.kwargs")) == repr({"value": value})
 
 
-def test_a_table_is_kept_as_it_was_and_decides_which_runs_are_repeats(start):
+def test_a_table_is_kept_as_it_was_and_decides_which_runs_are_repeats():
     ledger, table = local_ledger(), pays(1.0, 2.0, 4.0)
     variant = {"eval.kwargs": {"table": pays(10.0, 20.0)}}
     first = rlx.train(*SHORT, env=ledger, env_kwargs={"table": table}, config=variant)
@@ -109,7 +109,12 @@ def test_a_table_is_kept_as_it_was_and_decides_which_runs_are_repeats(start):
     assert (set(edited.episodes().r), first.evaluate().mean) == ({106}, 30)
     assert first.evaluate(env_kwargs={"table": pays(5.0)}).mean == 5
 
-    moved = first.path.rename("moved")
+
+@pytest.mark.long
+def test_commands_find_the_objects_of_a_moved_run(start):
+    variant = {"eval.kwargs": {"table": pays(10.0, 20.0)}}
+    run = rlx.train(*SHORT, env=local_ledger(), env_kwargs={"table": pays(7.0)}, config=variant)
+    moved = run.path.rename("moved")
     resumed = start("resume", moved, "total_timesteps=80", "hardware.vec=process").wait()
     assert "not exact" not in resumed.stderr
     assert (set(rlx.load(moved).episodes().r), record(moved)["evaluation"]) == ({7}, 30)
@@ -234,12 +239,13 @@ def test_a_search_of_a_local_class_finds_its_best_run_and_resumes_as_a_command(s
     search = rlx.tune(
         *SHORT,
         env=local_ledger(),
-        config={"env.kwargs.table": [pays(1.0), pays(9.0)]},
+        env_kwargs={"table": pays(1.0)},
+        config={"eval.kwargs.table": [pays(2.0), pays(9.0)]},
         tune={"trials": 2, "rungs": 1, "seeds": 0, "space": []},
         parallel=2,
     )
     assert search.best.evaluate().mean == search.trials.score.max()
-    assert search.best_config == {"env.kwargs.table": search.best.config.env.kwargs.table}
+    assert search.best_config == {"eval.kwargs.table": search.best.config.eval.kwargs.table}
     assert not (search.path / "best.yaml").exists()
     start("resume", search.path, "tune.trials=3").wait()
     assert rlx.status(search).state.tolist() == ["finished"] * 3

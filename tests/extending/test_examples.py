@@ -52,14 +52,18 @@ def private_jupyter(tmp_path, monkeypatch):
 
 
 @pytest.mark.long
-def test_the_notebook_runs_with_a_progress_bar(tmp_path, private_jupyter):
+def test_the_notebook_goes_from_a_table_to_a_c_file(tmp_path, private_jupyter):
     notebook = nbformat.read(EXAMPLES / "notebook.ipynb", 4)
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [each for cell in notebook.cells for each in cell.get("outputs", [])]
     shown = "".join(each.get("text", "") for each in outputs)
-    assert re.search(r"\r *\d+%\|.*\| [\d,]+/5,000 steps", shown)
-    assert "At 12 degrees: heat\nAt 28 degrees: cool" in shown
+    assert re.search(r"\r *\d+%\|.*\| [\d,]+/10,000 steps", shown)
+    assert re.search(r"\r *\d+%\|.*\| \d done, 2 running", shown)
+    assert "beats thermostat" in shown
     assert "warning" not in shown.lower()
+    kinds = [kind for each in outputs for kind in each.get("data", {})]
+    assert (kinds.count("image/png"), kinds.count("text/html")) == (2, 5)
+    assert "void policy(" in (tmp_path / "policy.c").read_text()
 
 
 @pytest.mark.long
@@ -72,17 +76,17 @@ def test_interrupting_a_cell_saves_and_the_kernel_lives_on(tmp_path, run, privat
 
     try:
         notebook = nbformat.read(EXAMPLES / "notebook.ipynb", 4)
-        execute(next(cell.source for cell in notebook.cells if cell.cell_type == "code"))
-        words = [*QUICK, "algo=a2c", "env.max_episode_steps=50", "hardware.vec=process"]
-        kernel.execute(
-            f"rlx.train(*{words}, 'hydra.run.dir=run', env=Thermostat)", stop_on_error=False
-        )
+        for cell in [cell for cell in notebook.cells if cell.cell_type == "code"][:2]:
+            execute(cell.source)
+        words = [*QUICK, "algo=a2c", "hardware.vec=process"]
+        task = "env=Greenhouse, env_kwargs={'weather': training}"
+        kernel.execute(f"rlx.train(*{words}, 'hydra.run.dir=run', {task})", stop_on_error=False)
         wait_for(lambda: has_episodes(run, 5), 120)
         manager.interrupt_kernel()
         assert kernel.get_shell_msg(timeout=60)["content"]["ename"] == "KeyboardInterrupt"
         budget = f"total_timesteps={checkpoint_steps(run)[-1] + 200}"
-        execute(f"rlx.resume('run', '{budget}', env=Thermostat)")
-        execute(f"rlx.train(*{words}, '{budget}', 'hydra.run.dir=straight', env=Thermostat)")
+        execute(f"rlx.resume('run', '{budget}', {task})")
+        execute(f"rlx.train(*{words}, '{budget}', 'hydra.run.dir=straight', {task})")
     finally:
         kernel.stop_channels()
         manager.shutdown_kernel(now=True)
