@@ -1,4 +1,4 @@
-"""`rlx export`: write a saved policy as an ONNX file."""
+"""`rlx export`: write a saved policy as an ONNX or C file."""
 
 from rlx.api.export import ExportOptions, export
 from rlx.cli.arguments import parse_arguments
@@ -8,8 +8,9 @@ USAGE = """\
 usage: rlx export RUN [key=value...]
        rlx export MODEL.zip env=NAME [key=value...]
 
-Writes the deterministic policy as one ONNX file, from raw observations to the environment's
-actions. It first plays episodes through onnxruntime, and compares each step with the policy."""
+Writes the deterministic policy as one file, from raw observations to the environment's actions:
+ONNX for any network, or with out=FILE.c, C99 for an MLP. It first plays episodes with the file, and
+compares each step with the policy."""
 
 
 def main(arguments: list[str]) -> int:
