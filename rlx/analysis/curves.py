@@ -1,7 +1,7 @@
 """Array operations on learning curves: smoothing, thinning, and pooling over runs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -33,6 +33,16 @@ class Pooled:
     low: np.ndarray  # NaN at points that fewer than two runs reach
     high: np.ndarray
     runs: np.ndarray  # the number of runs that reach each point
+    is_clipped: bool = False
+
+    def within(self, values: Sequence[np.ndarray]) -> "Pooled":
+        """Return a copy whose band is clipped to the lowest and the highest of some values."""
+        lowest = min(float(part.min()) for part in values if len(part))
+        highest = max(float(part.max()) for part in values if len(part))
+        low, high = self.low.clip(lowest, highest), self.high.clip(lowest, highest)
+        # Smoothing can leave a curve a rounding error outside its own values.
+        is_clipped = not np.allclose([low, high], [self.low, self.high], 1e-9, 0, equal_nan=True)
+        return replace(self, low=low, high=high, is_clipped=is_clipped)
 
 
 def smooth(

@@ -6,6 +6,7 @@ The tables are built in Arrow, which writes millions of rows far faster than pan
 import csv
 import io
 import itertools
+import logging
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -19,9 +20,10 @@ import pyarrow.csv
 
 from rlx.analysis.curves import smooth
 from rlx.analysis.grouping import differing_settings, group_runs, setting_text
-from rlx.analysis.loading import LoadedRun, by_lineage, load_runs
+from rlx.analysis.loading import LoadedRun, by_lineage, load_runs, why_no_episodes
 from rlx.analysis.options import WINDOW, PlotOptions, Smoothing
 from rlx.analysis.quantities import Quantities, Source, choose_quantities
+from rlx.analysis.sb3_logs import RUNNING_MEANS
 from rlx.config.settings import validate
 from rlx.errors import InputError
 from rlx.monitor.columns import as_numbers, cell_number
@@ -30,6 +32,8 @@ from rlx.runs.logs import read_points
 
 _COLUMNS = ("run", "source", "episode", "timesteps", "frames", "walltime", "r", "l", "smoothed")
 _FORMULA_START = r"^([=+\-@\t\r])"
+
+log = logging.getLogger(__name__)
 
 
 def load_episodes(
@@ -53,6 +57,8 @@ def load_episodes(
     options = validate(PlotOptions, {"window": window, "y": y, "smooth": smooth} | reading)
     given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     runs = load_runs([Path(path).expanduser() for path in (*given, *more_paths)], options)
+    if not any(run.episodes for run in runs):
+        raise InputError(f"No episodes in {runs[0].name}: {why_no_episodes(runs[0])}.")
     quantities, *others = choose_quantities(runs, options)
     if others:
         raise InputError(f"y={y}: only one column can be smoothed. Name one.")
@@ -72,7 +78,7 @@ def read_metrics(run: RunFolder) -> pd.DataFrame:
 def write_csv(runs: Sequence[LoadedRun], options: PlotOptions, file: BinaryIO) -> None:
     """Write a row for each episode. If `y` is logged by step or is a list, one for each value."""
     chosen = choose_quantities(runs, options)
-    if len(chosen) == 1 and chosen[0].is_per_episode:
+    if len(chosen) == 1 and chosen[0].is_per_episode and any(run.episodes for run in runs):
         write_table(_episode_table(runs, chosen[0], options), file)
     else:
         write_table(_value_table(runs, chosen), file)
@@ -104,6 +110,9 @@ def _escape_formulas(column: pa.ChunkedArray) -> pa.ChunkedArray:
 def _episode_table(
     runs: Sequence[LoadedRun], quantities: Quantities, options: PlotOptions
 ) -> pa.Table:
+    for run in runs:
+        if run.has_running_means or run.has_only_evaluations:
+            log.warning("%s is not in the table of episodes: %s", run.name, why_no_episodes(run))
     tables = [_episodes_of_run(run, quantities, options) for run in runs if len(run.episodes)]
     table = pa.concat_tables(tables, promote_options="default")
     for index in range(len(_COLUMNS), table.num_columns):
@@ -151,9 +160,10 @@ def _value_table(runs: Sequence[LoadedRun], chosen: Sequence[Quantities]) -> pa.
     for run, quantities in itertools.product(runs, chosen):
         x, y = quantities.values(run)
         kept = np.flatnonzero(np.isfinite(y[: quantities.count_shown(x)]))
+        name = RUNNING_MEANS[quantities.y] if quantities.is_running_mean(run) else quantities.y
         columns = {
             "run": pa.repeat(run.name, len(kept)),
-            "quantity": pa.repeat(quantities.y, len(kept)),
+            "quantity": pa.repeat(name, len(kept)),
             quantities.x: x[kept].astype(float),
             "value": y[kept].astype(float),
         }

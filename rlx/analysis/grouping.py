@@ -104,7 +104,12 @@ def _default_labels(runs: Sequence[LoadedRun], ignored_key: str | None) -> dict[
     texts = experiment_labels(
         list(identities.values()),
         [run.environment for run in identities],
-        [word for run in identities if run.record for word in run.record.overrides],
+        [
+            (run.environment, word)
+            for run in identities
+            if run.record
+            for word in run.record.overrides
+        ],
         ignored_key,
     )
     labels = _with_run_names(dict(zip(identities, texts, strict=True)), ignored_key)
@@ -117,12 +122,12 @@ def _default_labels(runs: Sequence[LoadedRun], ignored_key: str | None) -> dict[
 def experiment_labels(
     identities: Sequence[Identity],
     environments: Sequence[Hashable],
-    overrides: Sequence[str],
+    overrides: Sequence[tuple[Hashable, str]],
     ignored_key: str | None = None,
 ) -> list[str]:
     """Return a label for each run. In one environment, only repeats share a label.
 
-    `overrides` are the `key=value` words that the user typed for any of the runs.
+    `overrides` are the `key=value` words that the user typed, each with its run's environment.
     """
     ignored = [ignored_key, EARLIER + ignored_key] if ignored_key else []
     if ignored_key == ALGO:
@@ -136,8 +141,15 @@ def experiment_labels(
         cell: _settings_to_show(cell[1], [identities[index] for index in indices])
         for cell, indices in partition(range(len(cells)), cells.__getitem__).items()
     }
-    keys = _distinguishing_keys(settings, set(map(key_of, overrides)), ignored_key) or [ALGO]
-    labels = {cell: _experiment_label(values, keys) for cell, values in settings.items()}
+    # All environments share one legend, so the algorithm is named in all of them or in none.
+    algorithms = {_value_text(values[ALGO]) for values in settings.values()}
+    first_keys = [ALGO] if ignored_key != ALGO and len(algorithms) > 1 else []
+    labels = {}
+    for environment, own_cells in partition(settings, lambda cell: cell[0]).items():
+        typed_keys = {key_of(word) for place, word in overrides if place == environment}
+        own_settings = [settings[cell] for cell in own_cells]
+        keys = _distinguishing_keys(own_settings, first_keys, typed_keys, ignored_key) or [ALGO]
+        labels |= {cell: _experiment_label(settings[cell], keys) for cell in own_cells}
     uses = Counter((environment, label) for (environment, _), label in labels.items())
     for (environment, experiment), label in labels.items():
         if uses[environment, label] > 1:  # Different values can look alike, as 1 and "1" do.
@@ -155,30 +167,27 @@ def _settings_to_show(experiment: Experiment, repeats: Sequence[Identity]) -> di
 
 
 def _distinguishing_keys(
-    settings: Mapping[tuple[Hashable, Experiment], Mapping[str, Any]],
+    settings: Sequence[Mapping[str, Any]],
+    first_keys: Sequence[str],
     typed_keys: set[str],
     ignored_key: str | None,
 ) -> list[str]:
-    """Choose a few keys that tell apart the experiments within each environment.
+    """Choose a few keys that tell apart the experiments of one environment.
 
     Choosing an algorithm also changes a dozen tuned values. So the keys that the user typed come
     first, and another key is added only if it separates more experiments.
     """
-    environments = [environment for environment, _ in settings]
-    rows = [{key: _value_text(value) for key, value in row.items()} for row in settings.values()]
+    rows = [{key: _value_text(value) for key, value in row.items()} for row in settings]
 
     def count_distinct(keys: Sequence[str]) -> int:
-        values = (tuple(map(row.get, keys)) for row in rows)
-        return len(set(zip(environments, values, strict=True)))
+        return len({tuple(map(row.get, keys)) for row in rows})
 
     differing = [
         key
         for key in dict.fromkeys(key for row in rows for key in row)
         if key != ignored_key and count_distinct([key]) > count_distinct([])
     ]
-    chosen = [key for key in differing if key in typed_keys]
-    if ignored_key != ALGO and len({row[ALGO] for row in rows}) > 1:
-        chosen.insert(0, ALGO)
+    chosen = [*first_keys, *(key for key in differing if key in typed_keys)]
     for key in sorted(differing, key=lambda key: _obscurity(key, [row.get(key) for row in rows])):
         if count_distinct([*chosen, key]) > count_distinct(chosen):
             chosen.append(key)

@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import os
-import zipfile
 from collections import defaultdict
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlx.analysis import sb3_logs
 from rlx.analysis.episodes import (
     Assumption,
     Episodes,
@@ -61,6 +61,9 @@ class LoadedRun:
     problems: list[str]  # the damage that was found in the logs
     assumption: Assumption | None = None
     identity: Identity | None = None
+    # Another tool's scalars, if they were read at once because the run has no episodes.
+    early_scalars: sb3_logs.Scalars | None = None
+    saved_evaluations: sb3_logs.EvaluationRows | None = None  # from SB3's evaluations.npz
 
     @property
     def record(self) -> RunRecord | None:
@@ -74,14 +77,36 @@ class LoadedRun:
 
     @property
     def has_logs(self) -> bool:
-        """False for a folder whose files only had the names of Monitor files."""
-        return bool(self.episodes.sources or self.state)
+        """False for a folder whose files only had the names of logs."""
+        return bool(
+            self.episodes.sources or self.state or self.early_scalars or self.saved_evaluations
+        )
+
+    @property
+    def has_running_means(self) -> bool:
+        """True if SB3's logged means of the latest returns stand in for the run's episodes."""
+        return sb3_logs.RUNNING_MEANS["reward"] in (self.early_scalars or {})
+
+    @property
+    def has_only_evaluations(self) -> bool:
+        """True for another tool's logs of evaluations, with no log of the training episodes."""
+        has_training_log = self.record or self.episodes.sources or self.has_running_means
+        return not has_training_log and len(self.evaluations.steps) > 0
+
+    @property
+    def last_step(self) -> int:
+        """The last step that the run is known to have reached."""
+        if self.record or self.episodes:
+            recorded = self.record.timesteps if self.record else 0
+            return max(recorded, int(self.episodes.timesteps.max(initial=0)))
+        logged = [self.evaluations.steps, *(steps for steps, _ in self.scalars.values())]
+        return int(np.concatenate(logged).max(initial=0))
 
     @cached_property
     def evaluations(self) -> Evaluations:
-        """The evaluations during training: rlx's, or those that SB3's EvalCallback saved."""
-        if not self.record and self.folder.sb3_evaluations.is_file():
-            rows = _read_sb3_evaluations(self.folder.sb3_evaluations)
+        """The evaluations during training: rlx's, or those of SB3's EvalCallback."""
+        if not self.record:
+            rows = self.saved_evaluations or sb3_logs.logged_evaluations(self.scalars)
         else:
             rows = {
                 row.step: (row.mean, row.ci_low, row.ci_high, row.success_rate, row.capped)
@@ -91,10 +116,17 @@ class LoadedRun:
         return Evaluations(*table[np.isfinite(table[:, 1])].T)
 
     @cached_property
-    def scalars(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        """The steps and values of each scalar that an rlx run sent to TensorBoard, by its tag."""
+    def scalars(self) -> sb3_logs.Scalars:
+        """The steps and values of each scalar in TensorBoard's files or progress.csv, by tag."""
+        if self.early_scalars is not None:
+            return self.early_scalars
+        if not self.record:
+            scalars, problems = sb3_logs.read_scalars(self.folder.scalar_files)
+            for problem in problems:
+                log.warning("%s", printable(problem))
+            return scalars
         series = defaultdict(list)
-        for point in read_points(self.folder.run) if self.record else []:
+        for point in read_points(self.folder.run):
             for tag, value in point.scalars.items():
                 series[tag].append((point.step, value))
         return {tag: tuple(np.array(pairs, float).T) for tag, pairs in series.items()}
@@ -150,11 +182,16 @@ def read_runs(
     return [
         dataclasses.replace(
             run,
-            name=printable(os.path.relpath(run.folder.path, base)) + run.name,
+            name=printable(_short_name(run.folder.path, base)) + run.name,
             identity=identities.get(run),
         )
         for run in runs
     ]
+
+
+def _short_name(path: Path, base: Path) -> str:
+    name = os.path.relpath(path, base)
+    return os.path.splitext(name)[0] if os.path.isfile(path) else name
 
 
 def report_problems(
@@ -179,19 +216,25 @@ def report_assumptions(runs: Sequence[LoadedRun]) -> None:
         log.log(logging.WARNING if is_guess else logging.INFO, "%s", message)
 
 
+def has_returns(run: LoadedRun) -> bool:
+    """Return True if a run has episodes, or else what other tools log in their place."""
+    return bool(run.episodes) or run.has_running_means or run.has_only_evaluations
+
+
 def require_data(runs: Sequence[LoadedRun], paths: Sequence[Path], by_step: bool) -> None:
-    """Raise InputError, with the reason, unless some run has an episode.
+    """Raise InputError, with the reason, unless some run has episodes or a stand-in for them.
 
     With `by_step`, an evaluation or a logged scalar is enough, since some tasks never end.
     """
-    if any(len(run.episodes) for run in runs):
+    if any(map(has_returns, runs)):
         return
     if by_step and any(len(run.evaluations.steps) or run.scalars for run in runs):
         return
     named = ", ".join(map(printable, paths))
     if not runs:
         raise InputError(
-            f"No Monitor logs (*monitor.csv, *monitor.json) under {named}. "
+            f"No Monitor logs (*monitor.csv, *monitor.json), progress.csv, TensorBoard files or "
+            f"evaluations.npz under {named}. "
             "Name a run's folder, a folder above it, or the files themselves."
         )
     reasons = list(dict.fromkeys(map(why_no_episodes, runs)))
@@ -200,6 +243,15 @@ def require_data(runs: Sequence[LoadedRun], paths: Sequence[Path], by_step: bool
 
 def why_no_episodes(run: LoadedRun) -> str:
     """Return the reason that a run has no episodes, with a remedy if there is one."""
+    if run.has_running_means:
+        return "these logs hold running means; episodes are in the files that Monitor writes"
+    if run.has_only_evaluations:
+        return "these logs hold only evaluations, which y=eval and score=eval use"
+    if run.early_scalars and not run.episodes.sources:
+        return (
+            f"the logs lack {sb3_logs.RUNNING_MEANS['reward']}, which SB3 writes once Monitor has "
+            f"seen an episode end; rlx plot y={next(iter(run.early_scalars))} draws what they have"
+        )
     if run.problems:
         return "no whole row could be read from its logs"
     if run.record is None:
@@ -223,6 +275,14 @@ def _read_folder(folder: LogFolder, options: ReadingOptions) -> list[LoadedRun]:
     if folder.record:
         rows = sum(part.size for part in parts)
         problems += _missing_data(folder, folder.record, rows, is_damaged=bool(problems))
+    scalars = evaluations = None
+    if not folder.record and not any(part.size for part in parts):
+        # Beside episodes, scalars are read only when they are asked for, since that is slow.
+        scalars, scalar_problems = sb3_logs.read_scalars(folder.scalar_files)
+        problems += scalar_problems
+    if folder.evaluation_file:
+        evaluations, evaluation_problems = sb3_logs.read_evaluation_file(folder.evaluation_file)
+        problems += evaluation_problems
     by_environment = _split_by_environment(parts)
     runs = []
     for environment, run_parts in by_environment.items():
@@ -236,6 +296,8 @@ def _read_folder(folder: LogFolder, options: ReadingOptions) -> list[LoadedRun]:
                 episodes=merge(run_parts, units),
                 assumption=assumption,
                 problems=[printable(problem) for problem in problems],
+                early_scalars=scalars,
+                saved_evaluations=evaluations,
             )
         )
     return runs
@@ -295,18 +357,3 @@ def _configured_environment(record: RunRecord | None) -> str | None:
     env = record.config.get("env", {}) if record else {}
     name = f"ALE/{env['game']}" if env.get("game") else env.get("id") or env.get("name")
     return printable(task_name(str(name))) if name else None
-
-
-def _read_sb3_evaluations(path: Path) -> dict[int, tuple[float, float, float, float | None, int]]:
-    """Read SB3's evaluations.npz into the columns of `Evaluations`, by step."""
-    try:
-        with np.load(path, allow_pickle=False) as saved:
-            steps, results = saved["timesteps"], saved["results"]
-            successes = saved["successes"] if "successes" in saved else [np.nan] * len(steps)
-            return {
-                int(step): (float(np.mean(returns)), np.nan, np.nan, float(np.mean(success)), 0)
-                for step, returns, success in zip(steps, results, successes, strict=True)
-            }
-    except (OSError, ValueError, TypeError, KeyError, EOFError, zipfile.BadZipFile) as error:
-        log.warning("%s: skipped, because it is not SB3's (%s)", path, error)
-        return {}

@@ -12,6 +12,7 @@ from rlx.analysis.curves import smooth
 from rlx.analysis.episodes import Episodes
 from rlx.analysis.loading import LoadedRun, why_no_episodes
 from rlx.analysis.options import X_AXES, PlotOptions, Score
+from rlx.analysis.sb3_logs import AXES, RUNNING_MEANS
 from rlx.analysis.text import printable
 from rlx.errors import InputError, suggest
 
@@ -32,7 +33,7 @@ class Source(enum.Enum):
     EPISODES = enum.auto()  # the return, length or success of each episode
     EXTRA_COLUMN = enum.auto()  # any other column of the Monitor files
     EVALUATIONS = enum.auto()
-    SCALARS = enum.auto()  # what the run sent to TensorBoard
+    SCALARS = enum.auto()  # what the run sent to TensorBoard or progress.csv
 
 
 @dataclass(frozen=True)
@@ -61,12 +62,17 @@ class Quantities:
         unit = " (frames)" if self.lengths_in_frames else " (steps)"
         return _Y_LABELS[self.y] + (unit if self.y == "length" else "")
 
+    def is_running_mean(self, run: LoadedRun) -> bool:
+        """Return True if the run's values are SB3's logged means, which are smooth already."""
+        return self.source is Source.EPISODES and run.has_running_means
+
     def values(self, run: LoadedRun) -> tuple[np.ndarray, np.ndarray]:
         """Return a run's x, which never falls, and its y, which is NaN where it is missing."""
-        if self.is_per_episode:
+        if self.is_running_mean(run) or self.source is Source.SCALARS:
+            tag = self.y if self.source is Source.SCALARS else RUNNING_MEANS[self.y]
+            steps, y = run.scalars.get(tag, (np.empty(0), np.empty(0)))
+        elif self.is_per_episode:
             return self._episode_x(run.episodes), self._episode_y(run.episodes)
-        if self.source is Source.SCALARS:
-            steps, y = run.scalars.get(self.y, (np.empty(0), np.empty(0)))
         else:
             evaluations = run.evaluations
             steps = evaluations.steps
@@ -87,8 +93,8 @@ class Quantities:
         return len(x) if self.x_max is None else int(np.searchsorted(x, self.x_max, "right"))
 
     def has_x(self, run: LoadedRun) -> bool:
-        """Return True if the run's steps can be converted to x. Times need episodes or a record."""
-        return self.x != "walltime" or bool(len(run.episodes) or run.record)
+        """Return True if the run's steps can be converted to x."""
+        return self.x not in AXES or bool(run.episodes or run.record or AXES[self.x] in run.scalars)
 
     def x_of_steps(self, run: LoadedRun, steps: np.ndarray) -> np.ndarray:
         """Convert step counts of a run to x, interpolating between the ends of its episodes."""
@@ -97,6 +103,9 @@ class Quantities:
             return steps
         if self.x == "frames":
             return steps * episodes.units.frame_skip
+        if not (episodes or record):
+            logged_steps, logged_x = run.scalars[AXES[self.x]]
+            return np.interp(steps, np.append(0, logged_steps), np.append(0, logged_x))
         known_steps = np.append(0, episodes.timesteps)
         known_x = np.append(0, self._episode_x(episodes))
         last_step, last_x = known_steps[-1], known_x[-1]
@@ -141,7 +150,7 @@ def score_curve(run: LoadedRun, kind: Score, window: int) -> tuple[np.ndarray, n
     quantities = _SCORES[kind]
     steps, scores = quantities.values(run)
     inherited = quantities.count_inherited(run)
-    if quantities.is_per_episode:
+    if quantities.is_per_episode and not quantities.is_running_mean(run):
         scores = smooth(scores, window, restart=inherited)
     has_final_score = inherited < len(scores) and np.isfinite(scores[-1])
     return (steps, scores) if has_final_score else (steps[:0], scores[:0])
@@ -149,6 +158,8 @@ def score_curve(run: LoadedRun, kind: Score, window: int) -> tuple[np.ndarray, n
 
 def choose_quantities(runs: Sequence[LoadedRun], options: PlotOptions) -> list[Quantities]:
     """Return the axes for each name in `options.y`. Raise InputError if no run has such values."""
+    if options.y == "reward" and all(run.has_only_evaluations for run in runs):
+        return [_checked_quantities(runs, "eval", options)]
     return [_checked_quantities(runs, name, options) for name in _split_names(runs, options.y)]
 
 
@@ -171,15 +182,19 @@ def _split_names(runs: Sequence[LoadedRun], y: str) -> list[str]:
 def _checked_quantities(runs: Sequence[LoadedRun], name: str, options: PlotOptions) -> Quantities:
     units = [run.episodes.units for run in runs if len(run.episodes)]
     has_episodes = bool(units)
+    # What is logged by step counts agent steps, and does not say how many frames those are.
     all_in_frames = has_episodes and all(unit.lengths_are_frames for unit in units)
+    all_in_frames &= not any(run.has_running_means or run.has_only_evaluations for run in runs)
     default_x = "frames" if all_in_frames else "timesteps"
     x = options.x if options.x and options.x in X_AXES else default_x
     y, source = _resolve_y(runs, name)
     quantities = Quantities(x, y, source, all_in_frames, options.x_max)
 
-    x_needs_episodes = x == "episodes" or not any(map(quantities.has_x, runs))
-    if not has_episodes and (quantities.is_per_episode or x_needs_episodes):
-        key = f"y={y}" if quantities.is_per_episode else f"x={x}"
+    y_needs_episodes = quantities.is_per_episode and not any(map(quantities.is_running_mean, runs))
+    x_needs_episodes = not any(map(quantities.has_x, runs))
+    x_needs_episodes |= x == "episodes" and any(run.record for run in runs)
+    if not has_episodes and (y_needs_episodes or x_needs_episodes):
+        key = f"y={y}" if y_needs_episodes else f"x={x}"
         raise InputError(printable(f"{key} needs episodes: {why_no_episodes(runs[0])}."))
     if not any(np.isfinite(quantities.values(run)[1]).any() for run in runs):
         reason = "that column holds no numbers. Choose one that does."

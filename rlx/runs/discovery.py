@@ -1,4 +1,4 @@
-"""Finding Monitor logs under any path, and choosing among runs by their settings.
+"""Finding logs under any path, and choosing among runs by their settings.
 
 The logs may be those of rlx's runs or of other tools. A filter is a word such as `algo=ppo`,
 `tags=paper`, `seed=0,1` or `name=base*`.
@@ -28,6 +28,9 @@ from rlx.runs.run import Run
 T = TypeVar("T")
 
 _LOG_NAME = re.compile(r"[^.].*monitor\.(csv|json)|monitor\.(csv|json)", re.IGNORECASE | re.DOTALL)
+_PROGRESS_FILE, _EVALUATION_FILE = "progress.csv", "evaluations.npz"
+_PROGRESS_COLUMN = re.compile(rb"(?i)(time|misc)/total[_ ]timesteps")
+_HEAD_BYTES = 1 << 14
 _RANK_IN_LOG_NAME = re.compile(r"(\d+)(?:\.\d+)?\.monitor\.", re.IGNORECASE)
 _KEY_ALIASES = {"algo": ("algo.label",), "env": ("env.name", "env.id", "env.game")}
 _MAX_VALUES_SHOWN = 8
@@ -44,12 +47,16 @@ class Filter:
 
 @dataclass
 class LogFolder:
-    """The Monitor files of one run. `record` is None for another tool's run."""
+    """The logs of one run. `record` is None for another tool's run."""
 
-    path: Path
-    files: list[Path] = field(default_factory=list)
+    path: Path  # a folder; or a file, if that was named and is a whole run by itself
+    files: list[Path] = field(default_factory=list)  # Monitor files
     record: RunRecord | None = None
     problems: list[str] = field(default_factory=list)
+    # What other tools log by step: progress.csv or TensorBoard's files, and evaluations.npz.
+    scalar_files: list[Path] = field(default_factory=list)
+    evaluation_file: Path | None = None
+    path_index: int = 0  # which of the user's paths led to the run
 
     @property
     def run(self) -> RunFolder:
@@ -62,9 +69,9 @@ class LogFolder:
         return Run(self.path, self.record) if self.record else None
 
     @property
-    def sb3_evaluations(self) -> Path:
-        """The file that SB3's `EvalCallback` writes."""
-        return self.path / "evaluations.npz"
+    def all_files(self) -> list[Path]:
+        """The Monitor files, and those that other tools log by step."""
+        return [*self.files, *self.scalar_files, *filter(None, [self.evaluation_file])]
 
     def videos(self) -> list[Path]:
         """Return the run's videos, oldest first."""
@@ -79,17 +86,19 @@ def find_logs(paths: Iterable[Path], filters: Sequence[Filter] = ()) -> list[Log
     """Return each run at or under the paths, once. A file that is named counts as a log."""
     folders: dict[str, LogFolder] = {}
     seen_files: set[str] = set()
-    for path in paths:
+    for index, path in enumerate(paths):
         if not os.path.exists(path):
             raise InputError(f"No such file or folder: {path}. Check the path.")
-        for found in _search(path, set()) if path.is_dir() else [_log_folder(path.parent, [path])]:
-            files, found.files = found.files, []
+        for found in _search(path, set()) if path.is_dir() else [_named_log(path)]:
+            files, found.files, found.path_index = found.files, [], index
             folder = folders.setdefault(os.path.realpath(found.path), found)
+            folder.scalar_files = list(dict.fromkeys(folder.scalar_files + found.scalar_files))
+            folder.evaluation_file = folder.evaluation_file or found.evaluation_file
             for file in files:
                 if (real := os.path.realpath(file)) not in seen_files:
                     seen_files.add(real)
                     folder.files.append(file)
-    logs = [f for f in folders.values() if f.files or f.record or f.problems]
+    logs = [f for f in folders.values() if f.all_files or f.record or f.problems]
     return select(logs, _filterable_settings, filters)
 
 
@@ -102,6 +111,37 @@ def rank_of(file_name: str) -> str:
 def worker_of(file_name: str) -> str:
     """Return a log's name without its suffix."""
     return re.sub(r"(?i)[._-]?monitor\.(csv|json)$", "", file_name) or file_name
+
+
+def is_event_file(path: Path) -> bool:
+    """Return True if a file has the name of a TensorBoard log."""
+    return ".tfevents." in path.name and not path.name.startswith(".")
+
+
+def _named_log(file: Path) -> LogFolder:
+    """Return the run of a file that the user named. Files such as ppo.npz are a run each."""
+    is_usual = file.name in (_PROGRESS_FILE, _EVALUATION_FILE) or is_event_file(file)
+    place = file.parent if is_usual else file
+    if file.suffix.lower() == ".npz":
+        return LogFolder(place, evaluation_file=file)
+    if is_usual or _has_progress_columns(file):
+        return LogFolder(place, scalar_files=[file])
+    folder = _log_folder(file.parent, [file])
+    if not folder.record:
+        folder.evaluation_file = _evaluation_file_in(file.parent)
+    return folder
+
+
+def _has_progress_columns(file: Path) -> bool:
+    if _LOG_NAME.fullmatch(file.name) or not os.path.isfile(file) or not os.access(file, os.R_OK):
+        return False
+    with open(file, "rb") as opened:
+        # Without its NUL bytes, the header of a file in UTF-16 reads as ASCII.
+        return _PROGRESS_COLUMN.search(opened.read(_HEAD_BYTES).replace(b"\0", b"")) is not None
+
+
+def _evaluation_file_in(folder: Path) -> Path | None:
+    return folder / _EVALUATION_FILE if os.path.isfile(folder / _EVALUATION_FILE) else None
 
 
 def _search(path: Path, visited: set[str]) -> Iterator[LogFolder]:
@@ -117,11 +157,42 @@ def _search(path: Path, visited: set[str]) -> Iterator[LogFolder]:
     if not os.access(path, os.R_OK | os.X_OK):
         yield LogFolder(path, problems=[f"{path}: skipped, because it cannot be read"])
     children = _listing(path)
-    if files := _logs_among(children):
-        yield _log_folder(path, files)
-    for child in children:
-        if not child.name.startswith(".") and os.path.isdir(child):
-            yield from _search(child, visited)
+    below = [
+        found
+        for child in children
+        if not child.name.startswith(".") and os.path.isdir(child)
+        for found in _search(child, visited)
+    ]
+    files = _logs_among(children)
+    folder = _log_folder(path, files) if files else LogFolder(path)
+    if not folder.record:
+        folder.evaluation_file = _evaluation_file_in(path)
+        folder.scalar_files = [
+            child
+            for child in children
+            if (child.name == _PROGRESS_FILE or is_event_file(child)) and os.path.isfile(child)
+        ]
+        if folder.files:
+            _adopt_logs(folder, below)
+    yield from (
+        found for found in [folder, *below] if found.all_files or found.record or found.problems
+    )
+
+
+def _adopt_logs(folder: LogFolder, below: Sequence[LogFolder]) -> None:
+    """Move to a run the only scalars, and the only evaluations, in the folders below it.
+
+    An SB3 script often writes its Monitor files to logs/, and the rest to logs/PPO_1 and logs/eval.
+    """
+    if any(found.files or found.record for found in below):
+        return
+    with_scalars = [found for found in below if found.scalar_files]
+    with_evaluations = [found for found in below if found.evaluation_file]
+    if len(with_scalars) == 1 and not folder.scalar_files:
+        folder.scalar_files, with_scalars[0].scalar_files = with_scalars[0].scalar_files, []
+    if len(with_evaluations) == 1 and not folder.evaluation_file:
+        (source,) = with_evaluations
+        folder.evaluation_file, source.evaluation_file = source.evaluation_file, None
 
 
 def _log_folder(parent: Path, files: list[Path]) -> LogFolder:

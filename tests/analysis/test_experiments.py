@@ -65,13 +65,15 @@ def test_copies_forks_and_equal_seeds_count_as_one_run_in_means_and_bands(rlx, t
     shutil.copytree(tmp_path / "first", tmp_path / "copy")
     rlx_run(tmp_path / "twin", [10] * 4, started=5.0)
     fork(tmp_path / "fork", [10] * 4, of=0, seed=1)
-    rlx_run(tmp_path / "second", [40] * 4, seed=1, started=2.0)
+    rlx_run(tmp_path / "second", [0, 80, 40, 40], seed=1, started=2.0)
     (group,) = report_of(rlx)["environments"][0]["groups"]
     assert (group["score"], group["score_std"]) == (25, pytest.approx(np.std([10, 40], ddof=1)))
     runs = load_runs([tmp_path])
-    for options in PlotOptions(band="std"), PlotOptions(band="std", x="algo.learning_rate"):
+    # The second run's earlier episodes leave its band room, which final scores alone do not.
+    curves = PlotOptions(band="std", window=1), 25 + 450**0.5
+    for options, high in curves, (PlotOptions(band="std", window=1, x="algo.learning_rate"), 40):
         (line,) = build_chart(runs, options).panels[0].lines
-        assert (line.curve.y[-1], line.pooled.high[-1]) == pytest.approx((25, 25 + 450**0.5))
+        assert (line.curve.y[-1], line.pooled.high[-1]) == pytest.approx((25, high))
     assert "ppo (5 runs, 2 independent)" in rlx("plot", ".", "terminal=true").out
     lineage = load_episodes(tmp_path).groupby("run", observed=True).lineage.first()
     assert set(lineage.index[lineage != lineage["first"]]) == {"second"}

@@ -19,7 +19,8 @@ from rlx.analysis.grouping import (
     setting_keys,
     setting_text,
 )
-from rlx.analysis.loading import LoadedRun, by_lineage
+from rlx.analysis.labels import apply_labels, label_order, position_in
+from rlx.analysis.loading import LoadedRun, by_lineage, has_returns
 from rlx.analysis.options import WINDOW, X_AXES, PlotOptions
 from rlx.analysis.quantities import Quantities, Source, choose_quantities
 from rlx.analysis.text import (
@@ -43,6 +44,7 @@ _MAX_COLUMNS = 6
 _MAX_DRAWN_VALUE = 1e100  # beyond this, variances and axis limits overflow
 _LOG_SCALE_SPAN = 20.0  # a setting whose values span this factor gets a logarithmic axis
 _BANDS = {"ci": "95% confidence interval", "std": "standard deviation", "range": "range of runs"}
+_RUNNING_MEAN = "running mean as logged"
 _SMOOTHINGS = {"mean": "mean", "median": "median", "exponential": "exp. mean"}
 
 log = logging.getLogger(__name__)
@@ -63,6 +65,7 @@ class Line:
     is_cut: bool = False  # True if it shows evaluations in which eval.max_steps cut episodes
     went_silent: bool = False  # True for a worker whose episodes stopped before the run did
     band_label: str = ""  # replaces the chart's band label
+    is_running_mean: bool = False  # True if it shows SB3's logged means in place of episodes
 
 
 @dataclass(frozen=True)
@@ -95,10 +98,12 @@ class Chart:
     band_label: str
     panels: list[Panel]
     columns: int | None = None  # None lets the figure choose
+    order: Sequence[str] = ()  # the labels that come first in the legend
 
     def legend(self) -> dict[str, LegendEntry]:
         """Return an entry for each label. A label has the same style in all panels."""
-        all_lines = (line for panel in self.panels for line in panel.lines)
+        all_lines = [line for panel in self.panels for line in panel.lines]
+        all_lines.sort(key=lambda line: position_in(self.order, line.label))
         entries = {}
         for index, (label, lines) in enumerate(partition(all_lines, lambda x: x.label).items()):
             cycle, colour = divmod(index, len(COLOURS))
@@ -113,6 +118,8 @@ def _legend_text(lines: list[Line]) -> str:
         remarks.append(f"{max(line.all_runs for line in lines)} runs, {_span(counts)} independent")
     elif max(counts) > 1:
         remarks.append(f"{_span(counts)} runs")
+    if any(line.is_running_mean for line in lines):
+        remarks.append(_RUNNING_MEAN)
     if any(line.is_cut for line in lines):
         remarks.append(CUT)
     return f"{lines[0].label} ({', '.join(remarks)})" if remarks else lines[0].label
@@ -129,14 +136,18 @@ def build_chart(runs: Sequence[LoadedRun], options: PlotOptions) -> Chart:
     if options.x is not None and options.x not in X_AXES:
         return _sensitivity_chart(runs, _swept_key(options.x, runs), options)
     if options.by in ("rank", "file"):
+        if options.labels is not None:
+            raise InputError("labels= names groups of runs, not ranks or files. Leave out by=.")
         return _assemble(runs, options, functools.partial(_worker_panels, runs))
-    return chart_of_groups(group_runs(runs, options.by), options)
+    return chart_of_groups(apply_labels(group_runs(runs, options.by), options.labels), options)
 
 
 def chart_of_groups(groups: Sequence[Group], options: PlotOptions) -> Chart:
     """Build a chart of learning curves, with one line for each group."""
     if options.band is None:
-        sizes = [len(by_lineage([run for run in group.runs if run.episodes])) for group in groups]
+        sizes = [
+            len(by_lineage([run for run in group.runs if has_returns(run)])) for group in groups
+        ]
         if not any(sizes):
             sizes = [len(by_lineage(group.runs)) for group in groups]
         # The confidence interval of two runs is 13 times their range, and would fill the panel.
@@ -171,7 +182,8 @@ def _assemble(
     # Where possible, each quantity gets a row and each environment a column.
     width = len(rows[0])
     is_grid = len(rows) > 1 and all(len(row) == width for row in rows) and 1 < width <= _MAX_COLUMNS
-    return Chart(title, _BANDS.get(options.band or "", ""), panels, width if is_grid else None)
+    band_label = _BANDS.get(options.band or "", "")
+    return Chart(title, band_label, panels, width if is_grid else None, label_order(options.labels))
 
 
 def _why_nothing_to_draw(quantities: Quantities) -> str:
@@ -186,7 +198,9 @@ def _why_nothing_to_draw(quantities: Quantities) -> str:
 
 def _with_axis_labels(panel: Panel, quantities: Quantities, options: PlotOptions) -> Panel:
     y_label = quantities.y_label
-    if options.window != 1:
+    if all(line.is_running_mean for line in panel.lines if len(line.curve)):
+        y_label += f", {_RUNNING_MEAN}"
+    elif options.window != 1:
         y_label += f", {_SMOOTHINGS[options.smooth]} of {options.window:,}"
     return replace(
         panel,
@@ -249,21 +263,41 @@ def _group_panels(
 ) -> list[Panel]:
     lines = defaultdict(list)
     for group in groups:
-        if any(run.episodes or run.state or len(quantities.values(run)[0]) for run in group.runs):
+        if any(_is_listed(run, quantities) for run in group.runs):
             lines[group.environment].append(_group_line(group, quantities, options))
     return _curve_panels(lines, quantities, options)
 
 
+def _is_listed(run: LoadedRun, quantities: Quantities) -> bool:
+    """Return True if the legend should name a run, even with no curve for it."""
+    has_log = run.episodes or run.state or run.has_running_means or not run.episodes.sources
+    return bool(has_log or len(quantities.values(run)[0]))
+
+
+def _run_curve(
+    run: LoadedRun, quantities: Quantities, options: PlotOptions
+) -> tuple[Points, Points]:
+    """Return the points of a run that can be drawn, and their smoothed curve."""
+    if quantities.is_running_mean(run):
+        options = replace(options, window=1)
+    x, y = quantities.values(run)
+    return _points_and_curve(x, y, quantities.count_inherited(run), quantities, options)
+
+
 def _group_line(group: Group, quantities: Quantities, options: PlotOptions) -> Line:
     """Return the mean curve of a group. Runs that share a history are averaged first."""
+    if quantities.y == "reward" and all(run.has_only_evaluations for run in group.runs):
+        evaluations = replace(quantities, y="eval", source=Source.EVALUATIONS)
+        line = _group_line(group, evaluations, replace(options, window=1))
+        return replace(line, raw=[], remark=line.remark or "evaluations")
     points, curves = {}, {}
     for run in group.runs:
-        x, y = quantities.values(run)
-        raw, curve = _points_and_curve(x, y, quantities.count_inherited(run), quantities, options)
+        raw, curve = _run_curve(run, quantities, options)
         if raw:
             points[run], curves[run] = raw, curve
     if not points:
-        remark = "no episodes" if quantities.is_per_episode else "not logged"
+        has_monitor = any(run.episodes.sources or run.record for run in group.runs)
+        remark = "no episodes" if quantities.is_per_episode and has_monitor else "not logged"
         return Line(group.label, Points(np.empty(0), np.empty(0)), remark=remark)
 
     is_evaluation = quantities.source is Source.EVALUATIONS
@@ -282,17 +316,24 @@ def _group_line(group: Group, quantities: Quantities, options: PlotOptions) -> L
         low, high = run.evaluations.low[: len(scores)], run.evaluations.high[: len(scores)]
         pooled = Pooled(scores, low, high, runs=np.ones(len(scores)))
         band_label = "95% interval over episodes"
+    if pooled:
+        reached = [raw.y for raw in points.values()]
+        if quantities.y == "eval":  # The returns of an evaluation's single episodes are not kept.
+            reached += [run.episodes.reward for run in points]
+        pooled = pooled.within(reached)
     raw_limit = max(_MIN_RAW_POINTS, _RAW_POINTS // len(group.runs))
+    episodes = [raw for run, raw in points.items() if not quantities.is_running_mean(run)]
     return Line(
         label=group.label,
         curve=pooled.mean if pooled else samples[0],
-        raw=[thin_scatter(raw, raw_limit) for raw in points.values()],
+        raw=[thin_scatter(raw, raw_limit) for raw in episodes],
         runs=len(samples),
         all_runs=len(points),
         pooled=pooled,
         evaluations=_evaluation_points(group.runs, quantities) if options.eval else None,
         is_cut=(is_evaluation or options.eval) and any(map(_has_cut_episodes, group.runs)),
         band_label=band_label,
+        is_running_mean=len(episodes) < len(points),
     )
 
 
@@ -324,6 +365,8 @@ def _worker_panels(
     if not quantities.is_per_episode:
         raise InputError(f"y={quantities.y} is logged for a whole run. Leave out by={options.by}.")
     started = [run for run in runs if run.episodes]
+    if not started:
+        raise InputError(f"by={options.by} needs the episodes in Monitor files. Leave it out.")
     kind = "rank" if options.by == "rank" else "env"
     lines: dict[str | None, list[Line]] = defaultdict(list)
     for run in started:
@@ -405,7 +448,7 @@ def _sensitivity_panels(
         # In a search all settings change at once, so no two runs would share a line.
         groups = group_runs(runs, "algo")
     lines = defaultdict(list)
-    for group in groups:
+    for group in apply_labels(groups, options.labels):
         line = _sensitivity_line(group, positions, finals, options)
         if quantities.source is Source.EVALUATIONS:
             line = replace(line, is_cut=any(run.evaluations.capped[-1] for run in group.runs))
@@ -453,7 +496,7 @@ def _sensitivity_line(
         for position in grid
         for sample in by_lineage([run for run in group.runs if positions[run] == position])
     ]
-    pooled = pool_values(grid, np.array(samples), options.band or "none")
+    pooled = pool_values(grid, np.array(samples), options.band or "none").within([y])
     counts = pooled.runs.tolist()
     remark = f"{_span(counts)} runs a point" if max(counts) > 1 else ""
     if len(samples) < len(group.runs):

@@ -97,7 +97,7 @@ def _plot_runs(
     """Print the chart and write the files, as asked."""
     chart = build_chart(runs, options)
     if csv:
-        refuse_overwriting("csv", csv, [file for run in runs for file in run.folder.files])
+        refuse_overwriting("csv", csv, [file for run in runs for file in run.folder.all_files])
     plot = Plot(partial(_draw_chart, chart, options))
     if options.terminal:
         from rlx.analysis.plot.terminal import print_chart
@@ -148,12 +148,12 @@ def follow(
             runs = loading.read_runs(folders, options)
             loading.report_problems(runs, options.strict, reported)
             reported.update(problem for run in runs for problem in run.problems)
-            if is_over or any(run.episodes for run in runs):
+            if is_over or any(map(loading.has_returns, runs)):
                 loading.require_data(runs, paths, by_step=options.y != "reward")
                 if not has_yielded:
                     loading.report_assumptions(runs)
                 is_waiting, has_yielded = False, True
-                yield runs
+                yield [run for run in runs if run.has_logs]
             elif not is_waiting:
                 log.info("Waiting for the first episode. Ctrl-C stops.")
                 is_waiting = True
@@ -174,8 +174,7 @@ def _training_is_over(paths: Sequence[Path], folders: Sequence[LogFolder]) -> bo
 def _file_sizes(folders: Sequence[LogFolder]) -> dict[Path, int]:
     sizes = {}
     for folder in folders:
-        evaluations = folder.run.evaluations, folder.sb3_evaluations
-        for file in (*folder.files, *evaluations, *event_files(folder.run)):
+        for file in (*folder.all_files, folder.run.evaluations, *event_files(folder.run)):
             with contextlib.suppress(OSError):
                 sizes[file] = file.stat().st_size
     return sizes

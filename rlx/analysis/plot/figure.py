@@ -244,7 +244,9 @@ def _legend_items(chart: Chart, entries: dict[str, LegendEntry]) -> list[tuple[A
     lines = [line for panel in chart.panels for line in panel.lines]
     banded = [line for line in lines if line.pooled and np.isfinite(line.pooled.low).any()]
     if labels := dict.fromkeys(line.band_label or chart.band_label for line in banded):
-        items.append((Patch(color=_GREY, alpha=0.18, lw=0), ", or ".join(labels)))
+        is_clipped = any(line.pooled and line.pooled.is_clipped for line in banded)
+        text = ", or ".join(labels) + (", clipped to the values reached" if is_clipped else "")
+        items.append((Patch(color=_GREY, alpha=0.18, lw=0), text))
     if any(line.pooled and (line.pooled.runs < line.runs).any() for line in lines):
         items.append((Line2D([], [], color=_GREY, ls=":"), "fewer runs got this far"))
     if any(line.evaluations for line in lines):

@@ -81,7 +81,7 @@ class _Normaliser:
         if step is None:
             return float(scores[-1])
         # An update can carry a run, and so its evaluations, a little past the step that was due.
-        is_known = _SAME_BUDGET * steps[0] <= step <= _last_step(run) / _SAME_BUDGET
+        is_known = _SAME_BUDGET * steps[0] <= step <= run.last_step / _SAME_BUDGET
         return float(np.interp(step, steps, scores)) if is_known else np.nan
 
 
@@ -114,7 +114,7 @@ def aggregate(
     by_label = {label: own for label, own in by_label.items() if own.keys() >= {*environments}}
 
     budgets = {
-        name: max(_last_step(run) for own in by_label.values() for run in own[name])
+        name: max(run.last_step for own in by_label.values() for run in own[name])
         for name in environments
     }
     shortest = min(budgets.values())
@@ -147,11 +147,6 @@ def _runs_by_label(
 def _widest_coverage(by_label: dict[str, RunsByEnvironment]) -> list[str]:
     """Return the environments of the configuration that has the most. Only these are compared."""
     return max(map(list, by_label.values()), key=len, default=[])
-
-
-def _last_step(run: LoadedRun) -> int:
-    recorded = run.record.timesteps if run.record else 0
-    return max(recorded, int(run.episodes.timesteps.max(initial=0)))
 
 
 def _summarise(

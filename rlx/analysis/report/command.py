@@ -102,6 +102,8 @@ def _compare_runs(
     if only_searches and any(rung.trials for summary in summaries for rung in summary.rungs):
         by_success = all(summary.is_success for summary in summaries)
         options = replace(options, score="eval_success" if by_success else "eval")
+    if not score_is_given and all(run.has_only_evaluations for run in runs):
+        options = replace(options, score="eval")
     with_searches = replace(build_report(runs, options), searches=summaries)
     return Findings(with_searches, runs, options, only_searches)
 
@@ -123,7 +125,7 @@ def make_report(
 
 
 def _write(findings: Findings, out: Path) -> None:
-    inputs = [file for run in findings.runs for file in run.folder.files]
+    inputs = [file for run in findings.runs for file in run.folder.all_files]
     inputs += [run.folder.run.record_file for run in findings.runs]
     if findings.options.reference:
         inputs.append(Path(findings.options.reference).expanduser())

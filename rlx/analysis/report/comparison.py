@@ -16,6 +16,7 @@ import numpy as np
 
 from rlx.analysis.diagnosis import find_collapse
 from rlx.analysis.grouping import Group, differing_settings, group_runs, partition, setting_text
+from rlx.analysis.labels import apply_labels, label_order, position_in
 from rlx.analysis.loading import LoadedRun, by_lineage, why_no_episodes
 from rlx.analysis.options import ReportOptions, Score
 from rlx.analysis.quantities import Quantities, score_curve, why_no_score
@@ -31,6 +32,7 @@ from rlx.analysis.report.statistics import (
     p_value,
     probability_of_improvement,
 )
+from rlx.analysis.sb3_logs import AXES
 from rlx.analysis.text import CUT, counted, format_score, printable, short_number
 from rlx.config.words import masked_command
 from rlx.errors import InputError
@@ -129,7 +131,7 @@ class EnvironmentReport:
     """The groups and comparisons of one environment."""
 
     environment: str | None
-    groups: list[GroupSummary]  # best first
+    groups: list[GroupSummary]  # in the order of labels=, or else best first
     comparisons: list[Comparison]
     notes: list[str]
 
@@ -154,12 +156,18 @@ def build_report(runs: Sequence[LoadedRun], options: ReportOptions) -> Report:
     """Summarise and compare the runs in each environment, and then across environments."""
     if options.score != "train" and not has_scores(runs, options):
         raise InputError(f"score={options.score}: {why_no_score(options.score)}")
-    groups = group_runs(runs, options.by)
+    if all(run.has_only_evaluations for run in runs) and options.score == "train":
+        raise InputError(f"score=train: {why_no_episodes(runs[0])}.")
+    groups = apply_labels(group_runs(runs, options.by), options.labels)
     by_environment = partition(groups, lambda group: group.environment)
     sections = [_environment_report(own, options) for own in by_environment.values()]
     across_environments, notes = aggregate(groups, options)
+    order = label_order(options.labels)
     for section in sections:
         section.notes.extend(notes.get(section.environment, []))
+        section.groups.sort(key=lambda group: position_in(order, group.label))
+    if across_environments:
+        across_environments.groups.sort(key=lambda group: position_in(order, group.label))
     return Report(options.window, options.target, sections, options.score, across_environments)
 
 
@@ -174,6 +182,11 @@ def _summarise_run(run: LoadedRun, options: ReportOptions) -> RunSummary:
     seconds = float(episodes.walltime.max(initial=0))
     if record and record.timesteps >= timesteps:
         timesteps, seconds = record.timesteps, record.elapsed or seconds
+    elif not (record or episodes):
+        timesteps = run.last_step
+        seconds = (
+            float(run.scalars[AXES["walltime"]][1][-1]) if AXES["walltime"] in run.scalars else 0
+        )
     finals = {}
     for kind in typing.get_args(Score):
         _, scores = score_curve(run, kind, options.window)
@@ -216,7 +229,7 @@ def _time_to_target(run: LoadedRun, options: ReportOptions) -> tuple[int | None,
     if options.target is None:
         return None, None
     steps, scores = score_curve(run, options.score, options.window)
-    if options.score.startswith("eval"):
+    if options.score.startswith("eval") or run.has_running_means:
         if (index := first_reaching(scores, options.target, window=1)) is None:
             return None, None
         clock = Quantities(x="walltime")
@@ -244,7 +257,12 @@ def _flags(run: LoadedRun, timesteps: int, window: int, capped: int) -> dict[str
         progress = f"{short_number(timesteps)} of {short_number(record.total_timesteps)} steps"
         flags["unfinished"] = f"unfinished: {run.state} at {progress}"
     own_episodes = len(run.episodes) - run.inherited_episodes
-    if not run.episodes:
+    if run.has_running_means:
+        flags["running_mean"] = (
+            "the training score is the last running mean that SB3 logged (by default, of 100 "
+            "episodes), so window= does not apply"
+        )
+    elif not run.episodes:
         kind = "training score" if len(run.evaluations.steps) else "score"
         flags["no_episodes"] = f"no {kind}: {why_no_episodes(run)}"
     elif own_episodes < window and run.scored_after:
@@ -365,7 +383,7 @@ def _environment_report(groups: list[Group], options: ReportOptions) -> Environm
         notes.append("These logs name no environment; they are taken to share one.")
     notes += _disagreement_notes(scored, options.score) + _study_notes(scored)
     for group, summary in zip(groups, summaries, strict=True):
-        notes += _pooling_notes(group) + _flag_notes(summary)
+        notes += _pooling_notes(group, "by=" if options.by else "labels=") + _flag_notes(summary)
     return EnvironmentReport(environment, ranked, [_compare(*pair) for pair in pairs], notes)
 
 
@@ -414,7 +432,7 @@ def _study_notes(groups: list[GroupSummary]) -> list[str]:
         run.timesteps
         for group in groups
         for run in group.runs
-        if run.episodes and run.state in (None, RunState.FINISHED)
+        if (run.episodes or run.score is not None) and run.state in (None, RunState.FINISHED)
     ]
     if lengths and min(lengths) < 0.8 * max(lengths):
         span = f"{short_number(min(lengths))} to {short_number(max(lengths))}"
@@ -422,11 +440,11 @@ def _study_notes(groups: list[GroupSummary]) -> list[str]:
     return notes
 
 
-def _pooling_notes(group: Group) -> list[str]:
+def _pooling_notes(group: Group, key: str) -> list[str]:
     """Return notes if a group's runs are not independent repeats of one experiment."""
     notes = []
     if (count := len({run.identity.experiment for run in group.runs if run.identity})) > 1:
-        notes.append(f"{group.label}: by= pools {count} different experiments here.")
+        notes.append(f"{group.label}: {key} pools {count} different experiments here.")
     for runs in (sample for sample in by_lineage(group.runs) if len(sample) > 1):
         if any(run.record and run.record.parent and run.record.parent.step for run in runs):
             cause = "forks of one run"

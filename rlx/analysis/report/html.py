@@ -12,7 +12,8 @@ from matplotlib.figure import Figure
 
 from rlx.analysis import text
 from rlx.analysis.grouping import group_runs, partition
-from rlx.analysis.loading import LoadedRun
+from rlx.analysis.labels import apply_labels
+from rlx.analysis.loading import LoadedRun, has_returns
 from rlx.analysis.options import AggregateFigure, PlotOptions, ReportOptions
 from rlx.analysis.plot.chart import chart_of_groups
 from rlx.analysis.plot.figure import draw, to_bytes
@@ -66,11 +67,12 @@ def as_html(report: Report, runs: Sequence[LoadedRun], options: ReportOptions) -
 def _learning_curves(runs: Sequence[LoadedRun], options: ReportOptions) -> dict[str | None, str]:
     """Return a figure for each environment: of the ranked score, or else of training returns."""
     urls = {}
-    by_environment = partition(group_runs(runs, options.by), lambda group: group.environment)
+    all_groups = apply_labels(group_runs(runs, options.by), options.labels)
+    by_environment = partition(all_groups, lambda group: group.environment)
     for environment, groups in by_environment.items():
         own_runs = [run for group in groups for run in group.runs]
         is_scored = has_scores(own_runs, options)
-        if is_scored or any(run.episodes for run in own_runs):
+        if is_scored or any(map(has_returns, own_runs)):
             y = options.score if is_scored and options.score != "train" else "reward"
             window = None if y.startswith("eval") else options.window
             plot = PlotOptions(y=y, window=window, width=_FIGURE_WIDTH)
