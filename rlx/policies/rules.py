@@ -186,7 +186,8 @@ class UserRule(Rule):
         """Return a rule with a state of its own, for one more copy of the environment."""
         if inspect.isclass(self._source):
             with self._blaming_rule("could not be built without arguments"):
-                return self._source()  # type: ignore[no-any-return]
+                instance: Any = self._source()
+            return instance
         with self._blaming_rule("could not be copied for each copy of the simulator"):
             return copy.deepcopy(self._source)
 

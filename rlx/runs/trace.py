@@ -262,7 +262,7 @@ def _check_layout(path: Path, names: list[str], rows: Mapping[int, list[str]]) -
     for line, row in rows.items():
         if len(row) < len(names) or "".join(row[len(names) :]).strip():
             raise InputError(
-                f"{path}, line {line} has {len(row)} cells, and the header has {len(names)}. "
+                f"{path}, line {line} does not have the header's {len(names)} cells. "
                 "Mend or remove that line."
             )
 

@@ -154,7 +154,7 @@ def test_a_trace_reads_the_same_after_a_spreadsheet_has_saved_it(trace_file, tmp
         ("0,0,1,1,0,0\n0,2,1,1,0,1", "line 3: in episode 0, step 2 follows step 0"),
         ("0,0,high,1,0,0", "line 2: action/0 is 'high'"),
         ("0,0,1,,0,0", "line 2: reward has no number"),
-        ("0,0,1,1", "line 2 has 4 cells"),
+        ("0,0,1,1", "line 2 does not have the header's 6 cells"),
     ],
 )
 def test_a_damaged_trace_is_refused_with_its_line(tmp_path, rows, cause):

@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -87,7 +88,7 @@ def _panel_names(traces: list[Trace]) -> list[str]:
     return [*first_of("observation"), *first_of("action"), "reward", _RETURN, *first_of("info")]
 
 
-def _line_style(number: int) -> dict[str, str | float]:
+def _line_style(number: int) -> dict[str, Any]:
     # Later traces are dashed, so that an earlier one shows through where they agree.
     dashes = ("-", "--", ":", "-.")[number % 4]
     return {"color": f"C{number}", "linestyle": dashes, "linewidth": 1.2}
@@ -105,7 +106,7 @@ def _draw_panel(axes: Axes, name: str, traces: list[Trace]) -> None:
             values,
             marker="." if has_gaps else "",
             drawstyle="steps-post" if name.startswith("action/") else "default",
-            **_line_style(number),  # type: ignore[arg-type]
+            **_line_style(number),
         )
     axes.set_title(wrapped(printable(name), _PANEL_WIDTH), loc="left", fontsize="medium", pad=3)
     axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
