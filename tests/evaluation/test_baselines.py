@@ -95,7 +95,10 @@ def test_scores_follow_resumes_and_forks_and_change_no_training(train, start, ru
     start("resume", reference, "baselines=hand_rules.broken").wait(2)
     assert record(reference)["config"]["baselines"] == []
     assert "Test:" in start("resume", reference, *SCORED).wait().stdout
-    assert scores(reference) == scores(run)
+    late, on_time = scores(reference), scores(run)
+    assert (late.test, late.evaluation.baselines) == (on_time.test, on_time.evaluation.baselines)
+    # One evaluation was played by the model in training, and the other by a loaded one.
+    assert late.evaluation.policy.returns == pytest.approx(on_time.evaluation.policy.returns)
 
 
 @pytest.mark.long
