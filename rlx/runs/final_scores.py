@@ -114,7 +114,7 @@ def baseline_names(config: TrainConfig) -> dict[str, str]:
     for source in dict.fromkeys(config.baselines):
         name = without_digests(source)
         # Two objects from Python may have one name, such as those of one class.
-        named[f"{name} ({len(named) + 1})" if name in named else name] = source
+        named[f"{name} #{len(named) + 1}" if name in named else name] = source
     return named
 
 
