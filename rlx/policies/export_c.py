@@ -35,6 +35,7 @@ from rlx.policies.export_check import (
 
 SIGNATURE = "Written by rlx export"  # marks a file that a later export may replace
 _COMPILERS = "cc", "gcc", "clang"
+_FLAGS = "-std=c99", "-O2", "-shared", "-fPIC"
 _COMMENT_WIDTH = 96
 _MAX_LISTED_RANGES = 32
 _EXTRA_INPUTS = {
@@ -230,7 +231,7 @@ def _compiled(compiler: list[str], source: str, prototype: str) -> Iterator[Any]
     with tempfile.TemporaryDirectory(prefix="rlx-export-") as folder:
         file, binary = Path(folder, "policy.c"), Path(folder, "policy.so")
         file.write_bytes(source.encode())
-        command = [*compiler, "-std=c99", "-O2", "-shared", "-fPIC", file, "-o", binary, "-lm"]
+        command = [*compiler, *_FLAGS, str(file), "-o", str(binary), "-lm"]
         try:
             subprocess.run(command, capture_output=True, check=True, errors="replace")
             library = ffi.dlopen(str(binary))
@@ -250,7 +251,7 @@ def _call(library: Any, code: PolicyCode, interface: Interface, inputs: Arrays) 
     """Run the compiled function on a batch of one."""
     observation = np.concatenate([inputs[name].ravel() for name in code.inputs], dtype=float)
     action = np.zeros(_total_size(code.outputs), np.float32 if code.real == "float" else float)
-    library.policy(observation.tolist(), _FFI.from_buffer(f"{code.real}[]", action))
+    library.policy(observation.tolist(), _FFI.from_buffer(f"{code.real}[]", action.data))
     outputs = {}
     for (name, span), (_, space) in zip(code.outputs.items(), interface.action_parts, strict=True):
         values = action[span.start : span.start + span.size]

@@ -232,14 +232,14 @@ class PolicyCode:
         for key, size in zip(keys, sizes, strict=True):
             if key:
                 c.section(f"The part {key}.")
-            values, shape = self._adapted_part(key)
-            values = self._normalize(key, values)
-            self._encode(values, shape, seen[key], features.part(start, size))
+            values, space = self._adapted_part(key)
+            values = self._normalize(key, values, space)
+            self._encode(values, space.shape, seen[key], features.part(start, size))
             start += size
         return features
 
-    def _adapted_part(self, key: str) -> tuple[Span, tuple[int, ...] | None]:
-        """Apply the wrappers and the adaptation to one array. Return it, and its shape."""
+    def _adapted_part(self, key: str) -> tuple[Span, Space]:
+        """Apply the wrappers and the adaptation to one array. Return it, and its space."""
         declared: dict[LeafPath, Any] = dict(leaves(self._interface.wrapped_observation_space))
         adaptation, leaf = self._policy.adaptation, None
         if adaptation and adaptation.observation.notes:
@@ -250,7 +250,7 @@ class PolicyCode:
         for wrapper in self._policy.wrappers.observations:
             values = self._wrapper(wrapper, values)
         if leaf is None or leaf.convert is None:
-            return values, space.shape
+            return values, space
         if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
             expression = f"(double){values} - {self._c.constant('start', space.start)}"
         elif leaf.space.dtype == np.uint8 and space.dtype != np.uint8:
@@ -260,17 +260,23 @@ class PolicyCode:
         elif space.dtype == np.uint8 and leaf.space.dtype != np.uint8:
             expression = f"{values} / 255.0"
         else:  # only the shape changes
-            return values, leaf.space.shape
-        return self._c.compute("adapted", values.size, expression), leaf.space.shape
+            return values, leaf.space
+        return self._c.compute("adapted", values.size, expression), leaf.space
 
-    def _normalize(self, key: str, values: Span) -> Span:
+    def _normalize(self, key: str, values: Span, space: Space) -> Span:
         c, normalizer = self._c, self._policy.normalizer
         if not normalizer or key not in by_key(normalizer.obs_rms):
             return values
         statistics, limit = by_key(normalizer.obs_rms)[key], _literal(normalizer.clip_obs)
-        mean = c.constant("mean", statistics.mean)
-        std = c.constant("std", np.sqrt(statistics.var + normalizer.epsilon))
-        expression = f"policy_clip(({values} - {mean}) / {std}, -{limit}, {limit})"
+        mean, std = statistics.mean, np.sqrt(statistics.var + normalizer.epsilon)
+        if self.real == "float" and values.array == "observation" and space.dtype == np.float64:
+            # A number that never varied, such as 0.1, has next to no deviation. Rounded to a float
+            # it would look like an outlier, unless its mean is rounded too.
+            rounded = mean.astype(np.float32)
+            is_constant = np.sqrt(statistics.var) < np.abs(np.spacing(rounded))
+            mean = np.where(is_constant, rounded, mean)
+        standard = f"({values} - {c.constant('mean', mean)}) / {c.constant('std', std)}"
+        expression = f"policy_clip({standard}, -{limit}, {limit})"
         if key in self._policy.frame_ages:
             age = c.constant("frame_age", self._policy.frame_ages[key])
             expression = f"{age} > {self.inputs['episode_step'].at('0')} ? 0.0 : {expression}"
@@ -282,8 +288,8 @@ class PolicyCode:
         """Do what SB3 does to one array: make choices one-hot, and scale and transpose an image."""
         if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
             start = 0
-            for index, count in enumerate(choice_counts(space).tolist()):
-                is_chosen = f"round({values.at(str(index))}) == i ? 1.0f : 0.0f"
+            for component, count in enumerate(choice_counts(space).tolist()):
+                is_chosen = f"round({values.at(str(component))}) == i ? 1.0f : 0.0f"
                 self._c.assign(features.part(start, count), is_chosen)
                 start += count
         elif is_image_space(space):
@@ -330,17 +336,18 @@ class PolicyCode:
             c.statements.append(f"policy_layer_norm({x.array}, {x.size}, {epsilon});")
             return c.assign(x, self._scaled(str(x), layer.weight, layer.bias))
         if type(layer) is BatchRenorm1d:
-            gain, bias = (layer.scale, layer.bias) if layer.affine else (None, None)
-            standard = self._standardized(x, layer.ra_mean, layer.ra_var + layer.eps)
-            return c.assign(x, self._scaled(standard, gain, bias))
+            affine = (layer.scale, layer.bias) if layer.affine else (None, None)
+            standard = self._standardized(x, layer.ra_mean, layer.ra_var, layer.eps)
+            return c.assign(x, self._scaled(standard, *affine))
         if type(layer) is nn.BatchNorm1d and layer.running_var is not None:
-            standard = self._standardized(x, layer.running_mean, layer.running_var + layer.eps)
+            standard = self._standardized(x, layer.running_mean, layer.running_var, layer.eps)
             return c.assign(x, self._scaled(standard, layer.weight, layer.bias))
         return c.assign(x, _activation(layer, str(x)))
 
-    def _standardized(self, x: Span, mean: Any, variance: torch.Tensor) -> str:
+    def _standardized(self, x: Span, mean: Any, variance: Any, epsilon: float) -> str:
         center = self._c.constant("mean", _array(mean), "float")
-        return f"({x} - {center}) / {self._c.constant('std', _array(variance.sqrt()), 'float')}"
+        std = self._c.constant("std", _array((variance + epsilon).sqrt()), "float")
+        return f"({x} - {center}) / {std}"
 
     def _scaled(self, expression: str, gain: Any, bias: Any) -> str:
         factor = self._c.constant("gain", _array(gain, 1.0), "float")

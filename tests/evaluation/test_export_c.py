@@ -39,25 +39,25 @@ STRICT = "-Wall", "-Wextra", "-pedantic", "-Werror"
 ON_POLICY = "algo.n_steps=16 total_timesteps=32 n_envs=1"
 OFF_POLICY = "algo.learning_starts=20 algo.batch_size=8 algo.buffer_size=99 total_timesteps=30"
 OFF_POLICY += " algo.policy_kwargs.net_arch=[16,8]"
-# Larger first weights, so that the actions vary with the observation.
+# Larger weights in the last layer, so that the actions vary with the observation.
 A2C = f"algo=a2c {ON_POLICY} algo.policy_kwargs.ortho_init=false"
 PENDULUM = "env=gym env.id=Pendulum-v1 recipe=sb3 normalize.obs=true normalize.clip_obs=1"
+OVEN = "env=plant:PlantOven-v0 normalize.obs=true"
 SPACES = f"{' '.join(odd(acts='start'))} recipe=sb3"
+# The first has an LSTM, and the others have the policy of A2C or of TD3.
+LEFT_OUT = "recurrent_ppo", "a3c", "ba3c", "ddpg"
 CASES = {
     "a2c": f"{' '.join(odd(observes='counts', acts='grid'))} {ON_POLICY}",
-    "a3c": f"{SPACES} {ON_POLICY}",
-    "ba3c": f"{SPACES} env.frame_stack=2 {ON_POLICY}",
     "ppo": f"{PENDULUM} algo.use_sde=true algo.policy_kwargs.squash_output=true {ON_POLICY}",
     "trpo": f"{PENDULUM} {ON_POLICY}",
     "maskable_ppo": f"{' '.join(toy('Masked'))} {ON_POLICY}",
     "dqn": f"{SPACES} {OFF_POLICY}",
     "qrdqn": f"{SPACES} {OFF_POLICY}",
     "sac": f"{' '.join(toy('Goal'))} algo.replay_buffer_class=HerReplayBuffer {OFF_POLICY}",
-    "td3": f"env=plant:PlantOven-v0 normalize.obs=true {OFF_POLICY}",
-    "ddpg": f"{PENDULUM} {OFF_POLICY}",
+    "td3": f"{OVEN} {OFF_POLICY}",
     "tqc": f"{PENDULUM} algo.use_sde=true {OFF_POLICY}",
     "crossq": f"{PENDULUM} {OFF_POLICY}",
-    "ars": f"{PENDULUM} algo.n_delta=2 algo.n_top=1 total_timesteps=9",
+    "ars": f"{OVEN} algo.policy=LinearPolicy algo.n_delta=2 algo.n_top=1 total_timesteps=9",
 }
 
 
@@ -158,7 +158,7 @@ def test_the_function_takes_raw_numbers_and_gives_final_actions(monkeypatch, cap
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("algo", [name for name in ALGORITHMS if name != "recurrent_ppo"])
+@pytest.mark.parametrize("algo", [name for name in ALGORITHMS if name not in LEFT_OUT])
 def test_every_algorithm_with_an_mlp_is_exported_and_checked(algo):
     summary = exported(trained(f"algo={algo} {CASES[algo]}"))
     assert ("action_masks at [1..5]" in summary) == (algo == "maskable_ppo")
@@ -265,9 +265,16 @@ class Meter(units.Slider):
         return super().show(point, target).astype(np.float32)
 
 
+class Parked(units.Slider):
+    """Shows a target that never moves, and that no float equals."""
+
+    def show(self, point, target):
+        return np.array([point, 0.1])
+
+
 def plain_model(env):
-    """Save a model of plain SB3, with a normaliser that has forgotten its initial variance."""
-    normalizer = VecNormalize(make_vec_env(env, seed=0))
+    """Save a model of plain SB3, with a normaliser that assumes nothing about the units."""
+    normalizer = VecNormalize(make_vec_env(lambda: gym.make(env), seed=0), epsilon=1e-20)
     normalizer.obs_rms.count = 1e-30
     sb3.A2C("MlpPolicy", normalizer, seed=0, policy_kwargs={"ortho_init": False}).learn(20).save(
         "model.zip"
@@ -276,15 +283,18 @@ def plain_model(env):
 
 
 gym.register("Meter-v0", Meter)
+gym.register("Parked-v0", Parked)
 gym.register("Clock-v0", units.Slider, kwargs={"shift": 1.7e9})
 
 
-def test_the_normaliser_subtracts_a_large_mean_in_doubles(capsys):
-    plain_model("Meter-v0")
-    command.main(["model.zip", "env=Meter-v0", "out=policy.c"])
+@pytest.mark.parametrize("env", ["Meter-v0", "Parked-v0"])
+def test_the_normaliser_does_not_magnify_rounding(capsys, env):
+    plain_model(env)
+    command.main(["model.zip", f"env={env}", "out=policy.c"])
     assert float(re.search(r"within (\S+)", capsys.readouterr().out)[1]) < 1e-6
 
 
+@pytest.mark.long
 def test_observations_that_floats_cannot_hold_need_doubles(monkeypatch):
     plain_model("Clock-v0")
     words = ["model.zip", "env=Clock-v0", "out=policy.c"]
