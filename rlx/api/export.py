@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from rlx.analysis.outputs import output_path, writing
 from rlx.analysis.text import counted
+from rlx.api.process import leaving_process_unchanged
 from rlx.config.settings import PositiveCount, section, setting, validate
 from rlx.errors import InputError
 from rlx.policies.loading import CHECKPOINT_HELP, CheckpointChoice, SavedPolicy, find_policy
@@ -36,6 +37,7 @@ class ExportOptions:
     double: bool = setting(False, "For C: take and give doubles, where floats are too coarse.")
 
 
+@leaving_process_unchanged()
 def export(
     policy: SavedPolicy | str | os.PathLike[str],
     out: str | os.PathLike[str] | None = None,
