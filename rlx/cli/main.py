@@ -27,7 +27,7 @@ COMMANDS = {
     "plot": "Draw curves from Monitor logs, rlx's or anyone's: rlx plot PATH...",
     "eval": "Score a policy: rlx eval RUN [episodes=N] [checkpoint=latest|best|STEP]",
     "record": "Record a video: rlx record RUN [out=FILE.mp4|FILE.gif]",
-    "export": "Write a policy as one ONNX file, and check it: rlx export RUN [out=FILE.onnx]",
+    "export": "Write a policy as one ONNX or C file, and check it: rlx export RUN [out=FILE.c]",
     "status": "List runs with their state, progress, speed and score: rlx status [PATH]",
     "report": "Compare configurations over seeds: rlx report PATH... [out=FILE.html]",
     "sync": "Send runs to W&B or MLflow afterwards: rlx sync PATH... [logger=wandb]",
