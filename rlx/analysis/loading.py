@@ -29,6 +29,7 @@ from rlx.monitor.lines import UnreadableLog
 from rlx.monitor.reader import read_monitor
 from rlx.runs.discovery import Filter, LogFolder, find_logs
 from rlx.runs.experiment import Identity, identify, lineages
+from rlx.runs.final_scores import FinalScores, read_final_scores
 from rlx.runs.folder import MONITOR_SUFFIX
 from rlx.runs.logs import read_evaluations, read_points
 from rlx.runs.record import IncidentKind, RunRecord, RunState
@@ -114,6 +115,11 @@ class LoadedRun:
             }
         table = np.array([(step, *rows[step]) for step in sorted(rows)], float).reshape(-1, 6)
         return Evaluations(*table[np.isfinite(table[:, 1])].T)
+
+    @cached_property
+    def final_scores(self) -> FinalScores:
+        """The scores of the run's baselines and of its held-out test."""
+        return read_final_scores(self.folder.run) if self.record else FinalScores()
 
     @cached_property
     def scalars(self) -> sb3_logs.Scalars:
@@ -228,7 +234,9 @@ def require_data(runs: Sequence[LoadedRun], paths: Sequence[Path], by_step: bool
     """
     if any(map(has_returns, runs)):
         return
-    if by_step and any(len(run.evaluations.steps) or run.scalars for run in runs):
+    if by_step and any(
+        len(run.evaluations.steps) or run.scalars or run.final_scores.test for run in runs
+    ):
         return
     named = ", ".join(map(printable, paths))
     if not runs:

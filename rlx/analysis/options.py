@@ -4,13 +4,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rlx.config.settings import Integer, Number, Positive, PositiveCount, section, setting
+from rlx.config.settings import Count, Integer, Number, Positive, PositiveCount, section, setting
 
 Inches = Annotated[Number, Field(ge=2, le=50)]
 FrameSkip = Annotated[Integer, Field(ge=1, le=1000)]
 Smoothing = Literal["mean", "median", "exponential"]
 Band = Literal["ci", "std", "range", "none"]
-Score = Literal["train", "eval", "success", "eval_success"]
+Score = Literal["train", "eval", "success", "eval_success", "test"]
 AggregateFigure = Literal["metrics", "profile", "efficiency"]
 X_AXES = ("timesteps", "frames", "episodes", "walltime")
 WINDOW = 100  # the episodes that a curve or a score is smoothed over, by default
@@ -57,6 +57,7 @@ class PlotOptions(ReadingOptions):
     )
     eval: bool = setting(False, "Overlay evaluation scores.")
     x_max: Positive | None = setting(None, "Leave out episodes past this x (walltime in seconds).")
+    episode: Count | None = setting(None, "Which episode of a trace to draw. Default: 0.")
     title: str | None = setting(None, "Default: the environment.")
     xlabel: str | None = setting(None, "Replaces the label of the x axis.")
     ylabel: str | None = setting(None, "Replaces the label of the y axis.")
@@ -75,7 +76,7 @@ class ReportOptions(ReadingOptions):
     """The keys of `rlx report`."""
 
     score: Score = setting(
-        "train", "What is ranked: train, eval, success or eval_success. A search uses its own."
+        "train", "What is ranked: train, eval, test, success or eval_success. A search has its own."
     )
     window: PositiveCount = setting(WINDOW, "A score is the mean of this many episodes.")
     target: Number | None = setting(None, "Also give the steps and the time to reach this score.")

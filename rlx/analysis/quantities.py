@@ -147,6 +147,10 @@ def score_curve(run: LoadedRun, kind: Score, window: int) -> tuple[np.ndarray, n
     Training scores are trailing means over `window` episodes. The curve is empty if the run has no
     final score of its own, as with a fork that has only its parent's episodes so far.
     """
+    if kind == "test":
+        if test := run.final_scores.test:
+            return np.array([test.step]), np.array([test.policy.mean])
+        return np.empty(0), np.empty(0)
     quantities = _SCORES[kind]
     steps, scores = quantities.values(run)
     inherited = quantities.count_inherited(run)
@@ -165,6 +169,11 @@ def choose_quantities(runs: Sequence[LoadedRun], options: PlotOptions) -> list[Q
 
 def why_no_score(y: str) -> str:
     """Return why no run has a value of a built-in quantity, with a remedy."""
+    if y == "test":
+        return (
+            "these runs have no test score. Train with test.kwargs.KEY=VALUE, or add it to a "
+            "finished run: rlx resume RUN test.kwargs.KEY=VALUE."
+        )
     if y == "eval":
         return "these runs have no evaluation. Train with eval.episodes above 0."
     return "these runs have no such rate. It needs is_success in the environment's info."

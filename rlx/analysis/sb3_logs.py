@@ -76,11 +76,8 @@ def _read_into(series: Series, file: Path, read: Callable[[Path, Series], list[s
 
 def _last_pass(steps: np.ndarray) -> tuple[np.ndarray, bool]:
     """Return the indices of the values that no later one replaces, and whether steps fell."""
-    falls = np.count_nonzero(np.diff(steps) < 0)
-    if falls > max(1, len(steps) / 3):  # Too many for restarts: a spreadsheet sorted the rows.
-        return np.argsort(steps, kind="stable"), False
     lowest_later = np.append(np.minimum.accumulate(steps[::-1])[::-1][1:], np.inf)
-    return np.flatnonzero(steps < lowest_later), bool(falls)
+    return np.flatnonzero(steps < lowest_later), bool((np.diff(steps) < 0).any())
 
 
 def _read_event_file(path: Path, series: Series) -> list[str]:
@@ -136,6 +133,9 @@ def _read_progress(path: Path, series: Series) -> list[str]:
         else:
             table.append((line, step, list(map(number, cells[: len(names)]))))
             last_step = step
+    falls = np.count_nonzero(np.diff([step for _, step, _ in table]) < 0)
+    if falls > max(1, len(table) / 3):  # Too many for restarts: a spreadsheet sorted the rows.
+        table.sort(key=lambda row: row[1])
     numeric = {i for _, _, values in table for i, value in enumerate(values) if value is not None}
     not_numbers = []
     for line, step, values in table:

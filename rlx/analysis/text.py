@@ -109,11 +109,11 @@ def escape_markdown(text: str) -> str:
     return _MARKDOWN_MARKUP.sub(r"\\\g<0>", text).replace("&", "&amp;").replace("<", "&lt;")
 
 
-class Mark(enum.Enum):
+class Mark(enum.StrEnum):
     """How a score in a table stands among its rivals."""
 
-    BEST = enum.auto()
-    NOT_CLEARLY_WORSE = enum.auto()
+    BEST = "best"
+    NOT_CLEARLY_WORSE = "not clearly worse"
 
 
 _MARKDOWN_MARKS = {Mark.BEST: "**{}**", Mark.NOT_CLEARLY_WORSE: "*{}*"}

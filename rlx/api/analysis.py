@@ -14,7 +14,8 @@ from rlx.analysis.options import PlotOptions, ReportOptions, Score
 from rlx.config.settings import defaults, validate
 from rlx.errors import InputError
 from rlx.runs.discovery import Filter, filterable, is_filter, resolve_key, select
-from rlx.runs.folder import find_runs, refuse_checkpoints
+from rlx.runs.final_scores import read_final_scores
+from rlx.runs.folder import RunFolder, find_runs, refuse_checkpoints
 from rlx.runs.sweep import find_sweeps, unstarted_jobs
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ Runs: TypeAlias = PathLike | Iterable["Runs"]
 Labels: TypeAlias = Sequence[str] | Mapping[str, str]
 
 DEFAULT_FOLDER = Path("outputs")
-_BEST_FIRST = ("score", "eval", "success")
+_BEST_FIRST = ("score", "eval", "test", "success")
 _STATUS_COLUMNS = ("run", "state", "name", "env", "algo", "seed")
 
 
@@ -56,6 +57,7 @@ def status(*runs: Runs, sort: str | None = None, **filters: Any) -> "pd.DataFram
         {"run": row.path, "state": str(row.state), "name": row.name}
         | {"env": values.get("env.name"), "algo": values.get("algo.label")}
         | {"seed": values.get("seed"), **row.numbers(), "eval_capped": row.evaluation_capped}
+        | held_out_columns(row)
         | {key: values.get(key) for key in differing}
         for row, values in zip(rows, settings, strict=True)
     ]
@@ -127,6 +129,15 @@ def list_runs(paths: Sequence[Path], sort: str | None, filters: Sequence[Filter]
     return _sorted(rows, sort) if rows and sort else rows
 
 
+def held_out_columns(row: "RunRow") -> dict[str, float | None]:
+    """Return a run's test score, and how many of its episodes eval.max_steps cut."""
+    test = read_final_scores(RunFolder(Path(row.path))).test
+    return {
+        "test": test.policy.mean if test else None,
+        "test_capped": test.policy.capped if test else None,
+    }
+
+
 def no_runs_message(paths: Sequence[Path]) -> str:
     """Return what to say of folders that hold no run."""
     return f"No runs under {', '.join(map(str, paths))}. `rlx train` starts one."
@@ -141,7 +152,11 @@ def _sorted(rows: "list[RunRow]", order: str) -> "list[RunRow]":
     """Sort rows as `sort=` says. Rows that lack the value come last in either direction."""
     name, is_reversed = order.removeprefix("-"), order.startswith("-")
     columns = [
-        _settings(row) | row.numbers() | {"run": row.path, "started": row.started} for row in rows
+        _settings(row)
+        | row.numbers()
+        | held_out_columns(row)
+        | {"run": row.path, "started": row.started}
+        for row in rows
     ]
     key = resolve_key(name, dict.fromkeys(key for values in columns for key in values))[0]
     pairs = [(values.get(key), row) for values, row in zip(columns, rows, strict=True)]

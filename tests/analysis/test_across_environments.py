@@ -155,7 +155,7 @@ def test_csv_has_every_number_and_keeps_text_as_text(rlx, study):
 def test_latex_has_a_row_for_each_environment(rlx, study):
     table = rlx("report", ".", "format=latex", "window=2", "score=eval").out
     assert "Environment & a2c & ppo \\\\" in table
-    assert r"Hopper-v5 & 750.0 $\pm$ 129.1 & 350.0 $\pm$ 129.1 \\" in table
+    assert r"Hopper-v5 & \textbf{750.0 $\pm$ 129.1} & 350.0 $\pm$ 129.1 \\" in table
     assert escape_latex("a_b 5% γ 日") == r"a\_b 5\% $\gamma$ U+65E5"  # noqa: RUF001
 
 

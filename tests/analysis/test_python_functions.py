@@ -37,6 +37,7 @@ def test_status_is_a_table_that_can_be_sorted_and_filtered(runs):
     assert status().empty
 
 
+@pytest.mark.long
 def test_plot_returns_a_figure_and_writes_only_what_is_asked_for(runs, tmp_path):
     before = set(tmp_path.rglob("*"))
     figure = plot(runs[0], runs[1:], y=["reward", "length"], algo="ppo", title="$a$")

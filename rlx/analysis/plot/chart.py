@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,6 +11,7 @@ from typing import Literal
 import numpy as np
 from natsort import natsorted
 
+from rlx.analysis.baselines import find_baselines
 from rlx.analysis.curves import Points, Pooled, pool, pool_values, smoothed_curve, thin_scatter
 from rlx.analysis.grouping import (
     Group,
@@ -79,6 +81,7 @@ class Panel:
     x_unit: int = 1  # x is drawn divided by this, such as 60 for an axis in minutes
     x_scale: Literal["count", "linear", "log"] = "count"  # "count" is linear, and starts at 0
     x_names: Sequence[str] = ()  # the names of categories, which lie at x = 0, 1, 2...
+    baselines: Mapping[str, float] = field(default_factory=dict)  # levels, by legend text
 
 
 @dataclass(frozen=True)
@@ -109,6 +112,10 @@ class Chart:
             cycle, colour = divmod(index, len(COLOURS))
             entries[label] = LegendEntry(_legend_text(lines), COLOURS[colour], cycle)
         return entries
+
+    def baseline_texts(self) -> list[str]:
+        """Return the legend's text for each baseline. Its place here chooses its style."""
+        return list(dict.fromkeys(text for panel in self.panels for text in panel.baselines))
 
 
 def _legend_text(lines: list[Line]) -> str:
@@ -265,7 +272,25 @@ def _group_panels(
     for group in groups:
         if any(_is_listed(run, quantities) for run in group.runs):
             lines[group.environment].append(_group_line(group, quantities, options))
-    return _curve_panels(lines, quantities, options)
+    panels = _curve_panels(lines, quantities, options)
+    if quantities.y not in ("reward", "eval"):
+        return panels
+    by_title = partition(groups, lambda group: group.environment or "")
+    return [replace(panel, baselines=_baseline_levels(by_title[panel.title])) for panel in panels]
+
+
+def _baseline_levels(groups: Sequence[Group]) -> dict[str, float]:
+    """Return the mean return of each baseline on the runs' evaluation episodes."""
+    levels = {}
+    for baseline in find_baselines(groups):
+        if means := baseline.means("eval"):
+            text = baseline.label
+            if any(played.kwargs for played in baseline.comparisons("eval").values()):
+                text += ", on eval.kwargs"
+            if any(returns.capped for returns in baseline.returns("eval").values()):
+                text += f", {CUT}"
+            levels[text] = statistics.fmean(means)
+    return levels
 
 
 def _is_listed(run: LoadedRun, quantities: Quantities) -> bool:

@@ -11,20 +11,26 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rlx.analysis import loading
+from rlx.analysis.labels import parse_labels, position_in, renaming
 from rlx.analysis.loading import LoadedRun
 from rlx.analysis.options import PlotOptions
 from rlx.analysis.outputs import FIGURE_FORMATS, output_path, refuse_overwriting, writing
 from rlx.analysis.plot.chart import Chart, build_chart
+from rlx.analysis.text import printable
+from rlx.config.settings import defaults
+from rlx.errors import InputError
 from rlx.runs.discovery import Filter, LogFolder, find_logs
 from rlx.runs.folder import RunFolder
 from rlx.runs.logs import event_files, read_evaluations
 from rlx.runs.sweep import find_sweeps
+from rlx.runs.trace import is_trace
 from rlx.system.files import atomic_write
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _DEFAULT_NAME = "plot.png"
+_TRACE_KEYS = ("episode", "labels", "title", "width", "height", "dpi", "out")
 
 log = logging.getLogger(__name__)
 
@@ -61,12 +67,21 @@ def make_plots(
     *,
     has_default_out: bool = False,
 ) -> Iterator[Plot]:
-    """Plot the runs under the paths: once, or with `follow` each time that their logs grow.
+    """Plot traces, or the runs under the paths: once, or with `follow` as their logs grow.
 
     With `has_default_out`, a figure is written even if the options name no output.
     """
     out = None if options.out is None else output_path("out", options.out, FIGURE_FORMATS)
     csv = None if options.csv is None else output_path("csv", options.csv)
+    if any(map(_is_trace, paths)):
+        _check_trace_arguments(paths, options, filters)
+        plot = Plot(partial(_draw_traces, paths, options))
+        if out or has_default_out:
+            plot.save(out or Path(_DEFAULT_NAME), options.dpi)
+        yield plot
+        return
+    if options.episode is not None:
+        raise InputError("episode= is for a trace, which `rlx eval RUN trace=FILE.csv` writes.")
     if options.follow:
         updates = follow(paths, options, filters)
     else:
@@ -118,6 +133,45 @@ def _draw_chart(chart: Chart, options: PlotOptions) -> "Figure":
     from rlx.analysis.plot.figure import draw
 
     return draw(chart, options)
+
+
+def _is_trace(path: Path) -> bool:
+    # The loader of logs reports a file that cannot be read.
+    return os.access(path, os.R_OK) and is_trace(path)
+
+
+def _check_trace_arguments(
+    paths: Sequence[Path], options: PlotOptions, filters: Sequence[Filter]
+) -> None:
+    if other := next((path for path in paths if not _is_trace(path)), None):
+        raise InputError(f"{other} is not a trace. Plot traces and logs in separate commands.")
+    changed = [
+        key for key, value in defaults(PlotOptions).items() if getattr(options, key) != value
+    ]
+    for key in *changed, *(wanted.key for wanted in filters):
+        if key not in _TRACE_KEYS:
+            raise InputError(
+                f"{key}= does not apply to traces. Their keys are {', '.join(_TRACE_KEYS)}."
+            )
+
+
+def _draw_traces(paths: Sequence[Path], options: PlotOptions) -> "Figure":
+    from rlx.analysis.plot.figure import styled
+    from rlx.analysis.plot.trace import draw_traces
+
+    labels = None if options.labels is None else parse_labels(options.labels)
+    if isinstance(labels, dict):
+        names = renaming([path.stem for path in paths], labels)
+        paths = sorted(paths, key=lambda path: position_in(list(names), path.stem))
+        labels = [names.get(path.stem, path.stem) for path in paths]
+    figure = draw_traces(paths, labels, options.episode or 0)
+    figure.set_size_inches(
+        options.width or figure.get_figwidth(), options.height or figure.get_figheight()
+    )
+    if options.title:
+        with styled():
+            figure.suptitle(printable(options.title), x=0.01, ha="left")
+    return figure
 
 
 def _default_out(paths: Sequence[Path], runs: Sequence[LoadedRun]) -> Path:

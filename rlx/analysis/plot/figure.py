@@ -50,6 +50,7 @@ _PANEL_ASPECT = 1.3  # width over height
 _MAX_PIXELS = 200e6
 _NOTEBOOK_DPI = 110
 _MARKERS = ("", "o", "s", "^", "v", "P", "*", "<", ">")  # one for each cycle of the colours
+_BASELINE_DASHES = ((5, 2), (6, 2, 1, 2), (2, 2), (10, 3), (6, 2, 1, 2, 1, 2), (1, 4))
 _GREY = "#555555"
 _MAX_MARKED_POINTS = 20  # a curve with no more points than this shows each of them
 _LINE_BREAKS = re.compile(r"(?<=[ \-_/:.])|(?<=[a-z])(?=[A-Z])")
@@ -102,7 +103,9 @@ def draw(chart: Chart, options: PlotOptions) -> Figure:
     with styled(width, panel_width, height / rows):
         figure, entries = new_figure(width, height), chart.legend()
         for number, panel in enumerate(chart.panels, 1):
-            _draw_panel(figure.add_subplot(rows, columns, number), panel, entries)
+            axes = figure.add_subplot(rows, columns, number)
+            _draw_panel(axes, panel, entries)
+            _draw_baselines(axes, panel, chart)
         _label_panels(figure, chart, columns)
         legend = _add_legend(figure, _legend_items(chart, entries))
         if options.height is None:
@@ -173,6 +176,22 @@ def _draw_panel(axes: Axes, panel: Panel, entries: dict[str, LegendEntry]) -> No
         axes.set_xticks(range(len(panel.x_names)), panel.x_names)
 
 
+def _draw_baselines(axes: Axes, panel: Panel, chart: Chart) -> None:
+    for text, level in panel.baselines.items():
+        axes.axhline(level, zorder=2.5, **_baseline_style(chart, text))
+    if panel.baselines:
+        axes.autoscale(axis="y")  # A level at the very edge of the panel gets a margin too.
+
+
+def _baseline_style(chart: Chart, text: str) -> dict[str, Any]:
+    dashes = _BASELINE_DASHES[chart.baseline_texts().index(text) % len(_BASELINE_DASHES)]
+    return {
+        "color": "#333333",
+        "dashes": dashes,
+        "lw": 0.65 * matplotlib.rcParams["lines.linewidth"],
+    }
+
+
 def _draw_raw_points(axes: Axes, line: Line, colour: str, x_unit: int) -> None:
     count = sum(map(len, line.raw))
     size = 3.0 if count < 300 else 1.8
@@ -240,6 +259,9 @@ def _legend_items(chart: Chart, entries: dict[str, LegendEntry]) -> list[tuple[A
     """Return a handle and a text for each label, and for each kind of mark that is in use."""
     items: list[tuple[Artist, str]] = [
         (Line2D([], [], **_line_style(entry)), entry.text) for entry in entries.values()
+    ]
+    items += [
+        (Line2D([], [], **_baseline_style(chart, text)), text) for text in chart.baseline_texts()
     ]
     lines = [line for panel in chart.panels for line in panel.lines]
     banded = [line for line in lines if line.pooled and np.isfinite(line.pooled.low).any()]

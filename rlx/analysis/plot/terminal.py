@@ -1,5 +1,6 @@
 """Drawing a chart in characters with plotext, for a terminal over ssh."""
 
+import itertools
 import math
 import os
 import shutil
@@ -12,6 +13,7 @@ from rlx.analysis.plot.chart import Chart, LegendEntry, Panel
 from rlx.analysis.text import format_score, tick_labels
 
 _SYMBOLS = "*o+x#@%=abcdefghijklmnpqrstuvwyz"
+_BASELINE_SYMBOLS = "-.~_^"
 _ASCII_FRAME = str.maketrans("─│┌┐└┘┤├┬┴┼", "-|+++++++++")
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
@@ -33,6 +35,7 @@ def render_text(chart: Chart, columns: int, rows: int, *, colour: bool, unicode:
         label: "braille" if use_braille and not entry.cycle else _SYMBOLS[index % len(_SYMBOLS)]
         for index, (label, entry) in enumerate(entries.items())
     }
+    markers |= zip(chart.baseline_texts(), itertools.cycle(_BASELINE_SYMBOLS))
     output = [chart.title] if chart.title else []
     for panel in chart.panels:
         height = min(24, max(14, rows // len(chart.panels) - len(panel.lines) - 3))
@@ -45,6 +48,8 @@ def render_text(chart: Chart, columns: int, rows: int, *, colour: bool, unicode:
                 swatch = plotext.colorize(swatch, _pixel(entries[line.label])).string()
             latest = f": {format_score(line.curve.y[-1])}" if len(line.curve) else ""
             output.append(f"  {swatch} {entries[line.label].text}{latest}")
+        for text, level in panel.baselines.items():
+            output.append(f"  {markers[text] * 2} {text}: {format_score(level)}")
     text = "\n".join(output)
     return text if unicode else text.translate(_ASCII_FRAME).encode("ascii", "replace").decode()
 
@@ -71,6 +76,10 @@ def _draw_panel(
             figure.draw(signal.lines() if points is line.curve else signal)
             all_x += x
             all_y += y
+    for text, level in panel.baselines.items():
+        ends = [0.0, max(all_x)]
+        figure.draw(figure.signal(ends, [level] * 2, marker=plotext.marker(markers[text])).lines())
+        all_y.append(level)
     _set_axis("x", 0.0 if panel.x_scale == "count" else min(all_x), max(all_x), width // 12)
     if panel.x_names:
         figure.ruler("x").ticks(list(range(len(panel.x_names))), list(panel.x_names))

@@ -52,7 +52,7 @@ class Aggregate:
     """The comparison across environments."""
 
     references: list[Reference]
-    groups: list[AggregateGroup]  # best first
+    groups: list[AggregateGroup]  # in the order of labels=, or else best first
     budget: int | None  # the steps of every environment, or None if their budgets differ
     notes: list[str]
 
@@ -162,7 +162,6 @@ def _summarise(
     summaries = []
     for label, strata in finals.items():
         runs = [run for name in environments for run in by_label[label][name]]
-        capped = sum(run.evaluations.capped[-1] for run in runs) if "eval" in options.score else 0
         summaries.append(
             AggregateGroup(
                 label=label,
@@ -173,12 +172,20 @@ def _summarise(
                 optimality_gap=stratified_bootstrap(statistics.optimality_gap, strata),
                 scores={name: s.tolist() for name, s in zip(environments, strata, strict=True)},
                 profile=[(tau, _fraction_above(strata, tau)) for tau in thresholds],
-                efficiency=_efficiency(by_label[label], normaliser, budget),
+                efficiency=[]
+                if options.score == "test"
+                else _efficiency(by_label[label], normaliser, budget),
                 independent_runs=sum(map(len, strata)),
-                evaluation_capped=int(capped),
+                evaluation_capped=sum(_capped_episodes(run, options) for run in runs),
             )
         )
     return sorted(summaries, key=lambda group: -group.iqm.value)
+
+
+def _capped_episodes(run: LoadedRun, options: ReportOptions) -> int:
+    if options.score == "test" and run.final_scores.test:
+        return run.final_scores.test.policy.capped
+    return int(run.evaluations.capped[-1]) if "eval" in options.score else 0
 
 
 def _thresholds(scores: np.ndarray) -> list[float]:

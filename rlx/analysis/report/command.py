@@ -50,7 +50,7 @@ class Findings:
 
     @property
     def table(self) -> "pd.DataFrame":
-        """The rows of `format=csv`: one for each configuration in each environment."""
+        """The rows of `format=csv`: one for each configuration, and each baseline of it."""
         import pandas as pd
 
         return pd.DataFrame(formats.as_rows(self.report))
@@ -93,7 +93,9 @@ def _compare_runs(
     Searches are summarised and ranked by what they tune, unless filters or a score are given.
     """
     searches = {} if filters or score_is_given else find_searches(paths)
-    runs = load_runs(paths, options, filters, by_step=bool(searches) or "eval" in options.score)
+    runs = load_runs(
+        paths, options, filters, by_step=bool(searches) or options.score not in ("train", "success")
+    )
     _warn_of_unstarted_jobs(paths)
     summaries = [summarise_search(sweep, search) for sweep, search in searches.items()]
     only_searches = all(
@@ -118,6 +120,8 @@ def make_report(
     """Compare the runs under the paths, and write `options.out` if it is set."""
     suffixes = [*_FORMAT_OF_SUFFIX, *FIGURE_FORMATS]
     out = None if options.out is None else output_path("out", options.out, suffixes)
+    if options.score == "test" and options.target is not None:
+        raise InputError("target= needs a curve, and the test is scored once. Use score=eval.")
     findings = _compare_runs(paths, options, filters, score_is_given)
     if out:
         _write(findings, out)

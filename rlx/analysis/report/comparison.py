@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from rlx.analysis.baselines import Split, find_baselines
 from rlx.analysis.diagnosis import find_collapse
 from rlx.analysis.grouping import Group, differing_settings, group_runs, partition, setting_text
 from rlx.analysis.labels import apply_labels, label_order, position_in
@@ -21,6 +22,8 @@ from rlx.analysis.loading import LoadedRun, by_lineage, why_no_episodes
 from rlx.analysis.options import ReportOptions, Score
 from rlx.analysis.quantities import Quantities, score_curve, why_no_score
 from rlx.analysis.report.aggregate import Aggregate, aggregate
+from rlx.analysis.report.baselines import BaselineSummary, summarise_baseline
+from rlx.analysis.report.marks import mark_scores
 from rlx.analysis.report.search import SearchSummary
 from rlx.analysis.report.statistics import (
     ENOUGH_SEEDS,
@@ -33,7 +36,7 @@ from rlx.analysis.report.statistics import (
     probability_of_improvement,
 )
 from rlx.analysis.sb3_logs import AXES
-from rlx.analysis.text import CUT, counted, format_score, printable, short_number
+from rlx.analysis.text import CUT, Mark, counted, format_score, printable, short_number
 from rlx.config.words import masked_command
 from rlx.errors import InputError
 from rlx.runs.experiment import lineages
@@ -65,11 +68,13 @@ class RunSummary:
     success_rate: float | None  # over the same episodes as `final_score`
     evaluation: float | None  # the mean return of the last evaluation
     evaluation_success_rate: float | None
-    score: float | None  # whichever of the four scores is ranked
+    score: float | None  # whichever of the scores is ranked
     diagnoses: list[Diagnosis]
     evaluation_capped: int  # the episodes of the last evaluation that eval.max_steps cut
     experiment: str | None  # equal for runs that are repeats of one another
     lineage: int | None  # equal for runs that share a history
+    test: float | None  # the mean return of the chosen policy under test.kwargs
+    test_capped: int
 
 
 @dataclass(frozen=True)
@@ -103,6 +108,10 @@ class GroupSummary:
     score_std: float | None
     independent_runs: int  # the runs with a score, where runs that share a history count as one
     evaluation_capped: int
+    test: float | None
+    test_std: float | None
+    test_capped: int
+    mark: Mark | None = None  # how `score` stands among those of the environment
 
     @property
     def scores(self) -> list[float]:
@@ -134,6 +143,7 @@ class EnvironmentReport:
     groups: list[GroupSummary]  # in the order of labels=, or else best first
     comparisons: list[Comparison]
     notes: list[str]
+    baselines: list[BaselineSummary]
 
     @property
     def title(self) -> str:
@@ -150,6 +160,7 @@ class Report:
     score: Score
     aggregate: Aggregate | None  # the comparison across environments
     searches: list[SearchSummary] = field(default_factory=list)
+    labels: list[str] = field(default_factory=list)  # the names that labels= gave, in its order
 
 
 def build_report(runs: Sequence[LoadedRun], options: ReportOptions) -> Report:
@@ -168,7 +179,9 @@ def build_report(runs: Sequence[LoadedRun], options: ReportOptions) -> Report:
         section.groups.sort(key=lambda group: position_in(order, group.label))
     if across_environments:
         across_environments.groups.sort(key=lambda group: position_in(order, group.label))
-    return Report(options.window, options.target, sections, options.score, across_environments)
+    return Report(
+        options.window, options.target, sections, options.score, across_environments, labels=order
+    )
 
 
 def has_scores(runs: Sequence[LoadedRun], options: ReportOptions) -> bool:
@@ -221,6 +234,8 @@ def _summarise_run(run: LoadedRun, options: ReportOptions) -> RunSummary:
         evaluation_capped=capped,
         experiment=run.identity.experiment.id if run.identity else None,
         lineage=run.identity.lineage if run.identity else None,
+        test=finals["test"],
+        test_capped=run.final_scores.test.policy.capped if run.final_scores.test else 0,
     )
 
 
@@ -329,6 +344,9 @@ def _summarise_group(group: Group, keys: list[str], options: ReportOptions) -> G
         score_std=std("score"),
         independent_runs=len(scores),
         evaluation_capped=sum(run.evaluation_capped for run in runs),
+        test=mean("test"),
+        test_std=std("test"),
+        test_capped=sum(run.test_capped for run in runs),
     )
 
 
@@ -372,6 +390,12 @@ def _environment_report(groups: list[Group], options: ReportOptions) -> Environm
     environment, runs = groups[0].environment, [run for group in groups for run in group.runs]
     keys = differing_settings(runs)
     summaries = [_summarise_group(group, keys, options) for group in groups]
+    baselines = find_baselines(groups)
+    split: Split = "test" if options.score == "test" else "eval"
+    # A baseline has no score in training, and no success rate.
+    rivals = baselines if options.score == split else []
+    marks = mark_scores(groups, {own.label: own.scores for own in summaries}, rivals, split)
+    summaries = [dataclasses.replace(own, mark=marks.get(own.label)) for own in summaries]
     ranked = sorted(summaries, key=lambda group: -group.iqm.value if group.iqm else np.inf)
     scored = [group for group in ranked if group.iqm]
     pairs = list(itertools.combinations(scored, 2))
@@ -384,7 +408,14 @@ def _environment_report(groups: list[Group], options: ReportOptions) -> Environm
     notes += _disagreement_notes(scored, options.score) + _study_notes(scored)
     for group, summary in zip(groups, summaries, strict=True):
         notes += _pooling_notes(group, "by=" if options.by else "labels=") + _flag_notes(summary)
-    return EnvironmentReport(environment, ranked, [_compare(*pair) for pair in pairs], notes)
+    tests = [run.final_scores.test for run in runs if run.final_scores.test]
+    if any(test.kwargs != tests[0].kwargs for test in tests):
+        notes.append("The runs differ in test.kwargs, so their test scores may not be comparable.")
+    rows = [
+        dataclasses.replace(summarise_baseline(baseline, split), mark=marks.get(baseline.label))
+        for baseline in baselines
+    ]
+    return EnvironmentReport(environment, ranked, [_compare(*pair) for pair in pairs], notes, rows)
 
 
 def _compare(first: GroupSummary, second: GroupSummary) -> Comparison:

@@ -12,15 +12,20 @@ from collections.abc import Callable
 
 import pyarrow as pa
 
+from rlx.analysis.labels import position_in
 from rlx.analysis.options import Score
 from rlx.analysis.report.aggregate import METRICS, Aggregate
+from rlx.analysis.report.baselines import BaselineSummary
 from rlx.analysis.report.comparison import EnvironmentReport, GroupSummary, Report
+from rlx.analysis.report.marks import mark_estimates
 from rlx.analysis.report.search import EXPLANATION, search_section
 from rlx.analysis.report.statistics import Estimate
 from rlx.analysis.text import (
     CUT,
+    Mark,
     Section,
     Table,
+    counted,
     escape_markdown,
     format_duration,
     format_score,
@@ -33,11 +38,13 @@ ACROSS = "Across environments"
 _SCORE_TITLES: dict[Score, str] = {
     "train": "Train",
     "eval": "Eval",
+    "test": "Test",
     "success": "Success",
     "eval_success": "Eval success",
 }
 _SPEED_TITLE = "Steps/s"
 
+_LATEX_MARKS = {Mark.BEST: r"\textbf{{{}}}", Mark.NOT_CLEARLY_WORSE: r"\underline{{{}}}"}
 _LATEX_ESCAPES = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
     "\\": r"\textbackslash{}",
@@ -76,7 +83,7 @@ def as_markdown(report: Report) -> str:
         blocks += [f"## {escape_markdown(title)}", *(table.as_markdown() for table in tables)]
         if notes:
             blocks.append("\n".join(f"- {escape_markdown(note)}" for note in notes))
-    return "\n\n".join([*blocks, _footer(report)])
+    return "\n\n".join([*blocks, _footer(report, "Italic")])
 
 
 def as_html_tables(report: Report) -> str:
@@ -86,7 +93,7 @@ def as_html_tables(report: Report) -> str:
         blocks += [f"<h4>{html.escape(title)}</h4>", *(table.as_html() for table in tables)]
         if notes:
             blocks.append(f"<ul>{''.join(f'<li>{html.escape(note)}</li>' for note in notes)}</ul>")
-    blocks.append(f"<p><small>{html.escape(_footer(report))}</small></p>")
+    blocks.append(f"<p><small>{html.escape(_footer(report, 'Italic'))}</small></p>")
     # Without these classes, Jupyter would typeset a label's text between two dollar signs.
     return "\n".join(['<div class="tex2jax_ignore mathjax_ignore">', *blocks, "</div>"])
 
@@ -99,7 +106,11 @@ def _comparison_sections(report: Report) -> list[Section]:
     """Return a section for each environment, and one across environments."""
     sections = []
     for section in report.environments:
-        tables = [score_table(section, report), comparison_table(section)]
+        tables = [
+            score_table(section, report),
+            differences_table(section),
+            comparison_table(section),
+        ]
         sections.append(Section(section.title, [t for t in tables if t.rows], section.notes))
     if across := report.aggregate:
         tables = [aggregate_table(across), reference_table(across)]
@@ -107,28 +118,44 @@ def _comparison_sections(report: Report) -> list[Section]:
     return sections
 
 
-def _footer(report: Report) -> str:
+def _footer(report: Report, second_mark: str | None = None) -> str:
     parts = [EXPLANATION] if report.searches else []
     if report.environments:
-        parts.append(explanation(report))
+        parts.append(explanation(report, second_mark))
     return " ".join(parts)
 
 
-def explanation(report: Report) -> str:
-    """Return the paragraph that says what the numbers in the tables mean."""
+def explanation(report: Report, second_mark: str | None = None) -> str:
+    """Return the paragraph that says what the numbers in the tables mean.
+
+    `second_mark` names the style of scores that are not clearly worse, if the format has marks.
+    """
+    baselines = [baseline for section in report.environments for baseline in section.baselines]
     groups = [group for section in report.environments for group in section.groups]
     sentences = [f"Train: the mean return of a run's last {report.window} training episodes."]
     if any(group.evaluation is not None for group in groups):
         sentences.append("Eval: that of its last evaluation.")
+    if any(group.test is not None for group in groups):
+        sentences.append("Test: that of its best checkpoint under test.kwargs, scored once.")
     sentences += [
         "Each is the mean ± standard deviation over runs.",
         f"IQM: the interquartile mean of {_SCORE_TITLES[report.score]}, by which runs are ranked.",
         "Brackets: 95% bootstrap interval.",
     ]
-    if any(group.evaluation_capped for group in groups):
+    if baselines:
+        sentences.append(
+            "Difference: a configuration's return minus a baseline's on the same episodes, with "
+            "Student's 95% interval."
+        )
+    rows: list[GroupSummary | BaselineSummary] = [*groups, *baselines]
+    if second_mark and any(row.mark for row in rows):
+        sentences.append(f"Bold: the best. {second_mark}: not clearly worse than the best.")
+    if any(row.evaluation_capped or row.test_capped for row in rows):
         sentences.append(f"(cut): episodes were {CUT}, so the score is incomplete.")
     if any(section.comparisons for section in report.environments):
-        sentences.append("A verdict needs p < 0.05 in the Mann-Whitney U test.")
+        sentences.append(
+            "A verdict between configurations needs p < 0.05 in the Mann-Whitney U test."
+        )
     if report.target is not None:
         sentences.append("Steps and time to the target are medians over all runs, reached or not.")
     if report.aggregate:
@@ -137,18 +164,33 @@ def explanation(report: Report) -> str:
 
 
 def score_table(section: EnvironmentReport, report: Report) -> Table:
-    """Return a row of scores for each configuration. Kinds of score that none has are left out."""
+    """Return a row of scores for each configuration and baseline, without empty kinds of score."""
+    entries = _entries(section)
     kinds = [
-        kind
-        for kind in _SCORE_TITLES
-        if any(_score_cell(group, kind) != "-" for group in section.groups)
+        kind for kind in _SCORE_TITLES if any(_score_cell(entry, kind) != "-" for entry in entries)
     ]
     header = ["Configuration", "Runs", *(_SCORE_TITLES[kind] for kind in kinds)]
     header += ["IQM [95% CI]", _SPEED_TITLE]
     if report.target is not None:
         header += [f"Reached {report.target:g}", "Steps", "Time"]
     rows = [_score_row(group, kinds) for group in section.groups]
-    return Table(header, rows, numeric=range(1, len(header)))
+    for baseline in section.baselines:
+        row = [
+            baseline.label,
+            str(baseline.seeds),
+            *(_score_cell(baseline, kind) for kind in kinds),
+        ]
+        rows.append(row + ["-"] * (len(header) - len(row)))
+    marks = {
+        (row, header.index(_SCORE_TITLES[report.score])): entry.mark
+        for row, entry in enumerate(entries)
+        if entry.mark
+    }
+    return Table(header, rows, range(1, len(header)), marks)
+
+
+def _entries(section: EnvironmentReport) -> list[GroupSummary | BaselineSummary]:
+    return [*section.groups, *section.baselines]
 
 
 def _score_row(group: GroupSummary, kinds: list[Score]) -> list[str]:
@@ -169,19 +211,22 @@ def _score_row(group: GroupSummary, kinds: list[Score]) -> list[str]:
     return row
 
 
-def _score_cell(group: GroupSummary, kind: Score) -> str:
-    mean, std = {
-        "train": (group.final_score, group.final_score_std),
-        "eval": (group.evaluation, group.evaluation_std),
-        "success": (group.success_rate, None),
-        "eval_success": (group.evaluation_success_rate, None),
-    }[kind]
+def _score_cell(entry: GroupSummary | BaselineSummary, kind: Score) -> str:
+    scores = {
+        "eval": (entry.evaluation, entry.evaluation_std, entry.evaluation_capped),
+        "test": (entry.test, entry.test_std, entry.test_capped),
+    }
+    if isinstance(entry, GroupSummary):
+        scores["train"] = entry.final_score, entry.final_score_std, 0
+        scores["success"] = entry.success_rate, None, 0
+        scores["eval_success"] = entry.evaluation_success_rate, None, entry.evaluation_capped
+    mean, std, capped = scores.get(kind, (None, None, 0))
     if mean is None:
         return "-"
     text = f"{mean:.0%}" if kind.endswith("success") else format_score(mean)
     if std is not None:
         text += f" ± {format_score(std)}"
-    return marked_cut(text, kind.startswith("eval") and group.evaluation_capped)
+    return marked_cut(text, capped)
 
 
 def _runs_cell(runs: int, scored: int, independent: int) -> str:
@@ -210,6 +255,30 @@ def comparison_table(section: EnvironmentReport) -> Table:
     return Table(["A", "B", "Probability of improvement, P(A > B)", "p", "Verdict"], rows)
 
 
+def differences_table(section: EnvironmentReport) -> Table:
+    """Return a row for each configuration's paired difference from each of its baselines."""
+    pairs = [
+        (baseline, pair)
+        for group in section.groups
+        for baseline in section.baselines
+        for pair in baseline.differences
+        if pair.configuration == group.label
+    ]
+    rows = [
+        [
+            pair.configuration,
+            baseline.name,
+            marked_cut(_estimate_cell(pair.difference, format_score), pair.capped),
+            counted(pair.size, pair.over.removesuffix("s")),
+            pair.verdict,
+        ]
+        for baseline, pair in pairs
+    ]
+    title = _SCORE_TITLES[pairs[0][1].split] if pairs else ""
+    header = ["Configuration", "Baseline", f"{title} difference [95% CI]", "Over", "Verdict"]
+    return Table(header, rows, numeric=[2])
+
+
 def aggregate_table(aggregate: Aggregate) -> Table:
     """Return a row of normalised scores for each configuration."""
     rows = [
@@ -221,7 +290,15 @@ def aggregate_table(aggregate: Aggregate) -> Table:
         for group in aggregate.groups
     ]
     header = ["Configuration", "Runs", *METRICS.values()]
-    return Table(header, rows, numeric=range(1, len(header)))
+    marks = {
+        (row, header.index(title)): mark
+        for metric, title in METRICS.items()
+        for row, mark in mark_estimates(
+            [getattr(group, metric) for group in aggregate.groups],
+            lower_is_better=metric == "optimality_gap",
+        ).items()
+    }
+    return Table(header, rows, range(1, len(header)), marks)
 
 
 def reference_table(aggregate: Aggregate) -> Table:
@@ -251,6 +328,7 @@ def settings_table(section: EnvironmentReport) -> Table:
 
 def as_rows(report: Report) -> list[dict[str, object]]:
     """Return unrounded numbers for each configuration: in each environment, then across them."""
+    has_test = any(group.test is not None for own in report.environments for group in own.groups)
     rows: list[dict[str, object]] = [
         {
             "environment": section.title,
@@ -267,10 +345,14 @@ def as_rows(report: Report) -> list[dict[str, object]]:
             **(vars(group.target) if group.target else {}),
             "independent_runs": group.independent_runs,
             "eval_capped": group.evaluation_capped,
+            **(_test_columns(group) if has_test else {}),
         }
         for section in report.environments
         for group in section.groups
     ]
+    for section in report.environments:
+        for baseline in section.baselines:
+            rows += _baseline_rows(section.title, baseline)
     for group in report.aggregate.groups if report.aggregate else []:
         row: dict[str, object] = {
             "environment": "all, normalised",
@@ -283,6 +365,31 @@ def as_rows(report: Report) -> list[dict[str, object]]:
             row |= _estimate_columns(metric, getattr(group, metric))
         rows.append(row)
     return rows
+
+
+def _test_columns(entry: GroupSummary | BaselineSummary) -> dict[str, float | None]:
+    return {"test": entry.test, "test_std": entry.test_std, "test_capped": entry.test_capped}
+
+
+def _baseline_rows(environment: str, baseline: BaselineSummary) -> list[dict[str, object]]:
+    """Return a baseline's row, once for each configuration that is compared with it."""
+    row: dict[str, object] = {
+        "environment": environment,
+        "configuration": baseline.label,
+        "runs": baseline.seeds,
+        "eval": baseline.evaluation,
+        "eval_std": baseline.evaluation_std,
+        "eval_capped": baseline.evaluation_capped,
+        **({} if baseline.test is None else _test_columns(baseline)),
+    }
+    return [
+        {
+            **row,
+            "compared_with": pair.configuration,
+            **_estimate_columns("difference", pair.difference),
+        }
+        for pair in baseline.differences
+    ] or [row]
 
 
 def _estimate_columns(name: str, estimate: Estimate | None) -> dict[str, float | None]:
@@ -302,14 +409,17 @@ def as_csv(report: Report) -> str:
 
 def as_latex(report: Report) -> str:
     """Format a report as LaTeX tables that need no package. Its notes become comments."""
+    meaning = explanation(report, "Underlined")
     if len(report.environments) == 1:
         (section,) = report.environments
         # The speed is left out, since a paper's reader has another machine.
         tables = [_without_column(score_table(section, report), _SPEED_TITLE)]
-        remarks = [f"{section.title}. {explanation(report)}"]
+        remarks = [f"{section.title}. {meaning}"]
     else:
         tables = [_environments_table(report)]
-        remarks = [explanation(report), f"The first table has score={report.score}."]
+        remarks = [meaning, f"The first table has score={report.score}."]
+    if (differences := _all_differences(report)).rows:
+        tables.append(differences)
     if report.aggregate:
         tables.append(aggregate_table(report.aggregate))
     titles = defaultdict(list)
@@ -324,21 +434,39 @@ def as_latex(report: Report) -> str:
 def _without_column(table: Table, title: str) -> Table:
     column = table.header.index(title)
     header, *rows = (row[:column] + row[column + 1 :] for row in [table.header, *table.rows])
-    return Table(header, rows, numeric=range(1, len(header)))
+    marks = {(row, at - 1 if at > column else at): mark for (row, at), mark in table.marks.items()}
+    return Table(header, rows, range(1, len(header)), marks)
+
+
+def _all_differences(report: Report) -> Table:
+    """Return the differences from baselines in one table, without the words of the verdicts."""
+    tables = [(section.title, differences_table(section)) for section in report.environments]
+    header = next((table.header[:-1] for _, table in tables if table.rows), [])
+    if len(tables) == 1:
+        return Table(header, [row[:-1] for row in tables[0][1].rows], numeric=[2])
+    rows = [[title, *row[:-1]] for title, table in tables for row in table.rows]
+    return Table(["Environment", *header], rows, numeric=[3])
 
 
 def _environments_table(report: Report) -> Table:
     """Return the ranked score, with a row for each environment and a column for each label."""
-    cells = [
-        {group.label: _score_cell(group, report.score) for group in section.groups}
+    entries = [entry for own in report.environments for entry in own.groups]
+    entries.sort(key=lambda entry: position_in(report.labels, entry.label))
+    labels = list(dict.fromkeys(entry.label for entry in entries))
+    labels += dict.fromkeys(
+        baseline.label
         for section in report.environments
-    ]
-    labels = list(dict.fromkeys(label for row in cells for label in row))
-    rows = [
-        [section.title, *(row.get(label, "-") for label in labels)]
-        for section, row in zip(report.environments, cells, strict=True)
-    ]
-    return Table(["Environment", *labels], rows, numeric=range(1, len(labels) + 1))
+        for baseline in section.baselines
+        if _score_cell(baseline, report.score) != "-"
+    )
+    rows, marks = [], {}
+    for row, section in enumerate(report.environments):
+        cells = {entry.label: _score_cell(entry, report.score) for entry in _entries(section)}
+        rows.append([section.title, *(cells.get(label, "-") for label in labels)])
+        for entry in _entries(section):
+            if entry.mark:
+                marks[row, 1 + labels.index(entry.label)] = entry.mark
+    return Table(["Environment", *labels], rows, range(1, len(labels) + 1), marks)
 
 
 def _latex_tabular(table: Table) -> str:
@@ -346,7 +474,7 @@ def _latex_tabular(table: Table) -> str:
     alignment = "".join("r" if i in table.numeric else "l" for i in range(len(table.header)))
     lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\hline", " & ".join(table.header) + r" \\"]
     lines.append(r"\hline")
-    for row in table.rows:
+    for row in table.marked_rows(_LATEX_MARKS):
         for column in table.numeric:
             row[column] = re.sub(r"(?<!e)-(?=\d)", "$-$", row[column])  # a real minus sign
         lines.append(" & ".join(row) + r" \\")

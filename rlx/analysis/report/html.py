@@ -3,7 +3,7 @@
 import base64
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib import resources
 
@@ -71,9 +71,11 @@ def _learning_curves(runs: Sequence[LoadedRun], options: ReportOptions) -> dict[
     by_environment = partition(all_groups, lambda group: group.environment)
     for environment, groups in by_environment.items():
         own_runs = [run for group in groups for run in group.runs]
-        is_scored = has_scores(own_runs, options)
+        # The test is scored once, so the evaluations stand in for its curve.
+        curve = replace(options, score="eval") if options.score == "test" else options
+        is_scored = has_scores(own_runs, curve)
         if is_scored or any(map(has_returns, own_runs)):
-            y = options.score if is_scored and options.score != "train" else "reward"
+            y = curve.score if is_scored and curve.score != "train" else "reward"
             window = None if y.startswith("eval") else options.window
             plot = PlotOptions(y=y, window=window, width=_FIGURE_WIDTH)
             urls[environment] = _svg_url(partial(draw, chart_of_groups(groups, plot), plot))

@@ -7,7 +7,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from rlx.analysis.text import Table, strict_json
-from rlx.api.analysis import DEFAULT_FOLDER, list_runs, no_runs_message
+from rlx.api.analysis import DEFAULT_FOLDER, held_out_columns, list_runs, no_runs_message
 from rlx.cli.arguments import parse_filtered_arguments
 from rlx.config.settings import section, setting
 from rlx.config.words import masked_command
@@ -38,7 +38,7 @@ def main(arguments: list[str]) -> int:
     paths, options, filters = parse_filtered_arguments(StatusOptions, arguments, USAGE)
     rows = list_runs(paths, options.sort, filters)
     if options.json:
-        print(strict_json(rows))
+        print(strict_json([vars(row) | held_out_columns(row) for row in rows]))
         return 0
     if not rows:
         print(no_runs_message([DEFAULT_FOLDER]))
