@@ -314,6 +314,6 @@ def _matches(value: Any, wanted: Filter) -> bool:
 
 
 def _equals(value: object, wanted: object) -> bool:
-    if isinstance(value, str):
+    if isinstance(value, str) and not isinstance(wanted, list):
         return value == str(wanted) or fnmatch.fnmatchcase(value, str(wanted))
     return value == wanted

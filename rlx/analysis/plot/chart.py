@@ -336,7 +336,7 @@ def _group_line(group: Group, quantities: Quantities, options: PlotOptions) -> L
     is_raw_score = is_evaluation and quantities.y == "eval" and options.window == 1
     if len(samples) > 1:
         pooled = pool(samples, options.band or "none", at_points=is_evaluation)
-    elif len(points) == 1 and is_raw_score and options.band != "none":
+    elif len(points) == 1 and is_raw_score and options.band != "none" and group.runs[0].record:
         ((run, scores),) = points.items()
         low, high = run.evaluations.low[: len(scores)], run.evaluations.high[: len(scores)]
         pooled = Pooled(scores, low, high, runs=np.ones(len(scores)))

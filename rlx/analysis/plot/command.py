@@ -170,7 +170,8 @@ def _draw_traces(paths: Sequence[Path], options: PlotOptions) -> "Figure":
     )
     if options.title:
         with styled():
-            figure.suptitle(printable(options.title), x=0.01, ha="left")
+            figure.suptitle(printable(options.title))
+        figure.legends[0].set_loc("outside lower center")  # The title has taken its place.
     return figure
 
 
