@@ -22,6 +22,7 @@ from rlx.runs.recovery import last_evaluation
 from rlx.runs.run import Run
 from rlx.runs.sweep import Job
 from rlx.system.console import short_path
+from rlx.system.objects import with_short_handles
 
 _WIDTH = 100
 # With less room than this beside a row, the row's settings go below it.
@@ -126,7 +127,8 @@ class RunRow:
         words = [f"name={self.name}"] if self.name else []
         if self.tags:
             words.append(f"tags=[{','.join(self.tags)}]")
-        words += [word for word in self.overrides if not word.startswith(("name=", "tags="))]
+        overrides = map(with_short_handles, self.overrides)
+        words += [word for word in overrides if not word.startswith(("name=", "tags="))]
         return [*words, self.differences] if self.differences else words
 
 

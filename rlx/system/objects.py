@@ -51,6 +51,11 @@ def without_digests(text: str) -> str:
     return HANDLE.sub(r"\2", text)
 
 
+def with_short_handles(text: str) -> str:
+    """Return text with each handle as NAME#DIGITS, for where two objects may have one name."""
+    return HANDLE.sub(lambda match: f"{match[2]}#{match[1][:6]}", text)
+
+
 def add(value: object, name: str, digest: str, pickled: bytes) -> str:
     """Keep an object as it is now, and return its handle."""
     handle = f"python_{digest[:12]}.{re.sub(r'[^A-Za-z0-9]+', '_', name).strip('_') or 'object'}"

@@ -57,7 +57,7 @@ def test_the_notebook_goes_from_a_table_to_a_c_file(tmp_path, private_jupyter):
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [each for cell in notebook.cells for each in cell.get("outputs", [])]
     shown = "".join(each.get("text", "") for each in outputs)
-    assert re.search(r"\r *\d+%\|.*\| [\d,]+/10,000 steps", shown)
+    assert re.search(r"\r *\d+%\|.*\| [\d,]+/5,000 steps", shown)
     assert re.search(r"\r *\d+%\|.*\| \d done, 2 running", shown)
     assert "beats thermostat" in shown
     assert "warning" not in shown.lower()
