@@ -144,7 +144,7 @@ def experiment_labels(
     # All environments share one legend, so the algorithm is named in all of them or in none.
     algorithms = {_value_text(values[ALGO]) for values in settings.values()}
     first_keys = [ALGO] if ignored_key != ALGO and len(algorithms) > 1 else []
-    labels = {}
+    labels: dict[tuple[Hashable, Experiment], str] = {}
     for environment, own_cells in partition(settings, lambda cell: cell[0]).items():
         typed_keys = {key_of(word) for place, word in overrides if place == environment}
         own_settings = [settings[cell] for cell in own_cells]

@@ -28,7 +28,8 @@ def parse_labels(text: str) -> list[str] | dict[str, str]:
             "Quote the whole word for the shell: 'labels=[Our PPO,A2C]'."
         )
     inner = text[1:-1] if brackets in ("[]", "{}") else text
-    pattern, entries, position = _PAIR if brackets == "{}" else _NAME, [], 0
+    pattern, position = _PAIR if brackets == "{}" else _NAME, 0
+    entries: list[list[str]] = []
     while position < len(inner) or not entries:
         entry = pattern.match(inner, position)
         if not entry or not all(names := list(map(_unquoted, entry.groups()))):

@@ -24,6 +24,7 @@ RUNNING_MEANS = {
 # The tags that place a step on another axis, by the axis of `x=`.
 AXES = {"walltime": "time/time_elapsed", "episodes": "time/episodes"}
 
+_EVALUATION_TAGS = ("eval/mean_reward", "eval/success_rate")
 # SB3's name comes first. The others are those of its predecessors.
 _STEP_COLUMNS = (
     "time/total_timesteps",
@@ -94,7 +95,7 @@ def _read_event_file(path: Path, series: Series) -> list[str]:
     for point, _ in events:
         for tag, value in point.scalars.items():
             series[tag].append((point.step, value))
-        if RUNNING_MEANS["reward"] in point.scalars or "eval/mean_reward" in point.scalars:
+        if RUNNING_MEANS["reward"] in point.scalars or _EVALUATION_TAGS[0] in point.scalars:
             series[AXES["walltime"]].append((point.step, point.time - start))
     if (unread := size - events[-1][1]) > 0:
         return [f"dropped the last {unread:,} bytes: cut short or damaged"]
@@ -171,7 +172,7 @@ def _split_table(text: str) -> tuple[str, list[str], dict[int, list[str]]]:
 
 def _column_names(header: list[str]) -> list[str]:
     """Return the names, with SB3's own in lower case, and without empty ones at the end."""
-    known = {*_STEP_COLUMNS, *RUNNING_MEANS.values(), *AXES.values()}
+    known = {*_STEP_COLUMNS, *RUNNING_MEANS.values(), *AXES.values(), *_EVALUATION_TAGS}
     width = max(column for column, name in enumerate(header, 1) if name)
     return [name.lower() if name.lower() in known else name for name in header[:width]]
 
@@ -212,8 +213,7 @@ def read_evaluation_file(path: Path) -> tuple[EvaluationRows, list[str]]:
 def logged_evaluations(scalars: Scalars) -> EvaluationRows:
     """Return the evaluations that `EvalCallback` recorded among the scalars."""
     means, successes = (
-        dict(zip(*scalars.get(tag, ((), ())), strict=True))
-        for tag in ("eval/mean_reward", "eval/success_rate")
+        dict(zip(*scalars.get(tag, ((), ())), strict=True)) for tag in _EVALUATION_TAGS
     )
     return {
         int(step): (mean, np.nan, np.nan, successes.get(step), 0) for step, mean in means.items()
