@@ -63,7 +63,12 @@ def _draw_panel(
     figure.plot_size(width, height)
     figure.theme("colorless")
     is_log = panel.x_scale == "log"
-    all_x, all_y = [], []
+    all_x, all_y = [], list(panel.baselines.values())
+    # Baselines come first, so that they cover no curve.
+    end = max(float(line.curve.x[-1]) for line in panel.lines if len(line.curve)) / panel.x_unit
+    for text, level in panel.baselines.items():
+        marker = plotext.marker(markers[text])
+        figure.draw(figure.signal([0.0, end], [level, level], marker=marker).lines())
     for line in panel.lines:
         if not len(line.curve):
             continue
@@ -76,10 +81,6 @@ def _draw_panel(
             figure.draw(signal.lines() if points is line.curve else signal)
             all_x += x
             all_y += y
-    for text, level in panel.baselines.items():
-        ends = [0.0, max(all_x)]
-        figure.draw(figure.signal(ends, [level] * 2, marker=plotext.marker(markers[text])).lines())
-        all_y.append(level)
     _set_axis("x", 0.0 if panel.x_scale == "count" else min(all_x), max(all_x), width // 12)
     if panel.x_names:
         figure.ruler("x").ticks(list(range(len(panel.x_names))), list(panel.x_names))
