@@ -96,7 +96,8 @@ def check(
     :param steps: The least number of random steps. The other arguments are those of `train`.
     """
     if isinstance(env, str) and "=" in env:
-        env, words = None, (env, *words)
+        words = (env, *words)
+        env = None
     own_words = [word for word in words if str(word).startswith("steps=")]
     given = own_words[-1].removeprefix("steps=") if own_words else steps
     options = validate(CheckOptions, {"steps": given})

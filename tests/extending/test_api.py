@@ -134,6 +134,8 @@ def test_a_local_class_reaches_workers_videos_and_later_commands(start):
     assert (record(run.path)["evaluation"], set(run.episodes().r)) == (8, {8})
     assert "not exact" not in start("resume", run.path, "total_timesteps=80").wait().stderr
     assert "8 steps" in start("record", run.path).wait().stdout
+    video = run.record("longer.gif", env_kwargs={"extra": 3})
+    assert (video.steps, video.path.read_bytes()[:3]) == (10, b"GIF")
 
 
 def test_an_id_that_only_this_process_has_registered_is_evaluated():
