@@ -140,8 +140,7 @@ class Run:
         self, out: PathLike | None = None, *, checkpoint: str | int = "latest", **options: Any
     ) -> Path:
         """Write the policy as FILE.onnx or FILE.c, and return the path. See `rlx.export`."""
-        with leaving_process_unchanged():
-            return export(self.path, out, checkpoint=checkpoint, **options)
+        return export(self.path, out, checkpoint=checkpoint, **options)
 
     def fork(
         self,

@@ -124,6 +124,7 @@ def prepare_resume(
     config = checks.resumed_config(run, typed)
     if checks.is_complete(run.record, config):
         repair.resume_finished(run, config)
+        objects.save(typed, run.objects)  # This restores a lost copy.
         print_result(messages.already_finished(run))
         return None
     if run.record.python_callbacks and (python is None or python.callbacks is None):

@@ -121,6 +121,8 @@ def test_commands_find_the_objects_of_a_moved_run(start):
     for file in moved.glob("objects/*"):
         file.unlink()
     assert "Restore that file" in start("eval", moved).wait(2).stderr
+    rlx.resume(moved, env_kwargs={"table": pays(7.0)}, config=variant)
+    assert len(list(moved.glob("objects/*"))) == 2
 
 
 def test_a_secret_inside_an_object_is_not_stored(tmp_path, monkeypatch):
