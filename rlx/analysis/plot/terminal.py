@@ -1,5 +1,6 @@
 """Drawing a chart in characters with plotext, for a terminal over ssh."""
 
+import itertools
 import math
 import os
 import shutil
@@ -12,6 +13,7 @@ from rlx.analysis.plot.chart import Chart, LegendEntry, Panel
 from rlx.analysis.text import format_score, tick_labels
 
 _SYMBOLS = "*o+x#@%=abcdefghijklmnpqrstuvwyz"
+_BASELINE_SYMBOLS = "-.~_^"
 _ASCII_FRAME = str.maketrans("─│┌┐└┘┤├┬┴┼", "-|+++++++++")
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
@@ -33,6 +35,7 @@ def render_text(chart: Chart, columns: int, rows: int, *, colour: bool, unicode:
         label: "braille" if use_braille and not entry.cycle else _SYMBOLS[index % len(_SYMBOLS)]
         for index, (label, entry) in enumerate(entries.items())
     }
+    markers |= zip(chart.baseline_texts(), itertools.cycle(_BASELINE_SYMBOLS))
     output = [chart.title] if chart.title else []
     for panel in chart.panels:
         height = min(24, max(14, rows // len(chart.panels) - len(panel.lines) - 3))
@@ -45,6 +48,8 @@ def render_text(chart: Chart, columns: int, rows: int, *, colour: bool, unicode:
                 swatch = plotext.colorize(swatch, _pixel(entries[line.label])).string()
             latest = f": {format_score(line.curve.y[-1])}" if len(line.curve) else ""
             output.append(f"  {swatch} {entries[line.label].text}{latest}")
+        for text, level in panel.baselines.items():
+            output.append(f"  {markers[text] * 2} {text}: {format_score(level)}")
     text = "\n".join(output)
     return text if unicode else text.translate(_ASCII_FRAME).encode("ascii", "replace").decode()
 
@@ -58,7 +63,12 @@ def _draw_panel(
     figure.plot_size(width, height)
     figure.theme("colorless")
     is_log = panel.x_scale == "log"
-    all_x, all_y = [], []
+    all_x, all_y = [], list(panel.baselines.values())
+    # Baselines come first, so that they cover no curve.
+    end = max(float(line.curve.x[-1]) for line in panel.lines if len(line.curve)) / panel.x_unit
+    for text, level in panel.baselines.items():
+        marker = plotext.marker(markers[text])
+        figure.draw(figure.signal([0.0, end], [level, level], marker=marker).lines())
     for line in panel.lines:
         if not len(line.curve):
             continue
