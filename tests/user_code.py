@@ -285,6 +285,14 @@ def makes_schedule(start):
     return lambda remaining: start * remaining
 
 
+class Sinking(A2C):
+    """Its one continuous action starts at 14, and each update lowers it by 1."""
+
+    def train(self):
+        self._n_updates += 1
+        self.policy.action_net.bias.data[:] = 15 - self._n_updates
+
+
 class RaisesPay(BaseCallback):
     """Calls a method of a batched simulator at its fifth step."""
 

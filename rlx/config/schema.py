@@ -14,6 +14,7 @@ from typing import Annotated, Any, Literal, cast
 from pydantic import BeforeValidator, Field, InstanceOf
 
 from rlx.config.algorithms import ALGORITHMS, AlgoConfig, algorithm_of
+from rlx.config.demos import DemosConfig
 from rlx.config.environments import FAMILIES, EnvConfig, GymConfig
 from rlx.config.secrets import watch_references
 from rlx.config.settings import (
@@ -213,6 +214,22 @@ class EvalConfig:
 
 
 @section
+class HeldOutConfig:
+    """The `test` keys."""
+
+    kwargs: dict[str, Any] = setting(
+        {},
+        "Changes to env.kwargs for a variant that is scored once, at the end, and chooses nothing.",
+        needs=Needs(
+            lambda config: config.test.kwargs != config.eval.kwargs,
+            "equals eval.kwargs, which chooses the checkpoint, so it is not held out. Change one.",
+        ),
+        free_form=True,
+        for_user_code=True,
+    )
+
+
+@section
 class VideoConfig:
     """The `video` keys."""
 
@@ -316,7 +333,7 @@ def _as_list(value: Any) -> list[Any]:
 
 Trackers = Annotated[dict[str, dict[str, Any]], BeforeValidator(_parse_trackers)]
 Callbacks = Annotated[dict[str, dict[str, Any]], BeforeValidator(_parse_callbacks)]
-Tags = Annotated[list[str], BeforeValidator(_as_list)]
+Names = Annotated[list[str], BeforeValidator(_as_list)]
 
 
 # The whole config.
@@ -391,6 +408,16 @@ class TrainConfig:
         free_form=True,
         for_user_code=True,
     )
+    baselines: Names = setting(
+        [],
+        "Rules to score on the evaluation's episodes: baselines=[random,module.function].",
+        needs=Needs(
+            lambda config: config.eval.episodes or config.test.kwargs,
+            "has no effect with eval.episodes=0. Raise that.",
+        ),
+        resumable=True,
+        affects_scores=False,
+    )
     name: str | None = setting(
         None,
         "A name by which to find the run again.",
@@ -398,7 +425,7 @@ class TrainConfig:
         affects_scores=False,
         affects_build=False,
     )
-    tags: Tags = setting(
+    tags: Names = setting(
         [],
         "Tags by which to find the run: tags=[paper,baseline].",
         resumable=True,
@@ -418,6 +445,8 @@ class TrainConfig:
         "Checkpoints", resumable=True, affects_scores=False, affects_build=False
     )
     eval: EvalConfig = group("Evaluation", resumable=True)
+    test: HeldOutConfig = group("Held-out test", resumable=True, affects_scores=False)
+    demos: DemosConfig = group("Demonstrations", fixed_by_checkpoint=True)
     video: VideoConfig = group("Videos", resumable=True, affects_scores=False, affects_build=False)
     stop: StopConfig = group(
         "Finishing early", resumable=True, tracked_in_history=False, affects_build=False

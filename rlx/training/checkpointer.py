@@ -109,6 +109,8 @@ class Checkpointer:
     def is_checkpoint_due(self) -> bool:
         """Return whether `checkpoint.every` steps or `checkpoint.minutes` have passed."""
         settings = self._context.config.checkpoint
+        if self._saved_step is None and self._context.config.demos.source:
+            return True  # The clone is saved at once, so that no resume needs its source.
         if not settings.every:
             return False
         if self._envs.global_step // settings.every > (self._saved_step or 0) // settings.every:

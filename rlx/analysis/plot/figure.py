@@ -48,12 +48,25 @@ _STYLE = {
 _MAX_FONT, _MIN_FONT = 10.0, 5.0
 _PANEL_ASPECT = 1.3  # width over height
 _MAX_PIXELS = 200e6
+_NOTEBOOK_DPI = 110
 _MARKERS = ("", "o", "s", "^", "v", "P", "*", "<", ">")  # one for each cycle of the colours
+_BASELINE_DASHES = ((5, 2), (6, 2, 1, 2), (2, 2), (10, 3), (6, 2, 1, 2, 1, 2), (1, 4))
 _GREY = "#555555"
 _MAX_MARKED_POINTS = 20  # a curve with no more points than this shows each of them
 _LINE_BREAKS = re.compile(r"(?<=[ \-_/:.])|(?<=[a-z])(?=[A-Z])")
 
 log = logging.getLogger(__name__)
+
+
+class StyledFigure(Figure):
+    """A figure that is saved in rlx's style, and shows itself in a notebook without pyplot."""
+
+    def savefig(self, *arguments: Any, **options: Any) -> None:
+        with styled():
+            super().savefig(*arguments, **options)
+
+    def _repr_png_(self) -> bytes:
+        return to_bytes(lambda: self, _NOTEBOOK_DPI, ".png")
 
 
 def render(chart: Chart, options: PlotOptions, suffix: str) -> bytes:
@@ -90,7 +103,9 @@ def draw(chart: Chart, options: PlotOptions) -> Figure:
     with styled(width, panel_width, height / rows):
         figure, entries = new_figure(width, height), chart.legend()
         for number, panel in enumerate(chart.panels, 1):
-            _draw_panel(figure.add_subplot(rows, columns, number), panel, entries)
+            axes = figure.add_subplot(rows, columns, number)
+            _draw_panel(axes, panel, entries)
+            _draw_baselines(axes, panel, chart)
         _label_panels(figure, chart, columns)
         legend = _add_legend(figure, _legend_items(chart, entries))
         if options.height is None:
@@ -123,7 +138,7 @@ def styled(
 
 def new_figure(width: float, height: float) -> Figure:
     """Return an empty figure that does not depend on pyplot."""
-    figure = Figure((width, height), layout="constrained")
+    figure = StyledFigure((width, height), layout="constrained")
     FigureCanvasAgg(figure)
     return figure
 
@@ -159,6 +174,22 @@ def _draw_panel(axes: Axes, panel: Panel, entries: dict[str, LegendEntry]) -> No
         axes.set_xscale("log")
     if panel.x_names:
         axes.set_xticks(range(len(panel.x_names)), panel.x_names)
+
+
+def _draw_baselines(axes: Axes, panel: Panel, chart: Chart) -> None:
+    for text, level in panel.baselines.items():
+        axes.axhline(level, zorder=2.5, **_baseline_style(chart, text))
+    if panel.baselines:
+        axes.autoscale(axis="y")  # A level at the very edge of the panel gets a margin too.
+
+
+def _baseline_style(chart: Chart, text: str) -> dict[str, Any]:
+    dashes = _BASELINE_DASHES[chart.baseline_texts().index(text) % len(_BASELINE_DASHES)]
+    return {
+        "color": "#333333",
+        "dashes": dashes,
+        "lw": 0.65 * matplotlib.rcParams["lines.linewidth"],
+    }
 
 
 def _draw_raw_points(axes: Axes, line: Line, colour: str, x_unit: int) -> None:
@@ -229,10 +260,15 @@ def _legend_items(chart: Chart, entries: dict[str, LegendEntry]) -> list[tuple[A
     items: list[tuple[Artist, str]] = [
         (Line2D([], [], **_line_style(entry)), entry.text) for entry in entries.values()
     ]
+    items += [
+        (Line2D([], [], **_baseline_style(chart, text)), text) for text in chart.baseline_texts()
+    ]
     lines = [line for panel in chart.panels for line in panel.lines]
     banded = [line for line in lines if line.pooled and np.isfinite(line.pooled.low).any()]
     if labels := dict.fromkeys(line.band_label or chart.band_label for line in banded):
-        items.append((Patch(color=_GREY, alpha=0.18, lw=0), ", or ".join(labels)))
+        is_clipped = any(line.pooled and line.pooled.is_clipped for line in banded)
+        text = ", or ".join(labels) + (", clipped to the values reached" if is_clipped else "")
+        items.append((Patch(color=_GREY, alpha=0.18, lw=0), text))
     if any(line.pooled and (line.pooled.runs < line.runs).any() for line in lines):
         items.append((Line2D([], [], color=_GREY, ls=":"), "fewer runs got this far"))
     if any(line.evaluations for line in lines):

@@ -52,7 +52,7 @@ class Aggregate:
     """The comparison across environments."""
 
     references: list[Reference]
-    groups: list[AggregateGroup]  # best first
+    groups: list[AggregateGroup]  # in the order of labels=, or else best first
     budget: int | None  # the steps of every environment, or None if their budgets differ
     notes: list[str]
 
@@ -81,7 +81,7 @@ class _Normaliser:
         if step is None:
             return float(scores[-1])
         # An update can carry a run, and so its evaluations, a little past the step that was due.
-        is_known = _SAME_BUDGET * steps[0] <= step <= _last_step(run) / _SAME_BUDGET
+        is_known = _SAME_BUDGET * steps[0] <= step <= run.last_step / _SAME_BUDGET
         return float(np.interp(step, steps, scores)) if is_known else np.nan
 
 
@@ -114,7 +114,7 @@ def aggregate(
     by_label = {label: own for label, own in by_label.items() if own.keys() >= {*environments}}
 
     budgets = {
-        name: max(_last_step(run) for own in by_label.values() for run in own[name])
+        name: max(run.last_step for own in by_label.values() for run in own[name])
         for name in environments
     }
     shortest = min(budgets.values())
@@ -149,11 +149,6 @@ def _widest_coverage(by_label: dict[str, RunsByEnvironment]) -> list[str]:
     return max(map(list, by_label.values()), key=len, default=[])
 
 
-def _last_step(run: LoadedRun) -> int:
-    recorded = run.record.timesteps if run.record else 0
-    return max(recorded, int(run.episodes.timesteps.max(initial=0)))
-
-
 def _summarise(
     by_label: dict[str, RunsByEnvironment],
     normaliser: _Normaliser,
@@ -167,7 +162,6 @@ def _summarise(
     summaries = []
     for label, strata in finals.items():
         runs = [run for name in environments for run in by_label[label][name]]
-        capped = sum(run.evaluations.capped[-1] for run in runs) if "eval" in options.score else 0
         summaries.append(
             AggregateGroup(
                 label=label,
@@ -178,12 +172,20 @@ def _summarise(
                 optimality_gap=stratified_bootstrap(statistics.optimality_gap, strata),
                 scores={name: s.tolist() for name, s in zip(environments, strata, strict=True)},
                 profile=[(tau, _fraction_above(strata, tau)) for tau in thresholds],
-                efficiency=_efficiency(by_label[label], normaliser, budget),
+                efficiency=[]
+                if options.score == "test"
+                else _efficiency(by_label[label], normaliser, budget),
                 independent_runs=sum(map(len, strata)),
-                evaluation_capped=int(capped),
+                evaluation_capped=sum(_capped_episodes(run, options) for run in runs),
             )
         )
     return sorted(summaries, key=lambda group: -group.iqm.value)
+
+
+def _capped_episodes(run: LoadedRun, options: ReportOptions) -> int:
+    if options.score == "test" and run.final_scores.test:
+        return run.final_scores.test.policy.capped
+    return int(run.evaluations.capped[-1]) if "eval" in options.score else 0
 
 
 def _thresholds(scores: np.ndarray) -> list[float]:

@@ -14,12 +14,16 @@ from typing import Any
 
 import numpy as np
 
+from rlx.analysis.baselines import Split, find_baselines
 from rlx.analysis.diagnosis import find_collapse
 from rlx.analysis.grouping import Group, differing_settings, group_runs, partition, setting_text
+from rlx.analysis.labels import apply_labels, label_order, position_in
 from rlx.analysis.loading import LoadedRun, by_lineage, why_no_episodes
 from rlx.analysis.options import ReportOptions, Score
 from rlx.analysis.quantities import Quantities, score_curve, why_no_score
 from rlx.analysis.report.aggregate import Aggregate, aggregate
+from rlx.analysis.report.baselines import BaselineSummary, summarise_baseline
+from rlx.analysis.report.marks import mark_scores
 from rlx.analysis.report.search import SearchSummary
 from rlx.analysis.report.statistics import (
     ENOUGH_SEEDS,
@@ -31,7 +35,8 @@ from rlx.analysis.report.statistics import (
     p_value,
     probability_of_improvement,
 )
-from rlx.analysis.text import CUT, counted, format_score, printable, short_number
+from rlx.analysis.sb3_logs import AXES
+from rlx.analysis.text import CUT, Mark, counted, format_score, printable, short_number
 from rlx.config.words import masked_command
 from rlx.errors import InputError
 from rlx.runs.experiment import lineages
@@ -63,11 +68,13 @@ class RunSummary:
     success_rate: float | None  # over the same episodes as `final_score`
     evaluation: float | None  # the mean return of the last evaluation
     evaluation_success_rate: float | None
-    score: float | None  # whichever of the four scores is ranked
+    score: float | None  # whichever of the scores is ranked
     diagnoses: list[Diagnosis]
     evaluation_capped: int  # the episodes of the last evaluation that eval.max_steps cut
     experiment: str | None  # equal for runs that are repeats of one another
     lineage: int | None  # equal for runs that share a history
+    test: float | None  # the mean return of the chosen policy under test.kwargs
+    test_capped: int
 
 
 @dataclass(frozen=True)
@@ -101,6 +108,10 @@ class GroupSummary:
     score_std: float | None
     independent_runs: int  # the runs with a score, where runs that share a history count as one
     evaluation_capped: int
+    test: float | None
+    test_std: float | None
+    test_capped: int
+    mark: Mark | None = None  # how `score` stands among those of the environment
 
     @property
     def scores(self) -> list[float]:
@@ -129,9 +140,10 @@ class EnvironmentReport:
     """The groups and comparisons of one environment."""
 
     environment: str | None
-    groups: list[GroupSummary]  # best first
+    groups: list[GroupSummary]  # in the order of labels=, or else best first
     comparisons: list[Comparison]
     notes: list[str]
+    baselines: list[BaselineSummary]
 
     @property
     def title(self) -> str:
@@ -148,19 +160,28 @@ class Report:
     score: Score
     aggregate: Aggregate | None  # the comparison across environments
     searches: list[SearchSummary] = field(default_factory=list)
+    labels: list[str] = field(default_factory=list)  # the names that labels= gave, in its order
 
 
 def build_report(runs: Sequence[LoadedRun], options: ReportOptions) -> Report:
     """Summarise and compare the runs in each environment, and then across environments."""
     if options.score != "train" and not has_scores(runs, options):
         raise InputError(f"score={options.score}: {why_no_score(options.score)}")
-    groups = group_runs(runs, options.by)
+    if all(run.has_only_evaluations for run in runs) and options.score == "train":
+        raise InputError(f"score=train: {why_no_episodes(runs[0])}.")
+    groups = apply_labels(group_runs(runs, options.by), options.labels)
     by_environment = partition(groups, lambda group: group.environment)
     sections = [_environment_report(own, options) for own in by_environment.values()]
     across_environments, notes = aggregate(groups, options)
+    order = label_order(options.labels)
     for section in sections:
         section.notes.extend(notes.get(section.environment, []))
-    return Report(options.window, options.target, sections, options.score, across_environments)
+        section.groups.sort(key=lambda group: position_in(order, group.label))
+    if across_environments:
+        across_environments.groups.sort(key=lambda group: position_in(order, group.label))
+    return Report(
+        options.window, options.target, sections, options.score, across_environments, labels=order
+    )
 
 
 def has_scores(runs: Sequence[LoadedRun], options: ReportOptions) -> bool:
@@ -174,6 +195,11 @@ def _summarise_run(run: LoadedRun, options: ReportOptions) -> RunSummary:
     seconds = float(episodes.walltime.max(initial=0))
     if record and record.timesteps >= timesteps:
         timesteps, seconds = record.timesteps, record.elapsed or seconds
+    elif not (record or episodes):
+        timesteps = run.last_step
+        seconds = (
+            float(run.scalars[AXES["walltime"]][1][-1]) if AXES["walltime"] in run.scalars else 0
+        )
     finals = {}
     for kind in typing.get_args(Score):
         _, scores = score_curve(run, kind, options.window)
@@ -208,6 +234,8 @@ def _summarise_run(run: LoadedRun, options: ReportOptions) -> RunSummary:
         evaluation_capped=capped,
         experiment=run.identity.experiment.id if run.identity else None,
         lineage=run.identity.lineage if run.identity else None,
+        test=finals["test"],
+        test_capped=run.final_scores.test.policy.capped if run.final_scores.test else 0,
     )
 
 
@@ -216,7 +244,7 @@ def _time_to_target(run: LoadedRun, options: ReportOptions) -> tuple[int | None,
     if options.target is None:
         return None, None
     steps, scores = score_curve(run, options.score, options.window)
-    if options.score.startswith("eval"):
+    if options.score.startswith("eval") or run.has_running_means:
         if (index := first_reaching(scores, options.target, window=1)) is None:
             return None, None
         clock = Quantities(x="walltime")
@@ -244,7 +272,12 @@ def _flags(run: LoadedRun, timesteps: int, window: int, capped: int) -> dict[str
         progress = f"{short_number(timesteps)} of {short_number(record.total_timesteps)} steps"
         flags["unfinished"] = f"unfinished: {run.state} at {progress}"
     own_episodes = len(run.episodes) - run.inherited_episodes
-    if not run.episodes:
+    if run.has_running_means:
+        flags["running_mean"] = (
+            "the training score is the last running mean that SB3 logged (by default, of 100 "
+            "episodes), so window= does not apply"
+        )
+    elif not run.episodes:
         kind = "training score" if len(run.evaluations.steps) else "score"
         flags["no_episodes"] = f"no {kind}: {why_no_episodes(run)}"
     elif own_episodes < window and run.scored_after:
@@ -311,6 +344,9 @@ def _summarise_group(group: Group, keys: list[str], options: ReportOptions) -> G
         score_std=std("score"),
         independent_runs=len(scores),
         evaluation_capped=sum(run.evaluation_capped for run in runs),
+        test=mean("test"),
+        test_std=std("test"),
+        test_capped=sum(run.test_capped for run in runs),
     )
 
 
@@ -354,6 +390,12 @@ def _environment_report(groups: list[Group], options: ReportOptions) -> Environm
     environment, runs = groups[0].environment, [run for group in groups for run in group.runs]
     keys = differing_settings(runs)
     summaries = [_summarise_group(group, keys, options) for group in groups]
+    baselines = find_baselines(groups)
+    split: Split = "test" if options.score == "test" else "eval"
+    # A baseline has no score in training, and no success rate.
+    rivals = baselines if options.score == split else []
+    marks = mark_scores(groups, {own.label: own.scores for own in summaries}, rivals, split)
+    summaries = [dataclasses.replace(own, mark=marks.get(own.label)) for own in summaries]
     ranked = sorted(summaries, key=lambda group: -group.iqm.value if group.iqm else np.inf)
     scored = [group for group in ranked if group.iqm]
     pairs = list(itertools.combinations(scored, 2))
@@ -365,8 +407,15 @@ def _environment_report(groups: list[Group], options: ReportOptions) -> Environm
         notes.append("These logs name no environment; they are taken to share one.")
     notes += _disagreement_notes(scored, options.score) + _study_notes(scored)
     for group, summary in zip(groups, summaries, strict=True):
-        notes += _pooling_notes(group) + _flag_notes(summary)
-    return EnvironmentReport(environment, ranked, [_compare(*pair) for pair in pairs], notes)
+        notes += _pooling_notes(group, "by=" if options.by else "labels=") + _flag_notes(summary)
+    tests = [run.final_scores.test for run in runs if run.final_scores.test]
+    if any(test.kwargs != tests[0].kwargs for test in tests):
+        notes.append("The runs differ in test.kwargs, so their test scores may not be comparable.")
+    rows = [
+        dataclasses.replace(summarise_baseline(baseline, split), mark=marks.get(baseline.label))
+        for baseline in baselines
+    ]
+    return EnvironmentReport(environment, ranked, [_compare(*pair) for pair in pairs], notes, rows)
 
 
 def _compare(first: GroupSummary, second: GroupSummary) -> Comparison:
@@ -414,7 +463,7 @@ def _study_notes(groups: list[GroupSummary]) -> list[str]:
         run.timesteps
         for group in groups
         for run in group.runs
-        if run.episodes and run.state in (None, RunState.FINISHED)
+        if (run.episodes or run.score is not None) and run.state in (None, RunState.FINISHED)
     ]
     if lengths and min(lengths) < 0.8 * max(lengths):
         span = f"{short_number(min(lengths))} to {short_number(max(lengths))}"
@@ -422,11 +471,11 @@ def _study_notes(groups: list[GroupSummary]) -> list[str]:
     return notes
 
 
-def _pooling_notes(group: Group) -> list[str]:
+def _pooling_notes(group: Group, key: str) -> list[str]:
     """Return notes if a group's runs are not independent repeats of one experiment."""
     notes = []
     if (count := len({run.identity.experiment for run in group.runs if run.identity})) > 1:
-        notes.append(f"{group.label}: by= pools {count} different experiments here.")
+        notes.append(f"{group.label}: {key} pools {count} different experiments here.")
     for runs in (sample for sample in by_lineage(group.runs) if len(sample) > 1):
         if any(run.record and run.record.parent and run.record.parent.step for run in runs):
             cause = "forks of one run"
