@@ -25,6 +25,7 @@ _UPDATES, _UPDATES_PER_ROUND = 2_000, 25  # before training
 _CLONING_INTERVAL = 4
 _MAX_KEPT_BYTES = 16 << 20  # of the observations that a checkpoint holds for the cloning term
 _MAX_LABEL = 0.995  # tanh reaches 1 only where it has no gradient
+_ENTROPY_SLOPE = 20  # of a squashed Gaussian's entropy, by an action of 0.95
 _EPSILON = 0.1  # the share of random actions while DQN's clone plays
 # Of the softmax over Q values, as a share of the returns' spread. It sets the gaps between actions.
 _TEMPERATURE = 0.02
@@ -140,6 +141,14 @@ class ActorImitation(OffPolicyImitation):
         else:
             actions = actor(observations)
         return action_loss(actions, labels.clamp(-_MAX_LABEL, _MAX_LABEL))
+
+    def cloning_weight(self) -> float:
+        if not self._is_gaussian:
+            return self.return_scale
+        # The entropy bonus pulls actions away from their bounds, and the term must outweigh it.
+        model = self.model
+        alpha = model.ent_coef_tensor if model.log_ent_coef is None else model.log_ent_coef.exp()
+        return max(self.return_scale, _ENTROPY_SLOPE * alpha.item())
 
     def prepare_to_train(self, demonstrated: Transitions, explored: Transitions) -> None:
         if not self._is_gaussian:

@@ -113,8 +113,8 @@ def _own_spaces(config: TrainConfig) -> tuple[Space[Any], Space[Any]]:
         return declared_spaces(config)
     assert isinstance(env, GymConfig)
     with seeded_global_rng(0), make_raw_env(env) as raw:
-        own = raw.observation_space, raw.action_space
-    return own
+        observations, actions = raw.observation_space, raw.action_space
+    return observations, actions
 
 
 # Traces.
