@@ -116,7 +116,7 @@ def _evidence_of_no_progress(run: LoadedRun, config: TrainConfig) -> str | None:
     """Compare the last episodes with the first, which stand for a random policy."""
     returns = run.episodes.reward
     half = len(returns) // 2
-    if config.init:
+    if config.init or config.demos.source:
         return None
     last = returns[-min(max(_LAST_EPISODES, len(returns) // 10), half) :]
     # A few first episodes reveal a quick gain, and many reveal one that is small beside the noise.

@@ -66,7 +66,10 @@ def prepare_fork(
     if python is None:
         set_up_process(fork.config)
     caller = python.caller if python else Caller()
-    fork.check_fit(checks.check_startable(folder, fork.config, caller.callbacks))
+    model = checks.check_startable(folder, fork.config, caller.callbacks)
+    fork.check_fit(model)
+    if fork.checkpoint is None:
+        checks.check_demos(fork.config, model, parent.record.working_dir)
 
     record = fork.new_record(command, python)
     if fork.config.hardware.dry_run:

@@ -1,6 +1,5 @@
 """The hook that says when a run does not learn, and why."""
 
-import dataclasses
 import logging
 import math
 from typing import Any
@@ -70,10 +69,7 @@ class DiagnosisHook(Hook):
             with self._context.heartbeat.stalls.paused():
                 sample = Sample(**self._exploration_facts(), **self._buffer_facts())
                 runs = read_runs(find_logs([self._context.run.path]))
-                # A clone's first episodes, like those of `init=`, are not a random policy's.
-                config = self._context.config
-                config = dataclasses.replace(config, init=config.init or config.demos.source)
-                return diagnose(runs[0], config, sample) if runs else []
+                return diagnose(runs[0], self._context.config, sample) if runs else []
         except Exception as error:
             # A subclass may keep anything in its buffers.
             log.info("Could not look for faults in training: %r", error, extra={"file_only": True})
