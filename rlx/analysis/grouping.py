@@ -21,6 +21,7 @@ from rlx.runs.discovery import keys_ending
 from rlx.runs.experiment import EARLIER, STEP_LIMIT, Experiment, Identity
 from rlx.runs.migration import UNRECORDED
 from rlx.runs.record import CALLBACKS, DIGEST, SOURCE
+from rlx.system.objects import with_short_handles
 
 if TYPE_CHECKING:  # `rlx status` uses the labels, and should not wait for Arrow's import.
     from rlx.analysis.loading import LoadedRun
@@ -96,7 +97,8 @@ def setting_text(run: LoadedRun, key: str | None) -> str:
 def _value_text(value: object) -> str:
     if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
         value = int(value)
-    return printable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return printable(with_short_handles(text))
 
 
 def _default_labels(runs: Sequence[LoadedRun], ignored_key: str | None) -> dict[LoadedRun, str]:
