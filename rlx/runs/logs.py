@@ -57,13 +57,18 @@ class Evaluation:
 
 
 def best_of(evaluations: Sequence[Evaluation]) -> Evaluation:
-    """Return the evaluation with the highest mean minus two standard errors; of ties, the latest.
+    """Return the evaluation with the highest mean; of ties, the latest.
 
-    All evaluations share one estimate of the standard deviation. So among evaluations of equal size
-    the highest mean wins, and a small one wins only by more than luck would explain.
+    One that is smaller than the largest plays only its first episodes, which may be easy ones, and
+    is the luckiest of several. So it loses three standard errors of such a subset's mean.
     """
-    std = max(evaluations, key=lambda e: (e.episodes, e.step)).std
-    return max(evaluations, key=lambda e: (e.mean - 2 * std / e.episodes**0.5, e.step))
+    largest = max(evaluations, key=lambda e: (e.episodes, e.step))
+
+    def lower_bound(evaluation: Evaluation) -> float:
+        error = largest.std * (1 / evaluation.episodes - 1 / largest.episodes) ** 0.5
+        return evaluation.mean - 3 * error
+
+    return max(evaluations, key=lambda e: (lower_bound(e), e.step))
 
 
 def append_evaluation(run: RunFolder, evaluation: Evaluation) -> None:

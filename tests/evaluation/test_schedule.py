@@ -72,7 +72,10 @@ def test_a_lucky_episode_is_not_the_best():
         return Evaluation(step, mean, 10.0 * (episodes > 1), math.nan, math.nan, episodes, 0)
 
     assert best_of([scored(1, 110, 1), scored(2, 100, 10)]).step == 2
-    assert best_of([scored(1, 120, 1), scored(2, 100, 10)]).step == 1
+    # An easy first episode alone can be two deviations above the mean.
+    assert best_of([scored(1, 125, 1), scored(2, 100, 10)]).step == 2
+    assert best_of([scored(1, 130, 1), scored(2, 100, 10)]).step == 1
+    assert best_of([scored(1, 104, 9), scored(2, 100, 10)]).step == 1
     assert best_of([scored(1, 101, 10), scored(2, 100, 10)]).step == 1
 
 
