@@ -9,6 +9,8 @@ import pytest
 from commands import all_rows, contents, record, rows
 from formats.freeze import RUNS, outcome
 
+from rlx.algorithms.cpu.networks.kernels import ROUNDING
+
 HERE = Path(__file__).parent
 pytestmark = pytest.mark.long
 
@@ -34,8 +36,11 @@ def test_a_run_is_scored_and_resumed_as_its_release_did(start, tmp_path, expecte
     assert result["returns"] == pytest.approx(wanted["evaluation"], rel=1e-4)
     assert contents(run) == stored
 
-    assert inexact_reasons(start("resume", run, "total_timesteps=384").wait().stderr) == []
-    # Another processor rounds differently, so the numbers are close and not equal.
+    said = start("resume", run, "total_timesteps=384").wait().stderr
+    is_fast = not record(run)["config"]["algo"]["_target_"]
+    rounding = f"the version of rlx's rounding changed from 2 to {ROUNDING}."
+    assert set(inexact_reasons(said)) == ({rounding} if is_fast else set())
+    # Today's kernels and another processor round differently, so the numbers are close, not equal.
     for key, value in outcome(run).items():
         assert value == pytest.approx(wanted["resumed"][key], rel=1e-3, abs=1e-4), key
 
@@ -94,7 +99,7 @@ def test_a_run_from_before_the_release_is_plotted_scored_and_resumed(start, run)
 
     said = start("resume", run, "total_timesteps=400").wait().stderr
     assert re.findall("not exact: (.*)", said) == [
-        "the version of rlx's rounding changed from 1 to 2."
+        f"the version of rlx's rounding changed from 1 to {ROUNDING}."
     ]
     assert record(run)["timesteps"] == 400
     for name, later in rows(run).items():

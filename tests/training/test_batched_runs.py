@@ -153,7 +153,14 @@ def test_sweeps_and_searches(start, tmp_path):
     assert re.search(r"\b2\b", start("report", "sweep").wait().stdout)
     assert all_rows(tmp_path / "sweep/0") != all_rows(tmp_path / "sweep/1")
     if importlib.util.find_spec("optuna"):
-        start("tune", *keys, "tune.trials=2", "hydra.sweep.dir=search").wait()
+        start(
+            "tune",
+            *keys,
+            "tune.trials=2",
+            "tune.finalists=1",
+            "tune.seeds=2",
+            "hydra.sweep.dir=search",
+        ).wait()
 
 
 @pytest.mark.long
