@@ -15,10 +15,11 @@ from stable_baselines3.common.utils import should_collect_more_steps
 from rlx.algorithms.cpu.agent import FastAgent
 from rlx.algorithms.cpu.networks import kernels
 from rlx.algorithms.cpu.networks.dense import as_floats
-from rlx.algorithms.cpu.networks.extractors import Observations, map_arrays
+from rlx.algorithms.cpu.networks.extractors import Observations
 from rlx.algorithms.cpu.networks.kernels import ffi, floats
 from rlx.algorithms.cpu.replay_sampler import Minibatch, ReplaySampler, is_plain
 from rlx.algorithms.sb3.agents import OffPolicyAgent
+from rlx.envs.vector.base import map_nested
 
 # For each metric, its value at each gradient step.
 History = dict[str, list[float]]
@@ -129,9 +130,9 @@ class FastOffPolicyAgent(FastAgent, OffPolicyAgent):
         data = buffer.sample(batch_size, env=self.normalizer)
         discounts = gamma if data.discounts is None else data.discounts.numpy()
         return Minibatch(
-            map_arrays(torch.Tensor.numpy, data.observations),
+            map_nested(torch.Tensor.numpy, data.observations),
             data.actions.numpy(),
-            map_arrays(torch.Tensor.numpy, data.next_observations),
+            map_nested(torch.Tensor.numpy, data.next_observations),
             data.rewards.numpy(),
             ((1 - data.dones.numpy()) * discounts).astype(np.float32, copy=False),
         )

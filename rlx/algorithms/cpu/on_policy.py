@@ -18,20 +18,20 @@ from rlx.algorithms.cpu.agent import FastAgent
 from rlx.algorithms.cpu.networks import kernels
 from rlx.algorithms.cpu.networks.convolutions import CnnExtractor
 from rlx.algorithms.cpu.networks.distributions import Gaussian, StateDependentGaussian
-from rlx.algorithms.cpu.networks.extractors import Observations, Stream, map_arrays, no_backward
+from rlx.algorithms.cpu.networks.extractors import Observations, Stream, no_backward
 from rlx.algorithms.cpu.networks.kernels import floats
 from rlx.algorithms.cpu.networks.policies import ActorCritic, clip
 from rlx.algorithms.sb3.agents import OnPolicyAgent
 from rlx.distributed.group import SINGLE_PROCESS, ProcessGroup
 from rlx.envs.vec_env import as_array_step, step_arrays_of
-from rlx.envs.vector.base import arrays_in, take_rows
+from rlx.envs.vector.base import arrays_in, map_nested, take_rows
 
 # The values and log-probabilities of this many steps are computed in one batch, or of fewer if
 # they would have more rows than fit in the cache.
 _STEPS_PER_BATCH, _ROWS_PER_BATCH = 32, 1024
 # A CNN's stream caches its work on the images that it has seen. A rollout that is longer than one
 # batch starts a new stream this often, since images that hardly repeat would fill the memory.
-_STEPS_PER_STREAM = 8
+STEPS_PER_STREAM = 8
 
 
 class FastOnPolicyAgent(FastAgent, OnPolicyAgent):
@@ -95,7 +95,7 @@ class FastOnPolicyAgent(FastAgent, OnPolicyAgent):
         buffer = self.model.rollout_buffer
         if buffer.generator_ready:
             return buffer.observations
-        return map_arrays(lambda array: array.reshape(-1, *array.shape[2:]), buffer.observations)
+        return map_nested(lambda array: array.reshape(-1, *array.shape[2:]), buffer.observations)
 
     def stored_masks(self, samples: np.ndarray | slice) -> np.ndarray | None:
         """Return the legal actions of some of the buffer's samples, or None if all are legal."""
@@ -126,7 +126,7 @@ class FastOnPolicyAgent(FastAgent, OnPolicyAgent):
         model, network, n_steps = self.model, self.network, self.model.n_steps
         buffer: Any = model.rollout_buffer
         action_shape = (env.num_envs, *(model.action_space.shape or ()))
-        clip_actions, steps_per_stream = _make_action_clipper(model), _steps_per_stream(n_steps)
+        clip_actions, steps_per_stream = make_action_clipper(model), _steps_per_stream(n_steps)
         observations, episode_starts = self.last_obs, self.last_episode_starts
         step_arrays, batch_length = step_arrays_of(env), steps_per_batch(env.num_envs)
         features: list[np.ndarray] = []  # of the steps that have no values yet
@@ -139,7 +139,7 @@ class FastOnPolicyAgent(FastAgent, OnPolicyAgent):
                 network.reset_noise(env.num_envs)
             if step % steps_per_stream == 0:
                 extract = network.extractor.stream()
-            _store_observations(buffer.observations, step, observations)
+            store_observations(buffer.observations, step, observations)
             features.append(extract(observations))
             if self.uses_masks:
                 buffer.action_masks[step] = _action_masks(env).reshape(env.num_envs, -1)
@@ -198,7 +198,7 @@ class _CallbackRollout:
         """Fill the rollout buffer. Return False if a callback has asked to stop."""
         agent, model, callback = self._agent, self._model, self._agent.callback
         buffer, n_rollout_steps = model.rollout_buffer, model.n_steps
-        clip_actions = _make_action_clipper(model)
+        clip_actions = make_action_clipper(model)
         is_discrete = isinstance(model.action_space, spaces.Discrete)
         masks: dict[str, Any] = {}  # the keyword that maskable PPO's policy and buffer take
         buffer.reset()
@@ -208,7 +208,7 @@ class _CallbackRollout:
         for step in range(n_rollout_steps):
             if model.use_sde and model.sde_sample_freq > 0 and step % model.sde_sample_freq == 0:
                 (self._network if self._is_fast() else model.policy).reset_noise(env.num_envs)
-            obs_tensor = map_arrays(torch.from_numpy, agent.last_obs)
+            obs_tensor = map_nested(torch.from_numpy, agent.last_obs)
             if agent.uses_masks:
                 masks = {"action_masks": _action_masks(env)}
             if self._is_fast():
@@ -366,10 +366,10 @@ def _final_values(network: ActorCritic, final_obs: Observations) -> np.ndarray:
 
 def _steps_per_stream(n_steps: int) -> int:
     """Return for how many steps of a rollout the extractor may cache its work."""
-    return _STEPS_PER_BATCH if n_steps <= _STEPS_PER_BATCH else _STEPS_PER_STREAM
+    return _STEPS_PER_BATCH if n_steps <= _STEPS_PER_BATCH else STEPS_PER_STREAM
 
 
-def _make_action_clipper(model: OnPolicyAlgorithm) -> Callable[[np.ndarray], np.ndarray]:
+def make_action_clipper(model: OnPolicyAlgorithm) -> Callable[[np.ndarray], np.ndarray]:
     """Return the function that clips a step's actions to the action space."""
     space = model.action_space
     if not isinstance(space, spaces.Box):
@@ -383,10 +383,11 @@ def _action_masks(env: VecEnv) -> np.ndarray:
     return np.stack(env.env_method("action_masks"))
 
 
-def _store_observations(stored: Observations, step: int, observations: Observations) -> None:
+def store_observations(stored: Observations, step: int, observations: Observations) -> None:
+    """Write a step's observations into a rollout buffer's array, or its dict of arrays."""
     if isinstance(stored, dict):
         for key, array in stored.items():
-            _store_observations(array, step, observations[key])
+            store_observations(array, step, observations[key])
     else:
         # Discrete observations are stored with one more axis.
         stored[step] = observations if observations.ndim > 1 else observations[:, None]
@@ -404,7 +405,7 @@ def _add_to_buffer(
 ) -> None:
     """Do what the rollout buffer's `add` does, without its copies."""
     step = buffer.pos
-    _store_observations(buffer.observations, step, observations)
+    store_observations(buffer.observations, step, observations)
     buffer.actions[step] = actions.reshape(buffer.n_envs, -1)
     buffer.rewards[step] = rewards
     buffer.episode_starts[step] = episode_starts

@@ -11,10 +11,11 @@ from stable_baselines3 import PPO
 
 from rlx.algorithms.cpu.networks import kernels
 from rlx.algorithms.cpu.networks.dense import as_floats
-from rlx.algorithms.cpu.networks.extractors import Observations, map_arrays
+from rlx.algorithms.cpu.networks.extractors import Observations
 from rlx.algorithms.cpu.networks.kernels import floats
 from rlx.algorithms.cpu.on_policy import FastOnPolicyAgent
 from rlx.distributed.gradients import KL_MARGIN
+from rlx.envs.vector.base import map_nested
 
 
 class _Minibatch(NamedTuple):
@@ -132,7 +133,7 @@ class FastPPOAgent(FastOnPolicyAgent):
         for start in range(0, n_samples, model.batch_size):
             rows = slice(start, start + model.batch_size)
             yield _Minibatch(
-                map_arrays(methodcaller("take", order[rows], 0), observations),
+                map_nested(methodcaller("take", order[rows], 0), observations),
                 actions[rows],
                 advantages[rows],
                 log_probs[rows],

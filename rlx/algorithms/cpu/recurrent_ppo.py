@@ -7,25 +7,26 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
 from rlx.algorithms.cpu.agent import FastAgent
-from rlx.algorithms.cpu.networks.extractors import Observations, TorchExtractor, map_arrays
+from rlx.algorithms.cpu.networks.extractors import Observations, TorchExtractor
 from rlx.algorithms.cpu.networks.recurrent import RecurrentActorCritic, Sequences, Step
-from rlx.algorithms.cpu.on_policy import padded_rows, steps_per_batch
+from rlx.algorithms.cpu.on_policy import (
+    STEPS_PER_STREAM,
+    make_action_clipper,
+    padded_rows,
+    steps_per_batch,
+    store_observations,
+)
 from rlx.algorithms.cpu.ppo import FastPPOAgent, _Minibatch
-from rlx.algorithms.policy import by_key
 from rlx.algorithms.sb3.agents import OnPolicyAgent
 from rlx.algorithms.sb3.namespaces import is_sb3_module
 from rlx.algorithms.sb3.recurrent_masks import current_masks, uses_masks
 from rlx.distributed.gradients import flat_gradient, replaced
 from rlx.distributed.group import SINGLE_PROCESS, ProcessGroup
 from rlx.envs.vec_env import step_arrays_of
-from rlx.envs.vector.base import take_rows
-
-# A CNN's stream caches its work on the images that it has seen, so it must not live for long.
-_STEPS_PER_STREAM = 8
+from rlx.envs.vector.base import map_nested, take_rows
 
 
 class FastRecurrentPPOAgent(FastPPOAgent):
@@ -79,6 +80,8 @@ class FastRecurrentPPOAgent(FastPPOAgent):
         states = np.array([[part.numpy() for part in pair] for pair in self.last_lstm_states])
         states = states[: network.lstm.n_members]
         step_arrays, batch_length = step_arrays_of(env), steps_per_batch(env.num_envs)
+        clip_actions = make_action_clipper(model)
+        action_shape = (env.num_envs, *model.action_space.shape)
         pending: list[Step] = []  # the steps that have no values yet
         masks = None
         buffer.reset()
@@ -88,7 +91,7 @@ class FastRecurrentPPOAgent(FastPPOAgent):
         for step in range(model.n_steps):
             if model.sde_sample_freq > 0 and step % model.sde_sample_freq == 0:
                 network.reset_noise(env.num_envs)
-            if step % _STEPS_PER_STREAM == 0:
+            if step % STEPS_PER_STREAM == 0:
                 extract = network.extractor.stream()
             self._store_inputs(step, observations, episode_starts, states)
             if uses_masks(model):
@@ -97,7 +100,7 @@ class FastRecurrentPPOAgent(FastPPOAgent):
             states = pending[-1].states
             buffer.actions[step] = actions = network.sample_actions(pending[-1].actor_inputs, masks)
 
-            result = step_arrays(self._for_env(actions))
+            result = step_arrays(clip_actions(actions.reshape(action_shape)))
             observations, rewards, episode_starts, cut_short, final_obs = result
             model.num_timesteps += env.num_envs
 
@@ -122,16 +125,10 @@ class FastRecurrentPPOAgent(FastPPOAgent):
         self, step: int, observations: Observations, episode_starts: np.ndarray, states: np.ndarray
     ) -> None:
         buffer = self.model.rollout_buffer
-        for key, stored in by_key(buffer.observations).items():
-            stored[step] = by_key(observations)[key].reshape(stored.shape[1:])
+        store_observations(buffer.observations, step, observations)
         buffer.episode_starts[step] = episode_starts
         buffer.hidden_states_pi[step], buffer.cell_states_pi[step] = states[0]
         buffer.hidden_states_vf[step], buffer.cell_states_vf[step] = states[-1]
-
-    def _for_env(self, actions: np.ndarray) -> np.ndarray:
-        space = self.model.action_space
-        actions = actions.reshape(-1, *space.shape)
-        return actions.clip(space.low, space.high) if isinstance(space, spaces.Box) else actions
 
     def _predict_values(self, observations: Observations, states: np.ndarray) -> np.ndarray:
         network = self.network
@@ -178,10 +175,10 @@ class FastRecurrentPPOAgent(FastPPOAgent):
             starts = begins_sequence[rows].nonzero()[0]
             states = self._stored_states(steps[first + starts], envs[first + starts])
             sequences = Sequences(starts, _cleared(states, episode_starts[first + starts]))
-            observations = map_arrays(itemgetter(order[rows]), self.stored_observations())
+            observations = map_nested(itemgetter(order[rows]), self.stored_observations())
             if self._pads_observations:
                 positions, size = _padded_layout(starts, len(order[rows]))
-                observations = map_arrays(partial(_padded, positions, size), observations)
+                observations = map_nested(partial(_padded, positions, size), observations)
                 sequences = sequences._replace(unpadded_rows=positions)
             self.network.sequences = sequences
             yield _Minibatch(

@@ -12,6 +12,7 @@ from stable_baselines3.common.policies import BaseModel
 from stable_baselines3.common.preprocessing import is_image_space
 
 from rlx.algorithms.cpu.networks.convolutions import CnnExtractor, Forward
+from rlx.envs.vector.base import map_nested
 
 # A batch of observations: an array, or for a Dict space a dict of arrays. Only the space tells
 # which, so a type checker cannot.
@@ -69,7 +70,7 @@ class TorchExtractor:
 
     def forward(self, observations: Observations) -> Forward:
         # MKL's rounding depends on memory alignment. A clone has torch's, and NumPy's varies.
-        tensors = map_arrays(lambda array: torch.from_numpy(array).clone(), observations)
+        tensors = map_nested(lambda array: torch.from_numpy(array).clone(), observations)
         features = self._model.extract_features(tensors, self._module)
         return features.detach().contiguous().numpy(), partial(self._backward, features)
 
@@ -101,13 +102,6 @@ def choose_extractor(space: Space[Any], policy_kwargs: Mapping[str, Any]) -> typ
 
 def no_backward(feature_grad: np.ndarray) -> None:
     """Do nothing. This is the backward function of features that depend on no weights."""
-
-
-def map_arrays(function: Callable[[Any], Any], observations: Observations) -> Observations:
-    """Apply a function to an array, or to each array of a dict."""
-    if isinstance(observations, dict):
-        return {key: function(array) for key, array in observations.items()}
-    return function(observations)
 
 
 def _make_flattener(space: Space[Any]) -> Stream:
