@@ -337,10 +337,11 @@ def _digest(text: str) -> str:
 # Pickling a user's function or class, which may have captured a secret.
 
 
-def pickle_without_secrets(value: Any, references: Mapping[str, str] = {}) -> bytes:
+def pickle_without_secrets(value: Any, references: Mapping[str, str] = {}, key: str = "") -> bytes:
     """Pickle as cloudpickle does, but store a reference in place of each secret.
 
-    `references` has further texts that are secrets, each with its reference.
+    `references` has further texts that are secrets, each with its reference. If the value is that
+    of a `key`, the password in any URI becomes a variable that is named after the key.
     """
     import cloudpickle  # every command imports this module, and few need cloudpickle
 
@@ -362,6 +363,8 @@ def pickle_without_secrets(value: Any, references: Mapping[str, str] = {}) -> by
             obj = references.get(obj, obj)
             for secret, name in variables.items():
                 obj = obj.replace(secret, f"${{oc.env:{name}}}")
+            if key and "://" in obj and URI_PASSWORD.search(obj):
+                obj = _without_passwords(obj, lambda password: _hide(password, key, hold=True))
             # The id is bytes, because pickle would ask for the id of a string id in turn.
             return obj.encode(errors="surrogatepass") if REFERENCE.search(obj) else None
 

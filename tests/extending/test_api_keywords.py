@@ -129,10 +129,12 @@ def test_a_secret_inside_an_object_is_not_stored(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ.copy())
     os.environ["FEED_PASSWORD"] = "pw-5d1c77e0"
     broker = types.SimpleNamespace(api_key="sk-live-9f3k2", feed=("db", "pw-5d1c77e0"))
+    broker.sources = ["postgresql://me:tiger7c41@db/prices"]
     run = rlx.train(*SHORT, env=local_ledger(), env_kwargs={"table": pays(1.0), "broker": broker})
     stored = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     assert b"sk-live" not in stored
     assert b"5d1c77e0" not in stored
+    assert b"tiger7c41" not in stored
     assert revealed(dict(run.config.env.kwargs), "env.kwargs")["broker"] == broker
     del os.environ["RLX_SECRET_ENV_KWARGS_BROKER_API_KEY"]
     with pytest.raises(InputError, match="export RLX_SECRET_ENV_KWARGS_BROKER_API_KEY"):
