@@ -33,3 +33,23 @@ def _small_cnn() -> type[BaseFeaturesExtractor]:
 
 
 SmallCNN = _small_cnn()
+
+
+class DataEfficientCNN(BaseFeaturesExtractor):
+    """The two convolutions of data-efficient Rainbow (van Hasselt et al., 2019, arXiv 1906.05243).
+
+    Each has a 5x5 kernel and a stride of 5. So the network reads whole tiles of 25x25 pixels, and
+    ignores what is left over at the right and the bottom.
+    """
+
+    SIDE = 5
+
+    def __init__(self, observation_space: spaces.Box) -> None:
+        channels, height, width = observation_space.shape
+        n_tiles = (height // self.SIDE**2) * (width // self.SIDE**2)
+        super().__init__(observation_space, features_dim=64 * n_tiles)
+        self.first = nn.Conv2d(channels, 32, self.SIDE, stride=self.SIDE)
+        self.second = nn.Conv2d(32, 64, self.SIDE, stride=self.SIDE)
+
+    def forward(self, observations: torch.Tensor) -> torch.Tensor:
+        return self.second(self.first(observations).relu()).relu().flatten(1)

@@ -1,7 +1,9 @@
 """Choosing and building the agent that trains a configuration fastest."""
 
 import contextlib
+import inspect
 import logging
+import sys
 from typing import Any
 
 import torch
@@ -19,7 +21,8 @@ from stable_baselines3.common.torch_layers import (
 )
 from stable_baselines3.common.vec_env import VecEnv
 
-from rlx.algorithms.buffers.frame_buffer import FrameBuffer
+from rlx.agents.prioritized_replay import PrioritizedReplayBuffer
+from rlx.algorithms.buffers.frame_buffer import FrameBuffer, PrioritizedFrameBuffer
 from rlx.algorithms.cpu.a2c import FastA2CAgent
 from rlx.algorithms.cpu.agent import FastAgent
 from rlx.algorithms.cpu.dqn import FastDQNAgent, FastQRDQNAgent
@@ -27,17 +30,19 @@ from rlx.algorithms.cpu.networks import extractors, kernels
 from rlx.algorithms.cpu.networks.dense import ACTIVATIONS
 from rlx.algorithms.cpu.networks.parameters import building_without_dynamo, supports_optimizer
 from rlx.algorithms.cpu.ppo import FastPPOAgent
+from rlx.algorithms.cpu.rainbow import FastRainbowAgent
 from rlx.algorithms.cpu.recurrent_ppo import FastRecurrentPPOAgent
 from rlx.algorithms.cpu.sac import FastSACAgent, FastTQCAgent
 from rlx.algorithms.cpu.td3 import FastTD3Agent
+from rlx.algorithms.cpu.xqc import FastXQCAgent
 from rlx.algorithms.host_memory import PinnedReplayBuffer, PinnedRolloutBuffer
 from rlx.algorithms.sb3.agents import SB3Agent, adapter_for
-from rlx.algorithms.sb3.namespaces import is_foreign_function, is_sb3_module
+from rlx.algorithms.sb3.namespaces import is_foreign_function, is_stock_module
 from rlx.config.algorithms import Algorithm
 from rlx.distributed.group import SINGLE_PROCESS, ProcessGroup
 from rlx.system.user_code import import_object
 
-# The fast agent for each of SB3's classes that has one.
+# The fast agent for each stock class that has one.
 FAST_AGENTS: dict[str, type[FastAgent]] = {
     "A2C": FastA2CAgent,
     "PPO": FastPPOAgent,
@@ -45,7 +50,9 @@ FAST_AGENTS: dict[str, type[FastAgent]] = {
     "RecurrentPPO": FastRecurrentPPOAgent,
     "DQN": FastDQNAgent,
     "QRDQN": FastQRDQNAgent,
+    "Rainbow": FastRainbowAgent,
     "SAC": FastSACAgent,
+    "XQC": FastXQCAgent,
     "TQC": FastTQCAgent,
     "TD3": FastTD3Agent,
     "DDPG": FastTD3Agent,
@@ -65,6 +72,7 @@ _KNOWN_POLICY_KWARGS = {
     *("normalize_images", "optimizer_class", "optimizer_kwargs"),
     *("clip_mean", "full_std", "log_std_init", "use_expln", "use_sde"),
     *("lstm_hidden_size", "n_lstm_layers", "shared_lstm", "enable_critic_lstm"),
+    *("n_atoms", "v_max", "noise_std"),
 }
 _STOCK_BUFFERS = {"replay_buffer_class": ReplayBuffer, "rollout_buffer_class": RolloutBuffer}
 
@@ -90,7 +98,7 @@ def build_fast_agent(
         model = algorithm(env=env, seed=seed, device=device, **arguments | buffers)
     for name in buffers:
         # model.zip records the buffer's class, and has to load without rlx.
-        setattr(model, name, _STOCK_BUFFERS[name])
+        setattr(model, name, arguments.get(name) or _STOCK_BUFFERS[name])
     if has_callbacks and isinstance(getattr(model, "replay_buffer", None), FrameBuffer):
         model.replay_buffer.prepare_for_callbacks()
     return (agent_class or adapter_for(model))(model, group)
@@ -123,13 +131,16 @@ def choose_buffers(
         has_own_buffer = entry.recurrent or arguments.get("rollout_buffer_class")
         is_suited = device.type == "cuda" and not has_own_buffer
         return {"rollout_buffer_class": PinnedRolloutBuffer} if is_suited else {}
+    shares_frames = entry.shares_frames and _stacks_frames(env)
+    if shares_frames and arguments.get("replay_buffer_class") is PrioritizedReplayBuffer:
+        return {"replay_buffer_class": PrioritizedFrameBuffer}
     if (
         arguments.get("replay_buffer_class")
         or arguments.get("optimize_memory_usage")
         or arguments.get("n_steps", 1) > 1
     ):
         return {}
-    if entry.shares_frames and _stacks_frames(env):
+    if shares_frames:
         return {"replay_buffer_class": FrameBuffer}
     return {"replay_buffer_class": PinnedReplayBuffer} if device.type == "cuda" else {}
 
@@ -174,7 +185,7 @@ def _unsupported_feature(
         return "this activation"
     if not supports_optimizer(options.get("optimizer_class", torch.optim.Adam)):
         return "this optimiser"
-    return None
+    return FAST_AGENTS[algorithm.__name__].unsupported_option(extractor, options)
 
 
 def _patched_method(algorithm: type[BaseAlgorithm], policy: str) -> str | None:
@@ -182,12 +193,14 @@ def _patched_method(algorithm: type[BaseAlgorithm], policy: str) -> str | None:
     buffer = DictRolloutBuffer if issubclass(algorithm, OnPolicyAlgorithm) else ReplayBuffer
     classes = [algorithm, algorithm.policy_aliases[policy], MlpExtractor, NatureCNN]
     classes += [FlattenExtractor, buffer, *Distribution.__subclasses__()]
+    if algorithm.__module__.startswith("rlx.agents."):
+        classes += filter(inspect.isclass, vars(sys.modules[algorithm.__module__]).values())
     if "Lstm" in policy:
         from sb3_contrib.common.recurrent import buffers
 
         classes += [buffers.RecurrentRolloutBuffer, buffers.RecurrentDictRolloutBuffer]
     for base in dict.fromkeys(base for cls in classes for base in cls.__mro__):
-        if is_sb3_module(base.__module__):
+        if is_stock_module(base.__module__):
             for name, value in vars(base).items():
                 if is_foreign_function(value):
                     return f"{base.__name__}.{name}"

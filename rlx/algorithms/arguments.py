@@ -14,14 +14,18 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv
 
+from rlx.agents.prioritized_replay import prioritized_buffer_class
 from rlx.config.algorithms import (
     ALGORITHMS,
     AlgoConfig,
     Algorithm,
     ContinuousConfig,
+    RainbowConfig,
     algorithm_of,
+    has_own_buffer,
     is_policy_path,
     split_schedule,
+    uses_priorities,
 )
 from rlx.config.schema import SCHEDULE_KEYS
 from rlx.config.secrets import revealed
@@ -35,7 +39,7 @@ _DEFAULT_MODULES = {
     "activation_fn": ["torch.nn"],
     "optimizer_class": ["torch.optim", "stable_baselines3.common.sb2_compat.rmsprop_tf_like"],
     "features_extractor_class": ["stable_baselines3.common.torch_layers"],
-    "replay_buffer_class": ["stable_baselines3", "stable_baselines3.common.buffers"],
+    "replay_buffer_class": ["stable_baselines3", "stable_baselines3.common.buffers", "rlx.agents"],
     "rollout_buffer_class": ["stable_baselines3.common.buffers"],
 }
 # The `algo` keys that are no arguments of SB3's class.
@@ -60,6 +64,7 @@ def algorithm_class(algo: AlgoConfig) -> type[Any]:
         return stock
     found = import_object(algo._target_, "algo._target_")
     if isinstance(found, type) and issubclass(found, stock):
+        _check_priorities(algo, found)
         return found
     bases = getattr(found, "__mro__", ())
     by_class = {
@@ -103,6 +108,8 @@ def argument(algo: AlgoConfig, key: str, env: VecEnv) -> Any:
         return _policy(algo, env.observation_space)
     if key in SCHEDULE_KEYS and isinstance(value, str):
         return make_schedule(value, f"algo.{key}")
+    if key == "replay_buffer_class" and uses_priorities(algo) and not has_own_buffer(algo):
+        return prioritized_buffer_class(env.observation_space)
     if isinstance(algo, ContinuousConfig) and key == "action_noise":
         return _noise(value, algo.action_noise_std, env.action_space)
     return _import_classes({key: copy.deepcopy(value)}, "algo")[key]
@@ -177,6 +184,17 @@ def constructor_parameters(cls: type) -> Iterator[tuple[type, inspect.Parameter]
         yield from ((base, p) for p in parameters if p.kind not in variadic)
         if not any(p.kind is p.VAR_KEYWORD for p in parameters):
             return
+
+
+def _check_priorities(algo: AlgoConfig, subclass: type[Any]) -> None:
+    """Raise InputError if a subclass of DQN or QR-DQN would not use its buffer's priorities."""
+    if uses_priorities(algo) and not isinstance(algo, RainbowConfig):
+        for method in "train", "learn":
+            if getattr(subclass, method) is not getattr(stock_class(algo), method):
+                raise InputError(
+                    f"Prioritised replay needs rlx's own update, and {algo._target_} has its own "
+                    f"{method}. Leave out algo.replay_buffer_class, or subclass rlx.agents.Rainbow."
+                )
 
 
 def _check_schedule(function: Callable[[float], float], setting: str) -> None:

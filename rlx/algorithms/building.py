@@ -11,6 +11,7 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, VecTransposeImage
 
+from rlx.agents.prioritized_replay import allowing_n_steps
 from rlx.algorithms.acceleration import build_fast_agent
 from rlx.algorithms.action_scale import scale_actions
 from rlx.algorithms.arguments import check_spaces, constructor_arguments, stock_class
@@ -46,7 +47,7 @@ def build_agent(
     if config.normalize.obs or config.normalize.reward:
         env = _normalize(env, config)
     # Orthogonal initialisation rounds differently on each number of threads.
-    with torch_threads(1), warnings.catch_warnings():
+    with torch_threads(1), allowing_n_steps(), warnings.catch_warnings():
         # `choose_device` gives this advice, in rlx's words and only for a small network.
         warnings.filterwarnings("ignore", "You are trying to run .* on the GPU")
         # A fast path would bypass the methods that a subclass overrides.

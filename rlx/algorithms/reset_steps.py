@@ -13,6 +13,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import NStepReplayBuffer
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
+from rlx.agents.prioritized_replay import PrioritizedReplayBuffer
 from rlx.envs.vec_env import TrainingVecEnv
 from rlx.envs.vector.base import arrays_in
 
@@ -73,7 +74,7 @@ class ResetSteps:
         buffer = self._model.replay_buffer
         drawn = rng.choice(np.delete(np.arange(buffer.n_envs), copies), len(copies))
         _copy_entries(buffer, (row, drawn), (row, copies))
-        if isinstance(buffer, NStepReplayBuffer):
+        if isinstance(buffer, NStepReplayBuffer | PrioritizedReplayBuffer):
             # The next row is of another episode, so the return is bootstrapped after one step.
             going_on = copies[buffer.dones[row, copies] == 0]
             buffer.dones[row, going_on] = buffer.timeouts[row, going_on] = 1

@@ -49,7 +49,7 @@ class Algorithm:
     """An entry of `ALGORITHMS`: what rlx needs to know about an algorithm without importing it."""
 
     config: type["AlgoConfig"]
-    stock_class: str  # the import path of SB3's class
+    stock_class: str  # the import path of its class: SB3's, or else one in rlx.agents
     actions: tuple[str, ...] = _ANY_ACTIONS
     strategies: tuple[GradientSharing, ...] = ()  # with none, it trains on one rank only
     aliases: tuple[str, ...] = ()  # other names that `algo=` accepts
@@ -76,6 +76,26 @@ def algorithm_of(algo: "AlgoConfig") -> Algorithm:
 def uses_her(algo: "AlgoConfig") -> bool:
     """Return True if the replay buffer does hindsight experience replay."""
     return str(getattr(algo, "replay_buffer_class", "")).endswith("HerReplayBuffer")
+
+
+def uses_priorities(algo: "AlgoConfig") -> bool:
+    """Return True if the replay buffer is the prioritised one, which Rainbow always has."""
+    return isinstance(algo, RainbowConfig) or _names_prioritized_buffer(algo)
+
+
+def scales_rewards(algo: "AlgoConfig") -> bool:
+    """Return True if the algorithm itself divides the rewards by the size of the returns."""
+    return isinstance(algo, XQCConfig) or getattr(algo, "scale_rewards", False)
+
+
+def has_own_buffer(algo: "AlgoConfig") -> bool:
+    """Return True if the replay buffer is of a class whose way of storing rlx does not know."""
+    return bool(getattr(algo, "replay_buffer_class", None)) and not _names_prioritized_buffer(algo)
+
+
+def _names_prioritized_buffer(algo: "AlgoConfig") -> bool:
+    path = str(getattr(algo, "replay_buffer_class", ""))
+    return bool(re.fullmatch(r"(rlx\.agents[\w.]*[.:])?PrioritizedReplayBuffer", path))
 
 
 def is_policy_path(policy: str) -> bool:
@@ -118,6 +138,10 @@ _NEEDS_SUBCLASS = Needs(
 _NEEDS_AUTO_ENTROPY = Needs(
     lambda config: isinstance(config.algo.ent_coef, str),
     "has no effect with a fixed algo.ent_coef. Set algo.ent_coef=auto.",
+)
+_NEEDS_EPSILON = Needs(
+    lambda config: not getattr(config.algo, "noisy", False),
+    "has no effect, as noisy layers explore. Set algo.noisy=false.",
 )
 # A subclass's own defaults could meet the next two conditions, so a subclass is never refused.
 _NEEDS_ACTION_NOISE = Needs(
@@ -351,7 +375,9 @@ class OffPolicyConfig(_GradientKeys):
         False, "SB3's smaller replay buffer.", fixed_by_checkpoint=True
     )
     replay_buffer_class: str | None = setting(
-        None, "HerReplayBuffer or an import path.", fixed_by_checkpoint=True
+        None,
+        "HerReplayBuffer, PrioritizedReplayBuffer or an import path.",
+        fixed_by_checkpoint=True,
     )
     replay_buffer_kwargs: dict[str, Any] = setting(
         {}, "Passed to the replay buffer.", free_form=True, fixed_by_checkpoint=True
@@ -369,11 +395,11 @@ class DQNConfig(OffPolicyConfig):
     target_update_interval: PositiveCount = setting(
         10_000, "Steps between target updates.", affects_build=False
     )
-    exploration_initial_eps: Fraction = setting(1.0, "Epsilon at the start.")
+    exploration_initial_eps: Fraction = setting(1.0, "Epsilon at the start.", needs=_NEEDS_EPSILON)
     exploration_fraction: Positive = setting(
-        0.1, "The fraction of the run over which epsilon falls."
+        0.1, "The fraction of the run over which epsilon falls.", needs=_NEEDS_EPSILON
     )
-    exploration_final_eps: Fraction = setting(0.05, "Epsilon at the end.")
+    exploration_final_eps: Fraction = setting(0.05, "Epsilon at the end.", needs=_NEEDS_EPSILON)
     max_grad_norm: Positive = setting(10.0, "Gradients are clipped to this norm.")
 
 
@@ -398,6 +424,37 @@ ALGORITHMS["qrdqn"] = Algorithm(
 
 
 @section
+class RainbowConfig(DQNConfig):
+    """The keys of Rainbow. Its atoms are `policy_kwargs.n_atoms` and `policy_kwargs.v_max`."""
+
+    learning_rate: Schedule = new_default(6.25e-5)
+    learning_starts: Count = new_default(20_000)
+    target_update_interval: PositiveCount = new_default(8_000)
+    n_steps: PositiveCount = new_default(3)
+    double: bool = setting(True, "The online network picks the action that the target values.")
+    dueling: bool = setting(
+        True, "Learn a state's value and its actions' advantages apart.", fixed_by_checkpoint=True
+    )
+    distributional: bool = setting(
+        True, "Learn a distribution of returns.", fixed_by_checkpoint=True
+    )
+    noisy: bool = setting(
+        True, "Explore with noisy layers, in place of random actions.", fixed_by_checkpoint=True
+    )
+    prioritized: bool = setting(
+        True, "Replay transitions with a large loss more often.", fixed_by_checkpoint=True
+    )
+    scale_rewards: bool = setting(
+        True, "Divide the rewards so that the returns fit the atoms.", fixed_by_checkpoint=True
+    )
+
+
+ALGORITHMS["rainbow"] = Algorithm(
+    RainbowConfig, "rlx.agents.Rainbow", actions=_DISCRETE, shares_frames=True
+)
+
+
+@section
 class ContinuousConfig(OffPolicyConfig):
     """The keys of the off-policy algorithms for continuous actions."""
 
@@ -410,20 +467,24 @@ class ContinuousConfig(OffPolicyConfig):
 
 
 @section
-class _EntropyKeys(_SdeKeys, ContinuousConfig):
+class _EntropyKeys(ContinuousConfig):
     ent_coef: NonNegative | AutoEntropy = setting(
         "auto", "The entropy weight; auto or auto_START learns it."
     )
     target_entropy: Number | Literal["auto"] = setting(
         "auto", "The entropy that a learnt ent_coef aims at.", needs=_NEEDS_AUTO_ENTROPY
     )
+
+
+@section
+class _SoftKeys(_SdeKeys, _EntropyKeys):
     use_sde_at_warmup: bool = setting(
         False, "Use gSDE before learning starts, too.", needs="algo.use_sde=true"
     )
 
 
 @section
-class SACConfig(_EntropyKeys):
+class SACConfig(_SoftKeys):
     """The keys of SAC."""
 
     tau: Fraction = setting(0.005, "How far each target update moves.")
@@ -473,7 +534,7 @@ ALGORITHMS["tqc"] = Algorithm(TQCConfig, "sb3_contrib.TQC", actions=_CONTINUOUS)
 
 
 @section
-class CrossQConfig(_EntropyKeys):
+class CrossQConfig(_SoftKeys):
     """The keys of CrossQ, which has no target networks."""
 
     learning_rate: Schedule = new_default(1e-3)
@@ -485,6 +546,23 @@ class CrossQConfig(_EntropyKeys):
 ALGORITHMS["crossq"] = Algorithm(
     CrossQConfig, "sb3_contrib.CrossQ", actions=_CONTINUOUS, has_convolutions=False
 )
+
+
+@section
+class XQCConfig(_EntropyKeys):
+    """The keys of XQC. Its atoms are `policy_kwargs.n_atoms` and `policy_kwargs.v_max`."""
+
+    learning_rate: Schedule = new_default(1e-3)
+    learning_starts: Count = new_default(1_000)
+    batch_size: PositiveCount = new_default(128)
+    ent_coef: NonNegative | AutoEntropy = new_default("auto_0.01")
+    tau: Fraction = setting(0.005, "How far each target update moves.")
+    policy_delay: PositiveCount = setting(
+        3, "Critic updates for each actor update.", affects_build=False
+    )
+
+
+ALGORITHMS["xqc"] = Algorithm(XQCConfig, "rlx.agents.XQC", actions=_CONTINUOUS)
 
 
 # Algorithms without gradients.

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from rlx.config.algorithms import OffPolicyConfig
+from rlx.config.algorithms import OffPolicyConfig, uses_priorities
 from rlx.config.environments import PythonConfig, family_of
 from rlx.config.rules import check_rules
 from rlx.config.schema import (
@@ -186,7 +186,7 @@ def _replay_buffer_keys(config: TrainConfig) -> list[str]:
         return []
     if family_of(config.env).stacks_frames:
         return ["n_envs", "algo.buffer_size", "algo.n_steps", "fast", "algo._target_"]
-    if algo.replay_buffer_class:
+    if algo.replay_buffer_class or uses_priorities(algo):
         return ["n_envs", "algo.buffer_size"]
     if algo.optimize_memory_usage:
         return ["n_envs", "algo.buffer_size", "algo.n_steps"]

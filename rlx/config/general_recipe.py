@@ -21,6 +21,17 @@ _EPISODES_PER_COPY, _LONG_EPISODE = 5, 10_000
 _MIN_UPDATES = 40  # of an on-policy run, whatever `algo.n_steps` is
 # VecNormalize's own values outweigh the variance of small numbers, such as 1e-4.
 _NEGLIGIBLE = 1e-20
+# From van Hasselt et al. (2019), arXiv 1906.05243. They were chosen for 100,000 steps.
+_SMALL_ATARI_BUDGET = 1_000_000
+_DATA_EFFICIENT_RAINBOW: dict[str, Any] = {
+    "algo.learning_rate": 1e-4,
+    "algo.learning_starts": 1_600,
+    "algo.train_freq": 1,
+    "algo.n_steps": 20,
+    "algo.target_update_interval": 2_000,
+    "algo.policy_kwargs.noise_std": 0.1,
+}
+_DATA_EFFICIENT_CNN = "rlx.agents.networks.DataEfficientCNN"
 
 
 class Part(enum.Enum):
@@ -72,8 +83,12 @@ def general_values(config: TrainConfig, task: Task) -> dict[str, Any]:
             _rollout(keys, _usual_rollout(config))
         case algorithms.OnPolicyConfig():
             _ppo(keys)
+        case algorithms.RainbowConfig():
+            _rainbow(keys)
         case algorithms.DQNConfig():
             _dqn(keys)
+        case algorithms.XQCConfig():
+            _xqc(keys)
         case algorithms.ContinuousConfig():
             _actor_critic(keys)
         case algorithms.ARSConfig():
@@ -88,12 +103,24 @@ def general_values(config: TrainConfig, task: Task) -> dict[str, Any]:
     return keys.chosen | {"tuned_by": credit}
 
 
+def data_efficient_values(config: TrainConfig) -> dict[str, Any]:
+    """Return the values that Rainbow takes on Atari if the budget is small, and else none."""
+    if config.total_timesteps > _SMALL_ATARI_BUDGET:
+        return {}
+    values = _DATA_EFFICIENT_RAINBOW | {"algo.buffer_size": max(config.total_timesteps, 100_000)}
+    has_own_extractor = any(key.startswith("features_") for key in config.algo.policy_kwargs)
+    if config.algo.policy in ("auto", "CnnPolicy") and not has_own_extractor:
+        values["algo.policy_kwargs.features_extractor_class"] = _DATA_EFFICIENT_CNN
+    chosen = {key: value for key, value in values.items() if config.origin(key) is Origin.DEFAULT}
+    return chosen | {"tuned_by": "data-efficient Rainbow (van Hasselt et al., 2019)"}
+
+
 def wants_copies(config: TrainConfig) -> bool:
     """Return whether the recipe is to choose `n_envs`, and may choose more than one."""
     algo = config.algo
     if isinstance(algo, algorithms.DQNConfig):
         # SB3 counts `train_freq` in episodes only on one copy, and many own buffers hold only one.
-        has_own_parts = algo._target_ or algo.replay_buffer_class
+        has_own_parts = algo._target_ or algorithms.has_own_buffer(algo)
         may_have_many = config.origin("algo.train_freq") is Origin.DEFAULT and not has_own_parts
     else:
         may_have_many = isinstance(algo, algorithms.OnPolicyConfig)
@@ -148,7 +175,8 @@ def _normalization(keys: _Keys) -> None:
         is_on = keys.choose("normalize.obs", True)
         if is_on and task.has_images:
             keys.choose("normalize.obs_keys", numbers)
-    if not keys.get("algo.alive_bonus_offset"):  # ARS adds that in the reward's own units.
+    # ARS adds its offset in the reward's own units. XQC and Rainbow scale rewards themselves.
+    if not (keys.get("algo.alive_bonus_offset") or algorithms.scales_rewards(config.algo)):
         keys.choose("normalize.reward", True)
     keys.choose("normalize.epsilon", _NEGLIGIBLE)
     keys.choose("normalize.prior_count", _NEGLIGIBLE)
@@ -248,8 +276,28 @@ def _dqn(keys: _Keys) -> None:
         keys.choose_layers("n_quantiles", 16)
     # SB3 has n-step returns only in its plain buffer, and a subclass's update may ignore them.
     others = "algo.replay_buffer_class", "algo.optimize_memory_usage", "algo._target_"
-    if "" in task.observations and not any(map(keys.get, others)):
+    is_plain = "" in task.observations and not any(map(keys.get, others))
+    if is_plain or algorithms.uses_priorities(config.algo):
         keys.choose("algo.n_steps", 2)
+
+
+def _rainbow(keys: _Keys) -> None:
+    n_envs = _copies(keys, 4 if wants_copies(keys.config) else 1)
+    _replay(keys, n_envs, steps_per_update=_power_of_two(keys.budget / 15_000, 1, 4))
+    keys.choose("algo.target_update_interval", _clip(keys.budget // 240, 100, 8_000))
+    if not keys.get("algo.noisy"):
+        keys.choose("algo.exploration_fraction", 0.2)
+    if keys.task.has_images:
+        keys.choose("algo.learning_rate", 1e-4)
+        return
+    keys.choose("algo.batch_size", 128)
+    keys.choose("algo.learning_rate", _falling_rate(keys, 2e-3, at_budget=60_000))
+
+
+def _xqc(keys: _Keys) -> None:
+    _replay(keys, keys.get("n_envs"), steps_per_update=1)
+    rate = 3e-4 if keys.task.has_images else 2e-3
+    keys.choose("algo.learning_rate", _falling_rate(keys, rate, at_budget=30_000))
 
 
 def _actor_critic(keys: _Keys) -> None:

@@ -55,6 +55,12 @@ class Recipe:
         has_zoo_entry = self._find(shipped_table(self.algo)) is not None
         return self.looks_at_task and (bool(self._find(_own_table(self.algo))) or not has_zoo_entry)
 
+    @property
+    def may_be_data_efficient(self) -> bool:
+        """Whether a small budget adds the values of data-efficient Rainbow."""
+        is_rainbow_on_atari = self.algo == "rainbow" and self.family == "atari"
+        return is_rainbow_on_atari and self.name == "rlx" and not self.zoo_file
+
     def values(self) -> dict[str, Any]:
         """Return the values that do not depend on a look at the environment, nested."""
         if self.zoo_file:

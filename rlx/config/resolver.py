@@ -45,7 +45,7 @@ from rlx.config.algorithms import MaskablePPOConfig, RecurrentPPOConfig, is_poli
 from rlx.config.changes import with_factory
 from rlx.config.demos import VALUES_WITH_DEMOS
 from rlx.config.environments import is_id
-from rlx.config.general_recipe import Task, general_values, wants_copies
+from rlx.config.general_recipe import Task, data_efficient_values, general_values, wants_copies
 from rlx.config.hydra_errors import hint_for_unknown_key, missing_option_error, plain_error
 from rlx.config.interpolation import Interpolator
 from rlx.config.recipes import Recipe
@@ -194,6 +194,8 @@ class Resolver:
         before is fitted.
         """
         recipe, may_choose_algo = resolved.recipe, not resolved.is_algo_chosen
+        if recipe.may_be_data_efficient:
+            return _with_recipe_values(resolved, data_efficient_values(resolved.draft))
         # No task with an entry has masks of its own, but a wrapper may add them.
         may_have_masks = recipe.looks_at_task and bool(resolved.tree.env.get("wrappers"))
         may_use_masks = may_choose_algo or "use_masks" in resolved.tree.algo
@@ -210,10 +212,7 @@ class Resolver:
         values = general_values(draft, task) if recipe.is_general else {}
         if _suits_recurrent_masks(draft, task):
             values["algo.use_masks"] = True
-        for key, value in values.items():
-            OmegaConf.update(resolved.tree, key, value, force_add=True)
-        origins = resolved.origins | dict.fromkeys(values, Origin.RECIPE)
-        return dataclasses.replace(resolved, origins=origins)
+        return _with_recipe_values(resolved, values)
 
     def choices(self, word: str, *, intervals: bool = True) -> list[str]:
         """Expand a sweep such as seed=0,1 into one word for each value.
@@ -417,6 +416,13 @@ def _recipe_for(draft: DictConfig) -> Recipe:
 
 def _id_or_none(choice: str) -> str | None:
     return choice if is_id(choice) else None
+
+
+def _with_recipe_values(resolved: Resolved, values: dict[str, Any]) -> Resolved:
+    for key, value in values.items():
+        OmegaConf.update(resolved.tree, key, value, force_add=True)
+    origins = resolved.origins | dict.fromkeys(values, Origin.RECIPE)
+    return dataclasses.replace(resolved, origins=origins)
 
 
 def _suit_demonstrations(tree: DictConfig, origins: dict[str, Origin]) -> None:

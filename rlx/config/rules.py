@@ -12,10 +12,14 @@ from rlx.config.algorithms import (
     A2CConfig,
     AlgoConfig,
     ARSConfig,
+    DQNConfig,
     GradientSharing,
     OffPolicyConfig,
+    XQCConfig,
     algorithm_of,
+    has_own_buffer,
     uses_her,
+    uses_priorities,
 )
 from rlx.config.environments import FAMILIES, family_of
 from rlx.config.sbatch import sbatch_problems
@@ -155,6 +159,25 @@ def _algorithm_problems(config: TrainConfig) -> Iterator[str]:
         by_episode = isinstance(algo.train_freq, tuple) and algo.train_freq[1] == "episode"
         if by_episode and config.n_envs > 1:
             yield "SB3 counts algo.train_freq in episodes only with n_envs=1. Count it in steps."
+        if uses_priorities(algo):
+            yield from _priority_problems(algo)
+    if isinstance(algo, XQCConfig) and algo.batch_size == 1:
+        yield "xqc normalises by the statistics of a batch. Set algo.batch_size to 2 or more."
+
+
+def _priority_problems(algo: OffPolicyConfig) -> Iterator[str]:
+    if not isinstance(algo, DQNConfig):
+        yield (
+            f"PrioritizedReplayBuffer is for dqn, qrdqn and rainbow, and {algo.name} would not use "
+            "its priorities. Leave out algo.replay_buffer_class."
+        )
+    if has_own_buffer(algo):
+        yield "rainbow has a replay buffer of its own. Leave out algo.replay_buffer_class."
+    if algo.optimize_memory_usage:
+        yield "Prioritised replay has no smaller form. Leave out algo.optimize_memory_usage."
+    for key, value in algo.replay_buffer_kwargs.items():
+        if key in ("alpha", "beta") and not (isinstance(value, int | float) and 0 <= value <= 1):
+            yield f"algo.replay_buffer_kwargs.{key}={value}: expected a number from 0 to 1."
 
 
 def _overridden_by_sb3(algo: AlgoConfig) -> Iterator[str]:
@@ -165,7 +188,7 @@ def _overridden_by_sb3(algo: AlgoConfig) -> Iterator[str]:
             "SB3 replaces algo.policy_kwargs.optimizer_kwargs with its own. "
             "Set algo.policy_kwargs.optimizer_class=RMSprop too."
         )
-    if isinstance(algo, OffPolicyConfig) and algo.n_steps > 1 and algo.replay_buffer_class:
+    if isinstance(algo, OffPolicyConfig) and algo.n_steps > 1 and has_own_buffer(algo):
         yield "algo.n_steps has no effect with algo.replay_buffer_class. Drop one of them."
 
 

@@ -18,7 +18,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from rlx.algorithms.sb3.mlp import Mlp
-from rlx.algorithms.sb3.namespaces import is_sb3_module
+from rlx.algorithms.sb3.namespaces import is_stock_module
 from rlx.analysis.text import printable
 from rlx.envs.adaptation import choice_counts
 from rlx.errors import InputError, RunError
@@ -63,7 +63,7 @@ def export_c(
     if compiler:
         with _compiled(compiler, source, code.prototype) as library:
             agreement = check.run(_row_by_row(functools.partial(_call, library, code, interface)))
-    elif not is_sb3_module(model.predict.__module__):
+    elif not is_stock_module(model.predict.__module__):
         raise InputError(
             f"{type(model).__name__} has a predict() of its own, so only playing the C file can "
             f"show that it acts as the policy. {failure}"
@@ -87,7 +87,7 @@ def _require_that_floats_suffice(interface: Interface, check: ExportCheck) -> No
     def rounded(arrays: Arrays) -> Arrays:
         return {name: x.astype(np.float32).astype(x.dtype) for name, x in arrays.items()}
 
-    if not is_sb3_module(interface.policy.model.predict.__module__):
+    if not is_stock_module(interface.policy.model.predict.__module__):
         return  # it may draw random numbers, and so differ from itself
     agreement = check.run(_row_by_row(lambda row: rounded(interface.ask_policy(rounded(row)))))
     if not agreement.is_close:

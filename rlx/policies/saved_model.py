@@ -22,7 +22,14 @@ from rlx.algorithms.policy import Policy
 from rlx.algorithms.rng import preserved_rng
 from rlx.algorithms.sb3.inference import build_for_inference, no_replay_buffer
 from rlx.algorithms.sb3.weights import Weights, adopt_policy_weights, restore_weights
-from rlx.config.algorithms import ALGORITHMS, AlgoConfig, Algorithm, algorithm_of, is_policy_path
+from rlx.config.algorithms import (
+    ALGORITHMS,
+    AlgoConfig,
+    Algorithm,
+    OffPolicyConfig,
+    algorithm_of,
+    is_policy_path,
+)
 from rlx.envs.vec_env import SpacesVecEnv
 from rlx.errors import InputError
 from rlx.policies.files import PolicyFiles
@@ -170,7 +177,7 @@ class SavedModel:
 
     def _rebuild_subclass(self, algo: AlgoConfig) -> BaseAlgorithm:
         # SB3's `load` would call the subclass with no environment and none of its own arguments.
-        no_buffer = {key: value for key, value in no_replay_buffer().items() if hasattr(algo, key)}
+        no_buffer = no_replay_buffer() if isinstance(algo, OffPolicyConfig) else {}
         env = SpacesVecEnv(self.attributes["n_envs"], *self.spaces)
         model = construct(dataclasses.replace(algo, **no_buffer), env, seed=None, device=HOST)
         vars(model).update(self._unpickle_with_code(*self.attributes))

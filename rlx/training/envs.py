@@ -11,7 +11,7 @@ from typing import Protocol
 
 import numpy as np
 
-from rlx.config.algorithms import algorithm_of, uses_her
+from rlx.config.algorithms import algorithm_of, has_own_buffer, uses_her
 from rlx.config.environments import SUCCESS_KEY
 from rlx.config.schema import TrainConfig
 from rlx.distributed.group import ProcessGroup
@@ -222,7 +222,7 @@ def _buffer_reads_infos(config: TrainConfig) -> bool:
     """Return whether the replay buffer may read more from `infos` than why an episode ended."""
     if uses_her(config.algo):
         return bool(getattr(config.algo, "replay_buffer_kwargs", {}).get("copy_info_dict"))
-    return bool(getattr(config.algo, "replay_buffer_class", None))
+    return has_own_buffer(config.algo)
 
 
 @contextlib.contextmanager

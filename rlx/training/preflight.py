@@ -19,7 +19,7 @@ from rlx.algorithms.policy import space_mismatches
 from rlx.algorithms.resources import check_buffers, refusing_huge_networks
 from rlx.algorithms.rng import preserved_rng
 from rlx.algorithms.sb3.callbacks import build_callbacks
-from rlx.config.algorithms import algorithm_of, uses_her
+from rlx.config.algorithms import algorithm_of, has_own_buffer, uses_her
 from rlx.config.environments import family_of
 from rlx.config.schema import TrainConfig
 from rlx.envs.adaptation import Adaptation
@@ -133,10 +133,10 @@ def _check_simulator(config: TrainConfig, facts: BatchFacts) -> None:
             f"{config.env.name} always has {facts.fixed_size} copies. Set "
             f"n_envs={facts.fixed_size}, or let it take their number as num_envs."
         )
-    has_own_buffer = getattr(config.algo, "replay_buffer_class", None) and not uses_her(config.algo)
+    is_unknown = has_own_buffer(config.algo) and not uses_her(config.algo)
     shares_rows = getattr(config.algo, "optimize_memory_usage", False)
-    if facts.has_reset_steps and config.n_envs > 1 and (has_own_buffer or shares_rows):
-        key = "replay_buffer_class" if has_own_buffer else "optimize_memory_usage"
+    if facts.has_reset_steps and config.n_envs > 1 and (is_unknown or shares_rows):
+        key = "replay_buffer_class" if is_unknown else "optimize_memory_usage"
         raise InputError(
             f"{config.env.name} spends a step on each reset, which rlx cannot keep out of the "
             f"buffer under algo.{key}. Leave that out, or have the simulator reset in SAME_STEP."

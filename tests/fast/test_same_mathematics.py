@@ -13,6 +13,10 @@ def assert_same_change(start, fast, stock):
     """Errors are measured against how far a tensor moved, which is far less than its size."""
     assert fast.keys() == stock.keys()
     for name, expected in stock.items():
+        if name.endswith(".2.running_mean"):
+            # XQC's first hidden layer has centred inputs and no bias, so its true mean is 0.
+            assert max(fast[name].abs().max(), expected.abs().max()) < 1e-7, name
+            continue
         moved = (expected - start.get(name, 0)).norm()
         assert (fast[name] - expected).norm() <= 2e-3 * moved + 2e-7 * expected.norm(), name
 

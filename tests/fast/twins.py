@@ -17,6 +17,8 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from torch import nn
 
+from rlx.agents import XQC, Rainbow
+from rlx.agents.networks import DataEfficientCNN
 from rlx.algorithms.acceleration import build_fast_agent, choose_fast_agent
 from rlx.algorithms.sb3.agents import adapter_for
 from rlx.config.algorithms import ALGORITHMS
@@ -177,11 +179,16 @@ _SMALL = {
     TD3: _REPLAY | {"tau": 0.1, "policy_kwargs": {"net_arch": [32, 16]}},
 }
 _SMALL |= {MaskablePPO: _SMALL[PPO], QRDQN: _SMALL[DQN], TQC: _SMALL[SAC], DDPG: _SMALL[TD3]}
+_SMALL |= {Rainbow: _SMALL[DQN], XQC: _SMALL[SAC]}
 _SMALL_CNN = {"features_extractor_kwargs": {"features_dim": 32}}
 # Adam's first steps are the sign of the gradient, which magnifies rounding where that is near 0.
 _STEADY = {"optimizer_kwargs": {"eps": 1e-4}}
 _WIDE = {"net_arch": [256, 256], **_STEADY}
 _OWN = {"features_extractor_class": OwnExtractor, "net_arch": [16], **_STEADY}
+_TILES = {"features_extractor_class": DataEfficientCNN, "net_arch": [16], **_STEADY}
+_PLAIN_RAINBOW = dict.fromkeys(
+    ["double", "dueling", "distributional", "noisy", "prioritized"], False
+)
 _SDE = {"use_sde": True, "sde_sample_freq": 4}
 
 
@@ -258,6 +265,26 @@ CASES = {
     "tqc": Case(TQC, VECTORS, FORCES, _policy(net_arch=[16], n_quantiles=7, n_critics=3)),
     "qrdqn": Case(QRDQN, VECTORS, CHOICES, _policy(n_quantiles=11)),
     "qrdqn-images": Case(QRDQN, IMAGES, CHOICES, _policy(n_quantiles=3, **_SMALL_CNN)),
+    "xqc": Case(XQC, VECTORS, FORCES, _policy(net_arch=[32, 17], **_STEADY)),
+    "xqc-n-step-normalized": Case(
+        XQC,
+        VECTORS,
+        FORCES,
+        {"n_steps": 3, "ent_coef": 0.3, "gradient_steps": 2, "policy_delay": 2}
+        | _policy(net_arch={"pi": [8], "qf": [70, 70, 9]}, n_critics=3, n_atoms=12, **_STEADY),
+        normalize=True,
+    ),
+    "xqc-parts": Case(XQC, PARTS, FORCES, _policy(net_arch=[8], v_max=1.0, **_STEADY)),
+    "rainbow": Case(Rainbow, VECTORS, CHOICES, {"gradient_steps": 2} | _policy(net_arch=[16, 9])),
+    "rainbow-parts": Case(Rainbow, GOALS, CHOICES, _policy(net_arch=[], n_atoms=7), normalize=True),
+    "rainbow-plain": Case(Rainbow, VECTORS, CHOICES, _PLAIN_RAINBOW | {"n_steps": 1}),
+    "rainbow-scalar": Case(Rainbow, VECTORS, CHOICES, {"distributional": False}),
+    "rainbow-one-stream": Case(Rainbow, VECTORS, CHOICES, {"dueling": False, "double": False}),
+    "rainbow-images": Case(Rainbow, IMAGES, CHOICES, _policy(net_arch=[8], **_SMALL_CNN)),
+    "rainbow-tiles": Case(Rainbow, IMAGES, CHOICES, _policy(**_TILES)),
+    "rainbow-own-extractor": Case(Rainbow, VECTORS, CHOICES, _policy(**_OWN)),
+    "sac-tiles": Case(SAC, IMAGES, FORCES, _policy(**_TILES)),
+    "a2c-tiles": Case(A2C, IMAGES, CHOICES, _policy(optimizer_class=RMSpropTFLike, **_TILES)),
     "maskable": Case(MaskablePPO, VECTORS, CHOICES),
     "maskable-levers": Case(MaskablePPO, PARTS, LEVERS),
     "maskable-switches": Case(MaskablePPO, VECTORS, SWITCHES),

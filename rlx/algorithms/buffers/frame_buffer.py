@@ -10,6 +10,7 @@ from gymnasium import spaces
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
+from rlx.agents.prioritized_replay import PrioritizedReplayBuffer
 from rlx.algorithms.host_memory import PinnedReplayBuffer
 
 _ROWS_PER_CHUNK = 256
@@ -163,7 +164,13 @@ class FrameBuffer(PinnedReplayBuffer):
 
     def _read(self, rows: np.ndarray, envs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the observations and next observations at pairs of a row and an environment."""
-        steps = self.added - 1 - (self.pos - 1 - rows) % self.buffer_size
+        return self._stacks(self._steps_in(rows), envs), self._read_next(rows, envs)
+
+    def _steps_in(self, rows: np.ndarray) -> np.ndarray:
+        return self.added - 1 - (self.pos - 1 - rows) % self.buffer_size
+
+    def _read_next(self, rows: np.ndarray, envs: np.ndarray) -> np.ndarray:
+        steps = self._steps_in(rows)
         next_stacks = self._stacks(steps + 1, envs)
         for index, key in enumerate(zip(steps.tolist(), envs.tolist(), strict=True)):
             if self.last_observations and key in self.last_observations:
@@ -171,7 +178,7 @@ class FrameBuffer(PinnedReplayBuffer):
                 next_stacks[index].flat = np.frombuffer(zlib.decompress(compressed), np.uint8)
             elif key in self.loose_ends:
                 next_stacks[index] = self.loose_ends[key]
-        return self._stacks(steps, envs), next_stacks
+        return next_stacks
 
     def _keep_loose_ends(self, obs: np.ndarray) -> None:
         """Keep a truncated episode's last observation, before the next episode's replaces it."""
@@ -198,3 +205,17 @@ class FrameBuffer(PinnedReplayBuffer):
         stacks = self.frames[rows, envs[:, None]]
         stacks[positions < self.blanks[rows[:, -1], envs][:, None]] = 0
         return stacks
+
+
+class PrioritizedFrameBuffer(PrioritizedReplayBuffer, FrameBuffer):
+    """Prioritised replay that stores each frame once."""
+
+    def observations_at(self, rows: np.ndarray, envs: np.ndarray) -> np.ndarray:
+        if not self.stores_frames:
+            return super().observations_at(rows, envs)
+        return self._stacks(self._steps_in(rows), envs)
+
+    def next_observations_at(self, rows: np.ndarray, envs: np.ndarray) -> np.ndarray:
+        if not self.stores_frames:
+            return super().next_observations_at(rows, envs)
+        return self._read_next(rows, envs)

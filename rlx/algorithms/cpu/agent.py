@@ -2,12 +2,13 @@
 
 import contextlib
 import logging
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
 from rlx.algorithms.cpu.networks.convolutions import CnnExtractor, ContiguousWeights
-from rlx.algorithms.cpu.networks.extractors import TorchExtractor
+from rlx.algorithms.cpu.networks.extractors import Extractor, TorchExtractor
 from rlx.algorithms.cpu.networks.parameters import FlatOptimizer
 from rlx.algorithms.cpu.networks.policies import Network
 from rlx.algorithms.cpu.watch import ModelWatch
@@ -31,6 +32,14 @@ class FastAgent(SB3Agent):
 
     has_callbacks = False  # True once `running_callbacks` has been called
     _callbacks_have_run = False  # since the last check of the model
+
+    @staticmethod
+    def unsupported_option(extractor: type[Extractor], options: Mapping[str, Any]) -> str | None:
+        """Name what this agent does not cover in a policy with these `policy_kwargs`, if anything.
+
+        `acceleration.py` checks the limits that all fast agents have.
+        """
+        return None
 
     def running_callbacks(self) -> contextlib.AbstractContextManager[object]:
         self.has_callbacks = True

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3 import DQN
 
+from rlx.agents.prioritized_replay import PrioritizedReplayBuffer
 from rlx.algorithms.cpu.networks.extractors import Observations
 from rlx.algorithms.cpu.networks.policies import FeedForward
 from rlx.algorithms.cpu.off_policy import (
@@ -36,15 +37,19 @@ class FastDQNAgent(FastOffPolicyAgent):
         self.networks, self.optimizers = [self.q_net, self.target_net], [self.q_net.optimizer]
 
     def explore(self, observations: Observations) -> np.ndarray:
-        model = self.model
-        if np.random.rand() < model.exploration_rate:
-            return np.array([model.action_space.sample() for _ in range(model.n_envs)])
+        if np.random.rand() < self.model.exploration_rate:
+            return random_actions(self.model)
         return _greedy_actions(self._q_values(self.q_net(observations)))
 
     def fast_update(self, gradient_steps: int, batch_size: int) -> History:
-        losses = []
+        losses, buffer = [], self.replay_buffer
+        prioritized = buffer if isinstance(buffer, PrioritizedReplayBuffer) else None
+        batch: Any
         for _ in range(gradient_steps):
-            batch = self.sample_minibatch(batch_size)
+            if prioritized:
+                indices, batch = prioritized.sample_by_priority(batch_size, self.model)
+            else:
+                batch = self.sample_minibatch(batch_size)
             rows, actions = np.arange(len(batch.rewards)), batch.actions.ravel().astype(np.int64)
 
             # target = r + gamma * max over a' of Q_target(s', a')
@@ -53,8 +58,12 @@ class FastDQNAgent(FastOffPolicyAgent):
 
             # Only the Q values of the actions that were taken have a gradient.
             outputs, backward = self.q_net.forward(batch.observations)
-            loss, q_grad = self._loss(self._q_values(outputs)[rows, :, actions], targets)
+            q_values = self._q_values(outputs)[rows, :, actions]
+            loss, q_grad = self._loss(q_values, targets)
             losses.append(loss)
+            if prioritized:
+                q_grad *= batch.weights
+                prioritized.update_priorities(indices, (targets - q_values).mean(axis=1))
             output_grad = np.zeros_like(outputs)
             self._q_values(output_grad)[rows, :, actions] = q_grad
             backward(output_grad)
@@ -84,6 +93,11 @@ class FastQRDQNAgent(FastDQNAgent):
         # QR-DQN sums over the quantiles, where the loss takes their mean.
         loss, grad = quantile_huber_loss(q_values, targets)
         return loss * self.model.n_quantiles, grad * self.model.n_quantiles
+
+
+def random_actions(model: DQN) -> np.ndarray:
+    """Return a random action for each environment, from the generator that SB3 draws from."""
+    return np.array([model.action_space.sample() for _ in range(model.n_envs)])
 
 
 def _greedy_actions(q_values: np.ndarray) -> np.ndarray:

@@ -21,7 +21,7 @@ from rlx.algorithms.cpu.on_policy import (
 )
 from rlx.algorithms.cpu.ppo import FastPPOAgent, _Minibatch
 from rlx.algorithms.sb3.agents import OnPolicyAgent
-from rlx.algorithms.sb3.namespaces import is_sb3_module
+from rlx.algorithms.sb3.namespaces import is_stock_module
 from rlx.algorithms.sb3.recurrent_masks import current_masks, uses_masks
 from rlx.distributed.gradients import flat_gradient, replaced
 from rlx.distributed.group import SINGLE_PROCESS, ProcessGroup
@@ -46,7 +46,7 @@ class FastRecurrentPPOAgent(FastPPOAgent):
         # sb3-contrib pads each sequence with blank observations. Only an extractor that mixes the
         # rows of a batch or draws noise can tell, as a user's may with batch norm or dropout.
         module_name = type(model.policy.features_extractor).__module__
-        is_known = is_sb3_module(module_name) or module_name.startswith("rlx.")
+        is_known = is_stock_module(module_name) or module_name.startswith("rlx.")
         self._pads_observations = (
             isinstance(self.network.extractor, TorchExtractor) and not is_known
         )

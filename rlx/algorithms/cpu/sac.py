@@ -23,6 +23,32 @@ from rlx.algorithms.cpu.replay_sampler import Minibatch
 from rlx.distributed.group import SINGLE_PROCESS, ProcessGroup
 
 
+class EntropyCoefficient:
+    """SAC's `alpha`, which is fixed or learnt."""
+
+    def __init__(self, model: SAC) -> None:
+        self._model = model
+        self.optimizers: list[FlatOptimizer] = []  # one, if it is learnt
+        if model.ent_coef_optimizer is not None:
+            self.optimizers.append(FlatOptimizer(model.ent_coef_optimizer))
+            flat = self.optimizers[0].flat
+            self._log_alpha, self._log_alpha_grad = flat.values.numpy(), flat.grad.numpy()
+
+    def value(self) -> float:
+        """Return alpha."""
+        if self.optimizers:
+            return math.exp(self._log_alpha.item())
+        return self._model.ent_coef_tensor.item()
+
+    def update(self, mean_log_prob: float, history: History) -> None:
+        """If alpha is learnt, take a step on -log(alpha) * (log pi(a | s) + target entropy)."""
+        if self.optimizers:
+            grad = -(mean_log_prob + float(self._model.target_entropy))
+            history["ent_coef_loss"].append(self._log_alpha.item() * grad)
+            self._log_alpha_grad[0] = grad
+            self.optimizers[0].step()
+
+
 class FastSACAgent(FastOffPolicyAgent):
     """Soft Actor-Critic (Haarnoja et al., 2018). `alpha` is the entropy coefficient, `ent_coef`."""
 
@@ -32,13 +58,8 @@ class FastSACAgent(FastOffPolicyAgent):
         super().__init__(model, group)
         self.actor, self.critics = SquashedActor(model.policy), Critics(model.policy)
         self.networks = [self.actor, self.critics, self.critics.target]
-        self.optimizers = [self.actor.optimizer, self.critics.optimizer]
-        self.alpha_optimizer = None
-        if model.ent_coef_optimizer is not None:
-            self.alpha_optimizer = FlatOptimizer(model.ent_coef_optimizer)
-            self.optimizers.append(self.alpha_optimizer)
-            flat = self.alpha_optimizer.flat
-            self._log_alpha, self._log_alpha_grad = flat.values.numpy(), flat.grad.numpy()
+        self.alpha = EntropyCoefficient(model)
+        self.optimizers = [self.actor.optimizer, self.critics.optimizer, *self.alpha.optimizers]
 
     def explore(self, observations: Observations) -> np.ndarray:
         return self.actor.act(observations)
@@ -54,7 +75,8 @@ class FastSACAgent(FastOffPolicyAgent):
                 batch.observations, batch.next_observations
             )
             mean_log_prob = sum(log_probs[:n, 0].tolist()) / n
-            alpha = self._update_alpha(mean_log_prob, history)
+            alpha = self.alpha.value()
+            self.alpha.update(mean_log_prob, history)
             history["ent_coef"].append(alpha)
 
             # The critics learn r + gamma * (min Q_target(s', a') - alpha * log pi(a' | s')).
@@ -81,18 +103,6 @@ class FastSACAgent(FastOffPolicyAgent):
                 copy_batch_norm_stats(model.batch_norm_stats, model.batch_norm_stats_target)
         self.n_updates += gradient_steps
         return history
-
-    def _update_alpha(self, mean_log_prob: float, history: History) -> float:
-        """Take a step on alpha if it is learned, and return its value before that step."""
-        if self.alpha_optimizer is None:
-            return self.model.ent_coef_tensor.item()
-        # loss = -log(alpha) * (log pi(a | s) + target entropy)
-        log_alpha = self._log_alpha.item()
-        grad = -(mean_log_prob + float(self.model.target_entropy))
-        history["ent_coef_loss"].append(log_alpha * grad)
-        self._log_alpha_grad[0] = grad
-        self.alpha_optimizer.step()
-        return math.exp(log_alpha)
 
     # TQC overrides the next three methods. Q values have the shape (critic, sample, quantile).
 

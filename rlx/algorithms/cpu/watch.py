@@ -89,6 +89,12 @@ class ModelWatch:
         # class may change, since the fast paths sample an unknown class through its own methods.
         self._objects = [s.owner for s in objects if not isinstance(s.owner, ReplayBuffer)]
         self._weights = list(trained_tensors(model).values())
+        # Running statistics, and the atoms of a distribution.
+        self._modules_with_buffers = [
+            owner
+            for owner in self._objects
+            if isinstance(owner, torch.nn.Module) and list(owner.buffers(recurse=False))
+        ]
         group_lists = [optimizer.param_groups for _, optimizer in optimizers]
         parameter_lists = [group["params"] for groups in group_lists for group in groups]
         critic_lists = [owner.q_networks for owner in self._objects if hasattr(owner, "q_networks")]
@@ -125,7 +131,9 @@ class ModelWatch:
         return None
 
     def _acting_fingerprint(self) -> list[object]:
-        return [*map(torch.Tensor.data_ptr, self._weights), *map(type, self._objects)]
+        buffers = (each for owner in self._modules_with_buffers for each in owner.buffers(False))
+        tensors = chain(self._weights, buffers)
+        return [*map(torch.Tensor.data_ptr, tensors), *map(type, self._objects)]
 
     def _update_fingerprint(self) -> list[object]:
         return [

@@ -6,6 +6,7 @@ action noise on entry. No callback therefore sits at a point from which a resume
 
 import contextlib
 import copy
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
@@ -19,11 +20,14 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.type_aliases import TrainFreq
 
+from rlx.agents.prioritized_replay import PrioritizedReplayBuffer, train_by_priority
+from rlx.agents.rainbow import Rainbow
 from rlx.algorithms.action_scale import ActionScale
 from rlx.algorithms.agent import Agent
 from rlx.algorithms.host_memory import HOST, copy_to
 from rlx.algorithms.reset_steps import ResetSteps
 from rlx.algorithms.rng import rng_state
+from rlx.algorithms.sb3 import prioritized_dqn
 from rlx.algorithms.sb3.recurrent_masks import masking_rollouts, masking_updates, uses_masks
 from rlx.algorithms.sb3.weights import overriding_methods
 from rlx.distributed import gradients
@@ -360,7 +364,14 @@ class OffPolicyAgent(SB3Agent):
 
     def train(self, gradient_steps: int, batch_size: int) -> None:
         """Take gradient steps on minibatches from the replay buffer."""
-        self.model.train(gradient_steps=gradient_steps, batch_size=batch_size)
+        model = self.model
+        if isinstance(self.replay_buffer, PrioritizedReplayBuffer) and not isinstance(
+            model, Rainbow
+        ):
+            losses = functools.partial(prioritized_dqn.losses_and_errors, model)
+            train_by_priority(model, losses, gradient_steps, batch_size)
+        else:
+            model.train(gradient_steps=gradient_steps, batch_size=batch_size)
 
     def before_optimizer_step(
         self, optimizer: torch.optim.Optimizer, hook: Callable[[], None]

@@ -12,7 +12,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from torch import Tensor, nn
 
-from rlx.algorithms.sb3.namespaces import is_sb3_module
+from rlx.algorithms.sb3.namespaces import is_stock_module
 from rlx.algorithms.sb3.recurrent_masks import masking
 
 
@@ -23,6 +23,7 @@ def no_replay_buffer() -> dict[str, Any]:
         "replay_buffer_class": None,
         "replay_buffer_kwargs": {},  # SB3 writes into this, so each model needs a new one.
         "optimize_memory_usage": False,
+        "n_steps": 1,
     }
 
 
@@ -33,7 +34,7 @@ def has_own_distribution(policy: Any) -> bool:
         type(policy.action_dist) in (DiagGaussianDistribution, StateDependentNoiseDistribution)
         and type(policy.action_net) is nn.Linear
         and policy.action_net.bias is not None
-        and all(is_sb3_module(getattr(policy, name).__module__) for name in methods)
+        and all(is_stock_module(getattr(policy, name).__module__) for name in methods)
     )
 
 

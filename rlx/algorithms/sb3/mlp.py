@@ -15,7 +15,7 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from stable_baselines3.td3.policies import TD3Policy
 from torch import nn
 
-from rlx.algorithms.sb3.namespaces import is_sb3_module
+from rlx.algorithms.sb3.namespaces import is_stock_module
 from rlx.errors import InputError
 
 # The methods of SB3's networks and distributions that a deterministic action passes through.
@@ -96,7 +96,7 @@ def _require_sb3_methods(*parts: object) -> None:
             method = getattr(part, name, None)
             module = getattr(method, "__module__", "")
             # torch's own `forward` is a placeholder, in a network that SB3 never calls that way.
-            if method and not (is_sb3_module(module) or module == nn.Module.__module__):
+            if method and not (is_stock_module(module) or module == nn.Module.__module__):
                 raise UnsupportedNetwork(f"code of its own in {type(part).__name__}.{name}")
 
 

@@ -32,7 +32,7 @@ _RUNNING_STATE = {
         *("timeouts", "episode_starts", "values", "log_probs", "advantages", "returns"),
         *("pos", "full", "generator_ready", "mask_dims", "pad", "pad_and_flatten"),
         *("hidden_states_pi", "cell_states_pi", "hidden_states_vf", "cell_states_vf"),
-        "seq_start_indices",
+        *("seq_start_indices", "priorities"),
         # A FrameBuffer's own attributes.
         *("added", "frames", "blanks", "stack_size", "loose_ends", "last_observations"),
     },
@@ -73,7 +73,7 @@ def namespaces(model: BaseAlgorithm) -> list[Namespace]:
         # vars() gives only a read-only view of a class's dict.
         (entries,) = gc.get_referents(vars(cls))
         found.append(Namespace(f"{cls.__module__}.{cls.__qualname__}", Kind.CODE, cls, entries))
-    sb3_modules = [cls.__module__ for cls in classes if is_sb3_module(cls.__module__)]
+    sb3_modules = [cls.__module__ for cls in classes if is_stock_module(cls.__module__)]
     for name in dict.fromkeys([*sb3_modules, _TORCH_FUNCTIONS]):
         found.append(Namespace(name, Kind.CODE, sys.modules[name], vars(sys.modules[name])))
     for name in _TORCH_MODULES:
@@ -99,12 +99,12 @@ def is_foreign_function(value: object) -> bool:
     if not inspect.isfunction(value):
         return False
     package = value.__globals__.get("__name__", "").partition(".")[0]
-    return not (is_sb3_module(package) or package in _LIBRARIES)
+    return not (is_stock_module(package) or package in _LIBRARIES)
 
 
-def is_sb3_module(module_name: str) -> bool:
-    """Return whether a Python module belongs to SB3 or sb3-contrib."""
-    return module_name.partition(".")[0] in ("stable_baselines3", "sb3_contrib")
+def is_stock_module(module_name: str) -> bool:
+    """Return whether a Python module belongs to SB3, to sb3-contrib or to rlx's own algorithms."""
+    return f"{module_name}.".startswith(("stable_baselines3.", "sb3_contrib.", "rlx.agents."))
 
 
 def _walk(path: str, owner: object, seen: set[int]) -> Iterator[Namespace]:

@@ -101,6 +101,9 @@ class _Constructor:
         self._algo, self._env = algo, env
         self._cls, self._stock = algorithm_class(algo), stock_class(algo)
         self._accepted, self._stock_keys = keywords_of(self._cls), keywords_of(self._stock)
+        # Reversed, so that a class's own default wins over that of its base.
+        parameters = reversed(list(constructor_parameters(self._stock)))
+        self._stock_defaults = {parameter.name: parameter.default for _, parameter in parameters}
         self._given = subclass_kwargs(algo) | {"env": env}
         self._by_position = False
         self._aliases = self._find_aliases()
@@ -110,13 +113,13 @@ class _Constructor:
     def own_defaults(self) -> Arguments:
         """The values that the subclass itself gives to SB3's arguments."""
         found = _signature_defaults(self._cls, self._stock) | self._arrived
-        usual = inspect.signature(self._stock.__init__).parameters
+        usual = self._stock_defaults
         return {
             key: value
             for key, value in found.items()
             if key in usual and key not in (*self._given, "seed", "device")
             # `policy_kwargs=None` is how a signature says that it has no value.
-            if not (usual[key].default is None and (value is None or _is_same(value, {})))
+            if not (usual[key] is None and (value is None or _is_same(value, {})))
         }
 
     def construct(self, arguments: Arguments) -> BaseAlgorithm:
@@ -138,7 +141,7 @@ class _Constructor:
         """Return rlx's value for one of SB3's arguments."""
         if key in argument_keys(self._algo):
             return argument(self._algo, key, self._env)
-        return inspect.signature(self._stock).parameters[key].default
+        return self._stock_defaults[key]
 
     def _find_aliases(self) -> dict[str, str]:
         """Return the subclass's own names for `policy` and `env`, if it has any."""
@@ -229,7 +232,8 @@ class _Constructor:
             if type(model) is not self._cls:  # the subclass is building another model, a teacher
                 return original(model, *positional, **keywords)
             bound = inspect.signature(original).bind_partial(model, *positional, **keywords)
-            return original(model, **change(dict(list(bound.arguments.items())[1:])))
+            names = list(bound.arguments)[1 : 1 + len(positional)]
+            return original(model, **change(dict(zip(names, positional, strict=True)) | keywords))
 
         stock.__init__ = intercept
         try:

@@ -3,10 +3,10 @@
 On a small network, autograd and torch's module calls cost ten times as much as the arithmetic.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 from rlx.algorithms.cpu.networks import kernels
 from rlx.algorithms.cpu.networks.kernels import Pointer, ffi, floats
@@ -27,6 +27,9 @@ _MAX_SHARDED_PARAMETERS = 1 << 15
 _MIN_SHARD_ROWS = 128
 _MAX_SHARDS = 32
 
+# For some parameters, the arrays that stand for their values and for their gradient.
+Substitutes = Mapping[Tensor, tuple[np.ndarray, np.ndarray]]
+
 
 class MlpPass:
     """The arrays of a forward and a backward pass. The next batch of the same size reuses them."""
@@ -43,7 +46,7 @@ class MlpPass:
         self.inputs = np.empty(input_shape, np.float32)
         self.input_grad = np.empty((*rows, input_width), np.float32)
         # All layers' activations, and then their gradients.
-        self._memory = [_aligned_array(n_members * batch_size * sum(widths)) for _ in range(2)]
+        self._memory = [aligned_array(n_members * batch_size * sum(widths)) for _ in range(2)]
 
         # `latent` is the last layer's input. A network without layers returns its inputs.
         self.latent = self.outputs = self.inputs
@@ -64,7 +67,7 @@ class MlpPass:
         if n_parameters <= _MAX_SHARDED_PARAMETERS:
             n_shards = min(batch_size // _MIN_SHARD_ROWS, _MAX_SHARDS)
         size = n_members * n_shards * n_parameters if n_shards > 1 else 0
-        self._shard_grads = _aligned_array(size)
+        self._shard_grads = aligned_array(size)
 
         fields = {
             "layers": layers,
@@ -90,17 +93,23 @@ class Mlp:
     outputs have a leading axis for the members.
 
     The results are overwritten by the next batch of the same size. With `for_acting`, a batch of a
-    few rows is computed faster, but is rounded differently from a large one.
+    few rows is computed faster, but is rounded differently from a large one. A convolution
+    counts as the linear layer that it applies to one patch.
     """
 
     def __init__(
-        self, flat: FlatParameters, *members: Iterable[nn.Module], for_acting: bool = False
+        self,
+        flat: FlatParameters,
+        *members: Iterable[nn.Module],
+        for_acting: bool = False,
+        substitutes: Substitutes | None = None,
     ) -> None:
-        self._flat = flat  # The C structs point into its memory.
+        # The C structs point into the memory of these two.
+        self._flat, self._substitutes = flat, substitutes or {}
         self._library = kernels.library()
         self._n_members = len(members)
         self._for_acting = for_acting
-        layers = [layer for member in members for layer in _describe_layers(member, flat)]
+        layers = [layer for member in members for layer in self._describe_layers(member)]
         self._layers = ffi.new("DenseLayer[]", layers)
         self._passes: dict[tuple[int, ...], MlpPass] = {}
 
@@ -156,6 +165,21 @@ class Mlp:
             return output_grad
         return mlp_pass.input_grad[0, :rows] if self._n_members > 1 else mlp_pass.input_grad[:rows]
 
+    def _describe_layers(self, modules: Iterable[nn.Module]) -> list[dict[str, object]]:
+        """Return the fields of a C `DenseLayer` for each linear module and its activation."""
+        layers: list[dict[str, object]] = []
+        for module in modules:
+            if isinstance(module, nn.Linear | nn.Conv2d):
+                outputs = len(module.weight)
+                layers.append({"inputs": module.weight.numel() // outputs, "outputs": outputs})
+                for name in "weight", "bias":
+                    parameter = module.get_parameter(name)
+                    arrays = self._substitutes.get(parameter) or self._flat.arrays(parameter)
+                    layers[-1][name], layers[-1][f"{name}_grad"] = map(floats, arrays)
+            else:
+                layers[-1]["activation"] = getattr(self._library, ACTIVATIONS[type(module)])
+        return layers
+
 
 def as_floats(array: np.ndarray, size: int) -> Pointer:
     """Point at `size` values of float32 for C code to read. Convert the array if it has to."""
@@ -164,23 +188,8 @@ def as_floats(array: np.ndarray, size: int) -> Pointer:
     return floats(np.ascontiguousarray(array, np.float32))
 
 
-def _aligned_array(size: int) -> np.ndarray:
+def aligned_array(size: int) -> np.ndarray:
     """Return float32 memory that starts a cache line, so that few vectors straddle two lines."""
     memory = np.empty(size + _CACHE_LINE_BYTES // 4, np.float32)
     start = -memory.ctypes.data % _CACHE_LINE_BYTES // 4
     return memory[start : start + size]
-
-
-def _describe_layers(modules: Iterable[nn.Module], flat: FlatParameters) -> list[dict[str, object]]:
-    """Return the fields of a C `DenseLayer` for each linear module and the activation after it."""
-    layers: list[dict[str, object]] = []
-    for module in modules:
-        if isinstance(module, nn.Linear):
-            layer: dict[str, object] = {}
-            layer["inputs"], layer["outputs"] = module.in_features, module.out_features
-            layer["weight"], layer["weight_grad"] = map(floats, flat.arrays(module.weight))
-            layer["bias"], layer["bias_grad"] = map(floats, flat.arrays(module.bias))
-            layers.append(layer)
-        else:
-            layers[-1]["activation"] = getattr(kernels.library(), ACTIVATIONS[type(module)])
-    return layers

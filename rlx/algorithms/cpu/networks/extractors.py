@@ -11,7 +11,9 @@ from stable_baselines3.common import torch_layers
 from stable_baselines3.common.policies import BaseModel
 from stable_baselines3.common.preprocessing import is_image_space
 
+from rlx.agents.networks import DataEfficientCNN
 from rlx.algorithms.cpu.networks.convolutions import CnnExtractor, Forward
+from rlx.algorithms.cpu.networks.tiles import TileExtractor
 from rlx.envs.vector.base import map_nested
 
 # A batch of observations: an array, or for a Dict space a dict of arrays. Only the space tells
@@ -97,6 +99,8 @@ def choose_extractor(space: Space[Any], policy_kwargs: Mapping[str, Any]) -> typ
         return FlattenExtractor
     if sb3_class is torch_layers.NatureCNN and scales_pixels:
         return CnnExtractor
+    if sb3_class is DataEfficientCNN and scales_pixels:
+        return TileExtractor
     return TorchExtractor
 
 

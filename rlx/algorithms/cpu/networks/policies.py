@@ -15,6 +15,7 @@ from stable_baselines3.td3.policies import TD3Policy
 from torch import nn
 from torch.optim import Optimizer
 
+from rlx.agents.networks import DataEfficientCNN
 from rlx.algorithms.cpu.networks import distributions, kernels
 from rlx.algorithms.cpu.networks.convolutions import CnnExtractor, Forward, reorder_weights
 from rlx.algorithms.cpu.networks.dense import Mlp, MlpPass, as_floats
@@ -28,6 +29,7 @@ from rlx.algorithms.cpu.networks.extractors import (
 )
 from rlx.algorithms.cpu.networks.kernels import floats
 from rlx.algorithms.cpu.networks.parameters import FlatOptimizer, FlatParameters
+from rlx.algorithms.cpu.networks.tiles import TileExtractor
 
 # SB3 adds this to keep the logarithm of tanh's slope finite.
 _EPSILON = 1e-6
@@ -63,6 +65,9 @@ class Network:
         if extractor_class is CnnExtractor:
             assert isinstance(module, NatureCNN) and space.shape is not None
             self.extractor = CnnExtractor(module, self.flat, space.shape)
+        elif extractor_class is TileExtractor:
+            assert isinstance(module, DataEfficientCNN) and space.shape is not None
+            self.extractor = TileExtractor(module, self.flat, space.shape)
         elif extractor_class is TorchExtractor:
             self.extractor = TorchExtractor(model)
         else:
@@ -244,7 +249,7 @@ class SquashedActor(Network):
         actor = policy.actor
         super().__init__(policy, actor, actor.optimizer)
         self._body = Mlp(self.flat, actor.latent_pi, for_acting=True)
-        head_class = _StateDependentHead if actor.use_sde else _GaussianHead
+        head_class = _StateDependentHead if actor.use_sde else GaussianHead
         self._head = head_class(policy, self.flat)
 
     def act(self, observations: Observations) -> np.ndarray:
@@ -271,7 +276,7 @@ class SquashedActor(Network):
         return actions, log_probs, backward
 
 
-class _GaussianHead:
+class GaussianHead:
     """SAC's usual head, which computes a mean and a standard deviation for each action."""
 
     def __init__(self, policy: SACPolicy, flat: FlatParameters) -> None:
@@ -281,15 +286,17 @@ class _GaussianHead:
         self._noise, self._library = Noise(), kernels.library()
 
     def act(self, latent: np.ndarray) -> np.ndarray:
+        """Draw one action for each row."""
         noise = self._noise((len(latent), self._action_dim))
         return self._squash(self._mean_and_log_std.forward(latent), noise)[0]
 
     def sample(self, latent: np.ndarray, batch_size: int) -> _HeadSample:
+        """Draw actions for one or more batches. Only the first batch has a backward pass."""
         mlp_pass, shape = self._mean_and_log_std.forward(latent), (batch_size, self._action_dim)
-        # SB3 draws the noise for each of the two batches separately.
-        noise = np.empty((2 * batch_size, self._action_dim), np.float32)
-        noise[:batch_size] = self._noise(shape)
-        noise[batch_size:] = self._noise(shape)
+        # SB3 draws the noise for each batch separately.
+        noise = np.empty((len(latent), self._action_dim), np.float32)
+        for start in range(0, len(latent), batch_size):
+            noise[start : start + batch_size] = self._noise(shape)
         actions, log_probs = self._squash(mlp_pass, noise)
 
         def backward(action_grad: np.ndarray, log_prob_grad: float) -> np.ndarray:

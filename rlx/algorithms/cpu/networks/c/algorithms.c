@@ -14,11 +14,6 @@ void discounted_cumsum(float *values, const float *discounts, int64_t n_steps, i
 
 /* ---- PPO's loss ---- */
 
-INLINE float clamp(float value, float low, float high) {
-    value = value < low ? low : value;
-    return value > high ? high : value;
-}
-
 PpoMetrics ppo_loss(const float *log_probs, const float *old_log_probs, const float *advantages,
                     const float *values, const float *old_values, const float *returns,
                     int64_t batch_size, double clip_range, double clip_range_vf, double vf_coef,

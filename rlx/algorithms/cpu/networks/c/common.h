@@ -10,6 +10,7 @@
 #pragma GCC visibility push(default)
 #include "../avx512.h"
 #include "../kernels.h"
+#include "../layers.h"
 #include "../lstm.h"
 #include "../normalization.h"
 #pragma GCC visibility pop
@@ -64,10 +65,33 @@ INLINE Range split_range(int64_t length, int64_t part, int64_t parts) {
 /* The comparison is this way round so that a NaN stays a NaN. */
 INLINE float relu(float value) { return value < 0 ? 0 : value; }
 
-/* exp(x) - 1 in a form that the compiler can vectorise, for the range in which tanh and ELU vary.
- * With x = n ln 2 + r, exp(x) is 2^n exp(r), and r is small enough for a short series. */
-INLINE float fast_expm1(float x) {
-    x = x < -20 ? -20 : x > 20 ? 20 : x;
+INLINE float clamp(float value, float low, float high) {
+    value = value < low ? low : value;
+    return value > high ? high : value;
+}
+
+/* The compiler vectorises a sum only if it is written with a partial sum for each lane. */
+INLINE float dot(const float *left, const float *right, int64_t count) {
+    Vector sums = {0};
+    float total = 0;
+    int64_t i = 0;
+    for (; i + LANES <= count; i += LANES)
+        sums += *(const Vector *)(left + i) * *(const Vector *)(right + i);
+    for (; i < count; i++)
+        total += left[i] * right[i];
+    for (int lane = 0; lane < LANES; lane++)
+        total += sums[lane];
+    return total;
+}
+
+/* exp(x) = power * (1 + series) */
+typedef struct {
+    float power, series;
+} Exponential;
+
+/* exp(x) in a form that the compiler can vectorise. With x = n ln 2 + r, exp(x) is 2^n exp(r), and
+ * r is small enough for a short series. */
+INLINE Exponential split_exp(float x) {
     /* Adding this rounds to a whole number, and leaves n + 127 in the float's lowest bits. */
     const float rounder = 0x1.8p23f + 127;
     union {
@@ -77,8 +101,19 @@ INLINE float fast_expm1(float x) {
     const float n = power.value - rounder, r = x - n * 0.693359375f + n * 2.12194440e-4f;
     power.bits <<= 23;
     const float tail = 1 / 24.f + r * (1 / 120.f + r * (1 / 720.f + r * (1 / 5040.f)));
-    const float series = r + r * r * (1 / 2.f + r * (1 / 6.f + r * tail));
-    return power.value * series + (power.value - 1);
+    return (Exponential){power.value, r + r * r * (1 / 2.f + r * (1 / 6.f + r * tail))};
+}
+
+/* exp(x) - 1, for the range in which tanh and ELU vary. */
+INLINE float fast_expm1(float x) {
+    const Exponential parts = split_exp(x < -20 ? -20 : x > 20 ? 20 : x);
+    return parts.power * parts.series + (parts.power - 1);
+}
+
+/* exp(x) for x up to 0. Far below, it stays large enough for its products not to be subnormal. */
+INLINE float fast_exp(float x) {
+    const Exponential parts = split_exp(x < -30 ? -30 : x);
+    return parts.power * parts.series + parts.power;
 }
 
 INLINE float fast_tanh(float x) {
