@@ -42,6 +42,14 @@ dqn, qrdqn:
   algo.exploration_fraction: interval(0.02,0.5)
   algo.exploration_final_eps: interval(0.0,0.2)
 
+rainbow:
+  algo.learning_rate: *rate
+  algo.gamma: *gamma
+  algo.batch_size: [32, 64, 128]
+  algo.n_steps: [1, 3, 5, 10, 20]
+  algo.target_update_interval: tag(log,int(interval(10,10000)))
+  algo.policy_kwargs.noise_std: interval(0.1,1.0)
+
 sac, tqc:
   algo.learning_rate: *rate
   algo.gamma: *gamma
@@ -54,6 +62,14 @@ crossq:
   algo.gamma: *gamma
   algo.batch_size: *batch
   algo.ent_coef: *temperature
+  algo.policy_delay: [1, 2, 3]
+
+xqc:
+  algo.learning_rate: *rate
+  algo.gamma: *gamma
+  algo.batch_size: [64, 128, 256]
+  algo.tau: *tau
+  algo.n_steps: [1, 3, 5]
   algo.policy_delay: [1, 2, 3]
 
 td3, ddpg:

@@ -15,7 +15,7 @@ from stable_baselines3.common.noise import NormalActionNoise
 import rlx
 
 SOURCE = Path(rlx.__file__).parent
-ADAPTERS = "algorithms/sb3/", "envs/vec_env.py"
+ADAPTERS = "agents/", "algorithms/sb3/", "envs/vec_env.py"
 
 # The private attributes of each class, and its private methods with their parameters.
 PRIVATE_NAMES = {
@@ -51,6 +51,8 @@ PRIVATE_NAMES = {
     "ActorCriticPolicy": [
         "_predict(observation, deterministic)",
         "_get_action_dist_from_latent(latent_pi)",
+        "_build(lr_schedule)",
+        "_get_constructor_parameters()",
     ],
     "StateDependentNoiseDistribution": ["_latent_sde"],
     "NormalActionNoise": ["_sigma"],

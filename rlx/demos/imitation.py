@@ -73,7 +73,11 @@ class Imitation(ABC):
             rows = np.random.randint(data.size, size=self.batch_size)
             masks = None if data.masks is None else data.masks[rows]
             descent.step(self.cloning_loss(take_rows(inputs, rows), labels[rows], masks))
+            self.constrain_weights()
         self.agent.policy.set_training_mode(False)
+
+    def constrain_weights(self) -> None:  # noqa: B027
+        """Do what the algorithm's own update does to the weights after each gradient step."""
 
     def explore(self, observations: Observation, masks: np.ndarray | None) -> np.ndarray:
         """Return the clone's actions, with about the noise that training begins with."""

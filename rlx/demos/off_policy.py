@@ -12,8 +12,10 @@ import torch
 from stable_baselines3.common.preprocessing import maybe_transpose
 from stable_baselines3.common.utils import polyak_update
 
+from rlx.agents.xqc import XQC, normalize_weights
 from rlx.algorithms.policy import by_key
 from rlx.algorithms.sb3.agents import OffPolicyAgent
+from rlx.config.algorithms import scales_rewards
 from rlx.config.schema import TrainConfig
 from rlx.demos.imitation import Imitation, action_loss, running_returns
 from rlx.demos.transitions import Transitions
@@ -53,7 +55,7 @@ class OffPolicyImitation(Imitation):
 
     def observe(self, data: Transitions) -> None:
         super().observe(data)
-        if not self.config.normalize.reward:
+        if not (self.config.normalize.reward or scales_rewards(self.config.algo)):
             self.return_scale = float(running_returns(data, self.model.gamma).std()) or 1.0
 
     def prepare_to_train(self, demonstrated: Transitions, explored: Transitions) -> None:
@@ -123,7 +125,7 @@ class OffPolicyImitation(Imitation):
 
 
 class ActorImitation(OffPolicyImitation):
-    """The imitation of SAC, TQC, TD3 and DDPG."""
+    """The imitation of SAC, TQC, XQC, TD3 and DDPG."""
 
     def __init__(self, agent: OffPolicyAgent, config: TrainConfig) -> None:
         super().__init__(agent, config, agent.model.actor)
@@ -141,6 +143,10 @@ class ActorImitation(OffPolicyImitation):
         else:
             actions = actor(observations)
         return action_loss(actions, labels.clamp(-_MAX_LABEL, _MAX_LABEL))
+
+    def constrain_weights(self) -> None:
+        if isinstance(self.model, XQC):
+            normalize_weights(self.model.actor.latent_pi)
 
     def cloning_weight(self) -> float:
         if not self._is_gaussian:
@@ -161,7 +167,7 @@ class ActorImitation(OffPolicyImitation):
 
 
 class QImitation(OffPolicyImitation):
-    """The imitation of DQN and QR-DQN. It puts the demonstrator's action ahead of the others."""
+    """The imitation of DQN, QR-DQN and Rainbow. It ranks the demonstrator's action first."""
 
     def __init__(self, agent: OffPolicyAgent, config: TrainConfig) -> None:
         super().__init__(agent, config, agent.policy)

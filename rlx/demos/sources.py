@@ -9,7 +9,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 from rlx.algorithms.arguments import stock_class
 from rlx.algorithms.rng import preserved_rng
-from rlx.config.algorithms import OffPolicyConfig, algorithm_of
+from rlx.config.algorithms import OffPolicyConfig, algorithm_of, has_own_buffer
 from rlx.config.environments import family_of
 from rlx.config.schema import TrainConfig
 from rlx.demos.demonstrators import Demonstrator, RuleDemonstrator, RunDemonstrator
@@ -23,7 +23,7 @@ from rlx.system.user_code import add_to_module_path
 
 _COVERED = (
     *("ppo", "maskable_ppo", "a2c", "a3c", "ba3c", "trpo"),
-    *("sac", "tqc", "td3", "ddpg", "dqn", "qrdqn"),
+    *("sac", "tqc", "td3", "ddpg", "xqc", "dqn", "qrdqn", "rainbow"),
 )
 _MINARI_ID = re.compile(r"[\w/-]+-v\d+")
 _IMPORT_PATH = re.compile(r"[^\W\d]\w*([.:][^\W\d]\w*)+")
@@ -82,11 +82,9 @@ def _obstacle(config: TrainConfig, model: BaseAlgorithm) -> str | None:
     if type(model).learn is not stock_class(algo).learn:
         return f"{algo._target_} has its own learn, which rlx cannot guide. Override train instead."
     if isinstance(algo, OffPolicyConfig):
-        for key in "replay_buffer_class", "optimize_memory_usage":
-            if getattr(algo, key):
-                return (
-                    f"rlx can put them only into SB3's plain replay buffer. Leave out algo.{key}."
-                )
+        if has_own_buffer(algo) or algo.optimize_memory_usage:
+            key = "optimize_memory_usage" if algo.optimize_memory_usage else "replay_buffer_class"
+            return f"rlx can put them only into SB3's plain replay buffer. Leave out algo.{key}."
         if family_of(config.env).stacks_frames:
             return f"{config.env.name}'s buffer of single frames cannot take them. Use algo=ppo."
     return None

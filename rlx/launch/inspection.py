@@ -26,6 +26,8 @@ _LAYER_KEYS = (
     "net_arch",
     "activation_fn",
     "n_quantiles",
+    "n_atoms",
+    "v_max",
     "lstm_hidden_size",
     "with_bias",
     "squash_output",

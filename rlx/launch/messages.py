@@ -22,7 +22,7 @@ from rlx.envs.quick_check import quick_check
 from rlx.runs.checkpoints import Checkpoint, best_checkpoint, list_checkpoints
 from rlx.runs.final_scores import Comparison, Estimate, lacks_final_scores, read_final_scores
 from rlx.runs.folder import RunFolder, SweepFolder
-from rlx.runs.history import budget_schedules, may_follow_budget, settings_of
+from rlx.runs.history import BETA_KEY, budget_schedules, may_follow_budget, settings_of
 from rlx.runs.logs import read_recent
 from rlx.runs.record import IncidentCause, RunRecord, RunState
 from rlx.runs.recovery import last_evaluation
@@ -163,6 +163,11 @@ def _effect_on_schedule(
     key: str, settings: Mapping[str, Any], old_progress: float, progress: float, *, is_new: bool
 ) -> str:
     """Describe how a schedule moves when the spent fraction of the budget changes."""
+    if key == BETA_KEY:
+        return (
+            f"The beta of prioritised replay is {progress:.0%} of its way up to 1, "
+            f"where it was {old_progress:.0%}."
+        )
     name, points = f"{key}={settings[key]}", (old_progress, progress, 1)
     if key == "algo.exploration_fraction":
         first, last = (settings[f"algo.exploration_{end}_eps"] for end in ("initial", "final"))

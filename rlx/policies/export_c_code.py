@@ -19,6 +19,7 @@ from sb3_contrib.common.torch_layers import BatchRenorm1d
 from stable_baselines3.common.preprocessing import get_flattened_obs_dim, is_image_space
 from torch import nn
 
+from rlx.agents.categorical import Support
 from rlx.algorithms.policy import by_key
 from rlx.algorithms.sb3.mlp import Mlp, UnsupportedNetwork
 from rlx.analysis.text import printable
@@ -59,6 +60,19 @@ static void policy_layer_norm(float *x, int size, float epsilon) {
         variance += (x[i] - mean) * (x[i] - mean) / (float)size;
     for (int i = 0; i < size; i++)
         x[i] = (x[i] - mean) / sqrtf(variance + epsilon);
+}""",
+    "policy_mean": """\
+/* The mean of a distribution, given the logit of each of its atoms. */
+static float policy_mean(const float *logits, const float *atoms, int count) {
+    float highest = logits[0], total = 0.0f, sum = 0.0f;
+    for (int i = 1; i < count; i++)
+        highest = logits[i] > highest ? logits[i] : highest;
+    for (int i = 0; i < count; i++) {
+        const float share = expf(logits[i] - highest);
+        total += share;
+        sum += share * atoms[i];
+    }
+    return sum / total;
 }""",
     "policy_argmax": """\
 /* The first of the best choices. */
@@ -321,7 +335,7 @@ class PolicyCode:
     # The network.
 
     def _layer(self, layer: Any, x: Span) -> Span:
-        """Apply a layer. All but a linear one work in place."""
+        """Apply a layer. Those that keep the size work in place."""
         c = self._c
         if type(layer) is nn.Linear:
             size = layer.out_features
@@ -331,6 +345,10 @@ class PolicyCode:
             arguments = f"{weight}, {bias}, {x.array}, {x.size}, {y.array}, {size}"
             c.statements.append(f"policy_linear({arguments});")
             return y
+        if type(layer) is Support:
+            atoms = c.table("atoms", _array(layer.atoms), "float")
+            call = f"policy_mean(&{x.at(f'i * {atoms.size}')}, {atoms.array}, {atoms.size})"
+            return c.assign(c.declare("q_values", x.size // atoms.size, "float"), call)
         if type(layer) is nn.LayerNorm:
             epsilon = _literal(layer.eps, "float")
             c.statements.append(f"policy_layer_norm({x.array}, {x.size}, {epsilon});")

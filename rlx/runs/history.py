@@ -94,14 +94,23 @@ def comparable_value(value: object) -> object:
     return None if value == {} or value == MASK else value
 
 
+# Prioritised replay raises this to 1 over the budget.
+BETA_KEY = "algo.replay_buffer_kwargs.beta"
+
+
 def budget_schedules(settings: Mapping[str, Any]) -> list[str]:
     """Return the keys whose values follow the fraction of `total_timesteps` that is spent."""
     keys = [f"algo.{name}" for name in SCHEDULE_KEYS]
     schedules = [key for key in keys if isinstance(settings.get(key), str)]
-    if settings.get("algo.exploration_initial_eps") != settings.get("algo.exploration_final_eps"):
+    first, last = (settings.get(f"algo.exploration_{end}_eps") for end in ("initial", "final"))
+    if first != last and not settings.get("algo.noisy"):
         decay_steps = settings["algo.exploration_fraction"] * settings["total_timesteps"]
         if decay_steps > 1:
             schedules.append("algo.exploration_fraction")
+    buffer = str(settings.get("algo.replay_buffer_class"))
+    has_priorities = settings.get("algo.prioritized", buffer.endswith("PrioritizedReplayBuffer"))
+    if has_priorities and settings.get(BETA_KEY) != 1:
+        schedules.append(BETA_KEY)
     return schedules
 
 

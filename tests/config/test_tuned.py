@@ -75,9 +75,9 @@ def newest_id(name):
 def test_every_entry_composes_and_builds_its_model_where_it_is_installed(algo):
     examples = {"atari": "pong", "mujoco": "Pusher-v5", "default": "mine:Mine-v0"}
     built, resolver = 0, Resolver()
-    for name, entry in shipped_table(algo).items():
-        if name == "always":
-            continue
+    table = dict(shipped_table(algo))
+    always = table.pop("always", {})
+    for name, entry in (table or {"mujoco": always}).items():
         installed = newest_id(name) if is_id(name) else None
         choice = installed or examples.get(name, name)
         config = resolver.resolve([f"algo={algo}", f"env={choice}", "recipe=zoo"]).config

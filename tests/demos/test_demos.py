@@ -173,6 +173,7 @@ def test_another_run_is_a_source(train, tmp_path):
         pytest.param(["algo=trpo"], marks=pytest.mark.long),
         pytest.param(["algo=td3", "fast=false", *SMALL], marks=pytest.mark.long),
         pytest.param(["algo=tqc", *SMALL], marks=pytest.mark.long),
+        pytest.param(["algo=xqc", "normalize.reward=false", *SMALL], marks=pytest.mark.long),
     ],
     ids=lambda keys: keys[0],
 )
@@ -199,7 +200,9 @@ def test_the_clone_has_its_noise_and_values_and_its_first_updates_are_small(trac
     assert np.subtract(after, before) == pytest.approx([0.1, 1], abs=1e-4)
 
 
-@pytest.mark.parametrize("algo", ["dqn", pytest.param("qrdqn", marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "algo", ["dqn", *(pytest.param(name, marks=pytest.mark.long) for name in ("qrdqn", "rainbow"))]
+)
 def test_a_q_function_prefers_the_rules_action_and_keeps_the_steps(algo):
     keys = f"algo={algo}", "n_envs=3", "algo.n_steps=2", "algo.learning_rate=1e-3", *SMALL
     agent = started(*IN_STEPS, *NORMALIZED, *keys, "demos.source=demo_rules.slide_in_steps")

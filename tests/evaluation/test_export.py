@@ -35,6 +35,8 @@ CASES = {
     "ddpg": f"{PENDULUM} {OFF_POLICY}",
     "tqc": f"{PENDULUM} algo.use_sde=true {OFF_POLICY}",
     "crossq": f"{PENDULUM} algo.policy_kwargs.net_arch=[16] {OFF_POLICY}",
+    "xqc": f"{PENDULUM} {OFF_POLICY}",
+    "rainbow": f"{CARTPOLE} {OFF_POLICY}",
     "ars": f"{PENDULUM} algo.n_delta=2 algo.n_top=1 total_timesteps=9",
 }
 

@@ -57,6 +57,8 @@ CASES = {
     "td3": f"{OVEN} {OFF_POLICY}",
     "tqc": f"{PENDULUM} algo.use_sde=true {OFF_POLICY}",
     "crossq": f"{PENDULUM} {OFF_POLICY}",
+    "xqc": f"{OVEN} {OFF_POLICY}",
+    "rainbow": f"{SPACES} {OFF_POLICY}",
     "ars": f"{OVEN} algo.policy=LinearPolicy algo.n_delta=2 algo.n_top=1 total_timesteps=9",
 }
 

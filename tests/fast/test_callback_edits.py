@@ -376,6 +376,7 @@ def steady(case):
 FRAMES = StackingCase(DQN, IMAGES, CHOICES, CASES["dqn-images"].arguments)
 NAMES = "a2c", "a2c-images", "ppo", "ppo-gaussian", "ppo-sde", "ppo-parts-levers", "maskable"
 NAMES += "ppo-own-extractor", "dqn", "qrdqn", "sac", "sac-sde", "tqc", "td3", "ddpg"
+NAMES += "xqc", "rainbow"
 MODELS = {name: steady(CASES[name]) for name in NAMES} | {"dqn-frames": steady(FRAMES)}
 
 

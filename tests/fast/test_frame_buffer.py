@@ -9,7 +9,8 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 
-from rlx.algorithms.buffers.frame_buffer import FrameBuffer
+from rlx.agents import PrioritizedReplayBuffer, Rainbow
+from rlx.algorithms.buffers.frame_buffer import FrameBuffer, PrioritizedFrameBuffer
 from rlx.config.environments import AtariConfig
 from rlx.envs.tracker import EpisodeTracker
 from rlx.envs.vec_env import TrainingVecEnv
@@ -66,6 +67,22 @@ def test_samples_match_stock_as_the_ring_turns(breakout, timeouts):
     assert terminals > 0
     assert {step for step, _ in fast.loose_ends} == {129}
     assert (len(loose_ends) > ENVS) == timeouts
+
+
+def test_prioritised_n_step_batches_match_those_of_whole_observations(breakout):
+    kinds = PrioritizedFrameBuffer, PrioritizedReplayBuffer
+    buffers = [kind(25 * ENVS, STACKS, ACTIONS, "cpu", ENVS) for kind in kinds]
+    model = Rainbow("CnnPolicy", None, n_steps=5, _init_setup_model=False)
+    for step, transition in enumerate(breakout):
+        batches = []
+        for buffer in buffers:
+            buffer.add(*transition)
+            np.random.seed(step)
+            indices, batch = buffer.sample_by_priority(8, model)
+            buffer.update_priorities(indices, indices)
+            used = batch.discounts.ravel() > 0
+            batches.append(batch._replace(next_observations=batch.next_observations[used]))
+        assert all(map(np.array_equal, *batches)), step
 
 
 def test_a_step_writes_only_its_own_row_and_the_next(breakout):

@@ -19,6 +19,7 @@ from rlx.runs.folder import PolicyFolder
 
 RESUMED = ["a2c", "a2c-images", "ppo-wide-relu", "ppo-images", "dqn-images", "sac-wide", "td3"]
 RESUMED += ["ppo-sde", "maskable-levers", "tqc", "qrdqn", "ppo-own-extractor", "ppo-elu-adamw"]
+RESUMED += ["xqc", "rainbow-tiles"]
 COUNTERS = ["num_timesteps", "_n_updates", "_n_calls", "exploration_rate", "action_noise"]
 CARRIED = [*COUNTERS, "_last_obs", "_last_episode_starts", "action_space", "replay_buffer"]
 

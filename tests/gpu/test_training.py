@@ -19,6 +19,7 @@ CARTPOLE, PENDULUM = (
     "env=gym env.id=Pendulum-v1 recipe=sb3",
 )
 HER = f"{' '.join(toy('Goal'))} algo.replay_buffer_class=HerReplayBuffer"
+PRIORITIES = "algo.replay_buffer_class=PrioritizedReplayBuffer algo.replay_buffer_kwargs.beta=1"
 LSTM = f"algo=recurrent_ppo {CARTPOLE} {BATCHED} algo.n_epochs=1"
 CASES = {
     "a2c on atari": "algo=a2c env=pong algo.n_steps=8 n_envs=2",
@@ -27,10 +28,12 @@ CASES = {
     "recurrent ppo": LSTM,
     "maskable ppo": f"algo=maskable_ppo {' '.join(toy('Masked'))} {BATCHED} algo.n_epochs=1",
     "trpo": f"algo=trpo {CARTPOLE} {BATCHED}",
-    "qrdqn": f"algo=qrdqn {CARTPOLE} {Q_LEARNING}",
+    "qrdqn with priorities": f"algo=qrdqn {CARTPOLE} {Q_LEARNING} {PRIORITIES}",
     "sac with her": f"algo=sac {HER} {REPLAY}",
     "tqc with gsde": f"algo=tqc {PENDULUM} {REPLAY} algo.use_sde=true",
     "crossq": f"algo=crossq {PENDULUM} {REPLAY}",
+    "xqc": f"algo=xqc {PENDULUM} {REPLAY}",
+    "rainbow": f"algo=rainbow {CARTPOLE} {REPLAY} {PRIORITIES}",
     "td3": f"algo=td3 {PENDULUM} {REPLAY} algo.action_noise=normal",
     "ars": f"algo=ars {PENDULUM} algo.n_delta=2 algo.policy=MlpPolicy",
     "a subclass": f"algo=a2c {CARTPOLE} algo.n_steps=8 algo._target_=gpu_code.Averaging",

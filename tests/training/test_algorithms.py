@@ -17,6 +17,8 @@ CASES = {
     "tqc": f"{PENDULUM} algo.use_sde=true",
     "crossq": f"{PENDULUM} algo.learning_rate=cos_1e-3",
     "qrdqn": f"env=breakout {SMALL} algo.batch_size=4 algo.policy_kwargs.n_quantiles=5",
+    "xqc": f"{PENDULUM} algo.n_steps=3 algo.learning_rate=lin_1e-3",
+    "rainbow": f"env=breakout recipe=rlx {SMALL} algo.batch_size=4 algo.policy_kwargs.net_arch=[8]",
     "trpo": "env=cartpole algo.n_steps=64 algo.batch_size=128 total_timesteps=3000",
     "ars": "env=hopper algo.n_delta=2 algo.n_top=2 total_timesteps=8000",
     "recurrent_ppo": "env=cartpole algo.n_epochs=1 algo.policy_kwargs.lstm_hidden_size=8 "
@@ -26,7 +28,9 @@ CASES = {
     "total_timesteps=4500",
 }
 LOAD = """
-import sys; sys.modules["rlx"] = None
+import sys
+if "{module}" != "rlx.agents":
+    sys.modules["rlx"] = None
 import {module}
 model = {cls}.load(sys.argv[1])
 action, _ = model.predict(model.observation_space.sample())
@@ -52,7 +56,7 @@ def test_an_algorithm_has_all_that_the_first_five_have(train, start, run, tmp_pa
     assert not (tmp_path / "illegal action").exists()
 
     cls = ALGORITHMS[algo].stock_class
-    script = LOAD.format(module=cls.partition(".")[0], cls=cls)
+    script = LOAD.format(module=cls.rpartition(".")[0], cls=cls)
     loaded = subprocess.check_output([sys.executable, "-c", script, run / "model.zip"], text=True)
     assert loaded.split() == [str(record(run)["timesteps"]), "True"]
 
@@ -76,9 +80,10 @@ def test_two_ranks_stay_in_step_under_a_kl_limit(train, run, algo):
     assert (record(run)["timesteps"], record(run)["incidents"]) == (1024, [])
 
 
-def test_qrdqn_stores_each_atari_frame_once(train, run):
+@pytest.mark.parametrize("algo", ["qrdqn", "rainbow"])
+def test_each_atari_frame_is_stored_once(train, run, algo):
     keys = "algo.buffer_size=100", "algo.learning_starts=200", "total_timesteps=100"
-    train("env=breakout", "algo=qrdqn", *keys).wait()
+    train("env=breakout", f"algo={algo}", *keys).wait()
     assert sum(path.stat().st_size for path in run.glob("replay/*")) < 1.5 * 100 * 84 * 84
 
 

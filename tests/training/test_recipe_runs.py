@@ -52,6 +52,8 @@ def deterministic(run):
         pytest.param("algo=ars total_timesteps=3000", "box", marks=long),
         pytest.param("algo=sac total_timesteps=200", "dict", marks=long),
         pytest.param("algo=dqn total_timesteps=300", "discrete", marks=long),
+        pytest.param("algo=xqc total_timesteps=200", "box", marks=long),
+        pytest.param("algo=rainbow total_timesteps=300", "discrete", marks=long),
     ],
 )
 def test_a_run_learns_the_same_policy_in_any_units(tmp_path, words, kind):

@@ -23,7 +23,7 @@ def no_replay_buffer() -> dict[str, Any]:
         "replay_buffer_class": None,
         "replay_buffer_kwargs": {},  # SB3 writes into this, so each model needs a new one.
         "optimize_memory_usage": False,
-        "n_steps": 1,
+        "n_steps": 1,  # SB3 has no n-step buffer for Dict observations.
     }
 
 
@@ -56,6 +56,8 @@ def build_for_inference(
         # Versions of SB3 have saved train_freq in several forms, and acting does not need it.
         vars(model).update(no_replay_buffer(), train_freq=1)
     model._setup_model()
+    if "n_steps" in attributes:
+        vars(model)["n_steps"] = attributes["n_steps"]
     return model
 
 

@@ -1,10 +1,10 @@
 """The part of an SB3 policy that picks the deterministic action, as a plain list of layers."""
 
-import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from sb3_contrib.ars.policies import ARSPolicy
 from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
 from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
@@ -15,6 +15,8 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from stable_baselines3.td3.policies import TD3Policy
 from torch import nn
 
+from rlx.agents.categorical import Support
+from rlx.agents.rainbow import RainbowNetwork, RainbowPolicy
 from rlx.algorithms.sb3.namespaces import is_stock_module
 from rlx.errors import InputError
 
@@ -23,6 +25,7 @@ _ACTING_METHODS = (
     *("predict", "_predict", "forward", "forward_actor", "obs_to_tensor", "extract_features"),
     *("get_distribution", "_get_action_dist_from_latent", "get_action_dist_params"),
     *("proba_distribution", "actions_from_params", "get_actions", "mode", "unscale_action"),
+    *("outputs", "q_values"),
 )
 _IDLE_LAYERS = nn.Identity, nn.Dropout, nn.Flatten  # they change nothing in a row of features
 
@@ -45,7 +48,7 @@ class Mlp:
         keys: The parts of a Dict observation, in the order of the first layer's inputs. Any other
             observation has the one key "".
         layers: They end in a score for each choice, or in a continuous action that is yet to be
-            unsquashed and clipped.
+            unsquashed and clipped. A `Support` turns each action's logits into their mean.
     """
 
     keys: list[str]
@@ -73,6 +76,11 @@ def _actor(policy: Any) -> tuple[nn.Module, list[nn.Module]]:
         return policy.pi_features_extractor, modules
     if isinstance(policy, ARSPolicy):
         return policy.features_extractor, [policy.action_net]
+    if isinstance(policy, RainbowPolicy):
+        network: Any = policy.q_net
+        _require_sb3_methods(network)
+        support: list[Support] = [network.support] if network.support else []
+        return network.features_extractor, [network.trunk, *_joined_streams(network), *support]
     if isinstance(policy, DQNPolicy):
         _require_sb3_methods(policy.q_net)
         return policy.q_net.features_extractor, [policy.q_net.q_net]
@@ -82,7 +90,7 @@ def _actor(policy: Any) -> tuple[nn.Module, list[nn.Module]]:
     if isinstance(policy, TD3Policy):
         _require_sb3_methods(policy.actor)
         return policy.actor.features_extractor, [policy.actor.mu]
-    # SAC, TQC and CrossQ have the same actor, but no common base class.
+    # SAC, TQC, CrossQ and XQC have the same actor, but no common base class.
     actor: Any = getattr(policy, "actor", None)
     if hasattr(actor, "latent_pi"):
         _require_sb3_methods(actor, actor.action_dist)
@@ -120,12 +128,40 @@ def _flatten(module: nn.Module) -> Iterator[nn.Module]:
         yield module
 
 
+def _joined_streams(network: RainbowNetwork) -> list[nn.Module]:
+    """Return one sequence of plain layers that computes Rainbow's streams and their sum."""
+    streams = [network.advantage] if network.value is None else [network.advantage, network.value]
+    layers: list[Any] = []
+    for side_by_side in zip(*(_flatten(nn.Sequential(*each)) for each in streams), strict=True):
+        if not isinstance(side_by_side[0], nn.Linear):
+            layers.append(side_by_side[0])
+            continue
+        weights, biases = (
+            [each.get_parameter(name) for each in side_by_side] for name in ("weight", "bias")
+        )
+        # The first layers of the streams have the same inputs, and later ones each their own.
+        weight = torch.block_diag(*weights) if layers else torch.cat(weights)
+        layers.append(_linear(weight, torch.cat(biases)))
+    if network.value is not None:
+        # Each action's output is its advantage, minus the mean advantage, plus the value.
+        n_actions = layers[-1].out_features // network.n_atoms - 1
+        shares = torch.hstack([torch.eye(n_actions) - 1 / n_actions, torch.ones(n_actions, 1)])
+        mix = torch.kron(shares, torch.eye(network.n_atoms))
+        layers[-1] = _linear(mix @ layers[-1].weight, mix @ layers[-1].bias)
+    return layers
+
+
+def _linear(weight: torch.Tensor, bias: torch.Tensor) -> nn.Linear:
+    layer = nn.Linear(weight.shape[1], len(weight), device="meta")
+    layer.weight, layer.bias = nn.Parameter(weight.detach()), nn.Parameter(bias.detach())
+    return layer
+
+
 def _mean_of_quantiles(layer: nn.Module, n_quantiles: int) -> nn.Linear:
     """Return the layer that gives each action's mean quantile, which is all that acting needs."""
     if type(layer) is not nn.Linear:
         raise UnsupportedNetwork(f"a {type(layer).__name__} layer after its quantiles")
-    mean = copy.deepcopy(layer)
-    for parameter in mean.parameters():
-        parameter.data = parameter.data.unflatten(0, (n_quantiles, -1)).double().mean(0).float()
-    mean.out_features = len(mean.weight)
-    return mean
+    parameters = layer.weight, layer.bias
+    return _linear(
+        *(x.unflatten(0, (n_quantiles, -1)).double().mean(0).float() for x in parameters)
+    )
