@@ -18,7 +18,6 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXTRAS = {
     "env=doom": "vizdoom",
-    "rlx tune": "optuna",
     "export": "onnxruntime",
     "mlflow": "mlflow",
 }
@@ -54,7 +53,7 @@ def on_a_small_budget(words):
             "eval.max_steps=2",
         )
         here = [word for word in words if not word.startswith("hardware")]
-        return [*here, *once, "total_timesteps=1", "n_envs=2", "algo.n_steps=16"]
+        return [*here, *once, "total_timesteps=32", "n_envs=2", "algo.n_steps=16"]
     if words[0] != "train":
         return [*words, "max_steps=20"] if words[0] in ("eval", "record") else words
     line = " ".join(words)

@@ -235,16 +235,16 @@ def _open_search(folder: SweepFolder, search: SearchRecord) -> Search:
     from rlx.analysis.report.finalists import compare_finalists
 
     finals = compare_finalists(folder, search)
-    winner = next(trial for trial in search.trials if trial.folder == finals.winner)
+    winner = search.trial_in(search.winner)
     trials = pd.DataFrame(
         {
             "trial": trial.folder,
             "state": str(search.state_of(trial)),
             "step": trial.scores[-1].step if trial.scores else None,
             "score": trial.scores[-1].value if trial.scores else None,
-            **parse_words(trial.overrides),
+            **parse_words(trial.words),
         }
         for trial in search.ranked_trials()
     )
-    best, best_config = Run(folder.path / str(winner.folder)), parse_words(winner.overrides)
+    best, best_config = Run(folder.path / str(winner.folder)), parse_words(winner.words)
     return Search(folder.path, best, best_config, finals.beats_defaults, finals.verdict, trials)

@@ -141,7 +141,7 @@ def _settings_without_counterpart(
     sampler = tree.hydra.runtime.choices.get("hydra/sweeper/sampler", "tpe")
     has_sampler_keys = sweeper.get("sampler") or any(key.startswith(_SAMPLER_KEYS) for key in typed)
     if sampler != "tpe" or has_sampler_keys:
-        names.append("the sampler's settings (rlx tune uses TPE)")
+        names.append("the sampler's settings (rlx tune has its own)")
     if "hydra.sweeper.direction" in typed and str(sweeper["direction"]).lower() == "minimize":
         names.append("hydra.sweeper.direction=minimize (rlx tune maximises the score)")
     names += [

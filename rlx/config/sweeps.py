@@ -8,11 +8,12 @@ from rlx.config.schema import TASK_KEYS
 from rlx.config.settings import Count, Integer, Positive, PositiveCount, section, setting
 
 SHIPPED_SPACE = "shipped"
-DEFAULT_TRIALS = 50
+DEFAULT_RUNS, DEFAULT_SEEDS = 50, 5
 # These keys must be the same in all trials of a search.
 UNTUNABLE_KEYS = ("env", "algo", "seed", "total_timesteps", *TASK_KEYS)
+LIMITS = "runs", "minutes", "trials"
 # The keys that `rlx resume` takes for a search, besides the hardware keys.
-RESUME_KEYS = ("tune.trials", "tune.minutes", "tune.finalists", "tune.seeds", "parallel")
+RESUME_KEYS = (*(f"tune.{name}" for name in (*LIMITS, "finalists", "seeds")), "parallel")
 
 Names = Annotated[
     list[str], BeforeValidator(lambda names: names if isinstance(names, list) else [names])
@@ -32,10 +33,11 @@ class SweepConfig:
 class TuneConfig:
     """The `tune` keys."""
 
-    trials: PositiveCount | None = setting(
-        None, f"Settings to try. {DEFAULT_TRIALS}, unless tune.minutes is set."
+    runs: PositiveCount | None = setting(
+        None, f"The steps of the whole search, in full runs. {DEFAULT_RUNS} if no limit is set."
     )
-    minutes: Positive | None = setting(None, "Start no new trial after this long.")
+    minutes: Positive | None = setting(None, "The time of the whole search.")
+    trials: PositiveCount | None = setting(None, "The most settings to try.")
     score: Literal["eval", "success"] = setting(
         "eval", "What is maximised: evaluation's mean return, or its success rate."
     )
@@ -43,12 +45,16 @@ class TuneConfig:
         [SHIPPED_SPACE], "A YAML file in place of rlx's space; [shipped,FILE] adds; [] is none."
     )
     rungs: Annotated[PositiveCount, Field(le=10)] = setting(
-        3, "How many times trials are compared, the end included. 1 pauses no trial."
+        2, "How many times trials are compared, the end included. 1 pauses no trial."
     )
     reduction: Annotated[Integer, Field(ge=2, le=100)] = setting(
-        3, "The best 1/N of the trials go on from a rung, to N times as many steps."
+        2, "The best 1/N of the trials go on from a rung, to N times as many steps."
     )
-    finalists: PositiveCount = setting(3, "How many of the best trials are trained on fresh seeds.")
-    seeds: Annotated[Count, Field(le=1000)] = setting(
-        5, "Fresh seeds for each finalist and for the defaults."
+    finalists: PositiveCount | None = setting(
+        None, "How many of the best trials race on further seeds. By default it follows the budget."
+    )
+    seeds: Annotated[Count, Field(le=1000)] | None = setting(
+        None,
+        f"Fresh seeds for the verdict: {DEFAULT_SEEDS}, or fewer on a small budget. 0 also leaves "
+        "out the race.",
     )

@@ -108,24 +108,28 @@ def _noting_failure(run: Run, subject: str) -> Iterator[None]:
         run.note(IncidentKind.EVALUATION_FAILED, run.record.timesteps, message)
 
 
-def score_winner_on_test(sweep: SweepFolder, search: SearchRecord, winner: str) -> str | None:
-    """Score the test of a search's winning trial and of its fresh seeds, and describe the result.
+def score_winner_on_test(sweep: SweepFolder, search: SearchRecord) -> str | None:
+    """Score the test of a search's winner and of the defaults, and describe the result.
 
     No other run of a search has a test score, so that nobody can choose among them by it.
     """
-    fresh = [run.folder for run in search.fresh if run.trial == winner and run.scores]
-    means = {}
-    for folder in winner, *fresh:
-        if run := Run.try_open(sweep.path / folder):
+
+    def score(folders: list[str]) -> list[float]:
+        means = []
+        for run in filter(None, (Run.try_open(sweep.path / folder) for folder in folders)):
             with run.lock():
                 score_finished_run(run, with_test=True)
             if test := read_final_scores(run).test:
-                means[folder] = test.policy.mean
-    if not means:
+                means.append(test.policy.mean)
+        return means
+
+    def on_fresh_seeds(trial: str | None) -> list[str]:
+        means = score([run.folder for run in search.fresh if run.trial == trial and run.scores])
+        seeds = counted(len(means), "fresh seed")
+        return [f"{statistics.fmean(means):.2f} on {seeds}"] if means else []
+
+    parts = [f"{mean:.2f} on the search's seed" for mean in score([str(search.winner)])]
+    if not (parts := parts + on_fresh_seeds(search.winner)):
         return None
-    parts = [f"{means.pop(winner):.2f} on the search's seed"] if winner in means else []
-    if means:
-        parts.append(
-            f"{statistics.fmean(means.values()):.2f} on {counted(len(means), 'fresh seed')}"
-        )
-    return f"Test: trial {winner} scores {', and '.join(parts)}."
+    defaults = "".join(f" The defaults score {text}." for text in on_fresh_seeds(None))
+    return f"Test: trial {search.winner} scores {', and '.join(parts)}.{defaults}"

@@ -12,8 +12,10 @@ import contextlib
 import dataclasses
 import json
 import logging
+import math
 import os
 import re
+import statistics
 import zipfile
 from collections import defaultdict
 from collections.abc import Sequence
@@ -287,9 +289,41 @@ def _migrate_sweep(old: Values, sweep: SweepFolder, *, for_resume: bool) -> Valu
         search["config"] = _migrate_config(search["config"], search["fixed"])
         # Its new trials start from the values that the old ones did.
         search["fixed"] = [*search["fixed"], f"recipe={search['config']['recipe']}"]
+        _migrate_progress(search)
     if for_resume:
         _add_keys_from_seed(values, sweep)
     return values
+
+
+def _migrate_progress(search: Values) -> None:
+    """Name the winner of a search that had got as far as having one.
+
+    In format 1, `tune.minutes` ended only the start of new trials, and fresh seeds chose the winner
+    among the finalists: by the fewest failures, and then by the mean score.
+    """
+    tune, trials, n_rungs = search["tune"], search.get("trials", []), len(search["rungs"])
+    if tune.get("minutes") and search.get("elapsed", 0) >= 60 * tune["minutes"]:
+        tune |= {"minutes": None, "trials": max(len(trials), 1)}
+    sign = -1 if search.get("minimize") else 1
+    ended = [run for run in search.get("fresh", []) if run["scores"] or run["failure"]]
+
+    def merit(trial: Values) -> tuple[list[float], list[float]]:
+        runs = [run for run in ended if run["trial"] == trial["folder"]]
+        scores = [run["scores"][0] for run in runs if run["scores"]]
+        names = "value", "mean_return"
+        means = [
+            sign * statistics.mean(score[name] for score in scores) for name in names if scores
+        ]
+        on_fresh_seeds = [len(scores) / len(runs), *means] if scores else []
+        return on_fresh_seeds, [sign * trial["scores"][-1][name] for name in names]
+
+    def is_pending(trial: Values) -> bool:
+        return len(trial.get("scores", [])) <= trial.get("rung", 0) and not trial.get("failure")
+
+    finished = [t for t in trials if len(t.get("scores", [])) == n_rungs and not t.get("failure")]
+    is_closed = len(trials) >= (tune.get("trials") or math.inf) and not any(map(is_pending, trials))
+    if finished and is_closed:
+        search["winner"] = max(finished, key=merit)["folder"]
 
 
 def _migrate_optuna_sweeper(search: Values, sweeper: Values, jobs: list[Values]) -> None:

@@ -25,7 +25,15 @@ from rlx.runs.run import current_format, describe_damage
 from rlx.system import objects
 from rlx.system.files import atomic_write
 
+# A search scores a run by the mean of its evaluations over this share of `total_timesteps`.
+_WINDOW_SHARE = 0.25
+
 log = logging.getLogger(__name__)
+
+
+def is_in_window(step: int, end: int, total_timesteps: int) -> bool:
+    """Return whether an evaluation counts in a search's score of a run at the step `end`."""
+    return step > max(end - _WINDOW_SHARE * total_timesteps, 0)
 
 
 @dataclass(frozen=True)
@@ -39,9 +47,9 @@ class Job:
 
 @dataclass(frozen=True)
 class Score:
-    """One evaluation of a run of a search."""
+    """A run's score in a search: the mean of its last evaluations, or on a fresh seed the last."""
 
-    step: int
+    step: int  # of the last of those evaluations
     value: float  # what tune.score chooses: the mean return, or the success rate
     mean_return: float
 
@@ -64,6 +72,7 @@ class Trial:
     rung: int = 0  # the index of the last rung that the trial was told to train to
     scores: list[Score] = field(default_factory=list)  # one for each rung that it has reached
     failure: str | None = None
+    is_defaults: bool = False  # Its values are those that a run gets if none of the keys is typed.
 
     @property
     def is_pending(self) -> bool:
@@ -71,16 +80,21 @@ class Trial:
         return len(self.scores) <= self.rung and not self.failure
 
     @property
-    def overrides(self) -> list[str]:
+    def words(self) -> list[str]:
         """The trial's settings as key=value words."""
         return [f"{key}={value}" for key, value in self.params.items()]
 
+    @property
+    def overrides(self) -> list[str]:
+        """The words that train the trial. The defaults have none, as typed keys sway the recipe."""
+        return [] if self.is_defaults else self.words
+
 
 @dataclass(kw_only=True)
-class FreshRun:
-    """A run of a finalist's settings, or of the defaults, on a seed that no trial had."""
+class SeedRun:
+    """A whole run of a trial's settings, or of the defaults, on another seed than the trials'."""
 
-    trial: str | None  # the finalist's folder, or None for the defaults
+    trial: str | None  # the trial's folder, or None for the defaults
     seed: int
     folder: str
     scores: list[Score] = field(default_factory=list)  # empty, or the final score
@@ -110,7 +124,9 @@ class SearchRecord:
     config_overrides: list[str] = field(default_factory=list)
     elapsed: float = 0.0  # seconds, summed over all resumes
     trials: list[Trial] = field(default_factory=list)
-    fresh: list[FreshRun] = field(default_factory=list)
+    race: list[SeedRun] = field(default_factory=list)  # the runs that choose among the best trials
+    winner: str | None = None  # the folder of the trial that was chosen, once the race is over
+    fresh: list[SeedRun] = field(default_factory=list)  # the runs that the verdict rests on
 
     @property
     def sign(self) -> int:
@@ -121,10 +137,6 @@ class SearchRecord:
     def tunes_success(self) -> bool:
         """Whether the scores are success rates, and not returns."""
         return self.tune.score == "success"
-
-    def is_out_of_time(self, elapsed: float) -> bool:
-        """Return True if `tune.minutes` is used up after `elapsed` seconds."""
-        return self.tune.minutes is not None and elapsed >= 60 * self.tune.minutes
 
     def state_of(self, trial: Trial) -> TrialState:
         """Return how far a trial has got."""
@@ -153,12 +165,9 @@ class SearchRecord:
         ranked = self.ranked_trials()
         return [trial for trial in ranked if self.state_of(trial) is TrialState.FINISHED]
 
-    def finalists(self) -> list[Trial]:
-        """Return the best finished trials, leaving out repeats of the same settings."""
-        distinct: dict[tuple[str, ...], Trial] = {}
-        for trial in self.finished_trials():
-            distinct.setdefault(tuple(trial.overrides), trial)
-        return list(distinct.values())[: self.tune.finalists]
+    def trial_in(self, folder: str | None) -> Trial:
+        """Return the trial that has a folder."""
+        return next(trial for trial in self.trials if trial.folder == folder)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -214,7 +223,7 @@ def find_sweeps(path: Path) -> Iterator[SweepFolder]:
 
 
 def is_run_of_search(run: RunFolder) -> bool:
-    """Return whether a run is a trial of a search, or one of its runs on a fresh seed."""
+    """Return whether a run is a trial of a search, or one of its runs on another seed."""
     path = Path(os.path.realpath(run.path))
     for sweep in filter(SweepFolder.exists, map(SweepFolder, path.parents)):
         with contextlib.suppress(InputError):

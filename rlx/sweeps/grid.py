@@ -158,6 +158,9 @@ class Grid:
             scores += f", evaluation {marked_cut(f'{evaluation.mean:.2f}', evaluation.capped)}"
         return f"Job {name} finished{scores}."
 
+    def is_out_of_time(self) -> bool:
+        return False
+
     def progress(self) -> Progress:
         counts = {
             JobState.DONE: self.done,

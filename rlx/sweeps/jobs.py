@@ -63,6 +63,9 @@ class Schedule(Protocol):
     def progress(self) -> Progress:
         """Return how far the sweep is."""
 
+    def is_out_of_time(self) -> bool:
+        """Return True if the jobs that are running have to stop now."""
+
 
 @contextlib.contextmanager
 def job_server(config: TrainConfig, parallel: int) -> Iterator[ForkServer]:
@@ -153,11 +156,11 @@ class JobRunner:
         self._shown_messages: set[str] = set()
 
     def run(self, schedule: Schedule, stop: StopRequest) -> None:
-        """Run jobs until the schedule has no more, or a stop is requested and they have saved."""
+        """Run jobs until the schedule has no more or no time, or a stop is requested."""
         with contextlib.closing(SweepView()) as view:
             try:
                 self._start_jobs(schedule, view, stop)
-                while self._running and not stop.signal:
+                while self._running and not stop.signal and not schedule.is_out_of_time():
                     ended = self._wait_for_jobs()
                     # Ctrl-C reaches the jobs too, and must not count as their failure.
                     if not stop.signal:

@@ -1,29 +1,35 @@
 """A search, `rlx tune`: planning it, running or resuming it, and announcing its winner.
 
-search_space.py samples the trials, and search_schedule.py decides how far each one trains.
+scheduler.py decides what trains next, and search_schedule.py carries that out. search_space.py has
+the settings to choose from, and search_budget.py the limits.
 """
 
 import contextlib
 import dataclasses
 import functools
-import importlib.util
 import logging
 import os
 import shlex
+import time
 from collections.abc import Iterable, Mapping, Sequence
-from importlib.metadata import version
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from rlx.analysis.text import counted
 from rlx.config.changes import changed_config
 from rlx.config.optuna_sweeper import sweeper_space, uses_optuna_sweeper
 from rlx.config.resolver import Resolved, Resolver
 from rlx.config.schema import parse_config, traits_of
 from rlx.config.secrets import check_variables, masked
 from rlx.config.settings import flatten, merged, validate
-from rlx.config.sweeps import DEFAULT_TRIALS, RESUME_KEYS, UNTUNABLE_KEYS, TuneConfig
+from rlx.config.sweeps import (
+    DEFAULT_RUNS,
+    DEFAULT_SEEDS,
+    LIMITS,
+    RESUME_KEYS,
+    UNTUNABLE_KEYS,
+    TuneConfig,
+)
 from rlx.config.words import Command, as_word, concealed_word, hydra_spelling, key_of, parse_value
 from rlx.errors import InputError
 from rlx.launch.caller import PythonCall
@@ -33,8 +39,16 @@ from rlx.runs.sweep import Job, SearchRecord, SweepRecord, run_with_init
 from rlx.sweeps import planning
 from rlx.sweeps.hydra_sweep import HydraSweep, uses_hydra_launcher
 from rlx.sweeps.jobs import JobRunner, job_server, locked_sweep
-from rlx.sweeps.search_schedule import SearchSchedule, rung_steps
-from rlx.sweeps.search_space import distribution, space_overrides
+from rlx.sweeps.search_budget import (
+    check_budget,
+    check_update_fits,
+    describe_budget,
+    plan_within_budget,
+    rung_steps,
+    steps_per_update,
+)
+from rlx.sweeps.search_schedule import SearchSchedule
+from rlx.sweeps.search_space import Space, space_overrides
 from rlx.system.console import print_result, short_path
 from rlx.system.files import atomic_write
 from rlx.system.fork_server import ForkServer
@@ -42,8 +56,10 @@ from rlx.system.objects import handles_in, without_digests
 from rlx.system.resources import available_cores
 from rlx.system.user_code import add_to_module_path
 
-# With more trials at a time, the sampler would have too few results to learn from.
+# With more trials at a time, the scheduler would have too few results to learn from.
 _MAX_DEFAULT_PARALLEL = 8
+# The plan that is printed knows of a space with fewer settings than trials by drawing this many.
+_SETTINGS_COUNTED = 4096
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +73,7 @@ def start_search(
     python: PythonCall | None = None,
 ) -> int:
     """Plan, check and run a new search, and return the exit code."""
-    _require_optuna()
+    start_time = time.monotonic()
     search, parallel = _plan_search(command, resolver, resolved.tree, tune)
     record = SweepRecord(
         command=command.typed, working_dir=os.getcwd(), parallel=parallel, jobs=[], search=search
@@ -71,13 +87,13 @@ def start_search(
         factory = resolver.factory
         planning.check_jobs(server, sweep, samples, factory, needs_success=search.tunes_success)
         _log_plan(sweep, search, parallel)
+        search.elapsed = time.monotonic() - start_time
         planning.create_sweep(sweep, record, factory)
         return _Search(sweep, record, resolver).run(server, hydra=hydra)
 
 
 def resume_search(sweep: SweepFolder, record: SweepRecord, typed: Mapping[str, str]) -> int:
     """Continue a search, and return the exit code. `typed` has the text of each key=value."""
-    _require_optuna()
     stored = record.search
     assert stored is not None
     values = {key: parse_value(key, text) for key, text in typed.items()}
@@ -105,26 +121,27 @@ def resume_search(sweep: SweepFolder, record: SweepRecord, typed: Mapping[str, s
         return search.run(server, [f"{key}={typed[key]}" for key in hardware])
 
 
-def _require_optuna() -> None:
-    if not importlib.util.find_spec("optuna") or int(version("optuna").split(".")[0]) < 5:
-        raise InputError('A search needs Optuna 5. In the rlx folder: pip install ".[tune]"')
-
-
 def _plan_search(
     command: Command, resolver: Resolver, tree: DictConfig, tune: TuneConfig
 ) -> tuple[SearchRecord, int]:
     """Return the record of a search that has not begun, and the number of trials at a time."""
     if uses_hydra_launcher(tree):
         raise InputError("rlx tune takes no Hydra launcher. For SLURM, write hardware=slurm.")
-    in_files = sweeper_space(tree) if uses_optuna_sweeper(tree) else []
-    in_files += space_overrides(tune.space, str(tree.algo.get("name")))
-    fixed, space = _split_overrides(resolver, [*in_files, *command.overrides])
+    in_sweeper = sweeper_space(tree) if uses_optuna_sweeper(tree) else []
+
+    def split(defaults: Mapping[str, Any] | None) -> tuple[list[str], dict[str, str]]:
+        words = [*in_sweeper, *space_overrides(tune.space, defaults), *command.overrides]
+        fixed, space = _split_overrides(resolver, words)
+        for key in map(key_of, space):
+            if key in UNTUNABLE_KEYS:
+                raise InputError(f"{key} must be the same in all trials. Give it one value.")
+        return fixed, space
+
+    # The shipped space is centred on the defaults, which depend on the keys that are fixed.
+    defaults = planning.plan_job(resolver, split(None)[0], 0)
+    fixed, space = split(defaults.config)
     if not space:
         raise InputError("There is nothing to tune. Add a key with values: algo.gamma=0.9,0.99")
-    for key in map(key_of, space):
-        if key in UNTUNABLE_KEYS:
-            raise InputError(f"{key} must be the same in all trials. Give it one value.")
-    defaults = planning.plan_job(resolver, fixed, 0)
     config = parse_config(defaults.config)
     requested, on_slurm = planning.requested_parallel(tree), config.hardware.launcher == "slurm"
     parallel = planning.jobs_at_a_time(requested or "auto", config)
@@ -133,12 +150,17 @@ def _plan_search(
     # Rounding depends on the number of threads, so the command that repeats a trial must name it.
     has_one_core = on_slurm or available_cores() // parallel <= config.hardware.ranks
     pinned = ["hardware.threads=1"] if has_one_core and config.hardware.threads == "auto" else []
-    if not tune.minutes:
-        tune = dataclasses.replace(tune, trials=tune.trials or DEFAULT_TRIALS)
-    rungs = rung_steps(config.total_timesteps, tune.rungs, tune.reduction)
+    if not any(getattr(tune, name) for name in LIMITS):
+        more_seeds = max((tune.seeds or 0) - DEFAULT_SEEDS, 0)
+        tune = dataclasses.replace(tune, runs=DEFAULT_RUNS + 2 * more_seeds)
+    *early, last = rung_steps(config.total_timesteps, tune.rungs, tune.reduction)
+    rungs = [*(step for step in early if step >= steps_per_update(config)), last]
     search = SearchRecord(
         fixed=fixed, pinned=pinned, space=space, rungs=rungs, tune=tune, config=defaults.config
     )
+    check_budget(search)
+    if tune.seeds != 0:
+        check_update_fits(config, last, "the defaults")
     return search, parallel
 
 
@@ -170,8 +192,7 @@ def _sample_overrides(resolver: Resolver, search: SearchRecord) -> dict[str, lis
 
 def _check_comparable(search: SearchRecord, samples: Iterable[Job]) -> None:
     """Raise if the space is invalid, or if trials would have no scores that can be compared."""
-    for key, values in search.space.items():
-        distribution(key, values)
+    Space(search.space)
     for config in (parse_config(job.config) for job in samples):
         if not config.eval.episodes:
             raise InputError("A search tunes on the evaluation score. Raise eval.episodes.")
@@ -183,32 +204,29 @@ def _check_comparable(search: SearchRecord, samples: Iterable[Job]) -> None:
 
 
 def _log_plan(sweep: SweepFolder, search: SearchRecord, parallel: int) -> None:
-    budgets = []
-    if search.tune.trials:
-        budgets.append(counted(search.tune.trials, "trial"))
-    if search.tune.minutes:
-        budgets.append(f"{search.tune.minutes:g} minutes")
-    log.info(
-        "Tuning %s on %s in %s: %s, %s at a time, compared at %s steps.",
-        search.config["algo"]["name"],
-        search.config["env"]["name"],
-        short_path(sweep.path),
-        " or ".join(budgets),
-        parallel,
-        " / ".join(f"{step:,}" for step in search.rungs),
-    )
+    algo, env = search.config["algo"]["name"], search.config["env"]["name"]
+    log.info("Tuning %s on %s in %s, %s at a time.", algo, env, short_path(sweep.path), parallel)
     for key, values in search.space.items():
         log.info("  %s=%s", key_of(key), values)
+    n_settings = len(Space(search.space).spread(_SETTINGS_COUNTED, 0))
+    for line in describe_budget(search, n_settings):
+        log.info("%s", line)
 
 
 def _change_budget(search: SearchRecord, values: Mapping[str, Any]) -> None:
-    """Apply the `tune` keys of a resume. A new `trials` or `minutes` replaces both old limits."""
+    """Apply the `tune` keys of a resume. A new limit replaces all the old ones."""
     changes = {key.removeprefix("tune."): values[key] for key in values if key.startswith("tune.")}
-    if changes.keys() & {"trials", "minutes"}:
+    if changes.keys() & LIMITS:
         if not search.space:
             raise InputError("This search has no stored space. Start another with rlx tune.")
-        changes = {"trials": None, "minutes": None} | changes
+        changes = dict.fromkeys(LIMITS) | changes
+    elif changes and search.winner:
+        # Further seeds or finalists come on top of a budget that is spent.
+        changes = dict.fromkeys(LIMITS) | {"trials": len(search.trials)} | changes
+    if any(key.removeprefix("tune.") in (*LIMITS, "finalists") for key in values):
+        search.winner = None
     search.tune = validate(TuneConfig, vars(search.tune) | changes, "tune.")
+    check_budget(search)
 
 
 def _in_working_dir(record: SweepRecord) -> contextlib.AbstractContextManager[None]:
@@ -230,16 +248,25 @@ class _Search:
     ) -> int:
         """Train until the search ends or is stopped, say how it went, and return the exit code."""
         sweep, trials = self._sweep, self._search.trials
-        schedule = SearchSchedule(sweep, self._record, self._plan_job)
+        schedule = SearchSchedule(sweep, self._record, self._plan_equal_job)
         with locked_sweep(sweep) as stop, hydra.multirun() if hydra else contextlib.nullcontext():
             try:
                 JobRunner(sweep, self._record, server, overrides, hydra).run(schedule, stop)
+                if not stop.signal:
+                    schedule.choose_winner()
             finally:
                 schedule.save()
         if stop.signal:
             print_result(f"The search is saved. Continue with: {resume_command(sweep)}")
             return 128 + stop.signal
-        if not self._search.finished_trials():
+        if schedule.is_out_of_time() and not self._search.winner:
+            log.error(
+                "No trial reached its end in time. The search is saved: %s tune.minutes=%g",
+                resume_command(sweep),
+                max(4 * (self._search.tune.minutes or 0), 1),
+            )
+            return 1
+        if not self._search.winner:
             log.error(
                 "No trial reached its end. The last one's failure: %s\n"
                 "Once that is fixed, try more: %s tune.trials=%s",
@@ -285,6 +312,11 @@ class _Search:
             job.config["algo"]["user_keys"] = None
         return job
 
+    def _plan_equal_job(self, overrides: list[str], number: int) -> Job:
+        """Plan a job that trains no further than the others."""
+        plan_job = functools.partial(self._plan_job, number=number)
+        return plan_within_budget(plan_job, overrides)
+
     def _announce_winner(self) -> None:
         """Print the finalists, the verdict and the winner's command, and write best.yaml."""
         # Imported late, because SciPy's statistics take a second to import.
@@ -292,30 +324,30 @@ class _Search:
 
         sweep, search = self._sweep, self._search
         finals = compare_finalists(sweep, search)
-        winner = next(trial for trial in search.trials if trial.folder == finals.winner)
-        overrides = self._plan_job([*search.fixed, *winner.overrides], 0).overrides
+        winner = search.trial_in(search.winner)
+        overrides = self._plan_equal_job([*search.fixed, *winner.overrides], 0).overrides
         # No YAML file and no command can name an object that was given from Python.
         needs_python = bool(self._resolver.factory or handles_in(overrides))
         if not needs_python:
             with atomic_write(sweep.winner) as partial:
                 partial.write_text(self._as_config_file(overrides), encoding="utf-8")
         print_result(f"{finalists_table(finals).as_text()}\n\n{finals.verdict}\n")
-        if finals.winner and search.config.get("test", {}).get("kwargs"):
-            self._announce_test(finals.winner)
+        if search.config.get("test", {}).get("kwargs"):
+            self._announce_test()
         print_result(f"Next: rlx report {shlex.quote(short_path(sweep.path))}")
         if needs_python:
-            settings = " ".join(word.lstrip("+") for word in winner.overrides)
+            settings = " ".join(word.lstrip("+") for word in winner.words)
             print_result(f"Trial {winner.folder} has {without_digests(settings)}")
             return
         print_result(f"Trial {winner.folder} is in {short_path(sweep.winner)}, and this trains it:")
         print_result(self._command.repeating(overrides))
 
-    def _announce_test(self, winner: str) -> None:
+    def _announce_test(self) -> None:
         from rlx.evaluation.comparing import score_winner_on_test  # Few searches have a test.
 
         sweep = SweepFolder(self._sweep.path.absolute())
         with _in_working_dir(self._record):
-            result = score_winner_on_test(sweep, self._search, winner)
+            result = score_winner_on_test(sweep, self._search)
         if result:
             print_result(f"{result}\n")
 

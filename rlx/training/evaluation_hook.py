@@ -23,7 +23,7 @@ from rlx.evaluation.scoring import (
 from rlx.runs.checkpoints import is_new_best
 from rlx.runs.logs import Evaluation, append_evaluation
 from rlx.runs.record import IncidentKind
-from rlx.runs.sweep import is_run_of_search
+from rlx.runs.sweep import is_in_window, is_run_of_search
 from rlx.training.context import RankContext
 from rlx.training.envs import Envs
 from rlx.training.hooks import Decision, Hook, Progress
@@ -64,6 +64,7 @@ class EvaluationHook(Hook):
         # The step at which a run stops must not depend on the machine's speed.
         stops_by_score = config.stop.score is not None or config.stop.patience is not None
         self._has_time_limit = config.eval.every == "auto" and not stops_by_score
+        self._is_in_search = is_run_of_search(context.run)
         self._first_step, self._start_time = envs.global_step, context.elapsed
         self._seconds_played, self._steps_played = 0.0, 0
         self._seconds_per_round = 0.0  # what one episode in each copy took the last time
@@ -80,7 +81,7 @@ class EvaluationHook(Hook):
         self._last_step = progress.global_step
         try:
             with self._context.stopwatch.timing("evaluating"):
-                if self._has_time_limit and progress.global_step and not progress.is_ending:
+                if self._may_be_brief(progress):
                     evaluation, sampled = self._evaluate_briefly(progress.global_step), None
                 else:
                     evaluation, sampled = self._evaluate_fully(progress)
@@ -99,7 +100,7 @@ class EvaluationHook(Hook):
     def on_finish(self) -> None:
         run, config = self._context.run, self._context.config
         # A search has the test scored later, and only for its winner.
-        with_test = bool(config.test.kwargs) and not is_run_of_search(run)
+        with_test = bool(config.test.kwargs) and not self._is_in_search
         if config.baselines or with_test:
             self._envs.close_early()  # The simulator may allow one copy at a time.
             final_episodes = self._played.get(self._envs.global_step, [])
@@ -111,6 +112,17 @@ class EvaluationHook(Hook):
     def _policy(self) -> Policy:
         agent, algorithm = self._agent, algorithm_of(self._context.config.algo)
         return Policy(agent.model, agent.normalizer, algorithm, self._envs.env_state())
+
+    def _may_be_brief(self, progress: Progress) -> bool:
+        """Return whether an evaluation's size may depend on the time that it has."""
+        context, config, step = self._context, self._context.config, progress.global_step
+        if not self._has_time_limit or not step or progress.is_ending:
+            return False
+        # A search's scores must not depend on the machine's speed, unless every step is costly.
+        is_scored = self._is_in_search and is_in_window(
+            step, context.end_step, config.total_timesteps
+        )
+        return not (is_scored and quick_check(config.env, config.hardware).trial.repeats)
 
     def _evaluate_briefly(self, global_step: int) -> Evaluation | None:
         """Play as many episodes as evaluation's share of the time allows, which may be none."""

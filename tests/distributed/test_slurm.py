@@ -128,7 +128,7 @@ def test_a_search_runs_as_jobs_and_resumes_them_after_a_stop(start, tmp_path):
     runs.sort(key=lambda run: run["state"])
     assert [(run["state"], run["timesteps"]) for run in runs] == [
         ("finished", 300),
-        ("paused", 100),
+        ("paused", 150),
     ]
     assert [len(run["incidents"]) for run in runs] == [1, 0]
     assert runs[0]["evaluation"] >= runs[1]["evaluation"] and runs[0]["slurm_job"] != job

@@ -102,8 +102,7 @@ def test_scores_follow_resumes_and_forks_and_change_no_training(train, start, ru
 
 
 @pytest.mark.long
-def test_a_search_scores_the_test_only_for_its_winner(start, tmp_path):
-    pytest.importorskip("optuna")
+def test_a_search_scores_the_test_only_for_its_winner_and_the_defaults(start, tmp_path):
     search = "tune.trials=2", "tune.rungs=1", "tune.finalists=1", "tune.seeds=1", "parallel=1"
     words = "algo.learning_rate=0.1,0.001", "recipe=sb3", "hydra.sweep.dir=search"
     output = start("tune", *TASK, *SCORED, *search, *words).wait().stdout
@@ -112,5 +111,10 @@ def test_a_search_scores_the_test_only_for_its_winner(start, tmp_path):
     runs = {job["folder"]: scores(folder / job["folder"]) for job in record["jobs"]}
     winner = next(run["trial"] for run in record["search"]["fresh"] if run["trial"])
     assert len(runs) == 4 and all(run.evaluation for run in runs.values())
-    assert [name for name, run in runs.items() if run.test] == [winner, f"seeds/{winner}/1"]
+    assert [name for name, run in runs.items() if run.test] == [
+        winner,
+        "seeds/defaults/1",
+        f"seeds/{winner}/1",
+    ]
+    assert f"The defaults score {runs['seeds/defaults/1'].test.policy.mean:.2f}" in output
     assert f"Test: trial {winner} scores {runs[winner].test.policy.mean:.2f}" in output

@@ -239,12 +239,11 @@ def test_a_parallel_sweep_of_a_local_class_gives_the_runs_that_train_gives():
 
 @pytest.mark.long
 def test_a_search_of_a_local_class_finds_its_best_run_and_resumes_as_a_command(start):
-    pytest.importorskip("optuna")
     search = rlx.tune(
         *SHORT,
         env=local_ledger(),
         env_kwargs={"table": pays(1.0)},
-        config={"eval.kwargs.table": [pays(2.0), pays(9.0)]},
+        config={"eval.kwargs.table": [pays(2.0), pays(9.0), pays(4.0)]},
         tune={"trials": 2, "rungs": 1, "seeds": 0, "space": []},
         parallel=2,
     )

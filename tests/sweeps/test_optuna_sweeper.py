@@ -12,8 +12,6 @@ from commands import contents, record, toy
 from rlx.runs.folder import SweepFolder
 from rlx.runs.sweep import read_sweep
 
-pytest.importorskip("optuna")
-
 HERE = Path(__file__).parent
 AS_THE_SWEEPER = "tune.rungs=1 tune.seeds=0 tune.space=[]"
 PPO_SPACE = (

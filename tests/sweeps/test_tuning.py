@@ -19,7 +19,6 @@ from commands import (
     toy,
 )
 
-pytest.importorskip("optuna")
 pytestmark = pytest.mark.long
 
 HERE = "hydra.sweep.dir=search"
@@ -78,7 +77,12 @@ def test_a_search_survives_failed_trials_and_its_winner_beats_the_defaults(start
     ids=["ppo", "dqn", "two ranks", "users' code"],
 )
 def test_a_trial_that_was_paused_twice_equals_the_run_alone(start, search, tmp_path, words):
-    space = "tune.space=[]", "algo.learning_rate=lin_0.001,cos_0.002", "tune.trials=1"
+    space = (
+        "tune.space=[]",
+        "algo.learning_rate=lin_0.001,cos_0.002",
+        "tune.trials=1",
+        "tune.rungs=3",
+    )
     budget = "total_timesteps=1080", "eval.episodes=1", "eval.max_steps=50"
     fewer = ["algo.gradient_steps=2"] if "algo=dqn" in words else []
     command = start("tune", *words, *fewer, *space, *budget, *NO_FINALS, HERE).wait()
@@ -100,7 +104,7 @@ def test_a_search_that_is_stopped_and_killed_ends_like_an_uninterrupted_one(
     mine = "defaults: [gym, _self_]\nid: faulty:Reach-v0\nkwargs: {pay: %s}\n"
     (tmp_path / "conf/env/mine.yaml").write_text(mine % 1)
     words = "--config-dir", "conf", "env=mine", *BRIEF, "total_timesteps=1800", "parallel=1"
-    words += "tune.trials=4", "tune.rungs=2", "tune.finalists=1", "tune.seeds=1"
+    words += "tune.trials=4", "tune.finalists=2", "tune.seeds=1", "algo.gamma=0.5,0.6"
     whole = start("tune", *words, "hydra.sweep.dir=whole").wait()
 
     command = start("tune", *words, HERE).until(lambda: has_episodes(search / "1"))
@@ -118,7 +122,7 @@ def test_a_search_that_is_stopped_and_killed_ends_like_an_uninterrupted_one(
     command.wait()
 
     assert "Seed 1 of the defaults was cut short, and goes on" in command.stderr
-    for part in "trials", "fresh":
+    for part in "trials", "race", "winner", "fresh":
         assert search_record(search)[part] == search_record(tmp_path / "whole")[part]
     assert command.stdout.splitlines()[:3] == whole.stdout.splitlines()[:3]
     assert "++env.kwargs.pay=1" in printed_command(command)
@@ -128,20 +132,48 @@ def test_a_search_that_is_stopped_and_killed_ends_like_an_uninterrupted_one(
     assert contents(search / "0") == before
 
 
-def test_a_search_by_minutes_and_success_rate(start, search):
-    keys = "tune.score=success", "tune.minutes=0.001", "tune.rungs=1", "parallel=1", *NO_FINALS
+def test_a_search_by_success_rate(start, search):
+    keys = "tune.score=success", "tune.trials=1", "tune.rungs=1", "parallel=1", *NO_FINALS
     words = *odd("Success"), "algo=a2c", "total_timesteps=50", "eval.episodes=8"
     command = start("tune", *words, *keys, "env.info_keys=[is_success]", HERE).wait()
     assert [trial["scores"][0]["value"] for trial in search_record(search)["trials"]] == [0.25]
     assert re.search(r"trial 0 +25%", command.stdout)
+    assert "No other trial beat the defaults, which are trial 0" in command.stdout
+
+
+def test_a_search_stops_its_runs_when_its_minutes_are_over_and_resumes(start, search):
+    words = *toy(delay=0.01), *BRIEF, "total_timesteps=1000000", "parallel=1", HERE
+    command = start("tune", *words, "tune.minutes=0.1").wait(1)
+    assert "No trial reached its end in time" in command.stderr
+    before = search_record(search)
+    assert len(before["trials"]) <= 1 and before["elapsed"] >= 6
+    command = start("resume", "search", "tune.minutes=10").until(lambda: has_episodes(search / "0"))
+    command.signal_group(signal.SIGINT).wait(130)
+
+
+def test_all_steps_stay_within_the_runs_and_no_rollout_passes_its_rung(start, search):
+    space = "tune.space=[]", "algo.n_steps=7,45,70", "env.kwargs.length=int(interval(11,20))"
+    budget = "total_timesteps=100", "tune.runs=10", "tune.seeds=1", "n_envs=1", "parallel=2"
+    command = start("tune", *toy(), *BRIEF, *space, *budget, HERE).wait()
+    assert "Cost: at most 1,000 steps, which is 10 full runs." in command.stderr
+    found, jobs = search_record(search), json.loads((search / "sweep.json").read_text())["jobs"]
+    assert 600 < sum(record(search / job["folder"])["timesteps"] for job in jobs) <= 1000
+    steps = {7: [49, 98], 45: [45, 90], 70: []}
+    for trial in found["trials"]:
+        n_steps, scores = trial["params"]["algo.n_steps"], trial["scores"]
+        assert [score["step"] for score in scores] == steps[n_steps][: trial["rung"] + 1]
+        assert ("One update of these settings takes 70" in str(trial["failure"])) == (n_steps == 70)
+    choosing = {0, *(run["seed"] for run in found["race"])}
+    assert len(choosing) > 1 and choosing.isdisjoint(run["seed"] for run in found["fresh"])
+    assert {run["trial"] for run in found["fresh"]} == {None, found["winner"]}
 
 
 def test_a_simulator_that_allows_only_one_copy_is_scored_at_each_rung(start, search):
     words = *odd("Costly", limit="machine"), "algo=a2c", "total_timesteps=60", "eval.episodes=1"
     keys = "tune.space=[]", "algo.gamma=0.5,0.9", "tune.trials=1", "tune.rungs=2", *NO_FINALS
     start("tune", *words, *keys, "parallel=1", HERE).wait()
-    # The rungs at 20 and 60 steps end with the recipe's rollouts of 8.
-    assert [score["step"] for score in search_record(search)["trials"][0]["scores"]] == [24, 64]
+    # The recipe's rollouts of 8 end before the rungs at 30 and 60 steps.
+    assert [score["step"] for score in search_record(search)["trials"][0]["scores"]] == [24, 56]
 
 
 @pytest.mark.parametrize(
@@ -153,6 +185,8 @@ def test_a_simulator_that_allows_only_one_copy_is_scored_at_each_rung(start, sea
         ("algo=a2c,ppo", "algo must be the same in all trials"),
         ("algo.gamma=interval(0.9,1.5)", "algo.gamma=1.5 is not valid"),
         ("algo.ent_coef=tag(log,interval(0,1))", "on a log scale it must be above 0"),
+        ("tune.runs=8 tune.seeds=4", "Raise tune.runs"),
+        ("recipe=sb3 total_timesteps=1000", "One update of the defaults takes 2,048 steps"),
         ("eval.episodes=0", "Raise eval.episodes"),
         ("stop.patience=2 eval.every=1000", "tune.rungs=1"),
         ("hydra/launcher=submitit_slurm", "write hardware=slurm"),

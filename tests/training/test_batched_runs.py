@@ -152,15 +152,8 @@ def test_sweeps_and_searches(start, tmp_path):
     start("train", "-m", *keys, "seed=0,1", "hydra.sweep.dir=sweep").wait()
     assert re.search(r"\b2\b", start("report", "sweep").wait().stdout)
     assert all_rows(tmp_path / "sweep/0") != all_rows(tmp_path / "sweep/1")
-    if importlib.util.find_spec("optuna"):
-        start(
-            "tune",
-            *keys,
-            "tune.trials=2",
-            "tune.finalists=1",
-            "tune.seeds=2",
-            "hydra.sweep.dir=search",
-        ).wait()
+    budget = "tune.trials=2", "tune.finalists=1", "tune.seeds=2"
+    assert "rlx report" in start("tune", *keys, *budget, "hydra.sweep.dir=search").wait().stdout
 
 
 @pytest.mark.long

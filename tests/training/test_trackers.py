@@ -210,7 +210,6 @@ def test_no_tracker_gets_the_secrets_that_an_older_run_has_written_out(train, st
 
 
 def test_each_run_of_a_search_has_its_own_name_and_all_its_evaluations(start, tmp_path):
-    pytest.importorskip("optuna", reason="needs [tune]")
     space = "tune.space=[]", "env.kwargs.length=int(interval(11,99))", "tune.trials=2"
     keys = "tune.rungs=2", "tune.finalists=1", "tune.seeds=1", "eval.episodes=1", "parallel=1"
     keys += "recipe=sb3", "eval.every=600"  # only the rungs and the end
@@ -219,7 +218,7 @@ def test_each_run_of_a_search_has_its_own_name_and_all_its_evaluations(start, tm
     (paused,) = (job for job in "01" if record(tmp_path / "study" / job)["state"] == "paused")
     best = str(1 - int(paused))
     steps = "select name, step from runs natural join metrics where key = 'eval/mean_reward'"
-    expected = [(f"study/{paused}", 20), (f"study/{best}", 20), (f"study/{best}", 60)]
+    expected = [(f"study/{paused}", 30), (f"study/{best}", 30), (f"study/{best}", 60)]
     expected += [(f"study/seeds/{best}/1", 60), ("study/seeds/defaults/1", 60)]
     assert sorted(query(tmp_path, steps)) == sorted(expected)
     run = tmp_path / "study" / paused

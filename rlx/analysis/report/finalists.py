@@ -1,7 +1,6 @@
-"""The verdict of a search: its finalists against the defaults, on seeds that no trial had."""
+"""The verdict of a search: its winner against the defaults, on seeds that did not choose it."""
 
 import contextlib
-import math
 import shlex
 import statistics
 from collections import defaultdict
@@ -9,12 +8,13 @@ from dataclasses import dataclass
 
 from rlx.analysis.report.statistics import SIGNIFICANCE, p_value, probability_of_improvement
 from rlx.analysis.text import CUT, Table, counted, format_score, marked_cut
+from rlx.config.sweeps import DEFAULT_SEEDS
 from rlx.errors import InputError
 from rlx.runs.folder import SweepFolder, find_runs
 from rlx.runs.history import settings_of
 from rlx.runs.record import SOURCE
 from rlx.runs.run import Run
-from rlx.runs.sweep import FreshRun, SearchRecord, Trial, count_capped_episodes
+from rlx.runs.sweep import SearchRecord, SeedRun, Trial, count_capped_episodes
 from rlx.system.console import short_path
 
 _MAX_SEEDS_SHOWN = 6
@@ -25,7 +25,9 @@ class Candidate:
     """A finalist, or the defaults, with its scores on the fresh seeds."""
 
     trial: str | None  # None for the defaults
-    search_score: float | None  # on the seed that selected the trial, so it tends to be too high
+    # The mean over the seeds that chose the winner, which therefore tends to be too high.
+    search_score: float | None
+    search_seeds: int
     seeds: list[int]
     scores: list[float | None]  # None where the run failed
     mean: float | None
@@ -39,10 +41,10 @@ class Finals:
     """Which finalist is best, and whether it beats the defaults."""
 
     is_success: bool  # whether the scores are success rates
-    candidates: list[Candidate]  # best first
+    candidates: list[Candidate]  # the winner first, and the defaults last
     winner: str | None
     beats_defaults: bool | None  # None if the seeds cannot tell
-    p_value: float | None  # multiplied by the number of finalists
+    p_value: float | None  # multiplied by the number of trials that had fresh seeds
     verdict: str
 
 
@@ -52,35 +54,51 @@ def format_search_score(value: float | None, is_success: bool) -> str:
 
 
 def compare_finalists(sweep: SweepFolder, search: SearchRecord) -> Finals:
-    """Choose the winner of a search that has a finished trial, and test it against the defaults."""
+    """Test the winner of a search against the defaults."""
     ended = [run for run in search.fresh if not run.is_pending]
-    entrants: dict[str | None, Trial | None] = {None: None}
-    entrants |= {trial.folder: trial for trial in search.finalists()}
-    runs = {name: [run for run in ended if run.trial == name] for name in entrants}
-    candidates = [_candidate(sweep, trial, runs[name]) for name, trial in entrants.items()]
-    candidates.sort(key=lambda candidate: _rank_key(search, runs[candidate.trial]), reverse=True)
-    finalists = [candidate for candidate in candidates if candidate.trial]
-    winner, (defaults,) = finalists[0], (c for c in candidates if not c.trial)
+    names = dict.fromkeys(
+        [search.winner, *(run.trial for run in [*search.race, *ended] if run.trial)]
+    )
+    runs = {name: [run for run in ended if run.trial == name] for name in [*names, None]}
+    winner, *others, defaults = (_candidate(sweep, search, name, runs[name]) for name in runs)
+    others.sort(
+        key=lambda each: (each.search_seeds, search.sign * (each.search_score or 0)), reverse=True
+    )
+    finalists, is_success = [winner, *others], search.tunes_success
 
     resume, name = f"rlx resume {shlex.quote(short_path(sweep.path))}", f"trial {winner.trial}"
-    more_seeds = f"More seeds may tell: {resume} tune.seeds={max(2 * search.tune.seeds, 5)}"
-    is_success = search.tunes_success
+    seeds = max(2 * len(winner.seeds), DEFAULT_SEEDS)
+    more_seeds = f"More seeds may tell: {resume} tune.seeds={seeds}"
+    if search.trial_in(search.winner).is_defaults:
+        verdict = f"No other trial beat the defaults, which are {name}. Keep them."
+        return Finals(is_success, finalists, winner.trial, False, None, verdict)
     if not (winner.scores and defaults.scores):
-        verdict = f"Trial {winner.trial} is best on the search's one seed, which may be luck."
+        own_seeds = counted(winner.search_seeds, "seed")
+        verdict = f"Trial {winner.trial} is best on the search's {own_seeds}, which may be luck."
         return Finals(is_success, finalists, winner.trial, None, None, f"{verdict} {more_seeds}")
 
-    finalists_tried = len({run.trial for run in ended if run.trial})
-    beats_defaults, p = _significance_test(search, winner, defaults, finalists_tried)
+    pair = runs[winner.trial], runs[None]
+    beats_defaults, p = _significance_test(
+        search, *pair, len({run.trial for run in ended} - {None})
+    )
     means = [format_search_score(candidate.mean, is_success) for candidate in (winner, defaults)]
-    seeds = counted(len(winner.scores), "fresh seed")
-    evidence = f"{means[0]} against {means[1]} on {seeds} (p = {p:.2g})"
+    if is_success and means[0] == means[1] and winner.mean is not None:
+        returns = (
+            statistics.fmean(run.scores[0].mean_return for run in each if run.scores)
+            for each in pair
+        )
+        means = [f"{means[0]} with a return of {format_score(value)}" for value in returns]
+    fresh_seeds = counted(len(winner.scores), "fresh seed")
+    evidence = f"{means[0]} against {means[1]} on {fresh_seeds} (p = {p:.2g})"
     if beats_defaults is None:
         lines = [f"Cannot tell whether {name} beats the defaults: {evidence}.", more_seeds]
     elif beats_defaults:
         lines = [f"Trial {winner.trial} beats the defaults: {evidence}."]
     else:
-        lines = [f"The best finalist, {name}, is worse than the defaults: {evidence}. Keep them."]
-    if failed := [run for run in ended if run.failure and run.trial in entrants]:
+        lines = [
+            f"The best of the search, {name}, is worse than the defaults: {evidence}. Keep them."
+        ]
+    if failed := [run for each in pair for run in each if run.failure]:
         lines.append(
             f"{len(failed)} failed: such a run counts as worse than any score, and is not in the "
             f"mean. {resume} tries again."
@@ -89,45 +107,48 @@ def compare_finalists(sweep: SweepFolder, search: SearchRecord) -> Finals:
         lines.append(f"Some of those episodes were {CUT}, so the scores are incomplete.")
     if warning := source_edit_warning(sweep):
         lines.append(warning)
-    return Finals(is_success, candidates, winner.trial, beats_defaults, p, "\n".join(lines))
+    return Finals(
+        is_success, [*finalists, defaults], winner.trial, beats_defaults, p, "\n".join(lines)
+    )
 
 
-def _candidate(sweep: SweepFolder, trial: Trial | None, runs: list[FreshRun]) -> Candidate:
+def _candidate(
+    sweep: SweepFolder, search: SearchRecord, name: str | None, runs: list[SeedRun]
+) -> Candidate:
     scores = [run.scores[0].value if run.scores else None for run in runs]
     known = [score for score in scores if score is not None]
+    raced = [run for run in search.race if run.trial == name and run.scores]
+    choosing: list[Trial | SeedRun] = [search.trial_in(name), *raced] if name else []
     return Candidate(
-        trial=trial.folder if trial else None,
-        search_score=trial.scores[-1].value if trial else None,
+        trial=name,
+        search_score=statistics.fmean(each.scores[-1].value for each in choosing) if name else None,
+        search_seeds=len(choosing),
         seeds=[run.seed for run in runs],
         scores=scores,
         mean=statistics.mean(known) if known else None,
         std=statistics.stdev(known) if len(known) > 1 else None,
-        search_capped=count_capped_episodes(sweep, trial.folder, trial.scores[-1:]) if trial else 0,
+        search_capped=sum(count_capped_episodes(sweep, x.folder, x.scores[-1:]) for x in choosing),
         capped=sum(count_capped_episodes(sweep, run.folder, run.scores) for run in runs),
     )
 
 
-def _rank_key(search: SearchRecord, runs: list[FreshRun]) -> tuple[float, ...]:
-    """Return a sort key that is higher for fewer failures, and then for a better mean score."""
-    keys = [search.score_key(run.scores[0]) for run in runs if run.scores]
-    if not keys:
-        return (0.0,)
-    return len(keys) / len(runs), *map(statistics.mean, zip(*keys, strict=True))
-
-
 def _significance_test(
-    search: SearchRecord, winner: Candidate, defaults: Candidate, finalists_tried: int
+    search: SearchRecord, winner: list[SeedRun], defaults: list[SeedRun], trials_tested: int
 ) -> tuple[bool | None, float]:
     """Return whether the winner beats the defaults (None if that is unclear), and the p-value."""
-    winner_scores, default_scores = (
-        [-math.inf if score is None else search.sign * score for score in candidate.scores]
-        for candidate in (winner, defaults)
-    )
-    # Bonferroni's correction: these seeds chose the winner, so each finalist could have been lucky.
-    p = min(1.0, finalists_tried * p_value(winner_scores, default_scores))
+    # The test needs only the order of the runs, in which returns settle equal success rates. A
+    # failed run has the empty key, which comes before all others.
+    keys = [
+        [search.score_key(run.scores[0]) if run.scores else () for run in runs]
+        for runs in (winner, defaults)
+    ]
+    order = sorted({*keys[0], *keys[1]})
+    ranks = [[float(order.index(key)) for key in each] for each in keys]
+    # Bonferroni's correction: if resumes have tested several winners, each could have been lucky.
+    p = min(1.0, trials_tested * p_value(*ranks))
     if p >= SIGNIFICANCE:
         return None, p
-    return probability_of_improvement(winner_scores, default_scores).value > 0.5, p
+    return probability_of_improvement(*ranks).value > 0.5, p
 
 
 def source_edit_warning(sweep: SweepFolder) -> str | None:
@@ -164,5 +185,7 @@ def finalists_table(finals: Finals) -> Table:
         name = f"trial {candidate.trial}" if candidate.trial else "defaults"
         in_search = marked_cut(text(candidate.search_score), candidate.search_capped)
         on_fresh_seeds = marked_cut(text(candidate.mean) + spread, candidate.capped)
-        rows.append([name, in_search, on_fresh_seeds, " / ".join(per_seed)])
-    return Table(["Settings", "In the search", "On fresh seeds", "Each seed"], rows, numeric=[1, 2])
+        seeds = str(candidate.search_seeds or "-")
+        rows.append([name, in_search, seeds, on_fresh_seeds, " / ".join(per_seed)])
+    header = ["Settings", "In the search", "Seeds", "On fresh seeds", "Each seed"]
+    return Table(header, rows, numeric=[1, 2, 3])

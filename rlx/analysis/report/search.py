@@ -46,8 +46,8 @@ if TYPE_CHECKING:
     from optuna.distributions import BaseDistribution
 
 EXPLANATION = (
-    "Trials are ranked by how far they got, and then by their evaluation there. Importance: how "
-    "much a setting sets the best third apart (PED-ANOVA); it is rough with few trials."
+    "Trials are ranked by how far they got, and then by their last evaluations there. Importance: "
+    "how much a setting sets the best third apart (PED-ANOVA); it is rough with few trials."
 )
 _MAX_TRIALS_SHOWN = 20
 _MIN_TRIALS_FOR_IMPORTANCE = 9
@@ -138,7 +138,6 @@ def summarise_search(sweep: SweepFolder, search: SearchRecord) -> SearchSummary:
         is_best_so_far = not leaders or search.trial_key(trial) > search.trial_key(leaders[-1])
         if is_best_so_far and search.state_of(trial) is TrialState.FINISHED:
             leaders.append(trial)
-    has_finals = leaders and not any(trial.is_pending for trial in search.trials)
     path, algo = short_path(sweep.path), algo_label(search.config)
     return SearchSummary(
         path=path,
@@ -148,7 +147,7 @@ def summarise_search(sweep: SweepFolder, search: SearchRecord) -> SearchSummary:
         rungs=[_summarise_rung(sweep, search, rung) for rung in range(len(search.rungs))],
         progress=list(map(summarise, leaders)),
         importances=_importances(search),
-        finals=compare_finalists(sweep, search) if has_finals else None,
+        finals=compare_finalists(sweep, search) if search.winner else None,
         edits=source_edit_warning(sweep),
     )
 

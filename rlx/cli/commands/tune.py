@@ -13,8 +13,8 @@ from rlx.system.user_code import add_to_module_path
 USAGE = """\
 usage: rlx tune env=NAME algo=NAME [tune.KEY=value...] [key=value...] [--config-dir FOLDER]
 
-Searches for settings, pausing the weak trials early. Then it trains the best ones and the defaults
-on fresh seeds, and says whether the winner really is better. `rlx resume` continues it.
+Searches for settings around the recipe's, and races the best on further seeds. Then it trains the
+winner and the defaults on fresh seeds, and says which is better. `rlx resume` continues it.
 
 Every key of rlx train works. One value fixes a key, and several add it to the space:
   algo.gamma=0.99  algo.n_epochs=5,10,20  'algo.learning_rate=tag(log,interval(1e-5,1e-2))'
