@@ -82,4 +82,5 @@ ars:
   algo.delta_std: [0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5]
   algo.n_delta: [2, 4, 8, 16, 32, 64]
   algo.n_top: [1, 2, 4, 8, 16, 32]
+  algo.n_eval_episodes: [1, 2, 4]
   algo.zero_policy: [true, false]

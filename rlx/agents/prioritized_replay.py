@@ -156,7 +156,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         return _map_parts(lambda array: array[rows, envs], self.next_observations)
 
 
-class PrioritizedDictReplayBuffer(PrioritizedReplayBuffer, DictReplayBuffer):  # type: ignore[misc]
+class PrioritizedDictReplayBuffer(PrioritizedReplayBuffer, DictReplayBuffer):
     """The same buffer for Dict observations."""
 
 

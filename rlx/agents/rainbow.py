@@ -61,8 +61,10 @@ class Stream(nn.Sequential):
     def outputs(self, inputs: Tensor, is_noisy: bool) -> Tensor:
         """Apply the layers. Without `is_noisy`, a noisy layer uses its means."""
         for layer in self:
-            has_noise = is_noisy and isinstance(layer, NoisyLinear)
-            inputs = layer.with_noise(inputs) if has_noise else layer(inputs)
+            if is_noisy and isinstance(layer, NoisyLinear):
+                inputs = layer.with_noise(inputs)
+            else:
+                inputs = layer(inputs)
         return inputs
 
 
@@ -184,13 +186,13 @@ class RainbowPolicy(policies.DQNPolicy):
         return super()._get_constructor_parameters() | {name: getattr(self, name) for name in names}
 
 
-class RainbowCnnPolicy(RainbowPolicy, policies.CnnPolicy):  # type: ignore[misc]
+class RainbowCnnPolicy(RainbowPolicy, policies.CnnPolicy):
     """Rainbow's policy for images."""
 
     default_net_arch: ClassVar[list[int]] = [256]
 
 
-class RainbowMultiInputPolicy(RainbowPolicy, policies.MultiInputPolicy):  # type: ignore[misc]
+class RainbowMultiInputPolicy(RainbowPolicy, policies.MultiInputPolicy):
     """Rainbow's policy for Dict observations."""
 
 

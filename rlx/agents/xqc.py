@@ -146,11 +146,11 @@ class XQCPolicy(policies.SACPolicy):
         return super()._get_constructor_parameters() | own
 
 
-class XQCCnnPolicy(XQCPolicy, policies.CnnPolicy):  # type: ignore[misc]
+class XQCCnnPolicy(XQCPolicy, policies.CnnPolicy):
     """XQC's policy for images."""
 
 
-class XQCMultiInputPolicy(XQCPolicy, policies.MultiInputPolicy):  # type: ignore[misc]
+class XQCMultiInputPolicy(XQCPolicy, policies.MultiInputPolicy):
     """XQC's policy for Dict observations."""
 
 

@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 
 _VERDICT_WIDTH, _TOPIC_WIDTH = 9, 15
 _PATIENCE_SECONDS = 600  # for a first run
-_SLOW_STEP_SECONDS = 1e-3
+# From these times for a step on, an off-policy algorithm's updates pay, and then XQC's larger ones.
+_SLOW_STEP_SECONDS, _VERY_SLOW_STEP_SECONDS = 1e-3, 5e-3
 _DEFAULT_STEPS = 300
 
 
@@ -165,9 +166,10 @@ def _quicker_words(resolved: "Resolved") -> list[str]:
     is_free &= trial.batch is None  # Its copies share the cost of a step.
     if is_free and config.hardware.world_size == 1 and trial.step_seconds > _SLOW_STEP_SECONDS:
         if isinstance(actions, spaces.Box):
-            return ["algo=sac", "total_timesteps=20_000"]
+            algo = "xqc" if trial.step_seconds > _VERY_SLOW_STEP_SECONDS else "sac"
+            return [f"algo={algo}", "total_timesteps=20_000"]
         if isinstance(actions, spaces.Discrete):
-            return ["algo=dqn", "total_timesteps=60_000"]
+            return ["algo=rainbow", "total_timesteps=30_000"]
     is_off_policy = isinstance(config.algo, OffPolicyConfig)
     return [f"total_timesteps={60_000 if is_off_policy else 200_000:_}"]
 

@@ -93,7 +93,7 @@ def tune(
 ) -> Search:
     """Search for settings as `rlx tune` does.
 
-    The arguments are those of `sweep`, and the `tune` keys: `tune={"trials": 20}`. A key with
+    The arguments are those of `sweep`, and the `tune` keys: `tune={"runs": 20}`. A key with
     several values joins the space. A range of real numbers is a word: "algo.gamma=interval(0.9,1)".
     """
     with _sweeping():

@@ -274,30 +274,46 @@ def _dqn(keys: _Keys) -> None:
     keys.choose("algo.learning_rate", _falling_rate(keys, 2e-3, at_budget=60_000))
     if is_quantile:
         keys.choose_layers("n_quantiles", 16)
-    # SB3 has n-step returns only in its plain buffer, and a subclass's update may ignore them.
-    others = "algo.replay_buffer_class", "algo.optimize_memory_usage", "algo._target_"
-    is_plain = "" in task.observations and not any(map(keys.get, others))
-    if is_plain or algorithms.uses_priorities(config.algo):
-        keys.choose("algo.n_steps", 2)
+    _n_step_returns(keys, 2)
 
 
 def _rainbow(keys: _Keys) -> None:
     n_envs = _copies(keys, 4 if wants_copies(keys.config) else 1)
     _replay(keys, n_envs, steps_per_update=_power_of_two(keys.budget / 15_000, 1, 4))
     keys.choose("algo.target_update_interval", _clip(keys.budget // 240, 100, 8_000))
-    if not keys.get("algo.noisy"):
+    if keys.get("algo.noisy"):
+        keys.choose_layers("noise_std", 0.2)
+    else:
         keys.choose("algo.exploration_fraction", 0.2)
     if keys.task.has_images:
         keys.choose("algo.learning_rate", 1e-4)
         return
     keys.choose("algo.batch_size", 128)
+    if keys.get("algo.prioritized"):
+        # With the paper's 0.5, LunarLander was learnt more slowly than without any priorities.
+        keys.choose("algo.replay_buffer_kwargs.alpha", 0.2)
     keys.choose("algo.learning_rate", _falling_rate(keys, 2e-3, at_budget=60_000))
 
 
 def _xqc(keys: _Keys) -> None:
     _replay(keys, keys.get("n_envs"), steps_per_update=1)
-    rate = 3e-4 if keys.task.has_images else 2e-3
-    keys.choose("algo.learning_rate", _falling_rate(keys, rate, at_budget=30_000))
+    if keys.task.has_images:
+        keys.choose("algo.learning_rate", "lin_3e-4")
+        return
+    keys.choose("algo.learning_rate", _falling_rate(keys, 4e-3, at_budget=30_000))
+    _n_step_returns(keys, 3)
+    if keys.budget <= 100_000:
+        # With few updates, values must travel back along an episode quickly, and the actor follow.
+        keys.choose("algo.tau", 0.02)
+        keys.choose("algo.policy_delay", 2)
+
+
+def _n_step_returns(keys: _Keys, n_steps: int) -> None:
+    # SB3 has n-step returns only in its plain buffer, and a subclass's update may ignore them.
+    others = "algo.replay_buffer_class", "algo.optimize_memory_usage", "algo._target_"
+    is_plain = "" in keys.task.observations and not any(map(keys.get, others))
+    if is_plain or algorithms.uses_priorities(keys.config.algo):
+        keys.choose("algo.n_steps", n_steps)
 
 
 def _actor_critic(keys: _Keys) -> None:

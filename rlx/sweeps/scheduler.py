@@ -161,14 +161,16 @@ class Scheduler:
         paused = {each for each in arrived if scores[Order(each, 0, rung)]}.difference(promoted)
         if self._incumbent in paused:
             return Order(self._incumbent, 0, rung + 1)
+        if not paused:
+            return None
         has_room = len(promoted) < len(arrived) // self.plan.reduction
         if is_closed and not self._is_waiting_for_trials(rung):
-            # However few the trials are, and however many fail, the finalists have to be found.
+            # The best trial goes on even if it came last. So do enough others to be the finalists.
             failed = {order.setting for order, score in scores.items() if not (score or order.seed)}
-            has_room |= len(set(promoted) - failed) < (
-                self.plan.finalists or 1 + self.plan.has_race
-            )
-        if not (paused and has_room):
+            n_finalists = self.plan.finalists or (2 if self.plan.has_race else 1)
+            best = next(each for each in self._ranking(rung) if each not in failed)
+            has_room |= best in paused or len(set(promoted) - failed) < n_finalists
+        if not has_room:
             return None
         return Order(next(each for each in self._ranking(rung) if each in paused), 0, rung + 1)
 
@@ -180,11 +182,13 @@ class Scheduler:
     def _ranking(self, rung: int) -> list[int]:
         """Return the trials that have a score at a rung, best first.
 
-        The scores of similar settings count too, which evens out the luck of a single run.
+        The scores of similar settings count too, which evens out the luck of a single run. But the
+        highest score stays first, since a task may have little noise and a sharp optimum.
         """
         fit = self._fit(rung)
         merits = fit.normal_scores + _MODEL_WEIGHT * self._predictions()[fit.settings]
-        best_first = (fit.settings[index] for index in np.argsort(-merits, kind="stable"))
+        is_highest = fit.normal_scores == fit.normal_scores.max(initial=-np.inf)
+        best_first = (fit.settings[index] for index in np.lexsort((-merits, ~is_highest)))
         return [each for each in best_first if self._scores[Order(each, 0, rung)]]
 
     # The model.

@@ -45,6 +45,8 @@ _RACE_SEED_OFFSET = 1_000_000
 _LATENESS = 0.01
 # How often the elapsed time is saved while nothing else changes.
 _SAVE_SECONDS = 10.0
+# Of `tune.minutes`, for stopping the jobs and announcing the winner.
+_CLOSING_SECONDS = 2.0
 
 log = logging.getLogger(__name__)
 
@@ -146,7 +148,7 @@ class SearchSchedule:
 
     @property
     def _seconds_left(self) -> float:
-        return 60 * (self._search.tune.minutes or math.inf) - self._elapsed
+        return 60 * (self._search.tune.minutes or math.inf) - self._elapsed - _CLOSING_SECONDS
 
     @property
     def _runs_ended(self) -> float:
@@ -192,7 +194,8 @@ class SearchSchedule:
             settings = self._settings()
             if order := self._scheduler(budget, settings).ask():
                 return self._carry_out(order, settings[order.setting])
-            if not any(entry.is_pending for entry in [*search.trials, *search.race]):
+            choosing: list[Entry] = [*search.trials, *search.race]
+            if not any(entry.is_pending for entry in choosing):
                 self.choose_winner()
         return self._add_fresh_run(budget)
 

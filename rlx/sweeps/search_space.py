@@ -144,10 +144,12 @@ def dimension(key: str, expression: str) -> Choices | Interval:
     """Return what a sweep expression allows. A `range` includes its end."""
     override = OverridesParser.create().parse_override(f"{key}={expression}")
     match override.value():
-        case IntervalSweep(start=low, end=high, tags=tags):
+        case IntervalSweep(start=int() | float() as low, end=int() | float() as high, tags=tags):
             is_whole = isinstance(low, int) and isinstance(high, int)
             interval = Interval(low, high, "log" in tags, step=1 if is_whole else None)
-        case RangeSweep(start=low, stop=high, step=step, shuffle=False):
+        case RangeSweep(
+            start=int() | float() as low, stop=int() | float() as high, step=step, shuffle=False
+        ):
             interval = Interval(low, high, step=step)
         case _:
             return Choices(list(override.sweep_iterator(transformer=Transformer.encode)))

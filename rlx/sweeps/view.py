@@ -4,6 +4,7 @@ import contextlib
 import enum
 import logging
 import os
+import re
 import sys
 import time
 from typing import NamedTuple
@@ -105,9 +106,11 @@ class ConsoleLog:
             level, _, message = line.decode(errors="replace").rstrip().partition(": ")
             if level == "error":
                 self.last_error = message
-            if level not in ("warning", "error") or message in self._shown:
+            # The same warning has other scores and steps in each job.
+            kind = re.sub(r"-?\d[\d,.]*", "", message) if level == "warning" else message
+            if level not in ("warning", "error") or kind in self._shown:
                 continue
-            self._shown.add(message)
+            self._shown.add(kind)
             if level == "error":
                 log.error("%s: %s See %s.", self._label, message, short_path(self._path))
             else:

@@ -81,8 +81,8 @@ class EvaluationHook(Hook):
         self._last_step = progress.global_step
         try:
             with self._context.stopwatch.timing("evaluating"):
-                if self._may_be_brief(progress):
-                    evaluation, sampled = self._evaluate_briefly(progress.global_step), None
+                if self._has_time_limit and progress.global_step and not progress.is_ending:
+                    evaluation, sampled = self._evaluate_on_the_way(progress)
                 else:
                     evaluation, sampled = self._evaluate_fully(progress)
         except Exception as error:
@@ -113,16 +113,18 @@ class EvaluationHook(Hook):
         agent, algorithm = self._agent, algorithm_of(self._context.config.algo)
         return Policy(agent.model, agent.normalizer, algorithm, self._envs.env_state())
 
-    def _may_be_brief(self, progress: Progress) -> bool:
-        """Return whether an evaluation's size may depend on the time that it has."""
+    def _evaluate_on_the_way(
+        self, progress: Progress
+    ) -> tuple[Evaluation | None, SamplingCheck | None]:
+        """Evaluate as `eval.every=auto` does before the end, which may be not at all."""
         context, config, step = self._context, self._context.config, progress.global_step
-        if not self._has_time_limit or not step or progress.is_ending:
-            return False
-        # A search's scores must not depend on the machine's speed, unless every step is costly.
-        is_scored = self._is_in_search and is_in_window(
-            step, context.end_step, config.total_timesteps
-        )
-        return not (is_scored and quick_check(config.env, config.hardware).trial.repeats)
+        # A search's scores must not depend on the machine's speed, and it needs no others. But an
+        # environment that does not repeat may be the outside world, where every step counts.
+        if not (self._is_in_search and quick_check(config.env, config.hardware).trial.repeats):
+            return self._evaluate_briefly(step), None
+        if is_in_window(step, context.end_step, config.total_timesteps):
+            return self._evaluate_fully(progress)
+        return None, None
 
     def _evaluate_briefly(self, global_step: int) -> Evaluation | None:
         """Play as many episodes as evaluation's share of the time allows, which may be none."""

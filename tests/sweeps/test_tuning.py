@@ -141,14 +141,14 @@ def test_a_search_by_success_rate(start, search):
     assert "No other trial beat the defaults, which are trial 0" in command.stdout
 
 
-def test_a_search_stops_its_runs_when_its_minutes_are_over_and_resumes(start, search):
+def test_a_search_stops_its_runs_when_its_minutes_are_over(start, search):
     words = *toy(delay=0.01), *BRIEF, "total_timesteps=1000000", "parallel=1", HERE
     command = start("tune", *words, "tune.minutes=0.1").wait(1)
     assert "No trial reached its end in time" in command.stderr
     before = search_record(search)
-    assert len(before["trials"]) <= 1 and before["elapsed"] >= 6
-    command = start("resume", "search", "tune.minutes=10").until(lambda: has_episodes(search / "0"))
-    command.signal_group(signal.SIGINT).wait(130)
+    assert len(before["trials"]) <= 1 and before["elapsed"] >= 4
+    assert advice(command.stderr) == ["resume", "search", "tune.minutes=1"]
+    assert not any(record(run)["state"] == "running" for run in search.glob("0"))
 
 
 def test_all_steps_stay_within_the_runs_and_no_rollout_passes_its_rung(start, search):

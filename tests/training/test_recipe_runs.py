@@ -231,12 +231,15 @@ def test_a_sweep_fits_each_job_and_its_report_names_the_recipes(start, tmp_path)
 
 
 @long
-def test_check_recommends_few_steps_for_a_slow_simulator(start):
-    lines = start("check", *odd("Slow"), "steps=20").wait().stdout.splitlines()
-    assert lines[-2].startswith("This trains dqn for 60,000 steps, in about ")
+@pytest.mark.parametrize(
+    ("acts", "algo", "steps"), [("plain", "rainbow", 30_000), ("box", "xqc", 20_000)]
+)
+def test_check_recommends_few_steps_for_a_slow_simulator(start, acts, algo, steps):
+    lines = start("check", *odd("Slow", acts=acts), "steps=20").wait().stdout.splitlines()
+    assert lines[-2].startswith(f"This trains {algo} for {steps:,} steps, in about ")
     words = shlex.split(lines[-1])
-    assert words == ["rlx", "train", *odd("Slow"), "algo=dqn", "total_timesteps=60_000"]
-    assert "name: dqn" in start(*words[1:], "--cfg", "job").wait().stdout
+    assert words[2:] == [*odd("Slow", acts=acts), f"algo={algo}", f"total_timesteps={steps:_}"]
+    assert f"name: {algo}" in start(*words[1:], "--cfg", "job").wait().stdout
 
 
 def mean_return(model):
