@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from gymnasium import Space, spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, VecTransposeImage
@@ -24,7 +25,13 @@ from rlx.algorithms.sb3.agents import ARSAgent, OnPolicyAgent, SB3Agent, adapter
 from rlx.algorithms.sb3.recurrent_masks import enable_masks
 from rlx.algorithms.sb3.subclass import build_subclass
 from rlx.algorithms.vec_normalize import Normalizer
-from rlx.config.algorithms import AlgoConfig, OffPolicyConfig, algorithm_of
+from rlx.config.algorithms import (
+    AlgoConfig,
+    OffPolicyConfig,
+    RainbowConfig,
+    algorithm_of,
+    uses_priorities,
+)
 from rlx.config.schema import TrainConfig
 from rlx.config.secrets import masked
 from rlx.distributed.group import SINGLE_PROCESS, ProcessGroup
@@ -85,6 +92,11 @@ def build_agent(
             agent.action_scale = scale_actions(agent.model)
         if getattr(algo, "use_masks", False):
             enable_masks(agent.model)
+    if uses_priorities(algo) and not isinstance(algo, RainbowConfig):
+        # model.zip records the buffer's class, and that of a DQN has to load without rlx.
+        is_dict = isinstance(model.observation_space, spaces.Dict)
+        stock_buffer = DictReplayBuffer if is_dict else ReplayBuffer
+        vars(model).update(replay_buffer_class=stock_buffer, replay_buffer_kwargs={})
     # These go into model.zip, so that it can say what it needs if it is copied alone.
     env_keys = masked(config.to_dict()["env"], "env")
     vars(model)["trained_with"] = {"env": env_keys, "subclass": algo._target_}

@@ -130,7 +130,13 @@ class Scheduler:
 
     def winner(self) -> int | None:
         """Return the best setting so far, or None if no trial has reached the end."""
-        leaders, _ = self._race()
+        leaders = self._by_mean_score(self._ranking(self._last_rung), n_seeds=1)
+        for seed in range(1, self.plan.seeds):
+            raced = [each for each in leaders if Order(each, seed, self._last_rung) in self._scores]
+            # A round that was cut short counts only if the leader has run in it.
+            if not raced or raced[0] != leaders[0]:
+                break
+            leaders = self._by_mean_score(raced, n_seeds=seed + 1)
         return leaders[0] if leaders else None
 
     def _can_afford(self, order: Order) -> bool:
@@ -228,25 +234,18 @@ class Scheduler:
     # The race.
 
     def _next_race_order(self) -> Order | None:
+        """Go through the race as far as its scores are known, and return what it lacks there.
+
+        A round gives all its settings the same new seed, so one with easy episodes favours none.
+        """
         if self._is_waiting_for_trials(self._last_rung):
             return None
-        _, missing = self._race()
-        return next((o for o in missing if o not in self._orders and self._can_afford(o)), None)
-
-    def _race(self) -> tuple[list[int], list[Order]]:
-        """Go through the race as far as its scores are known.
-
-        Return the settings that are still in it, best first, and the orders that it waits for. A
-        round gives them all the same new seed, so a seed with easy episodes favours none of them.
-        """
         leaders = self._ranking(self._last_rung)
-        trial_orders = (order for order in self._orders if order.seed == 0)
-        runs_left = self.plan.race_runs(math.fsum(map(self.plan.cost, trial_orders)))
-        if runs_left < 2:
-            return self._by_mean_score(leaders, n_seeds=1), []
-        if self._incumbent in leaders[2:]:
+        if self._incumbent is not None and self._incumbent in leaders[2:]:
             leaders.remove(self._incumbent)
             leaders.insert(1, self._incumbent)
+        trial_orders = (order for order in self._orders if order.seed == 0)
+        runs_left = self.plan.race_runs(math.fsum(map(self.plan.cost, trial_orders)))
         for seed in range(1, self.plan.seeds):
             # Each round takes half of the runs that are left.
             size = (self.plan.finalists if seed == 1 else None) or max(np.ceil(runs_left / 2), 2)
@@ -254,10 +253,11 @@ class Scheduler:
                 break
             leaders, runs_left = leaders[:size], runs_left - size
             orders = [Order(setting, seed, self._last_rung) for setting in leaders]
-            if missing := [order for order in orders if order not in self._scores]:
-                return leaders, missing
+            if any(order not in self._scores for order in orders):
+                new = (order for order in orders if order not in self._orders)
+                return next(filter(self._can_afford, new), None)
             leaders = self._by_mean_score(leaders, n_seeds=seed + 1)
-        return leaders, []
+        return None
 
     def _by_mean_score(self, settings: list[int], n_seeds: int) -> list[int]:
         """Sort settings by how few of their runs have failed, and then by their mean score."""

@@ -131,9 +131,7 @@ class SearchSchedule:
         """Take the best trial so far as the winner, unless one is chosen or none has finished."""
         search = self._search
         if search.winner is None and search.trials:
-            best = self._scheduler(
-                self._budget(), [trial.params for trial in search.trials]
-            ).winner()
+            best = self._scheduler(self._budget(), self._settings()).winner()
             search.winner = None if best is None else search.trials[best].folder
 
     # The budget.

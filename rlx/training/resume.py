@@ -275,8 +275,8 @@ class Resume:
         saved, rest = self._saved, self._saved["replay"]
         rows = read_segments(self.context.run, self.checkpoint.manifest()["replay"])
         if self.forked:
-            # A buffer keeps the hyperparameters of n-step returns and of priorities itself.
-            rest = {key: rest[key] for key in rest.keys() - {"gamma", "n_steps", "alpha", "beta"}}
+            # A buffer for n-step returns keeps these two hyperparameters itself.
+            rest = {key: value for key, value in rest.items() if key not in ("gamma", "n_steps")}
         if "algo.buffer_size" in self.forked:
             replay.restore_resized(buffer, rest, rows, saved["replay_rows"])
             return

@@ -93,6 +93,17 @@ def test_the_race_unmasks_a_lucky_seed_and_is_not_swayed_by_a_hard_one():
     assert scheduler.winner() == 1
 
 
+def test_the_winner_rests_on_the_race_even_if_the_budget_has_shrunk_since():
+    told = search(
+        Scheduler(Plan([1], 2, runs=8), POINTS[:2]), lambda o: (o.setting * (o.seed - 0.5),)
+    )
+    shrunk = Scheduler(Plan([1], 2, runs=1), POINTS[:2])
+    for order, score in told.items():
+        shrunk.start(order)
+        shrunk.tell(order, score)
+    assert (shrunk.ask(), shrunk.winner()) == (None, 1)
+
+
 def test_a_finalist_that_fails_on_a_seed_loses():
     scheduler = Scheduler(Plan([1], 2, trials=2, finalists=2), POINTS)
     search(scheduler, lambda order: None if order[:2] == (0, 1) else (9 - order.setting,))

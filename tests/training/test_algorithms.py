@@ -17,6 +17,8 @@ CASES = {
     "tqc": f"{PENDULUM} algo.use_sde=true",
     "crossq": f"{PENDULUM} algo.learning_rate=cos_1e-3",
     "qrdqn": f"env=breakout {SMALL} algo.batch_size=4 algo.policy_kwargs.n_quantiles=5",
+    "dqn": f"env=cartpole {SMALL} algo.replay_buffer_class=PrioritizedReplayBuffer algo.n_steps=2 "
+    "algo.train_freq=1 algo.gradient_steps=1 total_timesteps=1500",
     "xqc": f"{PENDULUM} algo.n_steps=3 algo.learning_rate=lin_1e-3",
     "rainbow": f"env=breakout recipe=rlx {SMALL} algo.batch_size=4 algo.policy_kwargs.net_arch=[8]",
     "trpo": "env=cartpole algo.n_steps=64 algo.batch_size=128 total_timesteps=3000",

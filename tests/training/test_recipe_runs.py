@@ -232,7 +232,7 @@ def test_a_sweep_fits_each_job_and_its_report_names_the_recipes(start, tmp_path)
 
 @long
 @pytest.mark.parametrize(
-    ("acts", "algo", "steps"), [("plain", "rainbow", 30_000), ("box", "xqc", 20_000)]
+    ("acts", "algo", "steps"), [("plain", "rainbow", 30_000), ("mixed", "xqc", 20_000)]
 )
 def test_check_recommends_few_steps_for_a_slow_simulator(start, acts, algo, steps):
     lines = start("check", *odd("Slow", acts=acts), "steps=20").wait().stdout.splitlines()
