@@ -155,9 +155,9 @@ class XQCMultiInputPolicy(XQCPolicy, policies.MultiInputPolicy):
 
 
 class XQC(SAC):
-    """XQC, sized for a CPU. The other arguments are those of SB3's SAC, except for gSDE.
+    """XQC, sized for a CPU. `alpha` below is the entropy coefficient, `ent_coef`.
 
-    `alpha` below is the entropy coefficient, `ent_coef`.
+    The other arguments are those of SB3's SAC, except for gSDE and `target_update_interval`.
 
     :param policy_delay: Gradient steps of the critics for each one of the actor.
     """
@@ -189,6 +189,7 @@ class XQC(SAC):
             batch_size=batch_size,
             ent_coef=ent_coef,
             use_sde=False,
+            target_update_interval=1,
             **kwargs,
         )
 

@@ -17,7 +17,7 @@ from rlx.config.sweeps import TuneConfig
 from rlx.runs.folder import SweepFolder
 from rlx.runs.logs import Evaluation, append_evaluation
 from rlx.runs.record import Change, Incident, Parent
-from rlx.runs.sweep import FreshRun, Score, SearchRecord, SweepRecord, Trial, write_sweep
+from rlx.runs.sweep import Score, SearchRecord, SeedRun, SweepRecord, Trial, write_sweep
 
 
 def report_of(rlx, *words):
@@ -276,8 +276,9 @@ def test_a_search_flags_its_cut_scores_and_an_edit_of_its_source(rlx, tmp_path):
             Trial(params={"x": x}, folder=name, scores=[Score(100, x, x)])
             for name, x in (("0", 7), ("1", 5))
         ],
+        winner="0",
         fresh=[
-            FreshRun(trial=trial, seed=1, folder=folder, scores=[Score(100, x, x)])
+            SeedRun(trial=trial, seed=1, folder=folder, scores=[Score(100, x, x)])
             for trial, folder, x in (("0", "ours", 6), (None, "theirs", 4))
         ],
     )

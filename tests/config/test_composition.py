@@ -1,11 +1,11 @@
 import dataclasses
-import inspect
 
 import pytest
 import yaml
 from commands import QUICK
 from omegaconf import OmegaConf
 
+from rlx.algorithms.arguments import constructor_parameters
 from rlx.cli.train_help import train_help
 from rlx.config import resolve
 from rlx.config.algorithms import ALGORITHMS, Algorithm, SACConfig
@@ -68,12 +68,14 @@ def test_users_files_inherit_tuned_values_and_beat_them(tmp_path):
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_the_schema_has_every_sb3_argument_with_sb3s_default(name):
     rlx_sets = {"env", "seed", "device", "verbose", "tensorboard_log", "stats_window_size"}
+    if name == "xqc":  # It fixes these arguments of SAC's.
+        rlx_sets |= {"use_sde", "sde_sample_freq", "use_sde_at_warmup", "target_update_interval"}
+    # Reversed, so that a class's own default wins over that of a base that gets its **kwargs.
+    parameters = list(constructor_parameters(import_object(ALGORITHMS[name].stock_class, "algo")))
     theirs = {
-        key: parameter.default
-        for key, parameter in inspect.signature(
-            import_object(ALGORITHMS[name].stock_class, "algo")
-        ).parameters.items()
-        if key not in rlx_sets | {"policy", "_init_setup_model"}
+        parameter.name: parameter.default
+        for _, parameter in reversed(parameters)
+        if parameter.name not in rlx_sets | {"policy", "_init_setup_model"}
     }
     ours = dataclasses.asdict(ALGORITHMS[name].config(name=name))
     assert {key: None if ours[key] == {} else ours[key] for key in theirs} == theirs

@@ -43,7 +43,8 @@ def rollout(config):
 def test_every_algorithm_gets_valid_values_that_normalise(algo, budget):
     is_continuous = "Box" in ALGORITHMS[algo].actions
     config = fitted(f"algo={algo} total_timesteps={budget}", is_continuous=is_continuous)
-    assert (config.normalize.obs, config.normalize.reward) == (True, True)
+    scales_its_rewards = algo in ("xqc", "rainbow")
+    assert (config.normalize.obs, config.normalize.reward) == (True, not scales_its_rewards)
     assert config.origin("normalize.obs") is Origin.RECIPE
     assert config.eval.every == "auto"
     if hasattr(config.algo, "learning_starts"):

@@ -6,7 +6,7 @@ from rlx.config import resolve
 from rlx.config.sources import read_yaml
 from rlx.config.words import hydra_spelling
 from rlx.errors import InputError
-from rlx.sweeps.search_space import distribution, space_overrides
+from rlx.sweeps.search_space import dimension, space_overrides
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
@@ -31,9 +31,9 @@ def test_a_package_line_counts_after_a_byte_order_mark_and_a_comment(tmp_path):
 
 def test_names_with_accents_are_several_choices(tmp_path):
     (tmp_path / "space.yaml").write_text("env.kwargs.site: [Genève, Bern]", "utf-8")
-    (word,) = space_overrides([str(tmp_path / "space.yaml")], "ppo")
+    (word,) = space_overrides([str(tmp_path / "space.yaml")], None)
     assert word == hydra_spelling("env.kwargs.site=Genève,Bern")
-    assert len(distribution("site", word.partition("=")[2]).choices) == 2
+    assert len(dimension("site", word.partition("=")[2]).values) == 2
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@
 /* Adds a batch to the moments of `count` earlier samples. batch: (rows, size). */
 void update_moments(double *moments, double count, const double *batch, int64_t rows, int64_t size);
 
-/* out = clip((batch - mean) / sqrt(variance + epsilon), -limit, limit). batch, out: (rows, size).
- */
+/* out = clip((batch - mean) / sqrt(variance + epsilon), -limit, limit). batch, out: (rows, size). */
 void standardize(const double *moments, double epsilon, double limit, const double *batch,
                  int64_t rows, int64_t size, float *out);

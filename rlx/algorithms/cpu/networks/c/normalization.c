@@ -11,13 +11,10 @@ VECTORISED void update_moments(double *moments, double count, const double *batc
     for (int64_t start = 0; start < size; start += BLOCK) {
         const int64_t width = min(BLOCK, size - start);
         double means[BLOCK], squares[BLOCK];
-        for (int64_t i = 0; i < width; i++)
-            means[i] = squares[i] = 0;
+        for (int64_t i = 0; i < width; i++) means[i] = squares[i] = 0;
         for (int64_t row = 0; row < rows; row++)
-            for (int64_t i = 0; i < width; i++)
-                means[i] += batch[row * size + start + i];
-        for (int64_t i = 0; i < width; i++)
-            means[i] /= rows;
+            for (int64_t i = 0; i < width; i++) means[i] += batch[row * size + start + i];
+        for (int64_t i = 0; i < width; i++) means[i] /= rows;
         for (int64_t row = 0; row < rows; row++)
             for (int64_t i = 0; i < width; i++) {
                 const double deviation = batch[row * size + start + i] - means[i];

@@ -92,7 +92,7 @@ VECTORISED static void backward_task(const void *argument, int64_t part) {
 
 void tile_convolution_forward(const TileConvolution *layer, const uint8_t *images, int64_t count,
                               float *outputs) {
-    parallel_for(forward_task, &(Job){*layer, images, count, outputs}, layer->parts);
+    parallel_for(forward_task, &(Job){*layer, images, count, .outputs = outputs}, layer->parts);
 }
 
 void tile_convolution_backward(const TileConvolution *layer, const uint8_t *images, int64_t count,
