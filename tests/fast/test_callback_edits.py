@@ -19,6 +19,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.utils import ConstantSchedule
 from torch import nn
 
+from rlx.agents.rainbow import NoisyLinear
 from rlx.algorithms.buffers.frame_buffer import FrameBuffer
 from rlx.algorithms.sb3.callbacks import Callbacks
 
@@ -209,7 +210,15 @@ def freeze(callback, n):
 @edit()
 def replace_parameter(callback, n):
     linear = layer(callback.model, n)[2]
-    linear.bias = nn.Parameter(linear.bias.detach().clone())
+    name = "weight" if linear.bias is None else "bias"
+    setattr(linear, name, nn.Parameter(getattr(linear, name).detach().clone()))
+
+
+@edit()
+def replace_buffers(callback, n):
+    for module in callback.model.policy.modules():
+        for name in {"running_var", "atoms"} & dict(module.named_buffers(recurse=False)).keys():
+            setattr(module, name, getattr(module, name) * 2)
 
 
 @edit()
@@ -231,7 +240,10 @@ def prune_through_a_view(callback, n):
 @edit()
 def replace_layer(callback, n):
     parent, name, old = layer(callback.model, n)
-    setattr(parent, name, nn.Linear(old.in_features, old.out_features))
+    shape = old.in_features, old.out_features
+    is_noisy = isinstance(old, NoisyLinear)
+    new = NoisyLinear(*shape, 0.5) if is_noisy else nn.Linear(*shape, bias=old.bias is not None)
+    setattr(parent, name, new)
 
 
 @edit()
@@ -432,6 +444,11 @@ def test_each_edit_alone_in_the_middle_of_a_rollout(name, monkeypatch):
     # Watch as on Python 3.12 and later. The other tests watch as this Python does by default.
     monkeypatch.setattr("rlx.algorithms.cpu.watch.DICTS_HAVE_VERSIONS", False)
     assert_trains_as_stock("a2c", [(name, "step", 1, 2, name in FOLLOWED)])
+
+
+@pytest.mark.parametrize("name", ["xqc", "rainbow"])
+def test_statistics_and_atoms_that_are_replaced_count(name):
+    assert_trains_as_stock(name, [("replace_buffers", "step", 1, 0, False)])
 
 
 @pytest.mark.parametrize("name", ["scale_weights", "prune_through_a_view"])
