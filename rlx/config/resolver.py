@@ -429,7 +429,10 @@ def _suit_demonstrations(tree: DictConfig, origins: dict[str, Origin]) -> None:
     """Give a run with `demos.source` the values that it needs, unless the user has set them."""
     if not OmegaConf.select(tree, "demos.source", throw_on_resolution_failure=False):
         return
-    for key, value in VALUES_WITH_DEMOS.items():
+    values = dict(VALUES_WITH_DEMOS)
+    if tree.algo.get("noisy"):  # Noisy layers explore without any epsilon.
+        del values["algo.exploration_initial_eps"]
+    for key, value in values.items():
         if key.removeprefix("algo.") in tree.algo and origins.get(key) is not Origin.USER:
             OmegaConf.update(tree, key, value)
             origins[key] = Origin.RECIPE

@@ -156,12 +156,9 @@ class SearchSchedule:
 
     def _cost(self, entry: Entry) -> float:
         """Return the share of a full run that an entry's latest job trains."""
-        rungs = [0, *self._search.rungs]
-        return (
-            (rungs[entry.rung + 1] - rungs[entry.rung]) / rungs[-1]
-            if isinstance(entry, Trial)
-            else 1
-        )
+        if isinstance(entry, SeedRun):
+            return 1.0
+        return budget_of(self._search).plan.cost(Order(0, 0, entry.rung))
 
     def _budget(self) -> Budget:
         """Return the budget, with the time that is left counted in runs."""
@@ -175,9 +172,8 @@ class SearchSchedule:
         # Until a trial has reached the end, nothing else matters.
         started = sum(search.rungs[trial.rung] for trial in search.trials) / search.rungs[-1]
         least = min(started + 1, budget_of(search).plan.runs)
-        return budget._replace(
-            plan=dataclasses.replace(budget.plan, runs=max(budget.plan.runs, least))
-        )
+        plan = dataclasses.replace(budget.plan, runs=max(budget.plan.runs, least))
+        return Budget(plan, budget.seeds)
 
     # Choosing what trains next.
 

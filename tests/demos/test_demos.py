@@ -207,7 +207,8 @@ def test_a_q_function_prefers_the_rules_action_and_keeps_the_steps(algo):
     keys = f"algo={algo}", "n_envs=3", "algo.n_steps=2", "algo.learning_rate=1e-3", *SMALL
     agent = started(*IN_STEPS, *NORMALIZED, *keys, "demos.source=demo_rules.slide_in_steps")
     assert act(agent, np.array([[-0.5, 0.3], [0.2, 0.2], [0.6, -0.2]])).tolist() == [2, 1, 0]
-    assert (agent.model.learning_starts, agent.model.exploration_initial_eps) == (0, 0.1)
+    epsilon = agent.model.exploration_schedule(1.0)
+    assert (agent.model.learning_starts, epsilon) == (0, 0 if algo == "rainbow" else 0.1)
     buffer, rows = agent.replay_buffer, 134  # 400 steps in 3 columns
     assert buffer.size() == rows and buffer.timeouts[rows - 1].all()
     goes_on = buffer.dones[: rows - 1] == 0
