@@ -1,7 +1,7 @@
 """Compare algorithms at equal steps, and record what each one costs.
 
     python benchmarks/few_steps.py SUITE... [--tasks ID...] [--algos NAME...] [--seeds N...]
-    python benchmarks/few_steps.py mujoco applied classic --figure docs/few-steps.png
+    python benchmarks/few_steps.py walker ant applied classic --figure docs/few-steps.png
 
 Each run is one `rlx train` on one core. Its cost is the processor time of the whole command. The
 script continues where it was stopped. docs/learning.md has the results.
@@ -54,17 +54,14 @@ class Suite(NamedTuple):
 
 # RL Zoo's warm-up of up to 10,000 steps is meant for a million steps, and would handicap these.
 WARM_UP = "algo.learning_starts=1000"
+MUJOCO_ALGOS = {
+    "sac": [WARM_UP],
+    "xqc": [],
+    "crossq": [WARM_UP, "algo.policy_kwargs.net_arch={pi:[256,256],qf:[256,256]}"],
+}
 SUITES = {
-    "mujoco": Suite(
-        "MuJoCo",
-        ["Walker2d-v5", "Ant-v5"],
-        30_000,
-        {
-            "sac": [WARM_UP],
-            "crossq": [WARM_UP, "algo.policy_kwargs.net_arch={pi:[256,256],qf:[256,256]}"],
-            "xqc": [],
-        },
-    ),
+    "walker": Suite("Walker2d", ["Walker2d-v5"], 30_000, MUJOCO_ALGOS),
+    "ant": Suite("Ant", ["Ant-v5"], 30_000, MUJOCO_ALGOS),
     "applied": Suite(
         "Applied tasks",
         [f"applied:{name}-v0" for name in ("Mixer", "Hover", "Depot", "Currency", "Antenna")],
@@ -138,7 +135,7 @@ def draw(results: dict[str, dict[tuple[str, str], list[Result]]], path: Path) ->
     """Draw each suite's mean scaled score: against steps above, and against minutes below."""
     import matplotlib.pyplot as plt
 
-    size = 3.6 * len(results), 5.6
+    size = 3.2 * len(results), 5.6
     figure, axes = plt.subplots(2, len(results), figsize=size, sharey="col", squeeze=False)
     for (name, suite_results), (by_steps, by_minutes) in zip(results.items(), axes.T, strict=True):
         suite = SUITES[name]
@@ -167,6 +164,7 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=[10, 11, 12])
     parser.add_argument("--set", nargs="+", default=[], help="more key=value words for each run")
     parser.add_argument("--figure", type=Path)
+    parser.add_argument("--no-training", action="store_true", help="show only what is finished")
     options = parser.parse_args()
 
     def run_one(suite: Suite, job: tuple[str, str, int]) -> Path:
@@ -174,7 +172,8 @@ def main() -> None:
         run = options.folder.absolute() / f"{task.removeprefix('applied:')}-{algo}-{seed}"
         words = [f"env={task}", f"algo={algo}", f"seed={seed}", f"total_timesteps={suite.steps}"]
         words += [f"eval.every={suite.steps // EVALUATIONS}", *suite.algos[algo], *options.set]
-        train(run, words)
+        if not options.no_training:
+            train(run, words)
         return run
 
     results: dict[str, dict[tuple[str, str], list[Result]]] = {}
@@ -185,7 +184,8 @@ def main() -> None:
         with ThreadPoolExecutor(available_cores()) as pool:
             runs = list(pool.map(functools.partial(run_one, suite), jobs))
         for (task, algo, _), run in zip(jobs, runs, strict=True):
-            results[name].setdefault((task, algo), []).append(read(task, run))
+            if run.with_suffix(".json").exists():
+                results[name].setdefault((task, algo), []).append(read(task, run))
         print_table(results[name])
     if options.figure:
         draw(results, options.figure)
