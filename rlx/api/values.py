@@ -96,7 +96,7 @@ class ValueWriter:
             secret: concealed(secret, f"{key}.{name}") for secret, name in described.secrets.items()
         }
         try:
-            pickled = pickle_without_secrets(value, references, key)
+            pickled = pickle_without_secrets(value, key, references)
             return objects.add(value, described.name, described.digest, pickled)
         except InputError:
             raise

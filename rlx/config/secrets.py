@@ -101,6 +101,13 @@ def _has_password(text: str) -> bool:
     return _without_passwords(text, lambda _: "") != text
 
 
+def _surely_has_password(text: str) -> bool:
+    """Unlike `_has_password`, this passes over `?key=` and the like, as in a table of links."""
+    if "://" in text and URI_PASSWORD.search(text):
+        return True
+    return "=" in text and any(_is_surely_secret(name) for name, _ in _PARAMETER.findall(text))
+
+
 def goes_to_user_code(key: str) -> bool:
     """Return True if a key's value is an argument of the user's code, such as env.kwargs.size."""
     from rlx.config.schema import traits_of  # the schema imports this module
@@ -337,15 +344,20 @@ def _digest(text: str) -> str:
 # Pickling a user's function or class, which may have captured a secret.
 
 
-def pickle_without_secrets(value: Any, references: Mapping[str, str] = {}, key: str = "") -> bytes:
+def pickle_without_secrets(value: Any, key: str, references: Mapping[str, str] = {}) -> bytes:
     """Pickle as cloudpickle does, but store a reference in place of each secret.
 
-    `references` has further texts that are secrets, each with its reference. If the value is that
-    of a `key`, the password in any URI becomes a variable that is named after the key.
+    The password in a URI or a connection string becomes a variable that is named after `key`.
+    `references` has further texts that are secrets, each with its reference.
     """
     import cloudpickle  # every command imports this module, and few need cloudpickle
 
     variables = _secret_variables()
+
+    def hide(password: str) -> str:
+        # Code also has templates and examples, for which a resume should not have to ask.
+        is_example = password.startswith(("{", "%", "<")) or _SECRET_NAME.match(password.lower())
+        return password if is_example else _hide(password, key, hold=True)
 
     class Pickler(cloudpickle.Pickler):
         def reducer_override(self, obj: Any) -> Any:
@@ -363,8 +375,8 @@ def pickle_without_secrets(value: Any, references: Mapping[str, str] = {}, key: 
             obj = references.get(obj, obj)
             for secret, name in variables.items():
                 obj = obj.replace(secret, f"${{oc.env:{name}}}")
-            if key and "://" in obj and URI_PASSWORD.search(obj):
-                obj = _without_passwords(obj, lambda password: _hide(password, key, hold=True))
+            if _surely_has_password(obj):
+                obj = _without_passwords(obj, hide)
             # The id is bytes, because pickle would ask for the id of a string id in turn.
             return obj.encode(errors="surrogatepass") if REFERENCE.search(obj) else None
 

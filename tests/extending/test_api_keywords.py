@@ -129,16 +129,35 @@ def test_a_secret_inside_an_object_is_not_stored(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ.copy())
     os.environ["FEED_PASSWORD"] = "pw-5d1c77e0"
     broker = types.SimpleNamespace(api_key="sk-live-9f3k2", feed=("db", "pw-5d1c77e0"))
-    broker.sources = ["postgresql://me:tiger7c41@db/prices"]
+    broker.sources = ["postgresql://me:tiger7c41@db/prices", "Server=db;Password=lion90ab;"]
     run = rlx.train(*SHORT, env=local_ledger(), env_kwargs={"table": pays(1.0), "broker": broker})
     stored = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     assert b"sk-live" not in stored
     assert b"5d1c77e0" not in stored
     assert b"tiger7c41" not in stored
+    assert b"lion90ab" not in stored
     assert revealed(dict(run.config.env.kwargs), "env.kwargs")["broker"] == broker
     del os.environ["RLX_SECRET_ENV_KWARGS_BROKER_API_KEY"]
     with pytest.raises(InputError, match="export RLX_SECRET_ENV_KWARGS_BROKER_API_KEY"):
         run.evaluate()
+
+
+def test_a_password_in_the_code_of_an_environment_is_not_stored(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+
+    def make():
+        """Connect to postgresql://USER:PASSWORD@HOST, or with Password={}."""
+        assert "postgresql://me:puma31d7@db".partition("me:")[2][::-1] == "bd@7d13amup"
+        return gym.make("CartPole-v1")
+
+    run = rlx.train(*SHORT, env=make)
+    stored = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    assert b"puma31d7" not in stored
+    held = {name: text for name, text in os.environ.items() if name.startswith("RLX_SECRET_")}
+    assert held == {"RLX_SECRET_ENV_KWARGS": "puma31d7"}
+    del os.environ["RLX_SECRET_ENV_KWARGS"]
+    with pytest.raises(InputError, match="export RLX_SECRET_ENV_KWARGS"):
+        rlx.load(run.path).evaluate()
 
 
 def test_equal_objects_get_one_handle_in_every_process():

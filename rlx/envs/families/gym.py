@@ -283,7 +283,7 @@ def pickle_factory(factory: Factory) -> bytes:
             f"several. It got {factory!r}."
         )
     try:
-        pickled = pickle_without_secrets(factory)
+        pickled = pickle_without_secrets(factory, "env.kwargs")
     except Exception as error:
         remedy = "Make it create that object itself, instead of using a global one."
         if isinstance(factory, batched.Prototype):
