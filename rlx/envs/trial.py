@@ -31,7 +31,7 @@ from rlx.envs.state import add_to_checksum
 from rlx.envs.vector.base import shapes_match
 from rlx.envs.wrappers import GymEnv, layers
 from rlx.errors import BrokenEnvironment, user_traceback
-from rlx.system.user_code import code_objects, user_classes
+from rlx.system.user_code import mentions, user_classes
 
 OLD_GYM_REMEDY = (
     "Port it to Gymnasium: derive it from gymnasium.Env, use gymnasium.spaces and "
@@ -268,8 +268,7 @@ def mentions_success(objects: list[Any]) -> bool:
 
     Many environments set the key only on success, which a short random trial never sees.
     """
-    codes = [code for cls in user_classes(objects) for code in code_objects(cls)]
-    return any(repr(SUCCESS_KEY) in repr(code.co_consts) for code in codes)
+    return mentions(user_classes(objects), SUCCESS_KEY)
 
 
 # What `reset` and `step` must return.

@@ -130,6 +130,11 @@ def code_objects(definition: object) -> Iterator[CodeType]:
         yield from code_objects(definition.__code__)
 
 
+def mentions(classes: Iterable[type], text: str) -> bool:
+    """Return whether a method of one of the classes has `text` as a string in its code."""
+    return any(repr(text) in repr(code.co_consts) for cls in classes for code in code_objects(cls))
+
+
 def names_used_by(definitions: Iterable[object]) -> set[str]:
     """Return the names in the code of the user's classes and functions, and of those they name."""
     names: set[str] = set()

@@ -318,6 +318,44 @@ def test_what_would_go_wrong_is_refused(env, words, message):
         trial_model(configure(env, *words), on_this_machine=True)
 
 
+class Dice(gym.vector.VectorEnv):
+    """Each reset throws all dice again. Only the first die's episodes end."""
+
+    metadata = {"autoreset_mode": "Disabled"}  # noqa: RUF012
+    single_observation_space = single_action_space = gym.spaces.Box(0, 1, (1,))
+
+    def __init__(self, num_envs):
+        self.num_envs = num_envs
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.faces = self.np_random.random((self.num_envs, 1), np.float32)
+        return self.faces, {}
+
+    def step(self, actions):
+        ended = np.arange(self.num_envs) == 0
+        return self.faces, np.ones(self.num_envs), ended, ended & False, {}
+
+
+def test_a_simulator_that_ignores_the_reset_mask_is_stopped():
+    class Noisy(Walks):
+        def __init__(self, num_envs):
+            super().__init__(num_envs, "Disabled")
+
+        def reset(self, **kwargs):
+            observations, info = super().reset(**kwargs)
+            return observations + self.generators[0].random(2, np.float32) / 100, info
+
+    def episodes_of(env):
+        with track(configure(env)) as tracker:
+            actions = rule(tracker.reset())
+            return sum(tracker.step(actions)[0].dones.sum() for _ in range(LIMIT))
+
+    assert episodes_of(Noisy) >= COPIES
+    with pytest.raises(InputError, match=r"reset only those in options\['reset_mask'\]"):
+        episodes_of(Dice)
+
+
 def test_an_id_with_both_forms_is_batched_only_on_request():
     assert not configure("Walk").env.batched
     with track(configure("Walk", "hardware.vec=native")) as tracker:

@@ -21,6 +21,7 @@ from rlx.envs.batched.arrays import (
     info_terms,
     to_numpy,
 )
+from rlx.envs.state import add_to_checksum
 from rlx.envs.trial import random_action
 from rlx.envs.vector.base import (
     EndedEpisodes,
@@ -34,6 +35,7 @@ from rlx.envs.vector.base import (
 )
 from rlx.envs.wrappers import layers
 from rlx.errors import BrokenEnvironment, InputError
+from rlx.system.user_code import mentions, user_classes
 
 # SB3's classes are known by name, since importing them would load torch into every worker.
 _SB3_VEC_ENV = "stable_baselines3.common.vec_env.base_vec_env.VecEnv"
@@ -42,6 +44,7 @@ _NORMALIZERS = {
     "gymnasium.wrappers.vector.stateful_observation.NormalizeObservation",
     "gymnasium.wrappers.vector.stateful_reward.NormalizeReward",
 }
+_RESET_MASK = "reset_mask"
 _MODES = "gymnasium.vector.AutoresetMode.NEXT_STEP, SAME_STEP or DISABLED"
 
 
@@ -259,6 +262,8 @@ class GymnasiumSimulator(Simulator):
         if self._mode is AutoresetMode.NEXT_STEP and type(env) in (SyncVectorEnv, AsyncVectorEnv):
             self._mode = AutoresetMode.DISABLED
         self.has_reset_steps = self._mode is AutoresetMode.NEXT_STEP
+        classes = [*user_classes(layers(env)), *type(env.unwrapped).__mro__]
+        self._mentions_mask = mentions(classes, _RESET_MASK)
 
     def _spaces(self) -> tuple[Space[Any], Space[Any]]:
         return (
@@ -307,9 +312,17 @@ class GymnasiumSimulator(Simulator):
         """Reset the copies that are `done`, and put their first observations in their rows."""
         mask = np.zeros(self.size, dtype=bool)
         mask[done] = True
-        result = self.env.reset(options={"reset_mask": self._to_own_array(mask)})
+        result = self.env.reset(options={_RESET_MASK: self._to_own_array(mask)})
         first = self._copy(_unpacked(result, "reset", "observations", "info")[0])
         set_rows(observations, done, take_rows(first, done))
+        # A difference alone proves nothing, since a simulator may add noise to what it shows.
+        if not self._mentions_mask and add_to_checksum(first, 0) != add_to_checksum(
+            observations, 0
+        ):
+            raise BrokenEnvironment(
+                "Its reset changed the copies whose episodes had not ended. Under "
+                f"AutoresetMode.DISABLED, reset only those in options['{_RESET_MASK}']."
+            )
 
     def _final_observations(self, result: _Result, done: np.ndarray) -> Observation:
         finals = _find_final_observations(result.info)
