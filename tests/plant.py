@@ -105,6 +105,13 @@ class Counting(Oven):
         return float(self.wage)
 
 
+class Lottery(Oven):
+    """An episode's seed decides its pay."""
+
+    def pay(self):
+        return float(self.np_random_seed % 100)
+
+
 class Exchange(Oven):
     """Each step is an order. From step `live_from` of an episode on, prices come from outside."""
 
@@ -230,6 +237,6 @@ class Ruin(BaseCallback):
         return True
 
 
-for cls in Oven, TwoRewards, Levels, Counting, Exchange:
+for cls in Oven, TwoRewards, Levels, Counting, Lottery, Exchange:
     gym.register(f"Plant{cls.__name__}-v0", cls, disable_env_checker=cls is TwoRewards)
 gym.register("PlantLamp-v0", Lamp, max_episode_steps=4)

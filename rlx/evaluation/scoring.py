@@ -68,6 +68,7 @@ class EvaluationBudget:
     episodes: float = math.inf
     seconds: float = math.inf  # no further episode starts that is likely to end after this
     timeout: float = math.inf  # after this many seconds the evaluation ends with no result
+    first_episode: int = 0  # after the last of `eval.episodes` comes episode 0
 
 
 _UNLIMITED = EvaluationBudget()
@@ -128,7 +129,8 @@ class Evaluator:
     ) -> list[EvaluatedEpisode]:
         n_envs, start_time = envs.num_envs, time.monotonic()
         n_episodes = int(min(max(budget.episodes, n_envs), self.config.eval.episodes))
-        seeds = [evaluation_seed(self.config.seed, episode) for episode in range(n_episodes)]
+        numbers = (budget.first_episode + np.arange(n_episodes)) % self.config.eval.episodes
+        seeds = [evaluation_seed(self.config.seed, number) for number in numbers.tolist()]
         if not self.config.env.is_batched:
             return self._play_seeds(policy, envs, deterministic, seeds, budget, start_time)
         envs.load_state([0], self._initial_state)

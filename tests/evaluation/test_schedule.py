@@ -1,12 +1,15 @@
 """When a run is evaluated, for how long, and which checkpoint is then the best."""
 
+import itertools
 import math
+import statistics
 from types import SimpleNamespace
 
 import pytest
 from commands import QUICK
 
 import rlx
+from rlx.envs.seeding import evaluation_seed
 from rlx.runs.folder import RunFolder
 from rlx.runs.logs import Evaluation, best_of, read_evaluations
 
@@ -58,6 +61,18 @@ def test_costly_evaluations_play_fewer_episodes(step_clock):
     *during, last = evaluations(rlx.train(*A2C, *words, "eval.episodes=20"))
     assert (len(during), last.episodes) == (9, 20)
     assert 50 <= 5 * sum(each.episodes for each in during) < 100
+
+
+def test_short_evaluations_take_turns_through_the_episodes(step_clock):
+    words = "env=plant:PlantLottery-v0", "total_timesteps=1000", "eval.episodes=7"
+    run = rlx.train(*A2C, *words)
+    *during, last = evaluations(run)
+    scores = [5.0 * (evaluation_seed(run.config.seed, episode) % 100) for episode in range(7)]
+    assert last.mean == pytest.approx(statistics.fmean(scores))
+    assert max(each.episodes for each in during) < 7 < sum(each.episodes for each in during)
+    in_turn = itertools.cycle(scores)
+    for each in during:
+        assert each.mean == statistics.fmean(itertools.islice(in_turn, each.episodes))
 
 
 def test_an_evaluation_that_outlasts_its_share_is_finished_and_paid_back(step_clock):
