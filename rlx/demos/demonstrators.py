@@ -21,6 +21,8 @@ from rlx.envs.wrapper_functions import changing_wrappers, split_wrappers
 from rlx.errors import InputError
 from rlx.policies.loading import find_policy
 from rlx.policies.rules import load_rule
+from rlx.runs.folder import PolicyFolder
+from rlx.runs.history import weights_digest
 from rlx.system.user_code import import_object
 
 
@@ -31,11 +33,13 @@ class Demonstrator(ABC):
         env: The environment to build for it.
         adaptation: What that environment leaves to its caller, to get the policy's spaces.
         keeps_copies_apart: Whether it has a memory for each copy, and so can play in several.
+        digest: That of a trained policy's weights. A rule counts among the run's `sources`.
     """
 
     env: EnvConfig
     adaptation: Adaptation | None = None
     keeps_copies_apart = True
+    digest: str | None = None
 
     @abstractmethod
     def reset(self, envs: VectorEnv, seeds: Sequence[int]) -> Observation:
@@ -113,6 +117,7 @@ class RunDemonstrator(Demonstrator):
 
     def __init__(self, path: Path, config: TrainConfig) -> None:
         saved, self.env = find_policy([path]), config.env
+        self.digest = weights_digest(PolicyFolder(saved.files.model.parent))
         self._deterministic = saved.config.eval.deterministic
         if added := _added_wrappers(saved.config.env, config.env):
             raise InputError(

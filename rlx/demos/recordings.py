@@ -23,7 +23,7 @@ from rlx.envs.adaptation import build_nested, choice_counts, is_text, leaves, va
 from rlx.envs.families.gym import add_wrappers, make_raw_env
 from rlx.envs.quick_check import quick_check
 from rlx.envs.seeding import seeded_global_rng
-from rlx.envs.state import numeric_attributes, save_state
+from rlx.envs.state import add_to_checksum, numeric_attributes, save_state
 from rlx.envs.vector.base import arrays_in, map_nested, take_rows
 from rlx.envs.wrappers import GymEnv, ResetResult, StepResult, as_number, layers
 from rlx.errors import InputError, user_traceback
@@ -39,6 +39,7 @@ class Recording(NamedTuple):
     transitions: Transitions
     scores: list[float]
     env_state: bytes | None  # of the wrappers, after they have seen the episodes
+    digest: str | None  # of the recorded episodes or the policy that played; None for a rule
 
 
 class _Episode(NamedTuple):
@@ -213,13 +214,14 @@ def _as_recording(
     if not episodes:
         raise InputError("It has no step to learn from. Record some episodes.")
     scores, env_state = [float(episode.rewards.sum()) for episode in episodes], None
+    contents = f"{add_to_checksum(tuple(episode[:4] for episode in episodes), 0):08x}"
     if _has_wrappers(config):
         episodes, env_state = _through_wrappers(episodes, config, _Playback(observations, actions))
     data = join(list(_as_transitions(episodes, config)))
     seen = [*arrays_in(data.observations), *arrays_in(data.next_observations)]
     if not all(np.isfinite(array).all() for array in (data.rewards, data.actions, *seen)):
         raise InputError("It holds NaN or infinite values. Leave out the episodes that have them.")
-    return Recording(data, scores, env_state)
+    return Recording(data, scores, env_state, contents)
 
 
 def _as_transitions(episodes: Iterable[_Episode], config: TrainConfig) -> Iterator[Transitions]:

@@ -30,6 +30,7 @@ class Start(NamedTuple):
     """What the demonstrations have left, besides the agent's new state."""
 
     steps: int
+    digest: str | None
     env_state: bytes | None  # of the wrappers, on which the clone's observations may depend
 
 
@@ -61,7 +62,7 @@ def start_from_demos(imitation: Imitation, working_dir: str) -> Start:
         statistics.fmean(recording.scores),
         len(recording.scores),
     )
-    return Start(recording.transitions.size, recording.env_state)
+    return Start(recording.transitions.size, recording.digest, recording.env_state)
 
 
 def _learn_by_playing(imitation: Imitation, demonstrator: Demonstrator) -> Recording:
@@ -88,4 +89,4 @@ def _learn_by_playing(imitation: Imitation, demonstrator: Demonstrator) -> Recor
     data = join(rounds)
     imitation.clone(data, _FINAL_STEPS)
     imitation.prepare_to_train(data, join(rounds[1:] or rounds))
-    return Recording(data, scores, env_state)
+    return Recording(data, scores, env_state, demonstrator.digest)

@@ -157,6 +157,8 @@ class Fork:
         run.record = continued(run.record, parent, checkpoint)
         run.record.origin = parent.record.first_started
         run.record.init_weights = parent.record.init_weights or run.record.init_weights
+        run.record.demo_steps = parent.record.demo_steps
+        run.record.demo_digest = parent.record.demo_digest
         copy = _copy_checkpoint(parent, checkpoint, run)
         Run(copy.path, run.record).save()  # The checkpoint's spare run.json must be the fork's.
         for incident in parent.record.incidents:

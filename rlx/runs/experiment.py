@@ -9,7 +9,7 @@ folders: it loads no torch and runs none of the user's code.
 
 import json
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -18,7 +18,7 @@ from rlx.config.schema import traits_of
 from rlx.runs.history import comparable_value, may_follow_budget, settings_of
 from rlx.runs.logs import read_evaluations
 from rlx.runs.migration import describe_unrecorded_code
-from rlx.runs.record import DIGEST, Change
+from rlx.runs.record import DIGEST, Change, RunRecord
 from rlx.runs.run import Run
 from rlx.system.user_code import digest
 
@@ -83,7 +83,8 @@ class _Candidate:
 def identify(runs: Sequence[Run]) -> list[Identity]:
     """Return each run's identity. Where a record leaves doubt, runs are kept apart."""
     candidates = list(map(_candidate, runs, describe_unrecorded_code(runs)))
-    _name_inits_by_weights(candidates)
+    _name_by_contents(candidates, "init", lambda record: record.init_weights)
+    _name_by_contents(candidates, "demos.source", lambda record: record.demo_digest)
     _replace_seeds_in_code(candidates)
     _find_cutting_limits(candidates)
     experiments, links = [], []
@@ -130,17 +131,21 @@ def _experiment(settings: Mapping[str, Any], cutting_limits: Collection[object])
     return Experiment({key: value for key, value in settings.items() if decides_scores(key, value)})
 
 
-def _name_inits_by_weights(candidates: Sequence[_Candidate]) -> None:
-    """Give `init` one path for equal weights, and add a digest if one path held several."""
+def _name_by_contents(
+    candidates: Sequence[_Candidate], key: str, digest_in: Callable[[RunRecord], str | None]
+) -> None:
+    """Give `key` one path for equal contents, and add a digest if one path held several."""
+    # A fork may have dropped the key.
+    digests = [(c, digest_in(c.run.record)) for c in candidates if c.settings.get(key)]
     path_of: dict[str, str] = {}
-    for candidate in candidates:
-        if weights := candidate.run.record.init_weights:
-            path_of.setdefault(weights, candidate.settings["init"])
-    for candidate in candidates:
-        if weights := candidate.run.record.init_weights:
-            path = path_of[weights]
+    for candidate, contents in digests:
+        if contents:
+            path_of.setdefault(contents, candidate.settings[key])
+    for candidate, contents in digests:
+        if contents:
+            path = path_of[contents]
             is_ambiguous = list(path_of.values()).count(path) > 1
-            candidate.settings["init"] = f"{path} {DIGEST}{weights[:6]}" if is_ambiguous else path
+            candidate.settings[key] = f"{path} {DIGEST}{contents[:6]}" if is_ambiguous else path
 
 
 def _replace_seeds_in_code(candidates: Sequence[_Candidate]) -> None:

@@ -158,6 +158,7 @@ class RunRecord:
     timesteps: int = 0
     total_timesteps: int
     demo_steps: int = 0  # of the demonstrations, which the budget does not count
+    demo_digest: str | None = None  # of what `demos.source` held, unless that is a rule
     episodes: int = 0
     score: float | None = None  # the mean return of the last 100 episodes
     evaluation: float | None = None  # the mean return of the last evaluation

@@ -186,8 +186,8 @@ def _start_from_demos(context: RankContext, imitation: Imitation, envs: LocalEnv
     agent, env_state = imitation.agent, None
     if context.is_main_rank:
         with use_threads(_choose_threads(context, agent, resume=None)):
-            steps, env_state = start_from_demos(imitation, context.run.record.working_dir)
-        context.run.update(demo_steps=steps)
+            steps, digest, env_state = start_from_demos(imitation, context.run.record.working_dir)
+        context.run.update(demo_steps=steps, demo_digest=digest)
     moments, env_state = agent.group.broadcast((statistics.moments(agent.normalizer), env_state))
     statistics.set_moments(agent.normalizer, moments)
     envs.tracker.load_env_state(env_state, only_wrappers=True)

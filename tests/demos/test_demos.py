@@ -6,13 +6,15 @@ import shutil
 
 import gymnasium as gym
 import numpy as np
+import pandas as pd
 import pytest
 import torch
-from commands import assert_same_run, checkpoint_steps, record
+from commands import QUICK, assert_same_run, checkpoint_steps, record
 from demo_rules import SLIDER, slide
 from odd_envs import ACTIONS
 from units import Slider
 
+import rlx
 from rlx.algorithms.building import build_agent
 from rlx.config import resolve
 from rlx.demos.demonstrators import Demonstrator
@@ -24,8 +26,11 @@ from rlx.envs.adaptation import Adaptation
 from rlx.envs.quick_check import with_batched_key
 from rlx.envs.vector.base import take_rows
 from rlx.errors import InputError
+from rlx.runs.experiment import identify
 from rlx.runs.folder import RunFolder
+from rlx.runs.history import weights_digest
 from rlx.runs.logs import read_evaluations
+from rlx.runs.run import Run
 from rlx.runs.trace import TraceStep, write_trace
 from rlx.training.preflight import spaces_only
 
@@ -147,12 +152,34 @@ def test_a_resume_is_exact_without_the_source(train, start, run, tmp_path, trace
     assert_same_run(run, reference)
 
 
+def test_runs_from_an_edited_trace_are_no_repeats(trace, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("rlx.demos.start._FINAL_STEPS", 1)
+    monkeypatch.setattr("rlx.demos.start._ROUND_STEPS", 0)
+
+    def trained(seed):
+        words = *QUICK, *IN_UNITS, "algo=a2c", "total_timesteps=10", "demos.episodes=2"
+        return rlx.train(*words, "demos.source=rule.csv", f"seed={seed}")
+
+    runs = [trained(0)]
+    table = pd.read_csv(trace, dtype=str)
+    table.to_csv(trace, index=False, encoding="utf-8-sig", lineterminator="\r\n")
+    runs.append(trained(1))
+    table.loc[0, "reward"] = "-7"
+    table.to_csv(trace, index=False)
+    runs.append(trained(2))
+    first, saved_again, edited = identify([Run.open(run.path) for run in runs])
+    assert first.experiment == saved_again.experiment != edited.experiment
+
+
 @pytest.mark.long
 def test_another_run_is_a_source(train, tmp_path):
     keys = "recipe=rlx", "total_timesteps=400"
     train(*IN_UNITS, RULE, *keys, into=tmp_path / "teacher").wait()
     source = f"demos.source={tmp_path / 'teacher'}"
     assert error_from_rule(started(*IN_UNITS, *NORMALIZED, "algo=a2c", source)) < 0.2
+    teacher = weights_digest(Run.open(tmp_path / "teacher"))
+    assert teacher and open_source(configured(*IN_UNITS, source), ".").digest == teacher
     with pytest.raises(InputError, match="does not fit"):
         open_source(configured(*IN_STEPS, source), ".")
     with pytest.raises(InputError, match="trained without NormalizeObservation"):
