@@ -137,8 +137,7 @@ def is_queued(job: str | None, *, if_unknown: bool = False) -> bool:
     """Return True if a job is waiting or running, or `if_unknown` if SLURM does not answer."""
     if job is None or not shutil.which("squeue"):
         return False
-    number, _, cluster = job.partition(";")
-    command = ["squeue", "-h", "-j", number, *(["-M", cluster] if cluster else [])]
+    command = ["squeue", "-h", "-j", *_naming(job)]
     try:
         listing = subprocess.run(command, capture_output=True, timeout=20)
     except subprocess.TimeoutExpired:
@@ -147,6 +146,19 @@ def is_queued(job: str | None, *, if_unknown: bool = False) -> bool:
         return if_unknown
     lines = listing.stdout.splitlines()
     return any(line.strip() and not line.startswith(b"CLUSTER:") for line in lines)
+
+
+def cancel(job: str) -> None:
+    """Take a job out of the queue. One that is running saves a checkpoint first."""
+    answer = subprocess.run(["scancel", *_naming(job)], capture_output=True, text=True)
+    if answer.returncode:
+        log.warning("SLURM job %s goes on. scancel says: %s", job, answer.stderr.strip())
+
+
+def _naming(job: str) -> list[str]:
+    """Return the words that name a job, which is ID or ID;CLUSTER, to SLURM's commands."""
+    number, _, cluster = job.partition(";")
+    return [number, *(["-M", cluster] if cluster else [])]
 
 
 # Inside the job

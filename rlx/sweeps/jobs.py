@@ -18,7 +18,7 @@ from rlx.config.secrets import held_variables
 from rlx.config.words import Command
 from rlx.launch.creation import create_run, new_record
 from rlx.launch.repair import restore_record
-from rlx.launch.slurm import is_queued
+from rlx.launch.slurm import cancel, is_queued
 from rlx.launch.start import thread_variables
 from rlx.runs.folder import RunFolder, SweepFolder
 from rlx.runs.record import DamagedRecord, RunRecord, RunState
@@ -170,6 +170,9 @@ class JobRunner:
                     self._start_jobs(schedule, view, stop)
             finally:
                 self._stop_running_jobs()
+        if schedule.is_out_of_time():
+            for job in self._running:
+                job.cancel_on_slurm()
 
     def _start_jobs(self, schedule: Schedule, view: SweepView, stop: StopRequest) -> None:
         while len(self._running) < self._parallel and not stop.signal:
@@ -290,6 +293,13 @@ class _RunningJob:
             return False
         self._asked_slurm_at = time.monotonic()
         return not is_taken(self.folder)
+
+    def cancel_on_slurm(self) -> None:
+        """Cancel the SLURM job that was submitted for the run, if there is one."""
+        run = Run.try_open(self.folder.path)
+        # Any other run records the job that the whole search runs in.
+        if run and run.record.slurm_job and run.config.hardware.launcher == "slurm":
+            cancel(run.record.slurm_job)
 
     def wait(self) -> int:
         """Wait for the job's process, and return its exit code."""

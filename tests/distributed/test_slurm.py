@@ -136,6 +136,17 @@ def test_a_search_runs_as_jobs_and_resumes_them_after_a_stop(start, tmp_path):
 
 @pytest.mark.cluster
 @needs_slurm
+def test_a_search_that_is_out_of_time_leaves_no_job_behind(start, tmp_path):
+    words = *toy(), "algo=a2c", "total_timesteps=300", "hardware=slurm", "tune.minutes=0.5"
+    waiting = "hardware.sbatch.begin=now+1hour", "parallel=1", f"hydra.sweep.dir={tmp_path / 's'}"
+    command = start("tune", *words, *waiting, PYTHONPATH=str(TESTS)).wait(1)
+    assert "No trial reached its end in time" in command.stderr
+    job = record(tmp_path / "s/0")["slurm_job"]
+    assert slurm("squeue", "-h", "-j", job, "--states=all", "-o", "%T") == "CANCELLED"
+
+
+@pytest.mark.cluster
+@needs_slurm
 def test_a_job_over_two_nodes_trains_and_is_requeued_as_one(train, run):
     overrides = *toy(delay=0.01), "algo=a2c", "total_timesteps=1200", "checkpoint.every=100"
     train(*overrides, "hardware=slurm", "hardware.nodes=2", PYTHONPATH=str(TESTS)).wait()
