@@ -231,7 +231,7 @@ def test_a_function_from_python_is_stored_without_the_secrets_that_it_captured(v
     variables["VENUE_KEY"] = SECRET
     header = f"Bearer {variables['VENUE_KEY']}"
     factory = functools.partial(lambda password, pay: (header, password, pay), password="plugh77")
-    stored = pickle_without_secrets(factory)
+    stored = pickle_without_secrets(factory, "env.kwargs")
     assert SECRET.encode() not in stored and b"plugh77" not in stored
     variables["VENUE_KEY"] = "rotated9"
     assert unpickle_with_secrets(stored)(pay=2) == ("Bearer rotated9", "plugh77", 2)
