@@ -36,7 +36,7 @@ MUJOCO_ANCHORS = {
     "Hopper-v5": (19, 3_226),
     "Walker2d-v5": (3, 3_946),
 }
-# Of random play, and the score at which Gymnasium counts the task as solved.
+# Roughly that of random play, and the score at which Gymnasium counts the task as solved.
 CLASSIC_ANCHORS = {
     "CartPole-v1": (22, 475),
     "Acrobot-v1": (-499, -100),

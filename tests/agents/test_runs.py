@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from commands import QUICK, assert_same_run
+from commands import QUICK, assert_same_run, odd
 from stable_baselines3 import DQN
 from stable_baselines3.common.callbacks import BaseCallback
 
@@ -35,6 +35,18 @@ def test_a_fork_from_half_way_ends_as_the_run_did(tmp_path, words):
     run = train(tmp_path / "run", f"{words} total_timesteps=240 checkpoint.every=120")
     fork = run.fork(f"hydra.run.dir={tmp_path / 'fork'}", checkpoint=120)
     assert_same_run(fork.path, run.path)
+
+
+@pytest.mark.long
+def test_xqc_trains_its_convolutions_on_images_and_forks_exactly(tmp_path):
+    words = " ".join(odd(observes="float_image", acts="mixed"))
+    run = train(tmp_path / "run", f"{words} algo=xqc total_timesteps=40 checkpoint.every=20")
+    fork = run.fork(f"hydra.run.dir={tmp_path / 'fork'}", checkpoint=20)
+    assert_same_run(fork.path, run.path)
+    before, after = (XQC.load(run.path / f"checkpoints/{step}/model.zip") for step in (20, 40))
+    for name in "actor", "critic":
+        kernels = [getattr(m, name).features_extractor.cnn[0].weight for m in (before, after)]
+        assert not torch.equal(*kernels), name
 
 
 def test_a_larger_budget_says_what_becomes_of_beta_and_not_of_epsilon(tmp_path, start):
