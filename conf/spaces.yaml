@@ -1,6 +1,6 @@
 # The spaces that `rlx tune` searches by default. A list of numbers is a ladder: a search takes the
-# recipe's value and the four rungs around it, and keeps a schedule such as lin_. If the recipe's
-# value is not on the range of the ladder, the key is not searched. Other lists are taken whole.
+# recipe's value and its four neighbours, and keeps a schedule such as lin_. If the recipe's
+# value is beyond the ends of the ladder, the key is not searched. Other lists are taken whole.
 # Network sizes are left out, so that all trials cost about the same.
 
 ppo, maskable_ppo, recurrent_ppo:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 _VERDICT_WIDTH, _TOPIC_WIDTH = 9, 15
 _PATIENCE_SECONDS = 600  # for a first run
-# From these times for a step on, an off-policy algorithm's updates pay, and then XQC's larger ones.
+# An off-policy algorithm saves time if a step is slow, and XQC if it is very slow.
 _SLOW_STEP_SECONDS, _VERY_SLOW_STEP_SECONDS = 1e-3, 5e-3
 _DEFAULT_STEPS = 300
 

@@ -303,7 +303,7 @@ def _xqc(keys: _Keys) -> None:
     keys.choose("algo.learning_rate", _falling_rate(keys, 4e-3, at_budget=30_000))
     _n_step_returns(keys, 3)
     if keys.budget <= 100_000:
-        # With few updates, values must travel back along an episode quickly, and the actor follow.
+        # With few updates, the target critics and the actor both have to follow quickly.
         keys.choose("algo.tau", 0.02)
         keys.choose("algo.policy_delay", 2)
 

@@ -68,7 +68,7 @@ class EvaluationBudget:
     episodes: float = math.inf
     seconds: float = math.inf  # no further episode starts that is likely to end after this
     timeout: float = math.inf  # after this many seconds the evaluation ends with no result
-    first_episode: int = 0  # after the last of `eval.episodes` comes episode 0
+    first_episode: int = 0  # the number of the first to play, modulo `eval.episodes`
 
 
 _UNLIMITED = EvaluationBudget()

@@ -59,7 +59,7 @@ class Evaluation:
 def best_of(evaluations: Sequence[Evaluation]) -> Evaluation:
     """Return the evaluation with the highest mean; of ties, the latest.
 
-    One that is smaller than the largest plays only some of its episodes, maybe easy ones, and
+    A short evaluation plays only some of the longest one's episodes, maybe easy ones, and
     is the luckiest of several. So it loses three standard errors of such a subset's mean.
     """
     largest = max(evaluations, key=lambda e: (e.episodes, e.step))

@@ -17,7 +17,7 @@ import math
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import ndtri
@@ -99,7 +99,7 @@ class Scheduler:
         :param incumbent: A setting that is known to be good. It reaches the end, and races.
         """
         self.plan, self._incumbent = plan, incumbent
-        self._points = _quantiles(settings)
+        self._points = _column_quantiles(settings)
         self._last_rung = len(plan.rungs) - 1
         self.spent = 0.0  # on all orders, including those that have no score yet
         self._orders: set[Order] = set()
@@ -283,20 +283,20 @@ def _normal_scores(scores: list[Score | None]) -> np.ndarray:
 
     So the search does not depend on the scale of the rewards, or on how far off a diverged run is.
     """
-    ranked = sorted(score or () for score in scores)
-    places = [
-        bisect.bisect_left(ranked, score or ()) + bisect.bisect_right(ranked, score or ())
-        for score in scores
-    ]
-    return ndtri(np.array(places) / (2 * len(scores) or 1))
+    return ndtri(_rank_quantiles([score or () for score in scores]))
 
 
-def _quantiles(settings: np.ndarray) -> np.ndarray:
+def _column_quantiles(settings: np.ndarray) -> np.ndarray:
     """Replace each number by its quantile in its column, and NaN by the middle."""
     points = np.full(settings.shape, 0.5)
     for column, quantiles in zip(settings.T, points.T, strict=True):
         is_known = ~np.isnan(column)
-        ranked = np.sort(values := column[is_known])
-        places = ranked.searchsorted(values) + ranked.searchsorted(values, side="right")
-        quantiles[is_known] = places / (2 * len(values) or 1)
+        quantiles[is_known] = _rank_quantiles(column[is_known].tolist())
     return points
+
+
+def _rank_quantiles(values: Sequence[Any]) -> np.ndarray:
+    """Return the share of the values that lie below each one. Equal values count half."""
+    ranked = sorted(values)
+    places = [bisect.bisect_left(ranked, x) + bisect.bisect_right(ranked, x) for x in values]
+    return np.array(places) / (2 * len(values) or 1)

@@ -218,7 +218,10 @@ class SearchSchedule:
         for index, trial in enumerate(search.trials):
             for rung in range(trial.rung + 1):
                 replay(Order(index, 0, rung), trial.scores[rung:], trial.failure)
-        folders, first_seed = [trial.folder for trial in search.trials], self._race_seed(0)
+        folders, first_seed = (
+            [trial.folder for trial in search.trials],
+            self._seed(_RACE_SEED_OFFSET),
+        )
         for run in search.race:
             seed = (run.seed - first_seed) % 2**31
             replay(
@@ -228,8 +231,8 @@ class SearchSchedule:
             )
         return scheduler
 
-    def _race_seed(self, number: int) -> int:
-        return (self._search.config["seed"] + _RACE_SEED_OFFSET + number) % 2**31
+    def _seed(self, offset: int) -> int:
+        return (self._search.config["seed"] + offset) % 2**31
 
     def _carry_out(self, order: Order, params: Params) -> Entry:
         """Add an order to the record, and return the entry that has to train for it."""
@@ -240,7 +243,8 @@ class SearchSchedule:
         if order.seed == 0:
             trial.rung = order.rung
             return trial
-        search.race.append(self._new_seed_run("race", trial, self._race_seed(order.seed)))
+        seed = self._seed(_RACE_SEED_OFFSET + order.seed)
+        search.race.append(self._new_seed_run("race", trial, seed))
         return search.race[-1]
 
     def _add_trial(self, params: Params) -> Trial:
@@ -268,8 +272,7 @@ class SearchSchedule:
         # The defaults need not wait for the winner. Once that is known, any time left is theirs.
         n_seeds = budget_of(search).seeds if winner else budget.seeds
         existing = {(run.trial, run.seed) for run in search.fresh}
-        for offset in range(1, n_seeds + 1):
-            seed = (search.config["seed"] + offset) % 2**31
+        for seed in map(self._seed, range(1, n_seeds + 1)):
             for trial in [None, winner] if winner else [None]:
                 if (trial and trial.folder, seed) not in existing:
                     search.fresh.append(self._new_seed_run("seeds", trial, seed))
@@ -332,10 +335,9 @@ class SearchSchedule:
         if not any(evaluation.step >= end for evaluation in evaluations):
             return False
 
-        rung, update = (
-            search.rungs[entry.rung if isinstance(entry, Trial) else -1],
-            steps_per_update(run.config),
-        )
+        rung = search.rungs[entry.rung if isinstance(entry, Trial) else -1]
+        # The last evaluation of a run follows its last update, wherever that ends.
+        update = steps_per_update(run.config)
         limit = max((1 + _LATENESS) * rung, 0 if pause_step else math.ceil(end / update) * update)
         if not (in_time := [each for each in evaluations if 0 < each.step <= limit]):
             entry.failure = f"it has no evaluation within {rung:,} steps. Set eval.every below that"

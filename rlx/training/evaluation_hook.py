@@ -158,7 +158,7 @@ class EvaluationHook(Hook):
         # Giving up wastes all that was spent, so an evaluation may borrow from the rest of the run.
         whole_run = (config.total_timesteps - self._first_step) / steps * training_seconds
         left = max(_TIME_SHARE * whole_run, _MIN_SECONDS) - self._seconds_played
-        # If each played the same few, their ease would shift the curve, up to a step at its end.
+        # Short evaluations take turns through the episodes. The same few would bias the curve.
         first_episode = sum(evaluation.episodes for evaluation in self._evaluations)
         return EvaluationBudget(episodes, seconds, 2 * max(left, seconds), first_episode)
 
