@@ -72,6 +72,7 @@ class Trial:
     rung: int = 0  # the index of the last rung that the trial was told to train to
     scores: list[Score] = field(default_factory=list)  # one for each rung that it has reached
     failure: str | None = None
+    excess_steps: int = 0  # how far its last update took it past its rung
     is_defaults: bool = False  # Its values are those that a run gets if none of the keys is typed.
 
     @property
@@ -99,6 +100,7 @@ class SeedRun:
     folder: str
     scores: list[Score] = field(default_factory=list)  # empty, or the final score
     failure: str | None = None
+    excess_steps: int = 0  # how far its last update took it past the last rung
 
     @property
     def is_pending(self) -> bool:
@@ -137,6 +139,11 @@ class SearchRecord:
     def tunes_success(self) -> bool:
         """Whether the scores are success rates, and not returns."""
         return self.tune.score == "success"
+
+    @property
+    def entries(self) -> list[Trial | SeedRun]:
+        """The trials, and the runs on other seeds."""
+        return [*self.trials, *self.race, *self.fresh]
 
     def state_of(self, trial: Trial) -> TrialState:
         """Return how far a trial has got."""

@@ -50,10 +50,12 @@ def budget_of(search: SearchRecord, runs_in_time: float = math.inf) -> Budget:
         seeds = int(min(DEFAULT_SEEDS, max(runs, 0) / _RUNS_PER_SEED))
     # A resume with a larger budget may choose another winner, which then needs runs of its own.
     earlier = sum(run.trial not in (None, search.winner) for run in search.fresh)
+    # Steps past a rung leave fewer for further trials, but one trial has to reach the end.
+    excess = sum(entry.excess_steps for entry in search.entries) if search.finished_trials() else 0
     plan = Plan(
         rungs=[step / search.rungs[-1] for step in search.rungs],
         reduction=tune.reduction,
-        runs=runs - 2 * seeds - earlier,
+        runs=runs - 2 * seeds - earlier - excess / search.rungs[-1],
         trials=tune.trials,
         finalists=tune.finalists,
         seeds=1 if tune.seeds == 0 else Plan.seeds,
@@ -86,9 +88,10 @@ def describe_budget(search: SearchRecord, n_settings: int) -> list[str]:
         stages.append(f"the winner and the defaults on {counted(budget.seeds, 'fresh seed')}")
     limits = [f"at most {tune.minutes:g} minutes"] if tune.minutes else []
     if is_counted:
-        runs = math.ceil(round(budget.total_runs, 6))
-        is_bound = tune.runs and (not tune.trials or runs >= tune.runs)
-        word, runs = ("at most", tune.runs or 0) if is_bound else ("about", runs)
+        runs, word = math.ceil(round(budget.total_runs, 6)), "about"
+        if tune.runs and (not tune.trials or runs >= tune.runs):
+            runs = tune.runs
+            word = "at most" if _known_steps_per_update(parse_config(search.config)) else "about"
         limits.append(f"{word} {runs * steps:,} steps, which is {counted(runs, 'full run')}")
     return [f"Plan: {'; then '.join(stages)}.", f"Cost: {', and '.join(limits)}."]
 
@@ -131,6 +134,10 @@ class Pace:
 
 def steps_per_update(config: TrainConfig) -> int:
     """Return the steps from one update to the next, or 1 if they depend on the episodes."""
+    return _known_steps_per_update(config) or 1
+
+
+def _known_steps_per_update(config: TrainConfig) -> int | None:
     algo, copies = config.algo, config.n_envs * config.hardware.world_size
     if isinstance(algo, OnPolicyConfig):
         return algo.n_steps * copies
@@ -138,8 +145,8 @@ def steps_per_update(config: TrainConfig) -> int:
         count, unit = (
             algo.train_freq if isinstance(algo.train_freq, tuple) else (algo.train_freq, "step")
         )
-        return count * copies if unit == "step" else 1
-    return 1
+        return count * copies if unit == "step" else None
+    return None
 
 
 def check_update_fits(config: TrainConfig, steps: int, subject: str) -> None:

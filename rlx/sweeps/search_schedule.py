@@ -107,11 +107,11 @@ class SearchSchedule:
             self.save()
         whole_runs = [*search.race, *search.fresh]
         done = len(search.finished_trials()) + sum(bool(run.scores) for run in whole_runs)
-        failed = sum(bool(entry.failure) for entry in self._entries)
-        pending = sum(entry.is_pending for entry in self._entries)
+        failed = sum(bool(entry.failure) for entry in search.entries)
+        pending = sum(entry.is_pending for entry in search.entries)
         counts = {
             JobState.DONE: done,
-            JobState.PAUSED: len(self._entries) - done - failed - pending,
+            JobState.PAUSED: len(search.entries) - done - failed - pending,
             JobState.RUNNING: len(self._running),
             JobState.FAILED: failed,
         }
@@ -137,10 +137,6 @@ class SearchSchedule:
     # The budget.
 
     @property
-    def _entries(self) -> list[Entry]:
-        return [*self._search.trials, *self._search.race, *self._search.fresh]
-
-    @property
     def _elapsed(self) -> float:
         return self._search.elapsed + time.monotonic() - self._saved_at
 
@@ -151,7 +147,7 @@ class SearchSchedule:
     @property
     def _runs_ended(self) -> float:
         """What the jobs that have ended have cost, in full runs."""
-        steps = sum(entry.scores[-1].step for entry in self._entries if entry.scores)
+        steps = sum(entry.scores[-1].step for entry in self._search.entries if entry.scores)
         return steps / self._search.rungs[-1]
 
     def _cost(self, entry: Entry) -> float:
@@ -180,7 +176,7 @@ class SearchSchedule:
     def _next_entry(self) -> Entry | None:
         """Choose what trains next. Work that was decided on earlier comes first."""
         search, running = self._search, list(map(id, self._running.values()))
-        for entry in search.fresh if search.winner else self._entries:
+        for entry in search.fresh if search.winner else search.entries:
             if entry.is_pending and id(entry) not in running:
                 return entry
         budget = self._budget()
@@ -336,11 +332,15 @@ class SearchSchedule:
             return False
 
         rung = search.rungs[entry.rung if isinstance(entry, Trial) else -1]
+        entry.excess_steps = max(record.timesteps - rung, 0)
         # The last evaluation of a run follows its last update, wherever that ends.
         update = steps_per_update(run.config)
         limit = max((1 + _LATENESS) * rung, 0 if pause_step else math.ceil(end / update) * update)
         if not (in_time := [each for each in evaluations if 0 < each.step <= limit]):
-            entry.failure = f"it has no evaluation within {rung:,} steps. Set eval.every below that"
+            entry.failure = (
+                f"it has no evaluation within {rung:,} steps, since each waits for an update. "
+                "Raise total_timesteps, or lower eval.every"
+            )
             return True
         *earlier, last = in_time
         if record.finish_reason or any(entry is other for other in search.fresh):

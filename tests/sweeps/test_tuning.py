@@ -168,6 +168,18 @@ def test_all_steps_stay_within_the_runs_and_no_rollout_passes_its_rung(start, se
     assert {run["trial"] for run in found["fresh"]} == {None, found["winner"]}
 
 
+def test_steps_past_a_rung_are_taken_from_the_budget(start, search):
+    # An update of ARS plays two episodes for each delta, so it takes 20 steps or 400.
+    space = "tune.space=[]", "algo.n_delta=1,20", "algo.learning_rate=interval(0.01,0.1)"
+    words = *toy(), *BRIEF, "algo=ars", "algo.n_top=1", "env.kwargs.length=10", *space
+    budget = "total_timesteps=120", "tune.runs=8", *NO_FINALS, "parallel=1"
+    command = start("tune", *words, *budget, HERE).wait()
+    trials = search_record(search)["trials"]
+    assert 600 < sum(record(search / trial["folder"])["timesteps"] for trial in trials) <= 960 + 400
+    assert "Cost: about 960 steps" in command.stderr
+    assert "no evaluation within 60 steps, since each waits for an update" in command.stderr
+
+
 def test_a_simulator_that_allows_only_one_copy_is_scored_at_each_rung(start, search):
     words = *odd("Costly", limit="machine"), "algo=a2c", "total_timesteps=60", "eval.episodes=1"
     keys = "tune.space=[]", "algo.gamma=0.5,0.9", "tune.trials=1", "tune.rungs=2", *NO_FINALS

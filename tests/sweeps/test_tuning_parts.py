@@ -51,7 +51,9 @@ def test_the_rungs():
     ],
 )
 def test_the_plan_and_its_cost(tune, plan, cost):
-    lines = describe_budget(new_search(**tune), n_settings=1000)
+    search = new_search(**tune)
+    search.config = plan_job(Resolver(), ["env=cartpole"], 0).config
+    lines = describe_budget(search, n_settings=1000)
     assert plan in lines[0] and cost in lines[1]
 
 
